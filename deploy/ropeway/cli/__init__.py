@@ -1,0 +1,1 @@
+"""Internal: the `ropeway` command. Its commands and flags are public; these modules are not."""

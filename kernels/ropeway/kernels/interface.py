@@ -1,0 +1,117 @@
+"""What a model may ask of a back end, and the values that pass between them.
+
+Activations are `[tokens, width]` matrices in the back end's `dtype`. Columns are contiguous; rows may have any stride.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ropeway.kernels.sampling import Sampled, SamplingTable
+
+BLOCK_TOKENS = 16
+
+
+class UnsupportedError(Exception):
+    """The model, device or setting cannot be served. The message names the cause."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One iteration's tokens, flat. A sequence's tokens are adjacent, at consecutive positions. Tensors are int32.
+
+    A running sequence holds a seat: its row in `block_tables` and in the `SamplingTable`.
+    """
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    seats: Tensor  # [tokens]
+    query_starts: Tensor  # [sequences + 1], the row of each sequence's first token, then the number of tokens
+    sample_rows: Tensor  # [samples], the rows whose next token is wanted
+    block_tables: Tensor  # [seats, blocks]; entries past a sequence's last position mean nothing
+    decodes: int  # The first `decodes` sequences have one token each. The rest are prefill chunks, of any length.
+    longest_chunk: int  # Tokens in the longest prefill chunk, or 0.
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A weight matrix as `Kernels.pack` laid it out. The weight's dtype is its format."""
+
+    weight: Tensor
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor  # [width], float32, on the device
+    eps: float
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's keys and values. The dtype is the format; the order inside a block's head is the back end's own."""
+
+    keys: Tensor  # [blocks, kv_heads, BLOCK_TOKENS, head_dim]
+    values: Tensor  # the same shape
+
+
+Step = Callable[[Batch], Sampled]
+
+
+class Kernels(Protocol):
+    name: str
+    device: torch.device
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    exact: bool  # Whether a row's result is the same, bit for bit, in any batch and any chunking.
+
+    def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
+        """Raise `UnsupportedError` for a shape that this back end cannot run."""
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """Take an `[outputs, inputs]` matrix in float32, float16 or bfloat16, of any size, from host memory."""
+
+    def embed(self, ids: Tensor, table: Linear) -> Tensor:
+        """Rows of a packed matrix, so that a tied head and embedding share their memory."""
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        """A copy of the given rows, of which there may be none."""
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        """`x @ weight.T + bias`."""
+
+    def rms_norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        """Add `add` to `x` in place, then return `x` normalised."""
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        """`silu(gate) * up`, for the two halves of each row."""
+
+    def rope_and_store(
+        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
+    ) -> Tensor:
+        """Rotate queries and keys, store keys and values, and return the queries, `[tokens, heads * head_dim]`.
+
+        A row of `qkv` is its query heads, then key heads, then value heads; it may be overwritten. `rotary` is float32
+        `[positions, head_dim]`, cosines then sines, and pairs a head's two halves. `norms` apply to each query head and
+        each key head before they rotate.
+        """
+
+    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
+        """Causal attention over the cache, which already holds this batch, scaled by `head_dim ** -0.5`.
+
+        With a window, a token sees that many positions, its own included. Slots that no token sees may hold NaN.
+        """
+
+    def sample(self, logits: Tensor, table: SamplingTable, batch: Batch) -> Sampled:
+        """Choose a token for each of `batch.sample_rows`, and record it in the table. `logits` may be overwritten."""
+
+    def compile(self, step: Step) -> Step:
+        """A faster equivalent of `step`, whose result holds until its next call.
+
+        `step` may do nothing but call these kernels, and may depend on the batch's shapes but not on its values.
+        """

@@ -1,0 +1,90 @@
+"""The kernel interface in plain torch, computing in float32."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache, Linear, Norm, Step
+from ropeway.kernels.reference import sampler
+from ropeway.kernels.sampling import Sampled, SamplingTable
+
+
+class ReferenceKernels:
+    name = "reference"
+    dtype = torch.float32
+    exact = False
+
+    def __init__(self, device: str | torch.device = "cpu", kv_dtype: torch.dtype = torch.float32) -> None:
+        self.device = torch.device(device)
+        self.kv_dtype = kv_dtype
+
+    def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
+        pass
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        return Linear(weight.to(self.device, self.dtype), bias, *weight.shape)
+
+    def embed(self, ids: Tensor, table: Linear) -> Tensor:
+        return table.weight[ids]
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows]
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        return functional.linear(x, layer.weight, layer.bias)
+
+    def rms_norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        if add is not None:
+            x += add
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def rope_and_store(
+        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
+    ) -> Tensor:
+        _, kv_heads, _, head_dim = cache.keys.shape
+        heads = qkv.unflatten(1, (-1, head_dim))
+        queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        if norms is not None:
+            queries, keys = self.rms_norm(queries, norms[0]), self.rms_norm(keys, norms[1])
+        cos, sin = rotary[batch.positions, None].chunk(2, dim=-1)
+
+        def rotate(x: Tensor) -> Tensor:
+            low, high = x.chunk(2, dim=-1)
+            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+        blocks = batch.block_tables[batch.seats, batch.positions // BLOCK_TOKENS]
+        offsets = batch.positions % BLOCK_TOKENS
+        cache.keys[blocks, :, offsets] = rotate(keys).to(cache.keys.dtype)
+        cache.values[blocks, :, offsets] = values.to(cache.values.dtype)
+        return rotate(queries).flatten(1)
+
+    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
+        _, kv_heads, _, head_dim = cache.keys.shape
+        outputs = []
+        for start, end in pairwise(batch.query_starts.tolist()):
+            positions = batch.positions[start:end, None]
+            first = 0 if window is None else max(0, int(positions[0]) + 1 - window)
+            seen = torch.arange(first, int(positions[-1]) + 1, device=self.device)
+            blocks, offsets = batch.block_tables[batch.seats[start], seen // BLOCK_TOKENS], seen % BLOCK_TOKENS
+            keys, values = cache.keys[blocks, :, offsets].float(), cache.values[blocks, :, offsets].float()
+            hidden = seen > positions
+            if window is not None:
+                hidden |= seen <= positions - window
+            grouped = queries[start:end].unflatten(1, (kv_heads, -1, head_dim))
+            scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * head_dim**-0.5
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            outputs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
+        return torch.cat(outputs)
+
+    def sample(self, logits: Tensor, table: SamplingTable, batch: Batch) -> Sampled:
+        return sampler.sample(logits, table, batch)
+
+    def compile(self, step: Step) -> Step:
+        return step

@@ -1,0 +1,1 @@
+"""Internal: workloads, drivers and statistics behind `ropeway loadtest`."""

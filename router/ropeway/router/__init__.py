@@ -1,0 +1,1 @@
+"""Internal: the gRPC front door. Text, limits, queueing and placement live here."""

@@ -1,0 +1,1 @@
+"""Internal: one model on one device, run an iteration at a time."""

@@ -1,0 +1,1 @@
+"""Checkpoints, and the forward pass of each model family."""

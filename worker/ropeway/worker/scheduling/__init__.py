@@ -1,0 +1,1 @@
+"""What each iteration runs. Plain Python: no tensors, sockets or clocks."""

@@ -1,0 +1,20 @@
+import pytest
+import torch
+from kernel_backends import backend
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", params=["cpu", "triton"])
+def kernels(request):
+    """Each back end, in its exact mode."""
+    return backend(request.param)
+
+
+@pytest.fixture(scope="session", params=["cpu", "triton", "triton-fast"])
+def any_mode(request):
+    """For linear layers and attention, which a GPU computes differently when it need not be exact."""
+    return backend(request.param)

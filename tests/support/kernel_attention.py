@@ -1,0 +1,90 @@
+"""One attention layer with its paged cache, driven through the kernel interface alone."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache, Norm
+
+STALE_BLOCK = 2**30  # Far outside any pool, for table entries that mean nothing.
+
+
+class Shape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+    @property
+    def qkv_width(self):
+        return (self.heads + 2 * self.kv_heads) * self.head_dim
+
+
+class Span(NamedTuple):
+    """The positions of one sequence that an iteration computes."""
+
+    seat: int
+    start: int
+    end: int
+
+
+def ints(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def make_batch(block_tables, decodes=(), chunks=()):
+    spans, device = [*decodes, *chunks], block_tables.device
+    positions = [position for span in spans for position in range(span.start, span.end)]
+    return Batch(
+        token_ids=ints([0] * len(positions), device),
+        positions=ints(positions, device),
+        seats=ints([span.seat for span in spans for _ in range(span.start, span.end)], device),
+        query_starts=ints([0, *accumulate(span.end - span.start for span in spans)], device),
+        sample_rows=ints([], device),
+        block_tables=block_tables,
+        decodes=len(decodes),
+        longest_chunk=max((span.end - span.start for span in chunks), default=0),
+    )
+
+
+class Layer:
+    """Layers built with the same arguments hold the same sequences, whatever their back end."""
+
+    def __init__(self, kernels, shape, lengths, *, dtype, window=None, normed=False, first_block=0):
+        generator, device = torch.Generator().manual_seed(0), kernels.device
+        self.kernels, self.window = kernels, window
+        self.qkv = [torch.randn(length, shape.qkv_width, generator=generator).to(dtype) for length in lengths]
+
+        angles = torch.outer(torch.arange(max(lengths)), 1e4 ** -torch.linspace(0, 1, shape.head_dim // 2))
+        self.rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
+        gains = [(0.5 + torch.rand(shape.head_dim, generator=generator)).to(device) for _ in range(2)]
+        self.norms = (Norm(gains[0], 1e-6), Norm(gains[1], 0.5)) if normed else None
+
+        needs = [-(-length // BLOCK_TOKENS) for length in lengths]
+        shuffled = first_block + 1 + torch.randperm(sum(needs), generator=generator)
+        tables = torch.full((len(lengths), max(needs) + 2), STALE_BLOCK, dtype=torch.int32)
+        for seat, blocks in enumerate(shuffled.split(needs)):
+            tables[seat, : len(blocks)] = blocks
+        self.block_tables = tables.to(device)
+
+        size = (first_block + 1 + sum(needs), shape.kv_heads, BLOCK_TOKENS, shape.head_dim)
+        self.cache = KVCache(*(torch.empty(size, dtype=kernels.kv_dtype, device=device) for _ in range(2)))
+        # Blocks below the first are never touched, so on a CPU they take no memory.
+        self.cache.keys[first_block:] = self.cache.values[first_block:] = torch.nan
+
+    def store(self, decodes=(), chunks=(), layout=lambda x: x):
+        """Put the spans in the cache, and return their queries with their batch."""
+        batch = make_batch(self.block_tables, decodes, chunks)
+        qkv = torch.cat([self.qkv[seat][start:end] for seat, start, end in [*decodes, *chunks]])
+        qkv = layout(qkv.to(self.kernels.device, self.kernels.dtype))
+        return self.kernels.rope_and_store(qkv, self.rotary, self.cache, batch, self.norms), batch
+
+    def run(self, decodes=(), chunks=(), layout=lambda x: x):
+        """One iteration: store what precedes each span, then the spans, and attend."""
+        if earlier := [Span(seat, 0, start) for seat, start, _ in [*decodes, *chunks] if start]:
+            self.store(chunks=earlier)
+        return self.step(decodes, chunks, layout)
+
+    def step(self, decodes=(), chunks=(), layout=lambda x: x):
+        queries, batch = self.store(decodes, chunks, layout)
+        return self.kernels.attention(layout(queries), self.cache, batch, self.window).clone()

@@ -1,0 +1,76 @@
+"""Sampling tables and batches, built from a plain description of each row."""
+
+from dataclasses import dataclass, field
+
+import torch
+from kernel_attention import ints
+
+from ropeway.kernels.interface import Batch
+from ropeway.kernels.sampling import IN_PROMPT, ONCE_IN_OUTPUT, STOPS, Real, SamplingTable, Whole
+
+PROMPT_TOKENS = 7
+
+
+@dataclass(frozen=True)
+class Row:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 0
+    top_k: int = 0
+    vocab_size: int | None = None
+    min_tokens: int = 0
+    top_logprobs: int = -1
+    index: int = 0  # of the output token to sample
+    prompt: tuple[int, ...] = ()
+    output: tuple[int, ...] = ()
+    stops: tuple[int, ...] = ()
+    bias: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def adjusted(self):
+        return bool(self.prompt or self.output or self.stops or self.bias)
+
+
+def seat_rows(rows, vocab, device):
+    """Seats run backwards, and every other token of the batch samples, so that no two kinds of index agree."""
+    table = SamplingTable.allocate(len(rows) + 1, vocab, torch.device("cpu"))
+    table.marks.fill_(IN_PROMPT | STOPS | ONCE_IN_OUTPUT)
+    table.bias.fill_(torch.nan)
+    table.last_tokens.fill_(5)
+    seats = range(len(rows), 0, -1)
+    for seat, row in zip(seats, rows, strict=True):
+        fields = vars(row) | {
+            "vocab_size": row.vocab_size or vocab,
+            "prompt_tokens": PROMPT_TOKENS,
+            "adjusted": int(row.adjusted),
+        }
+        table.reals[seat] = torch.tensor([fields[column.name.lower()] for column in Real])
+        table.wholes[seat] = torch.tensor([fields[column.name.lower()] for column in Whole])
+        if row.adjusted:
+            table.marks[seat] = torch.tensor(row.output, dtype=torch.int64).bincount(minlength=vocab) * ONCE_IN_OUTPUT
+            table.marks[seat, list(row.prompt)] |= IN_PROMPT
+            table.marks[seat, list(row.stops)] |= STOPS
+            table.bias[seat] = 0
+            table.bias[seat, list(row.bias)] = torch.tensor(list(row.bias.values()), dtype=torch.float32)
+
+    batch = Batch(
+        token_ids=ints([0] * 2 * len(rows), device),
+        positions=ints([PROMPT_TOKENS + row.index - back for row in rows for back in (2, 1)], device),
+        seats=ints([seat for seat in seats for _ in range(2)], device),
+        query_starts=ints(range(0, 2 * len(rows) + 1, 2), device),
+        sample_rows=ints(range(1, 2 * len(rows), 2), device),
+        block_tables=ints([[0]] * (len(rows) + 1), device),
+        decodes=0,
+        longest_chunk=2,
+    )
+    return SamplingTable(*(tensor.to(device) for tensor in vars(table).values())), batch
+
+
+def sample(kernels, logits, rows, layout=torch.clone):
+    """What `kernels` samples, and the table that it leaves."""
+    table, batch = seat_rows(rows, logits.shape[1], kernels.device)
+    return kernels.sample(layout(logits.to(kernels.device, kernels.dtype)), table, batch), table

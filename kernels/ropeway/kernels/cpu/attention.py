@@ -1,0 +1,106 @@
+"""Paged attention, reading blocks in place. Prefill and decode are the same code, and give the same bits.
+
+A tile's rows are queries of one sequence that share a KV head. A key that a row may not see gets a weight of exactly
+zero, which leaves its sums as they would be alone.
+"""
+
+import math
+
+import numpy as np
+from numba import float32
+
+from ropeway.kernels.cpu.native import Pointer, inline
+from ropeway.kernels.cpu.tile import TILE_ROWS, multiply
+from ropeway.kernels.cpu.vector import LANES, exp, largest, total
+from ropeway.kernels.interface import BLOCK_TOKENS
+
+assert BLOCK_TOKENS == LANES, "a block of keys is one panel"
+
+
+def scratch_floats(head_dim: int, blocks: int) -> int:
+    return 2 * LANES + TILE_ROWS * (2 * head_dim + (blocks + 1) * BLOCK_TOKENS)
+
+
+@inline
+def _softmax(scores: Pointer, first: int, end: int, width: int) -> float:
+    """Turn scores[first:end] into weights and the rest of scores[:width] into zeros. Return their sum."""
+    for i in range(first):
+        scores[i] = -np.inf
+    for i in range(end, width):
+        scores[i] = -np.inf
+    top = largest(scores, width)
+    for i in range(width):
+        scores[i] = exp(scores[i] - top)
+    own = first - first % LANES  # Whole vectors of the row's own keys: the sum's order is then the same in any tile.
+    return total(scores + own, -(-end // LANES) * LANES - own)  # type: ignore[no-any-return]
+
+
+def attention(
+    task: int,
+    scratch: Pointer,
+    tokens: int,
+    tokens_per_task: int,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    window: int,
+    out: Pointer,
+    queries: Pointer,
+    query_stride: int,
+    keys: Pointer,
+    values: Pointer,
+    positions: Pointer,
+    seats: Pointer,
+    tables: Pointer,
+    table_stride: int,
+) -> None:
+    """One KV head, for a few adjacent tokens."""
+    parts = -(-tokens // tokens_per_task)
+    kv_head, part = divmod(task, parts)
+    group, head_size, scale = heads // kv_heads, BLOCK_TOKENS * head_dim, float32(1 / math.sqrt(head_dim))
+    keys, values = keys + kv_head * head_size, values + kv_head * head_size
+    zeros, totals, q = scratch, scratch + LANES, scratch + 2 * LANES
+    sums = q + TILE_ROWS * head_dim
+    scores = sums + TILE_ROWS * head_dim
+    for i in range(LANES):
+        zeros[i] = 0
+
+    # Queries are numbered token * group + member.
+    query, end = part * tokens_per_task * group, min((part + 1) * tokens_per_task, tokens) * group
+    while query < end:
+        seat, rows = seats[query // group], 1
+        while rows < TILE_ROWS and query + rows < end and seats[(query + rows) // group] == seat:
+            rows += 1
+        for row in range(rows):
+            token, member = divmod(query + row, group)
+            source = queries + token * query_stride + (kv_head * group + member) * head_dim
+            for i in range(head_dim):
+                q[row * head_dim + i], sums[row * head_dim + i] = source[i] * scale, 0
+
+        # From here, key positions count from the start of the first block that the tile sees.
+        skipped, first = divmod(max(0, positions[query // group] + 1 - window), BLOCK_TOKENS)
+        table, origin = tables + seat * table_stride + skipped, skipped * BLOCK_TOKENS
+        seen = positions[(query + rows - 1) // group] + 1 - origin
+        blocks = -(-seen // BLOCK_TOKENS)
+        width = blocks * BLOCK_TOKENS
+        for b in range(blocks):
+            block = keys + table[b] * kv_heads * head_size
+            ahead = keys + table[b + 2] * kv_heads * head_size if b + 2 < blocks else values + table[max(0, b + 2 - blocks) % blocks] * kv_heads * head_size
+            target = (scores + b * BLOCK_TOKENS, width)
+            multiply(rows, 1, target, (zeros, np.int64(0)), (q, head_dim), (block, np.int64(LANES), np.int64(0)), head_dim, (ahead, np.int64(64)))
+        for row in range(rows):
+            after = positions[(query + row) // group] + 1
+            totals[row] = _softmax(scores + row * width, max(0, after - window) - origin, after - origin, width)
+        for b in range(blocks):
+            low, high = max(first, b * BLOCK_TOKENS), min(seen, (b + 1) * BLOCK_TOKENS)
+            block = values + table[b] * kv_heads * head_size + low % BLOCK_TOKENS * head_dim
+            ahead = values + table[min(b + 2, blocks - 1)] * kv_heads * head_size
+            running, panels = (sums, head_dim), (block, head_dim, np.int64(LANES))
+            multiply(rows, head_dim // LANES, running, running, (scores + low, width), panels, high - low, (ahead, np.int64(64)))
+
+        for row in range(rows):
+            token, member = divmod(query + row, group)
+            result = out + (token * heads + kv_head * group + member) * head_dim
+            for i in range(head_dim):
+                result[i] = sums[row * head_dim + i] / totals[row]
+        query += rows

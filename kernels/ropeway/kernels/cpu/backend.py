@@ -1,0 +1,154 @@
+"""The kernel interface on the host processor: float32 activations, a float16 cache, weights as they came."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ropeway.kernels.cpu import attention, linear, rowwise, sampler
+from ropeway.kernels.cpu.memory import Arena, Buffers
+from ropeway.kernels.cpu.program import Program, Team
+from ropeway.kernels.cpu.tile import TILE_ROWS
+from ropeway.kernels.cpu.vector import LANES
+from ropeway.kernels.interface import Batch, KVCache, Linear, Norm, Step, UnsupportedError
+from ropeway.kernels.sampling import Sampled, SamplingTable
+
+_MAX_PROGRAMS = 256
+_NO_WINDOW = 1 << 40
+_INPUT_BYTES_PER_TASK = 192 << 10  # A task's rows stay in the second-level cache while its panels pass over them.
+TUNE = dict(group=1, small=1, big=8)
+
+
+class CpuKernels:
+    name = "cpu"
+    device = torch.device("cpu")
+    dtype = torch.float32
+    kv_dtype = torch.float16
+    exact = True
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._team = Team(threads)
+        self._weights = Arena()
+        self._buffers = Buffers()
+        self._recording: Program | None = None
+
+    def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
+        if head_dim % LANES:
+            raise UnsupportedError(f"head_dim is {head_dim}, but the CPU kernels need a multiple of {LANES}")
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        outputs, inputs = weight.shape
+        panels = -(-outputs // LANES)
+        packed, start = self._weights.take((panels, inputs, LANES), weight.dtype), torch.zeros(panels * LANES)
+        linear.pack_panels(weight, packed)
+        if bias is not None:
+            start[:outputs] = bias
+        return Linear(packed, start, outputs, inputs)
+
+    def embed(self, ids: Tensor, table: Linear) -> Tensor:
+        out = self._new(len(ids), table.inputs)
+        self._launch(linear.embed, len(ids), *_matrix(out), ids, table.weight, table.inputs, scratch_floats=LANES)
+        return out
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = self._new(len(rows), x.shape[1])
+        self._by_rows(rowwise.take, *out.shape, *_matrix(out), *_matrix(x), rows)
+        return out
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        rows, panels = x.shape[0], layer.weight.shape[0]
+        out = self._new(rows, panels * LANES)
+        tiles = -(-rows // TILE_ROWS)
+        row_parts = -(-tiles // max(4, _INPUT_BYTES_PER_TASK // (4 * TILE_ROWS * layer.inputs)))
+        column_parts = min(panels, self._threads * (TUNE["small"] if tiles == 1 else TUNE["big"]))
+        operands = *_matrix(out), *_matrix(x), layer.weight, layer.bias, rows, layer.inputs, panels
+        self._launch(linear.linear, row_parts * column_parts, *operands, row_parts, column_parts, TUNE["group"])
+        return out[:, : layer.outputs]
+
+    def rms_norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        out, update = self._new(*x.shape), (*_matrix(x if add is None else add), int(add is not None))
+        self._by_rows(rowwise.rms_norm, *x.shape, *_matrix(out), *_matrix(x), *update, norm.weight, float(norm.eps))
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        out = self._new(gate_up.shape[0], gate_up.shape[1] // 2)
+        self._by_rows(rowwise.silu_mul, *out.shape, *_matrix(out), *_matrix(gate_up))
+        return out
+
+    def rope_and_store(
+        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
+    ) -> Tensor:
+        tokens, (_, kv_heads, _, head_dim) = qkv.shape[0], cache.keys.shape
+        heads = qkv.shape[1] // head_dim - 2 * kv_heads
+        for norm, first, count in zip(norms or (), (0, heads), (heads, kv_heads), strict=False):
+            part = _matrix(qkv[:, first * head_dim :])
+            self._by_rows(rowwise.norm_heads, tokens, count, head_dim, *part, norm.weight, float(norm.eps))
+        shape = tokens, heads, kv_heads, head_dim
+        self._by_rows(rowwise.rope_and_store, *shape, *_matrix(qkv), rotary, *_paging(cache, batch))
+        return qkv[:, : heads * head_dim]
+
+    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
+        (tokens, width), (_, kv_heads, _, head_dim) = queries.shape, cache.keys.shape
+        out = self._new(tokens, width)
+        per_task = TILE_ROWS if batch.longest_chunk > 1 else 1
+        shape = tokens, per_task, width // head_dim, kv_heads, head_dim, window or _NO_WINDOW
+        self._launch(
+            attention.attention,
+            kv_heads * -(-tokens // per_task),
+            *(*shape, out, *_matrix(queries), *_paging(cache, batch)),
+            scratch_floats=attention.scratch_floats(head_dim, batch.block_tables.shape[1]),
+        )
+        return out
+
+    def sample(self, logits: Tensor, table: SamplingTable, batch: Batch) -> Sampled:
+        rows, vocab = logits.shape
+        out, scratch = Sampled.allocate(rows, self.device), sampler.scratch_floats(vocab)
+        inputs = out.tokens, *_matrix(logits), batch.sample_rows
+        state = table.reals, table.wholes, table.marks, *_matrix(table.bias), table.last_tokens
+        self._launch(sampler.choose, rows, *inputs, batch.positions, batch.seats, *state, scratch_floats=scratch)
+        results = out.logprobs, out.top_ids, out.top_logprobs
+        self._launch(sampler.logprobs, rows, *results, *inputs, batch.seats, table.wholes, scratch_floats=scratch)
+        return out
+
+    def compile(self, step: Step) -> Step:
+        """Record the step's launches once for each shape of batch, and replay them in native code."""
+        programs: dict[tuple[Any, ...], tuple[Program, Sampled]] = {}
+
+        def replay(batch: Batch) -> Sampled:
+            key = tuple((v.data_ptr(), v.shape, v.stride()) if isinstance(v, Tensor) else v for v in vars(batch).values())
+            recorded = programs[key] = programs.pop(key, None) or self._record(step, batch)
+            if len(programs) > _MAX_PROGRAMS:
+                del programs[next(iter(programs))]  # The least recently used.
+            self._team.run(recorded[0])
+            return recorded[1]
+
+        return replay
+
+    def _record(self, step: Step, batch: Batch) -> tuple[Program, Sampled]:
+        program = self._recording = Program()
+        try:
+            return program, step(batch)
+        finally:
+            self._recording = None
+
+    def _new(self, rows: int, width: int) -> Tensor:
+        return torch.empty(rows, width) if self._recording is None else self._buffers.take(rows, width)
+
+    def _by_rows(self, kernel: Callable[..., None], rows: int, *arguments: Any) -> None:
+        self._launch(kernel, -(-rows // rowwise.ROWS_PER_TASK), rows, *arguments)
+
+    def _launch(self, kernel: Callable[..., None], tasks: int, *arguments: Any, scratch_floats: int = 0) -> None:
+        program = self._recording or Program()
+        program.launch(kernel, tasks, *arguments, scratch_floats=scratch_floats)
+        if self._recording is None:
+            self._team.run(program)
+
+
+def _matrix(x: Tensor) -> tuple[Tensor, int]:
+    return x, x.stride(0)
+
+
+def _paging(cache: KVCache, batch: Batch) -> tuple[Tensor | int, ...]:
+    return cache.keys, cache.values, batch.positions, batch.seats, *_matrix(batch.block_tables)

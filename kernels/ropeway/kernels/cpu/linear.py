@@ -1,0 +1,67 @@
+"""Linear layers and embeddings, on weights packed into panels and left in the checkpoint's format."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ropeway.kernels.cpu.native import Pointer
+from ropeway.kernels.cpu.tile import TILE_ROWS, multiply, widen
+from ropeway.kernels.cpu.vector import LANES
+
+
+def pack_panels(weight: Tensor, out: Tensor) -> None:
+    """[outputs, inputs] -> [panels, inputs, LANES], so that a tile reads its weights in one straight run."""
+    outputs, inputs = weight.shape
+    if outputs % LANES:
+        weight = functional.pad(weight, (0, 0, 0, -outputs % LANES))
+    halves = 2 if weight.dtype == torch.bfloat16 else 1  # Columns j and j + 8 share a word: see the tile.
+    out.view(-1, inputs, LANES // halves, halves).copy_(weight.reshape(-1, halves, LANES // halves, inputs).transpose(1, 3))
+
+
+def linear(
+    task: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    weights: Pointer,
+    bias: Pointer,
+    rows: int,
+    depth: int,
+    panels: int,
+    row_parts: int,
+    column_parts: int,
+    group: int,
+) -> None:
+    """One rectangle of the output. Each group of panels is used by all of the rectangle's rows while it is in cache."""
+    row_part, column_part = divmod(task, column_parts)
+    all_tiles = -(-rows // TILE_ROWS)
+    first_tile, end_tile = all_tiles * row_part // row_parts, all_tiles * (row_part + 1) // row_parts
+    first_panel, end_panel = panels * column_part // column_parts, panels * (column_part + 1) // column_parts
+    tiles, panel_size = end_tile - first_tile, depth * LANES
+    for panel in range(first_panel, end_panel, group):
+        count = min(group, end_panel - panel)
+        w = weights + panel * panel_size
+        for tile in range(first_tile, end_tile):
+            row, end = rows * tile // all_tiles, rows * (tile + 1) // all_tiles
+            # The tiles share out the fetching of the next group, so that memory is busy throughout.
+            ahead = w + count * panel_size + count * panel_size * (tile - first_tile) // tiles
+            multiply(
+                end - row,
+                count,
+                (out + row * out_stride + panel * LANES, out_stride),
+                (bias + panel * LANES, np.int64(0)),
+                (x + row * x_stride, x_stride),
+                (w, np.int64(LANES), panel_size),
+                depth,
+                (ahead, -(-64 // tiles)),
+            )
+
+
+def embed(token: int, scratch: Pointer, out: Pointer, out_stride: int, ids: Pointer, table: Pointer, width: int) -> None:
+    panel, lane = divmod(ids[token], LANES)
+    for k in range(width):
+        widen(scratch, table + (panel * width + k) * LANES)
+        out[token * out_stride + k] = scratch[lane]

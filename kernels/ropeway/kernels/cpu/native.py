@@ -1,0 +1,121 @@
+"""Compiles kernels with numba, and gives them the few machine operations that numba lacks.
+
+A kernel is `def kernel(task, scratch, *arguments)`: it does one numbered piece of an operation, on any thread.
+Tensors arrive as bare pointers, and a float as its bits. Nothing checks bounds.
+"""
+
+# mypy: disable-error-code="untyped-decorator"
+
+import operator
+import os
+from collections.abc import Callable
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+import torch
+import xxhash
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, overload
+
+Pointer: TypeAlias = Any
+Float: TypeAlias = Any  # float32. A bare Python literal would widen the arithmetic to float64.
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+# numba has no 16-bit floats, so the pointer's integer type stands for the format.
+FLOAT16, BFLOAT16 = types.uint16, types.int16
+_ELEMENTS = {
+    torch.float32: types.float32,
+    torch.float16: FLOAT16,
+    torch.bfloat16: BFLOAT16,
+    torch.int32: types.int32,
+    torch.int64: types.int64,
+}
+
+
+@cache
+def compiled(kernel: Callable[..., None], arguments: tuple[torch.dtype | None, ...]) -> Any:
+    """The kernel as a C function, for pointers to the given dtypes and an integer for each None."""
+    # numba checks only the kernel's own file for changes, not what it calls. A folder per version of all of them does.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    numba.config.CACHE_DIR = str(home / "ropeway" / "cpu" / xxhash.xxh3_64_hexdigest(sources))
+    rest = [types.int64 if dtype is None else types.CPointer(_ELEMENTS[dtype]) for dtype in arguments]
+    signature = types.void(types.int64, types.CPointer(types.float32), *rest)
+    return numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
+
+
+def inline(function: Function) -> Function:
+    """A helper for kernels."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy", "forceinline": True}
+    return cast(Function, numba.njit(**options)(function))
+
+
+def instruction(returns: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(builder, *values)` callable from kernels. A type of None is whatever the first such argument has."""
+
+    def wrap(emit: Callable[..., Any]) -> Any:
+        @wraps(emit)
+        def typed(_: Any, *given: Any) -> Any:
+            def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+                return emit(builder, *values)
+
+            wanted = [kind or actual for kind, actual in zip(parameters, given, strict=True)]
+            return (returns or given[parameters.index(None)])(*wanted), generate
+
+        return intrinsic(typed)
+
+    return wrap
+
+
+def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    read, second_level, data = I32(0), I32(2), I32(1)
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)
+
+
+@instruction(None, None, types.int64)
+def _advance(builder: Any, pointer: Any, elements: Any) -> Any:
+    return builder.gep(pointer, [elements])
+
+
+@overload(operator.add, jit_options={"forceinline": True}, strict=False)
+def _pointer_arithmetic(pointer: Any, elements: Any) -> Any:
+    if isinstance(pointer, types.CPointer) and isinstance(elements, types.Integer):
+        return lambda pointer, elements: _advance(pointer, elements)
+    return None
+
+
+@instruction(types.float32, types.int32)
+def from_bits(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(bits, F32)
+
+
+@instruction(types.int32, types.float32)
+def to_bits(builder: Any, value: Any) -> Any:
+    return builder.bitcast(value, I32)
+
+
+@instruction(FLOAT16, types.float32)
+def to_float16(builder: Any, value: Any) -> Any:
+    return builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))
+
+
+@instruction(types.float32, types.float32, types.float32, types.float32)
+def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, "llvm.fma.f32", F32, a, b, c)
+
+
+@instruction(types.CPointer(types.float64), None)
+def as_doubles(builder: Any, pointer: Any) -> Any:
+    return builder.bitcast(pointer, ir.DoubleType().as_pointer())

@@ -1,0 +1,114 @@
+"""A recorded list of kernel launches, and the threads that run it without returning to Python.
+
+Threads claim tasks from one counter, in order. A task starts once every task of the earlier launches is done.
+"""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from torch import Tensor
+
+from ropeway.kernels.cpu.native import I32, I64, Pointer, call, compiled, instruction
+
+# A launch is a row of int64: the kernel's address, its first task's number, one past its last, then its arguments.
+_ADDRESS, _FIRST, _END, _ARGUMENTS = range(4)
+_MAX_ARGUMENTS = 16
+_ROW = _ARGUMENTS + _MAX_ARGUMENTS
+_CLAIMED, _DONE = 0, 16  # Counters, on cache lines of their own.
+_SPINS = 4000  # A few microseconds. After that, the task that we wait for may belong to a thread that needs this core.
+
+
+class Program:
+    def __init__(self) -> None:
+        self._rows: list[list[int]] = []
+        self._table: Any = None
+        self.tasks = 0
+        self.scratch_floats = 0
+
+    def launch(self, kernel: Callable[..., None], tasks: int, *arguments: Tensor | float, scratch_floats: int = 0) -> None:
+        """Append a launch. Only addresses are kept: the tensors' memory must outlast the program."""
+        function = compiled(kernel, tuple(a.dtype if isinstance(a, Tensor) else None for a in arguments))
+        words = [_word(argument) for argument in arguments] + [0] * (_MAX_ARGUMENTS - len(arguments))
+        self._rows.append([function.address, self.tasks, self.tasks + tasks, *words])
+        self.tasks += tasks
+        self.scratch_floats = max(self.scratch_floats, scratch_floats)
+
+    def address(self) -> int:
+        if self._rows:
+            self._table, self._rows = np.array(self._rows, dtype=np.int64), []
+        return int(self._table.ctypes.data)
+
+
+def _word(argument: Tensor | float) -> int:
+    if isinstance(argument, Tensor):
+        return argument.data_ptr()
+    return argument if isinstance(argument, int) else int(struct.unpack("i", struct.pack("f", argument))[0])
+
+
+class Team:
+    """The calling thread and its helpers."""
+
+    def __init__(self, threads: int) -> None:
+        self._helpers = ThreadPoolExecutor(max(1, threads - 1), thread_name_prefix="kernels")
+        self._scratch = torch.empty(threads, 0)
+        self._counters = torch.zeros(2 * _DONE, dtype=torch.int64)
+        self._compiled = compiled(_work, (torch.int64, torch.int64))
+        self._work = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self._compiled.address)  # Releases the GIL.
+
+    def run(self, program: Program) -> None:
+        if not program.tasks:
+            return
+        if program.scratch_floats > self._scratch.shape[1]:
+            self._scratch = torch.empty(len(self._scratch), -(-program.scratch_floats // 1024) * 1024)
+        self._counters.zero_()
+        shared = program.address(), self._counters.data_ptr()
+        own, *others = (row.data_ptr() for row in self._scratch)
+        helpers = [self._helpers.submit(self._work, program.tasks, scratch, *shared) for scratch in others]
+        self._work(program.tasks, own, *shared)
+        for helper in helpers:
+            helper.result()
+
+
+@instruction(types.int64, None)
+def _increment(builder: Any, counter: Any) -> Any:
+    return builder.atomic_rmw("add", counter, I64(1), "acq_rel")
+
+
+@instruction(types.int64, None)
+def _read(builder: Any, counter: Any) -> Any:
+    return builder.load_atomic(counter, "acquire", align=8)
+
+
+@instruction(types.int32, types.int64)
+def _yield_core(builder: Any, _: Any) -> Any:
+    return call(builder, "sched_yield", I32)
+
+
+@instruction(types.void, None, types.int64, None)
+def _call_kernel(builder: Any, launch: Any, task: Any, scratch: Any) -> None:
+    """Every argument is a 64-bit word, and C's calling convention lets a kernel ignore those past its own."""
+    words = [builder.load(builder.gep(launch, [I64(i)])) for i in range(_ROW)]
+    signature = ir.FunctionType(ir.VoidType(), [I64, scratch.type, *[I64] * _MAX_ARGUMENTS])
+    builder.call(builder.inttoptr(words[_ADDRESS], signature.as_pointer()), [task, scratch, *words[_ARGUMENTS:]])
+
+
+def _work(tasks: int, scratch: Pointer, launch: Pointer, counters: Pointer) -> None:
+    task = _increment(counters + _CLAIMED)
+    while task < tasks:
+        while task >= launch[_END]:
+            launch = launch + _ROW
+        spins = 0
+        while _read(counters + _DONE) < launch[_FIRST]:
+            spins += 1
+            if spins > _SPINS:
+                _yield_core(0)
+        _call_kernel(launch, task - launch[_FIRST], scratch)
+        _increment(counters + _DONE)
+        task = _increment(counters + _CLAIMED)

@@ -1,0 +1,110 @@
+"""Kernels that treat each token alone. A task is ROWS_PER_TASK rows."""
+
+import math
+
+from numba import float32
+
+from ropeway.kernels.cpu.native import Float, Pointer, from_bits, inline, to_float16
+from ropeway.kernels.cpu.vector import exp, total_of_squares
+from ropeway.kernels.interface import BLOCK_TOKENS
+
+ROWS_PER_TASK = 4
+
+
+@inline
+def _rows_of(task: int, rows: int) -> range:
+    return range(task * ROWS_PER_TASK, min((task + 1) * ROWS_PER_TASK, rows))
+
+
+@inline
+def _normalise(out: Pointer, x: Pointer, weight: Pointer, width: int, eps: Float) -> None:
+    scale = float32(1) / math.sqrt(total_of_squares(x, width) / float32(width) + eps)
+    for i in range(width):
+        out[i] = x[i] * scale * weight[i]
+
+
+def take(
+    task: int, _: Pointer, rows: int, width: int, out: Pointer, out_stride: int, x: Pointer, x_stride: int, at: Pointer
+) -> None:
+    for row in _rows_of(task, rows):
+        target, source = out + row * out_stride, x + at[row] * x_stride
+        for i in range(width):
+            target[i] = source[i]
+
+
+def rms_norm(
+    task: int,
+    _: Pointer,
+    rows: int,
+    width: int,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    add: Pointer,
+    add_stride: int,
+    adds: int,
+    weight: Pointer,
+    eps: int,
+) -> None:
+    for row in _rows_of(task, rows):
+        residual, update = x + row * x_stride, add + row * add_stride
+        for i in range(width if adds else 0):
+            residual[i] += update[i]
+        _normalise(out + row * out_stride, residual, weight, width, from_bits(eps))
+
+
+def norm_heads(
+    task: int, _: Pointer, rows: int, heads: int, head_dim: int, x: Pointer, x_stride: int, weight: Pointer, eps: int
+) -> None:
+    for row in _rows_of(task, rows):
+        for head in range(heads):
+            values = x + row * x_stride + head * head_dim
+            _normalise(values, values, weight, head_dim, from_bits(eps))
+
+
+def silu_mul(
+    task: int, _: Pointer, rows: int, width: int, out: Pointer, out_stride: int, x: Pointer, x_stride: int
+) -> None:
+    for row in _rows_of(task, rows):
+        target, gate, up = out + row * out_stride, x + row * x_stride, x + row * x_stride + width
+        for i in range(width):
+            small = exp(-abs(gate[i]))
+            target[i] = gate[i] * (float32(1) if gate[i] >= 0 else small) / (float32(1) + small) * up[i]
+
+
+def rope_and_store(
+    task: int,
+    scratch: Pointer,
+    rows: int,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    qkv: Pointer,
+    qkv_stride: int,
+    rotary: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    positions: Pointer,
+    seats: Pointer,
+    tables: Pointer,
+    table_stride: int,
+) -> None:
+    """Queries rotate in place. A block holds keys as [head_dim, tokens] and values as [tokens, head_dim]: panels both."""
+    half = head_dim // 2
+    for row in _rows_of(task, rows):
+        x, cos = qkv + row * qkv_stride, rotary + positions[row] * head_dim
+        sin = cos + half
+        for head in range(heads + kv_heads):
+            low, high = x + head * head_dim, x + head * head_dim + half
+            for i in range(half):
+                low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]
+        index, offset = divmod(positions[row], BLOCK_TOKENS)
+        block = tables[seats[row] * table_stride + index]
+        for head in range(kv_heads):
+            at = (block * kv_heads + head) * BLOCK_TOKENS * head_dim
+            key, value = x + (heads + head) * head_dim, x + (heads + kv_heads + head) * head_dim
+            for i in range(head_dim):
+                keys[at + i * BLOCK_TOKENS + offset] = to_float16(key[i])
+            for i in range(head_dim):
+                values[at + offset * head_dim + i] = to_float16(value[i])

@@ -1,0 +1,93 @@
+"""Arithmetic whose order is fixed, so that its result depends on neither the batch nor the width of the vector unit."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import float32, types
+from numba.core import cgutils
+
+from ropeway.kernels.cpu.native import F32, I32, I64, Float, Pointer, call, fma, from_bits, inline, instruction, to_bits
+
+LANES = 16  # LLVM maps this onto as many registers as it takes.
+VECTOR = ir.VectorType(F32, LANES)
+
+
+def emit_load(builder: Any, pointer: Any, kind: Any = VECTOR) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
+
+
+def emit_store(builder: Any, vector: Any, pointer: Any) -> None:
+    builder.store(vector, builder.bitcast(pointer, VECTOR.as_pointer()), align=1)
+
+
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, f"llvm.fma.v{LANES}f32", VECTOR, a, b, c)
+
+
+def emit_shuffle(builder: Any, low: Any, high: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(low, high, ir.VectorType(I32, len(lanes))(lanes))
+
+
+def _reduction(start: float, step: Any, merge: Any) -> Any:
+    """Fold whole vectors lane by lane, then fold the lanes in halves."""
+
+    def emit(builder: Any, x: Any, vectors: Any) -> Any:
+        lanes = cgutils.alloca_once_value(builder, VECTOR([start] * LANES))
+        with cgutils.for_range(builder, vectors) as loop:
+            value = emit_load(builder, builder.gep(x, [builder.mul(loop.index, I64(LANES))]))
+            builder.store(step(builder, builder.load(lanes), value), lanes)
+        folded = builder.load(lanes)
+        for half in (8, 4, 2, 1):
+            folded = merge(builder, folded, emit_shuffle(builder, folded, folded, [i ^ half for i in range(LANES)]))
+        return builder.extract_element(folded, I32(0))
+
+    return instruction(types.float32, None, types.int64)(emit)
+
+
+def _add(builder: Any, a: Any, b: Any) -> Any:
+    return builder.fadd(a, b)
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", b, a), b, a)
+
+
+_sum = _reduction(0.0, _add, _add)
+_sum_of_squares = _reduction(0.0, lambda builder, lanes, x: emit_fma(builder, x, x, lanes), _add)
+_max = _reduction(float("-inf"), _larger, _larger)
+
+
+@inline
+def total(x: Pointer, count: int) -> Float:
+    result = _sum(x, count // LANES)
+    for i in range(count - count % LANES, count):
+        result += x[i]
+    return result
+
+
+@inline
+def total_of_squares(x: Pointer, count: int) -> Float:
+    result = _sum_of_squares(x, count // LANES)
+    for i in range(count - count % LANES, count):
+        result = fma(x[i], x[i], result)
+    return result
+
+
+@inline
+def largest(x: Pointer, count: int) -> Float:
+    """NaN is passed over."""
+    result = _max(x, count // LANES)
+    for i in range(count - count % LANES, count):
+        result = x[i] if x[i] > result else result
+    return result
+
+
+@inline
+def exp(x: Float) -> Float:
+    """e**x for x <= 0, to 3 parts in 10**7, in a form that vectorises. It is 0 below -87, and keeps NaN."""
+    # Adding 1.5 * 2**23 rounds x / ln 2 to a whole number n, and leaves n in the low bits.
+    shifted = fma(x, 1.4426950408889634, 12582912.0)
+    n = shifted - float32(12582912.0)
+    r = fma(n, 1.9046542121259336e-09, fma(n, -0.6931471824645996, x))
+    series = fma(fma(fma(fma(fma(fma(r, 1 / 720, 1 / 120), r, 1 / 24), r, 1 / 6), r, 0.5), r, 1.0), r, 1.0)
+    return float32(0) if x < float32(-87) else series * from_bits((to_bits(shifted) + 127) << 23)

@@ -1,0 +1,65 @@
+"""Lays a plan out as the flat tensors of a `Batch`."""
+
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch
+from ropeway.worker.execution.transfer import staging
+from ropeway.worker.scheduling.plan import Plan
+
+
+class BatchBuilder:
+    """Every batch is a view of one buffer, filled by one copy. Fixed addresses are what let a step be replayed."""
+
+    def __init__(self, seats: int, max_tokens: int, max_context: int, device: torch.device) -> None:
+        self._tables = torch.zeros(seats, -(-max_context // BLOCK_TOKENS), dtype=torch.int32, device=device)
+        new_blocks = max_tokens // BLOCK_TOKENS + 2 * seats
+        sizes = [max_tokens] * 3 + [seats + 1, seats] + [new_blocks] * 2
+        self._sizes = [size + -size % 4 for size in sizes]  # Each section starts on 16 bytes.
+        self._starts = [0, *accumulate(self._sizes)][:-1]
+        self._buffer = torch.zeros(sum(self._sizes), dtype=torch.int32, device=device)
+        self._sections = self._buffer.split(self._sizes)
+
+    def build(self, plan: Plan, last_tokens: Tensor) -> Batch:
+        host = staging(self._buffer.shape, torch.int32, self._buffer.device)
+        flat = host.numpy()
+        ids, positions, seats, query_starts, sample_rows, cells, blocks = (flat[start:] for start in self._starts)
+
+        decodes = tokens = samples = len(plan.decode_seats)
+        seats[:decodes], positions[:decodes] = plan.decode_seats, plan.decode_positions
+        query_starts[: decodes + 1] = np.arange(decodes + 1)
+        sample_rows[:decodes] = query_starts[:decodes]
+        for sequence, chunk in enumerate(plan.chunks, decodes + 1):
+            rows = slice(tokens, tokens + len(chunk.token_ids))
+            ids[rows], seats[rows] = chunk.token_ids, chunk.seat
+            positions[rows] = np.arange(chunk.start, chunk.start + len(chunk.token_ids))
+            query_starts[sequence] = tokens = rows.stop
+            if chunk.samples:
+                sample_rows[samples] = tokens - 1
+                samples += 1
+        new, width = len(plan.new_blocks), self._tables.shape[1]
+        cells[:new] = [seat * width + index for seat, index, _ in plan.new_blocks]
+        blocks[:new] = [block for _, _, block in plan.new_blocks]
+
+        self._buffer.copy_(host, non_blocking=True)
+        return self._on_device(plan, tokens, samples, last_tokens)
+
+    def _on_device(self, plan: Plan, tokens: int, samples: int, last_tokens: Tensor) -> Batch:
+        ids, positions, seats, query_starts, sample_rows, cells, blocks = self._sections
+        decodes, new = len(plan.decode_seats), len(plan.new_blocks)
+        if new:
+            self._tables.view(-1)[cells[:new]] = blocks[:new]
+        torch.index_select(last_tokens, 0, seats[:decodes], out=ids[:decodes])
+        return Batch(
+            token_ids=ids[:tokens],
+            positions=positions[:tokens],
+            seats=seats[:tokens],
+            query_starts=query_starts[: decodes + len(plan.chunks) + 1],
+            sample_rows=sample_rows[:samples],
+            block_tables=self._tables,
+            decodes=decodes,
+            longest_chunk=max((len(chunk.token_ids) for chunk in plan.chunks), default=0),
+        )

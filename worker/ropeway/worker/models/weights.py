@@ -1,0 +1,65 @@
+"""Reads a checkpoint's tensors, one at a time."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ropeway.kernels.interface import UnsupportedError
+from ropeway.worker.models.config import read_json
+
+_FORMATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, *shape: int) -> Tensor: ...
+
+    def digest(self) -> str:
+        """A hash of everything read so far."""
+
+
+class Safetensors:
+    """`model.safetensors`, or the shards that its index names. Other files in the folder are ignored."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._hash = xxhash.xxh3_128()
+        self._files: dict[str, str]
+        if (index := folder / "model.safetensors.index.json").exists():
+            self._files = read_json(index).get("weight_map", {})
+        else:
+            self._files = dict.fromkeys(self._open("model.safetensors").keys(), "model.safetensors")
+        for file in set(self._files.values()):
+            self._open(file)  # Fail now, not after loading the shards before it.
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if name not in self._files:
+            raise UnsupportedError(f"the checkpoint has no tensor {name}")
+        try:
+            # A mapping for each tensor: its pages leave our resident memory as soon as it has been packed.
+            tensor: Tensor = self._open(self._files[name]).get_tensor(name)
+        except SafetensorError as error:
+            raise UnsupportedError(f"cannot read the tensor {name} from {self._files[name]}: {error}") from error
+        if tensor.shape != shape:
+            raise UnsupportedError(f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}")
+        if tensor.dtype not in _FORMATS:
+            raise UnsupportedError(f"{name} is {tensor.dtype}; supported: {', '.join(map(str, _FORMATS))}")
+        self._hash.update(tensor.view(torch.uint8).numpy().data)
+        return tensor
+
+    def digest(self) -> str:
+        return self._hash.hexdigest()
+
+    def _open(self, file: str) -> Any:
+        try:
+            return safe_open(self._folder / file, framework="pt")
+        except (OSError, SafetensorError) as error:
+            raise UnsupportedError(f"cannot read the weights file {file}: {error}") from error

@@ -1,0 +1,48 @@
+"""What the scheduler tells the runner before an iteration, and the routers after it."""
+
+from dataclasses import dataclass
+
+from ropeway.worker.scheduling.sequence import Key, Request, Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    seat: int
+    start: int
+    token_ids: tuple[int, ...]
+    samples: bool  # Whether it ends its prefill.
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """One iteration. A decode's input is whatever its seat sampled last, so a plan need not wait for that result."""
+
+    seated: tuple[tuple[int, Request], ...] = ()  # Seats that change hands.
+    new_blocks: tuple[tuple[int, int, int], ...] = ()  # (seat, index in its block table, block)
+    decode_seats: tuple[int, ...] = ()
+    decode_positions: tuple[int, ...] = ()
+    chunks: tuple[Chunk, ...] = ()
+    sampling: tuple[Sequence, ...] = ()  # By row of the result: the decodes, then the chunks that sample.
+    started: tuple[Key, ...] = ()
+
+    @property
+    def tokens(self) -> int:
+        return len(self.decode_seats) + sum(len(chunk.token_ids) for chunk in self.chunks)
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What came of an iteration."""
+
+    tokens: tuple[tuple[Request, int, int, int], ...] = ()  # (request, index in its output, token, row of the result)
+    started: tuple[Key, ...] = ()
+    preempted: tuple[Key, ...] = ()
+    failed: tuple[Key, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    running: int
+    waiting: int
+    queued_tokens: int
+    kv_usage: float

@@ -1,0 +1,55 @@
+"""A request as the worker sees it, and its progress."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+Key = tuple[bytes, int]  # The router that sent a request, and its id there.
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    vocab_size: int
+    seed: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Run `prompt + output`, and go on. A new request, a preempted one and a resumed one differ only in `output`."""
+
+    key: Key
+    prompt: tuple[int, ...]
+    max_tokens: int
+    sampling: Sampling
+    output: tuple[int, ...] = ()
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+
+
+class Sequence:
+    """One stay in the batch. Preemption ends it, and queues a new one."""
+
+    __slots__ = ("blocks", "computed", "last", "live", "output", "prefill", "request", "reserved", "seat")
+
+    def __init__(self, request: Request, seat: int, reserved: int) -> None:
+        self.request = request
+        self.seat = seat
+        self.reserved = reserved  # Blocks promised to it and not yet taken.
+        self.blocks: list[int] = []
+        self.prefill = request.prompt + request.output
+        self.output = list(request.output)  # As committed.
+        self.computed = 0  # Positions as planned, which may be ahead of `output`.
+        self.last = len(request.prompt) + request.max_tokens - 1  # The last token's position. It is never computed.
+        self.live = True
+
+    @property
+    def prefill_left(self) -> int:
+        return len(self.prefill) - self.computed

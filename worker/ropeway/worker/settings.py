@@ -1,0 +1,15 @@
+"""A worker's settings. None means that it decides from its device and model."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    device: str = "auto"
+    threads: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    kv_cache_tokens: int | None = None
+    cpu_memory_utilization: float = 0.5
+    gpu_memory_utilization: float = 0.9
+    exact: bool = False

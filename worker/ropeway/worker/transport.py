@@ -1,0 +1,139 @@
+"""The worker's end of the link: any number of routers on one ZeroMQ socket."""
+
+import logging
+from collections import defaultdict
+from dataclasses import asdict
+from typing import Any
+
+import zmq
+from google.protobuf.message import DecodeError
+
+from ropeway.kernels.interface import UnsupportedError
+from ropeway.protos import link_pb2
+from ropeway.protos.link import SOCKET_OPTIONS, endpoint
+from ropeway.worker import submissions
+from ropeway.worker.engine import Report
+from ropeway.worker.startup import Worker
+
+_log = logging.getLogger(__name__)
+MAX_WAITING = 4096
+_FRAMES_PER_ITERATION = 1024  # A flood of frames must not stop the running sequences.
+
+
+class Transport:
+    """The socket and the engine share one thread: no locks, and no queue between."""
+
+    def __init__(self, address: str, worker: Worker) -> None:
+        self._engine, self._scheduler = worker.engine, worker.engine.scheduler
+        self._welcome = link_pb2.Welcome(
+            protocol=link_pb2.PROTOCOL_VERSION,
+            fingerprint=worker.fingerprint,
+            exact=worker.exact,
+            vocab_size=worker.config.vocab_size,
+            max_context_tokens=worker.max_context_tokens,
+            max_num_seqs=self._scheduler.limits.max_num_seqs,
+        )
+        self._received: dict[bytes, int] = {}  # The routers that said hello, and the last id from each.
+        self._failures: defaultdict[bytes, list[link_pb2.Failure]] = defaultdict(list)
+        self._socket = zmq.Context.instance().socket(zmq.ROUTER)
+        for option, value in (SOCKET_OPTIONS | {zmq.ROUTER_MANDATORY: 1}).items():
+            self._socket.set(option, value)
+        try:
+            self._socket.bind(endpoint(address))
+        except zmq.ZMQError as error:
+            raise UnsupportedError(f"cannot listen on {address}: {error.strerror}") from error
+
+    def serve(self) -> None:
+        while True:
+            if self._engine.idle:
+                self._socket.poll()
+            self._receive()
+            report = self._engine.step()
+            if report is not None or self._engine.idle:
+                self._publish(report)
+
+    def _receive(self) -> None:
+        for _ in range(_FRAMES_PER_ITERATION):
+            if not int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
+                return
+            router, *_, frame = self._socket.recv_multipart()
+            try:
+                message = link_pb2.ToWorker.FromString(frame)
+            except DecodeError:
+                continue
+            match message.WhichOneof("kind"):
+                case "hello":
+                    self._received.setdefault(router, 0)
+                    greeting = link_pb2.ToRouter(welcome=self._welcome)
+                    greeting.welcome.load.CopyFrom(self._load(router))
+                    self._send(router, greeting)
+                case "submit" if router in self._received:
+                    self._submit(router, message.submit)
+                case "cancel":
+                    self._scheduler.cancel((router, message.cancel))
+
+    def _submit(self, router: bytes, submit: link_pb2.Submit) -> None:
+        if submit.id <= self._received[router]:
+            return
+        self._received[router] = submit.id
+        if self._scheduler.load().waiting >= MAX_WAITING:
+            self._fail(router, submit.id, link_pb2.Failure.OVERLOADED, f"the worker has {MAX_WAITING} requests waiting")
+            return
+        try:
+            self._scheduler.submit(submissions.parse((router, submit.id), submit, self._welcome))
+        except ValueError as error:
+            self._fail(router, submit.id, link_pb2.Failure.INVALID, str(error))
+
+    def _fail(self, router: bytes, request: int, kind: Any, message: str) -> None:
+        self._failures[router].append(link_pb2.Failure(id=request, kind=kind, message=message))
+
+    def _publish(self, report: Report | None) -> None:
+        """One frame to each router: its own tokens, and everyone's load."""
+        fields = _by_router(report) if report else {}
+        for router, request in report.progress.failed if report else ():
+            _log.error("The model gave no usable logits for a request: they held NaN, or every token was ruled out")
+            self._fail(router, request, link_pb2.Failure.INTERNAL, "")
+        for router in list(self._received):
+            iteration = {"load": self._load(router), "failures": self._failures[router], **fields.get(router, {})}
+            self._send(router, link_pb2.ToRouter(iteration=iteration))
+        self._failures.clear()
+
+    def _load(self, router: bytes) -> link_pb2.Load:
+        load = self._scheduler.load()
+        return link_pb2.Load(
+            running=load.running,
+            waiting=load.waiting,
+            queued_tokens=load.queued_tokens,
+            kv_usage=load.kv_usage,
+            received=self._received[router],
+        )
+
+    def _send(self, router: bytes, message: link_pb2.ToRouter) -> None:
+        try:
+            self._socket.send_multipart([router, message.SerializeToString()], zmq.DONTWAIT)
+        except zmq.ZMQError:
+            # The router is gone. If it comes back, it does so under a new name, having failed these streams.
+            del self._received[router]
+            for key in self._scheduler:
+                if key[0] == router:
+                    self._scheduler.cancel(key)
+
+
+def _by_router(report: Report) -> dict[bytes, dict[str, Any]]:
+    """The fields of each router's Iteration."""
+    rows: defaultdict[bytes, list[tuple[int, int, int]]] = defaultdict(list)
+    for request, index, token, _ in report.progress.tokens:
+        router, number = request.key
+        rows[router].append((number, index, token))
+    fields: defaultdict[bytes, dict[str, Any]] = defaultdict(
+        lambda: {"seconds": report.seconds, "started": [], "preempted": [], "logprobs": {}}
+    )
+    for router, own in rows.items():
+        fields[router].update(zip(("ids", "indexes", "tokens"), zip(*own, strict=True), strict=True))
+    for router, number in report.progress.started:
+        fields[router]["started"].append(number)
+    for router, number in report.progress.preempted:
+        fields[router]["preempted"].append(number)
+    for (router, number), logprobs in report.logprobs.items():
+        fields[router]["logprobs"][number] = link_pb2.Logprobs(**asdict(logprobs))
+    return fields

@@ -202,7 +202,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetModelInfoResponse(_message.Message):
-    __slots__ = ("model", "fingerprint", "exact", "max_input_tokens", "max_output_tokens", "max_context_tokens", "ready_workers")
+    __slots__ = ("model", "fingerprint", "exact", "max_input_tokens", "max_output_tokens", "max_context_tokens", "ready_workers", "has_chat_template")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     EXACT_FIELD_NUMBER: _ClassVar[int]
@@ -210,6 +210,7 @@ class GetModelInfoResponse(_message.Message):
     MAX_OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     READY_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    HAS_CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     model: str
     fingerprint: str
     exact: bool
@@ -217,4 +218,5 @@ class GetModelInfoResponse(_message.Message):
     max_output_tokens: int
     max_context_tokens: int
     ready_workers: int
-    def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., exact: bool = ..., max_input_tokens: _Optional[int] = ..., max_output_tokens: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., ready_workers: _Optional[int] = ...) -> None: ...
+    has_chat_template: bool
+    def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., exact: bool = ..., max_input_tokens: _Optional[int] = ..., max_output_tokens: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., ready_workers: _Optional[int] = ..., has_chat_template: bool = ...) -> None: ...

@@ -56,7 +56,6 @@ class InferenceServicer(object):
 
     def Generate(self, request, context):
         """Streams one completion. A stream that ends with status OK has `finish` set on its last message.
-        Metadata: `authorization: Bearer KEY` names the tenant where keys are configured, else `x-tenant` does.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

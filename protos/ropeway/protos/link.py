@@ -1,8 +1,11 @@
 """Internal: what both ends of the router-worker link must agree on, beyond `link.proto`."""
 
+import re
+from typing import Any
+
 import zmq
 
-SOCKET_OPTIONS: dict[int, int] = {
+_OPTIONS: dict[int, int] = {
     zmq.LINGER: 0,
     # A full ZeroMQ queue drops or blocks. These have no mark of their own: a router sends a worker only a window of
     # requests, a worker sends one frame an iteration, and a peer that stops reading is cut off by the heartbeat.
@@ -14,6 +17,9 @@ SOCKET_OPTIONS: dict[int, int] = {
 }
 
 
-def endpoint(address: str) -> str:
-    """HOST:PORT as ZeroMQ spells it. An ipc:// address passes through."""
-    return address if "://" in address else f"tcp://{address}"
+def prepare(socket: zmq.Socket[Any], address: str) -> str:
+    """Set a socket up for HOST:PORT or an ipc:// path, and return the address as ZeroMQ spells it."""
+    for option, value in (_OPTIONS | {zmq.IPV6: int("[" in address)}).items():
+        socket.set(option, value)
+    # ZeroMQ looks names up when it connects, but not when it binds.
+    return address if "://" in address else "tcp://" + re.sub("^localhost:", "127.0.0.1:", address)

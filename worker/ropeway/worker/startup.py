@@ -29,7 +29,7 @@ _DEFAULT_CAPS = {"cpu": (64, 256), "cuda": (256, 8192)}  # Sequences and tokens 
 @dataclass(frozen=True)
 class Worker:
     engine: Engine
-    config: ModelConfig
+    vocab_size: int
     fingerprint: str
     exact: bool
     max_context_tokens: int
@@ -55,7 +55,7 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
     )
     engine = Engine(Scheduler(limits), runner, time.monotonic)
     fingerprint = _fingerprint(config, weights.digest(), kernels)
-    return Worker(engine, config, fingerprint, kernels.exact, min(config.positions, pool_tokens))
+    return Worker(engine, config.vocab_size, fingerprint, kernels.exact, min(config.positions, pool_tokens))
 
 
 def choose_kernels(settings: WorkerSettings) -> Kernels:

@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -10,13 +11,14 @@ from google.protobuf.message import DecodeError
 
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.protos import link_pb2
-from ropeway.protos.link import SOCKET_OPTIONS, endpoint
+from ropeway.protos.link import prepare
 from ropeway.worker import submissions
 from ropeway.worker.engine import Report
 from ropeway.worker.startup import Worker
 
 _log = logging.getLogger(__name__)
-MAX_WAITING = 4096
+MAX_WAITING = 8192
+_IDLE_POLL_MS = 200
 _FRAMES_PER_ITERATION = 1024  # A flood of frames must not stop the running sequences.
 
 
@@ -29,28 +31,29 @@ class Transport:
             protocol=link_pb2.PROTOCOL_VERSION,
             fingerprint=worker.fingerprint,
             exact=worker.exact,
-            vocab_size=worker.config.vocab_size,
+            vocab_size=worker.vocab_size,
             max_context_tokens=worker.max_context_tokens,
             max_num_seqs=self._scheduler.limits.max_num_seqs,
         )
         self._received: dict[bytes, int] = {}  # The routers that said hello, and the last id from each.
         self._failures: defaultdict[bytes, list[link_pb2.Failure]] = defaultdict(list)
-        self._socket = zmq.Context.instance().socket(zmq.ROUTER)
-        for option, value in (SOCKET_OPTIONS | {zmq.ROUTER_MANDATORY: 1}).items():
-            self._socket.set(option, value)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
+        self._socket.set(zmq.ROUTER_MANDATORY, 1)
         try:
-            self._socket.bind(endpoint(address))
+            self._socket.bind(prepare(self._socket, address))
         except zmq.ZMQError as error:
             raise UnsupportedError(f"cannot listen on {address}: {error.strerror}") from error
+        _log.info("Listening for routers on %s", address)
 
-    def serve(self) -> None:
-        while True:
-            if self._engine.idle:
-                self._socket.poll()
-            self._receive()
-            report = self._engine.step()
-            if report is not None or self._engine.idle:
-                self._publish(report)
+    def serve(self, stopping: Callable[[], bool] = lambda: False) -> None:
+        with self._socket:
+            while not stopping():
+                if self._engine.idle and not self._socket.poll(_IDLE_POLL_MS):
+                    continue
+                self._receive()
+                report = self._engine.step()
+                if report is not None or self._engine.idle:
+                    self._publish(report)
 
     def _receive(self) -> None:
         for _ in range(_FRAMES_PER_ITERATION):

@@ -85,9 +85,22 @@ def attention(
         width = blocks * BLOCK_TOKENS
         for b in range(blocks):
             block = keys + table[b] * kv_heads * head_size
-            ahead = keys + table[b + 2] * kv_heads * head_size if b + 2 < blocks else values + table[max(0, b + 2 - blocks) % blocks] * kv_heads * head_size
+            ahead = (
+                keys + table[b + 2] * kv_heads * head_size
+                if b + 2 < blocks
+                else values + table[max(0, b + 2 - blocks) % blocks] * kv_heads * head_size
+            )
             target = (scores + b * BLOCK_TOKENS, width)
-            multiply(rows, 1, target, (zeros, np.int64(0)), (q, head_dim), (block, np.int64(LANES), np.int64(0)), head_dim, (ahead, np.int64(64)))
+            multiply(
+                rows,
+                1,
+                target,
+                (zeros, np.int64(0)),
+                (q, head_dim),
+                (block, np.int64(LANES), np.int64(0)),
+                head_dim,
+                (ahead, np.int64(64)),
+            )
         for row in range(rows):
             after = positions[(query + row) // group] + 1
             totals[row] = _softmax(scores + row * width, max(0, after - window) - origin, after - origin, width)
@@ -96,7 +109,16 @@ def attention(
             block = values + table[b] * kv_heads * head_size + low % BLOCK_TOKENS * head_dim
             ahead = values + table[min(b + 2, blocks - 1)] * kv_heads * head_size
             running, panels = (sums, head_dim), (block, head_dim, np.int64(LANES))
-            multiply(rows, head_dim // LANES, running, running, (scores + low, width), panels, high - low, (ahead, np.int64(64)))
+            multiply(
+                rows,
+                head_dim // LANES,
+                running,
+                running,
+                (scores + low, width),
+                panels,
+                high - low,
+                (ahead, np.int64(64)),
+            )
 
         for row in range(rows):
             token, member = divmod(query + row, group)

@@ -117,8 +117,10 @@ class CpuKernels:
         programs: dict[tuple[Any, ...], tuple[Program, Sampled]] = {}
 
         def replay(batch: Batch) -> Sampled:
-            key = tuple((v.data_ptr(), v.shape, v.stride()) if isinstance(v, Tensor) else v for v in vars(batch).values())
-            recorded = programs[key] = programs.pop(key, None) or self._record(step, batch)
+            key = tuple(
+                (v.data_ptr(), v.shape, v.stride()) if isinstance(v, Tensor) else v for v in vars(batch).values()
+            )
+            recorded = programs[key] = programs.pop(key) if key in programs else self._record(step, batch)
             if len(programs) > _MAX_PROGRAMS:
                 del programs[next(iter(programs))]  # The least recently used.
             self._team.run(recorded[0])

@@ -16,7 +16,9 @@ def pack_panels(weight: Tensor, out: Tensor) -> None:
     if outputs % LANES:
         weight = functional.pad(weight, (0, 0, 0, -outputs % LANES))
     halves = 2 if weight.dtype == torch.bfloat16 else 1  # Columns j and j + 8 share a word: see the tile.
-    out.view(-1, inputs, LANES // halves, halves).copy_(weight.reshape(-1, halves, LANES // halves, inputs).transpose(1, 3))
+    out.view(-1, inputs, LANES // halves, halves).copy_(
+        weight.reshape(-1, halves, LANES // halves, inputs).transpose(1, 3)
+    )
 
 
 def linear(
@@ -60,7 +62,9 @@ def linear(
             )
 
 
-def embed(token: int, scratch: Pointer, out: Pointer, out_stride: int, ids: Pointer, table: Pointer, width: int) -> None:
+def embed(
+    token: int, scratch: Pointer, out: Pointer, out_stride: int, ids: Pointer, table: Pointer, width: int
+) -> None:
     panel, lane = divmod(ids[token], LANES)
     for k in range(width):
         widen(scratch, table + (panel * width + k) * LANES)

@@ -32,7 +32,9 @@ class Program:
         self.tasks = 0
         self.scratch_floats = 0
 
-    def launch(self, kernel: Callable[..., None], tasks: int, *arguments: Tensor | float, scratch_floats: int = 0) -> None:
+    def launch(
+        self, kernel: Callable[..., None], tasks: int, *arguments: Tensor | float, scratch_floats: int = 0
+    ) -> None:
         """Append a launch. Only addresses are kept: the tensors' memory must outlast the program."""
         function = compiled(kernel, tuple(a.dtype if isinstance(a, Tensor) else None for a in arguments))
         words = [_word(argument) for argument in arguments] + [0] * (_MAX_ARGUMENTS - len(arguments))

@@ -90,7 +90,7 @@ def rope_and_store(
     tables: Pointer,
     table_stride: int,
 ) -> None:
-    """Queries rotate in place. A block holds keys as [head_dim, tokens] and values as [tokens, head_dim]: panels both."""
+    """Queries rotate in place. A block holds keys as [head_dim, tokens], and values as [tokens, head_dim]."""
     half = head_dim // 2
     for row in _rows_of(task, rows):
         x, cos = qkv + row * qkv_stride, rotary + positions[row] * head_dim

@@ -37,7 +37,9 @@ def _mix(z: int) -> int:
 
 
 @inline
-def _floor(weights: Pointer, count: int, floor: Float, wanted: float, by_mass: bool, bins: Pointer, rest: Pointer) -> Float:
+def _floor(
+    weights: Pointer, count: int, floor: Float, wanted: float, by_mass: bool, bins: Pointer, rest: Pointer
+) -> Float:
     """Going down from the heaviest, the weight at which the count, or the share of the mass, reaches `wanted`.
 
     Weights under `floor` are left out. A radix select: each pass fixes ten bits, and keeps only the weights that match.
@@ -86,7 +88,9 @@ def _draw(weights: Pointer, vocab: int, floor: Float, seed: int, index: int) -> 
 
 
 @inline
-def _adjust(scores: Pointer, logits: Pointer, vocab: int, marks: Pointer, bias: Pointer, reals: Pointer, early: bool) -> None:
+def _adjust(
+    scores: Pointer, logits: Pointer, vocab: int, marks: Pointer, bias: Pointer, reals: Pointer, early: bool
+) -> None:
     repetition = reals[Real.REPETITION_PENALTY.value]
     presence, frequency = reals[Real.PRESENCE_PENALTY.value], reals[Real.FREQUENCY_PENALTY.value]
     for i in range(vocab):
@@ -169,7 +173,10 @@ def logprobs(
     top = largest(logits, vocab)
     for i in range(vocab):
         scratch[i] = exp(logits[i] - top)
-    log_total = float32(math.log(np.float64(total(scratch, vocab))))
+    mass = 0.0
+    for start in range(0, vocab, 256):  # One long float32 sum would lose the tail.
+        mass += total(scratch + start, min(256, vocab - start))
+    log_total = float32(math.log(mass))
     out[row] = logits[tokens[row]] - top - log_total
 
     ids, kept = top_ids + row * MAX_TOP_LOGPROBS, 0

@@ -41,7 +41,7 @@ def sample(logits: Tensor, table: SamplingTable, batch: Batch) -> Sampled:
         if usable and wholes[Whole.ADJUSTED]:
             table.marks[seat, token] += ONCE_IN_OUTPUT
         if usable and wholes[Whole.TOP_LOGPROBS] >= 0:
-            logprobs = raw.log_softmax(0)
+            logprobs = raw.double().log_softmax(0)
             top = raw.argsort(descending=True, stable=True)[: wholes[Whole.TOP_LOGPROBS]]
             out.logprobs[row] = logprobs[token]
             out.top_ids[row, : len(top)], out.top_logprobs[row, : len(top)] = top, logprobs[top]

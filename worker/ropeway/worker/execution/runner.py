@@ -17,7 +17,9 @@ class Runner:
         self._config = config
         self.caches = caches = kv_cache.allocate(config, kernels, limits.blocks)
         self._table = table = SamplingTable.allocate(limits.max_num_seqs, config.vocab_size, kernels.device)
-        self._batches = BatchBuilder(limits.max_num_seqs, limits.max_num_batched_tokens, config.positions, kernels.device)
+        self._batches = BatchBuilder(
+            limits.max_num_seqs, limits.max_num_batched_tokens, config.positions, kernels.device
+        )
 
         def step(batch: Batch) -> Sampled:
             return kernels.sample(model.logits(batch, caches), table, batch)

@@ -12,7 +12,7 @@ from ropeway.worker.scheduling.sequence import Request
 
 
 def take_seats(table: SamplingTable, seated: Sequence[tuple[int, Request]]) -> None:
-    """Everything is rebuilt from the request, so penalties survive preemption and nothing of a seat's last holder does."""
+    """A seat is rebuilt from the request: penalties survive preemption, and nothing of the last holder remains."""
     device = table.reals.device
     seats = upload([seat for seat, _ in seated], torch.int64, device)
     table.reals[seats] = upload([_reals(request) for _, request in seated], torch.float32, device)
@@ -25,7 +25,10 @@ def take_seats(table: SamplingTable, seated: Sequence[tuple[int, Request]]) -> N
             marks[list(request.stop_token_ids)] |= STOPS
             bias = np.zeros(vocab, dtype=np.float32)
             bias[list(request.sampling.logit_bias)] = list(request.sampling.logit_bias.values())
-            table.marks[seat], table.bias[seat] = upload(marks, torch.int32, device), upload(bias, torch.float32, device)
+            table.marks[seat], table.bias[seat] = (
+                upload(marks, torch.int32, device),
+                upload(bias, torch.float32, device),
+            )
 
 
 def _adjusted(request: Request) -> bool:
@@ -74,4 +77,6 @@ class Result:
 
     def logprobs(self, row: int, top: int) -> Logprobs:
         host = self._host
-        return Logprobs(float(host.logprobs[row]), host.top_ids[row, :top].tolist(), host.top_logprobs[row, :top].tolist())
+        return Logprobs(
+            float(host.logprobs[row]), host.top_ids[row, :top].tolist(), host.top_logprobs[row, :top].tolist()
+        )

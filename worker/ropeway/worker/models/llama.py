@@ -30,7 +30,9 @@ class Llama:
         q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
         def norm(name: str) -> Norm:
-            return Norm(weights.read(f"{name}.weight", hidden).to(kernels.device, torch.float32, copy=True), config.norm_eps)
+            return Norm(
+                weights.read(f"{name}.weight", hidden).to(kernels.device, torch.float32, copy=True), config.norm_eps
+            )
 
         def linear(prefix: str, parts: dict[str, int], inputs: int, bias: bool = False) -> Linear:
             """The named matrices, stacked so that one product serves them all."""

@@ -167,7 +167,7 @@ def _prefill_tokens(request: Request) -> int:
 
 
 def _share(budget: int, prefills: list[Sequence]) -> dict[Sequence, int]:
-    """Half to the oldest, so that a long prompt ends; the rest to the nearest done, so that short ones need not wait."""
+    """Half to the oldest, so that a long prompt ends; the rest to the nearest done, so that short ones pass it."""
     if not prefills:
         return {}
     oldest = prefills[0]

@@ -1,0 +1,3 @@
+from ropeway.cli.main import main
+
+main(prog_name="ropeway")

@@ -1,0 +1,21 @@
+"""The `ropeway` command. Each subcommand imports what it needs only when it runs."""
+
+import click
+
+from ropeway.cli.config import configurable
+from ropeway.cli.generate import generate
+from ropeway.cli.loadtest import loadtest, workload
+from ropeway.cli.servers import router, serve, worker
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
+@click.version_option(package_name="ropeway")
+def main() -> None:
+    """A continuous-batching LLM inference server.
+
+    Every flag can also be set as ROPEWAY_<FLAG> in the environment, or in the TOML file given by --config.
+    """
+
+
+for command in (serve, router, worker, generate, loadtest, workload):
+    main.add_command(configurable(command))

@@ -1,0 +1,119 @@
+"""`ropeway serve`, `ropeway router` and `ropeway worker`."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Coroutine
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import click
+
+from ropeway.cli.download import model_folder
+from ropeway.cli.flags import ADDRESS, DEFAULT_MODEL, flags_of, settings_from
+from ropeway.router.errors import StartupError
+from ropeway.router.settings import RouterSettings
+from ropeway.worker.settings import WorkerSettings
+
+
+@click.command()
+@click.argument("model", default=DEFAULT_MODEL)
+@click.option("--workers", type=click.IntRange(1, 256), help="Worker processes.", show_default="one for each GPU, or 1")
+@flags_of(RouterSettings)
+@flags_of(WorkerSettings)
+def serve(model: str, workers: int | None, **flags: Any) -> None:
+    """Run a router and its workers on this machine. MODEL is a hub id or a folder."""
+    from ropeway.cli.supervisor import spread, supervised
+    from ropeway.router.server import Router
+
+    async def run() -> None:
+        router = Router(model, folder, settings_from(RouterSettings, flags))
+        await _until_signalled(supervised(router, folder, spread(settings_from(WorkerSettings, flags), workers)))
+
+    log_to_stderr()
+    folder = model_folder(model, text=True, weights=True)
+    run_loop(run())
+
+
+@click.command()
+@click.argument("model")
+@click.option("--worker-address", type=ADDRESS, multiple=True, required=True, help="A worker. Repeat it for more.")
+@flags_of(RouterSettings)
+def router(model: str, worker_address: tuple[str, ...], **flags: Any) -> None:
+    """Run a router alone, in front of workers that serve MODEL."""
+    from ropeway.router.server import Router
+
+    async def run() -> None:
+        router = Router(model, folder, settings_from(RouterSettings, flags))
+        await _until_signalled(router.serving({f"worker {address}": address for address in worker_address}))
+
+    log_to_stderr()
+    folder = model_folder(model, text=True, weights=False)
+    run_loop(run())
+
+
+@click.command()
+@click.argument("model")
+@click.option("--listen", type=ADDRESS, default="127.0.0.1:50061", help="Where routers connect.")
+@click.option("--supervised", is_flag=True, hidden=True, help="Internal: exit when standard input closes.")
+@flags_of(WorkerSettings)
+def worker(model: str, listen: str, supervised: bool, **flags: Any) -> None:
+    """Run a worker alone."""
+    if supervised:
+        threading.Thread(target=_exit_with_stdin, daemon=True).start()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    log_to_stderr()
+    from ropeway.kernels.interface import UnsupportedError
+    from ropeway.worker.startup import start
+    from ropeway.worker.transport import Transport
+
+    folder = model_folder(model, text=False, weights=True)
+    try:
+        transport = Transport(listen, start(folder, settings_from(WorkerSettings, flags)))
+    except UnsupportedError as error:
+        raise click.ClickException(str(error)) from None
+    transport.serve()
+
+
+def log_to_stderr(level: int = logging.INFO) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", level=logging.WARNING)
+    logging.getLogger("ropeway").setLevel(level)
+
+
+def run_loop(main: Coroutine[Any, Any, None]) -> None:
+    import uvloop
+
+    try:
+        uvloop.run(main)
+    except StartupError as error:
+        raise click.ClickException(str(error)) from None
+
+
+async def _until_signalled(serving: AbstractAsyncContextManager["asyncio.Task[None] | None"]) -> None:
+    """The first SIGTERM or SIGINT starts a drain, and a second ends the process."""
+    loop, signalled = asyncio.get_running_loop(), asyncio.Event()
+
+    def on_signal(number: int) -> None:
+        if signalled.is_set():
+            os._exit(128 + number)
+        signalled.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, on_signal, number)
+    async with serving as watching:
+        await first_of(asyncio.create_task(signalled.wait()), watching)
+
+
+async def first_of(*tasks: "asyncio.Task[Any] | None") -> None:
+    """Wait for one to end, and raise what it raised."""
+    done, _ = await asyncio.wait(filter(None, tasks), return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.gather(*done)
+
+
+def _exit_with_stdin() -> None:
+    while os.read(0, 4096):
+        pass
+    os._exit(1)

@@ -1,0 +1,67 @@
+"""What the router reads from a model's folder: everything but the weights."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from ropeway.router.errors import StartupError
+
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    tokenizer: Tokenizer
+    vocab_size: int  # One past the tokenizer's highest id.
+    special_tokens: dict[str, str]  # By role, such as "bos_token".
+    chat_template: str | None
+    eos_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]
+    positions: int | None
+
+
+def read_model_folder(folder: Path) -> ModelFolder:
+    try:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # The library raises nothing narrower.
+        raise StartupError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+
+    config, generation = _read(folder / "config.json"), _read(folder / "generation_config.json")
+    text = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
+    special = {
+        role: token["content"] if isinstance(token, dict) else token
+        for role, token in text.items()
+        if role.endswith("_token") and isinstance(token, str | dict)
+    }
+    eos = (config | generation).get("eos_token_id", tokenizer.token_to_id(special.get("eos_token", "")))
+    return ModelFolder(
+        tokenizer=tokenizer,
+        vocab_size=max(tokenizer.get_vocab().values()) + 1,
+        special_tokens=special,
+        chat_template=_chat_template(folder, text.get("chat_template")),
+        eos_ids=frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos]),
+        sampling_defaults={name: generation[name] for name in _SAMPLING_DEFAULTS if name in generation},
+        positions=config.get("max_position_embeddings"),
+    )
+
+
+def _chat_template(folder: Path, configured: Any) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return path.read_text(encoding="utf-8")
+    if isinstance(configured, list):
+        return next((entry["template"] for entry in configured if entry["name"] == "default"), None)
+    return configured or None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """The settings that a file gives a value. A missing file gives none."""
+    try:
+        settings = dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+    return {key: value for key, value in settings.items() if value is not None}

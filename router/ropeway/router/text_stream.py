@@ -1,0 +1,48 @@
+"""Output bytes to text that is safe to send: whole characters, and nothing that may yet become a stop string.
+
+What has been sent depends only on the tokens so far, so any router can pick a stream up from its ids.
+"""
+
+import codecs
+from collections.abc import Sequence
+
+_Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class TextStream:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.matched_stop: str | None = None
+        self._stops = stops
+        self._decoder = _Decoder("replace")
+        self._held = ""
+
+    def push(self, piece: bytes, may_stop: bool = True) -> str:
+        """Take one token's bytes, and return the text that they release."""
+        text = self._decoder.decode(piece)
+        if not self._stops:
+            return text
+        known, text = len(self._held), self._held + text
+        # The stop that ends first wins, and the longest of those that end together.
+        found = [
+            (start + len(stop), start, stop)
+            for stop in self._stops
+            if may_stop and (start := text.find(stop, max(0, known - len(stop) + 1))) >= 0
+        ]
+        if found:
+            _, start, self.matched_stop = min(found)
+            return text[:start]
+        safe = min(_start_of_unfinished(stop, text) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        """What is left when the output ends. A character that was cut short becomes U+FFFD."""
+        return "" if self.matched_stop else self._held + self._decoder.decode(b"", final=True)
+
+
+def _start_of_unfinished(stop: str, text: str) -> int:
+    """Where the longest tail of `text` that could grow into `stop` begins."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from kernel_backends import backend
@@ -18,3 +19,10 @@ def kernels(request):
 def any_mode(request):
     """For linear layers and attention, which a GPU computes differently when it need not be exact."""
     return backend(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _quiet_floats():
+    """Triton's interpreter computes in numpy, which warns of the infinities that kernels use on purpose."""
+    with np.errstate(all="ignore"):
+        yield

@@ -197,7 +197,7 @@ def test_slots_behind_the_window_may_hold_nan(any_mode):
     decodes, chunks, window = [Span(0, 300, 301)], [Span(1, 290, 330)], 150
     layers = twin_layers(any_mode, Shape(4, 1, 64), decodes + chunks, window=window)
     for layer in layers:
-        layer.store(chunks=[Span(seat, start + 1 - window, start) for seat, start, _ in decodes + chunks])
+        layer.remember([Span(seat, start + 1 - window, start) for seat, start, _ in decodes + chunks])
 
     assert_close(*(layer.step(decodes, chunks) for layer in layers), any_mode.kv_dtype)
 

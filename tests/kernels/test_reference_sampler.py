@@ -24,6 +24,15 @@ def test_tokens_follow_the_softmax(varied):
     assert ((counts - expected) ** 2 / expected).sum() < CHI_SQUARED_LIMIT
 
 
+def test_log_probabilities_come_before_temperature_bias_and_filters():
+    logits, row = torch.tensor([[0.2, 0.5, 0.3]]).log() + 7, Row(temperature=0.5, top_k=1, bias={0: 9}, top_logprobs=2)
+
+    sampled, _ = sample(ReferenceKernels(), logits, [row])
+
+    assert (sampled.tokens.tolist(), sampled.top_ids[0, :2].tolist()) == ([0], [1, 2])
+    assert [*sampled.logprobs.exp(), *sampled.top_logprobs[0, :2].exp()] == pytest.approx([0.2, 0.5, 0.3], rel=1e-5)
+
+
 @pytest.mark.parametrize(
     "fields",
     [

@@ -28,8 +28,10 @@ def checked_tokens(kernels, logits, rows, layout=torch.clone):
         if row.top_logprobs >= 0 and expected.tokens[at] != NO_TOKEN:
             top = slice(min(row.top_logprobs, row.vocab_size or logits.shape[1]))
             assert actual.top_ids[at, top].tolist() == expected.top_ids[at, top].tolist()
-            torch.testing.assert_close(plain(actual.logprobs[at]), expected.logprobs[at])
-            torch.testing.assert_close(plain(actual.top_logprobs[at, top]), expected.top_logprobs[at, top])
+            # In float64, since torch's float32 sum over a whole vocabulary is less accurate than the back ends'.
+            logprobs = logits[at, : row.vocab_size].double().log_softmax(0).float()
+            torch.testing.assert_close(plain(actual.logprobs[at]), logprobs[expected.tokens[at]])
+            torch.testing.assert_close(plain(actual.top_logprobs[at, top]), logprobs[expected.top_ids[at, top]])
     return actual.tokens.tolist()
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache, Norm
+from ropeway.kernels.reference.backend import ReferenceKernels
 
 STALE_BLOCK = 2**30  # Far outside any pool, for table entries that mean nothing.
 
@@ -79,10 +80,19 @@ class Layer:
         qkv = layout(qkv.to(self.kernels.device, self.kernels.dtype))
         return self.kernels.rope_and_store(qkv, self.rotary, self.cache, batch, self.norms), batch
 
+    def remember(self, spans):
+        """Put earlier positions in the cache."""
+        kernels = self.kernels
+        if (kernels.name, kernels.device.type) == ("cuda", "cpu"):
+            # Interpreting thousands of tokens takes minutes, and the reference lays out a block in the same way.
+            self.kernels = ReferenceKernels()
+        self.store(chunks=spans)
+        self.kernels = kernels
+
     def run(self, decodes=(), chunks=(), layout=lambda x: x):
         """One iteration: store what precedes each span, then the spans, and attend."""
         if earlier := [Span(seat, 0, start) for seat, start, _ in [*decodes, *chunks] if start]:
-            self.store(chunks=earlier)
+            self.remember(earlier)
         return self.step(decodes, chunks, layout)
 
     def step(self, decodes=(), chunks=(), layout=lambda x: x):

@@ -21,9 +21,20 @@ def backend(name):
     pytest.importorskip("triton")
     from ropeway.kernels.cuda.backend import CudaKernels
 
+    if not HAS_GPU:
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        InterpreterBuilder.create_dot = _dot_alike_for_every_row
+
     # The interpreter multiplies bfloat16 matrices wrongly; float16 takes the same paths through the kernels.
     device, dtype = ("cuda", torch.bfloat16) if HAS_GPU else ("cpu", torch.float16)
     return CudaKernels(torch.device(device), exact=name != "triton-fast", dtype=dtype)
+
+
+def _dot_alike_for_every_row(builder, a, b, sums, *precision):
+    """Tensor cores round every row of a tile alike. The interpreter's float32 BLAS does not, so it works in float64."""
+    product = a.data.astype("float64") @ b.data.astype("float64")
+    return type(sums)(product.astype(sums.data.dtype) + sums.data, sums.dtype.scalar)
 
 
 def oracle(kernels):

@@ -1,0 +1,85 @@
+"""The kernel interface on an NVIDIA GPU."""
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn import functional
+
+from ropeway.kernels.cuda import decode, matmul, prefill, rope, rowwise, sampler
+from ropeway.kernels.cuda.attention_tiles import MAX_GROUP, choose_tiles
+from ropeway.kernels.cuda.gpu import Gpu
+from ropeway.kernels.interface import Batch, KVCache, Linear, Norm, Step, UnsupportedError
+from ropeway.kernels.sampling import Sampled, SamplingTable
+
+HEAD_DIMS = range(16, 129, 16)
+
+
+class CudaKernels:
+    """Triton launches on the calling thread's current device, which must be `device`.
+
+    With TRITON_INTERPRET=1 the device may be the CPU, in float32 or float16.
+    """
+
+    name = "cuda"
+
+    def __init__(self, device: torch.device, *, exact: bool = False, dtype: torch.dtype = torch.bfloat16) -> None:
+        if dtype == torch.bfloat16 and triton.knobs.runtime.interpret:
+            raise UnsupportedError("Triton's interpreter multiplies bfloat16 matrices wrongly; use float16 or float32")
+        if dtype.itemsize != 2 and device.type == "cuda":
+            raise UnsupportedError(f"the GPU kernels compute in bfloat16 or float16, not {dtype}")
+        self.device = device
+        self.exact = exact
+        self.dtype = self.kv_dtype = dtype
+        self.gpu = Gpu.of(device)
+
+    def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
+        if head_dim not in HEAD_DIMS:
+            raise UnsupportedError(f"head_dim is {head_dim}, but the GPU kernels take a multiple of 16 up to 128")
+        if heads % kv_heads or heads // kv_heads > MAX_GROUP:
+            raise UnsupportedError(
+                f"{heads} query heads share {kv_heads} KV heads, "
+                f"but the GPU kernels take equal groups of at most {MAX_GROUP}"
+            )
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        bias = None if bias is None else self._upload(bias)
+        return Linear(self._upload(weight), bias, *weight.shape)
+
+    def embed(self, ids: Tensor, table: Linear) -> Tensor:
+        return rowwise.gather(table.weight, ids)
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        return rowwise.gather(x, rows)
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        if self.exact:
+            return matmul.linear(x, layer, self.gpu)
+        return functional.linear(x, layer.weight, layer.bias)
+
+    def rms_norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        return rowwise.rms_norm(x, norm, add)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        return rowwise.silu_mul(gate_up)
+
+    def rope_and_store(
+        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
+    ) -> Tensor:
+        return rope.rope_and_store(qkv, rotary, cache, batch, norms)
+
+    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
+        out, tiles = queries.new_empty(queries.shape), choose_tiles(self.gpu, exact=self.exact)
+        if batch.decodes:
+            decode.attend_decodes(out, queries, cache, batch, window, tiles, self.gpu)
+        if batch.longest_chunk:
+            prefill.attend_chunks(out, queries, cache, batch, window, tiles)
+        return out
+
+    def sample(self, logits: Tensor, table: SamplingTable, batch: Batch) -> Sampled:
+        return sampler.sample(logits, table, batch)
+
+    def compile(self, step: Step) -> Step:
+        return step
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device).to(self.dtype).contiguous()

@@ -1,0 +1,29 @@
+"""What launches need to know of the chip."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import triton
+
+from ropeway.kernels.interface import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """The defaults are an H100's, and serve the interpreter too."""
+
+    hopper: bool = True
+    multiprocessors: int = 132
+    shared_bytes: int = 227 * 1024  # The most that one program may use.
+
+    @classmethod
+    def of(cls, device: torch.device) -> Self:
+        if device.type != "cuda":
+            return cls()
+        chip = torch.cuda.get_device_properties(device)
+        if chip.major < 8:
+            raise UnsupportedError(f"{chip.name} has compute capability {chip.major}.{chip.minor}, but 8.0 is needed")
+        index = torch.cuda.current_device() if device.index is None else device.index
+        shared_bytes = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
+        return cls(chip.major == 9, chip.multi_processor_count, shared_bytes)

@@ -1,0 +1,102 @@
+"""One pass over a fused QKV row: norm and rotate queries and keys, and put keys and values in the cache."""
+# mypy: disable-error-code="untyped-decorator"
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache, Norm
+
+_HEADS_PER_PROGRAM = 16
+
+
+def rope_and_store(
+    qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None
+) -> Tensor:
+    _, kv_heads, _, head_dim = cache.keys.shape
+    all_heads = qkv.shape[1] // head_dim
+    heads = all_heads - 2 * kv_heads
+    queries = qkv.new_empty(len(qkv), heads * head_dim)
+    _rope_and_store[len(qkv), triton.cdiv(all_heads, _HEADS_PER_PROGRAM)](
+        queries,
+        cache.keys,
+        cache.values,
+        cache.keys.stride(0),
+        qkv,
+        qkv.stride(0),
+        rotary,
+        batch.positions,
+        batch.seats,
+        batch.block_tables,
+        batch.block_tables.stride(0),
+        None if norms is None else (norms[0].weight, float(norms[0].eps), norms[1].weight, float(norms[1].eps)),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        HEAD_DIM=head_dim,
+        BLOCK_TOKENS=BLOCK_TOKENS,
+        ROWS=_HEADS_PER_PROGRAM,
+        PAIRS=triton.next_power_of_2(head_dim // 2),
+        enable_fp_fusion=False,
+    )
+    return queries
+
+
+@triton.jit(do_not_specialize=["positions", "seats", "block_tables", "table_stride"])
+def _rope_and_store(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    block_stride: tl.tensor,
+    qkv: tl.tensor,
+    qkv_stride: tl.tensor,
+    rotary: tl.tensor,
+    positions: tl.tensor,
+    seats: tl.tensor,
+    block_tables: tl.tensor,
+    table_stride: tl.tensor,
+    norms: tl.tuple,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    HALF: tl.constexpr = HEAD_DIM // 2
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]  # Counts through queries, keys, then values.
+    pair = tl.arange(0, PAIRS)[None, :]
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    inside = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
+
+    position = tl.load(positions + token)
+    block = tl.load(block_tables + tl.load(seats + token) * table_stride + position // BLOCK_TOKENS).to(tl.int64)
+    source = qkv + token * qkv_stride + head * HEAD_DIM + pair
+    raw_low, raw_high = tl.load(source, inside, 0.0), tl.load(source + HALF, inside, 0.0)
+    cos = tl.load(rotary + position * HEAD_DIM + pair, pair < HALF)
+    sin = tl.load(rotary + position * HEAD_DIM + HALF + pair, pair < HALF)
+
+    low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
+    if norms is not None:
+        query_gain, query_eps, key_gain, key_eps = norms
+        mean_square = tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM
+        scale = tl.rsqrt(mean_square + tl.where(is_query, query_eps, key_eps))
+        low *= scale * _gain(query_gain + pair, key_gain + pair, is_query, pair < HALF)
+        high *= scale * _gain(query_gain + HALF + pair, key_gain + HALF + pair, is_query, pair < HALF)
+    low, high = low * cos - high * sin, high * cos + low * sin
+
+    slot = block * block_stride + ((head - HEADS) * BLOCK_TOKENS + position % BLOCK_TOKENS) * HEAD_DIM + pair
+    _store_halves(queries + (token * HEADS + head) * HEAD_DIM + pair, low, high, inside & is_query, HALF)
+    _store_halves(keys + slot, low, high, inside & ~is_query & ~is_value, HALF)
+    _store_halves(values + slot - KV_HEADS * BLOCK_TOKENS * HEAD_DIM, raw_low, raw_high, inside & is_value, HALF)
+
+
+@triton.jit
+def _gain(for_queries: tl.tensor, for_keys: tl.tensor, is_query: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.where(is_query, tl.load(for_queries, mask), tl.load(for_keys, mask))
+
+
+@triton.jit
+def _store_halves(target: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> None:
+    tl.store(target, low, mask)
+    tl.store(target + HALF, high, mask)

@@ -1,0 +1,96 @@
+"""Kernels that work on each row alone: gather, residual and RMSNorm, activation and gate."""
+# mypy: disable-error-code="untyped-decorator"
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ropeway.kernels.interface import Norm
+
+_COLUMNS = 1024  # One 16-byte access for each thread of four warps.
+
+
+def gather(x: Tensor, rows: Tensor) -> Tensor:
+    width = x.shape[1]
+    out = x.new_empty(len(rows), width)
+    _gather[len(rows), triton.cdiv(width, _COLUMNS)](out, x, x.stride(0), rows, width, _COLUMNS, enable_fp_fusion=False)
+    return out
+
+
+def rms_norm(x: Tensor, norm: Norm, add: Tensor | None) -> Tensor:
+    rows, width = x.shape
+    out = x.new_empty(rows, width)
+    columns = triton.next_power_of_2(width)
+    add_stride = None if add is None else add.stride(0)
+    warps = min(max(columns // 512, 1), 16)
+    _rms_norm[(rows,)](
+        out,
+        x,
+        x.stride(0),
+        add,
+        add_stride,
+        norm.weight,
+        norm.eps,
+        width,
+        columns,
+        num_warps=warps,
+        enable_fp_fusion=False,
+    )
+    return out
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    _silu_mul[rows, triton.cdiv(width, _COLUMNS)](
+        out, gate_up, gate_up.stride(0), width, _COLUMNS, enable_fp_fusion=False
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _gather(
+    out: tl.tensor, x: tl.tensor, stride: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    source = tl.load(rows + row).to(tl.int64)
+    tl.store(out + row * WIDTH + columns, tl.load(x + source * stride + columns, inside), inside)
+
+
+@triton.jit
+def _rms_norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    add: tl.tensor,
+    add_stride: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    gain = tl.load(weight + columns, inside)
+    values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
+    if add is not None:
+        values += tl.load(add + row * add_stride + columns, inside, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    tl.store(out + row * WIDTH + columns, values * scale * gain, inside)
+    if add is not None:  # After the sum, by when every warp has read the row.
+        tl.store(x + row * x_stride + columns, values, inside)
+
+
+@triton.jit
+def _silu_mul(
+    out: tl.tensor, gate_up: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    gate = tl.load(gate_up + row * stride + columns, inside).to(tl.float32)
+    up = tl.load(gate_up + row * stride + WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gate / (1 + tl.exp(-gate)) * up, inside)

@@ -1,0 +1,215 @@
+"""Sampling in three launches, the first two over slices of the vocabulary so that one row spreads across the GPU.
+
+`_scan` finds each slice's best token, which is all that a greedy row needs. `_weigh` races each slice's tokens, or
+under top-k or top-p shortlists them. `_choose` combines the slices.
+"""
+# mypy: disable-error-code="untyped-decorator"
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ropeway.kernels import sampling
+from ropeway.kernels.cuda.filters import find_floor, mass_of, nominate, shortlist_winner
+from ropeway.kernels.cuda.race import noise_key, winner
+from ropeway.kernels.cuda.ranks import LOWEST, id_of, next_best, rank, value_of
+from ropeway.kernels.cuda.scores import (
+    ADJUSTED,
+    MIN_P,
+    ONCE_IN_OUTPUT,
+    SEED,
+    TEMPERATURE,
+    TOP_LOGPROBS,
+    TOP_P,
+    Seat,
+    Seats,
+    read_scores,
+    seat_of,
+)
+from ropeway.kernels.interface import Batch
+from ropeway.kernels.sampling import MAX_TOP_LOGPROBS, Sampled, SamplingTable
+
+_SLICE = tl.constexpr(4096)
+_TOP = tl.constexpr(MAX_TOP_LOGPROBS)
+_TOP_PADDED = tl.constexpr(triton.next_power_of_2(MAX_TOP_LOGPROBS))
+_NO_TOKEN = tl.constexpr(sampling.NO_TOKEN)
+
+
+class Findings(NamedTuple):
+    """What the launches hand on. A row fills only the parts that its settings call for."""
+
+    best: tl.tensor  # [samples, slices], the rank of the best score
+    top: tl.tensor  # [samples, slices, MAX_TOP_LOGPROBS], ranks of the best raw logits; always the first
+    softmax_sums: tl.tensor  # [samples, slices], relative to the slice's best raw logit
+    winners: tl.tensor  # [samples, slices], the rank of the race's winner
+    masses: tl.tensor  # [samples, slices]
+    shortlists: tl.tensor  # [samples, vocab], ranks of weights
+    lengths: tl.tensor  # [samples], of the shortlists
+
+
+def sample(logits: Tensor, table: SamplingTable, batch: Batch) -> Sampled:
+    samples, width = logits.shape
+    slices = triton.cdiv(width, _SLICE.value)
+    out = Sampled.allocate(samples, logits.device)
+    seats = Seats(
+        batch.sample_rows,
+        batch.seats,
+        batch.positions,
+        table.reals,
+        table.wholes,
+        table.marks,
+        table.bias,
+        table.last_tokens,
+    )
+    found = Findings(
+        best=logits.new_empty(samples, slices, dtype=torch.int64),
+        top=logits.new_empty(samples, slices, MAX_TOP_LOGPROBS, dtype=torch.int64),
+        softmax_sums=logits.new_empty(samples, slices, dtype=torch.float32),
+        winners=logits.new_empty(samples, slices, dtype=torch.int64),
+        masses=logits.new_empty(samples, slices, dtype=torch.int64),
+        shortlists=logits.new_empty(samples, width, dtype=torch.int64),
+        lengths=logits.new_empty(samples, dtype=torch.int32),
+    )
+    shared = (found, logits, logits.stride(0), seats, width, table.marks.shape[1], slices)
+    options = {"num_warps": 8, "enable_fp_fusion": False}
+    _scan[samples, slices](*shared, **options)
+    _weigh[samples, slices](*shared, **options)
+    _choose[(samples,)]((out.tokens, out.logprobs, out.top_ids, out.top_logprobs), *shared, **options)
+    return out
+
+
+@triton.jit
+def _scan(
+    found: Findings,
+    logits: tl.tensor,
+    stride: tl.tensor,
+    seats: Seats,
+    WIDTH: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    SLICES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    cell, ids = row * SLICES + tl.program_id(1), tl.program_id(1) * _SLICE + tl.arange(0, _SLICE)
+    seat = seat_of(seats, row, TABLE_WIDTH)
+    raw, scores = read_scores(logits + row * stride, seat, ids, WIDTH, TABLE_WIDTH)
+
+    ranks = rank(raw, ids)
+    top = tl.max(ranks)
+    best = top
+    if tl.load(seat.wholes + ADJUSTED) != 0:
+        best = tl.max(rank(scores, ids))
+    tl.store(found.best + cell, best)
+    tl.store(found.top + cell * _TOP, top)
+    tl.store(found.lengths + row, 0)
+
+    wanted = tl.load(seat.wholes + TOP_LOGPROBS).to(tl.int32)
+    if wanted >= 0:
+        tl.store(found.softmax_sums + cell, tl.sum(tl.where(raw > -float("inf"), tl.exp(raw - value_of(top)), 0.0)))
+        for place in range(1, wanted):
+            top = next_best(ranks, top)
+            tl.store(found.top + cell * _TOP + place, top)
+
+
+@triton.jit
+def _weigh(
+    found: Findings,
+    logits: tl.tensor,
+    stride: tl.tensor,
+    seats: Seats,
+    WIDTH: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    SLICES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    cell, ids = row * SLICES + tl.program_id(1), tl.program_id(1) * _SLICE + tl.arange(0, _SLICE)
+    seat = seat_of(seats, row, TABLE_WIDTH)
+    temperature, top_p = tl.load(seat.reals + TEMPERATURE), tl.load(seat.reals + TOP_P)
+    if temperature == 0:
+        return
+    peak = value_of(tl.max(_across_slices(found.best, row, LOWEST, SLICES, 1)))
+    if tl.abs(peak) == float("inf"):
+        return
+
+    _, scores = read_scores(logits + row * stride, seat, ids, WIDTH, TABLE_WIDTH)
+    weights = tl.where(scores == peak, 1.0, tl.exp((scores - peak) / temperature))
+    if (seat.top_k > 0) | (top_p < 1):
+        tl.store(found.masses + cell, tl.sum(mass_of(weights)))
+        nominate(found.shortlists + row * WIDTH, found.lengths + row, weights, ids, seat.top_k, top_p, seat.vocab)
+    else:
+        key = noise_key(tl.load(seat.wholes + SEED), seat.output_index)
+        tl.store(found.winners + cell, winner(weights, ids, tl.load(seat.reals + MIN_P), key))
+
+
+@triton.jit
+def _choose(
+    out: tl.tuple,
+    found: Findings,
+    logits: tl.tensor,
+    stride: tl.tensor,
+    seats: Seats,
+    WIDTH: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    SLICES: tl.constexpr,
+) -> None:
+    tokens, logprobs, top_ids, top_logprobs = out
+    row = tl.program_id(0).to(tl.int64)
+    seat = seat_of(seats, row, TABLE_WIDTH)
+    best = tl.max(_across_slices(found.best, row, LOWEST, SLICES, 1))
+    slice_tops = _across_slices(found.top, row, LOWEST, SLICES, _TOP)
+    peak = value_of(tl.max(slice_tops))
+    if (tl.abs(peak) == float("inf")) | (tl.abs(value_of(best)) == float("inf")):
+        tl.store(tokens + row, _NO_TOKEN)
+        tl.store(seat.last_token, 0)
+        return
+
+    if tl.load(seat.reals + TEMPERATURE) != 0:
+        best = _drawn(found, row, seat, WIDTH, SLICES)
+    token = id_of(best)
+    tl.store(tokens + row, token)
+    tl.store(seat.last_token, token)
+    if tl.load(seat.wholes + ADJUSTED) != 0:
+        tl.store(seat.marks + token, tl.load(seat.marks + token) + ONCE_IN_OUTPUT)
+
+    wanted = tl.load(seat.wholes + TOP_LOGPROBS).to(tl.int32)
+    if wanted >= 0:
+        sums = _across_slices(found.softmax_sums, row, 0.0, SLICES, 1)
+        log_sum = tl.log(tl.sum(tl.where(sums > 0, sums * tl.exp(value_of(slice_tops) - peak), 0.0)))
+        tl.store(logprobs + row, tl.load(logits + row * stride + token).to(tl.float32) - peak - log_sum)
+
+        slices, places = _slice_numbers(SLICES)[:, None], tl.arange(0, _TOP_PADDED)[None, :]
+        filled = (slices < SLICES) & (places < wanted)
+        candidates = tl.load(found.top + (row * SLICES + slices) * _TOP + places, filled, LOWEST)
+        top = tl.max(slice_tops)
+        for place in range(wanted):
+            tl.store(top_ids + row * _TOP + place, id_of(top))
+            tl.store(top_logprobs + row * _TOP + place, value_of(top) - peak - log_sum)
+            top = next_best(candidates, top)
+
+
+@triton.jit
+def _drawn(found: Findings, row: tl.tensor, seat: Seat, WIDTH: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
+    top_p = tl.load(seat.reals + TOP_P)
+    if (seat.top_k > 0) | (top_p < 1):
+        shortlist, length = found.shortlists + row * WIDTH, tl.load(found.lengths + row)
+        mass = tl.sum(_across_slices(found.masses, row, 0, SLICES, 1))
+        floor = tl.maximum(find_floor(shortlist, length, mass, seat.top_k, top_p), tl.load(seat.reals + MIN_P))
+        best = shortlist_winner(shortlist, length, floor, noise_key(tl.load(seat.wholes + SEED), seat.output_index))
+    else:
+        best = tl.max(_across_slices(found.winners, row, LOWEST, SLICES, 1))
+    return best
+
+
+@triton.jit
+def _across_slices(
+    part: tl.tensor, row: tl.tensor, PADDING: tl.constexpr, SLICES: tl.constexpr, STRIDE: tl.constexpr
+) -> tl.tensor:
+    slices = _slice_numbers(SLICES)
+    return tl.load(part + (row * SLICES + slices) * STRIDE, slices < SLICES, PADDING)
+
+
+@triton.jit
+def _slice_numbers(SLICES: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, triton.next_power_of_2(SLICES))

@@ -1,5 +1,6 @@
 """The flags of routers and workers. Their names and defaults are those of the two settings classes."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import fields
@@ -29,9 +30,16 @@ class Pattern(click.types.StringParamType):
         return self.name
 
 
+class Number(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value!r} is not a number", param, ctx)
+        return float(number)
+
+
 ADDRESS = Pattern("HOST:PORT", r"ipc://.+|(tcp://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[1-9]\d{0,4}")
 COUNT = click.IntRange(min=1)
-_SHARE = click.FloatRange(0, 1, min_open=True)
+_SHARE = Number(0, 1, min_open=True)
 _DAY = 86_400
 
 # For each field: its type, its help, and what a default of None comes to.
@@ -42,8 +50,8 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "max_output_tokens": (COUNT, "Longest output.", "the context"),
     "max_context_tokens": (COUNT, "Longest prompt and output together.", "the model's positions"),
     "max_queued_requests": (click.IntRange(min=0), "Requests that may wait, beyond the workers' seats.", None),
-    "queue_timeout": (click.FloatRange(0, _DAY, min_open=True), "Seconds that a request may wait to start.", None),
-    "drain_timeout": (click.FloatRange(0, _DAY), "Seconds that streams get to finish at shutdown.", None),
+    "queue_timeout": (Number(0, _DAY, min_open=True), "Seconds that a request may wait to start.", None),
+    "drain_timeout": (Number(0, _DAY), "Seconds that streams get to finish at shutdown.", None),
     "device": (Pattern("auto|cpu|cuda:N", r"auto|cpu|cuda(:\d+)?"), "Where the model runs.", None),
     "threads": (click.IntRange(1, 1024), "CPU threads for each worker.", "its share of the cores"),
     "max_num_seqs": (click.IntRange(1, 4096), "Sequences in an iteration.", "64 on a CPU, 256 on a GPU"),

@@ -1,0 +1,76 @@
+import click
+import pytest
+from click.testing import CliRunner
+
+from ropeway.cli import servers
+from ropeway.cli.flags import settings_from, to_arguments
+from ropeway.cli.main import main
+from ropeway.cli.supervisor import spread
+from ropeway.worker import host
+from ropeway.worker.settings import WorkerSettings
+
+
+@pytest.fixture
+def parse(tmp_path):
+    def parse(command, *arguments, toml=None):
+        if toml is not None:
+            (tmp_path / "ropeway.toml").write_bytes(toml.encode())
+            arguments = [*arguments, "--config", str(tmp_path / "ropeway.toml")]
+        return command.make_context(command.name, list(arguments)).params
+
+    return parse
+
+
+def test_a_flag_outranks_the_environment_which_outranks_the_file(parse, monkeypatch):
+    monkeypatch.setenv("ROPEWAY_PORT", "2")
+    monkeypatch.setenv("ROPEWAY_THREADS", "2")
+
+    values = parse(servers.serve, "--port=1", toml="port = 3\nthreads = 3\nworkers = 3\nmodel = 'm'\nexact = true")
+
+    assert [values[name] for name in ("port", "threads", "workers", "model", "exact")] == [1, 2, 3, "m", True]
+
+
+@pytest.mark.parametrize("toml", ["max-num-seqs = 5", "MAX_NUM_SEQS = '5'", "\ufeff\r\n# note\r\nmax_num_seqs=5\r\n"])
+def test_a_file_may_be_spelled_as_people_spell_it(parse, toml):
+    assert parse(servers.serve, toml=toml)["max_num_seqs"] == 5
+
+
+@pytest.mark.parametrize(("value", "expected"), [("'a:1'", ("a:1",)), ("['a:1', 'b:2']", ("a:1", "b:2"))])
+def test_a_repeated_flag_takes_one_value_or_a_list(parse, value, expected):
+    assert parse(servers.router, "m", toml=f"worker-address = {value}")["worker_address"] == expected
+
+
+@pytest.mark.parametrize(
+    ("toml", "message"),
+    [
+        ("max-num-seq = 5", "'max-num-seq' is not a setting of serve; did you mean max-num-seqs"),
+        ("[worker]\nthreads = 1", "'worker' is not a setting"),
+        ("max-num-seqs = 1.5", "'1.5' is not a valid integer"),
+        ("queue-timeout = nan", "nan"),
+        ("port = [1]", "'port' takes a single value"),
+        ("threads = 1\nThreads = 2", "'Threads' is set twice"),
+        ("port: 5", "line 1"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(parse, toml, message):
+    with pytest.raises(click.ClickException, match=message):
+        parse(servers.serve, toml=toml)
+
+
+def test_a_supervised_worker_gets_every_setting(parse):
+    settings = WorkerSettings(device="cuda:1", threads=3, kv_cache_tokens=64, cpu_memory_utilization=0.125, exact=True)
+
+    assert settings_from(WorkerSettings, parse(servers.worker, "m", *to_arguments(settings))) == settings
+
+
+def test_workers_on_one_cpu_share_its_cores_and_memory():
+    workers = spread(WorkerSettings(device="cpu"), workers=2)
+
+    assert [(w.threads, w.cpu_memory_utilization) for w in workers] == [(max(1, host.cores() // 2), 0.25)] * 2
+
+
+def test_a_model_that_is_nowhere_gets_one_clear_line(tmp_path):
+    result = CliRunner().invoke(main, ["serve", str(tmp_path / "missing")])
+
+    assert (result.exit_code, result.output.count("\n")) == (1, 1)
+    assert "is not a folder" in result.output

@@ -1,0 +1,152 @@
+"""`ropeway serve` and its processes, on a small random model."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+
+import grpc
+import psutil
+import pytest
+from checkpoints import EOS, save_llama
+from grpc import StatusCode
+from servers import ROPEWAY, Answer, eventually, failure_of, launched, running
+
+from ropeway.protos import inference_pb2 as api
+
+FORTY = {"max_tokens": 40, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("spare-rows")
+    save_llama(folder, vocab_size=400)
+    with running("serve", folder, "--device=cpu", "--kv-cache-tokens=400") as server:
+        yield server
+
+
+def gone(process):
+    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+
+
+def test_the_edges_of_sampling_are_greedy(server):
+    greedy = server.generate(temperature=0, **FORTY).tokens
+
+    for edge in [{"temperature": 1e-30}, {"top_p": 0}, {"top_p": 1e-9}, {"top_k": 1}, {"min_p": 1}]:
+        assert server.generate(**edge, **FORTY).tokens == greedy
+    assert server.generate(top_p=1, **FORTY).tokens != greedy
+
+
+def test_seeds_repeat_and_unseeded_requests_differ(server):
+    first, second = server.generate(**FORTY), server.generate(**FORTY)
+
+    assert first.tokens != second.tokens
+    assert server.generate(seed=first.responses[0].seed, **FORTY).tokens == first.tokens
+    for seed in (0, 2**64 - 1):
+        assert server.generate(seed=seed, **FORTY).tokens == server.generate(seed=seed, **FORTY).tokens
+
+
+def test_logprobs_come_before_the_filters(server):
+    answer = server.generate(top_k=1, top_logprobs=5, **FORTY)
+
+    for token, each in zip(answer.tokens, answer.logprobs, strict=True):
+        top = [alternative.logprob for alternative in each.top]
+        assert (each.top[0].token_id, top[0], len(top)) == (token, each.logprob, 5)
+        assert -20 < top[-1] <= top[0] < 0
+    assert [len(each.top) for each in server.generate(top_logprobs=0, **FORTY).logprobs] == [0] * 40
+
+
+def test_min_tokens_holds_off_the_end_of_text(server):
+    answer = server.generate(logit_bias={EOS: 100}, min_tokens=7)
+
+    assert (answer.tokens.index(EOS), answer.finish.reason) == (7, api.FINISH_REASON_EOS)
+
+
+def test_rows_that_the_tokenizer_lacks_are_never_sampled(server):
+    answer = server.generate(temperature=50, max_tokens=300, ignore_eos=True, top_logprobs=20)
+
+    assert 240 < max(answer.tokens) < 258
+    assert max(alternative.token_id for each in answer.logprobs for alternative in each.top) < 258
+
+
+def test_a_crowd_that_overflows_the_pool_gets_the_tokens_it_would_get_alone(server):
+    def start(seed):
+        return server.start(seed=seed, frequency_penalty=0.5, top_logprobs=2, max_tokens=300, ignore_eos=True)
+
+    together = [Answer(list(call)) for call in [start(seed) for seed in range(12)]]
+
+    assert any(answer.finish.timings.preemptions for answer in together)
+    assert server.log.count("--kv-cache-tokens") == 1
+    for seed, answer in enumerate(together):
+        alone = Answer(list(start(seed)))
+        assert (answer.tokens, answer.text, answer.logprobs) == (alone.tokens, alone.text, alone.logprobs)
+
+
+def test_a_killed_worker_fails_its_own_streams_and_the_last_takes_the_server_down(tiny):
+    with running("serve", tiny, "--device=cpu", "--workers=2") as server:
+        first, second = server.workers()
+        assert server.info().ready_workers == 2
+        calls = [server.start(max_tokens=4000, ignore_eos=True) for _ in range(16)]
+        for call in calls:
+            next(call)
+
+        first.kill()
+
+        outcomes = [drain(call) for call in calls]
+        assert set(outcomes) == {StatusCode.OK, StatusCode.UNAVAILABLE}
+        assert len(server.generate(**FORTY).tokens) == 40
+        second.kill()
+        assert server.process.wait(20) == 1
+        assert "no worker is left" in server.log
+
+
+def drain(call):
+    with contextlib.suppress(grpc.RpcError):
+        assert list(call)[-1].HasField("finish")
+    return call.code()
+
+
+@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
+def test_workers_go_when_their_supervisor_does_even_while_loading(tiny, sent):
+    with launched("serve", tiny, "--device=cpu", "--port=0") as server:
+        [worker] = eventually(server.workers)
+
+        server.process.send_signal(sent)
+
+        eventually(lambda: gone(worker))
+        assert server.process.wait(20) == (0 if sent == signal.SIGINT else -sent)
+
+
+def test_a_router_and_a_worker_run_apart_over_tcp(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"localhost:{probe.getsockname()[1]}"
+    with (
+        launched("worker", tiny, "--device=cpu", "--listen", address) as worker,
+        running("router", tiny, "--worker-address", address) as server,
+    ):
+        printed = subprocess.check_output(
+            [*ROPEWAY, "generate", "hi", "--raw", "--seed=1", "--max-tokens=9", "--target", server.address]
+        )
+        assert printed.decode() == server.generate(seed=1, max_tokens=9).text + "\n"
+
+        worker.process.terminate()
+
+        assert worker.process.wait(20) == 0
+        eventually(lambda: not server.serving())
+        assert failure_of(server.start()).code() == StatusCode.UNAVAILABLE
+
+
+@pytest.mark.parametrize(
+    ("flag", "reason"),
+    [
+        ("--max-context-tokens=4097", "--max-context-tokens is 4097, but the model has 4096 positions"),
+        ("--device=cuda:99", "--device is cuda:99"),
+        ("--port={taken}", "cannot listen on 127.0.0.1"),
+    ],
+)
+def test_a_start_that_cannot_work_exits_with_the_reason(tiny, server, flag, reason):
+    flag = flag.format(taken=server.address.split(":")[1])
+    with launched("serve", tiny, "--port=0", flag) as failed:
+        assert failed.process.wait(60) == 1
+        assert reason in failed.log
+        assert "Traceback" not in failed.log

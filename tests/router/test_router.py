@@ -1,0 +1,256 @@
+"""A router process and real sockets, in front of workers whose model repeats the prompt."""
+
+import asyncio
+import signal
+from collections import Counter
+
+import grpc
+import pytest
+from checkpoints import EOS, edit_json, save_byte_tokenizer
+from grpc import StatusCode
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+from servers import Answer, echo, eventually, failure_of, running
+
+from ropeway.protos import inference_pb2 as api
+from ropeway.protos.inference_pb2_grpc import InferenceStub
+
+LONG = 30_000
+
+
+@pytest.fixture
+def router(stack, tmp_path):
+    save_byte_tokenizer(tmp_path)
+    edit_json(tmp_path / "config.json", max_position_embeddings=100_000)
+
+    def start(*workers, flags=()):
+        addresses = [f"--worker-address={worker.address}" for worker in workers]
+        return stack.enter_context(running("router", tmp_path, *addresses, *flags))
+
+    return start
+
+
+def test_a_stream_ends_for_each_reason_with_its_text_and_usage(router, fake_worker):
+    worker = fake_worker()
+    server = router(worker)
+    for fields, text, tokens, reason in [
+        ({"prompt": "abc", "max_tokens": 5}, "abcab", 5, api.FINISH_REASON_LENGTH),
+        ({"prompt": "🦩", "max_tokens": 6}, "🦩\ufffd", 6, api.FINISH_REASON_LENGTH),
+        ({"prompt": [97, EOS]}, "a", 2, api.FINISH_REASON_EOS),
+        ({"prompt": [97, EOS], "ignore_eos": True, "max_tokens": 3}, "aa", 3, api.FINISH_REASON_LENGTH),
+        ({"prompt": "abc", "stop_token_ids": [99], "stop": ["bx"]}, "ab", 3, api.FINISH_REASON_STOP),
+        ({"prompt": "abc", "stop": ["ca"]}, "ab", 4, api.FINISH_REASON_STOP),
+        ({"prompt": "abc", "stop": ["ca"], "max_tokens": 4}, "ab", 4, api.FINISH_REASON_STOP),
+        ({"prompt": "abc", "stop": ["b"], "min_tokens": 2}, "abca", 5, api.FINISH_REASON_STOP),
+    ]:
+        answer = server.generate(**fields)
+
+        assert (answer.text, len(answer.tokens), answer.finish.reason) == (text, tokens, reason)
+        assert answer.finish.usage.output_tokens == tokens
+        assert [bool(response.request_id) for response in answer.responses[:2]] in ([True], [True, False])
+        eventually(worker.empty)
+    assert (answer.finish.matched_stop, answer.finish.usage.prompt_tokens) == ("b", 3)
+
+
+def test_a_resumed_stream_repeats_nothing_and_loses_nothing(router, fake_worker):
+    worker = fake_worker()
+    server, worker.delay = router(worker), 0.005
+    fields = {"prompt": "é EN🦩 END", "stop": ["END"]}
+    whole = server.generate(**fields)
+
+    for cut in range(1, len(whole.responses) + 1):
+        before = Answer(whole.responses[:cut])
+        after = server.generate(**fields, resume_token_ids=before.tokens)
+
+        assert (before.tokens + after.tokens, before.text + after.text) == (whole.tokens, "é EN🦩 ")
+        assert (after.responses[0].index, after.finish.usage) == (len(before.tokens), whole.finish.usage)
+    assert failure_of(server.start(**fields, resume_token_ids=[*whole.tokens, 1])).code() == StatusCode.INVALID_ARGUMENT
+
+
+def test_reflection_describes_the_services(router, fake_worker):
+    ask = reflection_pb2.ServerReflectionRequest
+    questions = [ask(list_services=""), ask(file_containing_symbol="ropeway.v1.Inference")]
+
+    services, file = reflection_pb2_grpc.ServerReflectionStub(router(fake_worker()).channel).ServerReflectionInfo(
+        iter(questions)
+    )
+
+    assert {"ropeway.v1.Inference", "grpc.health.v1.Health"} <= {
+        s.name for s in services.list_services_response.service
+    }
+    assert b"GenerateRequest" in file.file_descriptor_response.file_descriptor_proto[0]
+
+
+def test_limits_are_reported_and_what_exceeds_them_never_reaches_a_worker(router, fake_worker):
+    worker = fake_worker(blocks=25)
+    server = router(worker, flags=["--max-input-tokens=80", "--max-output-tokens=500"])
+    info = server.info()
+
+    assert (info.max_input_tokens, info.max_output_tokens, info.max_context_tokens) == (80, 99, 100)
+    for prompt, max_tokens, named in [
+        ("x" * 60, 41, "max_tokens"),
+        ("x" * 81, 1, "prompt"),
+        ("x" * 20_000_000, 1, "prompt"),
+    ]:
+        error = failure_of(server.start(prompt, max_tokens=max_tokens))
+        assert (error.code(), named in error.details()) == (StatusCode.INVALID_ARGUMENT, True)
+    assert len(server.generate("x" * 60).tokens) == 40
+    assert worker.prompts_run() == ["x" * 60]
+    assert len(server.stub.Tokenize(api.TokenizeRequest(prompt="x" * 5000)).token_ids) == 5000
+
+
+def test_a_disconnect_cancels_the_work_wherever_it_is(router, fake_worker):
+    worker = fake_worker(max_num_seqs=2, max_num_batched_tokens=2)
+    server, worker.delay = router(worker), 0.01
+    decoding = server.start("secret", max_tokens=LONG)
+    next(decoding)
+    prefilling = server.start("p" * LONG, max_tokens=1)
+    eventually(lambda: len(worker.prompts_run()) == 2)
+    waiting = [server.start("w", max_tokens=LONG) for _ in range(4)]
+    eventually(lambda: worker.engine.scheduler.load().waiting)
+
+    for call in [*waiting, prefilling, decoding, decoding]:
+        call.cancel()
+
+    eventually(worker.empty)
+    assert server.generate("ok", max_tokens=2).text == "ok"
+    assert server.log.count("\n") == 2, "nothing is logged after Connected and Ready"
+
+
+def test_a_deadline_that_passes_in_the_queue_means_the_request_never_runs(router, fake_worker):
+    worker = fake_worker(max_num_seqs=1)
+    server, worker.delay = router(worker), 0.01
+    job = server.start("job", max_tokens=LONG)
+    next(job)
+
+    errors = [failure_of(call) for call in [server.start("late", timeout=0.3) for _ in range(3)]]
+    next_one = server.start("next one", max_tokens=1)
+    eventually(lambda: worker.engine.scheduler.load().queued_tokens == len("next one"))
+    job.cancel()
+
+    assert {error.code() for error in errors} == {StatusCode.DEADLINE_EXCEEDED}
+    assert Answer(list(next_one)).text == "n"
+    assert worker.prompts_run() == ["job", "next one"]
+
+
+def test_the_queue_is_bounded_in_length_and_in_time(router, fake_worker):
+    worker = fake_worker(max_num_seqs=1)
+    server, worker.delay = router(worker, flags=["--max-queued-requests=2", "--queue-timeout=1"]), 0.01
+    job = server.start("job", max_tokens=LONG)
+    next(job)
+
+    errors = [failure_of(call) for call in [server.start("more") for _ in range(5)]]
+
+    assert {error.code() for error in errors} == {StatusCode.RESOURCE_EXHAUSTED}
+    assert all("grpc-retry-pushback-ms" in dict(error.trailing_metadata()) for error in errors)
+    assert sum("--max-queued-requests" in error.details() for error in errors) == 3
+    assert sum("--queue-timeout" in error.details() for error in errors) == 2
+    assert job.is_active()
+    assert worker.prompts_run() == ["job"]
+
+
+def test_three_thousand_calls_at_once_each_end_in_a_result_or_an_overload(router, fake_worker):
+    worker = fake_worker(max_num_seqs=64, max_num_batched_tokens=512)
+    server = router(worker)
+
+    async def call(stub, number):
+        request = api.GenerateRequest(prompt=f"{number:04}", stopping={"max_tokens": 8})
+        try:
+            return Answer([response async for response in stub.Generate(request)]).text == f"{number:04}" * 2
+        except grpc.RpcError as error:
+            worker.allow(None)
+            return error.code()
+
+    async def flood():
+        async with grpc.aio.insecure_channel(server.address) as channel:
+            return Counter(await asyncio.gather(*(call(InferenceStub(channel), number) for number in range(3000))))
+
+    worker.allow(0)
+    outcomes = asyncio.run(flood())
+
+    assert outcomes.keys() == {True, StatusCode.RESOURCE_EXHAUSTED}
+    assert outcomes[True] >= 64 + 1024
+    eventually(worker.empty)
+
+
+def test_a_caller_that_stops_reading_gets_an_error_and_no_gap(router, fake_worker):
+    worker = fake_worker(blocks=25_000)
+    worker.runner._sample = lambda seat, length: worker.runner._last.setdefault(seat, 97)
+    server = router(worker)
+    small_window = [
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", 1024),
+        ("grpc.use_local_subchannel_pool", 1),
+    ]
+    with grpc.insecure_channel(server.address, small_window) as channel:
+        stalled = InferenceStub(channel).Generate(api.GenerateRequest(prompt="a", top_logprobs=5))
+        eventually(lambda: worker.runner.plans)
+
+        assert len(server.generate("b", max_tokens=50).tokens) == 50
+        eventually(worker.empty, seconds=60)
+        error = failure_of(stalled)
+
+    assert error.code() == StatusCode.RESOURCE_EXHAUSTED
+    assert error.answer.text == "a" * len(error.answer.tokens)
+
+
+def test_a_fault_in_one_request_is_internal_and_harms_no_other(router, fake_worker):
+    worker = fake_worker(next_token=lambda context, request: -1 if context[:3] == [33] * 3 else echo(context, request))
+    server, worker.delay = router(worker), 0.002
+    bystander = server.start("ab", max_tokens=100)
+
+    error = failure_of(server.start("!"))
+
+    assert (error.code(), error.answer.text) == (StatusCode.INTERNAL, "!!")
+    assert error.answer.responses[0].request_id in error.details()
+    assert Answer(list(bystander)).text == "ab" * 50
+
+
+def test_requests_are_spread_over_workers_of_one_model(router, fake_worker):
+    workers = [fake_worker(), fake_worker()]
+    stranger_address = workers[0].address + "x"
+    server = router(*workers, flags=["--worker-address", stranger_address])
+    stranger = fake_worker(stranger_address, fingerprint="other")
+    eventually(lambda: server.info().ready_workers == 2 and "Not using" in server.log)
+    for worker in workers:
+        worker.delay = 0.01
+
+    calls = [server.start("a", max_tokens=LONG) for _ in range(8)]
+    for call in calls:
+        next(call)
+
+    assert [len(worker.prompts_run()) for worker in [*workers, stranger]] == [4, 4, 0]
+
+
+def test_losing_the_only_worker_fails_streams_and_health_until_it_returns(router, fake_worker):
+    worker = fake_worker(max_num_seqs=1)
+    server, worker.delay = router(worker), 0.01
+    calls = [server.start("a", max_tokens=LONG) for _ in range(4)]
+    eventually(lambda: len(worker.runner.plans) > 20)
+
+    worker.stop()
+
+    assert {failure_of(call).code() for call in [*calls, server.start()]} == {StatusCode.UNAVAILABLE}
+    eventually(lambda: not server.serving())
+    fake_worker(worker.address)
+    eventually(server.serving)
+    assert server.generate("ok", max_tokens=2).text == "ok"
+
+
+@pytest.mark.parametrize("in_time", [True, False])
+def test_sigterm_refuses_new_work_and_gives_streams_their_time(router, fake_worker, in_time):
+    worker = fake_worker()
+    server = router(worker, flags=[f"--drain-timeout={60 if in_time else 1}"])
+    worker.allow(1)
+    call = server.start("ab", max_tokens=4)
+    next(call)
+
+    server.process.send_signal(signal.SIGTERM)
+
+    eventually(lambda: not server.serving())
+    assert failure_of(server.start()).code() == StatusCode.UNAVAILABLE
+    if in_time:
+        worker.allow(None)
+        assert Answer(list(call)).text == "bab"
+    else:
+        assert failure_of(call).code() == StatusCode.UNAVAILABLE
+    assert server.process.wait(20) == 0

@@ -1,0 +1,77 @@
+"""Small random models, saved the way transformers saves real ones, and the real one that tests share."""
+
+import json
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from ropeway.cli.download import model_folder
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}\n"
+    "  {% if m.role not in ['user', 'assistant'] %}{{ raise_exception('no role ' + m.role) }}{% endif %}\n"
+    "  {% generation %}[{{ m.role }}] {{ m.content | tojson }}{% endgeneration %}{{ eos_token }}\n"
+    "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+BOS, EOS = 256, 257  # In the byte tokenizer, where every lower id is that byte.
+
+
+@cache
+def smol_folder():
+    return model_folder(SMOL, text=True, weights=True)
+
+
+def edit_json(path, **changes):
+    """A value of ... removes its key."""
+    settings = (json.loads(path.read_text()) if path.exists() else {}) | changes
+    path.write_text(json.dumps({key: value for key, value in settings.items() if value is not ...}))
+
+
+def save_llama(folder, dtype=torch.bfloat16, max_shard_size="1GB", **changes):
+    """Returns the model as transformers loads it back, in float32."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    shape = {"hidden_size": 64, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 4}
+    settings = {"vocab_size": 258, "num_key_value_heads": 2, "max_position_embeddings": 4096, "eos_token_id": EOS}
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**shape | settings | changes))
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, mean="norm" in name, std=0.15)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    save_byte_tokenizer(folder)
+    return LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def save_byte_tokenizer(folder):
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    tokenizer = Tokenizer(models.BPE({letter: byte for byte, letter in bytes_to_unicode().items()}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    _save(tokenizer, folder)
+
+
+def save_sentencepiece_tokenizer(folder):
+    """Llama 2's kind: a mark for spaces, single bytes for what the vocabulary lacks, and a BOS in front."""
+    merges = [("▁", "a"), ("▁", "b"), ("▁a", "b"), ("▁", "▁")]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcé", *map("".join, merges)]
+    tokenizer = Tokenizer(
+        models.BPE({p: i for i, p in enumerate(pieces)}, merges, unk_token="<unk>", byte_fallback=True)
+    )
+    tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    _save(tokenizer, folder)
+
+
+def _save(tokenizer, folder):
+    tokenizer.save(str(folder / "tokenizer.json"))
+    special = {"bos_token": "<s>", "eos_token": "</s>"}
+    edit_json(
+        folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast", chat_template=TEMPLATE, **special
+    )

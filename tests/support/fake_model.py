@@ -1,0 +1,118 @@
+"""An engine on a model that does no arithmetic, but does use its paged cache."""
+
+import itertools
+import zlib
+from dataclasses import dataclass, field
+
+from ropeway.worker.engine import Engine
+from ropeway.worker.execution.sampler import Logprobs
+from ropeway.worker.scheduling.scheduler import Limits, Scheduler
+from ropeway.worker.scheduling.sequence import Request, Sampling
+
+VOCAB = 200
+
+
+def hashed(context, request):
+    return zlib.crc32(repr(context).encode()) % VOCAB
+
+
+def undisturbed(request, next_token=hashed):
+    """The output that a request must get, however it is scheduled."""
+    output = list(request.output)
+    while len(output) < request.max_tokens and not request.stop_token_ids.intersection(output[-1:]):
+        output.append(next_token([*request.prompt, *output], request))
+    return output
+
+
+@dataclass
+class FakeResult:
+    sampled: list
+
+    def tokens(self):
+        return self.sampled
+
+    def logprobs(self, row, top):
+        return Logprobs(-1.0, list(range(top)), [-2.0] * top)
+
+
+class FakeRunner:
+    """Each token is a function of the context as read back through the block table, so a shared block shows."""
+
+    def __init__(self, limits, next_token=hashed):
+        self.limits, self.next_token = limits, next_token
+        self.plans, self.requests = [], {}
+        self._tables, self._slots, self._last = {}, {}, {}
+
+    def launch(self, plan):
+        self.plans.append(plan)
+        for seat, request in plan.seated:
+            self.requests[seat], self._tables[seat] = request, {}
+        for seat, index, block in plan.new_blocks:
+            assert 0 <= block < self.limits.blocks
+            self._tables[seat][index] = block
+        decodes = zip(plan.decode_seats, plan.decode_positions, strict=True)
+        runs = [(seat, position, [self._last[seat]], True) for seat, position in decodes]
+        runs += [(chunk.seat, chunk.start, chunk.token_ids, chunk.samples) for chunk in plan.chunks]
+        assert len({seat for seat, *_ in runs}) == len(runs) <= self.limits.max_num_seqs
+        assert 0 < plan.tokens <= self.limits.max_num_batched_tokens
+        for seat, start, tokens, _ in runs:
+            assert tokens
+            for position, token in enumerate(tokens, start):
+                self._slots[self._slot(seat, position)] = token
+        return FakeResult([self._sample(seat, start + len(tokens)) for seat, start, tokens, samples in runs if samples])
+
+    def _slot(self, seat, position):
+        index, offset = divmod(position, self.limits.block_tokens)
+        return self._tables[seat][index], offset
+
+    def _sample(self, seat, length):
+        context = [self._slots[self._slot(seat, position)] for position in range(length)]
+        self._last[seat] = self.next_token(context, self.requests[seat])
+        return self._last[seat]
+
+
+def fake_engine(max_num_seqs=8, max_num_batched_tokens=64, blocks=1000, block_tokens=4, depth=1, next_token=hashed):
+    limits = Limits(max_num_seqs, max_num_batched_tokens, blocks, block_tokens)
+    runner = FakeRunner(limits, next_token)
+    return Engine(Scheduler(limits), runner, itertools.count().__next__, depth), runner
+
+
+def request(number, prompt=1, output=1, **more):
+    tokens = tuple((number * 31 + position) % VOCAB for position in range(prompt))
+    return Request((b"", number), tokens, output, Sampling(VOCAB), **more)
+
+
+@dataclass
+class History:
+    """By request number: its tokens, their log-probabilities, and the iteration of each."""
+
+    outputs: dict = field(default_factory=dict)
+    logprobs: dict = field(default_factory=dict)
+    iterations: dict = field(default_factory=dict)
+    preempted: list = field(default_factory=list)
+    failed: list = field(default_factory=list)
+    count: int = 0
+
+    def step(self, engine):
+        if (report := engine.step()) is None:
+            return
+        self.count += 1
+        for owner, index, token, _ in report.progress.tokens:
+            number = owner.key[1]
+            assert index == len(self.outputs.setdefault(number, list(owner.output)))
+            self.outputs[number].append(token)
+            self.iterations.setdefault(number, []).append(self.count)
+            self.logprobs.setdefault(number, []).append(report.logprobs.get(owner.key))
+        self.preempted += [number for _, number in report.progress.preempted]
+        self.failed += [number for _, number in report.progress.failed]
+
+
+def run_to_end(engine, requests=(), history=None, most_steps=20_000):
+    history = history or History()
+    for each in requests:
+        engine.scheduler.submit(each)
+    for _ in range(most_steps):
+        if engine.idle:
+            return history
+        history.step(engine)
+    raise AssertionError("the engine is making no progress")

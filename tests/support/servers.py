@@ -1,0 +1,160 @@
+"""Real ropeway processes on loopback, and what a client needs to talk to them."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+from fake_model import fake_engine
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from ropeway.protos import inference_pb2 as api
+from ropeway.protos.inference_pb2_grpc import InferenceStub
+from ropeway.worker.startup import Worker
+from ropeway.worker.transport import Transport
+
+ROPEWAY = [sys.executable, "-P", "-m", "ropeway.cli"]
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+class Server:
+    def __init__(self, process, log_path):
+        self.process, self._log_path = process, log_path
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def connect(self):
+        def address():
+            assert self.process.poll() is None, self.log
+            return re.search(r"Ready on (\S+)", self.log)
+
+        self.address = eventually(address, seconds=200)[1]
+        self.channel = grpc.insecure_channel(self.address)
+        self.stub = InferenceStub(self.channel)
+
+    def workers(self):
+        return [child for child in psutil.Process(self.process.pid).children() if "worker" in child.cmdline()]
+
+    def serving(self):
+        reply = health_pb2_grpc.HealthStub(self.channel).Check(health_pb2.HealthCheckRequest(), timeout=10)
+        return reply.status == reply.SERVING
+
+    def info(self):
+        return self.stub.GetModelInfo(api.GetModelInfoRequest())
+
+    def start(self, prompt="hi", timeout=120, **fields):
+        """A string is a prompt, and a list is token ids. Other fields go to whichever message has them."""
+        sampling = {name: fields.pop(name) for name in list(fields) if name in api.Sampling.DESCRIPTOR.fields_by_name}
+        stopping = {name: fields.pop(name) for name in list(fields) if name in api.Stopping.DESCRIPTOR.fields_by_name}
+        given = {"prompt": prompt} if isinstance(prompt, str | None) else {"prompt_tokens": {"ids": prompt}}
+        request = api.GenerateRequest(**given, sampling=sampling, stopping=stopping, **fields)
+        return self.stub.Generate(request, timeout=timeout)
+
+    def generate(self, *arguments, **fields):
+        return Answer(list(self.start(*arguments, **fields)))
+
+
+@dataclass
+class Answer:
+    responses: list
+
+    def __post_init__(self):
+        self.tokens = []
+        for response in self.responses:
+            assert response.index == self.responses[0].index + len(self.tokens), "a gap in the stream"
+            self.tokens += response.token_ids
+        self.text = "".join(response.text for response in self.responses)
+        self.logprobs = [each for response in self.responses for each in response.logprobs]
+        self.finish = self.responses[-1].finish if self.responses else None
+
+
+def failure_of(call):
+    """Reads a stream that must fail, and returns its error."""
+    responses = []
+    with pytest.raises(grpc.RpcError) as caught:
+        responses.extend(call)
+    caught.value.answer = Answer(responses)
+    assert not any(response.HasField("finish") for response in responses)
+    return caught.value
+
+
+@contextmanager
+def launched(*arguments, command=ROPEWAY, **options):
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen([*command, *map(str, arguments)], stderr=log, **options)
+        try:
+            yield Server(process, Path(log.name))
+        finally:
+            process.terminate()
+            try:
+                process.wait(3)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+@contextmanager
+def running(*arguments, **options):
+    with launched(*arguments, "--port", 0, **options) as server:
+        server.connect()
+        with server.channel:
+            yield server
+
+
+def echo(context, request):
+    """Repeats the prompt for ever, so that a test chooses the output."""
+    return request.prompt[len(context) % len(request.prompt)]
+
+
+class FakeWorker:
+    """The real transport, engine and scheduler on a thread, around a fake model whose pace the test controls."""
+
+    def __init__(self, address, next_token=echo, fingerprint="fake", **limits):
+        self.address = address
+        self.engine, self.runner = fake_engine(next_token=next_token, **{"blocks": 10_000, **limits})
+        self.delay, self._permits, self._stopping = 0.0, None, threading.Event()
+        launch = self.runner.launch
+
+        def paced(plan):
+            while (permits := self._permits) and not permits.acquire(timeout=0.01) and not self._stopping.is_set():
+                pass
+            time.sleep(self.delay)
+            return launch(plan)
+
+        self.runner.launch = paced
+        pool = self.runner.limits.blocks * self.runner.limits.block_tokens
+        transport = Transport(address, Worker(self.engine, 258, fingerprint, exact=True, max_context_tokens=pool))
+        self._thread = threading.Thread(target=transport.serve, args=[self._stopping.is_set])
+        self._thread.start()
+
+    def allow(self, iterations):
+        """Run only this many more iterations. None runs freely."""
+        self._permits = None if iterations is None else threading.Semaphore(iterations)
+
+    def prompts_run(self):
+        return [bytes(request.prompt).decode() for plan in self.runner.plans for _, request in plan.seated]
+
+    def empty(self):
+        load = self.engine.scheduler.load()
+        return self.engine.idle and (load.queued_tokens, load.kv_usage) == (0, 0)
+
+    def stop(self):
+        self._stopping.set()
+        self._thread.join()

@@ -1,0 +1,36 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ropeway.worker.scheduling.block_pool import BlockPool
+
+
+@given(st.lists(st.tuples(st.sampled_from(["reserve", "take", "release"]), st.integers(0, 3), st.integers(0, 6))))
+def test_every_block_is_available_reserved_or_held_by_exactly_one_owner(actions):
+    pool, held, reserved = BlockPool(10), [[] for _ in range(4)], [0] * 4
+    for action, owner, count in actions:
+        if action == "reserve":
+            fits = count <= pool.available
+            assert pool.reserve(count) == fits
+            reserved[owner] += count * fits
+        elif action == "take" and reserved[owner]:
+            held[owner].append(pool.take())
+            reserved[owner] -= 1
+        elif action == "release":
+            pool.release(held[owner], reserved[owner])
+            held[owner], reserved[owner] = [], 0
+
+        blocks = [block for own in held for block in own]
+        assert len(set(blocks)) == len(blocks) == pool.taken
+        assert set(blocks) <= set(range(10))
+        assert pool.available + sum(reserved) + len(blocks) == 10
+
+
+def test_a_double_free_is_caught():
+    pool = BlockPool(2)
+    pool.reserve(1)
+    blocks = [pool.take()]
+    pool.release(blocks)
+
+    with pytest.raises(KeyError):
+        pool.release(blocks)

@@ -1,0 +1,162 @@
+"""Checkpoints of every supported shape against transformers, and a refusal by name for the rest."""
+
+import json
+
+import pytest
+import torch
+from checkpoints import edit_json, save_llama
+from fake_model import run_to_end
+from safetensors.torch import load_file, save_file
+
+from ropeway.kernels.interface import UnsupportedError
+from ropeway.worker.scheduling.sequence import Request, Sampling
+from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup import start
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3["original_max_position_embeddings"] = 256
+
+
+def load(folder, **settings):
+    return start(folder, WorkerSettings(**{"device": "cpu", "kv_cache_tokens": 4096, **settings}))
+
+
+def assert_matches(folder, oracle, prompt_tokens=40):
+    """Prefill in chunks, then decode: the 20 likeliest log-probabilities at each step are transformers' own."""
+    prompt = torch.randint(256, [prompt_tokens], generator=torch.Generator().manual_seed(1)).tolist()
+    request = Request((b"", 0), tuple(prompt), 6, Sampling(258, top_logprobs=20))
+    history = run_to_end(load(folder, max_num_batched_tokens=33).engine, [request])
+    with torch.no_grad():
+        logits = oracle(torch.tensor([prompt + history.outputs[0][:-1]])).logits[0, -6:]
+    for ours, expected in zip(history.logprobs[0], logits.log_softmax(-1), strict=True):
+        # Keys and values are rounded to float16.
+        torch.testing.assert_close(torch.tensor(ours.top_logprobs), expected[ours.top_ids], atol=5e-3, rtol=0)
+
+
+def edit_weights(folder, edit):
+    tensors = load_file(folder / "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {},
+        {"dtype": torch.float16},
+        {"dtype": torch.float32},
+        {"num_key_value_heads": 4},
+        {"num_key_value_heads": 1},
+        {"head_dim": 80},
+        {"tie_word_embeddings": True},
+        {"attention_bias": True, "mlp_bias": True},
+        {"max_shard_size": "40KB"},
+        {"rms_norm_eps": 0.1},
+    ],
+    ids=str,
+)
+def test_a_checkpoint_matches_transformers(tmp_path, shape):
+    assert_matches(tmp_path, save_llama(tmp_path, **shape))
+
+
+@pytest.mark.parametrize("older_spelling", [False, True])
+@pytest.mark.parametrize("rope", [{"rope_type": "default"}, {"rope_type": "linear", "factor": 4.0}, LLAMA3], ids=str)
+def test_rope_matches_transformers_at_far_positions(tmp_path, rope, older_spelling):
+    oracle = save_llama(tmp_path, rope_parameters={**rope, "rope_theta": 500_000.0})
+    if older_spelling:
+        edit_json(tmp_path / "config.json", rope_parameters=..., rope_scaling=rope, rope_theta=500_000)
+
+    assert_matches(tmp_path, oracle, prompt_tokens=3000)
+
+
+@pytest.mark.parametrize("keep_embedding", [True, False])
+def test_tied_embeddings_load_with_a_stored_head(tmp_path, keep_embedding):
+    oracle = save_llama(tmp_path, tie_word_embeddings=True)
+    embedding = "model.embed_tokens.weight"
+    edit_weights(
+        tmp_path, lambda t: t.update({"lm_head.weight": t[embedding].clone() if keep_embedding else t.pop(embedding)})
+    )
+
+    assert_matches(tmp_path, oracle)
+
+
+def test_a_weights_file_outside_the_index_is_ignored(tmp_path):
+    oracle = save_llama(tmp_path, max_shard_size="40KB")
+    save_file({"model.norm.weight": torch.zeros(64)}, tmp_path / "consolidated.safetensors")
+
+    assert_matches(tmp_path, oracle)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    save_llama(tmp_path, max_shard_size="40KB")
+    shard = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]["model.norm.weight"]
+    (tmp_path / shard).unlink()
+
+    with pytest.raises(UnsupportedError, match=shard):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda t: t.pop("lm_head.weight"), "no tensor lm_head.weight"),
+        (lambda t: t.pop("model.layers.1.mlp.up_proj.weight"), "no tensor model.layers.1.mlp.up_proj.weight"),
+        (lambda t: t.update({"model.norm.weight": torch.ones(65)}), r"model.norm.weight has the shape \[65\]"),
+        (
+            lambda t: t.update({"model.norm.weight": torch.ones(64, dtype=torch.int8)}),
+            "model.norm.weight is torch.int8",
+        ),
+    ],
+)
+def test_a_bad_tensor_is_named(tmp_path, edit, named):
+    save_llama(tmp_path)
+    edit_weights(tmp_path, edit)
+
+    with pytest.raises(UnsupportedError, match=named):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gemma2"}, "gemma2"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"hidden_size": ...}, "hidden_size"),
+        ({"head_dim": 100}, "head_dim is 100"),
+    ],
+)
+def test_an_unsupported_config_fails_by_name(tmp_path, tiny, change, named):
+    (tmp_path / "config.json").write_text((tiny / "config.json").read_text())
+    (tmp_path / "model.safetensors").symlink_to(tiny / "model.safetensors")
+    edit_json(tmp_path / "config.json", **change)
+
+    with pytest.raises(UnsupportedError, match=named):
+        load(tmp_path)
+
+
+def test_the_fingerprint_follows_the_weights_and_not_the_settings(tmp_path):
+    save_llama(tmp_path)
+    fingerprint = load(tmp_path).fingerprint
+
+    assert load(tmp_path, threads=3, max_num_seqs=2).fingerprint == fingerprint
+    edit_weights(tmp_path, lambda tensors: tensors["lm_head.weight"][100, 7].add_(1))
+    assert load(tmp_path).fingerprint != fingerprint
+
+
+def test_the_pool_is_sized_from_free_memory_unless_it_is_given(tiny):
+    def pool(**settings):
+        return load(tiny, **settings).engine.scheduler.limits.blocks * 16
+
+    assert pool(kv_cache_tokens=1000) == 1008
+    assert pool(kv_cache_tokens=None, max_num_seqs=3) == 3 * 4096
+    assert 0 < pool(kv_cache_tokens=None, cpu_memory_utilization=1e-4) < 64 * 4096
+    with pytest.raises(UnsupportedError, match="--kv-cache-tokens is"):
+        pool(kv_cache_tokens=10**12)

@@ -1,0 +1,149 @@
+import logging
+
+import pytest
+from fake_model import VOCAB, History, fake_engine, request, run_to_end, undisturbed
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ropeway.worker.scheduling.plan import Load
+
+EMPTY = Load(running=0, waiting=0, queued_tokens=0, kv_usage=0)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_waiting_request_takes_a_freed_slot_in_the_next_iteration(depth):
+    engine, _ = fake_engine(max_num_seqs=3, depth=depth)
+
+    history = run_to_end(engine, [request(n, output=length) for n, length in enumerate([20, 200, 800, 50])])
+
+    assert history.iterations[0][-1] == 20
+    assert history.iterations[3][0] == 20 + depth
+
+
+def test_decodes_get_their_token_in_every_iteration_of_a_long_prefill():
+    engine, runner = fake_engine(max_num_batched_tokens=16)
+
+    history = run_to_end(engine, [request(0, output=40), request(1, prompt=300)])
+
+    assert history.iterations[0] == list(range(1, 41))
+    assert [plan.tokens for plan in runner.plans[:20]] == [16] * 20
+
+
+def test_a_short_prompt_does_not_wait_for_long_ones_ahead_of_it():
+    engine, _ = fake_engine(max_num_batched_tokens=16)
+
+    history = run_to_end(engine, [request(0, prompt=800), request(1, prompt=800), request(2, prompt=8)])
+
+    assert history.iterations[2] == [1]
+    assert history.iterations[0] < history.iterations[1]
+
+
+def test_a_long_prompt_finishes_under_an_endless_supply_of_short_ones():
+    engine, _ = fake_engine(max_num_batched_tokens=16)
+    history = History()
+    engine.scheduler.submit(request(0, prompt=800))
+
+    for number in range(1, 101):
+        engine.scheduler.submit(request(number, prompt=16))
+        history.step(engine)
+
+    assert 0 in history.outputs
+
+
+def test_two_long_prompts_with_room_for_one_run_in_turn():
+    engine, runner = fake_engine(max_num_batched_tokens=16, blocks=30)
+
+    history = run_to_end(engine, [request(n, prompt=100, output=10) for n in range(2)])
+
+    assert history.preempted == []
+    assert sum(plan.tokens for plan in runner.plans) == 2 * 109
+    assert history.count == 2 * (7 + 9)
+
+
+def test_blocks_are_taken_as_tokens_need_them():
+    engine, _ = fake_engine(max_num_batched_tokens=8, blocks=100)
+    engine.scheduler.submit(request(0, prompt=24, output=100))
+
+    usage = [(engine.step(), engine.scheduler.load().kv_usage)[1] for _ in range(8)]
+
+    assert usage == [0.02, 0.04, 0.06, 0.07, 0.07, 0.07, 0.07, 0.08]
+
+
+def test_the_youngest_is_preempted_and_keeps_its_place_in_the_queue():
+    engine, _ = fake_engine(max_num_seqs=2, blocks=12)
+    requests = [request(n, prompt=4, output=40) for n in range(3)]
+
+    history = run_to_end(engine, requests)
+
+    assert history.preempted[0] == 1
+    assert 0 not in history.preempted
+    assert history.iterations[0][-1] < history.iterations[1][-1] < history.iterations[2][-1]
+    assert [history.outputs[n] for n in range(3)] == [undisturbed(each) for each in requests]
+
+
+def test_the_preemption_warning_is_rare_and_names_the_setting(caplog):
+    engine, _ = fake_engine(blocks=12)
+    engine._clock = lambda: 0
+
+    with caplog.at_level(logging.WARNING):
+        history = run_to_end(engine, [request(n, prompt=4, output=40) for n in range(8)])
+
+    assert len(history.preempted) > 5
+    assert len(caplog.records) == 1
+    assert "--kv-cache-tokens" in caplog.text
+
+
+def test_a_row_with_no_usable_token_fails_alone():
+    engine, _ = fake_engine(next_token=lambda context, owner: -1 if owner.key[1] == 1 and len(context) > 2 else 5)
+
+    history = run_to_end(engine, [request(n, output=6) for n in range(3)])
+
+    assert history.failed == [1]
+    assert history.outputs == {0: [5] * 6, 1: [5] * 2, 2: [5] * 6}
+    assert engine.scheduler.load() == EMPTY
+
+
+ACTIONS = st.one_of(
+    st.tuples(st.just("submit"), st.integers(1, 24), st.integers(1, 24), st.booleans()),
+    st.tuples(st.just("submit"), st.integers(1, 6), st.integers(12, 24), st.just(False)),
+    st.tuples(st.just("step"), st.integers(1, 12)),
+    st.tuples(st.just("cancel"), st.integers(0, 12)),
+)
+
+
+@settings(max_examples=600)
+@given(
+    actions=st.lists(ACTIONS, min_size=10, max_size=50),
+    seats=st.integers(1, 6),
+    spare_budget=st.integers(0, 20),
+    blocks=st.integers(12, 24),
+    depth=st.sampled_from([1, 2]),
+)
+def test_whatever_happens_every_request_gets_its_own_tokens_and_nothing_leaks(
+    actions, seats, spare_budget, blocks, depth
+):
+    """The fake runner checks both caps on every plan, and the pool raises on a double free."""
+    engine, _ = fake_engine(seats, seats + spare_budget, blocks, depth=depth)
+    history, requests, cancelled = History(), [], {}
+    for kind, size, *rest in actions:
+        if kind == "submit":
+            stops = frozenset(range(VOCAB // 8) if rest[1] else ())
+            requests.append(request(len(requests), prompt=size, output=rest[0], stop_token_ids=stops))
+            engine.scheduler.submit(requests[-1])
+        elif kind == "cancel" and size < len(requests):
+            engine.scheduler.cancel((b"", size))
+            cancelled[size] = len(history.outputs.get(size, []))
+        for _ in range(size if kind == "step" else 0):
+            history.step(engine)
+            load = engine.scheduler.load()
+            assert load.running <= seats
+            assert load.running or not load.kv_usage
+
+    work = sum(len(each.prompt) + each.max_tokens + depth for each in requests)
+    run_to_end(engine, history=history, most_steps=2 * work + 5)
+
+    for number, each in enumerate(requests):
+        assert history.outputs.get(number, []) == undisturbed(each)[: cancelled.get(number)]
+    assert engine.scheduler.load() == EMPTY
+    whole_pool = request(99, prompt=blocks * 4 - 1)
+    assert run_to_end(engine, [whole_pool]).outputs[99] == undisturbed(whole_pool)

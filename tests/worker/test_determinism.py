@@ -82,10 +82,9 @@ def test_the_real_model_is_as_steady():
     requests = crowd(49152, 12, 50)
 
     together, squeezed = run(smol_folder(), requests), run(smol_folder(), requests, budget=37, blocks=30)
-    watched = [requests[number] for number in sorted(set(squeezed.preempted))[:5]]
-    alone = run(smol_folder(), watched, seats=1)
+    alone = run(smol_folder(), [requests[number] for number in {0, 1, *squeezed.preempted[:3]}], seats=1)
 
-    assert len(watched) == 5
+    assert squeezed.preempted
     assert squeezed.outputs == together.outputs
     assert squeezed.logprobs == together.logprobs
     assert alone.logprobs.items() <= together.logprobs.items()

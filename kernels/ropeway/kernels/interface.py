@@ -73,6 +73,9 @@ class Kernels(Protocol):
     def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
         """Raise `UnsupportedError` for a shape that this back end cannot run."""
 
+    def allocate_kv(self, shape: tuple[int, ...]) -> Tensor:
+        """Memory for keys and values, left uninitialised."""
+
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Take an `[outputs, inputs]` matrix in float32, float16 or bfloat16, of any size, from host memory."""
 

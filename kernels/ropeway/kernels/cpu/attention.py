@@ -10,15 +10,25 @@ import numpy as np
 from numba import float32
 
 from ropeway.kernels.cpu.native import Pointer, inline
-from ropeway.kernels.cpu.tile import TILE_ROWS, multiply
+from ropeway.kernels.cpu.tile import CACHE_LINE, TILE_ROWS, multiply
 from ropeway.kernels.cpu.vector import LANES, exp, largest, total
 from ropeway.kernels.interface import BLOCK_TOKENS
 
 assert BLOCK_TOKENS == LANES, "a block of keys is one panel"
+_AHEAD = 2  # Blocks between the one in use and the one being fetched.
 
 
 def scratch_floats(head_dim: int, blocks: int) -> int:
     return 2 * LANES + TILE_ROWS * (2 * head_dim + (blocks + 1) * BLOCK_TOKENS)
+
+
+@inline
+def _block(pages: tuple[Pointer, Pointer, Pointer, int, int], turn: int) -> Pointer:
+    """A tile reads its blocks of keys, then its blocks of values. Past the end, this stays on the last."""
+    keys, values, table, blocks, block_size = pages
+    if turn < blocks:
+        return keys + table[turn] * block_size
+    return values + table[min(turn - blocks, blocks - 1)] * block_size
 
 
 @inline
@@ -83,42 +93,20 @@ def attention(
         seen = positions[(query + rows - 1) // group] + 1 - origin
         blocks = -(-seen // BLOCK_TOKENS)
         width = blocks * BLOCK_TOKENS
+        pages = keys, values, table, blocks, kv_heads * head_size
         for b in range(blocks):
-            block = keys + table[b] * kv_heads * head_size
-            ahead = (
-                keys + table[b + 2] * kv_heads * head_size
-                if b + 2 < blocks
-                else values + table[max(0, b + 2 - blocks) % blocks] * kv_heads * head_size
-            )
-            target = (scores + b * BLOCK_TOKENS, width)
+            target, panel = (scores + b * BLOCK_TOKENS, width), (_block(pages, b), LANES, 0)
             multiply(
-                rows,
-                1,
-                target,
-                (zeros, np.int64(0)),
-                (q, head_dim),
-                (block, np.int64(LANES), np.int64(0)),
-                head_dim,
-                (ahead, np.int64(64)),
+                rows, 1, target, (zeros, 0), (q, head_dim), panel, head_dim, (_block(pages, b + _AHEAD), CACHE_LINE)
             )
         for row in range(rows):
             after = positions[(query + row) // group] + 1
             totals[row] = _softmax(scores + row * width, max(0, after - window) - origin, after - origin, width)
         for b in range(blocks):
             low, high = max(first, b * BLOCK_TOKENS), min(seen, (b + 1) * BLOCK_TOKENS)
-            block = values + table[b] * kv_heads * head_size + low % BLOCK_TOKENS * head_dim
-            ahead = values + table[min(b + 2, blocks - 1)] * kv_heads * head_size
-            running, panels = (sums, head_dim), (block, head_dim, np.int64(LANES))
-            multiply(
-                rows,
-                head_dim // LANES,
-                running,
-                running,
-                (scores + low, width),
-                panels,
-                high - low,
-                (ahead, np.int64(64)),
-            )
+            panels = _block(pages, blocks + b) + low % BLOCK_TOKENS * head_dim, head_dim, LANES
+            running, ahead = (sums, head_dim), (_block(pages, blocks + b + _AHEAD), CACHE_LINE)
+            multiply(rows, head_dim // LANES, running, running, (scores + low, width), panels, high - low, ahead)
 
         for row in range(rows):
             token, member = divmod(query + row, group)

@@ -17,7 +17,6 @@ from ropeway.kernels.sampling import Sampled, SamplingTable
 _MAX_PROGRAMS = 256
 _NO_WINDOW = 1 << 40
 _INPUT_BYTES_PER_TASK = 192 << 10  # A task's rows stay in the second-level cache while its panels pass over them.
-TUNE = dict(group=1, small=1, big=8)
 
 
 class CpuKernels:
@@ -37,6 +36,9 @@ class CpuKernels:
     def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
         if head_dim % LANES:
             raise UnsupportedError(f"head_dim is {head_dim}, but the CPU kernels need a multiple of {LANES}")
+
+    def allocate_kv(self, shape: tuple[int, ...]) -> Tensor:
+        return Arena().take(shape, self.kv_dtype)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         outputs, inputs = weight.shape
@@ -62,9 +64,10 @@ class CpuKernels:
         out = self._new(rows, panels * LANES)
         tiles = -(-rows // TILE_ROWS)
         row_parts = -(-tiles // max(4, _INPUT_BYTES_PER_TASK // (4 * TILE_ROWS * layer.inputs)))
-        column_parts = min(panels, self._threads * (TUNE["small"] if tiles == 1 else TUNE["big"]))
+        # One tile is bound by memory, which likes long runs. More are bound by arithmetic, which likes an even load.
+        column_parts = min(panels, self._threads * (1 if tiles == 1 else 8))
         operands = *_matrix(out), *_matrix(x), layer.weight, layer.bias, rows, layer.inputs, panels
-        self._launch(linear.linear, row_parts * column_parts, *operands, row_parts, column_parts, TUNE["group"])
+        self._launch(linear.linear, row_parts * column_parts, *operands, row_parts, column_parts)
         return out[:, : layer.outputs]
 
     def rms_norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:

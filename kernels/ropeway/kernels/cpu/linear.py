@@ -1,12 +1,11 @@
 """Linear layers and embeddings, on weights packed into panels and left in the checkpoint's format."""
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ropeway.kernels.cpu.native import Pointer
-from ropeway.kernels.cpu.tile import TILE_ROWS, multiply, widen
+from ropeway.kernels.cpu.tile import CACHE_LINE, TILE_PANELS, TILE_ROWS, multiply, widen
 from ropeway.kernels.cpu.vector import LANES
 
 
@@ -35,7 +34,6 @@ def linear(
     panels: int,
     row_parts: int,
     column_parts: int,
-    group: int,
 ) -> None:
     """One rectangle of the output. Each group of panels is used by all of the rectangle's rows while it is in cache."""
     row_part, column_part = divmod(task, column_parts)
@@ -43,8 +41,8 @@ def linear(
     first_tile, end_tile = all_tiles * row_part // row_parts, all_tiles * (row_part + 1) // row_parts
     first_panel, end_panel = panels * column_part // column_parts, panels * (column_part + 1) // column_parts
     tiles, panel_size = end_tile - first_tile, depth * LANES
-    for panel in range(first_panel, end_panel, group):
-        count = min(group, end_panel - panel)
+    for panel in range(first_panel, end_panel, TILE_PANELS):
+        count = min(TILE_PANELS, end_panel - panel)
         w = weights + panel * panel_size
         for tile in range(first_tile, end_tile):
             row, end = rows * tile // all_tiles, rows * (tile + 1) // all_tiles
@@ -54,11 +52,11 @@ def linear(
                 end - row,
                 count,
                 (out + row * out_stride + panel * LANES, out_stride),
-                (bias + panel * LANES, np.int64(0)),
+                (bias + panel * LANES, 0),
                 (x + row * x_stride, x_stride),
-                (w, np.int64(LANES), panel_size),
+                (w, LANES, panel_size),
                 depth,
-                (ahead, -(-64 // tiles)),
+                (ahead, -(-CACHE_LINE // tiles)),
             )
 
 

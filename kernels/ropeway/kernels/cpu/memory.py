@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ropeway.kernels.cpu.tile import CACHE_LINE
+
 _SLAB_BYTES = 256 << 20
-_CACHE_LINE = 64
 
 
 def _map(size: int) -> NDArray[np.uint8]:
@@ -24,7 +25,7 @@ def _map(size: int) -> NDArray[np.uint8]:
 
 
 class Arena:
-    """Weights, laid end to end in the order that an iteration reads them."""
+    """Tensors laid end to end, so that weights lie in the order that an iteration reads them."""
 
     def __init__(self) -> None:
         self._free: NDArray[np.uint8] = np.empty(0, dtype=np.uint8)
@@ -33,7 +34,7 @@ class Arena:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
             self._free = _map(max(size, _SLAB_BYTES))
-        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
         return torch.from_numpy(taken).view(dtype).view(shape)
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numba import float32, uint64
 
-from ropeway.kernels.cpu.native import Float, Pointer, as_doubles, from_bits, inline, to_bits
+from ropeway.kernels.cpu.native import Float, Pointer, as_doubles, inline, to_bits
 from ropeway.kernels.cpu.vector import exp, largest, total
 from ropeway.kernels.sampling import (
     GOLDEN,
@@ -37,25 +37,34 @@ def _mix(z: int) -> int:
 
 
 @inline
-def _floor(
-    weights: Pointer, count: int, floor: Float, wanted: float, by_mass: bool, bins: Pointer, rest: Pointer
-) -> Float:
-    """Going down from the heaviest, the weight at which the count, or the share of the mass, reaches `wanted`.
+def _mass(weights: Pointer, count: int) -> float:
+    mass = 0.0
+    for start in range(0, count, 256):  # One long float32 sum would lose the tail.
+        mass += total(weights + start, min(256, count - start))
+    return mass
 
-    Weights under `floor` are left out. A radix select: each pass fixes ten bits, and keeps only the weights that match.
+
+@inline
+def _shortlist(out: Pointer, weights: Pointer, count: int, least: Float) -> int:
+    kept = 0
+    for i in range(count):
+        if weights[i] >= least:
+            out[kept] = weights[i]
+            kept += 1
+    return kept
+
+
+@inline
+def _select(weights: Pointer, count: int, wanted: float, by_mass: bool, bins: Pointer) -> Float:
+    """Going down from the heaviest, the weight at which the count, or the mass, reaches `wanted`.
+
+    A radix select: each pass fixes ten bits of it, and keeps only the weights that match.
     """
-    bits = 0
     for shift in (2 * _DIGIT_BITS, _DIGIT_BITS, 0):
         for digit in range(_DIGITS):
             bins[digit] = 0
         for i in range(count):
-            if weights[i] >= floor:
-                bins[to_bits(weights[i]) >> shift & _DIGITS - 1] += weights[i] if by_mass else float32(1)
-        if by_mass and shift == 2 * _DIGIT_BITS:
-            mass = 0.0
-            for digit in range(_DIGITS):
-                mass += bins[digit]
-            wanted *= mass
+            bins[to_bits(weights[i]) >> shift & _DIGITS - 1] += weights[i] if by_mass else float32(1)
         chosen = -1
         for digit in range(_DIGITS - 1, -1, -1):
             if bins[digit] > 0:
@@ -63,13 +72,31 @@ def _floor(
                 chosen = digit
                 if bins[digit] >= wanted:
                     break
-        bits, kept = bits | chosen << shift, 0
+        kept = 0
         for i in range(count):
-            if to_bits(weights[i]) >> shift == bits >> shift and weights[i] >= floor:
-                rest[kept] = weights[i]
+            if to_bits(weights[i]) >> shift & _DIGITS - 1 == chosen:
+                weights[kept] = weights[i]
                 kept += 1
-        weights, count = rest, kept
-    return from_bits(bits)
+        count = kept
+    return weights[0]
+
+
+@inline
+def _floor(weights: Pointer, vocab: int, top_k: int, top_p: Float, bins: Pointer, rest: Pointer) -> Float:
+    """The least weight that top-k and top-p keep. A cheap bound first leaves each search few to look at."""
+    floor, limited = float32(0), 0 < top_k < vocab
+    if limited:
+        # Each of k stretches has a weight as large as the least of their maxima.
+        floor, stretch = float32(1), vocab // top_k
+        for start in range(0, top_k * stretch, stretch):
+            floor = min(floor, largest(weights + start, stretch))
+        floor = _select(rest, _shortlist(rest, weights, vocab, floor), float(top_k), False, bins)
+    if top_p < 1:
+        mass = _mass(rest, _shortlist(rest, weights, vocab, floor)) if limited else _mass(weights, vocab)
+        # Weights below this cannot add up to the share that is dropped.
+        floor = max(floor, float32((1 - top_p) * mass / vocab / 2))
+        floor = _select(rest, _shortlist(rest, weights, vocab, floor), top_p * mass, True, bins)
+    return floor
 
 
 @inline
@@ -94,12 +121,12 @@ def _adjust(
     repetition = reals[Real.REPETITION_PENALTY.value]
     presence, frequency = reals[Real.PRESENCE_PENALTY.value], reals[Real.FREQUENCY_PENALTY.value]
     for i in range(vocab):
-        score, count = logits[i] + bias[i], marks[i] // ONCE_IN_OUTPUT
-        if count > 0 or marks[i] & IN_PROMPT:
-            score = score / repetition if score > 0 else score * repetition
-        if count > 0:
-            score -= float32(count) * frequency + presence
-        scores[i] = float32(-np.inf) if early and marks[i] & STOPS else score
+        # Selections in place of branches, so that the loop vectorises.
+        score, count = logits[i] + bias[i], float32(np.int32(marks[i] // ONCE_IN_OUTPUT))
+        repeated = score / repetition if score > 0 else score * repetition
+        score = repeated if (count > 0) | (marks[i] & IN_PROMPT != 0) else score
+        score -= count * frequency + (presence if count > 0 else float32(0))
+        scores[i] = float32(-np.inf) if early & (marks[i] & STOPS != 0) else score
 
 
 def choose(
@@ -141,11 +168,7 @@ def choose(
     else:
         for i in range(vocab):
             weights[i] = exp((scores[i] - top) / temperature)
-        floor = float32(0)
-        if 0 < wholes[Whole.TOP_K.value] < vocab:
-            floor = _floor(weights, vocab, floor, float(wholes[Whole.TOP_K.value]), False, bins, rest)
-        if reals[Real.TOP_P.value] < 1:
-            floor = _floor(weights, vocab, floor, np.float64(reals[Real.TOP_P.value]), True, bins, rest)
+        floor = _floor(weights, vocab, wholes[Whole.TOP_K.value], reals[Real.TOP_P.value], bins, rest)
         token = _draw(weights, vocab, max(floor, reals[Real.MIN_P.value]), wholes[Whole.SEED.value], index)
 
     tokens[row], last_tokens[seat] = token, max(token, 0)
@@ -173,10 +196,7 @@ def logprobs(
     top = largest(logits, vocab)
     for i in range(vocab):
         scratch[i] = exp(logits[i] - top)
-    mass = 0.0
-    for start in range(0, vocab, 256):  # One long float32 sum would lose the tail.
-        mass += total(scratch + start, min(256, vocab - start))
-    log_total = float32(math.log(mass))
+    log_total = float32(math.log(_mass(scratch, vocab)))
     out[row] = logits[tokens[row]] - top - log_total
 
     ids, kept = top_ids + row * MAX_TOP_LOGPROBS, 0

@@ -16,9 +16,9 @@ from ropeway.kernels.cpu.native import BFLOAT16, F32, FLOAT16, I32, I64, emit_pr
 from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_shuffle, emit_store
 
 TILE_ROWS = 6
-# Sums that a tile keeps in registers. AVX2 has room for 6 vectors beside its operands; AVX-512 for more than 12.
-_SUMS = 12 if binding.get_host_cpu_features().get("avx512f") else 6
-_CACHE_LINE = 64
+# A full tile, with a row of weights for each panel, takes 14 registers: of AVX2's 16, or of AVX-512's 32 wider ones.
+TILE_PANELS = 2 if binding.get_host_cpu_features().get("avx512f") else 1
+CACHE_LINE = 64
 
 
 def _emit_widen(builder: Any, pointer: Any, element: Any) -> Any:
@@ -67,7 +67,7 @@ def _emit_tile(builder: Any, rows: int, panels: int, first: Any, element: Any, o
                 builder.store(emit_fma(builder, spread, weights[panel], builder.load(running)), running)
 
     with cgutils.for_range(builder, builder.lshr(depth, I64(1))) as loop:
-        for _ in range(panels * 2 * LANES * element.bitwidth // 8 // _CACHE_LINE):
+        for _ in range(panels * 2 * LANES * element.bitwidth // 8 // CACHE_LINE):
             emit_prefetch(builder, builder.load(cursor))
             builder.store(builder.gep(builder.load(cursor), [ahead_step]), cursor)
         even = builder.shl(loop.index, I64(1))
@@ -98,11 +98,17 @@ def multiply(_: Any, rows: Any, panels: Any, out: Any, start: Any, x: Any, w: An
             with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
                 # Few rows take several panels at once, or each sum would wait on its own last result.
                 done = I64(0)
-                for width in sorted({max(wide for wide in (1, 2, 4) if wide * height <= _SUMS), 1}, reverse=True):
+                widest = max(wide for wide in (1, 2, 4) if wide * (height + 1) <= TILE_PANELS * (TILE_ROWS + 1))
+                for width in sorted({widest, 1}, reverse=True):
                     count = builder.sdiv(builder.sub(panels, done), I64(width))
                     with cgutils.for_range(builder, count) as loop:
                         first = builder.add(done, builder.mul(loop.index, I64(width)))
                         _emit_tile(builder, height, width, first, element, operands)
                     done = builder.add(done, builder.mul(count, I64(width)))
 
-    return types.void(types.int64, types.int64, out, start, x, w, types.int64, ahead), generate
+    def strided(matrix: Any) -> Any:
+        return types.Tuple([matrix[0], *[types.int64] * (len(matrix) - 1)])
+
+    return types.void(
+        types.int64, types.int64, *map(strided, (out, start, x, w)), types.int64, strided(ahead)
+    ), generate

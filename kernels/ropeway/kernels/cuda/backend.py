@@ -41,6 +41,9 @@ class CudaKernels:
                 f"but the GPU kernels take equal groups of at most {MAX_GROUP}"
             )
 
+    def allocate_kv(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=self.kv_dtype, device=self.device)
+
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         bias = None if bias is None else self._upload(bias)
         return Linear(self._upload(weight), bias, *weight.shape)

@@ -23,6 +23,9 @@ class ReferenceKernels:
     def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
         pass
 
+    def allocate_kv(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=self.kv_dtype, device=self.device)
+
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         bias = None if bias is None else bias.to(self.device, self.dtype)
         return Linear(weight.to(self.device, self.dtype), bias, *weight.shape)

@@ -1,7 +1,5 @@
 """The memory behind the block pool."""
 
-import torch
-
 from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, KVCache
 from ropeway.worker.models.config import ModelConfig
 
@@ -13,5 +11,4 @@ def block_bytes(config: ModelConfig, kernels: Kernels) -> int:
 def allocate(config: ModelConfig, kernels: Kernels, blocks: int) -> list[KVCache]:
     """Left uninitialised: no kernel lets an unwritten slot reach a result, and on a CPU untouched pages are free."""
     shape = config.layers, 2, blocks, config.kv_heads, BLOCK_TOKENS, config.head_dim
-    pool = torch.empty(shape, dtype=kernels.kv_dtype, device=kernels.device)
-    return [KVCache(keys, values) for keys, values in pool]
+    return [KVCache(keys, values) for keys, values in kernels.allocate_kv(shape)]

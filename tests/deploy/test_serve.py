@@ -8,7 +8,7 @@ import subprocess
 import grpc
 import psutil
 import pytest
-from checkpoints import EOS, save_llama
+from checkpoints import EOS, edit_json, save_llama
 from grpc import StatusCode
 from servers import ROPEWAY, Answer, eventually, failure_of, launched, running
 
@@ -150,3 +150,12 @@ def test_a_start_that_cannot_work_exits_with_the_reason(tiny, server, flag, reas
         assert failed.process.wait(60) == 1
         assert reason in failed.log
         assert "Traceback" not in failed.log
+
+
+def test_random_weights_need_only_a_config(tiny, tmp_path):
+    (tmp_path / "config.json").write_text((tiny / "config.json").read_text())
+    edit_json(tmp_path / "config.json", vocab_size=1000)
+
+    with running("serve", tmp_path / "config.json", "--random-weights", "--device=cpu") as server:
+        assert max(server.generate([999], **FORTY).tokens) > 256
+        assert server.generate("text", **FORTY).finish.usage.prompt_tokens == 4

@@ -10,6 +10,7 @@ from fake_model import run_to_end
 
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.worker.engine import Engine
+from ropeway.worker.execution.buckets import decode_buckets
 from ropeway.worker.execution.runner import Runner
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.llama import Llama
@@ -31,9 +32,9 @@ def model_of(folder, threads):
     return Llama(read_config(folder), Safetensors(folder), CpuKernels(threads))
 
 
-def run(folder, requests, seats=33, budget=256, blocks=400, threads=2, depth=1):
+def run(folder, requests, seats=33, budget=256, blocks=400, threads=2, depth=1, padded=False):
     limits = Limits(min(seats, budget), budget, blocks, 16)
-    runner = Runner(model_of(folder, threads), limits)
+    runner = Runner(model_of(folder, threads), limits, decode_buckets(limits.max_num_seqs) if padded else ())
     for layer in runner.caches:
         layer.keys.fill_(float("nan"))
         layer.values.fill_(float("nan"))
@@ -55,7 +56,7 @@ def crowd(vocab, longest_prompt, longest_output):
 
 @pytest.mark.parametrize(
     "setting",
-    [{}, {"budget": 1}, {"budget": 7}, {"budget": 50}, {"threads": 1}, {"threads": 5}, {"depth": 2}],
+    [{}, {"budget": 1}, {"budget": 7}, {"budget": 50}, {"threads": 1}, {"threads": 5}, {"depth": 2, "padded": True}],
     ids=str,
 )
 def test_company_chunks_and_threads_change_nothing(tiny, setting):

@@ -9,8 +9,10 @@ _TEXT_FILES = ("generation_config.json", "tokenizer_config.json", "special_token
 
 
 def model_folder(model: str, *, text: bool, weights: bool) -> Path:
-    if (folder := Path(model).expanduser()).is_dir():
-        return folder
+    if (path := Path(model).expanduser()).is_dir():
+        return path
+    if path.name == "config.json" and path.is_file():
+        return path.parent
     hub = _Repository(model)
     if text:
         hub.require("tokenizer.json")

@@ -60,6 +60,8 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "cpu_memory_utilization": (_SHARE, "Share of free memory for the KV cache on a CPU.", None),
     "gpu_memory_utilization": (_SHARE, "Share of a GPU's memory to fill.", None),
     "exact": (bool, "On a GPU, give the same tokens in any batch. A CPU always does.", None),
+    "cuda_graphs": (bool, "On a GPU, replay decode iterations as CUDA graphs.", None),
+    "random_weights": (bool, "Run MODEL's config.json on random weights, to measure speed.", None),
 }
 
 

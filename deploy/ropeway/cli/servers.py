@@ -1,6 +1,7 @@
 """`ropeway serve`, `ropeway router` and `ropeway worker`."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -30,11 +31,11 @@ def serve(model: str, workers: int | None, **flags: Any) -> None:
     from ropeway.router.server import Router
 
     async def run() -> None:
-        router = Router(model, folder, settings_from(RouterSettings, flags))
+        router = Router(model, folder, settings_from(RouterSettings, flags), flags["random_weights"])
         await _until_signalled(supervised(router, folder, spread(settings_from(WorkerSettings, flags), workers)))
 
     log_to_stderr()
-    folder = model_folder(model, text=True, weights=True)
+    folder = model_folder(model, text=True, weights=not flags["random_weights"])
     run_loop(run())
 
 
@@ -66,15 +67,21 @@ def worker(model: str, listen: str, supervised: bool, **flags: Any) -> None:
         threading.Thread(target=_exit_with_stdin, daemon=True).start()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     log_to_stderr()
+    from torch import OutOfMemoryError
+
     from ropeway.kernels.interface import UnsupportedError
     from ropeway.worker.startup import start
     from ropeway.worker.transport import Transport
 
-    folder = model_folder(model, text=False, weights=True)
+    folder = model_folder(model, text=False, weights=not flags["random_weights"])
     try:
         transport = Transport(listen, start(folder, settings_from(WorkerSettings, flags)))
     except UnsupportedError as error:
         raise click.ClickException(str(error)) from None
+    except OutOfMemoryError as error:
+        advice = "use a smaller model, or lower --max-num-batched-tokens or --gpu-memory-utilization"
+        raise click.ClickException(f"the GPU ran out of memory: {advice}. {error}") from None
+    gc.freeze()  # Or each full collection would stall an iteration to walk all of torch.
     transport.serve()
 
 

@@ -35,6 +35,10 @@ class Batch:
     decodes: int  # The first `decodes` sequences have one token each. The rest are prefill chunks, of any length.
     longest_chunk: int  # Tokens in the longest prefill chunk, or 0.
 
+    def layout(self) -> tuple[object, ...]:
+        """Everything but the tensors' values. A step recorded on one batch can be replayed for any with this layout."""
+        return tuple((v.data_ptr(), v.shape, v.stride()) if isinstance(v, Tensor) else v for v in vars(self).values())
+
 
 @dataclass(frozen=True)
 class Linear:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ropeway.router.errors import StartupError
 
@@ -23,14 +23,9 @@ class ModelFolder:
     positions: int | None
 
 
-def read_model_folder(folder: Path) -> ModelFolder:
-    try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    except Exception as error:  # The library raises nothing narrower.
-        raise StartupError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-
+def read_model_folder(folder: Path, tokenizer_optional: bool = False) -> ModelFolder:
+    stand_in = tokenizer_optional and not (folder / "tokenizer.json").exists()
+    tokenizer = _byte_tokenizer() if stand_in else _read_tokenizer(folder / "tokenizer.json")
     config, generation = _read(folder / "config.json"), _read(folder / "generation_config.json")
     text = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
     special = {
@@ -41,13 +36,31 @@ def read_model_folder(folder: Path) -> ModelFolder:
     eos = (config | generation).get("eos_token_id", tokenizer.token_to_id(special.get("eos_token", "")))
     return ModelFolder(
         tokenizer=tokenizer,
-        vocab_size=max(tokenizer.get_vocab().values()) + 1,
+        vocab_size=config.get("vocab_size", 1) if stand_in else max(tokenizer.get_vocab().values()) + 1,
         special_tokens=special,
         chat_template=_chat_template(folder, text.get("chat_template")),
         eos_ids=frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos]),
         sampling_defaults={name: generation[name] for name in _SAMPLING_DEFAULTS if name in generation},
         positions=config.get("max_position_embeddings"),
     )
+
+
+def _read_tokenizer(path: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing narrower.
+        raise StartupError(f"cannot read {path}: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _byte_tokenizer() -> Tokenizer:
+    """For random weights, whose text means nothing: 256 ids are bytes, and the rest have no text."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return tokenizer
 
 
 def _chat_template(folder: Path, configured: Any) -> str | None:

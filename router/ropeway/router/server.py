@@ -34,14 +34,15 @@ _GRPC_OPTIONS = [
 
 
 class Router:
-    def __init__(self, name: str, folder: Path, settings: RouterSettings) -> None:
+    def __init__(self, name: str, folder: Path, settings: RouterSettings, random_weights: bool = False) -> None:
         self.address = ""
         self.ready = asyncio.Event()  # Set once, when enough workers have first joined.
         self._settings = settings
         self._fleet_changed = asyncio.Event()
         self._admission = Admission(settings.max_queued_requests)
         self._dispatcher = Dispatcher(settings.queue_timeout, self._fleet_changed.set)
-        self._service = InferenceService(name, read_model_folder(folder), settings, self._admission, self._dispatcher)
+        model = read_model_folder(folder, tokenizer_optional=random_weights)
+        self._service = InferenceService(name, model, settings, self._admission, self._dispatcher)
         self._health = health.aio.HealthServicer()
 
     @contextlib.asynccontextmanager

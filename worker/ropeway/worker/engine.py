@@ -37,7 +37,8 @@ class Engine:
 
     def __init__(self, scheduler: Scheduler, runner: Runner, clock: Callable[[], float], depth: int = 1) -> None:
         self.scheduler = scheduler
-        self._runner, self._clock, self._depth = runner, clock, depth
+        self.runner = runner
+        self._clock, self._depth = clock, depth
         self._launched: deque[tuple[Plan, Result, float]] = deque()
         self._preemptions, self._quiet_until = 0, float("-inf")
 
@@ -49,7 +50,7 @@ class Engine:
         """Launch the next iteration, and commit the oldest if the device has enough to do, or all there is."""
         plan, now = self.scheduler.plan(), self._clock()
         if plan.tokens:
-            self._launched.append((plan, self._runner.launch(plan), now))
+            self._launched.append((plan, self.runner.launch(plan), now))
             if len(self._launched) < self._depth:
                 return None
         return self._commit(*self._launched.popleft()) if self._launched else None

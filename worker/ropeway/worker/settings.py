@@ -13,3 +13,5 @@ class WorkerSettings:
     cpu_memory_utilization: float = 0.5
     gpu_memory_utilization: float = 0.9
     exact: bool = False
+    cuda_graphs: bool = True
+    random_weights: bool = False

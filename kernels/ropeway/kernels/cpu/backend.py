@@ -117,12 +117,10 @@ class CpuKernels:
 
     def compile(self, step: Step) -> Step:
         """Record the step's launches once for each shape of batch, and replay them in native code."""
-        programs: dict[tuple[Any, ...], tuple[Program, Sampled]] = {}
+        programs: dict[object, tuple[Program, Sampled]] = {}
 
         def replay(batch: Batch) -> Sampled:
-            key = tuple(
-                (v.data_ptr(), v.shape, v.stride()) if isinstance(v, Tensor) else v for v in vars(batch).values()
-            )
+            key = batch.layout()
             recorded = programs[key] = programs.pop(key) if key in programs else self._record(step, batch)
             if len(programs) > _MAX_PROGRAMS:
                 del programs[next(iter(programs))]  # The least recently used.

@@ -8,6 +8,7 @@ from torch.nn import functional
 from ropeway.kernels.cuda import decode, matmul, prefill, rope, rowwise, sampler
 from ropeway.kernels.cuda.attention_tiles import MAX_GROUP, choose_tiles
 from ropeway.kernels.cuda.gpu import Gpu
+from ropeway.kernels.cuda.graphs import DecodeGraphs
 from ropeway.kernels.interface import Batch, KVCache, Linear, Norm, Step, UnsupportedError
 from ropeway.kernels.sampling import Sampled, SamplingTable
 
@@ -22,13 +23,16 @@ class CudaKernels:
 
     name = "cuda"
 
-    def __init__(self, device: torch.device, *, exact: bool = False, dtype: torch.dtype = torch.bfloat16) -> None:
+    def __init__(
+        self, device: torch.device, *, exact: bool = False, graphs: bool = False, dtype: torch.dtype = torch.bfloat16
+    ) -> None:
         if dtype == torch.bfloat16 and triton.knobs.runtime.interpret:
             raise UnsupportedError("Triton's interpreter multiplies bfloat16 matrices wrongly; use float16 or float32")
         if dtype.itemsize != 2 and device.type == "cuda":
             raise UnsupportedError(f"the GPU kernels compute in bfloat16 or float16, not {dtype}")
         self.device = device
         self.exact = exact
+        self._graphs = graphs
         self.dtype = self.kv_dtype = dtype
         self.gpu = Gpu.of(device)
 
@@ -82,7 +86,7 @@ class CudaKernels:
         return sampler.sample(logits, table, batch)
 
     def compile(self, step: Step) -> Step:
-        return step
+        return DecodeGraphs(step) if self._graphs else step
 
     def _upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device).to(self.dtype).contiguous()

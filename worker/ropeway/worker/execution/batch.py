@@ -1,5 +1,6 @@
 """Lays a plan out as the flat tensors of a `Batch`."""
 
+from bisect import bisect_left
 from itertools import accumulate
 
 import numpy as np
@@ -9,13 +10,17 @@ from torch import Tensor
 from ropeway.kernels.interface import BLOCK_TOKENS, Batch
 from ropeway.worker.execution.transfer import staging
 from ropeway.worker.scheduling.plan import Plan
+from ropeway.worker.scheduling.scheduler import Limits
 
 
 class BatchBuilder:
     """Every batch is a view of one buffer, filled by one copy. Fixed addresses are what let a step be replayed."""
 
-    def __init__(self, seats: int, max_tokens: int, max_context: int, device: torch.device) -> None:
-        self._tables = torch.zeros(seats, -(-max_context // BLOCK_TOKENS), dtype=torch.int32, device=device)
+    def __init__(self, limits: Limits, positions: int, buckets: tuple[int, ...], device: torch.device) -> None:
+        seats, max_tokens = limits.max_num_seqs, limits.max_num_batched_tokens
+        self._buckets, self._padding_seat, padding_block = buckets, seats, limits.blocks
+        shape = seats + 1, -(-positions // BLOCK_TOKENS)
+        self._tables = torch.full(shape, padding_block, dtype=torch.int32, device=device)
         new_blocks = max_tokens // BLOCK_TOKENS + 2 * seats
         sizes = [max_tokens] * 3 + [seats + 1, seats] + [new_blocks] * 2
         self._sizes = [size + -size % 4 for size in sizes]  # Each section starts on 16 bytes.
@@ -28,8 +33,12 @@ class BatchBuilder:
         flat = host.numpy()
         ids, positions, seats, query_starts, sample_rows, cells, blocks = (flat[start:] for start in self._starts)
 
-        decodes = tokens = samples = len(plan.decode_seats)
-        seats[:decodes], positions[:decodes] = plan.decode_seats, plan.decode_positions
+        real = decodes = len(plan.decode_seats)
+        if self._buckets and not plan.chunks:
+            decodes = self._buckets[bisect_left(self._buckets, real)]
+        tokens = samples = decodes
+        seats[:real], positions[:real] = plan.decode_seats, plan.decode_positions
+        seats[real:decodes], positions[real:decodes] = self._padding_seat, 0
         query_starts[: decodes + 1] = np.arange(decodes + 1)
         sample_rows[:decodes] = query_starts[:decodes]
         for sequence, chunk in enumerate(plan.chunks, decodes + 1):
@@ -45,12 +54,11 @@ class BatchBuilder:
         blocks[:new] = [block for _, _, block in plan.new_blocks]
 
         self._buffer.copy_(host, non_blocking=True)
-        return self._on_device(plan, tokens, samples, last_tokens)
+        return self._on_device(plan, decodes, tokens, samples, last_tokens)
 
-    def _on_device(self, plan: Plan, tokens: int, samples: int, last_tokens: Tensor) -> Batch:
+    def _on_device(self, plan: Plan, decodes: int, tokens: int, samples: int, last_tokens: Tensor) -> Batch:
         ids, positions, seats, query_starts, sample_rows, cells, blocks = self._sections
-        decodes, new = len(plan.decode_seats), len(plan.new_blocks)
-        if new:
+        if new := len(plan.new_blocks):
             self._tables.view(-1)[cells[:new]] = blocks[:new]
         torch.index_select(last_tokens, 0, seats[:decodes], out=ids[:decodes])
         return Batch(

@@ -12,33 +12,46 @@ from ropeway.worker.scheduling.sequence import Request, Sampling
 
 
 class Runner:
-    def __init__(self, model: Llama, limits: Limits) -> None:
+    """With `buckets`, a batch of decodes is padded to the next of those sizes.
+
+    Padding has a seat and a block of its own, one past those that the scheduler hands out.
+    """
+
+    def __init__(self, model: Llama, limits: Limits, buckets: tuple[int, ...] = ()) -> None:
         config, kernels = model.config, model.kernels
-        self._config = config
-        self.caches = caches = kv_cache.allocate(config, kernels, limits.blocks)
-        self._table = table = SamplingTable.allocate(limits.max_num_seqs, config.vocab_size, kernels.device)
-        self._batches = BatchBuilder(
-            limits.max_num_seqs, limits.max_num_batched_tokens, config.positions, kernels.device
-        )
+        self._limits, self._buckets, self._positions = limits, buckets, config.positions
+        self.caches = caches = kv_cache.allocate(config, kernels, limits.blocks + 1)
+        self._table = table = SamplingTable.allocate(limits.max_num_seqs + 1, config.vocab_size, kernels.device)
+        self._batches = BatchBuilder(limits, config.positions, buckets, kernels.device)
+        # Every seat starts out greedy, which is all that padding and rehearsals need.
+        nobody = Request(key=(b"", 0), prompt=(0,), max_tokens=1, sampling=Sampling(config.vocab_size))
+        take_seats(table, [(seat, nobody) for seat in range(limits.max_num_seqs + 1)])
 
         def step(batch: Batch) -> Sampled:
             return kernels.sample(model.logits(batch, caches), table, batch)
 
-        self._step = kernels.compile(step)
+        self.step = kernels.compile(step)
 
     def launch(self, plan: Plan) -> Result:
         """Start an iteration. A GPU is still at it when this returns."""
         if plan.seated:
             take_seats(self._table, plan.seated)
-        return Result(self._step(self._batches.build(plan, self._table.last_tokens)), len(plan.sampling))
+        return Result(self.step(self._batches.build(plan, self._table.last_tokens)), len(plan.sampling))
 
-    def rehearse(self, decodes: int, chunks: list[int]) -> None:
-        """Run a batch of the given shape, to compile its kernels or measure its memory. It scribbles on block 0."""
-        request = Request(key=(b"", 0), prompt=(0,), max_tokens=1, sampling=Sampling(self._config.vocab_size))
-        plan = Plan(
-            seated=tuple((seat, request) for seat in range(decodes + len(chunks))),
-            decode_seats=tuple(range(decodes)),
-            decode_positions=(0,) * decodes,
-            chunks=tuple(Chunk(seat, 0, (0,) * tokens, samples=True) for seat, tokens in enumerate(chunks, decodes)),
-        )
-        self.launch(plan).tokens()
+    def rehearse(self, decodes: int = 0, prefill_tokens: int = 0) -> None:
+        """Before any request: run a batch of this size on the padding block, with as many rows sampling as can."""
+        seats = min(prefill_tokens, self._limits.max_num_seqs - decodes)
+        lengths = [min((prefill_tokens + seat) // seats, self._positions) for seat in range(seats)]
+        chunks = tuple(Chunk(seat, 0, (0,) * tokens, samples=True) for seat, tokens in enumerate(lengths, decodes))
+        self.launch(Plan(decode_seats=tuple(range(decodes)), decode_positions=(0,) * decodes, chunks=chunks)).tokens()
+
+    def rehearse_every_size(self) -> None:
+        """GPU kernels are chosen by a size's next power of two. Largest first, so that the rest reuse its memory."""
+        for decodes in reversed(self._buckets or _powers_of_two(self._limits.max_num_seqs)):
+            self.rehearse(decodes=decodes)
+        for tokens in reversed(_powers_of_two(self._limits.max_num_batched_tokens)):
+            self.rehearse(prefill_tokens=tokens)
+
+
+def _powers_of_two(most: int) -> tuple[int, ...]:
+    return (*(1 << power for power in range((most - 1).bit_length())), most)

@@ -63,3 +63,23 @@ class Safetensors:
             return safe_open(self._folder / file, framework="pt")
         except (OSError, SafetensorError) as error:
             raise UnsupportedError(f"cannot read the weights file {file}: {error}") from error
+
+
+class RandomWeights:
+    """Weights of any shape, made on the device. The same name gives the same values on the same kind of device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._generator = torch.Generator(device)
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """Scaled so that activations stay near 1, as a trained model's do."""
+        mean, spread = (float("norm" in name), 0.1) if len(shape) == 1 else (0.0, shape[1] ** -0.5)
+        self._generator.manual_seed(xxhash.xxh32_intdigest(name.encode()))
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
+        return tensor.normal_(mean, spread, generator=self._generator)
+
+    def digest(self) -> str:
+        return "random"

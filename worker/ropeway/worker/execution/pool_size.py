@@ -1,0 +1,46 @@
+"""How many blocks the KV pool gets."""
+
+import gc
+
+import torch
+
+from ropeway.kernels.interface import BLOCK_TOKENS, UnsupportedError
+from ropeway.worker import host
+from ropeway.worker.execution.kv_cache import block_bytes
+from ropeway.worker.execution.runner import Runner
+from ropeway.worker.models.llama import Llama
+from ropeway.worker.scheduling.scheduler import Limits
+from ropeway.worker.settings import WorkerSettings
+
+
+def pool_blocks(model: Llama, limits: Limits, buckets: tuple[int, ...], settings: WorkerSettings) -> int:
+    """What was asked for, or else the worker's share of memory, up to what its seats could ever fill."""
+    size = block_bytes(model.config, model.kernels)
+    if model.kernels.device.type == "cuda":
+        (free, total), flag = _gpu_memory_at_peak(model, limits, buckets), "--gpu-memory-utilization"
+        share = free - int(total * (1 - settings.gpu_memory_utilization))
+    else:
+        free, flag = host.free_memory(), "--cpu-memory-utilization"
+        share = int(free * settings.cpu_memory_utilization)
+    if settings.kv_cache_tokens:
+        blocks = -(-settings.kv_cache_tokens // BLOCK_TOKENS)
+        if blocks * size > free:
+            room = max(0, free) // size * BLOCK_TOKENS
+            raise UnsupportedError(f"--kv-cache-tokens is {settings.kv_cache_tokens}, but free memory holds {room}")
+        return blocks
+    if share < size:
+        raise UnsupportedError(f"no memory is left for the KV cache: raise {flag}, or lower --max-num-batched-tokens")
+    return min(share // size, limits.max_num_seqs * -(-model.config.positions // BLOCK_TOKENS))
+
+
+def _gpu_memory_at_peak(model: Llama, limits: Limits, buckets: tuple[int, ...]) -> tuple[int, int]:
+    """Free and total bytes, while torch still holds what the largest graph and the largest prefill needed."""
+    torch.cuda.empty_cache()
+    runner = Runner(model, limits, buckets)
+    runner.rehearse(decodes=limits.max_num_seqs)  # First, since a capture empties torch's cache.
+    runner.rehearse(prefill_tokens=limits.max_num_batched_tokens)
+    memory = torch.cuda.mem_get_info()
+    del runner
+    gc.collect()
+    torch.cuda.empty_cache()
+    return memory

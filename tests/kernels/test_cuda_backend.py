@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from kernel_attention import Layer, Shape, Span
 from kernel_backends import HAS_GPU, assert_close, backend, oracle
 
 from ropeway.kernels.interface import UnsupportedError
+from ropeway.loadtest.selftest.attention_layer import Layer, Shape, Span
 
 
 @pytest.mark.parametrize(

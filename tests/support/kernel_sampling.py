@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 import torch
-from kernel_attention import ints
 
 from ropeway.kernels.interface import Batch
 from ropeway.kernels.sampling import IN_PROMPT, ONCE_IN_OUTPUT, STOPS, Real, SamplingTable, Whole
+from ropeway.loadtest.selftest.attention_layer import ints
 
 PROMPT_TOKENS = 7
 

@@ -38,6 +38,7 @@ class Number(click.FloatRange):
 
 
 ADDRESS = Pattern("HOST:PORT", r"ipc://.+|(tcp://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[1-9]\d{0,4}")
+DEVICE = Pattern("auto|cpu|cuda:N", r"auto|cpu|cuda(:\d+)?")
 COUNT = click.IntRange(min=1)
 _SHARE = Number(0, 1, min_open=True)
 _DAY = 86_400
@@ -52,7 +53,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "max_queued_requests": (click.IntRange(min=0), "Requests that may wait, beyond the workers' seats.", None),
     "queue_timeout": (Number(0, _DAY, min_open=True), "Seconds that a request may wait to start.", None),
     "drain_timeout": (Number(0, _DAY), "Seconds that streams get to finish at shutdown.", None),
-    "device": (Pattern("auto|cpu|cuda:N", r"auto|cpu|cuda(:\d+)?"), "Where the model runs.", None),
+    "device": (DEVICE, "Where the model runs.", None),
     "threads": (click.IntRange(1, 1024), "CPU threads for each worker.", "its share of the cores"),
     "max_num_seqs": (click.IntRange(1, 4096), "Sequences in an iteration.", "64 on a CPU, 256 on a GPU"),
     "max_num_batched_tokens": (click.IntRange(1, 1 << 17), "Tokens in an iteration.", "256 on a CPU, 8192 on a GPU"),

@@ -1,18 +1,17 @@
 """`ropeway loadtest` and `ropeway workload`."""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import click
 
-COUNT = click.IntRange(min=1)
+from ropeway.cli.flags import COUNT
+from ropeway.cli.output import FILE, writing
+
 SEED = click.IntRange(0, 2**32 - 1)
 TOKEN_ID = click.IntRange(0, 2**24 - 1)
-FILE = click.Path(path_type=Path, readable=False)
 
 
 @click.command(context_settings={"show_default": True})
@@ -79,7 +78,7 @@ def loadtest(
 
     Console().print(report.to_table(results, settings))
     if json:
-        with _writing(json):
+        with writing(json):
             json.write_text(report.to_json(results, settings, started_at), encoding="utf-8")
     if failed := sum(result.summary.failed_requests for result in results):
         raise click.ClickException(f"{failed} of the requests failed, and the figures leave them out")
@@ -103,7 +102,7 @@ def workload(out: Path | None, **distribution: Any) -> None:
     except WorkloadError as error:
         raise click.ClickException(str(error)) from None
     if out:
-        with _writing(out):
+        with writing(out):
             out.write_text(text, encoding="utf-8")
     else:
         click.echo(text, nl=False)
@@ -111,18 +110,10 @@ def workload(out: Path | None, **distribution: Any) -> None:
 
 def _check_writable(path: Path, workload: Path | None) -> None:
     """Fail before a long run rather than after it, and leave any earlier results as they are."""
-    with _writing(path):
+    with writing(path):
         existed = path.exists()
         if existed and workload and path.samefile(workload):
             raise click.ClickException(f"--json would overwrite the workload, {workload}")
         path.open("a").close()
         if not existed:
             path.resolve().unlink()
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise click.ClickException(f"cannot write {path}: {error.strerror}") from None

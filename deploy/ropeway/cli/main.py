@@ -5,6 +5,7 @@ import click
 from ropeway.cli.config import configurable
 from ropeway.cli.generate import generate
 from ropeway.cli.loadtest import loadtest, workload
+from ropeway.cli.selftest import selftest
 from ropeway.cli.servers import router, serve, worker
 
 
@@ -17,5 +18,5 @@ def main() -> None:
     """
 
 
-for command in (serve, router, worker, generate, loadtest, workload):
+for command in (serve, router, worker, generate, loadtest, workload, selftest):
     main.add_command(configurable(command))

@@ -64,21 +64,29 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
     return Worker(engine, config.vocab_size, fingerprint, kernels.exact, min(config.positions, pool_tokens))
 
 
+def resolve_device(name: str) -> str:
+    """The value of --device as "cpu" or "cuda:N"."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return "cpu"
+    index = int(name.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise UnsupportedError(f"--device is {name}, but torch sees {torch.cuda.device_count()} GPUs")
+    return f"cuda:{index}"
+
+
 def choose_kernels(settings: WorkerSettings) -> Kernels:
     """Each back end is imported only if chosen: one needs numba, the other Triton."""
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+    device = torch.device(resolve_device(settings.device))
+    if device.type == "cpu":
         from ropeway.kernels.cpu.backend import CpuKernels
 
         torch.set_num_threads(1)  # torch's idle threads spin, on the cores that the kernels need.
         return CpuKernels(settings.threads or host.cores())
 
-    index = int(settings.device.partition(":")[2] or 0)
-    if index >= torch.cuda.device_count():
-        raise UnsupportedError(f"--device is {settings.device}, but torch sees {torch.cuda.device_count()} GPUs")
     from ropeway.kernels.cuda.backend import CudaKernels
 
-    torch.cuda.set_device(index)
-    return CudaKernels(torch.device("cuda", index), exact=settings.exact, graphs=settings.cuda_graphs)
+    torch.cuda.set_device(device)
+    return CudaKernels(device, exact=settings.exact, graphs=settings.cuda_graphs)
 
 
 def _caps(settings: WorkerSettings, kernels: Kernels) -> Limits:

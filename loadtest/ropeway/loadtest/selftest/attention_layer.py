@@ -1,14 +1,17 @@
 """One attention layer with its paged cache, driven through the kernel interface alone."""
 
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache, Norm
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Kernels, KVCache, Norm
 from ropeway.kernels.reference.backend import ReferenceKernels
 
 STALE_BLOCK = 2**30  # Far outside any pool, for table entries that mean nothing.
+Layout = Callable[[Tensor], Tensor]  # Gives a matrix other strides.
 
 
 class Shape(NamedTuple):
@@ -17,7 +20,7 @@ class Shape(NamedTuple):
     head_dim: int
 
     @property
-    def qkv_width(self):
+    def qkv_width(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
 
@@ -29,11 +32,11 @@ class Span(NamedTuple):
     end: int
 
 
-def ints(values, device):
-    return torch.tensor(values, dtype=torch.int32, device=device)
+def ints(values: Iterable[object], device: torch.device) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.int32, device=device)
 
 
-def make_batch(block_tables, decodes=(), chunks=()):
+def make_batch(block_tables: Tensor, decodes: Sequence[Span] = (), chunks: Sequence[Span] = ()) -> Batch:
     spans, device = [*decodes, *chunks], block_tables.device
     positions = [position for span in spans for position in range(span.start, span.end)]
     return Batch(
@@ -51,7 +54,17 @@ def make_batch(block_tables, decodes=(), chunks=()):
 class Layer:
     """Layers built with the same arguments hold the same sequences, whatever their back end."""
 
-    def __init__(self, kernels, shape, lengths, *, dtype, window=None, normed=False, first_block=0):
+    def __init__(
+        self,
+        kernels: Kernels,
+        shape: Shape,
+        lengths: Sequence[int],
+        *,
+        dtype: torch.dtype,
+        window: int | None = None,
+        normed: bool = False,
+        first_block: int = 0,
+    ) -> None:
         generator, device = torch.Generator().manual_seed(0), kernels.device
         self.kernels, self.window = kernels, window
         self.qkv = [torch.randn(length, shape.qkv_width, generator=generator).to(dtype) for length in lengths]
@@ -73,14 +86,16 @@ class Layer:
         # Blocks below the first are never touched, so on a CPU they take no memory.
         self.cache.keys[first_block:] = self.cache.values[first_block:] = torch.nan
 
-    def store(self, decodes=(), chunks=(), layout=lambda x: x):
+    def store(
+        self, decodes: Sequence[Span] = (), chunks: Sequence[Span] = (), layout: Layout = Tensor.contiguous
+    ) -> tuple[Tensor, Batch]:
         """Put the spans in the cache, and return their queries with their batch."""
         batch = make_batch(self.block_tables, decodes, chunks)
         qkv = torch.cat([self.qkv[seat][start:end] for seat, start, end in [*decodes, *chunks]])
         qkv = layout(qkv.to(self.kernels.device, self.kernels.dtype))
         return self.kernels.rope_and_store(qkv, self.rotary, self.cache, batch, self.norms), batch
 
-    def remember(self, spans):
+    def remember(self, spans: Sequence[Span]) -> None:
         """Put earlier positions in the cache."""
         kernels = self.kernels
         if (kernels.name, kernels.device.type) == ("cuda", "cpu"):
@@ -89,12 +104,16 @@ class Layer:
         self.store(chunks=spans)
         self.kernels = kernels
 
-    def run(self, decodes=(), chunks=(), layout=lambda x: x):
+    def run(
+        self, decodes: Sequence[Span] = (), chunks: Sequence[Span] = (), layout: Layout = Tensor.contiguous
+    ) -> Tensor:
         """One iteration: store what precedes each span, then the spans, and attend."""
         if earlier := [Span(seat, 0, start) for seat, start, _ in [*decodes, *chunks] if start]:
             self.remember(earlier)
         return self.step(decodes, chunks, layout)
 
-    def step(self, decodes=(), chunks=(), layout=lambda x: x):
+    def step(
+        self, decodes: Sequence[Span] = (), chunks: Sequence[Span] = (), layout: Layout = Tensor.contiguous
+    ) -> Tensor:
         queries, batch = self.store(decodes, chunks, layout)
         return self.kernels.attention(layout(queries), self.cache, batch, self.window).clone()

@@ -1,0 +1,61 @@
+"""Attention alone: decode against the memory's bandwidth, and prefill against torch's own kernels."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, KVCache
+from ropeway.loadtest.selftest.attention_layer import Shape, Span, make_batch
+from ropeway.loadtest.selftest.findings import Bench, Figure
+from ropeway.loadtest.selftest.kernel_checks import shape_of
+from ropeway.loadtest.selftest.rig import kernels_of, median_seconds
+from ropeway.worker import host
+
+
+def time_attention(bench: Bench) -> Iterator[Figure]:
+    kernels, scale = kernels_of(bench), bench.scale
+    torch.set_num_threads(host.cores())  # On a CPU, the peers get the threads that the kernels have.
+    source = torch.ones(scale.copy_bytes, dtype=torch.uint8, device=kernels.device)
+    bandwidth = 2 * scale.copy_bytes / median_seconds(bench.device, partial(torch.empty_like(source).copy_, source))
+    yield Figure("memory bandwidth", bandwidth / 1e9, "GB/s, read and written by a copy")
+
+    for name, config in (("large model", scale.large_model), ("small model", scale.small_model)):
+        shape, decodes = shape_of(config), scale.decoding_sequences
+        seconds = _ours(
+            bench, kernels, shape, [Span(seat, scale.context - 1, scale.context) for seat in range(decodes)], []
+        )
+        read = 2 * decodes * scale.context * shape.kv_heads * shape.head_dim * kernels.kv_dtype.itemsize
+        yield Figure(
+            f"decode attention, {name}", 100 * read / seconds / bandwidth, "% of bandwidth", {"seconds": seconds}
+        )
+
+        seconds, peers = _ours(bench, kernels, shape, [], [Span(0, 0, scale.context)]), _sdpa(bench, kernels, shape)
+        detail = {"seconds": seconds, "sdpa_seconds": peers}
+        yield Figure(f"prefill attention, {name}", min(peers.values()) / seconds, "times the fastest SDPA", detail)
+
+
+def _ours(bench: Bench, kernels: Kernels, shape: Shape, decodes: list[Span], chunks: list[Span]) -> float:
+    sequences, each = len(decodes + chunks), bench.scale.context // BLOCK_TOKENS
+    tables = torch.randperm(sequences * each).view(sequences, each).to(kernels.device, torch.int32)
+    cache = KVCache(*kernels.allocate_kv((2, sequences * each, shape.kv_heads, BLOCK_TOKENS, shape.head_dim)).normal_())
+    batch = make_batch(tables, decodes, chunks)
+    queries = torch.randn(len(batch.seats), shape.heads * shape.head_dim, dtype=kernels.dtype, device=kernels.device)
+    return median_seconds(bench.device, lambda: kernels.attention(queries, cache, batch))
+
+
+def _sdpa(bench: Bench, kernels: Kernels, shape: Shape) -> dict[str, float]:
+    """Every back end that takes the problem, on contiguous keys, with grouped heads and with them repeated."""
+    times = {}
+    for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
+        for kv_heads in (shape.kv_heads, shape.heads):
+            sizes = [(1, heads, bench.scale.context, shape.head_dim) for heads in (shape.heads, kv_heads, kv_heads)]
+            q, k, v = (torch.randn(size, dtype=kernels.dtype, device=kernels.device) for size in sizes)
+            attend = partial(scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=kv_heads < shape.heads)
+            with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError):
+                times[f"{backend.name.lower()}, {kv_heads} KV heads"] = median_seconds(bench.device, attend)
+    return times

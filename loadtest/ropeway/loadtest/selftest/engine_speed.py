@@ -1,0 +1,123 @@
+"""The engine's speed on the wall clock, from submit to commit. No router or socket takes part."""
+
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch
+from ropeway.kernels.sampling import Sampled
+from ropeway.loadtest.selftest import rig
+from ropeway.loadtest.selftest.findings import Bench, Figure
+from ropeway.loadtest.selftest.scales import SMALL
+from ropeway.worker.engine import Engine
+from ropeway.worker.execution.buckets import decode_buckets
+from ropeway.worker.execution.runner import Runner
+from ropeway.worker.models.config import read_config
+from ropeway.worker.models.llama import Llama
+from ropeway.worker.models.weights import RandomWeights
+from ropeway.worker.scheduling.scheduler import Limits, Scheduler
+
+_ITERATIONS = 100
+_START = """
+import pathlib, sys
+from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup import start
+start(pathlib.Path(sys.argv[1]), WorkerSettings(sys.argv[2], random_weights=True))
+print("ready", flush=True)
+"""
+
+
+def time_large_model(bench: Bench) -> Iterator[Figure]:
+    config = bench.scale.large_model
+    engine = rig.engine_of(bench, config, max_num_seqs=bench.scale.seats)
+    yield Figure("one stream, large model", 1000 * (gap := _one_stream(bench, engine, config)), "ms a token")
+    yield Figure("throughput, large model", rate := _throughput(bench, engine, config), "output tokens/s")
+    yield Figure("idle between decodes, large model", _idle(bench, engine, config), "%")
+
+    del engine
+    engine = rig.engine_of(bench, config, max_num_seqs=bench.scale.seats, exact=True)
+    exact_gap, exact_rate = _one_stream(bench, engine, config), _throughput(bench, engine, config)
+    yield Figure("cost of --exact in one stream", 100 * (1 - gap / exact_gap), "%", {"ms_a_token": 1000 * exact_gap})
+    yield Figure("cost of --exact in throughput", 100 * (1 - exact_rate / rate), "%", {"tokens_a_second": exact_rate})
+
+
+def time_small_model(bench: Bench) -> Iterator[Figure]:
+    config = bench.scale.small_model
+    engine = rig.engine_of(bench, config)
+    yield Figure("one stream, small model", 1 / _one_stream(bench, engine, config), "tokens/s")
+    yield Figure("idle between decodes, small model", _idle(bench, engine, config), "%")
+
+
+def time_start(bench: Bench) -> Iterator[Figure]:
+    """A new process, from its launch. The first start leaves its kernels in the disk cache for the second."""
+    command = [sys.executable, "-P", "-c", _START, str(rig.folder_of(bench, bench.scale.small_model)), bench.device]
+    for _ in range(2):
+        began = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            if "ready\n" not in (process.stdout or ()):
+                raise RuntimeError("the worker did not start")
+            seconds = time.perf_counter() - began
+    yield Figure("start to ready, small model", seconds, "s")
+
+
+def time_host(bench: Bench) -> Iterator[Figure]:
+    """Planning, batch building and commit, in the GPU's loop, around a model that does nothing."""
+    config, seats = SMALL.small_model | {"max_position_embeddings": 131_072}, 256
+    kernels = rig.kernels_of(bench)
+    model = Llama(read_config(rig.folder_of(bench, config)), RandomWeights(kernels.device), kernels)
+    limits, nothing = Limits(seats, 8192, seats * 64, BLOCK_TOKENS), Sampled.allocate(seats, kernels.device)
+    nothing.tokens.zero_()
+    runner = Runner(model, limits, decode_buckets(seats))
+    runner.step = lambda batch: nothing
+    engine = Engine(Scheduler(limits), runner, time.monotonic, depth=2)
+    rig.fill(engine, config, seats, 200, iterations=5 * _ITERATIONS)
+    times = [rig.seconds_to_step(engine, 1) for _ in range(5 * _ITERATIONS)]
+    detail = {"p99_ms": 1000 * statistics.quantiles(times, n=100)[-1]}
+    yield Figure("host time for 256 decodes", 1000 * statistics.median(times), "ms an iteration", detail)
+
+
+def _one_stream(bench: Bench, engine: Engine, config: dict[str, Any]) -> float:
+    rig.fill(engine, config, 1, bench.scale.mean_length, iterations=3 * _ITERATIONS)
+    return statistics.median(rig.seconds_to_step(engine, _ITERATIONS) for _ in range(3)) / _ITERATIONS
+
+
+def _throughput(bench: Bench, engine: Engine, config: dict[str, Any]) -> float:
+    """All requests arrive at once. Lengths are uniform, from half the mean to one and a half times it."""
+    draw, mean = random.Random(0), bench.scale.mean_length
+    lengths = [
+        (draw.randint(mean // 2, mean * 3 // 2), draw.randint(mean // 2, mean * 3 // 2))
+        for _ in range(bench.scale.requests)
+    ]
+    requests, tokens = rig.requests_of(config, lengths), 0
+    rig.clear(engine)
+    began = time.perf_counter()
+    for request in requests:
+        engine.scheduler.submit(request)
+    while not engine.idle:
+        tokens += len(report.progress.tokens) if (report := engine.step()) else 0
+    if tokens != sum(output for _, output in lengths):
+        raise RuntimeError("some requests failed")
+    return tokens / (time.perf_counter() - began)
+
+
+def _idle(bench: Bench, engine: Engine, config: dict[str, Any]) -> float:
+    """The share of the device's time outside the model's step. Copies in and out count as idle."""
+    rig.fill(engine, config, bench.scale.crowd, bench.scale.mean_length, iterations=_ITERATIONS)
+    runner, spans = rig.runner_of(engine), []
+    step = runner.step
+
+    def marked(batch: Batch) -> Sampled:
+        began, sampled = rig.mark(bench.device), step(batch)
+        spans.append((began, rig.mark(bench.device)))
+        return sampled
+
+    runner.step = marked
+    rig.seconds_to_step(engine, _ITERATIONS)
+    runner.step = step
+    return 100 * (
+        1 - sum(rig.seconds_between(*span) for span in spans) / rig.seconds_between(spans[0][0], spans[-1][1])
+    )

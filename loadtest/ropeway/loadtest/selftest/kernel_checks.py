@@ -1,0 +1,143 @@
+"""Each kernel against `reference`, at the sizes of the two models. The reference always runs on the CPU."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, Norm
+from ropeway.kernels.reference.backend import ReferenceKernels
+from ropeway.kernels.sampling import Sampled, SamplingTable
+from ropeway.loadtest.selftest.attention_layer import Layer, Shape, Span, ints, make_batch
+from ropeway.loadtest.selftest.findings import Bench, Check
+from ropeway.loadtest.selftest.rig import kernels_of, requests_of
+from ropeway.worker.execution.sampler import take_seats
+
+STYLES: tuple[dict[str, Any], ...] = (
+    {},
+    {"temperature": 1.0},
+    {"temperature": 0.7, "top_p": 0.9},
+    {"temperature": 1.2, "top_k": 50, "top_p": 0.95},
+    {"temperature": 1.0, "min_p": 0.05},
+    {"temperature": 0.8, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": {7: 4.0}},
+)
+
+
+def shape_of(config: dict[str, Any]) -> Shape:
+    heads = config["num_attention_heads"]
+    return Shape(heads, config["num_key_value_heads"], config["hidden_size"] // heads)
+
+
+def check_rowwise(bench: Bench) -> Iterator[Check]:
+    kernels, reference, config = kernels_of(bench), ReferenceKernels(), bench.scale.large_model
+    hidden, dtype, device = config["hidden_size"], kernels.dtype, kernels.device
+    x, add, gate_up = (_noise(kernels, 77, width) for width in (hidden, hidden, 2 * config["intermediate_size"]))
+    gain, rows, table = 1 + torch.randn(hidden) / 10, torch.randint(77, [33], dtype=torch.int32), _plain(x).bfloat16()
+
+    yield _close("embed", kernels.embed(rows.to(device), kernels.pack(table)), table[rows].float(), dtype)
+    yield _close("take", kernels.take(x, rows.to(device)), _plain(x)[rows], dtype)
+    yield _close("silu_mul", kernels.silu_mul(gate_up), reference.silu_mul(_plain(gate_up)), dtype)
+    residual = _plain(x)
+    expected = reference.rms_norm(residual, Norm(gain, 1e-5), _plain(add))
+    yield _close("rms_norm", kernels.rms_norm(x, Norm(gain.to(device), 1e-5), add), expected, dtype)
+    yield _close("rms_norm's residual", x, residual, dtype)
+
+
+def check_linear(bench: Bench) -> Iterator[Check]:
+    hidden, reference = bench.scale.large_model["hidden_size"], ReferenceKernels()
+    weight, bias = (
+        (torch.randn(hidden * 3 // 2, hidden) * hidden**-0.5).bfloat16(),
+        torch.randn(hidden * 3 // 2).bfloat16(),
+    )
+    for kernels, mode in _modes(bench):
+        x, layer = _noise(kernels, 1500, hidden), kernels.pack(weight, bias)
+        expected, whole = reference.linear(_plain(x), reference.pack(weight, bias)), kernels.linear(x, layer)
+        parts = [kernels.linear(x[:rows], layer) for rows in (1, 17, 130, 300)]
+        yield _close(f"linear, {mode}", torch.cat([whole, *parts]), _prefixes(expected, parts), kernels.dtype)
+        if kernels.exact:
+            yield _equal("linear is the same in any batch", torch.cat([whole, *parts]), _prefixes(whole, parts))
+
+
+def check_attention(bench: Bench) -> Iterator[Check]:
+    """Rope and the KV write too. Layers fill their pool with NaN, and shuffle their blocks."""
+    context = bench.scale.context + 300  # Long enough for splits to wrap around.
+    decodes = [Span(0, context - 1, context), Span(1, 0, 1), Span(2, 130, 131)]
+    chunks = [Span(3, 0, 300), Span(4, 250, 251), Span(5, context - 200, context)]
+    lengths = [span.end for span in decodes + chunks]
+    large = shape_of(bench.scale.large_model)
+    cases: dict[str, tuple[Shape, dict[str, Any]]] = {
+        "large model": (large, {}),
+        "small model": (shape_of(bench.scale.small_model), {}),
+        "7 heads of 96 with a window and norms": (Shape(7, 1, 96), {"window": 200, "normed": True}),
+    }
+    for case, (shape, options) in cases.items():
+        expected = None
+        for kernels, mode in _modes(bench):
+            if expected is None:
+                reference = ReferenceKernels(kv_dtype=kernels.kv_dtype)
+                expected = Layer(reference, shape, lengths, dtype=kernels.dtype, **options).run(decodes, chunks)
+            layer = Layer(kernels, shape, lengths, dtype=kernels.dtype, **options)
+            actual = layer.run(decodes, chunks)
+            yield _close(f"attention, {case}, {mode}", actual, expected, kernels.kv_dtype)
+            if kernels.exact:
+                decoded = [layer.step([Span(5, at, at + 1)]) for at in range(context - 200, context)]
+                yield _equal(f"decode equals prefill, {case}", torch.cat(decoded), actual[-200:])
+
+
+def check_far_blocks(bench: Bench) -> Iterator[Check]:
+    kernels, shape = kernels_of(bench), shape_of(bench.scale.large_model)
+    spans, first_block = (
+        ([Span(0, 99, 100)], [Span(1, 20, 70)]),
+        2**31 // (shape.kv_heads * BLOCK_TOKENS * shape.head_dim),
+    )
+    expected = Layer(ReferenceKernels(kv_dtype=kernels.kv_dtype), shape, [100, 70], dtype=kernels.dtype).run(*spans)
+    actual = Layer(kernels, shape, [100, 70], dtype=kernels.dtype, first_block=first_block).run(*spans)
+    yield _close("attention past 2^31 elements", actual, expected, kernels.kv_dtype)
+
+
+def check_sampler(bench: Bench) -> Iterator[Check]:
+    kernels, config = kernels_of(bench), bench.scale.large_model
+    requests = requests_of(config, [(50, 9)] * 24, *({**style, "top_logprobs": 20} for style in STYLES))
+    logits = _noise(kernels, len(requests), config["vocab_size"]) * 4
+
+    def sample(kernels: Kernels) -> Sampled:
+        table = SamplingTable.allocate(len(requests), config["vocab_size"], kernels.device)
+        take_seats(table, list(enumerate(requests)))
+        batch = make_batch(ints([[0]], kernels.device), [Span(seat, 49, 50) for seat in range(len(requests))])
+        batch = replace(batch, sample_rows=batch.seats)
+        return kernels.sample(logits.to(kernels.device, kernels.dtype, copy=True), table, batch)
+
+    actual, expected = sample(kernels), sample(ReferenceKernels())
+    yield _equal("sampled tokens", actual.tokens, expected.tokens)
+    yield _equal("likeliest tokens", actual.top_ids, expected.top_ids)
+    yield _close("log-probabilities", actual.top_logprobs, expected.top_logprobs, torch.float32)
+
+
+def _modes(bench: Bench) -> list[tuple[Kernels, str]]:
+    fast = kernels_of(bench)
+    return [(fast, "exact")] if fast.exact else [(fast, "fast"), (kernels_of(bench, exact=True), "exact")]
+
+
+def _noise(kernels: Kernels, *shape: int) -> Tensor:
+    return torch.randn(shape).to(kernels.device, kernels.dtype)
+
+
+def _plain(x: Tensor) -> Tensor:
+    return x.to("cpu", torch.float32, copy=True)
+
+
+def _prefixes(whole: Tensor, parts: list[Tensor]) -> Tensor:
+    return torch.cat([whole, *(whole[: len(part)] for part in parts)])
+
+
+def _close(name: str, actual: Tensor, expected: Tensor, rounded_to: torch.dtype) -> Check:
+    """Values of about unit size may differ by two roundings, or by the order of a long float32 sum."""
+    error = ((_plain(actual) - expected).abs() / (1 + expected.abs())).max()
+    return Check(name, float(error), max(2 * torch.finfo(rounded_to).eps, 1e-5))
+
+
+def _equal(name: str, actual: Tensor, expected: Tensor) -> Check:
+    """The error is how many elements differ."""
+    return Check(name, int((actual.cpu() != expected.cpu()).sum()))

@@ -1,0 +1,115 @@
+"""The whole engine, with its graphs, overlap, padding and preemption, against `reference`."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ropeway.kernels.interface import BLOCK_TOKENS
+from ropeway.kernels.reference.backend import ReferenceKernels
+from ropeway.loadtest.selftest.attention_layer import Span, ints, make_batch
+from ropeway.loadtest.selftest.findings import Bench, Check
+from ropeway.loadtest.selftest.kernel_checks import STYLES
+from ropeway.loadtest.selftest.rig import engine_of, folder_of, requests_of, runner_of
+from ropeway.worker.engine import Engine
+from ropeway.worker.execution import kv_cache
+from ropeway.worker.execution.sampler import Logprobs, Result
+from ropeway.worker.models.config import read_config
+from ropeway.worker.models.llama import Llama
+from ropeway.worker.models.weights import RandomWeights
+from ropeway.worker.scheduling.plan import Plan
+from ropeway.worker.scheduling.sequence import Key, Request
+
+_LENGTHS = [(150, 40), *((1 + 5 * number, 70 - 3 * number) for number in range(10))]
+_SQUEEZED = {"max_num_seqs": 12, "max_num_batched_tokens": 96, "kv_cache_tokens": 640}
+# In log-probability. Random logits have a spread of 1, and a wrong kernel moves the likeliest by more than that.
+_TOLERANCE = {"cpu": 0.005, "cuda": 0.2}
+
+
+@dataclass
+class _Run:
+    answers: defaultdict[Key, list[tuple[int, Logprobs]]] = field(default_factory=lambda: defaultdict(list))
+    preemptions: int = 0
+
+
+def check_model(bench: Bench) -> Iterator[Check]:
+    config, device = bench.scale.small_model, torch.device(bench.device)
+    requests = requests_of(config, _LENGTHS, *({**style, "top_logprobs": 10} for style in STYLES))
+    reference = Llama(read_config(folder_of(bench, config)), RandomWeights(device), ReferenceKernels())
+    for exact in (False, True) if device.type == "cuda" else (True,):
+        mode, engine = "exact" if exact else "fast", engine_of(bench, config, exact=exact, **_SQUEEZED)
+        compiles, waits = _count_compiles(bench), _count_waits(bench, engine)
+        run = _run(engine, requests)
+        yield Check(f"kernels compiled after ready, {mode}", compiles())
+        if device.type == "cuda":
+            yield Check(f"launches that waited for the GPU, {mode}", len(waits))
+        yield Check(f"preemption was exercised, {mode}", not run.preemptions)
+        errors = torch.stack([_error(reference, request, run.answers[request.key]) for request in requests])
+        yield Check(f"whole model, {mode}", float(errors.max()), _TOLERANCE[device.type])
+
+    alone = engine_of(bench, config, exact=True, cuda_graphs=False, max_num_seqs=1, kv_cache_tokens=640)
+    differing = [key for key, answer in _run(alone, requests).answers.items() if answer != run.answers[key]]
+    yield Check("exact answers are the same alone and squeezed together", len(differing))
+
+
+def _run(engine: Engine, requests: list[Request]) -> _Run:
+    run = _Run()
+    for request in requests:
+        engine.scheduler.submit(request)
+    while not engine.idle:
+        if report := engine.step():
+            run.preemptions += len(report.progress.preempted)
+            for request, _, token, _ in report.progress.tokens:
+                run.answers[request.key].append((token, report.logprobs[request.key]))
+    return run
+
+
+def _error(reference: Llama, request: Request, answer: list[tuple[int, Logprobs]]) -> Tensor:
+    """The largest gap from the reference's log-probabilities after the same tokens."""
+    if len(answer) != request.max_tokens:
+        return torch.tensor(torch.inf)
+    ids, cpu = [*request.prompt, *(token for token, _ in answer[:-1])], torch.device("cpu")
+    blocks = -(-len(ids) // BLOCK_TOKENS)
+    batch = make_batch(ints([list(range(blocks))], cpu), chunks=[Span(0, 0, len(ids))])
+    batch = replace(batch, token_ids=ints(ids, cpu), sample_rows=ints(range(len(request.prompt) - 1, len(ids)), cpu))
+    expected = reference.logits(batch, kv_cache.allocate(reference.config, reference.kernels, blocks)).log_softmax(-1)
+    reported = torch.tensor([[each.logprob, *each.top_logprobs] for _, each in answer])
+    return (reported - expected.gather(1, torch.tensor([[token, *each.top_ids] for token, each in answer]))).abs().max()
+
+
+def _count_compiles(bench: Bench) -> Callable[[], int]:
+    """From now on. A kernel loaded from the disk cache counts too."""
+    if bench.device == "cpu":
+        from ropeway.kernels.cpu.native import compiled
+
+        before = compiled.cache_info().misses
+        return lambda: compiled.cache_info().misses - before
+
+    import triton
+
+    seen: list[object] = []
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: seen.append(details)
+    return lambda: len(seen)
+
+
+def _count_waits(bench: Bench, engine: Engine) -> list[Plan]:
+    """Collects the plans whose launch made the host wait, which would undo the overlap."""
+    waited: list[Plan] = []
+    runner = runner_of(engine)
+    launch = runner.launch
+
+    def watched(plan: Plan) -> Result:
+        torch.cuda.set_sync_debug_mode("warn")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            result = launch(plan)
+        torch.cuda.set_sync_debug_mode("default")
+        waited.extend([plan] * any("called a synchronizing" in str(warning.message) for warning in caught))
+        return result
+
+    if bench.device != "cpu":
+        runner.launch = watched  # type: ignore[method-assign]
+    return waited

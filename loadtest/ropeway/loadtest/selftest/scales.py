@@ -1,0 +1,73 @@
+"""The sizes that the self-test runs at: a GPU's, and a small form that keeps the same code working on a CPU."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+def _llama(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, vocab: int, tied: bool) -> dict[str, Any]:
+    return {
+        "model_type": "llama",
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "tie_word_embeddings": tied,
+        "max_position_embeddings": 131_072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500_000,
+    }
+
+
+@dataclass(frozen=True)
+class Scale:
+    name: str
+    large_model: dict[str, Any]
+    small_model: dict[str, Any]
+    context: int  # For attention alone, at both models' head sizes.
+    decoding_sequences: int
+    requests: int  # For throughput, with this many seats and this mean length in and out.
+    seats: int
+    mean_length: int
+    crowd: int  # Sequences decoding while idle time is measured.
+    copy_bytes: int
+
+
+FULL = Scale(
+    name="full",
+    large_model=_llama(4096, 14_336, 32, 32, 8, 128_256, tied=False),  # Llama-3.1-8B
+    small_model=_llama(2048, 8192, 16, 32, 8, 128_256, tied=True),  # Llama-3.2-1B
+    context=4096,
+    decoding_sequences=64,
+    requests=1000,
+    seats=512,
+    mean_length=200,
+    crowd=256,
+    copy_bytes=1 << 30,
+)
+SMALL = Scale(
+    name="small",
+    large_model=_llama(512, 768, 2, 4, 1, 5000, tied=False) | {"max_position_embeddings": 2048},
+    small_model=_llama(256, 512, 2, 4, 2, 5000, tied=True) | {"max_position_embeddings": 2048},
+    context=512,
+    decoding_sequences=8,
+    requests=24,
+    seats=16,
+    mean_length=24,
+    crowd=8,
+    copy_bytes=1 << 26,
+)
+
+# At full scale on one H100: by figure, ("at_least" or "at_most", the bound).
+TARGETS = {
+    "decode attention, large model": ("at_least", 80.0),
+    "prefill attention, large model": ("at_least", 0.8),
+    "one stream, large model": ("at_most", 7.0),
+    "throughput, large model": ("at_least", 12_500.0),
+    "one stream, small model": ("at_least", 650.0),
+    "idle between decodes, large model": ("at_most", 3.0),
+    "cost of --exact in throughput": ("at_most", 10.0),
+    "start to ready, small model": ("at_most", 15.0),
+    "host time for 256 decodes": ("at_most", 1.0),
+}

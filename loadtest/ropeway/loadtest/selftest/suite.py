@@ -1,0 +1,99 @@
+"""Runs each step in a process of its own, because a fault on a GPU ruins the process that it happens in."""
+
+import multiprocessing
+import platform
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ropeway.loadtest.selftest import attention_speed, engine_speed, kernel_checks, model_checks, profiling
+from ropeway.loadtest.selftest.findings import Bench, Finding
+from ropeway.loadtest.selftest.scales import FULL, SMALL
+from ropeway.worker.startup import resolve_device
+
+Step = Callable[[Bench], Iterator[Finding]]
+
+STEPS: dict[str, Step] = {
+    "rowwise": kernel_checks.check_rowwise,
+    "linear": kernel_checks.check_linear,
+    "attention": kernel_checks.check_attention,
+    "far-blocks": kernel_checks.check_far_blocks,
+    "sampler": kernel_checks.check_sampler,
+    "model": model_checks.check_model,
+    "attention-speed": attention_speed.time_attention,
+    "large-model": engine_speed.time_large_model,
+    "small-model": engine_speed.time_small_model,
+    "start": engine_speed.time_start,
+    "host": engine_speed.time_host,
+    "profile": profiling.write_profile,
+}
+
+
+@dataclass(frozen=True)
+class Ended:
+    seconds: float
+    failure: str | None  # Why the step did not reach its end.
+
+
+class Suite:
+    def __init__(self, device: str) -> None:
+        self.device = resolve_device(device)
+        self.scale = SMALL if self.device == "cpu" else FULL
+        # Children fork from a process that has imported torch but never touched a GPU.
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload([__name__])
+
+    def environment(self) -> dict[str, Any]:
+        chip = platform.machine() if self.device == "cpu" else torch.cuda.get_device_name(self.device)
+        installed = {package.name.lower(): package.version for package in metadata.distributions()}
+        versions = {name: installed.get(name) for name in ("ropeway", "torch", "triton", "numba")}
+        return {"device": self.device, "chip": chip, "scale": self.scale.name, "versions": versions}
+
+    def run(self, steps: dict[str, Step], profile: Path, seconds: float) -> Iterator[tuple[str, Finding | Ended]]:
+        """A step may take two thirds of the time that is left, so that one that hangs leaves some for the rest."""
+        deadline = time.monotonic() + seconds
+        with tempfile.TemporaryDirectory() as scratch:
+            bench = Bench(self.device, self.scale, Path(scratch), profile)
+            for place, (name, step) in enumerate(steps.items(), 1):
+                allowed = (deadline - time.monotonic()) * (1 if place == len(steps) else 2 / 3)
+                yield from ((name, finding) for finding in self._isolated(step, bench, allowed))
+
+    def _isolated(self, step: Step, bench: Bench, allowed: float) -> Iterator[Finding | Ended]:
+        began, (ours, theirs) = time.monotonic(), self._context.Pipe(duplex=False)
+        process = self._context.Process(target=_work, args=(step, bench, theirs))
+        process.start()
+        theirs.close()
+        failure: str | None = f"it was stopped after {allowed:.0f} s"
+        try:
+            while ours.poll(max(0, began + allowed - time.monotonic())):
+                if not isinstance(message := ours.recv(), Finding):
+                    failure = message
+                    break
+                yield message
+        except EOFError:
+            process.join()
+            failure = f"its process ended with status {process.exitcode}"
+        finally:
+            process.kill()
+            process.join()
+        yield Ended(time.monotonic() - began, failure)
+
+
+def _work(step: Step, bench: Bench, pipe: Connection) -> None:
+    """Sends each finding, then None or the traceback."""
+    try:
+        torch.manual_seed(0)
+        for finding in step(bench):
+            pipe.send(finding)
+    except Exception:
+        pipe.send(traceback.format_exc())
+    else:
+        pipe.send(None)

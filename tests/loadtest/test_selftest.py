@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import selftest_steps
+import torch
 
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.loadtest.selftest.findings import Bench, Check, Figure
@@ -62,6 +63,17 @@ def test_a_kernel_that_is_one_percent_off_is_caught(monkeypatch, tmp_path, step,
     monkeypatch.setattr(CpuKernels, kernel, lambda *arguments: right(*arguments) * 1.01)
 
     assert not all(check.passed for check in STEPS[step](Bench("cpu", SMALL, tmp_path, tmp_path)))
+
+
+def test_a_long_context_that_loses_one_block_is_caught(monkeypatch, tmp_path):
+    right, longest = CpuKernels.attention, SMALL.context + 300
+    monkeypatch.setattr(
+        CpuKernels, "attention", lambda *arguments: right(*arguments[:-1], arguments[-1] or longest - 16)
+    )
+
+    errors = {check.name: check.error for check in STEPS["attention"](Bench("cpu", SMALL, tmp_path, tmp_path))}
+
+    assert errors["attention, large model, exact"] > 2 * torch.finfo(torch.bfloat16).eps, "even at a GPU's tolerance"
 
 
 def test_a_model_that_forgets_old_keys_is_caught(monkeypatch, tmp_path):

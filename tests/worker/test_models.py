@@ -7,6 +7,7 @@ import torch
 from checkpoints import edit_json, save_llama
 from fake_model import run_to_end
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.worker.scheduling.sequence import Request, Sampling
@@ -81,6 +82,13 @@ def test_tied_embeddings_load_with_a_stored_head(tmp_path, keep_embedding):
     assert_matches(tmp_path, oracle)
 
 
+def test_a_stored_head_that_differs_outranks_a_stale_tie(tmp_path):
+    save_llama(tmp_path)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+
+    assert_matches(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32))
+
+
 def test_a_weights_file_outside_the_index_is_ignored(tmp_path):
     oracle = save_llama(tmp_path, max_shard_size="40KB")
     save_file({"model.norm.weight": torch.zeros(64)}, tmp_path / "consolidated.safetensors")
@@ -127,6 +135,10 @@ def test_a_bad_tensor_is_named(tmp_path, edit, named):
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "yarn"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
+        ({"rope_scaling": "linear"}, "rope_scaling"),
+        ({"rope_scaling": {"type": "linear", "factor": None}}, "factor is null"),
+        ({"rope_parameters": {"rope_theta": "big"}}, "rope_theta"),
+        ({"rms_norm_eps": "small"}, "rms_norm_eps"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"hidden_size": ...}, "hidden_size"),

@@ -6,8 +6,10 @@ Tensors arrive as bare pointers, and a float as its bits. Nothing checks bounds.
 
 # mypy: disable-error-code="untyped-decorator"
 
+import logging
 import operator
 import os
+import tempfile
 from collections.abc import Callable
 from functools import cache, wraps
 from pathlib import Path
@@ -20,6 +22,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
+
+_log = logging.getLogger(__name__)
 
 Pointer: TypeAlias = Any
 Float: TypeAlias = Any  # float32. A bare Python literal would widen the arithmetic to float64.
@@ -39,15 +43,27 @@ _ELEMENTS = {
 
 
 @cache
+def _use_disk_cache() -> bool:
+    """numba checks only a kernel's own file for changes, not what it calls. So each version gets a folder."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    folder = home / "ropeway" / "cpu" / xxhash.xxh3_64_hexdigest(sources)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        _log.warning("Kernels will be compiled at every start: %s. Set XDG_CACHE_HOME to a writable folder.", error)
+        return False
+    numba.config.CACHE_DIR = str(folder)
+    return True
+
+
+@cache
 def compiled(kernel: Callable[..., None], arguments: tuple[torch.dtype | None, ...]) -> Any:
     """The kernel as a C function, for pointers to the given dtypes and an integer for each None."""
-    # numba checks only the kernel's own file for changes, not what it calls. A folder per version of all of them does.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    numba.config.CACHE_DIR = str(home / "ropeway" / "cpu" / xxhash.xxh3_64_hexdigest(sources))
     rest = [types.int64 if dtype is None else types.CPointer(_ELEMENTS[dtype]) for dtype in arguments]
     signature = types.void(types.int64, types.CPointer(types.float32), *rest)
-    return numba.cfunc(signature, cache=True, error_model="numpy")(kernel)
+    return numba.cfunc(signature, cache=_use_disk_cache(), error_model="numpy")(kernel)
 
 
 def inline(function: Function) -> Function:

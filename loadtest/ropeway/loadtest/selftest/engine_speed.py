@@ -23,7 +23,8 @@ from ropeway.worker.scheduling.scheduler import Limits, Scheduler
 
 _ITERATIONS = 100
 _START = """
-import pathlib, sys
+import logging, pathlib, sys
+logging.basicConfig(format="        %(message)s", level=logging.INFO)
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup import start
 start(pathlib.Path(sys.argv[1]), WorkerSettings(sys.argv[2], random_weights=True))
@@ -36,7 +37,7 @@ def time_large_model(bench: Bench) -> Iterator[Figure]:
     engine = rig.engine_of(bench, config, max_num_seqs=bench.scale.seats)
     yield Figure("one stream, large model", 1000 * (gap := _one_stream(bench, engine, config)), "ms a token")
     yield Figure("throughput, large model", rate := _throughput(bench, engine, config), "output tokens/s")
-    yield Figure("idle between decodes, large model", _idle(bench, engine, config), "%")
+    yield _idle("idle between decodes, large model", bench, engine, config)
 
     del engine
     engine = rig.engine_of(bench, config, max_num_seqs=bench.scale.seats, exact=True)
@@ -49,19 +50,22 @@ def time_small_model(bench: Bench) -> Iterator[Figure]:
     config = bench.scale.small_model
     engine = rig.engine_of(bench, config)
     yield Figure("one stream, small model", 1 / _one_stream(bench, engine, config), "tokens/s")
-    yield Figure("idle between decodes, small model", _idle(bench, engine, config), "%")
+    gap = _one_stream(bench, engine, config, {"temperature": 1.0, "top_p": 0.9})
+    yield Figure("one stream under top-p, small model", 1 / gap, "tokens/s, on flat logits: the sampler's worst case")
+    yield _idle("idle between decodes, small model", bench, engine, config)
 
 
 def time_start(bench: Bench) -> Iterator[Figure]:
     """A new process, from its launch. The first start leaves its kernels in the disk cache for the second."""
     command = [sys.executable, "-P", "-c", _START, str(rig.folder_of(bench, bench.scale.small_model)), bench.device]
+    seconds = []
     for _ in range(2):
         began = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             if "ready\n" not in (process.stdout or ()):
                 raise RuntimeError("the worker did not start")
-            seconds = time.perf_counter() - began
-    yield Figure("start to ready, small model", seconds, "s")
+            seconds.append(time.perf_counter() - began)
+    yield Figure("start to ready, small model", seconds[1], "s", {"first_start_seconds": seconds[0]})
 
 
 def time_host(bench: Bench) -> Iterator[Figure]:
@@ -80,8 +84,8 @@ def time_host(bench: Bench) -> Iterator[Figure]:
     yield Figure("host time for 256 decodes", 1000 * statistics.median(times), "ms an iteration", detail)
 
 
-def _one_stream(bench: Bench, engine: Engine, config: dict[str, Any]) -> float:
-    rig.fill(engine, config, 1, bench.scale.mean_length, iterations=3 * _ITERATIONS)
+def _one_stream(bench: Bench, engine: Engine, config: dict[str, Any], *styles: dict[str, Any]) -> float:
+    rig.fill(engine, config, 1, bench.scale.mean_length, 3 * _ITERATIONS, *styles)
     return statistics.median(rig.seconds_to_step(engine, _ITERATIONS) for _ in range(3)) / _ITERATIONS
 
 
@@ -104,20 +108,26 @@ def _throughput(bench: Bench, engine: Engine, config: dict[str, Any]) -> float:
     return tokens / (time.perf_counter() - began)
 
 
-def _idle(bench: Bench, engine: Engine, config: dict[str, Any]) -> float:
-    """The share of the device's time outside the model's step. Copies in and out count as idle."""
-    rig.fill(engine, config, bench.scale.crowd, bench.scale.mean_length, iterations=_ITERATIONS)
-    runner, spans = rig.runner_of(engine), []
+def _idle(name: str, bench: Bench, engine: Engine, config: dict[str, Any]) -> Figure:
+    """The share of the device's time outside the model's step. Copies in and out count as idle.
+
+    A wait for the step's own launch would hide inside it, so the last one is also timed back to back, to compare.
+    """
+    rig.fill(engine, config, bench.scale.crowd, bench.scale.mean_length, _ITERATIONS)
+    runner, spans, batches = rig.runner_of(engine), [], []
     step = runner.step
 
     def marked(batch: Batch) -> Sampled:
         began, sampled = rig.mark(bench.device), step(batch)
         spans.append((began, rig.mark(bench.device)))
+        batches.append(batch)
         return sampled
 
     runner.step = marked
     rig.seconds_to_step(engine, _ITERATIONS)
     runner.step = step
-    return 100 * (
-        1 - sum(rig.seconds_between(*span) for span in spans) / rig.seconds_between(spans[0][0], spans[-1][1])
+    busy, whole = [rig.seconds_between(*span) for span in spans], rig.seconds_between(spans[0][0], spans[-1][1])
+    alone = rig.median_seconds(bench.device, lambda: step(batches[-1]))
+    return Figure(
+        name, 100 * (1 - sum(busy) / whole), "%", {"last_step_seconds": busy[-1], "back_to_back_seconds": alone}
     )

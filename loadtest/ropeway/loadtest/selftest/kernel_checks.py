@@ -80,7 +80,7 @@ def check_attention(bench: Bench) -> Iterator[Check]:
                 expected = Layer(reference, shape, lengths, dtype=kernels.dtype, **options).run(decodes, chunks)
             layer = Layer(kernels, shape, lengths, dtype=kernels.dtype, **options)
             actual = layer.run(decodes, chunks)
-            yield _close(f"attention, {case}, {mode}", actual, expected, kernels.kv_dtype)
+            yield _close_by_row(f"attention, {case}, {mode}", actual, expected, kernels.kv_dtype)
             if kernels.exact:
                 decoded = [layer.step([Span(5, at, at + 1)]) for at in range(context - 200, context)]
                 yield _equal(f"decode equals prefill, {case}", torch.cat(decoded), actual[-200:])
@@ -94,7 +94,7 @@ def check_far_blocks(bench: Bench) -> Iterator[Check]:
     )
     expected = Layer(ReferenceKernels(kv_dtype=kernels.kv_dtype), shape, [100, 70], dtype=kernels.dtype).run(*spans)
     actual = Layer(kernels, shape, [100, 70], dtype=kernels.dtype, first_block=first_block).run(*spans)
-    yield _close("attention past 2^31 elements", actual, expected, kernels.kv_dtype)
+    yield _close_by_row("attention past 2^31 elements", actual, expected, kernels.kv_dtype)
 
 
 def check_sampler(bench: Bench) -> Iterator[Check]:
@@ -136,6 +136,12 @@ def _close(name: str, actual: Tensor, expected: Tensor, rounded_to: torch.dtype)
     """Values of about unit size may differ by two roundings, or by the order of a long float32 sum."""
     error = ((_plain(actual) - expected).abs() / (1 + expected.abs())).max()
     return Check(name, float(error), max(2 * torch.finfo(rounded_to).eps, 1e-5))
+
+
+def _close_by_row(name: str, actual: Tensor, expected: Tensor, rounded_to: torch.dtype) -> Check:
+    """Relative to each row's own size. An average over thousands of keys is small, and so is the loss of a block."""
+    error = ((_plain(actual) - expected).norm(dim=1) / expected.norm(dim=1)).max()
+    return Check(name, float(error), 2 * torch.finfo(rounded_to).eps)
 
 
 def _equal(name: str, actual: Tensor, expected: Tensor) -> Check:

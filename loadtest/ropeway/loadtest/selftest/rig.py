@@ -62,10 +62,14 @@ def clear(engine: Engine) -> None:
         engine.scheduler.cancel(key)
 
 
-def fill(engine: Engine, config: dict[str, Any], sequences: int, prompt: int, iterations: int) -> None:
+def fill(
+    engine: Engine, config: dict[str, Any], sequences: int, prompt: int, iterations: int, *styles: dict[str, Any]
+) -> None:
     """Leave that many sequences decoding, able to go on for `iterations`. Their blocks fill at different times."""
     clear(engine)
-    for request in requests_of(config, [(prompt + n % BLOCK_TOKENS, iterations + 50) for n in range(sequences)]):
+    for request in requests_of(
+        config, [(prompt + n % BLOCK_TOKENS, iterations + 50) for n in range(sequences)], *styles
+    ):
         engine.scheduler.submit(request)
     while engine.scheduler.load().queued_tokens:
         engine.step()

@@ -1,5 +1,7 @@
 """Runs each step in a process of its own, because a fault on a GPU ruins the process that it happens in."""
 
+import faulthandler
+import logging
 import multiprocessing
 import platform
 import tempfile
@@ -68,7 +70,7 @@ class Suite:
 
     def _isolated(self, step: Step, bench: Bench, allowed: float) -> Iterator[Finding | Ended]:
         began, (ours, theirs) = time.monotonic(), self._context.Pipe(duplex=False)
-        process = self._context.Process(target=_work, args=(step, bench, theirs))
+        process = self._context.Process(target=_work, args=(step, bench, theirs, allowed))
         process.start()
         theirs.close()
         failure: str | None = f"it was stopped after {allowed:.0f} s"
@@ -87,8 +89,12 @@ class Suite:
         yield Ended(time.monotonic() - began, failure)
 
 
-def _work(step: Step, bench: Bench, pipe: Connection) -> None:
+def _work(step: Step, bench: Bench, pipe: Connection, allowed: float) -> None:
     """Sends each finding, then None or the traceback."""
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(max(0.1, allowed - 2))  # Says where it hung, just before it is stopped.
+    logging.basicConfig(format="        %(message)s")
+    logging.getLogger("ropeway").setLevel(logging.INFO)
     try:
         torch.manual_seed(0)
         for finding in step(bench):

@@ -1,13 +1,13 @@
 """Reads config.json, and refuses by name whatever the forward pass would get wrong."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.worker.models.rope import Rope
+from ropeway.worker.models.values import number, size
 
 # Settings that change the arithmetic, with the values that are implemented. Leaving one out is always fine.
 _IMPLEMENTED: dict[str, list[Any]] = {
@@ -46,21 +46,21 @@ def read_config(folder: Path) -> ModelConfig:
             choices = " or ".join(map(json.dumps, implemented)) or "none"
             raise UnsupportedError(f"config.json: {key} is {json.dumps(raw[key])}; supported: {choices}")
 
-    heads, hidden_size = _size(raw, "num_attention_heads"), _size(raw, "hidden_size")
-    kv_heads = _size(raw, "num_key_value_heads", heads)
+    heads, hidden_size = size(raw, "num_attention_heads"), size(raw, "hidden_size")
+    kv_heads = size(raw, "num_key_value_heads", heads)
     if heads % kv_heads:
         raise UnsupportedError(f"config.json: num_key_value_heads is {kv_heads}, which does not divide {heads} heads")
-    positions = _size(raw, "max_position_embeddings", 2048)
+    positions = size(raw, "max_position_embeddings", 2048)
     return ModelConfig(
-        vocab_size=_size(raw, "vocab_size"),
+        vocab_size=size(raw, "vocab_size"),
         hidden_size=hidden_size,
-        intermediate_size=_size(raw, "intermediate_size"),
-        layers=_size(raw, "num_hidden_layers"),
+        intermediate_size=size(raw, "intermediate_size"),
+        layers=size(raw, "num_hidden_layers"),
         heads=heads,
         kv_heads=kv_heads,
-        head_dim=_size(raw, "head_dim", hidden_size // heads),
+        head_dim=size(raw, "head_dim", hidden_size // heads),
         positions=positions,
-        norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
+        norm_eps=number(raw, "rms_norm_eps", 1e-6),
         rope=Rope.from_config(raw, positions),
         tied_embeddings=bool(raw.get("tie_word_embeddings")),
         attention_bias=bool(raw.get("attention_bias")),
@@ -73,10 +73,3 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise UnsupportedError(f"cannot read {path}: {error}") from error
-
-
-def _size(raw: Mapping[str, Any], key: str, default: int | None = None) -> int:
-    value = raw.get(key, default)
-    if not isinstance(value, int) or value < 1:
-        raise UnsupportedError(f"config.json: {key} is {json.dumps(value)}, but must be a positive whole number")
-    return value

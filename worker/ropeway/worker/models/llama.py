@@ -57,9 +57,11 @@ class Llama:
 
         self._layers = [layer(f"model.layers.{index}") for index in range(config.layers)]
         self._final_norm = norm("model.norm")
-        if config.tied_embeddings:
-            only_head = f"{_HEAD}.weight" in weights and f"{_EMBEDDING}.weight" not in weights
-            self._head = self._embedding = vocabulary(_HEAD if only_head else _EMBEDDING)
+        stored = [name for name in (_HEAD, _EMBEDDING) if f"{name}.weight" in weights] or [_EMBEDDING]
+        copies = (weights.read(f"{name}.weight", config.vocab_size, hidden) for name in stored)
+        # A fine-tune may have trained its head and kept the flag. Then the stored head counts, as in transformers.
+        if config.tied_embeddings and (len(stored) == 1 or torch.equal(*copies)):
+            self._head = self._embedding = vocabulary(stored[0])
         else:
             self._head, self._embedding = vocabulary(_HEAD), vocabulary(_EMBEDDING)
         self._rotary = config.rope.table(config.positions, config.head_dim).to(kernels.device)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ropeway.kernels.interface import UnsupportedError
+from ropeway.worker.models import values
 
 _REQUIRED = {"default": (), "linear": ("factor",), "llama3": ("factor", "low_freq_factor", "high_freq_factor")}
 
@@ -26,21 +27,15 @@ class Rope:
     def from_config(cls, config: Mapping[str, Any], positions: int) -> Self:
         """Older checkpoints have `rope_theta` beside `rope_scaling`; newer ones put both in `rope_parameters`."""
         key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-        given = config.get(key, {})
-        kind = given.get("rope_type", given.get("type", "default"))
+        given = values.table(config, key)
+        kind = str(given.get("rope_type", given.get("type", "default")))
         if kind not in _REQUIRED:
             raise UnsupportedError(f"config.json: {key} has the type {kind!r}; supported: {', '.join(_REQUIRED)}")
         if given.get("partial_rotary_factor", 1) != 1:
             raise UnsupportedError(f"config.json: {key} has a partial_rotary_factor, which is not supported")
-        if missing := [name for name in _REQUIRED[kind] if name not in given]:
-            raise UnsupportedError(f"config.json: {key} of the type {kind!r} lacks {', '.join(missing)}")
-        thetas = (source.get("rope_theta") for source in (given, config, config.get("rope_parameters", {})))
-        return cls(
-            kind,
-            theta=float(next(filter(None, thetas), 10000)),
-            original_positions=given.get("original_max_position_embeddings", positions),
-            **{name: float(given[name]) for name in _REQUIRED[kind]},
-        )
+        theta = values.number({**values.table(config, "rope_parameters"), **config, **given}, "rope_theta", 10_000)
+        original_positions = values.size(given, "original_max_position_embeddings", positions)
+        return cls(kind, theta, original_positions, **{name: values.number(given, name) for name in _REQUIRED[kind]})
 
     def table(self, positions: int, head_dim: int) -> Tensor:
         """[positions, head_dim]: cosines, then sines. Angles are rounded to float32, as they were in training."""

@@ -72,7 +72,8 @@ class RandomWeights:
         self._generator = torch.Generator(device)
 
     def __contains__(self, name: str) -> bool:
-        return True
+        """Only what a tied checkpoint would store. An untied model still gets a head when it asks."""
+        return not name.startswith("lm_head")
 
     def read(self, name: str, *shape: int) -> Tensor:
         """Scaled so that activations stay near 1, as a trained model's do."""

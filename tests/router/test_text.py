@@ -88,3 +88,16 @@ def test_stops_act_as_if_the_text_came_a_character_at_a_time(text, stops, size):
     deltas, matched = stream([data[at : at + size] for at in range(0, len(data), size)], stops)
 
     assert ("".join(deltas), matched) == (upto.removesuffix(stop or ""), stop)
+
+
+def test_long_stops_that_nearly_match_cost_a_few_comparisons_a_token():
+    compared = []
+
+    class Stop(str):
+        def startswith(self, text):
+            compared.append(text)
+            return super().startswith(text)
+
+    stream([b"-"] * 3000, [Stop("-" * 1023 + "!"), Stop("-x" + "y" * 1000)])
+
+    assert len(compared) <= 2 * 2 * 3000

@@ -1,10 +1,12 @@
 """From MODEL, a folder or a hub id, to a folder. Routers and workers only ever read folders."""
 
 import json
+import logging
 from pathlib import Path
 
 import click
 
+_log = logging.getLogger(__name__)
 _TEXT_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
@@ -17,7 +19,7 @@ def model_folder(model: str, *, text: bool, weights: bool) -> Path:
     if text:
         hub.require("tokenizer.json")
         for name in _TEXT_FILES:
-            hub.fetch(name)
+            hub.fetch(name, missed=True)
     if weights and (index := hub.fetch("model.safetensors.index.json")):
         for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
             hub.require(shard)
@@ -40,8 +42,9 @@ class _Repository:
         if self.fetch(name) is None:
             raise click.ClickException(f"{self._model} has no {name}, or the hub cannot be reached")
 
-    def fetch(self, name: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+    def fetch(self, name: str, missed: bool = False) -> Path | None:
+        """None if there is no such file. If it would be `missed`, not being able to tell earns a warning."""
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
         try:
             return Path(hf_hub_download(self._model, name, revision=self._revision))
@@ -51,6 +54,9 @@ class _Repository:
             ) from None
         except (errors.EntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             cause = error.__cause__
+            unasked = isinstance(error, errors.LocalEntryNotFoundError) and not isinstance(cause, errors.HfHubHTTPError)
+            if missed and unasked and try_to_load_from_cache(self._model, name, revision=self._revision) is None:
+                _log.warning("The hub is out of reach, so going on as if %s had no %s", self._model, name)
             if not isinstance(cause, errors.HfHubHTTPError) or cause.response.status_code in (401, 403, 404):
                 return None
             failure: BaseException = cause  # A hub in trouble must not pass for a model without the file.

@@ -15,24 +15,25 @@ class TextStream:
         self._stops = stops
         self._decoder = _Decoder("replace")
         self._held = ""
+        self._starts = [0] * len(stops)  # Where in it each stop might yet begin. They only move on, so work is linear.
 
     def push(self, piece: bytes, may_stop: bool = True) -> str:
-        """Take one token's bytes, and return the text that they release."""
+        """Take the bytes of some tokens, and return the text that they release."""
         text = self._decoder.decode(piece)
         if not self._stops:
             return text
-        known, text = len(self._held), self._held + text
+        text = self._held + text
+        searches = list(zip(self._stops, self._starts, strict=True))
         # The stop that ends first wins, and the longest of those that end together.
         found = [
-            (start + len(stop), start, stop)
-            for stop in self._stops
-            if may_stop and (start := text.find(stop, max(0, known - len(stop) + 1))) >= 0
+            (at + len(stop), at, stop) for stop, start in searches if may_stop and (at := text.find(stop, start)) >= 0
         ]
         if found:
-            _, start, self.matched_stop = min(found)
-            return text[:start]
-        safe = min(_start_of_unfinished(stop, text) for stop in self._stops)
-        self._held = text[safe:]
+            _, at, self.matched_stop = min(found)
+            return text[:at]
+        starts = [_start_of_unfinished(stop, text, start) for stop, start in searches]
+        safe = min(starts)
+        self._held, self._starts = text[safe:], [start - safe for start in starts]
         return text[:safe]
 
     def flush(self) -> str:
@@ -40,9 +41,9 @@ class TextStream:
         return "" if self.matched_stop else self._held + self._decoder.decode(b"", final=True)
 
 
-def _start_of_unfinished(stop: str, text: str) -> int:
+def _start_of_unfinished(stop: str, text: str, earliest: int) -> int:
     """Where the longest tail of `text` that could grow into `stop` begins."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

@@ -2,9 +2,9 @@ import tempfile
 from contextlib import ExitStack
 
 import pytest
-from checkpoints import save_llama
+from checkpoints import edit_json, save_byte_tokenizer, save_llama
 from hypothesis import settings
-from servers import FakeWorker
+from servers import FakeWorker, running
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -29,10 +29,31 @@ def stack():
 
 
 @pytest.fixture
-def fake_worker(stack):
-    def start(address=None, **options):
-        worker = FakeWorker(address or f"ipc://{stack.enter_context(tempfile.TemporaryDirectory())}/w", **options)
+def text_only(tmp_path):
+    """A model folder with no weights, for routers in front of fake workers."""
+    save_byte_tokenizer(tmp_path)
+    edit_json(tmp_path / "config.json", max_position_embeddings=100_000)
+    return tmp_path
+
+
+@pytest.fixture
+def fake_worker(stack, text_only):
+    def start(address=None, folder=text_only, **options):
+        address = address or f"ipc://{stack.enter_context(tempfile.TemporaryDirectory())}/w"
+        worker = FakeWorker(address, folder, **options)
         stack.callback(worker.stop)
         return worker
+
+    return start
+
+
+@pytest.fixture
+def router(stack, text_only):
+    def start(*workers, flags=(), tenants=None):
+        if tenants is not None:
+            (text_only / "tenants.toml").write_text(tenants)
+            flags = [*flags, "--tenants", text_only / "tenants.toml"]
+        addresses = [f"--worker-address={worker.address}" for worker in workers]
+        return stack.enter_context(running("router", text_only, *addresses, *flags))
 
     return start

@@ -57,6 +57,15 @@ def test_a_bad_file_is_refused_with_the_cause(parse, toml, message):
         parse(servers.serve, toml=toml)
 
 
+def test_a_flag_that_turns_something_off_has_that_name_everywhere(parse, monkeypatch):
+    def graphs(*arguments, **options):
+        return settings_from(WorkerSettings, parse(servers.worker, "m", *arguments, **options)).cuda_graphs
+
+    assert [graphs(), graphs("--no-cuda-graphs"), graphs(toml="no-cuda-graphs = true")] == [True, False, False]
+    monkeypatch.setenv("ROPEWAY_NO_CUDA_GRAPHS", "1")
+    assert [graphs(), graphs("--cuda-graphs")] == [False, True]
+
+
 def test_a_supervised_worker_gets_every_setting(parse):
     settings = WorkerSettings(device="cuda:1", threads=3, kv_cache_tokens=64, cpu_memory_utilization=0.125, exact=True)
 

@@ -1,16 +1,13 @@
 """`ropeway serve` and its processes, on a small random model."""
 
-import contextlib
 import signal
-import socket
 import subprocess
 
-import grpc
 import psutil
 import pytest
 from checkpoints import EOS, edit_json, save_llama
 from grpc import StatusCode
-from servers import ROPEWAY, Answer, eventually, failure_of, launched, running
+from servers import ROPEWAY, Answer, eventually, failure_of, free_port, launched, running
 
 from ropeway.protos import inference_pb2 as api
 
@@ -82,33 +79,9 @@ def test_a_crowd_that_overflows_the_pool_gets_the_tokens_it_would_get_alone(serv
         assert (answer.tokens, answer.text, answer.logprobs) == (alone.tokens, alone.text, alone.logprobs)
 
 
-def test_a_killed_worker_fails_its_own_streams_and_the_last_takes_the_server_down(tiny):
-    with running("serve", tiny, "--device=cpu", "--workers=2") as server:
-        first, second = server.workers()
-        assert server.info().ready_workers == 2
-        calls = [server.start(max_tokens=4000, ignore_eos=True) for _ in range(16)]
-        for call in calls:
-            next(call)
-
-        first.kill()
-
-        outcomes = [drain(call) for call in calls]
-        assert set(outcomes) == {StatusCode.OK, StatusCode.UNAVAILABLE}
-        assert len(server.generate(**FORTY).tokens) == 40
-        second.kill()
-        assert server.process.wait(20) == 1
-        assert "no worker is left" in server.log
-
-
-def drain(call):
-    with contextlib.suppress(grpc.RpcError):
-        assert list(call)[-1].HasField("finish")
-    return call.code()
-
-
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
 def test_workers_go_when_their_supervisor_does_even_while_loading(tiny, sent):
-    with launched("serve", tiny, "--device=cpu", "--port=0") as server:
+    with launched("serve", tiny, "--device=cpu", "--port=0", "--http-port=0") as server:
         [worker] = eventually(server.workers)
 
         server.process.send_signal(sent)
@@ -118,8 +91,7 @@ def test_workers_go_when_their_supervisor_does_even_while_loading(tiny, sent):
 
 
 def test_a_router_and_a_worker_run_apart_over_tcp(tiny):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"localhost:{probe.getsockname()[1]}"
+    address = f"localhost:{free_port()}"
     with (
         launched("worker", tiny, "--device=cpu", "--listen", address) as worker,
         running("router", tiny, "--worker-address", address) as server,
@@ -141,12 +113,13 @@ def test_a_router_and_a_worker_run_apart_over_tcp(tiny):
     [
         ("--max-context-tokens=4097", "--max-context-tokens is 4097, but the model has 4096 positions"),
         ("--device=cuda:99", "--device is cuda:99"),
+        ("--http-port={taken}", "check --host and --http-port"),
         ("--port={taken}", "cannot listen on 127.0.0.1"),
     ],
 )
 def test_a_start_that_cannot_work_exits_with_the_reason(tiny, server, flag, reason):
     flag = flag.format(taken=server.address.split(":")[1])
-    with launched("serve", tiny, "--port=0", flag) as failed:
+    with launched("serve", tiny, "--port=0", "--http-port=0", flag) as failed:
         assert failed.process.wait(60) == 1
         assert reason in failed.log
         assert "Traceback" not in failed.log

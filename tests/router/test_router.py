@@ -1,32 +1,26 @@
 """A router process and real sockets, in front of workers whose model repeats the prompt."""
 
 import asyncio
-import signal
 from collections import Counter
 
 import grpc
-import pytest
-from checkpoints import EOS, edit_json, save_byte_tokenizer
+from checkpoints import EOS
 from grpc import StatusCode
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
-from servers import Answer, echo, eventually, failure_of, running
+from servers import Answer, echo, eventually, failure_of
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos.inference_pb2_grpc import InferenceStub
+from ropeway.router import sender
+from ropeway.router.server import Router
+from ropeway.router.settings import RouterSettings
 
 LONG = 30_000
-
-
-@pytest.fixture
-def router(stack, tmp_path):
-    save_byte_tokenizer(tmp_path)
-    edit_json(tmp_path / "config.json", max_position_embeddings=100_000)
-
-    def start(*workers, flags=()):
-        addresses = [f"--worker-address={worker.address}" for worker in workers]
-        return stack.enter_context(running("router", tmp_path, *addresses, *flags))
-
-    return start
+SMALL_WINDOW = [
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1024),
+    ("grpc.use_local_subchannel_pool", 1),
+]
 
 
 def test_a_stream_ends_for_each_reason_with_its_text_and_usage(router, fake_worker):
@@ -113,7 +107,7 @@ def test_a_disconnect_cancels_the_work_wherever_it_is(router, fake_worker):
 
     eventually(worker.empty)
     assert server.generate("ok", max_tokens=2).text == "ok"
-    assert server.log.count("\n") == 2, "nothing is logged after Connected and Ready"
+    assert server.log.count("\n") == 3, "nothing is logged after the start"
 
 
 def test_a_deadline_that_passes_in_the_queue_means_the_request_never_runs(router, fake_worker):
@@ -176,12 +170,7 @@ def test_a_caller_that_stops_reading_gets_an_error_and_no_gap(router, fake_worke
     worker = fake_worker(blocks=25_000)
     worker.runner._sample = lambda seat, length: worker.runner._last.setdefault(seat, 97)
     server = router(worker)
-    small_window = [
-        ("grpc.http2.bdp_probe", 0),
-        ("grpc.http2.lookahead_bytes", 1024),
-        ("grpc.use_local_subchannel_pool", 1),
-    ]
-    with grpc.insecure_channel(server.address, small_window) as channel:
+    with grpc.insecure_channel(server.address, SMALL_WINDOW) as channel:
         stalled = InferenceStub(channel).Generate(api.GenerateRequest(prompt="a", top_logprobs=5))
         eventually(lambda: worker.runner.plans)
 
@@ -191,6 +180,28 @@ def test_a_caller_that_stops_reading_gets_an_error_and_no_gap(router, fake_worke
 
     assert error.code() == StatusCode.RESOURCE_EXHAUSTED
     assert error.answer.text == "a" * len(error.answer.tokens)
+
+
+def test_a_caller_that_never_reads_its_last_tokens_is_let_go(fake_worker, text_only, monkeypatch):
+    worker = fake_worker()
+    monkeypatch.setattr(sender, "WRITE_TIMEOUT_SECONDS", 0.3)
+
+    def stall(router):
+        with grpc.insecure_channel(router.address, SMALL_WINDOW) as channel:
+            request = api.GenerateRequest(prompt="a", top_logprobs=20, stopping={"max_tokens": 1000})
+            stalled = InferenceStub(channel).Generate(request)
+            eventually(
+                lambda: worker.runner.plans and not router._dispatcher._jobs and not router._dispatcher.admission.live
+            )
+            return failure_of(stalled)
+
+    async def scenario():
+        router = Router("m", text_only, RouterSettings(port=0, http_port=0))
+        async with router.serving([worker.address]):
+            await router.opened.wait()
+            return await asyncio.to_thread(stall, router)
+
+    assert "read nothing" in asyncio.run(scenario()).details()
 
 
 def test_a_fault_in_one_request_is_internal_and_harms_no_other(router, fake_worker):
@@ -203,54 +214,3 @@ def test_a_fault_in_one_request_is_internal_and_harms_no_other(router, fake_work
     assert (error.code(), error.answer.text) == (StatusCode.INTERNAL, "!!")
     assert error.answer.responses[0].request_id in error.details()
     assert Answer(list(bystander)).text == "ab" * 50
-
-
-def test_requests_are_spread_over_workers_of_one_model(router, fake_worker):
-    workers = [fake_worker(), fake_worker()]
-    stranger_address = workers[0].address + "x"
-    server = router(*workers, flags=["--worker-address", stranger_address])
-    stranger = fake_worker(stranger_address, fingerprint="other")
-    eventually(lambda: server.info().ready_workers == 2 and "Not using" in server.log)
-    for worker in workers:
-        worker.delay = 0.01
-
-    calls = [server.start("a", max_tokens=LONG) for _ in range(8)]
-    for call in calls:
-        next(call)
-
-    assert [len(worker.prompts_run()) for worker in [*workers, stranger]] == [4, 4, 0]
-
-
-def test_losing_the_only_worker_fails_streams_and_health_until_it_returns(router, fake_worker):
-    worker = fake_worker(max_num_seqs=1)
-    server, worker.delay = router(worker), 0.01
-    calls = [server.start("a", max_tokens=LONG) for _ in range(4)]
-    eventually(lambda: len(worker.runner.plans) > 20)
-
-    worker.stop()
-
-    assert {failure_of(call).code() for call in [*calls, server.start()]} == {StatusCode.UNAVAILABLE}
-    eventually(lambda: not server.serving())
-    fake_worker(worker.address)
-    eventually(server.serving)
-    assert server.generate("ok", max_tokens=2).text == "ok"
-
-
-@pytest.mark.parametrize("in_time", [True, False])
-def test_sigterm_refuses_new_work_and_gives_streams_their_time(router, fake_worker, in_time):
-    worker = fake_worker()
-    server = router(worker, flags=[f"--drain-timeout={60 if in_time else 1}"])
-    worker.allow(1)
-    call = server.start("ab", max_tokens=4)
-    next(call)
-
-    server.process.send_signal(signal.SIGTERM)
-
-    eventually(lambda: not server.serving())
-    assert failure_of(server.start()).code() == StatusCode.UNAVAILABLE
-    if in_time:
-        worker.allow(None)
-        assert Answer(list(call)).text == "bab"
-    else:
-        assert failure_of(call).code() == StatusCode.UNAVAILABLE
-    assert server.process.wait(20) == 0

@@ -1,22 +1,21 @@
 import pytest
-from checkpoints import edit_json, save_byte_tokenizer
+from checkpoints import edit_json
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.router.errors import InvalidRequest, StartupError
 from ropeway.router.model_folder import read_model_folder
 from ropeway.router.prompt import Prompts
-from ropeway.router.validation import Limits, Validator
+from ropeway.router.validation import Limits, Validator, priority_of, tenant_of
 
 LIMITS = Limits(input_tokens=50, output_tokens=30, context_tokens=64, vocab_size=258)
 
 
 @pytest.fixture
-def validate(tmp_path):
-    save_byte_tokenizer(tmp_path)
+def validate(text_only):
 
     def validate(generation_config=(), **fields):
-        edit_json(tmp_path / "generation_config.json", **dict(generation_config))
-        model = read_model_folder(tmp_path)
+        edit_json(text_only / "generation_config.json", **dict(generation_config))
+        model = read_model_folder(text_only)
         given = {} if {"chat", "prompt_tokens"} & fields.keys() else {"prompt": "hi"}
         return Validator(model, Prompts(model)).validate(api.GenerateRequest(**given | fields), LIMITS)
 
@@ -53,7 +52,6 @@ def validate(tmp_path):
         ({"sampling": {"presence_penalty": 3}}, "sampling.presence_penalty is 3"),
         ({"sampling": {"frequency_penalty": -3}}, "sampling.frequency_penalty is -3"),
         ({"top_logprobs": 21}, "top_logprobs is 21; it takes 0 to 20"),
-        ({"priority": 9}, "priority is 9"),
         ({"resume_token_ids": [258]}, "resume_token_ids holds"),
         ({"resume_token_ids": [1] * 31}, "resume_token_ids has 31 tokens; the limit is 30"),
     ],
@@ -70,14 +68,16 @@ def test_unset_max_tokens_is_all_that_the_limits_allow(validate, prompt, expecte
 
 
 def test_an_unset_field_takes_the_models_value_and_a_set_one_overrides_it(validate):
-    submit = validate({"temperature": 0.5, "top_k": 20, "top_p": None}, sampling={"top_k": 0}).submit
+    submit = validate({"temperature": 0.5, "top_k": 20.0, "top_p": None}, sampling={"top_k": 0}).submit
 
+    assert validate().submit.top_k == 20
     assert (submit.temperature, submit.top_k, submit.top_p, submit.repetition_penalty) == (0.5, 0, 1, 1)
 
 
-def test_a_bad_default_fails_at_start_up(validate):
-    with pytest.raises(StartupError, match=r"generation_config.json: sampling.top_p is 7"):
-        validate({"top_p": 7})
+@pytest.mark.parametrize("config", [{"top_p": 7}, {"temperature": "0.7"}, {"top_k": 1.5}, {"eos_token_id": ["2"]}])
+def test_a_bad_default_fails_at_start_up(validate, config):
+    with pytest.raises(StartupError, match=next(iter(config))):
+        validate(config)
 
 
 def test_each_eos_id_stops_unless_ignored(validate):
@@ -87,3 +87,12 @@ def test_each_eos_id_stops_unless_ignored(validate):
     assert validate(config, stopping={"ignore_eos": True, "stop_token_ids": [4]}).stop_reasons == {
         4: api.FINISH_REASON_STOP
     }
+
+
+def test_the_tenant_and_priority_are_checked_too():
+    assert tenant_of([("other", "x")]) == tenant_of([("x-tenant", "")]) == "default"
+    for metadata in ([("x-tenant", "a" * 257)], [("x-tenant", "a"), ("x-tenant", "b")]):
+        with pytest.raises(InvalidRequest, match="x-tenant"):
+            tenant_of(metadata)
+    with pytest.raises(InvalidRequest, match="priority is 9"):
+        priority_of(api.GenerateRequest(priority=9))

@@ -70,6 +70,7 @@ def save_sentencepiece_tokenizer(folder):
 
 
 def _save(tokenizer, folder):
+    edit_json(folder / "config.json")
     tokenizer.save(str(folder / "tokenizer.json"))
     special = {"bos_token": "<s>", "eos_token": "</s>"}
     edit_json(

@@ -71,10 +71,19 @@ class FakeRunner:
         return self._last[seat]
 
 
-def fake_engine(max_num_seqs=8, max_num_batched_tokens=64, blocks=1000, block_tokens=4, depth=1, next_token=hashed):
+def fake_engine(
+    max_num_seqs=8,
+    max_num_batched_tokens=64,
+    blocks=1000,
+    block_tokens=4,
+    depth=1,
+    next_token=hashed,
+    ageing=float("inf"),
+):
+    """Its clock reads one more with each look, which is about twice an iteration."""
     limits = Limits(max_num_seqs, max_num_batched_tokens, blocks, block_tokens)
     runner = FakeRunner(limits, next_token)
-    return Engine(Scheduler(limits), runner, itertools.count().__next__, depth), runner
+    return Engine(Scheduler(limits, ageing), runner, itertools.count().__next__, depth), runner
 
 
 def request(number, prompt=1, output=1, **more):

@@ -1,13 +1,16 @@
 """Real ropeway processes on loopback, and what a client needs to talk to them."""
 
+import math
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from http.client import HTTPConnection
 from pathlib import Path
 
 import grpc
@@ -18,8 +21,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos.inference_pb2_grpc import InferenceStub
+from ropeway.protos.link import config_digest
 from ropeway.worker.startup import Worker
 from ropeway.worker.transport import Transport
+from ropeway.worker.vitals import Vitals
 
 ROPEWAY = [sys.executable, "-P", "-m", "ropeway.cli"]
 
@@ -30,6 +35,11 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 class Server:
@@ -49,6 +59,12 @@ class Server:
         self.channel = grpc.insecure_channel(self.address)
         self.stub = InferenceStub(self.channel)
 
+    def http(self, path):
+        address = eventually(lambda: re.search(r"HTTP on (\S+)", self.log))[1]
+        with closing(HTTPConnection(address, timeout=10)) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().status
+
     def workers(self):
         return [child for child in psutil.Process(self.process.pid).children() if "worker" in child.cmdline()]
 
@@ -59,13 +75,13 @@ class Server:
     def info(self):
         return self.stub.GetModelInfo(api.GetModelInfoRequest())
 
-    def start(self, prompt="hi", timeout=120, **fields):
+    def start(self, prompt="hi", timeout=120, tenant=None, **fields):
         """A string is a prompt, and a list is token ids. Other fields go to whichever message has them."""
         sampling = {name: fields.pop(name) for name in list(fields) if name in api.Sampling.DESCRIPTOR.fields_by_name}
         stopping = {name: fields.pop(name) for name in list(fields) if name in api.Stopping.DESCRIPTOR.fields_by_name}
         given = {"prompt": prompt} if isinstance(prompt, str | None) else {"prompt_tokens": {"ids": prompt}}
         request = api.GenerateRequest(**given, sampling=sampling, stopping=stopping, **fields)
-        return self.stub.Generate(request, timeout=timeout)
+        return self.stub.Generate(request, timeout=timeout, metadata=[("x-tenant", tenant)] if tenant else None)
 
     def generate(self, *arguments, **fields):
         return Answer(list(self.start(*arguments, **fields)))
@@ -112,7 +128,7 @@ def launched(*arguments, command=ROPEWAY, **options):
 
 @contextmanager
 def running(*arguments, **options):
-    with launched(*arguments, "--port", 0, **options) as server:
+    with launched(*arguments, "--port", 0, "--http-port", 0, **options) as server:
         server.connect()
         with server.channel:
             yield server
@@ -126,8 +142,8 @@ def echo(context, request):
 class FakeWorker:
     """The real transport, engine and scheduler on a thread, around a fake model whose pace the test controls."""
 
-    def __init__(self, address, next_token=echo, fingerprint="fake", **limits):
-        self.address = address
+    def __init__(self, address, folder, next_token=echo, fingerprint="fake", **limits):
+        self.address, self.fingerprint = address, fingerprint
         self.engine, self.runner = fake_engine(next_token=next_token, **{"blocks": 10_000, **limits})
         self.delay, self._permits, self._stopping = 0.0, None, threading.Event()
         launch = self.runner.launch
@@ -140,8 +156,9 @@ class FakeWorker:
 
         self.runner.launch = paced
         pool = self.runner.limits.blocks * self.runner.limits.block_tokens
-        transport = Transport(address, Worker(self.engine, 258, fingerprint, exact=True, max_context_tokens=pool))
-        self._thread = threading.Thread(target=transport.serve, args=[self._stopping.is_set])
+        self.vitals = Vitals(lambda: math.inf if self._stopping.is_set() else 0, stall_timeout=1, drain_timeout=1)
+        worker = Worker(self.engine, 258, fingerprint, exact=True, max_context_tokens=pool)
+        self._thread = threading.Thread(target=Transport(address, worker, config_digest(folder), self.vitals).serve)
         self._thread.start()
 
     def allow(self, iterations):
@@ -156,5 +173,7 @@ class FakeWorker:
         return self.engine.idle and (load.queued_tokens, load.kv_usage) == (0, 0)
 
     def stop(self):
+        """Drains with no time to spare."""
+        self.vitals.drain()
         self._stopping.set()
         self._thread.join()

@@ -5,6 +5,7 @@ from fake_model import VOCAB, History, fake_engine, request, run_to_end, undistu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ropeway.fairness.queue import HIGH, LOW, PRIORITIES, Claim
 from ropeway.worker.scheduling.plan import Load
 
 EMPTY = Load(running=0, waiting=0, queued_tokens=0, kv_usage=0)
@@ -103,9 +104,63 @@ def test_a_row_with_no_usable_token_fails_alone():
     assert engine.scheduler.load() == EMPTY
 
 
+def test_a_tenant_that_floods_does_not_keep_another_from_the_next_free_seat():
+    engine, _ = fake_engine(max_num_seqs=2)
+    history = History()
+    for number in range(500):
+        engine.scheduler.submit(request(number, output=10 + number % 2 * 5, claim=Claim("flood")))
+    history.step(engine)
+
+    run_to_end(engine, [request(500, claim=Claim("other"))], history)
+
+    assert history.iterations[500] == [history.iterations[0][-1] + 1]
+
+
+def test_when_blocks_run_out_the_tenant_that_was_served_most_gives_way():
+    engine, _ = fake_engine(blocks=24)
+    tenants = ["big", "big", "big", "small"]
+
+    history = run_to_end(engine, [request(n, prompt=4, output=40, claim=Claim(name)) for n, name in enumerate(tenants)])
+
+    assert history.preempted[:2] == [2, 1]
+
+
+@pytest.mark.parametrize("short_of", [{"max_num_seqs": 3}, {"blocks": 22}], ids=str)
+def test_an_urgent_request_takes_a_low_ones_place_at_once_and_equals_wait(short_of, caplog):
+    engine, _ = fake_engine(**short_of)
+    requests, history = [request(n, prompt=17, output=8, claim=Claim(priority=LOW)) for n in range(4)], History()
+    requests.append(request(4, prompt=17, output=2, claim=Claim(priority=HIGH)))
+    for each in requests[:4]:
+        engine.scheduler.submit(each)
+    history.step(engine)
+    history.step(engine)
+
+    run_to_end(engine, requests[4:], history)
+
+    assert (history.iterations[4][0], history.preempted) == (3, [2])
+    assert history.outputs == {n: undisturbed(each) for n, each in enumerate(requests)}
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(("ageing", "finishes"), [(40, True), (float("inf"), False)])
+def test_ageing_gets_a_low_request_through_endless_urgent_work(ageing, finishes):
+    engine, _ = fake_engine(max_num_seqs=2, ageing=ageing)
+    history = History()
+    engine.scheduler.submit(request(0, output=50, claim=Claim(priority=LOW)))
+
+    for number in range(1, 100):
+        for twin in (number, 1000 + number):
+            engine.scheduler.submit(request(twin, output=3, claim=Claim(priority=HIGH)))
+        history.step(engine)
+
+    assert len(history.outputs.get(0, [])) == 50 * finishes
+    assert history.preempted == []
+
+
+CLAIMS = st.builds(Claim, st.sampled_from("abc"), st.just(1.0), st.sampled_from(PRIORITIES))
 ACTIONS = st.one_of(
-    st.tuples(st.just("submit"), st.integers(1, 24), st.integers(1, 24), st.booleans()),
-    st.tuples(st.just("submit"), st.integers(1, 6), st.integers(12, 24), st.just(False)),
+    st.tuples(st.just("submit"), st.integers(1, 24), st.integers(1, 24), st.booleans(), CLAIMS),
+    st.tuples(st.just("submit"), st.integers(1, 6), st.integers(12, 24), st.just(False), CLAIMS),
     st.tuples(st.just("step"), st.integers(1, 12)),
     st.tuples(st.just("cancel"), st.integers(0, 12)),
 )
@@ -123,12 +178,12 @@ def test_whatever_happens_every_request_gets_its_own_tokens_and_nothing_leaks(
     actions, seats, spare_budget, blocks, depth
 ):
     """The fake runner checks both caps on every plan, and the pool raises on a double free."""
-    engine, _ = fake_engine(seats, seats + spare_budget, blocks, depth=depth)
+    engine, _ = fake_engine(seats, seats + spare_budget, blocks, depth=depth, ageing=30)
     history, requests, cancelled = History(), [], {}
     for kind, size, *rest in actions:
         if kind == "submit":
             stops = frozenset(range(VOCAB // 8) if rest[1] else ())
-            requests.append(request(len(requests), prompt=size, output=rest[0], stop_token_ids=stops))
+            requests.append(request(len(requests), prompt=size, output=rest[0], stop_token_ids=stops, claim=rest[2]))
             engine.scheduler.submit(requests[-1])
         elif kind == "cancel" and size < len(requests):
             engine.scheduler.cancel((b"", size))
@@ -145,5 +200,6 @@ def test_whatever_happens_every_request_gets_its_own_tokens_and_nothing_leaks(
     for number, each in enumerate(requests):
         assert history.outputs.get(number, []) == undisturbed(each)[: cancelled.get(number)]
     assert engine.scheduler.load() == EMPTY
+    assert not len(engine.scheduler._queue)
     whole_pool = request(99, prompt=blocks * 4 - 1)
     assert run_to_end(engine, [whole_pool]).outputs[99] == undisturbed(whole_pool)

@@ -6,7 +6,7 @@ from servers import eventually
 
 from ropeway.protos import link_pb2
 
-GOOD = {"prompt": [1, 2], "max_tokens": 3, "vocab_size": 258, "top_p": 1, "repetition_penalty": 1}
+GOOD = {"prompt": [1, 2], "max_tokens": 3, "vocab_size": 258, "top_p": 1, "repetition_penalty": 1, "weight": 1}
 
 
 class Peer:
@@ -68,6 +68,8 @@ def test_each_iteration_is_one_frame_with_the_load(fake_worker, connect):
         {"temperature": float("nan")},
         {"temperature": -1},
         {"top_logprobs": 21},
+        {"weight": 0},
+        {"priority": 3},
     ],
     ids=str,
 )

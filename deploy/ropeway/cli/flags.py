@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -39,20 +40,29 @@ class Number(click.FloatRange):
 
 ADDRESS = Pattern("HOST:PORT", r"ipc://.+|(tcp://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[1-9]\d{0,4}")
 DEVICE = Pattern("auto|cpu|cuda:N", r"auto|cpu|cuda(:\d+)?")
+PORT = click.IntRange(0, 65535)
 COUNT = click.IntRange(min=1)
 _SHARE = Number(0, 1, min_open=True)
-_DAY = 86_400
+_SECONDS, _SECONDS_OR_ZERO = Number(0, 86_400, min_open=True), Number(0, 86_400)
 
 # For each field: its type, its help, and what a default of None comes to.
 _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "host": (str, "Address to listen on.", None),
-    "port": (click.IntRange(0, 65535), "gRPC port; 0 picks a free one.", None),
+    "port": (PORT, "gRPC port; 0 picks a free one.", None),
+    "http_port": (PORT, "Port of /healthz and /readyz.", None),
     "max_input_tokens": (COUNT, "Longest prompt.", "the context"),
     "max_output_tokens": (COUNT, "Longest output.", "the context"),
-    "max_context_tokens": (COUNT, "Longest prompt and output together.", "the model's positions"),
-    "max_queued_requests": (click.IntRange(min=0), "Requests that may wait, beyond the workers' seats.", None),
-    "queue_timeout": (Number(0, _DAY, min_open=True), "Seconds that a request may wait to start.", None),
-    "drain_timeout": (Number(0, _DAY), "Seconds that streams get to finish at shutdown.", None),
+    "max_context_tokens": (click.IntRange(min=2), "Longest prompt and output together.", "the model's positions"),
+    "max_queued_requests": (click.IntRange(min=0), "Requests that may wait.", None),
+    "queue_timeout": (_SECONDS, "Seconds that a request may wait to start.", None),
+    "max_queued_tokens": (click.IntRange(min=0), "Prompt tokens that may wait.", None),
+    "tenants": (click.Path(exists=True, dir_okay=False, path_type=Path), "TOML file of weights and quotas.", None),
+    "priority_ageing": (_SECONDS, "Seconds of waiting after which a class takes turns with those above it.", None),
+    "placement": (click.Choice(["cache-aware", "round-robin"]), "How a request's worker is chosen.", None),
+    "stall_timeout": (_SECONDS, "Seconds without an iteration after which a worker counts as hung.", None),
+    "failover_timeout": (_SECONDS_OR_ZERO, "Seconds that streams wait when no worker is left.", None),
+    "drain_delay": (_SECONDS_OR_ZERO, "Seconds between turning not ready and refusing new requests.", None),
+    "drain_timeout": (_SECONDS_OR_ZERO, "Seconds that streams get to finish at shutdown.", None),
     "device": (DEVICE, "Where the model runs.", None),
     "threads": (click.IntRange(1, 1024), "CPU threads for each worker.", "its share of the cores"),
     "max_num_seqs": (click.IntRange(1, 4096), "Sequences in an iteration.", "64 on a CPU, 256 on a GPU"),
@@ -61,25 +71,30 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "cpu_memory_utilization": (_SHARE, "Share of free memory for the KV cache on a CPU.", None),
     "gpu_memory_utilization": (_SHARE, "Share of a GPU's memory to fill.", None),
     "exact": (bool, "On a GPU, give the same tokens in any batch. A CPU always does.", None),
-    "cuda_graphs": (bool, "On a GPU, replay decode iterations as CUDA graphs.", None),
+    "cuda_graphs": (bool, "On a GPU, launch each decode's kernels one by one.", None),
     "random_weights": (bool, "Run MODEL's config.json on random weights, to measure speed.", None),
 }
 
 
-def flags_of(settings: type[Settings]) -> Callable[[Command], Command]:
+def flags_of(*settings: type[RouterSettings] | type[WorkerSettings]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
-        for field in reversed(fields(settings)):
+        for field in reversed({field.name: field for each in settings for field in fields(each)}.values()):
             kind, text, shown = _FLAGS[field.name]
-            flag = field.name.replace("_", "-")
+            flag, default = field.name.replace("_", "-"), field.default
             names = f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"
-            command = click.option(names, type=kind, default=field.default, help=text, show_default=shown)(command)
+            if default is True:  # Its name, in the environment and in files too, is the one that changes something.
+                names, default = f"--no-{flag}/--{flag}", False
+            command = click.option(names, type=kind, default=default, help=text, show_default=shown)(command)
         return command
 
     return decorate
 
 
 def settings_from(settings: type[Settings], values: dict[str, Any]) -> Settings:
-    return settings(**{field.name: values[field.name] for field in fields(settings)})
+    chosen: dict[str, Any] = {
+        f.name: not values[f"no_{f.name}"] if f.default is True else values[f.name] for f in fields(settings)
+    }
+    return settings(**chosen)
 
 
 def to_arguments(settings: WorkerSettings) -> list[str]:

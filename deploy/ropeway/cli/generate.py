@@ -40,12 +40,12 @@ async def _serve_and_print(model: str, request: dict[str, Any]) -> None:
     from ropeway.router.server import Router
 
     async def answer() -> None:
-        await router.ready.wait()
+        await router.opened.wait()
         await _print_answer(router.address, **request)
 
     log_to_stderr(logging.WARNING)
     folder = model_folder(model, text=True, weights=True)
-    router = Router(model, folder, RouterSettings(port=0, drain_timeout=0))
+    router = Router(model, folder, RouterSettings(port=0, http_port=0, drain_timeout=0))
     async with supervised(router, folder, spread(WorkerSettings(max_num_seqs=1), workers=1)) as watching:
         await first_of(asyncio.create_task(answer()), watching)
 

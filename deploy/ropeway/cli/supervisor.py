@@ -4,13 +4,16 @@ import asyncio
 import contextlib
 import ctypes
 import logging
+import math
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -21,6 +24,8 @@ from ropeway.worker.settings import WorkerSettings
 
 _log = logging.getLogger(__name__)
 _LONGEST_SOCKET_FOLDER = 64  # A socket's whole path may be about 100 bytes.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30.0
+_RELINK_SECONDS = 3.0
 
 
 def spread(settings: WorkerSettings, workers: int | None) -> list[WorkerSettings]:
@@ -48,20 +53,49 @@ def _count_gpus() -> int:
 @contextlib.asynccontextmanager
 async def supervised(
     router: Router, folder: Path, workers: list[WorkerSettings]
-) -> AsyncIterator["asyncio.Task[None]"]:
-    """Yields a task that raises if a worker fails to start, or if the last one exits."""
+) -> AsyncIterator["asyncio.Future[Any]"]:
+    """Yields a future that raises if a worker fails before the server has opened. After that, workers are restarted."""
     async with contextlib.AsyncExitStack() as stack:
         parent = None if len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER else "/tmp"
         sockets = stack.enter_context(tempfile.TemporaryDirectory(prefix="ropeway-", dir=parent))
-        addresses = {f"worker {index}": f"ipc://{sockets}/{index}" for index in range(len(workers))}
-        processes = {
-            name: await stack.enter_async_context(_worker(folder, address, settings))
-            for (name, address), settings in zip(addresses.items(), workers, strict=True)
-        }
-        await stack.enter_async_context(router.serving(addresses, ready_at=len(workers)))
-        watching = asyncio.create_task(_watch(processes, router))
-        stack.callback(watching.cancel)
-        yield watching
+        addresses = [f"ipc://{sockets}/worker-{index}" for index in range(len(workers))]
+        keepers = [asyncio.create_task(_keep(router, folder, *each)) for each in zip(addresses, workers, strict=True)]
+        stack.push_async_callback(_cancel, keepers)
+        await stack.enter_async_context(router.serving(addresses, open_at=len(workers)))
+        yield asyncio.gather(*keepers)
+
+
+async def _keep(router: Router, folder: Path, address: str, settings: WorkerSettings) -> None:
+    name, pause = address.rpartition("/")[2], _FIRST_PAUSE_SECONDS
+    while True:
+        began = time.monotonic()
+        async with _worker(folder, address, settings) as process:
+            news = await _end_of(process, lambda: router.fleet.has(address))
+        if not router.opened.is_set():
+            raise click.ClickException(f"{name} {news} before the server was ready")
+        if time.monotonic() - began > 2 * _LONGEST_PAUSE_SECONDS:
+            pause = _FIRST_PAUSE_SECONDS
+        _log.error("%s %s; restarting it in %g s", name, news, pause)
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+async def _end_of(process: asyncio.subprocess.Process, linked: Callable[[], bool]) -> str:
+    """Waits until the process exits, or until the router has lost it and cannot get it back."""
+    last_linked = math.inf
+    while (status := process.returncode) is None:
+        if linked():
+            last_linked = time.monotonic()
+        elif time.monotonic() - last_linked > _RELINK_SECONDS:
+            return "hung"
+        await asyncio.sleep(0.05)
+    return f"exited with status {status}" if status >= 0 else f"died of signal {-status}"
+
+
+async def _cancel(tasks: list["asyncio.Task[None]"]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 @contextlib.asynccontextmanager
@@ -80,19 +114,3 @@ async def _worker(folder: Path, address: str, settings: WorkerSettings) -> Async
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await process.wait()
-
-
-async def _watch(processes: dict[str, asyncio.subprocess.Process], router: Router) -> None:
-    alive = {asyncio.create_task(process.wait()): name for name, process in processes.items()}
-    while True:
-        exited, _ = await asyncio.wait(alive, return_when=asyncio.FIRST_COMPLETED)
-        for task in exited:
-            status = task.result()
-            news = f"{alive.pop(task)} " + (
-                f"exited with status {status}" if status >= 0 else f"died of signal {-status}"
-            )
-            if not router.ready.is_set():
-                raise click.ClickException(f"{news} before the server was ready")
-            if not alive:
-                raise click.ClickException(f"{news}, and no worker is left")
-            _log.error("%s; going on with %d", news, len(alive))

@@ -56,6 +56,7 @@ class InferenceServicer(object):
 
     def Generate(self, request, context):
         """Streams one completion. A stream that ends with status OK has `finish` set on its last message.
+        Metadata: `x-tenant` names the tenant.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,8 +1,11 @@
 """Internal: what both ends of the router-worker link must agree on, beyond `link.proto`."""
 
+import json
 import re
+from pathlib import Path
 from typing import Any
 
+import xxhash
 import zmq
 
 _OPTIONS: dict[int, int] = {
@@ -12,7 +15,7 @@ _OPTIONS: dict[int, int] = {
     zmq.SNDHWM: 0,
     zmq.RCVHWM: 0,
     zmq.HEARTBEAT_IVL: 1000,
-    zmq.HEARTBEAT_TIMEOUT: 10_000,
+    zmq.HEARTBEAT_TIMEOUT: 5000,
     zmq.MAXMSGSIZE: 64 << 20,
 }
 
@@ -23,3 +26,10 @@ def prepare(socket: zmq.Socket[Any], address: str) -> str:
         socket.set(option, value)
     # ZeroMQ looks names up when it connects, but not when it binds.
     return address if "://" in address else "tcp://" + re.sub("^localhost:", "127.0.0.1:", address)
+
+
+def config_digest(folder: Path) -> str:
+    """All that a router, which has no weights, can know of the model that a worker should hold."""
+    config = json.loads((folder / "config.json").read_bytes())
+    essential = {key: value for key, value in config.items() if key != "transformers_version" and key[:1] != "_"}
+    return xxhash.xxh3_64_hexdigest(json.dumps(essential, sort_keys=True).encode())

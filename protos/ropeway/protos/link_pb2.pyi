@@ -37,7 +37,7 @@ class Hello(_message.Message):
     def __init__(self) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol", "fingerprint", "exact", "vocab_size", "max_context_tokens", "max_num_seqs", "load")
+    __slots__ = ("protocol", "fingerprint", "exact", "vocab_size", "max_context_tokens", "max_num_seqs", "load", "config_digest", "instance")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     EXACT_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,8 @@ class Welcome(_message.Message):
     MAX_CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     fingerprint: str
     exact: bool
@@ -52,10 +54,12 @@ class Welcome(_message.Message):
     max_context_tokens: int
     max_num_seqs: int
     load: Load
-    def __init__(self, protocol: _Optional[int] = ..., fingerprint: _Optional[str] = ..., exact: bool = ..., vocab_size: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ...) -> None: ...
+    config_digest: str
+    instance: str
+    def __init__(self, protocol: _Optional[int] = ..., fingerprint: _Optional[str] = ..., exact: bool = ..., vocab_size: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., config_digest: _Optional[str] = ..., instance: _Optional[str] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("id", "prompt", "output", "max_tokens", "min_tokens", "stop_token_ids", "vocab_size", "seed", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "top_logprobs")
+    __slots__ = ("id", "prompt", "output", "max_tokens", "min_tokens", "stop_token_ids", "vocab_size", "seed", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "top_logprobs", "tenant", "weight", "priority", "waited_seconds")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +84,10 @@ class Submit(_message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     output: _containers.RepeatedScalarFieldContainer[int]
@@ -97,7 +105,11 @@ class Submit(_message.Message):
     frequency_penalty: float
     logit_bias: _containers.ScalarMap[int, float]
     top_logprobs: int
-    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., vocab_size: _Optional[int] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+    tenant: str
+    weight: float
+    priority: int
+    waited_seconds: float
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., vocab_size: _Optional[int] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., top_logprobs: _Optional[int] = ..., tenant: _Optional[str] = ..., weight: _Optional[float] = ..., priority: _Optional[int] = ..., waited_seconds: _Optional[float] = ...) -> None: ...
 
 class Iteration(_message.Message):
     __slots__ = ("load", "seconds", "started", "ids", "indexes", "tokens", "logprobs", "preempted", "failures")
@@ -157,15 +169,17 @@ class Failure(_message.Message):
     def __init__(self, id: _Optional[int] = ..., kind: _Optional[_Union[Failure.Kind, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "queued_tokens", "kv_usage", "received")
+    __slots__ = ("running", "waiting", "queued_tokens", "kv_usage", "received", "draining")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_USAGE_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     queued_tokens: int
     kv_usage: float
     received: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_usage: _Optional[float] = ..., received: _Optional[int] = ...) -> None: ...
+    draining: bool
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_usage: _Optional[float] = ..., received: _Optional[int] = ..., draining: bool = ...) -> None: ...

@@ -1,28 +1,136 @@
-"""How many requests a router holds at once."""
+"""Which requests a router takes on, and which lose their place when too many wait."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import OrderedDict, deque
+from collections.abc import Hashable
+from itertools import chain
+from typing import Generic, TypeVar
 
+from ropeway.fairness.queue import PRIORITIES, Claim
 from ropeway.router.errors import Overloaded, Unavailable
+from ropeway.router.tenants import Tenants, Terms
+
+Item = TypeVar("Item", bound=Hashable)
+
+MAX_LIVE_REQUESTS = 65_536
+MAX_IDLE_DEBTORS = 10_000
+_LEAST_STARTS, _MOST_STARTS = 8, 64  # How many recent starts the queue's pace is judged from.
 
 
-class Admission:
-    """A request counts from before it is tokenized until its last message is sent, wherever it waits meanwhile."""
-
-    def __init__(self, max_queued: int) -> None:
+class _Tenant(Generic[Item]):
+    def __init__(self, terms: Terms, paid_until: float) -> None:
+        self.terms = terms
         self.live = 0
-        self.draining = False
-        self._max_queued = max_queued
+        self.paid_until = paid_until  # When its token rate will have covered all that it has used.
+        self.queued: list[dict[Item, int]] = [{} for _ in PRIORITIES]  # Prompt tokens, oldest first.
+        self.requests = self.tokens = 0  # Of those queued.
 
-    @contextmanager
-    def hold(self, seats: int) -> Iterator[None]:
-        """`seats` is how many requests the workers can run at once."""
-        if self.draining:
+
+class Admission(Generic[Item]):
+    """A request is live from `enter` to `leave`, and queued for as long as it has no seat, here or in a worker."""
+
+    def __init__(self, tenants: Tenants, max_requests: int, max_tokens: int) -> None:
+        self.live = 0
+        self.closed = False
+        self._terms, self._max_requests, self._max_tokens = tenants.terms, max_requests, max_tokens
+        self._tenants: dict[str, _Tenant[Item]] = {}
+        self._debtors: OrderedDict[str, float] = OrderedDict()  # Idle tenants whose rate has yet to catch up.
+        self._requests = self._tokens = 0
+        self._starts: deque[float] = deque(maxlen=_MOST_STARTS)  # Since the queue was last empty.
+
+    def enter(self, name: str, priority: int, now: float) -> Claim:
+        if self.closed:
             raise Unavailable("the server is shutting down")
-        if self.live >= seats + self._max_queued:
-            raise Overloaded(f"the queue is full: --max-queued-requests is {self._max_queued}")
+        if self.live >= MAX_LIVE_REQUESTS:
+            raise Overloaded(f"the router has {MAX_LIVE_REQUESTS} live requests")
+        tenant = self._tenants.get(name) or _Tenant(self._terms(name), self._debtors.get(name, now))
+        terms = tenant.terms
+        if terms.max_concurrency is not None and tenant.live >= terms.max_concurrency:
+            raise Overloaded(f"the tenant is at its max-concurrency, {terms.max_concurrency}")
+        if (debt := tenant.paid_until - now - terms.burst_seconds) > 0:
+            raise Overloaded(f"the tenant is over its tokens-per-second, {terms.tokens_per_second:g}", retry_after=debt)
+        self._tenants[name] = tenant
+        self._debtors.pop(name, None)
+        tenant.live += 1
         self.live += 1
-        try:
-            yield
-        finally:
-            self.live -= 1
+        return Claim(name, terms.weight, min(priority, terms.max_priority), since=now)
+
+    def leave(self, claim: Claim, now: float) -> None:
+        tenant = self._tenants[claim.tenant]
+        tenant.live -= 1
+        self.live -= 1
+        if not tenant.live:
+            del self._tenants[claim.tenant]
+            if tenant.paid_until > now:
+                self._debtors[claim.tenant] = tenant.paid_until
+            while self._debtors and (
+                len(self._debtors) > MAX_IDLE_DEBTORS or next(iter(self._debtors.values())) <= now
+            ):
+                self._debtors.popitem(last=False)
+
+    def charge(self, claim: Claim, tokens: int, now: float) -> None:
+        tenant = self._tenants[claim.tenant]
+        if rate := tenant.terms.tokens_per_second:
+            tenant.paid_until = max(tenant.paid_until, now) + tokens / rate
+
+    def check_wait(self, claim: Claim, ahead: int, seconds_left: float | None) -> None:
+        """For a request that will have to wait: refuse it now, before it is tokenized, if that is sure to come."""
+        tenant = self._tenants[claim.tenant]
+        if (
+            not any(tenant.queued[: claim.priority])
+            and (excess := self._excess(tenant, more=1))
+            and excess[0] is tenant
+        ):
+            raise excess[1]
+        # The pace is an estimate, so only a wait of twice the time left counts as certain.
+        if seconds_left is not None and (wait := ahead * self._seconds_a_start()) > 2 * seconds_left:
+            message = f"the wait is about {wait:.1f} s, but the deadline is in {seconds_left:.1f} s"
+            raise Overloaded(message, retry_after=wait - seconds_left)
+
+    def enqueue(self, claim: Claim, item: Item, tokens: int) -> list[tuple[Item, Overloaded]]:
+        """Returns those that lose their place, which may include the newcomer."""
+        newcomer, losers = self._tenants[claim.tenant], []
+        newcomer.queued[claim.priority][item] = tokens
+        self._count(newcomer, 1, tokens)
+        while excess := self._excess(newcomer):
+            tenant, error = excess
+            loser, freed = next(line for line in tenant.queued if line).popitem()  # The newest of its lowest class.
+            self._count(tenant, -1, -freed)
+            losers.append((loser, error))
+        return losers
+
+    def dequeue(self, claim: Claim, item: Item, started_at: float | None = None) -> None:
+        tenant = self._tenants[claim.tenant]
+        if (tokens := tenant.queued[claim.priority].pop(item, None)) is not None:
+            if started_at is not None:
+                self._starts.append(started_at)
+            self._count(tenant, -1, -tokens)
+
+    def _count(self, tenant: _Tenant[Item], requests: int, tokens: int) -> None:
+        tenant.requests, tenant.tokens = tenant.requests + requests, tenant.tokens + tokens
+        self._requests, self._tokens = self._requests + requests, self._tokens + tokens
+        if not self._requests:
+            self._starts.clear()
+
+    def _excess(self, newcomer: _Tenant[Item], more: int = 0) -> tuple[_Tenant[Item], Overloaded] | None:
+        """Who must give way, if a bound is broken with `more` requests from the newcomer. In a tie, the newcomer."""
+        terms, tenants = newcomer.terms, chain([newcomer], self._tenants.values())
+        if terms.max_queued_requests is not None and newcomer.requests + more > terms.max_queued_requests:
+            loser, bound = newcomer, f"the tenant's max-queued-requests is {terms.max_queued_requests}"
+        elif terms.max_queued_tokens is not None and newcomer.tokens > terms.max_queued_tokens:
+            loser, bound = newcomer, f"the tenant's max-queued-tokens is {terms.max_queued_tokens}"
+        elif self._requests + more > self._max_requests:
+            loser = max(tenants, key=lambda each: (each.requests + more * (each is newcomer)) / each.terms.weight)
+            bound = f"--max-queued-requests is {self._max_requests}"
+        elif self._tokens > self._max_tokens:
+            loser = max(tenants, key=lambda each: each.tokens / each.terms.weight)
+            bound = f"--max-queued-tokens is {self._max_tokens}"
+        else:
+            return None
+        # Long enough for a tenth of the queue to start.
+        retry_after = min(max(self._seconds_a_start() * self._requests / 10, 0.1), 30) if self._starts else 1.0
+        return loser, Overloaded(f"the queue is full: {bound}", retry_after)
+
+    def _seconds_a_start(self) -> float:
+        """0 until enough have been seen."""
+        starts = self._starts
+        return (starts[-1] - starts[0]) / (len(starts) - 1) if len(starts) >= _LEAST_STARTS else 0.0

@@ -1,148 +1,230 @@
-"""Carries each stream from the queue to a worker, and its tokens back."""
+"""Carries each stream from the fair queue to a worker and its tokens back, and moves it if that worker fails."""
 
 import asyncio
 import itertools
-import logging
+import random
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
+from ropeway.fairness.queue import Account, Claim, FairQueue
 from ropeway.protos import link_pb2
+from ropeway.router.admission import Admission
 from ropeway.router.errors import InternalError, InvalidRequest, Overloaded, RequestError, Unavailable
-from ropeway.router.link import Link
-from ropeway.router.placement import WorkerLoad, choose
+from ropeway.router.fleet import Fleet, Worker
+from ropeway.router.placement import CacheAware, Placement, RoundRobin, prefix_of
+from ropeway.router.settings import RouterSettings
 from ropeway.router.stream import Stream
+from ropeway.router.tenants import Tenants
 
-_log = logging.getLogger(__name__)
+MAX_LOST_WORKERS = 3  # Then a request is given up, in case it is what kills them.
 _FAILURES = {link_pb2.Failure.INVALID: InvalidRequest, link_pb2.Failure.OVERLOADED: Overloaded}
 
 
-class _Worker(WorkerLoad):
-    def __init__(self, link: Link, welcome: link_pb2.Welcome) -> None:
-        super().__init__(welcome.max_num_seqs)
-        self.link, self.welcome = link, welcome
-        self.streams: dict[int, Stream] = {}
-        self.take_report(welcome.load)
-
-    def take_report(self, load: link_pb2.Load) -> None:
-        self.reported(load.received, load.running + load.waiting, load.queued_tokens, load.kv_usage)
+@dataclass(eq=False, slots=True)
+class _Job:
+    stream: Stream
+    claim: Claim
+    account: Account["_Job"]
+    prefix: int | None
+    owes: int  # Its prefill, until that has been charged.
+    timer: asyncio.TimerHandle | None = None  # Bounds its wait for a seat.
+    worker: Worker | None = None
+    number: int = 0  # Of this attempt.
+    started: bool = False  # On this attempt.
+    lost_workers: int = 0
 
 
 class Dispatcher:
-    def __init__(self, queue_timeout: float, on_fleet_change: Callable[[], None]) -> None:
-        self._queue_timeout, self._on_fleet_change = queue_timeout, on_fleet_change
-        self._workers: dict[Link, _Worker] = {}
-        self._queue: OrderedDict[Stream, None] = OrderedDict()
-        self._placed: dict[Stream, tuple[_Worker, int]] = {}
-        self._ids = itertools.count(1)
-
-    @property
-    def fleet(self) -> list[link_pb2.Welcome]:
-        return [worker.welcome for worker in self._workers.values()]
+    def __init__(self, settings: RouterSettings, tenants: Tenants, config_digest: str) -> None:
+        self.fleet = Fleet(self, config_digest, settings.stall_timeout)
+        self.admission: Admission[_Job] = Admission(tenants, settings.max_queued_requests, settings.max_queued_tokens)
+        self._settings = settings
+        self._queue: FairQueue[_Job] = FairQueue(settings.priority_ageing)
+        self._placement: Placement = (
+            RoundRobin() if settings.placement == "round-robin" else CacheAware(random.Random())
+        )
+        self._jobs: set[_Job] = set()
+        self._placed: defaultdict[Worker, dict[int, _Job]] = defaultdict(dict)
+        self._numbers = itertools.count(1)
+        self._outage: asyncio.TimerHandle | None = None
 
     @contextmanager
-    def running(self, stream: Stream) -> Iterator[None]:
-        """Leaving, for whatever reason, cancels what is left of the work."""
-        if not self._workers:
-            stream.fail(Unavailable("no worker is ready"))
-        if not stream.ended:
-            self._queue[stream] = None
-            self._place()
-        timer = asyncio.get_running_loop().call_later(self._queue_timeout, self._expire, stream)
+    def admitted(self, tenant: str, priority: int, seconds_left: float | None) -> Iterator[Claim]:
+        """Sheds what it can before any work goes into the request."""
+        claim = self.admission.enter(tenant, priority, time.monotonic())
         try:
+            if not any(worker.has_seat_for(claim) for worker in self.fleet.ready()):
+                ahead = 0 if seconds_left is None else self._queue.ahead_of(claim)
+                self.admission.check_wait(claim, ahead, seconds_left)
+            yield claim
+        finally:
+            self.admission.leave(claim, time.monotonic())
+
+    @contextmanager
+    def running(self, stream: Stream, claim: Claim) -> Iterator[None]:
+        """Leaving, for whatever reason, cancels what is left of the work."""
+        if stream.ended:  # It was resumed at its end.
+            yield
+            return
+        if not (workers := self.fleet.ready()):
+            raise Unavailable("no worker is ready")
+        prompt, waits = stream.request.submit.prompt, not any(worker.has_seat_for(claim) for worker in workers)
+        job = _Job(
+            stream, claim, self._queue.open(claim), prefix_of(claim.tenant, prompt), len(prompt) + len(stream.output)
+        )
+        self._jobs.add(job)
+        try:
+            self._wait(job)
+            for loser, error in self.admission.enqueue(claim, job, job.owes) if waits else ():
+                self._fail(loser, error)
+            self._place()
             yield
         finally:
-            timer.cancel()
-            self._release(stream)
+            self._end(job)
             self._place()
 
     def fail_all(self, error: RequestError) -> None:
-        for stream in [*self._queue, *self._placed]:
-            self._fail(stream, error)
+        for job in list(self._jobs):
+            self._fail(job, error)
 
-    def joined(self, link: Link, welcome: link_pb2.Welcome) -> None:
-        if welcome.protocol != link_pb2.PROTOCOL_VERSION:
-            _log.error(
-                "Not using %s: it speaks protocol %d, not %d", link.name, welcome.protocol, link_pb2.PROTOCOL_VERSION
-            )
-        elif any(other.fingerprint != welcome.fingerprint for other in self.fleet):
-            _log.error("Not using %s: its model or kernels differ from the other workers'", link.name)
-        else:
-            _log.info("Connected to %s", link.name)
-            self._workers[link] = _Worker(link, welcome)
-            self._on_fleet_change()
-            self._place()
+    def busy(self) -> bool:
+        return any(job.stream.output for job in self._jobs)
 
-    def left(self, link: Link) -> None:
-        if (worker := self._workers.pop(link, None)) is None:
-            return
-        _log.info("Disconnected from %s, which had %d streams", link.name, len(worker.streams))
-        for stream in list(worker.streams.values()):
-            stream.fail(Unavailable("the worker that ran this request is gone"))
-            self._release(stream, cancel=False)
-        if not self._workers:
-            self.fail_all(Unavailable("no worker is ready"))
-        self._on_fleet_change()
-
-    def iterated(self, link: Link, iteration: link_pb2.Iteration) -> None:
-        """A frame may speak of requests that have since been cancelled. They are passed over."""
-        if (worker := self._workers.get(link)) is None:
-            return
-        worker.take_report(iteration.load)
-        streams = worker.streams
-        for number in iteration.started:
-            if (stream := streams.get(number)) and stream.started is None:
-                stream.started = time.monotonic() - iteration.seconds
-        for number in iteration.preempted:
-            if stream := streams.get(number):
-                stream.preemptions += 1
-        logprobs = dict(iteration.logprobs)
-        for number, index, token in zip(iteration.ids, iteration.indexes, iteration.tokens, strict=True):
-            if stream := streams.get(number):
-                self._deliver(stream, index, token, logprobs.get(number))
-        for failure in iteration.failures:
-            if stream := streams.get(failure.id):
-                self._fail(stream, _FAILURES.get(failure.kind, InternalError)(failure.message))
+    def fleet_changed(self) -> None:
+        ready = self.fleet.ready()
+        for worker in self._placed.keys() - set(ready):  # It is draining: what has not begun there goes elsewhere.
+            for job in reversed([job for job in self._placed[worker].values() if not job.started]):
+                self._move(job)
+        if self._outage:
+            self._outage.cancel()
+        if not ready:
+            self._outage = asyncio.get_running_loop().call_later(self._settings.failover_timeout, self._give_up)
         self._place()
 
-    def _deliver(self, stream: Stream, index: int, token: int, logprobs: link_pb2.Logprobs | None) -> None:
-        try:
-            if index != stream.length:
-                raise InternalError(f"token {index} arrived in place of token {stream.length}")
-            stream.push(token, logprobs)
-        except Exception as error:  # One stream's trouble must not end the others.
-            stream.fail(InternalError(repr(error)))
-        if stream.ended:
-            self._release(stream, cancel=not stream.ended_by_its_tokens)
+    def lost(self, worker: Worker) -> None:
+        for job in reversed(list(self._placed[worker].values())):
+            job.lost_workers += not worker.draining
+            if job.lost_workers < MAX_LOST_WORKERS:
+                self._move(job)
+            else:
+                self._fail(job, Unavailable(f"{MAX_LOST_WORKERS} workers failed while they held this request"))
+        del self._placed[worker]
+
+    def iterated(self, worker: Worker, iteration: link_pb2.Iteration) -> None:
+        """A frame may speak of attempts that have since ended. They are passed over."""
+        jobs, now = self._placed[worker], time.monotonic()
+        for number in iteration.started:
+            if (job := jobs.get(number)) and not job.started:
+                self._start(job, worker, now - iteration.seconds)
+        for number in iteration.preempted:
+            if job := jobs.get(number):
+                job.stream.preemptions += 1
+        self._deliver(jobs, iteration, now)
+        for failure in iteration.failures:
+            if job := jobs.get(failure.id):
+                self._fail(job, _FAILURES.get(failure.kind, InternalError)(failure.message))
+        worker.hear(iteration.load)
+        self._place()
+
+    def _deliver(self, jobs: dict[int, _Job], iteration: link_pb2.Iteration, now: float) -> None:
+        logprobs = dict(iteration.logprobs)
+        for number, index, token in zip(iteration.ids, iteration.indexes, iteration.tokens, strict=True):
+            if (job := jobs.get(number)) is None:
+                continue
+            job.account.charge(1)
+            self.admission.charge(job.claim, 1, now)
+            stream = job.stream
+            try:
+                stream.push(index, token, logprobs.get(number))
+            except Exception as error:  # One stream's trouble must not end the others.
+                stream.fail(InternalError(repr(error)))
+            if stream.ended:
+                self._end(job, cancel=not stream.ended_by_its_tokens)
 
     def _place(self) -> None:
-        while self._queue and (worker := choose(self._workers.values())):
-            (stream, _), number = self._queue.popitem(last=False), next(self._ids)
-            message = link_pb2.ToWorker(submit=stream.request.submit)
-            message.submit.id = number
-            worker.link.send(message)
-            worker.sent(number, len(message.submit.prompt) + stream.length)
-            worker.streams[number], self._placed[stream] = stream, (worker, number)
-            worker.held += 1
+        """When it is a lower class's turn and there is no room, the highest may still go, to preempt."""
+        now = time.monotonic()
+        while due := self._queue.due(now):
+            if not (self._try_to_send(due, now) or ((top := self._queue.top()) and self._try_to_send(top, now))):
+                return
 
-    def _expire(self, stream: Stream) -> None:
-        if stream.started is None:
+    def _try_to_send(self, job: _Job, now: float) -> bool:
+        claim, stream, ready = job.claim, job.stream, self.fleet.ready()
+        workers = [each for each in ready if each.has_seat_for(claim)] or [
+            each for each in ready if each.has_room_for(claim)
+        ]
+        if not workers:
+            return False
+        job.worker = worker = self._placement.choose(workers, job.prefix)
+        job.number = next(self._numbers)
+        self._queue.take(job.account, job)
+        job.account.charge(job.owes)
+        self.admission.charge(claim, job.owes, now)
+        job.owes = 0
+
+        message = link_pb2.ToWorker(submit=stream.request.submit)
+        submit = message.submit
+        submit.id, submit.output[:], submit.waited_seconds = job.number, stream.output, now - claim.since
+        submit.tenant, submit.weight, submit.priority = claim.tenant, claim.weight, claim.priority
+        worker.send(message)
+        worker.sent(job.number, len(submit.prompt) + len(submit.output))
+        worker.hold(claim)
+        self._placed[worker][job.number] = job
+        return True
+
+    def _wait(self, job: _Job, front: bool = False) -> None:
+        self._queue.push(job.account, job, job.claim.since, front)
+        job.timer = job.timer or asyncio.get_running_loop().call_later(self._settings.queue_timeout, self._expire, job)
+
+    def _start(self, job: _Job, worker: Worker, at: float) -> None:
+        job.started, job.stream.started = True, job.stream.started or at
+        worker.start(job.claim)
+        self._stop_waiting(job, at)
+
+    def _stop_waiting(self, job: _Job, started_at: float | None = None) -> None:
+        self.admission.dequeue(job.claim, job, started_at)
+        if job.timer:
+            job.timer.cancel()
+            job.timer = None
+
+    def _move(self, job: _Job) -> None:
+        job.stream.migrations += job.started
+        self._unplace(job, cancel=True)
+        self._wait(job, front=True)
+
+    def _expire(self, job: _Job) -> None:
+        kind = Overloaded if job.stream.started is None else Unavailable
+        self._fail(job, kind(f"the request got no seat within --queue-timeout, {self._settings.queue_timeout:g} s"))
+        self._place()
+
+    def _give_up(self) -> None:
+        """A draining worker may still be finishing its own streams."""
+        for job in [job for job in self._jobs if job.worker is None]:
             self._fail(
-                stream, Overloaded(f"the request did not start within --queue-timeout, {self._queue_timeout:g} s")
+                job,
+                Unavailable(f"no worker came back within --failover-timeout, {self._settings.failover_timeout:g} s"),
             )
-            self._place()
 
-    def _fail(self, stream: Stream, error: RequestError) -> None:
-        stream.fail(error)
-        self._release(stream)
+    def _fail(self, job: _Job, error: RequestError) -> None:
+        job.stream.fail(error)
+        self._end(job)
 
-    def _release(self, stream: Stream, cancel: bool = True) -> None:
+    def _end(self, job: _Job, cancel: bool = True) -> None:
         """The one way out of the dispatcher. A second call does nothing."""
-        self._queue.pop(stream, None)
-        if placed := self._placed.pop(stream, None):
-            worker, number = placed
-            del worker.streams[number]
-            worker.held -= 1
+        if job in self._jobs:
+            self._jobs.remove(job)
+            self._unplace(job, cancel)
+            self._stop_waiting(job)
+            self._queue.remove(job.account, job)
+            self._queue.close(job.account)
+
+    def _unplace(self, job: _Job, cancel: bool) -> None:
+        if worker := job.worker:
+            del self._placed[worker][job.number]
+            worker.release(job.claim, job.started)
+            job.worker, job.started = None, False
             if cancel:
-                worker.link.send(link_pb2.ToWorker(cancel=number))
+                worker.send(link_pb2.ToWorker(cancel=job.number))

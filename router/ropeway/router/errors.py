@@ -12,6 +12,10 @@ class InvalidRequest(RequestError):
 class Overloaded(RequestError):
     """It may run later."""
 
+    def __init__(self, message: str, retry_after: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
 
 class Unavailable(RequestError):
     """It may run elsewhere."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from typing import Protocol
 
@@ -12,7 +13,8 @@ from ropeway.protos import link_pb2
 from ropeway.protos.link import prepare
 
 _log = logging.getLogger(__name__)
-_RETRY_SECONDS = 0.5
+_RETRY_SECONDS = 0.2
+_FRAMES_IN_A_ROW = 64
 
 
 class Listener(Protocol):
@@ -26,8 +28,9 @@ class Listener(Protocol):
 class Link:
     """Each connection has a new socket, so nothing meant for one worker process reaches its successor."""
 
-    def __init__(self, name: str, address: str, listener: Listener) -> None:
-        self.name, self._address, self._listener = name, address, listener
+    def __init__(self, address: str, listener: Listener) -> None:
+        self.address, self._listener = address, listener
+        self._dropped = asyncio.Event()
         self._socket: zmq.asyncio.Socket
 
     async def run(self) -> None:
@@ -37,10 +40,14 @@ class Link:
                 try:
                     await self._until_disconnected()
                 except Exception:
-                    _log.exception("The link to %s failed", self.name)
+                    _log.exception("The link to %s failed", self.address)
                 finally:
                     self._listener.left(self)
             await asyncio.sleep(_RETRY_SECONDS)
+
+    def drop(self) -> None:
+        """Close the connection and make a new one. The worker then frees whatever it held for the old."""
+        self._dropped.set()
 
     def send(self, message: link_pb2.ToWorker) -> None:
         sending = self._socket.send(message.SerializeToString(), zmq.DONTWAIT)
@@ -50,18 +57,24 @@ class Link:
 
     async def _until_disconnected(self) -> None:
         with self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
-            self._socket.connect(prepare(self._socket, self._address))
+            self._socket.connect(prepare(self._socket, self.address))
             async with asyncio.TaskGroup() as tasks:
-                conversation = tasks.create_task(self._converse())
-                await monitor.recv_multipart()
+                self._dropped.clear()
+                conversation, disconnected = tasks.create_task(self._converse()), monitor.recv_multipart()
+                assert isinstance(disconnected, asyncio.Future)
+                disconnected.add_done_callback(lambda event: None if event.cancelled() else self.drop())
+                await self._dropped.wait()
+                disconnected.cancel()
                 conversation.cancel()
 
     async def _converse(self) -> None:
         await self._socket.send(link_pb2.ToWorker(hello={}).SerializeToString())
-        while True:
+        for count in itertools.count(1):
             message = link_pb2.ToRouter.FromString(await self._socket.recv())
             if message.HasField("welcome"):
                 self._listener.joined(self, message.welcome)
             else:
                 self._listener.iterated(self, message.iteration)
-            await asyncio.sleep(0)  # recv does not yield while frames are ready.
+            # recv does not yield while frames are ready. That joins a backlog into few messages, up to a point.
+            if not count % _FRAMES_IN_A_ROW:
+                await asyncio.sleep(0)

@@ -1,6 +1,7 @@
 """What the router reads from a model's folder: everything but the weights."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ropeway.router.errors import StartupError
 
-_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_SAMPLING_DEFAULTS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class ModelFolder:
 
 
 def read_model_folder(folder: Path, tokenizer_optional: bool = False) -> ModelFolder:
+    if not (folder / "config.json").exists():
+        raise StartupError(f"{folder} has no config.json")
     stand_in = tokenizer_optional and not (folder / "tokenizer.json").exists()
     tokenizer = _byte_tokenizer() if stand_in else _read_tokenizer(folder / "tokenizer.json")
     config, generation = _read(folder / "config.json"), _read(folder / "generation_config.json")
@@ -36,13 +39,28 @@ def read_model_folder(folder: Path, tokenizer_optional: bool = False) -> ModelFo
     eos = (config | generation).get("eos_token_id", tokenizer.token_to_id(special.get("eos_token", "")))
     return ModelFolder(
         tokenizer=tokenizer,
-        vocab_size=config.get("vocab_size", 1) if stand_in else max(tokenizer.get_vocab().values()) + 1,
+        vocab_size=_number("vocab_size", config.get("vocab_size"), int)
+        if stand_in
+        else max(tokenizer.get_vocab().values()) + 1,
         special_tokens=special,
         chat_template=_chat_template(folder, text.get("chat_template")),
-        eos_ids=frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos]),
-        sampling_defaults={name: generation[name] for name in _SAMPLING_DEFAULTS if name in generation},
-        positions=config.get("max_position_embeddings"),
+        eos_ids=frozenset(
+            _number("eos_token_id", each, int) for each in (eos if isinstance(eos, list) else [eos]) if each is not None
+        ),
+        sampling_defaults={
+            name: _number(name, generation[name], kind)
+            for name, kind in _SAMPLING_DEFAULTS.items()
+            if name in generation
+        },
+        positions=_number("max_position_embeddings", config.get("max_position_embeddings", 0), int) or None,
     )
+
+
+def _number(key: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, int | float) or not math.isfinite(value) or kind(value) != value:
+        wanted = "a whole number" if kind is int else "a number"
+        raise StartupError(f"{key} in the model's configuration is {json.dumps(value)}, but must be {wanted}")
+    return kind(value)
 
 
 def _read_tokenizer(path: Path) -> Tokenizer:

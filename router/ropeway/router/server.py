@@ -2,22 +2,26 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
-from collections.abc import AsyncIterator, Mapping
+import os
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from pathlib import Path
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ropeway.protos import inference_pb2, inference_pb2_grpc
-from ropeway.router.admission import Admission
+from ropeway.protos.health import GrpcHealth, ListenError, http_health, listen
+from ropeway.protos.link import config_digest
+from ropeway.router.discovery import keep_linked
 from ropeway.router.dispatcher import Dispatcher
 from ropeway.router.errors import StartupError, Unavailable
-from ropeway.router.link import Link
 from ropeway.router.model_folder import read_model_folder
 from ropeway.router.service import InferenceService
 from ropeway.router.settings import RouterSettings
+from ropeway.router.tenants_file import read_tenants
 
 _log = logging.getLogger(__name__)
 _SERVICE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -36,66 +40,79 @@ _GRPC_OPTIONS = [
 class Router:
     def __init__(self, name: str, folder: Path, settings: RouterSettings, random_weights: bool = False) -> None:
         self.address = ""
-        self.ready = asyncio.Event()  # Set once, when enough workers have first joined.
-        self._settings = settings
-        self._fleet_changed = asyncio.Event()
-        self._admission = Admission(settings.max_queued_requests)
-        self._dispatcher = Dispatcher(settings.queue_timeout, self._fleet_changed.set)
+        self.opened = asyncio.Event()  # Set once, when enough workers have first joined.
+        self._settings, self._draining = settings, False
         model = read_model_folder(folder, tokenizer_optional=random_weights)
-        self._service = InferenceService(name, model, settings, self._admission, self._dispatcher)
-        self._health = health.aio.HealthServicer()
+        self._dispatcher = Dispatcher(settings, read_tenants(settings.tenants), config_digest(folder))
+        self.fleet = self._dispatcher.fleet
+        self._service = InferenceService(name, model, settings, self._dispatcher)
+
+    def ready(self) -> bool:
+        return self.opened.is_set() and not self._draining and bool(self.fleet.ready())
 
     @contextlib.asynccontextmanager
-    async def serving(self, workers: Mapping[str, str], ready_at: int = 1) -> AsyncIterator[None]:
-        """Serve through `workers`, given as name and address. On leaving, let the live streams finish."""
-        await self._set_health(False)
-        server = await self._listen()
-        tasks = [asyncio.create_task(Link(*worker, self._dispatcher).run()) for worker in workers.items()]
-        tasks.append(asyncio.create_task(self._report_health(ready_at)))
-        try:
-            yield
-        finally:
-            await self._drain()
-            await server.stop(grace=1)  # Short, since an open health Watch would use it all.
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+    async def serving(self, workers: Collection[str], open_at: int = 1) -> AsyncIterator[None]:
+        """Serve through the workers at those addresses. On leaving, let the live streams finish."""
+        settings = self._settings
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                http = http_health(settings.host, settings.http_port, alive=lambda: True, ready=self.ready)
+                _log.info("HTTP on %s", await stack.enter_async_context(http))
+                server = await self._listen()
+            except ListenError as error:
+                raise StartupError(str(error)) from error
+            chores = keep_linked(workers, self.fleet), self.fleet.watch(), self._open(open_at)
+            tasks = [asyncio.create_task(chore) for chore in chores]
+            try:
+                yield
+            finally:
+                await self._drain()
+                await server.stop(grace=1)  # Short, since an open health Watch would use it all.
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
 
     async def _listen(self) -> grpc.aio.Server:
-        server = grpc.aio.server(options=_GRPC_OPTIONS)
+        with _unhurried_threads():
+            server = grpc.aio.server(options=_GRPC_OPTIONS)
         inference_pb2_grpc.add_InferenceServicer_to_server(self._service, server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        health_pb2_grpc.add_HealthServicer_to_server(GrpcHealth(self.ready, [_SERVICE]), server)
         reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-        host = f"[{self._settings.host}]" if ":" in self._settings.host else self._settings.host
-        try:
-            self.address = f"{host}:{server.add_insecure_port(f'{host}:{self._settings.port}')}"
-        except RuntimeError as error:
-            raise StartupError(f"cannot listen on {host}:{self._settings.port}: check --host and --port") from error
+        self.address = listen(server, self._settings.host, self._settings.port)
         await server.start()
         return server
 
-    async def _report_health(self, ready_at: int) -> None:
-        while True:
-            await self._fleet_changed.wait()
-            self._fleet_changed.clear()
-            workers = len(self._dispatcher.fleet)
-            await self._set_health(workers >= (1 if self.ready.is_set() else ready_at))
-            if workers >= ready_at and not self.ready.is_set():
-                _log.info("Ready on %s", self.address)
-                self.ready.set()
-
-    async def _set_health(self, serving: bool) -> None:
-        statuses = health_pb2.HealthCheckResponse
-        for service in ("", _SERVICE):
-            await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
+    async def _open(self, workers: int) -> None:
+        await _until(lambda: len(self.fleet.ready()) >= workers)
+        _log.info("Ready on %s", self.address)
+        gc.freeze()  # Or each full collection would pause every stream to walk all that was imported.
+        self.opened.set()
 
     async def _drain(self) -> None:
-        self._admission.draining = True
-        await self._health.enter_graceful_shutdown()
-        if self._admission.live:
-            _log.info("Waiting up to %g s for %d requests", self._settings.drain_timeout, self._admission.live)
+        self._draining, admission = True, self._dispatcher.admission
+        await asyncio.sleep(self._settings.drain_delay)  # Load balancers need a moment to see that we are not ready.
+        admission.closed = True
+        if admission.live:
+            _log.info("Waiting up to %g s for %d requests", self._settings.drain_timeout, admission.live)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.drain_timeout):
-                while self._admission.live:  # noqa: ASYNC110
-                    await asyncio.sleep(0.02)
+            await asyncio.wait_for(_until(lambda: not admission.live), self._settings.drain_timeout)
         self._dispatcher.fail_all(Unavailable("the server shut down before this request finished"))
+
+
+@contextlib.contextmanager
+def _unhurried_threads() -> Iterator[None]:
+    """Threads started here do not preempt others when they wake.
+
+    gRPC's poller wakes for every finished write. On a shared core, that would cost two context switches a message.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has it, and a sandbox may refuse.
+            policy = os.sched_getscheduler(0), os.sched_getparam(0)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            stack.callback(os.sched_setscheduler, 0, *policy)
+        yield
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.02)

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import math
+import secrets
 import time
-import uuid
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -13,67 +14,56 @@ import grpc
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import inference_pb2_grpc, link_pb2
-from ropeway.router.admission import Admission
 from ropeway.router.dispatcher import Dispatcher
 from ropeway.router.errors import InvalidRequest, Overloaded, StartupError, Unavailable
 from ropeway.router.model_folder import ModelFolder
 from ropeway.router.prompt import Prompts
+from ropeway.router.sender import Sender
 from ropeway.router.settings import RouterSettings
 from ropeway.router.stream import Stream
 from ropeway.router.token_bytes import TokenBytes
-from ropeway.router.validation import Limits, Validator
+from ropeway.router.validation import Limits, Validator, priority_of, tenant_of
 
 _log = logging.getLogger(__name__)
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Value = TypeVar("Value")
 
-MAX_TOKENIZE_CALLS = 1024
-WRITE_TIMEOUT_SECONDS = 60.0
-_RETRY_AFTER_MS = 1000
+MAX_PREPARING = 1024
 _INLINE_BYTES = 2048  # Smaller requests are prepared in less time than a thread takes to wake.
 
 
 class InferenceService(inference_pb2_grpc.InferenceServicer):
-    def __init__(
-        self, name: str, model: ModelFolder, settings: RouterSettings, admission: Admission, dispatcher: Dispatcher
-    ) -> None:
+    def __init__(self, name: str, model: ModelFolder, settings: RouterSettings, dispatcher: Dispatcher) -> None:
         _check_limits(settings, model)
-        self._name, self._model, self._settings = name, model, settings
-        self._admission, self._dispatcher = admission, dispatcher
+        self._name, self._model, self._settings, self._dispatcher = name, model, settings, dispatcher
         self._prompts, self._pieces = Prompts(model), TokenBytes(model.tokenizer)
         self._validator = Validator(model, self._prompts)
-        self._tokenizing = 0
+        self._sender, self._preparing = Sender(), 0
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="tokenizer")
 
     async def Generate(self, request: api.GenerateRequest, context: Context) -> None:
         arrived = time.monotonic()
         async with _statuses(context) as request_id:
-            fleet = self._fleet()
-            limits = self._limits(fleet)
+            limits = self._limits(self._fleet())
 
             def prepare() -> Stream:
                 return Stream(request_id, self._validator.validate(request, limits), self._pieces, arrived)
 
-            with self._admission.hold(seats=sum(worker.max_num_seqs for worker in fleet)):
+            tenant, priority = tenant_of(context.invocation_metadata() or ()), priority_of(request)
+            with self._dispatcher.admitted(tenant, priority, context.time_remaining()) as claim:
                 stream = await self._run(prepare, request.ByteSize())
-                with self._dispatcher.running(stream):
-                    await _send(stream, context)
+                with self._dispatcher.running(stream, claim):
+                    await self._sender.send(stream, context.write)
 
     async def Tokenize(self, request: api.TokenizeRequest, context: Context) -> api.TokenizeResponse:
         async with _statuses(context):
-            if self._tokenizing >= MAX_TOKENIZE_CALLS:
-                raise Overloaded(f"{MAX_TOKENIZE_CALLS} Tokenize calls are waiting")
             limit = self._limits(self._fleet()).input_tokens
-            self._tokenizing += 1
-            try:
-                ids = await self._run(lambda: self._prompts.encode(request, limit), request.ByteSize())
-            finally:
-                self._tokenizing -= 1
+            ids = await self._run(lambda: self._prompts.encode(request, limit), request.ByteSize())
             return api.TokenizeResponse(token_ids=ids)
 
     async def GetModelInfo(self, request: api.GetModelInfoRequest, context: Context) -> api.GetModelInfoResponse:
         """With no worker there is no fingerprint, and the limits are those of the model and the flags."""
-        fleet = self._dispatcher.fleet
+        fleet = self._dispatcher.fleet.welcomes()
         limits = self._limits(fleet)
         return api.GetModelInfoResponse(
             model=self._name,
@@ -87,7 +77,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         )
 
     def _fleet(self) -> list[link_pb2.Welcome]:
-        if fleet := self._dispatcher.fleet:
+        if fleet := self._dispatcher.fleet.welcomes():
             return fleet
         raise Unavailable("no worker is ready")
 
@@ -104,34 +94,27 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         )
 
     async def _run(self, work: Callable[[], Value], size: int) -> Value:
-        return (
-            work() if size <= _INLINE_BYTES else await asyncio.get_running_loop().run_in_executor(self._threads, work)
-        )
-
-
-async def _send(stream: Stream, context: Context) -> None:
-    """No header goes out before the first token, so until then a client may retry."""
-    while True:
-        response = await stream.next_response()
+        if size <= _INLINE_BYTES:
+            return work()
+        if self._preparing >= MAX_PREPARING:
+            raise Overloaded(f"{MAX_PREPARING} requests are waiting to be tokenized")
+        self._preparing += 1
         try:
-            async with asyncio.timeout(WRITE_TIMEOUT_SECONDS):
-                await context.write(response)
-        except TimeoutError:
-            raise Overloaded(f"the caller read nothing for {WRITE_TIMEOUT_SECONDS:g} s") from None
-        if response.HasField("finish"):
-            return
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        finally:
+            self._preparing -= 1
 
 
 @asynccontextmanager
 async def _statuses(context: Context) -> AsyncIterator[str]:
     """Gives a call its id, and turns its errors into statuses."""
-    request_id = uuid.uuid4().hex
+    request_id = secrets.token_hex(16)
     try:
         yield request_id
     except InvalidRequest as error:
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
     except Overloaded as error:
-        pushback = (("grpc-retry-pushback-ms", str(_RETRY_AFTER_MS)),)
+        pushback = (("grpc-retry-pushback-ms", str(math.ceil(1000 * error.retry_after))),)
         await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error), pushback)
     except Unavailable as error:
         await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))

@@ -1,15 +1,24 @@
 """A router's settings. A limit of None is whatever the model and the workers allow."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
 class RouterSettings:
     host: str = "127.0.0.1"
     port: int = 50051
+    http_port: int = 8000
     max_input_tokens: int | None = None
     max_output_tokens: int | None = None
     max_context_tokens: int | None = None
     max_queued_requests: int = 1024
+    max_queued_tokens: int = 1 << 24
     queue_timeout: float = 300.0
+    tenants: Path | None = None
+    priority_ageing: float = 30.0
+    placement: str = "cache-aware"
+    stall_timeout: float = 60.0
+    failover_timeout: float = 60.0
+    drain_delay: float = 0.0
     drain_timeout: float = 25.0

@@ -1,16 +1,19 @@
 """Checks a request once, into a form that holds no bad value and no default."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ropeway.fairness.queue import HIGH, LOW, NORMAL
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
 from ropeway.router.errors import InvalidRequest, StartupError
 from ropeway.router.model_folder import ModelFolder
 from ropeway.router.prompt import Prompts
 
+DEFAULT_TENANT = "default"
+MAX_TENANT_CHARACTERS = 256
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKEN_IDS = 1024
@@ -40,7 +43,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class ValidRequest:
-    submit: link_pb2.Submit  # All but its id.
+    submit: link_pb2.Submit  # All but what the dispatcher adds for each attempt.
     stops: tuple[str, ...]
     stop_reasons: dict[int, api.FinishReason]  # By token id.
 
@@ -65,7 +68,6 @@ class Validator:
         for token, bias in sampling.logit_bias.items():
             _check_range(f"sampling.logit_bias[{token}]", bias, -MAX_LOGIT_BIAS, MAX_LOGIT_BIAS)
         _check_range("top_logprobs", request.top_logprobs, 0, MAX_TOP_LOGPROBS)
-        _check_range("priority", request.priority, 0, max(api.Priority.values()))
 
         prompt = self._prompt(request, limits)
         max_tokens = _max_tokens(stopping, len(prompt), limits)
@@ -110,6 +112,21 @@ class Validator:
             raise InvalidRequest(f"{field} has 0 tokens; it needs at least 1")
         _check_ids(field, ids, limits.input_tokens, limits)
         return ids
+
+
+def tenant_of(metadata: Iterable[tuple[str, str | bytes]]) -> str:
+    names = {str(value) for key, value in metadata if key == "x-tenant"}
+    if len(names) > 1:
+        raise InvalidRequest(f"x-tenant is given {len(names)} different values")
+    name = next(iter(names), "") or DEFAULT_TENANT
+    if len(name) > MAX_TENANT_CHARACTERS:
+        raise InvalidRequest(f"x-tenant has {len(name)} characters; the limit is {MAX_TENANT_CHARACTERS}")
+    return name
+
+
+def priority_of(request: api.GenerateRequest) -> int:
+    _check_range("priority", request.priority, 0, max(api.Priority.values()))
+    return {api.PRIORITY_LOW: LOW, api.PRIORITY_HIGH: HIGH}.get(request.priority, NORMAL)
 
 
 def _stops(stopping: api.Stopping) -> tuple[str, ...]:

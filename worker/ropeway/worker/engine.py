@@ -40,7 +40,7 @@ class Engine:
         self.runner = runner
         self._clock, self._depth = clock, depth
         self._launched: deque[tuple[Plan, Result, float]] = deque()
-        self._preemptions, self._quiet_until = 0, float("-inf")
+        self._evictions_told, self._quiet_until = 0, float("-inf")
 
     @property
     def idle(self) -> bool:
@@ -48,7 +48,8 @@ class Engine:
 
     def step(self) -> Report | None:
         """Launch the next iteration, and commit the oldest if the device has enough to do, or all there is."""
-        plan, now = self.scheduler.plan(), self._clock()
+        now = self._clock()
+        plan = self.scheduler.plan(now)
         if plan.tokens:
             self._launched.append((plan, self.runner.launch(plan), now))
             if len(self._launched) < self._depth:
@@ -62,16 +63,14 @@ class Engine:
             for request, _, _, row in progress.tokens
             if request.sampling.top_logprobs is not None
         }
-        if progress.preempted:
-            self._warn_of(len(progress.preempted))
+        self._warn_of_evictions()
         return Report(progress, logprobs, self._clock() - launched_at)
 
-    def _warn_of(self, preemptions: int) -> None:
-        self._preemptions += preemptions
-        if self._clock() >= self._quiet_until:
-            self._quiet_until = self._clock() + _WARNING_SECONDS
+    def _warn_of_evictions(self) -> None:
+        if self.scheduler.evictions > self._evictions_told and self._clock() >= self._quiet_until:
+            self._evictions_told, self._quiet_until = self.scheduler.evictions, self._clock() + _WARNING_SECONDS
             _log.warning(
                 "The KV cache is full, so sequences are preempted and computed again (%d so far). "
                 "Raise --kv-cache-tokens, or lower --max-num-seqs.",
-                self._preemptions,
+                self._evictions_told,
             )

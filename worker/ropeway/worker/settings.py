@@ -15,3 +15,6 @@ class WorkerSettings:
     exact: bool = False
     cuda_graphs: bool = True
     random_weights: bool = False
+    priority_ageing: float = 30.0
+    stall_timeout: float = 60.0
+    drain_timeout: float = 25.0

@@ -59,7 +59,7 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
         *(kernels.device, limits.max_num_seqs, limits.max_num_batched_tokens),
         *(pool_tokens, limits.blocks * block_bytes(config, kernels) >> 20),
     )
-    engine = Engine(Scheduler(limits), runner, time.monotonic, depth=2 if on_gpu else 1)
+    engine = Engine(Scheduler(limits, settings.priority_ageing), runner, time.monotonic, depth=2 if on_gpu else 1)
     fingerprint = _fingerprint(config, weights.digest(), kernels)
     return Worker(engine, config.vocab_size, fingerprint, kernels.exact, min(config.positions, pool_tokens))
 
@@ -99,7 +99,7 @@ def _caps(settings: WorkerSettings, kernels: Kernels) -> Limits:
 def _fingerprint(config: ModelConfig, weights: str, kernels: Kernels) -> str:
     """Everything that the tokens depend on."""
     arithmetic = [kernels.name, kernels.exact, ARITHMETIC_VERSION]
-    if kernels.device.type == "cuda":
+    if kernels.device.type == "cuda" and kernels.exact:  # Other workers promise nothing, so their chips may differ.
         import triton
 
         arithmetic += [torch.cuda.get_device_capability(), triton.__version__]

@@ -2,12 +2,13 @@
 
 from itertools import chain
 
+from ropeway.fairness.queue import PRIORITIES, Claim
 from ropeway.kernels.sampling import MAX_TOP_LOGPROBS
 from ropeway.protos import link_pb2
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 
 
-def parse(key: Key, submit: link_pb2.Submit, worker: link_pb2.Welcome) -> Request:
+def parse(key: Key, submit: link_pb2.Submit, worker: link_pb2.Welcome, now: float) -> Request:
     """Raises ValueError for a request that this worker can never run."""
     sampling = Sampling(
         vocab_size=min(submit.vocab_size, worker.vocab_size),
@@ -34,7 +35,10 @@ def parse(key: Key, submit: link_pb2.Submit, worker: link_pb2.Welcome) -> Reques
         raise ValueError(f"the token id {highest} is outside the model's vocabulary of {sampling.vocab_size}")
     if not _in_range(sampling):
         raise ValueError("a sampling setting is out of range")
-    return Request(key, prompt, submit.max_tokens, sampling, output, submit.min_tokens, stops)
+    if not (submit.priority in PRIORITIES and 1e-6 <= submit.weight <= 1e6 and 0 <= submit.waited_seconds < 1e9):
+        raise ValueError("the request's priority, weight or wait is out of range")
+    claim = Claim(submit.tenant, submit.weight, submit.priority, since=now - submit.waited_seconds)
+    return Request(key, prompt, submit.max_tokens, sampling, output, submit.min_tokens, stops, claim)
 
 
 def _in_range(s: Sampling) -> bool:

@@ -1,8 +1,9 @@
 """The worker's end of the link: any number of routers on one ZeroMQ socket."""
 
 import logging
+import time
+import uuid
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -15,6 +16,7 @@ from ropeway.protos.link import prepare
 from ropeway.worker import submissions
 from ropeway.worker.engine import Report
 from ropeway.worker.startup import Worker
+from ropeway.worker.vitals import Vitals
 
 _log = logging.getLogger(__name__)
 MAX_WAITING = 8192
@@ -25,10 +27,13 @@ _FRAMES_PER_ITERATION = 1024  # A flood of frames must not stop the running sequ
 class Transport:
     """The socket and the engine share one thread: no locks, and no queue between."""
 
-    def __init__(self, address: str, worker: Worker) -> None:
+    def __init__(self, address: str, worker: Worker, config_digest: str, vitals: Vitals) -> None:
+        self._vitals = vitals
         self._engine, self._scheduler = worker.engine, worker.engine.scheduler
         self._welcome = link_pb2.Welcome(
             protocol=link_pb2.PROTOCOL_VERSION,
+            instance=uuid.uuid4().hex,
+            config_digest=config_digest,
             fingerprint=worker.fingerprint,
             exact=worker.exact,
             vocab_size=worker.vocab_size,
@@ -45,14 +50,22 @@ class Transport:
             raise UnsupportedError(f"cannot listen on {address}: {error.strerror}") from error
         _log.info("Listening for routers on %s", address)
 
-    def serve(self, stopping: Callable[[], bool] = lambda: False) -> None:
+    def serve(self) -> None:
+        """Returns when a drain is over. Routers carry whatever is unfinished then to other workers."""
+        vitals, engine, told = self._vitals, self._engine, False
         with self._socket:
-            while not stopping():
-                if self._engine.idle and not self._socket.poll(_IDLE_POLL_MS):
+            while not vitals.out_of_time:
+                vitals.tick()
+                if vitals.draining and not told:
+                    told = True
+                    self._publish(None)
+                if engine.idle and not self._socket.poll(_IDLE_POLL_MS):
+                    if told:  # The wait has let the last frames out.
+                        return
                     continue
                 self._receive()
-                report = self._engine.step()
-                if report is not None or self._engine.idle:
+                report = engine.step()
+                if report is not None or engine.idle:
                     self._publish(report)
 
     def _receive(self) -> None:
@@ -83,7 +96,7 @@ class Transport:
             self._fail(router, submit.id, link_pb2.Failure.OVERLOADED, f"the worker has {MAX_WAITING} requests waiting")
             return
         try:
-            self._scheduler.submit(submissions.parse((router, submit.id), submit, self._welcome))
+            self._scheduler.submit(submissions.parse((router, submit.id), submit, self._welcome, time.monotonic()))
         except ValueError as error:
             self._fail(router, submit.id, link_pb2.Failure.INVALID, str(error))
 
@@ -109,13 +122,14 @@ class Transport:
             queued_tokens=load.queued_tokens,
             kv_usage=load.kv_usage,
             received=self._received[router],
+            draining=self._vitals.draining,
         )
 
     def _send(self, router: bytes, message: link_pb2.ToRouter) -> None:
         try:
             self._socket.send_multipart([router, message.SerializeToString()], zmq.DONTWAIT)
         except zmq.ZMQError:
-            # The router is gone. If it comes back, it does so under a new name, having failed these streams.
+            # The router is gone. If it comes back, it does so under a new name, having moved these streams.
             del self._received[router]
             for key in self._scheduler:
                 if key[0] == router:

@@ -14,9 +14,9 @@ class BlockPool:
     def taken(self) -> int:
         return len(self._taken)
 
-    def reserve(self, count: int, headroom: int = 0) -> bool:
-        """Set `count` blocks aside, if that leaves `headroom` available."""
-        if count + headroom > self.available:
+    def reserve(self, count: int) -> bool:
+        """Set `count` blocks aside, if there are that many."""
+        if count > self.available:
             return False
         self.available -= count
         return True

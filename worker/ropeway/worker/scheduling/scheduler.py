@@ -1,10 +1,13 @@
 """Continuous batching: which sequences run in each iteration, and how many of their tokens."""
 
-from collections import OrderedDict
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from ropeway.fairness.queue import Account, FairQueue
 from ropeway.worker.scheduling.block_pool import BlockPool
+from ropeway.worker.scheduling.budget import share_budget
 from ropeway.worker.scheduling.plan import Chunk, Load, Plan, Progress
 from ropeway.worker.scheduling.sequence import Key, Request, Sequence
 
@@ -20,25 +23,29 @@ class Limits:
         assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode needs a token of the budget"
 
 
-class Scheduler:
-    """First come, first served. Plans must be committed in order, but the next may be made before that.
+class _Waiting(NamedTuple):
+    request: Request
+    account: Account[Key]
+    owes: int  # Its prefill, unless it is back from a preemption.
 
-    The oldest sequence is never preempted and never left out of a plan, and any request fits the empty pool.
-    So every request finishes.
+
+class Scheduler:
+    """Admits from a fair queue. Plans must be committed in order, but the next may be made before that.
+
+    Any request fits the empty pool, and a preemption always lets another sequence advance. So every request finishes.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, ageing_seconds: float = math.inf) -> None:
         self.limits = limits
         self._pool = BlockPool(limits.blocks)
         self._free_seats = list(reversed(range(limits.max_num_seqs)))
-        self._waiting: OrderedDict[Key, Request] = OrderedDict()
+        self._queue: FairQueue[Key] = FairQueue(ageing_seconds)
+        self._waiting: dict[Key, _Waiting] = {}
         self._running: dict[Key, Sequence] = {}  # Oldest first.
         self._queued_tokens = 0
-        self._new_blocks: list[tuple[int, int, int]] = []
+        self._new_blocks: dict[tuple[int, int], int] = {}  # By seat and index: a seat may change hands within a plan.
         self._preempted: list[Key] = []
-
-    def __contains__(self, key: Key) -> bool:
-        return key in self._waiting or key in self._running
+        self.evictions = 0  # Preemptions for want of memory, not for priority.
 
     def __iter__(self) -> Iterator[Key]:
         return iter([*self._running, *self._waiting])
@@ -49,41 +56,47 @@ class Scheduler:
     def load(self) -> Load:
         return Load(len(self._running), len(self._waiting), self._queued_tokens, self._pool.taken / self._pool.size)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Request, preempted: bool = False) -> None:
         assert len(request.prompt) + request.max_tokens <= self.limits.blocks * self.limits.block_tokens
-        self._waiting[request.key] = request
+        account = self._queue.open(request.claim)
+        self._waiting[request.key] = _Waiting(request, account, owes=0 if preempted else _prefill_tokens(request))
+        self._queue.push(account, request.key, request.claim.since, front=preempted)
         self._queued_tokens += _prefill_tokens(request)
 
     def cancel(self, key: Key) -> None:
         if key in self._running:
             self._retire(self._running[key])
-        elif key in self._waiting:
-            self._queued_tokens -= _prefill_tokens(self._waiting.pop(key))
+        elif waiting := self._waiting.pop(key, None):
+            self._queue.remove(waiting.account, key)
+            self._queue.close(waiting.account)
+            self._queued_tokens -= _prefill_tokens(waiting.request)
 
-    def plan(self) -> Plan:
+    def plan(self, now: float) -> Plan:
         """Give every decoding sequence its token, then spend the rest of the budget on prefill."""
+        block_tokens = self.limits.block_tokens
+        for sequence in [each for each in self._running.values() if not each.computed % block_tokens]:
+            if sequence.live and len(sequence.prefill) <= sequence.computed < sequence.last:
+                self._grow(sequence)
+        admitted = self._admit(now)
+
         decodes: list[Sequence] = []
         prefills: list[Sequence] = []
-        positions, block_tokens = [], self.limits.block_tokens
-        for sequence in list(self._running.values()):
+        positions = []
+        for sequence in self._running.values():
             position = sequence.computed
-            if not sequence.live:
-                break  # Preempted just now, as were all after it.
             if position < len(sequence.prefill):
                 prefills.append(sequence)
-            elif position < sequence.last and (position % block_tokens or self._grow(sequence)):
+            elif position < sequence.last:
                 decodes.append(sequence)
                 positions.append(position)
                 sequence.computed = position + 1
-
-        admitted = self._admit()
-        shares = _share(self.limits.max_num_batched_tokens - len(decodes), prefills + admitted)
+        shares = share_budget(self.limits.max_num_batched_tokens - len(decodes), prefills)
         started = tuple(sequence.request.key for sequence in shares if sequence.computed == 0)
         chunks = tuple(self._chunk(sequence, tokens) for sequence, tokens in shares.items())
-        new_blocks, self._new_blocks = self._new_blocks, []
+        new_blocks, self._new_blocks = self._new_blocks, {}
         return Plan(
             seated=tuple((sequence.seat, sequence.request) for sequence in admitted),
-            new_blocks=tuple(new_blocks),
+            new_blocks=tuple((*cell, block) for cell, block in new_blocks.items()),
             decode_seats=tuple([sequence.seat for sequence in decodes]),
             decode_positions=tuple(positions),
             chunks=chunks,
@@ -103,23 +116,44 @@ class Scheduler:
             else:
                 tokens.append((request, len(output), token, row))
                 output.append(token)
+                sequence.account.charge(1)
             if token < 0 or len(output) == request.max_tokens or token in request.stop_token_ids:
                 self._retire(sequence)
         preempted, self._preempted = self._preempted, []
         return Progress(tuple(tokens), plan.started, tuple(preempted), tuple(failed))
 
-    def _admit(self) -> list[Sequence]:
+    def _admit(self, now: float) -> list[Sequence]:
         admitted = []
-        while self._waiting and self._free_seats:
-            request = next(iter(self._waiting.values()))
+        while (key := self._queue.due(now)) and (top := self._queue.top()):
+            if not self._fits(key, without=[]):
+                if not (victims := self._victims_for(top)):
+                    break
+                key = top
+                for victim in victims:
+                    self._preempt(victim)
+            request, account, owes = self._waiting.pop(key)
+            self._queue.take(account, key)
+            account.charge(owes)
             blocks = self._blocks_for(_prefill_tokens(request))
-            # Room for each running sequence to grow, or the newcomer would be preempted within a few iterations.
-            if not self._pool.reserve(blocks, headroom=len(self._running)):
-                break
-            del self._waiting[request.key]
-            self._running[request.key] = sequence = Sequence(request, self._free_seats.pop(), blocks)
-            admitted.append(sequence)
+            self._pool.reserve(blocks)
+            self._running[key] = Sequence(request, account, self._free_seats.pop(), blocks, protected=key != top)
+            admitted.append(self._running[key])
         return admitted
+
+    def _fits(self, key: Key, without: list[Sequence]) -> bool:
+        """With a block to spare for each running sequence, or the newcomer would soon be preempted."""
+        blocks = self._pool.available + sum(len(sequence.blocks) + sequence.reserved for sequence in without)
+        needed = self._blocks_for(_prefill_tokens(self._waiting[key].request)) + len(self._running) - len(without)
+        return bool(self._free_seats or without) and needed <= blocks
+
+    def _victims_for(self, key: Key) -> list[Sequence]:
+        """The fewest of a lower class that must go to make room. None, if that would not do it or is not needed."""
+        priority = self._waiting[key].account.priority
+        lower = [
+            each for each in reversed(self._running.values()) if each.account.priority < priority and not each.protected
+        ]
+        lower.sort(key=_claim_to_stay)
+        return next((lower[:count] for count in range(len(lower) + 1) if self._fits(key, lower[:count])), [])
 
     def _chunk(self, sequence: Sequence, tokens: int) -> Chunk:
         start = sequence.computed
@@ -130,30 +164,28 @@ class Scheduler:
             self._take_block(sequence)
         return Chunk(sequence.seat, start, sequence.prefill[start : sequence.computed], not sequence.prefill_left)
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Find a decoding sequence its next block, preempting from the youngest up. False if its own turn came."""
-        while not self._pool.reserve(1):
-            self._preempt(next(reversed(self._running.values())))
-            if not sequence.live:
-                return False
-        self._take_block(sequence)
-        return True
+    def _grow(self, sequence: Sequence) -> None:
+        """Find a decoding sequence its next block. It may itself be the one that has to go."""
+        while sequence.live and not self._pool.reserve(1):
+            self._preempt(min(reversed(self._running.values()), key=_claim_to_stay))
+            self.evictions += 1
+        if sequence.live:
+            self._take_block(sequence)
 
     def _take_block(self, sequence: Sequence) -> None:
         block = self._pool.take()
-        self._new_blocks.append((sequence.seat, len(sequence.blocks), block))
+        self._new_blocks[sequence.seat, len(sequence.blocks)] = block
         sequence.blocks.append(block)
 
     def _preempt(self, sequence: Sequence) -> None:
-        key = sequence.request.key
+        self.submit(replace(sequence.request, output=tuple(sequence.output)), preempted=True)
         self._retire(sequence)
-        self.submit(replace(sequence.request, output=tuple(sequence.output)))
-        self._waiting.move_to_end(key, last=False)
-        self._preempted.append(key)
+        self._preempted.append(sequence.request.key)
 
     def _retire(self, sequence: Sequence) -> None:
         sequence.live = False
         del self._running[sequence.request.key]
+        self._queue.close(sequence.account)
         self._queued_tokens -= max(0, sequence.prefill_left)
         self._pool.release(sequence.blocks, sequence.reserved)
         self._free_seats.append(sequence.seat)
@@ -166,17 +198,6 @@ def _prefill_tokens(request: Request) -> int:
     return len(request.prompt) + len(request.output)
 
 
-def _share(budget: int, prefills: list[Sequence]) -> dict[Sequence, int]:
-    """Half to the oldest, so that a long prompt ends; the rest to the nearest done, so that short ones pass it."""
-    if not prefills:
-        return {}
-    oldest = prefills[0]
-    shares = {oldest: min(oldest.prefill_left, -(-budget // 2))}
-    budget -= shares[oldest]
-    for sequence in sorted(prefills, key=lambda sequence: sequence.prefill_left):
-        if not budget:
-            break
-        had = shares.get(sequence, 0)
-        shares[sequence] = min(sequence.prefill_left, had + budget)
-        budget -= shares[sequence] - had
-    return shares
+def _claim_to_stay(sequence: Sequence) -> tuple[bool, int, float]:
+    """The lowest class goes first, and within it the tenant served most. Callers list the youngest first."""
+    return sequence.protected, sequence.account.priority, -sequence.account.served

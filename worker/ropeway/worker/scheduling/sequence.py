@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ropeway.fairness.queue import Account, Claim
+
 Key = tuple[bytes, int]  # The router that sent a request, and its id there.
 
 
@@ -32,15 +34,30 @@ class Request:
     output: tuple[int, ...] = ()
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
+    claim: Claim = field(default_factory=Claim)
 
 
 class Sequence:
     """One stay in the batch. Preemption ends it, and queues a new one."""
 
-    __slots__ = ("blocks", "computed", "last", "live", "output", "prefill", "request", "reserved", "seat")
+    __slots__ = (
+        "account",
+        "blocks",
+        "computed",
+        "last",
+        "live",
+        "output",
+        "prefill",
+        "protected",
+        "request",
+        "reserved",
+        "seat",
+    )
 
-    def __init__(self, request: Request, seat: int, reserved: int) -> None:
+    def __init__(self, request: Request, account: Account[Key], seat: int, reserved: int, protected: bool) -> None:
         self.request = request
+        self.account = account
+        self.protected = protected  # Ageing let it pass a higher class, which may not simply take the seat back.
         self.seat = seat
         self.reserved = reserved  # Blocks promised to it and not yet taken.
         self.blocks: list[int] = []

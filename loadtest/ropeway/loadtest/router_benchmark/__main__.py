@@ -1,0 +1,32 @@
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
+
+import click
+import uvloop
+
+from ropeway.loadtest.router_benchmark import scenarios
+
+_SCENARIOS: dict[str, Callable[[float], Coroutine[Any, Any, dict[str, float]]]] = {
+    "streams": scenarios.streams,
+    "first-token": scenarios.first_token,
+    "overload": partial(scenarios.overload, tokens=100),
+    "overload-short": partial(scenarios.overload, tokens=20),
+}
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(_SCENARIOS)))
+@click.option("--seconds", type=click.FloatRange(1, 600), default=20, help="Length of each measurement.")
+def main(names: tuple[str, ...], seconds: float) -> None:
+    """Measure a router in front of fake workers."""
+
+    async def run() -> None:
+        for name in names or _SCENARIOS:
+            for figure, value in (await _SCENARIOS[name](seconds)).items():
+                click.echo(f"{name}: {figure}: {value:,.2f}")
+
+    uvloop.run(run())
+
+
+main()

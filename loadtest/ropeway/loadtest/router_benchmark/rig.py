@@ -1,0 +1,66 @@
+"""Starts a router and its fake workers on loopback, and stops them."""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import grpc
+import psutil
+import uvloop
+
+from ropeway.protos.inference_pb2_grpc import InferenceStub
+from ropeway.router.server import Router
+from ropeway.router.settings import RouterSettings
+
+
+@dataclass(frozen=True)
+class Rig:
+    stub: InferenceStub
+    router: psutil.Process
+    workers: list[str]
+
+
+@asynccontextmanager
+async def rig(workers: int, seats: int, seconds_an_iteration: float) -> AsyncIterator[Rig]:
+    """The router gets the first core to itself. The workers and this process share the others."""
+    cores, context = sorted(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
+    async with AsyncExitStack() as stack:
+        stack.callback(os.sched_setaffinity, 0, cores)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (folder / "config.json").write_text(json.dumps({"vocab_size": 256}))
+        addresses, (ours, theirs) = [f"ipc://{folder}/{n}" for n in range(workers)], context.Pipe(duplex=False)
+        router = context.Process(target=_route, args=(folder, addresses, theirs))
+        others = [context.Process(target=_work, args=(each, folder, seats, seconds_an_iteration)) for each in addresses]
+        for process in (router, *others):
+            os.sched_setaffinity(0, cores[:1] if process is router else cores[1:] or cores)  # Every thread inherits it.
+            process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        if not await asyncio.to_thread(ours.poll, 120):
+            raise RuntimeError("the router did not become ready")
+        channel = await stack.enter_async_context(grpc.aio.insecure_channel(ours.recv()))
+        yield Rig(InferenceStub(channel), psutil.Process(router.pid), addresses)
+
+
+def _route(folder: Path, workers: list[str], ready: Connection) -> None:
+    async def serve() -> None:
+        router = Router("fake", folder, RouterSettings(port=0, http_port=0), random_weights=True)
+        async with router.serving(workers, open_at=len(workers)):
+            await router.opened.wait()
+            ready.send(router.address)
+            await asyncio.Event().wait()
+
+    uvloop.run(serve())
+
+
+def _work(address: str, folder: Path, seats: int, seconds_an_iteration: float) -> None:
+    from ropeway.loadtest.router_benchmark import fake_worker  # It imports torch, which the router must not.
+
+    fake_worker.serve(address, folder, seats, seconds_an_iteration)

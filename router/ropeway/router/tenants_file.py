@@ -1,0 +1,66 @@
+"""Reads the TOML file given by --tenants."""
+
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ropeway.fairness.queue import HIGH, LOW, NORMAL
+from ropeway.router.errors import StartupError
+from ropeway.router.tenants import Tenants, Terms
+
+_PRIORITIES = {"low": LOW, "normal": NORMAL, "high": HIGH}
+# Each numeric setting: its type, and its lowest and highest values.
+_NUMBERS: dict[str, tuple[type, float, float]] = {
+    "weight": (float, 0.001, 1e6),
+    "max_concurrency": (int, 1, 1e9),
+    "tokens_per_second": (float, 0.001, 1e12),
+    "burst_seconds": (float, 0, 86_400),
+    "max_queued_requests": (int, 0, 1e9),
+    "max_queued_tokens": (int, 0, 1e12),
+}
+
+
+def read_tenants(path: Path | None) -> Tenants:
+    if path is None:
+        return Tenants()
+    try:
+        document = _table("the file", tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        others = _terms("[defaults]", document.pop("defaults", {}), Terms())
+        named = document.pop("tenants", {})
+        if document or not isinstance(named, dict):
+            raise ValueError(f"{next(iter(document), 'tenants')!r} is neither [defaults] nor [tenants.NAME]")
+        return Tenants({name: _terms(f"[tenants.{name}]", table, others) for name, table in named.items()}, others)
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{path}: {error}") from error
+
+
+def _table(where: str, table: Any) -> dict[str, Any]:
+    """Keys may be in any case, with hyphens or underscores."""
+    if not isinstance(table, dict):
+        raise ValueError(f"{where} must be a table of settings")
+    settings = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    if len(settings) < len(table):
+        raise ValueError(f"{where} has one key in two spellings")
+    return settings
+
+
+def _terms(where: str, table: Any, base: Terms) -> Terms:
+    return replace(base, **{key: _value(where, key, value) for key, value in _table(where, table).items()})
+
+
+def _value(where: str, key: str, value: Any) -> Any:
+    name = key.replace("_", "-")
+    if key == "max_priority":
+        if str(value).lower() not in _PRIORITIES:
+            raise ValueError(f"{where} {name} is {value!r}; it takes {', '.join(_PRIORITIES)}")
+        return _PRIORITIES[value.lower()]
+    if key not in _NUMBERS:
+        known = ", ".join(each.replace("_", "-") for each in ("max_priority", *_NUMBERS))
+        raise ValueError(f"{where} has no setting {name!r}; it takes {known}")
+    kind, low, high = _NUMBERS[key]
+    if type(value) not in (int, float) or not low <= value <= high or kind(value) != value:
+        raise ValueError(
+            f"{where} {name} is {value!r}; it takes a {'whole ' * (kind is int)}number from {low:g} to {high:g}"
+        )
+    return kind(value)

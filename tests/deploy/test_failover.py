@@ -1,0 +1,181 @@
+"""Real workers and routers, killed, frozen and restarted under load, on a small random model."""
+
+import os
+import re
+import shutil
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from servers import Answer, eventually, failure_of, free_port, launched, running
+
+from ropeway.protos.inference_pb2_grpc import InferenceStub
+
+ONE_THREAD = ("--device=cpu", "--threads=1")
+
+
+def style(number, max_tokens):
+    sampling = {"temperature": number % 2, "seed": number, "frequency_penalty": 0.01}
+    return {"prompt": f"stream {number}", "max_tokens": max_tokens, "ignore_eos": True, **sampling}
+
+
+@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP])
+def test_32_streams_outlive_their_worker_unchanged_and_it_is_restarted(tiny, sent):
+    with running("serve", tiny, *ONE_THREAD, "--workers=2") as server:
+        undisturbed = [Answer(list(call)) for call in [server.start(**style(n, 1500)) for n in range(32)]]
+        victim = server.workers()[0]
+        calls = [server.start(**style(number, 1500)) for number in range(32)]
+        firsts = [next(call) for call in calls]
+
+        victim.send_signal(sent)
+
+        answers = [Answer([first, *call]) for first, call in zip(firsts, calls, strict=True)]
+        assert [(a.tokens, a.text) for a in answers] == [(a.tokens, a.text) for a in undisturbed]
+        assert {n % 2 for n, answer in enumerate(answers) if answer.finish.timings.migrations} == {0, 1}
+        eventually(lambda: server.info().ready_workers == 2, seconds=60)
+        assert not victim.is_running()
+
+
+def test_the_only_worker_is_restarted_with_a_growing_pause_while_its_stream_waits(tiny):
+    with running("serve", tiny, *ONE_THREAD) as server:
+        undisturbed, call = server.generate(**style(1, 2000)), server.start(**style(1, 2000))
+        first = next(call)
+
+        for deaths in (1, 2):
+            eventually(server.workers)[0].kill()
+            eventually(lambda deaths=deaths: server.log.count("restarting") == deaths)
+
+        assert Answer([first, *call]).tokens == undisturbed.tokens
+        assert re.findall(r"restarting it in (\S+) s", server.log) == ["0.5", "1"]
+
+
+@pytest.mark.parametrize(("tokens", "where"), [(6, "in mid-character"), (11, "in mid-stop")])
+def test_streams_resume_on_another_router_when_theirs_is_killed(router, fake_worker, tokens, where):
+    worker = fake_worker(max_num_seqs=32, max_num_batched_tokens=512)
+    doomed, survivor = router(worker), router(worker)
+    fields = {"prompt": "é ab🦩 END", "stop": ["END"]}
+    calls, received = [], []
+    for _ in range(32):
+        worker.allow(tokens if not calls else 0)
+        calls.append(doomed.start(**fields))
+        received.append([])
+        while not calls[1:] and len(Answer(received[0]).tokens) < tokens:
+            received[0].append(next(calls[0]))
+
+    doomed.process.kill()
+    worker.allow(None)
+
+    for call, before in zip(calls, map(Answer, received), strict=True):
+        assert failure_of(call).code() == grpc.StatusCode.UNAVAILABLE
+        after = survivor.generate(**fields, resume_token_ids=before.tokens)
+        assert (before.tokens + after.tokens, before.text + after.text) == (list(fields["prompt"].encode()), "é ab🦩 ")
+    eventually(worker.empty)
+
+
+def test_32_streams_of_a_real_model_resume_on_another_router(tiny, stack):
+    address = f"127.0.0.1:{free_port()}"
+    stack.enter_context(launched("worker", tiny, *ONE_THREAD, "--listen", address))
+    doomed, survivor = (stack.enter_context(running("router", tiny, "--worker-address", address)) for _ in range(2))
+    undisturbed = [Answer(list(call)) for call in [survivor.start(**style(n, 800)) for n in range(32)]]
+    calls = [doomed.start(**style(number, 800)) for number in range(32)]
+    firsts = [next(call) for call in calls]
+
+    doomed.process.kill()
+
+    cut = [Answer([first, *failure_of(call).answer.responses]) for first, call in zip(firsts, calls, strict=True)]
+    resumed = [survivor.start(**style(n, 800), resume_token_ids=before.tokens) for n, before in enumerate(cut)]
+    for before, call, whole in zip(cut, resumed, undisturbed, strict=True):
+        after = Answer(list(call))
+        assert (before.tokens + after.tokens, before.text + after.text) == (whole.tokens, whole.text)
+
+
+def test_a_workers_probes_follow_it_from_loading_to_its_drain(tiny, stack):
+    address = f"127.0.0.1:{free_port()}"
+    worker = stack.enter_context(
+        launched("worker", tiny, *ONE_THREAD, "--listen", address, "--port=0", "--http-port=0")
+    )
+    assert (worker.http("/healthz"), worker.http("/readyz")) == (200, 503)
+    server = stack.enter_context(running("router", tiny, "--worker-address", address))
+    channel = stack.enter_context(grpc.insecure_channel(re.search(r"gRPC health on (\S+)", worker.log)[1]))
+    watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+    assert (next(watch).status, worker.http("/readyz")) == (health_pb2.HealthCheckResponse.SERVING, 200)
+    call = server.start(**style(0, 4000))
+    next(call)
+
+    worker.process.terminate()
+
+    assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
+    assert list(call)[-1].finish.usage.output_tokens == 4000
+    assert worker.process.wait(20) == 0
+
+
+HAPROXY = """
+defaults
+  mode http
+  timeout connect 2s
+  timeout client 1m
+  timeout server 1m
+listen ropeway
+  bind 127.0.0.1:{port} proto h2
+  balance leastconn
+  option httpchk
+  http-check connect default proto h1
+  http-check send meth GET uri /readyz
+  default-server proto h2 check inter 200ms fall 1 rise 1
+"""
+
+
+@pytest.mark.skipif(not shutil.which("haproxy") and not os.environ.get("CI"), reason="needs haproxy")
+def test_restarting_everything_in_turn_behind_haproxy_fails_no_request(tiny, stack, tmp_path):
+    links, port = [f"127.0.0.1:{free_port()}" for _ in range(2)], free_port()
+    fronts, probes = [(free_port(), free_port()) for _ in range(2)], [free_port() for _ in links]
+    fleet = [f"--worker-address={link}" for link in links]
+    commands = [
+        *(
+            ("worker", tiny, *ONE_THREAD, "--listen", link, "--http-port", probe, "--drain-timeout=0.1")
+            for link, probe in zip(links, probes, strict=True)
+        ),
+        *(
+            ("router", tiny, *fleet, "--port", front, "--http-port", http, "--drain-delay=1.5")
+            for front, http in fronts
+        ),
+    ]
+
+    def start(command):
+        process = stack.enter_context(launched(*command))
+        eventually(lambda: process.http("/readyz") == 200, seconds=100)
+        time.sleep(1)  # As a rollout would, let the routers and the balancer notice.
+        return process
+
+    processes = [start(command) for command in commands]
+    servers = [f"  server r{front} 127.0.0.1:{front} port {http}\n" for front, http in fronts]
+    (tmp_path / "haproxy.cfg").write_text(HAPROXY.format(port=port) + "".join(servers))
+    client = stack.enter_context(launched("-f", tmp_path / "haproxy.cfg", command=["haproxy"]))
+    channel = stack.enter_context(grpc.insecure_channel(f"127.0.0.1:{port}"))
+    grpc.channel_ready_future(channel).result(20)
+    client.stub, over = InferenceStub(channel), threading.Event()
+
+    def keep_asking(number):
+        answers = []
+        while not over.is_set():
+            answers.append(client.generate(**style(number, 300)))
+        return answers
+
+    with ThreadPoolExecutor(6) as pool:
+        clients = [pool.submit(keep_asking, number) for number in range(6)]
+        try:
+            for process, command in zip(processes, commands, strict=True):
+                process.process.terminate()
+                assert process.process.wait(60) == 0
+                start(command)
+        finally:
+            over.set()
+
+    for answers in (each.result() for each in clients):
+        assert len(answers) > 4
+        assert len({answer.text for answer in answers}) == 1
+    assert any(answer.finish.timings.migrations for each in clients for answer in each.result())

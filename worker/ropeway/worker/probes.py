@@ -1,0 +1,42 @@
+"""A worker's health ports, on a thread of their own so that they answer while it loads or hangs."""
+
+import asyncio
+import logging
+import threading
+from concurrent.futures import Future
+from contextlib import AsyncExitStack
+
+import grpc
+from grpc_health.v1 import health_pb2_grpc
+
+from ropeway.protos.health import GrpcHealth, http_health, listen
+from ropeway.worker.vitals import Vitals
+
+_log = logging.getLogger(__name__)
+
+
+def serve_probes(vitals: Vitals, host: str, port: int | None, http_port: int | None) -> None:
+    """Returns once they listen, or raises `ListenError`."""
+    listening: Future[None] = Future()
+
+    async def serve() -> None:
+        async with AsyncExitStack() as stack:
+            if http_port is not None:
+                address = await stack.enter_async_context(http_health(host, http_port, vitals.alive, vitals.ready))
+                _log.info("HTTP on %s", address)
+            if port is not None:
+                server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+                health_pb2_grpc.add_HealthServicer_to_server(GrpcHealth(vitals.ready), server)
+                _log.info("gRPC health on %s", listen(server, host, port))
+                await server.start()
+            listening.set_result(None)
+            await asyncio.Event().wait()
+
+    def run() -> None:
+        try:
+            asyncio.run(serve())
+        except Exception as error:
+            listening.set_exception(error)
+
+    threading.Thread(target=run, name="probes", daemon=True).start()
+    listening.result()

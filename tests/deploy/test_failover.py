@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -111,6 +113,31 @@ def test_a_workers_probes_follow_it_from_loading_to_its_drain(tiny, stack):
     assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
     assert list(call)[-1].finish.usage.output_tokens == 4000
     assert worker.process.wait(20) == 0
+
+
+STUCK = """
+import ctypes, time
+from ropeway.cli.worker_exit import drain_on_signal
+from ropeway.worker.vitals import Vitals
+drain_on_signal(vitals := Vitals(time.monotonic, stall_timeout=60, drain_timeout=0.1))
+vitals.tick()
+mutex, libc = ctypes.create_string_buffer(64), ctypes.CDLL(None)
+libc.pthread_mutex_lock(mutex)
+print(flush=True)
+libc.pthread_mutex_lock(mutex)
+"""
+
+
+def test_a_worker_stuck_in_native_code_still_exits_when_its_drain_is_over():
+    with (
+        launched("-c", STUCK, command=[sys.executable], stdout=subprocess.PIPE) as worker,
+        worker.process.stdout as out,
+    ):
+        out.readline()
+
+        worker.process.terminate()
+
+        assert worker.process.wait(20) == 0
 
 
 HAPROXY = """

@@ -1,5 +1,5 @@
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import combinations, count
 
 import pytest
@@ -88,6 +88,22 @@ def test_weights_divide_the_tokens(weights):
         fleet.tick()
 
     assert fleet.served["a"] / fleet.served["b"] == pytest.approx(weights["a"] / weights["b"], rel=0.1)
+
+
+@pytest.mark.parametrize("new_names", [False, True])
+def test_tenants_that_come_and_go_do_not_starve_one_that_stays(new_names):
+    fleet, names = Fleet(defaultdict(lambda: 1)), count()
+    fleet.submit("steady", 2000)
+    callers = [str(next(names)) for _ in range(12)]
+
+    for _ in range(3000):
+        live = fleet.backlogged() | {account.tenant for account, _ in fleet.dispatched}
+        callers = [str(next(names)) if new_names and name not in live else name for name in callers]
+        for name in callers:
+            fleet.submit(name, name not in live)
+        fleet.tick()
+
+    assert 0.75 < fleet.served["steady"] / (fleet.served.total() / 13) < 1.5
 
 
 def test_idle_tenants_are_forgotten():

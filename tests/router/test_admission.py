@@ -33,7 +33,7 @@ def test_queued_tokens_are_bounded_too():
         queue(gate, "flood", item, tokens=10)
 
     assert queue(gate, "new", "long", tokens=35) == [8, 7, 6]
-    assert queue(gate, "other", "huge", tokens=101) == ["huge"]
+    assert queue(gate, "flood", "huge", tokens=101, priority=HIGH) == ["huge"]
 
 
 @pytest.mark.parametrize("terms", [Terms(max_queued_requests=2), Terms(max_queued_tokens=25)])

@@ -1,7 +1,9 @@
 """Tenants and priorities, through a router process and the real scheduler."""
 
+import contextlib
 from collections import Counter
 
+import grpc
 import pytest
 from grpc import StatusCode
 from servers import Answer, eventually, failure_of
@@ -80,6 +82,25 @@ def test_quotas_refuse_with_a_retry_delay_and_do_not_leak(router, fake_worker):
     assert 60_000 < int(dict(too_soon.trailing_metadata())["grpc-retry-pushback-ms"]) <= 100_000
     assert failure_of(server.start("", tenant="one")).code() == StatusCode.INVALID_ARGUMENT
     assert server.generate(tenant="one", max_tokens=2).text == "hi"
+
+
+def test_requests_that_wait_for_a_workers_memory_count_as_queued(router, fake_worker):
+    worker = fake_worker(max_num_seqs=16, blocks=2500)
+    server, worker.delay = router(worker, flags=["--max-queued-requests=2"]), 0.01
+    first = server.start("x" * 6000, max_tokens=4000)
+    next(first)
+
+    calls = [server.start("y" * 6000, max_tokens=1) for _ in range(8)]
+    eventually(lambda: sum(call.done() for call in calls) == 6)
+    first.cancel()
+
+    assert Counter(drain(call) for call in calls) == {StatusCode.RESOURCE_EXHAUSTED: 6, StatusCode.OK: 2}
+
+
+def drain(call):
+    with contextlib.suppress(grpc.RpcError):
+        list(call)
+    return call.code()
 
 
 def test_a_deadline_that_the_queue_cannot_meet_is_refused_at_once(router, fake_worker):

@@ -157,6 +157,19 @@ def test_ageing_gets_a_low_request_through_endless_urgent_work(ageing, finishes)
     assert history.preempted == []
 
 
+def test_an_aged_request_that_lacks_memory_does_not_hold_up_an_urgent_one_that_fits():
+    engine, _ = fake_engine(blocks=40, ageing=0)
+    history = History()
+    for number in range(2):
+        engine.scheduler.submit(request(number, prompt=90, output=40, claim=Claim(priority=LOW)))
+
+    for number in range(2, 6):
+        engine.scheduler.submit(request(number, claim=Claim(priority=HIGH)))
+        history.step(engine)
+
+    assert set(history.outputs) >= {2, 3, 4, 5}
+
+
 CLAIMS = st.builds(Claim, st.sampled_from("abc"), st.just(1.0), st.sampled_from(PRIORITIES))
 ACTIONS = st.one_of(
     st.tuples(st.just("submit"), st.integers(1, 24), st.integers(1, 24), st.booleans(), CLAIMS),

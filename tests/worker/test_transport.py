@@ -103,10 +103,13 @@ def test_routers_do_not_share_ids_and_a_late_cancel_does_nothing(fake_worker, co
 
 def test_the_work_of_a_router_that_is_gone_is_freed(fake_worker, connect):
     worker = fake_worker()
-    peer, worker.delay = connect(worker), 0.01
+    other, peer, worker.delay = connect(worker), connect(worker), 0.01
     peer.send(submit={"id": 1, **GOOD, "max_tokens": 30_000})
     peer.tokens(1)
 
     peer.socket.close()
 
     eventually(worker.empty)
+    loads = [other.receive().iteration.load.running]
+    while loads[-2:] != [1, 0]:
+        loads.append(other.receive().iteration.load.running)

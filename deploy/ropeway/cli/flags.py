@@ -23,6 +23,7 @@ class Pattern(click.types.StringParamType):
         self.name, self._pattern = name, pattern
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        value = value if "/" in value else value.lower()  # Only a path has a case.
         if not re.fullmatch(self._pattern, value):
             self.fail(f"{value!r} is not of the form {self.name}", param, ctx)
         return str(value)
@@ -58,7 +59,11 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "max_queued_tokens": (click.IntRange(min=0), "Prompt tokens that may wait.", None),
     "tenants": (click.Path(exists=True, dir_okay=False, path_type=Path), "TOML file of weights and quotas.", None),
     "priority_ageing": (_SECONDS, "Seconds of waiting after which a class takes turns with those above it.", None),
-    "placement": (click.Choice(["cache-aware", "round-robin"]), "How a request's worker is chosen.", None),
+    "placement": (
+        click.Choice(["cache-aware", "round-robin"], case_sensitive=False),
+        "How a request's worker is chosen.",
+        None,
+    ),
     "stall_timeout": (_SECONDS, "Seconds without an iteration after which a worker counts as hung.", None),
     "failover_timeout": (_SECONDS_OR_ZERO, "Seconds that streams wait when no worker is left.", None),
     "drain_delay": (_SECONDS_OR_ZERO, "Seconds between turning not ready and refusing new requests.", None),

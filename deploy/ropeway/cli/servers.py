@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import signal
-import threading
 import time
 from collections.abc import Coroutine
 from contextlib import AbstractAsyncContextManager
@@ -15,6 +14,7 @@ import click
 
 from ropeway.cli.download import model_folder
 from ropeway.cli.flags import ADDRESS, DEFAULT_MODEL, PORT, flags_of, settings_from
+from ropeway.cli.worker_exit import drain_on_signal, exit_with_stdin
 from ropeway.router.errors import StartupError
 from ropeway.router.settings import RouterSettings
 from ropeway.worker.settings import WorkerSettings
@@ -77,9 +77,8 @@ def worker(
     settings = settings_from(WorkerSettings, flags)
     vitals = Vitals(time.monotonic, settings.stall_timeout, settings.drain_timeout)
     if supervised:
-        threading.Thread(target=_exit_with_stdin, daemon=True).start()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: vitals.drain() if vitals.ready() else os._exit(0))
+        exit_with_stdin()
+    drain_on_signal(vitals)
     log_to_stderr()
     if (port, http_port) != (None, None):
         _start_probes(vitals, host, port, http_port)
@@ -145,9 +144,3 @@ async def first_of(*tasks: "asyncio.Future[Any] | None") -> None:
     """Wait for one to end, and raise what it raised."""
     done, _ = await asyncio.wait(filter(None, tasks), return_when=asyncio.FIRST_COMPLETED)
     await asyncio.gather(*done)
-
-
-def _exit_with_stdin() -> None:
-    while os.read(0, 4096):
-        pass
-    os._exit(1)

@@ -3,6 +3,7 @@
 Each class is a Virtual Token Counter (Sheng et al., arXiv 2401.00588).
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -25,11 +26,12 @@ class Claim:
 class Account(Generic[Item]):
     """One tenant in one class. It lasts only while it has a live request."""
 
-    __slots__ = ("live", "priority", "served", "tenant", "waiting", "weight")
+    __slots__ = ("lifted", "live", "priority", "served", "tenant", "waiting", "weight")
 
     def __init__(self, claim: Claim) -> None:
         self.tenant, self.priority, self.weight = claim.tenant, claim.priority, claim.weight
-        self.served = 0.0  # Tokens over weight.
+        self.served = 0.0  # Tokens over weight, plus `lifted`.
+        self.lifted = 0.0
         self.live = 0
         self.waiting: OrderedDict[Item, float] = OrderedDict()  # With when each arrived.
 
@@ -42,7 +44,7 @@ class FairQueue(Generic[Item]):
         self._ageing_seconds = ageing_seconds
         self._accounts: dict[tuple[str, int], Account[Item]] = {}
         self._backlogged: list[dict[str, Account[Item]]] = [{} for _ in PRIORITIES]
-        self._level = [0.0 for _ in PRIORITIES]  # The counter of the last tenant to be taken from each class.
+        self._level = [0.0 for _ in PRIORITIES]  # The least that a tenant is lifted to when it starts to wait.
         self._turns = list(PRIORITIES)  # The class that was served longest ago comes first.
 
     def __len__(self) -> int:
@@ -60,11 +62,16 @@ class FairQueue(Generic[Item]):
         account.live -= 1
         if not account.live:
             del self._accounts[account.tenant, account.priority]
+            self._pass_on(account)
 
     def push(self, account: Account[Item], item: Item, since: float, front: bool = False) -> None:
         backlogged = self._backlogged[account.priority]
         if not account.waiting:  # Time spent not waiting earns no credit.
-            level = min((other.served for other in backlogged.values()), default=self._level[account.priority])
+            level = self._level[account.priority]
+            if counters := [other.served for other in backlogged.values()]:
+                # At worst just behind them all, so that waiting tenants' counters stay close together.
+                level = min(max(level, min(counters)), math.nextafter(max(counters), math.inf))
+            account.lifted += max(0.0, level - account.served)
             account.served = max(account.served, level)
             backlogged[account.tenant] = account
         account.waiting[item] = since
@@ -72,7 +79,7 @@ class FairQueue(Generic[Item]):
 
     def take(self, account: Account[Item], item: Item) -> None:
         self.remove(account, item)
-        self._level[account.priority] = account.served
+        self._level[account.priority] = max(self._level[account.priority], account.served)
         self._turns.remove(account.priority)
         self._turns.append(account.priority)
 
@@ -91,6 +98,19 @@ class FairQueue(Generic[Item]):
         own = len(rivals[claim.tenant].waiting) if claim.tenant in rivals else 0
         above = sum(len(each.waiting) for line in self._backlogged[claim.priority + 1 :] for each in line.values())
         return above + sum(min(len(each.waiting), int(own * each.weight / claim.weight)) for each in rivals.values())
+
+    def _pass_on(self, forgotten: Account[Item]) -> None:
+        """Raise the level by what each waiting tenant would have had of a forgotten one's service.
+
+        Otherwise tenants that come and go would all enter at one level for ever, ahead of any that had moved past it.
+        """
+        if waiting := self._backlogged[forgotten.priority].values():
+            counters = [account.served for account in waiting]
+            weights = forgotten.weight + sum(account.weight for account in waiting)
+            share = (forgotten.served - forgotten.lifted) * forgotten.weight / weights
+            level = max(self._level[forgotten.priority], min(counters)) + share
+            lead = max(0.0, forgotten.served - min(counters))  # Caps it for a tenant that had a long stay.
+            self._level[forgotten.priority] = min(level, max(counters) + lead)
 
     def _first(self, priority: int) -> Item:
         account = min(self._backlogged[priority].values(), key=lambda account: (account.served, account.live))

@@ -89,6 +89,14 @@ class Admission(Generic[Item]):
     def enqueue(self, claim: Claim, item: Item, tokens: int) -> list[tuple[Item, Overloaded]]:
         """Returns those that lose their place, which may include the newcomer."""
         newcomer, losers = self._tenants[claim.tenant], []
+        own = newcomer.terms.max_queued_tokens
+        if tokens > (most := self._max_tokens if own is None else min(own, self._max_tokens)):
+            return [
+                (
+                    item,
+                    Overloaded(f"no seat is free, and a prompt of {tokens} tokens is over max-queued-tokens, {most}"),
+                )
+            ]
         newcomer.queued[claim.priority][item] = tokens
         self._count(newcomer, 1, tokens)
         while excess := self._excess(newcomer):

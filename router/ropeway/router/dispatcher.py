@@ -33,6 +33,7 @@ class _Job:
     timer: asyncio.TimerHandle | None = None  # Bounds its wait for a seat.
     worker: Worker | None = None
     number: int = 0  # Of this attempt.
+    queued: bool = False  # Whether admission has been told that it waits.
     started: bool = False  # On this attempt.
     lost_workers: int = 0
 
@@ -78,8 +79,8 @@ class Dispatcher:
         self._jobs.add(job)
         try:
             self._wait(job)
-            for loser, error in self.admission.enqueue(claim, job, job.owes) if waits else ():
-                self._fail(loser, error)
+            if waits:
+                self._count_as_queued(job)
             self._place()
             yield
         finally:
@@ -126,7 +127,10 @@ class Dispatcher:
         for failure in iteration.failures:
             if job := jobs.get(failure.id):
                 self._fail(job, _FAILURES.get(failure.kind, InternalError)(failure.message))
-        worker.hear(iteration.load)
+        for number in worker.hear(iteration.load):
+            # It was sent to what looked like a free seat, but the worker is short of memory, or other routers fill it.
+            if iteration.load.waiting and (job := jobs.get(number)) and job.stream.started is None and not job.queued:
+                self._count_as_queued(job)
         self._place()
 
     def _deliver(self, jobs: dict[int, _Job], iteration: link_pb2.Iteration, now: float) -> None:
@@ -178,6 +182,11 @@ class Dispatcher:
     def _wait(self, job: _Job, front: bool = False) -> None:
         self._queue.push(job.account, job, job.claim.since, front)
         job.timer = job.timer or asyncio.get_running_loop().call_later(self._settings.queue_timeout, self._expire, job)
+
+    def _count_as_queued(self, job: _Job) -> None:
+        job.queued, tokens = True, len(job.stream.request.submit.prompt) + len(job.stream.output)
+        for loser, error in self.admission.enqueue(job.claim, job, tokens):
+            self._fail(loser, error)
 
     def _start(self, job: _Job, worker: Worker, at: float) -> None:
         job.started, job.stream.started = True, job.stream.started or at

@@ -20,10 +20,11 @@ class Worker(WorkerLoad):
         self.silent_since: float | None = None  # While it owes us a frame.
         self.hear(welcome.load)
 
-    def hear(self, load: link_pb2.Load) -> None:
-        self.reported(load.received, load.running + load.waiting, load.queued_tokens, load.kv_usage)
+    def hear(self, load: link_pb2.Load) -> list[int]:
+        """Returns the requests that this report is the first to include."""
         self.draining = load.draining
-        self.silent_since = time.monotonic() if any(self.held) or load.running else None
+        self.silent_since = time.monotonic() if any(self.held) else None
+        return self.reported(load.received, load.running + load.waiting, load.queued_tokens, load.kv_usage)
 
     def send(self, message: link_pb2.ToWorker) -> None:
         self.silent_since = self.silent_since or time.monotonic()

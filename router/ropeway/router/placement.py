@@ -31,12 +31,15 @@ class WorkerLoad:
         self._requests += 1
         self._queued_tokens += tokens
 
-    def reported(self, received: int, requests: int, queued_tokens: int, kv_usage: float) -> None:
+    def reported(self, received: int, requests: int, queued_tokens: int, kv_usage: float) -> list[int]:
+        """Returns the requests that this report is the first to include."""
+        arrived = []
         while self._unreported and self._unreported[0][0] <= received:
-            self._unreported.popleft()
+            arrived.append(self._unreported.popleft()[0])
         self._requests = requests + len(self._unreported)
         self._queued_tokens = queued_tokens + sum(tokens for _, tokens in self._unreported)
         self._kv_usage = kv_usage
+        return arrived
 
     def hold(self, claim: Claim) -> None:
         self.held[claim.priority] += 1

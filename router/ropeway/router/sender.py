@@ -30,6 +30,7 @@ class Sender:
 
     async def send(self, stream: Stream, write: Callable[[api.GenerateResponse], Awaitable[None]]) -> None:
         """Nothing is written before the first token, so until then a client may retry."""
+        watchdog: asyncio.TimerHandle
         loop, blocked_since, first = asyncio.get_running_loop(), math.inf, True
 
         def watch() -> None:

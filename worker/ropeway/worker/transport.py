@@ -109,10 +109,13 @@ class Transport:
         for router, request in report.progress.failed if report else ():
             _log.error("The model gave no usable logits for a request: they held NaN, or every token was ruled out")
             self._fail(router, request, link_pb2.Failure.INTERNAL, "")
-        for router in list(self._received):
+        routers = list(self._received)
+        for router in routers:
             iteration = {"load": self._load(router), "failures": self._failures[router], **fields.get(router, {})}
             self._send(router, link_pb2.ToRouter(iteration=iteration))
         self._failures.clear()
+        if len(self._received) < len(routers):
+            self._publish(None)  # The others were told of work that has gone with its router.
 
     def _load(self, router: bytes) -> link_pb2.Load:
         load = self._scheduler.load()

@@ -126,7 +126,7 @@ class Scheduler:
         admitted = []
         while (key := self._queue.due(now)) and (top := self._queue.top()):
             if not self._fits(key, without=[]):
-                if not (victims := self._victims_for(top)):
+                if (victims := self._victims_for(top)) is None:
                     break
                 key = top
                 for victim in victims:
@@ -146,14 +146,13 @@ class Scheduler:
         needed = self._blocks_for(_prefill_tokens(self._waiting[key].request)) + len(self._running) - len(without)
         return bool(self._free_seats or without) and needed <= blocks
 
-    def _victims_for(self, key: Key) -> list[Sequence]:
-        """The fewest of a lower class that must go to make room. None, if that would not do it or is not needed."""
+    def _victims_for(self, key: Key) -> list[Sequence] | None:
+        """The fewest of a lower class that must go to make room. None if it outranks nobody, or that would not do."""
         priority = self._waiting[key].account.priority
-        lower = [
-            each for each in reversed(self._running.values()) if each.account.priority < priority and not each.protected
-        ]
-        lower.sort(key=_claim_to_stay)
-        return next((lower[:count] for count in range(len(lower) + 1) if self._fits(key, lower[:count])), [])
+        lower = [each for each in reversed(self._running.values()) if each.account.priority < priority]
+        victims = sorted((each for each in lower if not each.protected), key=_claim_to_stay)
+        counts = range(len(victims) + 1) if lower else ()
+        return next((victims[:count] for count in counts if self._fits(key, victims[:count])), None)
 
     def _chunk(self, sequence: Sequence, tokens: int) -> Chunk:
         start = sequence.computed

@@ -1,0 +1,40 @@
+"""The ways a worker's process is told to end. Each has a thread, because the main one may be stuck in native code."""
+
+import os
+import signal
+import threading
+import time
+
+from ropeway.worker.vitals import Vitals
+
+_LAST_ITERATION_SECONDS = 2.0
+
+
+def drain_on_signal(vitals: Vitals) -> None:
+    """SIGTERM or SIGINT starts a drain, which ends on time whatever the loop is doing."""
+    signalled, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+
+    def watch() -> None:
+        while os.read(signalled, 1)[0] not in (signal.SIGTERM, signal.SIGINT):
+            pass
+        vitals.drain()
+        while vitals.started and vitals.alive() and not vitals.out_of_time:
+            time.sleep(0.05)
+        if vitals.started and vitals.alive():
+            time.sleep(_LAST_ITERATION_SECONDS)
+        os._exit(0)
+
+    threading.Thread(target=watch, name="signals", daemon=True).start()
+
+
+def exit_with_stdin() -> None:
+    def watch() -> None:
+        while os.read(0, 4096):
+            pass
+        os._exit(1)
+
+    threading.Thread(target=watch, name="stdin", daemon=True).start()

@@ -8,10 +8,10 @@ import uvloop
 from ropeway.loadtest.router_benchmark import scenarios
 
 _SCENARIOS: dict[str, Callable[[float], Coroutine[Any, Any, dict[str, float]]]] = {
-    "streams": scenarios.streams,
     "first-token": scenarios.first_token,
     "overload": partial(scenarios.overload, tokens=100),
     "overload-short": partial(scenarios.overload, tokens=20),
+    "streams": scenarios.streams,  # Last, since it lowers this process's priority.
 }
 
 
@@ -22,7 +22,7 @@ def main(names: tuple[str, ...], seconds: float) -> None:
     """Measure a router in front of fake workers."""
 
     async def run() -> None:
-        for name in names or _SCENARIOS:
+        for name in (name for name in _SCENARIOS if name in names or not names):
             for figure, value in (await _SCENARIOS[name](seconds)).items():
                 click.echo(f"{name}: {figure}: {value:,.2f}")
 

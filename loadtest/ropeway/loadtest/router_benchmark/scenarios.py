@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import statistics
 import time
 from dataclasses import dataclass, field
@@ -70,6 +71,7 @@ async def _measure(
 async def streams(seconds: float, count: int = 1000) -> dict[str, float]:
     """Many streams, each given a token every 20 ms."""
     async with rig(workers=4, seats=-(-count // 4), seconds_an_iteration=_PACE) as setup:
+        os.nice(10)  # Or on a shared core, these clients would keep the workers from their pace. It cannot be undone.
         tally = _Tally()
         load = [asyncio.create_task(_call(setup, 60_000, tally)) for _ in range(count)]
         began = time.perf_counter()

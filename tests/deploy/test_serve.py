@@ -88,6 +88,7 @@ def test_workers_go_when_their_supervisor_does_even_while_loading(tiny, sent):
 
         eventually(lambda: gone(worker))
         assert server.process.wait(20) == (0 if sent == signal.SIGINT else -sent)
+        assert "Traceback" not in server.log
 
 
 def test_a_router_and_a_worker_run_apart_over_tcp(tiny):

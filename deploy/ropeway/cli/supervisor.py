@@ -60,9 +60,10 @@ async def supervised(
         sockets = stack.enter_context(tempfile.TemporaryDirectory(prefix="ropeway-", dir=parent))
         addresses = [f"ipc://{sockets}/worker-{index}" for index in range(len(workers))]
         keepers = [asyncio.create_task(_keep(router, folder, *each)) for each in zip(addresses, workers, strict=True)]
-        stack.push_async_callback(_cancel, keepers)
+        watching = asyncio.gather(*keepers)
+        stack.push_async_callback(_cancel, [*keepers, watching])
         await stack.enter_async_context(router.serving(addresses, open_at=len(workers)))
-        yield asyncio.gather(*keepers)
+        yield watching
 
 
 async def _keep(router: Router, folder: Path, address: str, settings: WorkerSettings) -> None:
@@ -92,7 +93,7 @@ async def _end_of(process: asyncio.subprocess.Process, linked: Callable[[], bool
     return f"exited with status {status}" if status >= 0 else f"died of signal {-status}"
 
 
-async def _cancel(tasks: list["asyncio.Task[None]"]) -> None:
+async def _cancel(tasks: list["asyncio.Future[Any]"]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -12,11 +12,11 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this once, as it is imported.
 
 
-def backend(name):
+def backend(name, **formats):
     if name == "cpu":
         from ropeway.kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(threads=2)
+        return CpuKernels(threads=2, **formats)
 
     pytest.importorskip("triton")
     from ropeway.kernels.cuda.backend import CudaKernels
@@ -28,7 +28,7 @@ def backend(name):
 
     # The interpreter multiplies bfloat16 matrices wrongly; float16 takes the same paths through the kernels.
     device, dtype = ("cuda", torch.bfloat16) if HAS_GPU else ("cpu", torch.float16)
-    return CudaKernels(torch.device(device), exact=name != "triton-fast", dtype=dtype)
+    return CudaKernels(torch.device(device), exact=name != "triton-fast", dtype=dtype, **formats)
 
 
 def _dot_alike_for_every_row(builder, a, b, sums, *precision):
@@ -38,7 +38,7 @@ def _dot_alike_for_every_row(builder, a, b, sums, *precision):
 
 
 def oracle(kernels):
-    return ReferenceKernels(kv_dtype=kernels.kv_dtype)
+    return ReferenceKernels(kv_dtype=kernels.kv_dtype, int8_weights=kernels.int8_weights)
 
 
 def randn(kernels, *shape):

@@ -48,6 +48,7 @@ class Linear:
     bias: Tensor | None
     outputs: int
     inputs: int
+    scales: Tensor | None = None  # For int8, one for each output. See `eight_bit`.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class KVCache:
 
     keys: Tensor  # [blocks, kv_heads, BLOCK_TOKENS, head_dim]
     values: Tensor  # the same shape
+    key_scales: Tensor | None = None  # For 8-bit formats: float32 [blocks, kv_heads, BLOCK_TOKENS]. See `eight_bit`.
+    value_scales: Tensor | None = None
 
 
 Step = Callable[[Batch], Sampled]
@@ -72,13 +75,14 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype
     kv_dtype: torch.dtype
+    int8_weights: bool  # Whether `pack` quantises.
     exact: bool  # Whether a row's result is the same, bit for bit, in any batch and any chunking.
 
     def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
         """Raise `UnsupportedError` for a shape that this back end cannot run."""
 
-    def allocate_kv(self, shape: tuple[int, ...]) -> Tensor:
-        """Memory for keys and values, left uninitialised."""
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory for the KV cache, left uninitialised."""
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Take an `[outputs, inputs]` matrix in float32, float16 or bfloat16, of any size, from host memory."""

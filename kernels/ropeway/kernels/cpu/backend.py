@@ -23,10 +23,10 @@ class CpuKernels:
     name = "cpu"
     device = torch.device("cpu")
     dtype = torch.float32
-    kv_dtype = torch.float16
     exact = True
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, *, kv_dtype: torch.dtype | None = None, int8_weights: bool = False) -> None:
+        self.kv_dtype, self.int8_weights = kv_dtype or torch.float16, int8_weights
         self._threads = threads
         self._team = Team(threads)
         self._weights = Arena()
@@ -37,8 +37,8 @@ class CpuKernels:
         if head_dim % LANES:
             raise UnsupportedError(f"head_dim is {head_dim}, but the CPU kernels need a multiple of {LANES}")
 
-    def allocate_kv(self, shape: tuple[int, ...]) -> Tensor:
-        return Arena().take(shape, self.kv_dtype)
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return Arena().take(shape, dtype)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         outputs, inputs = weight.shape

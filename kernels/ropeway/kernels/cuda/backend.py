@@ -24,7 +24,14 @@ class CudaKernels:
     name = "cuda"
 
     def __init__(
-        self, device: torch.device, *, exact: bool = False, graphs: bool = False, dtype: torch.dtype = torch.bfloat16
+        self,
+        device: torch.device,
+        *,
+        exact: bool = False,
+        graphs: bool = False,
+        dtype: torch.dtype = torch.bfloat16,
+        kv_dtype: torch.dtype | None = None,
+        int8_weights: bool = False,
     ) -> None:
         if dtype == torch.bfloat16 and triton.knobs.runtime.interpret:
             raise UnsupportedError("Triton's interpreter multiplies bfloat16 matrices wrongly; use float16 or float32")
@@ -33,7 +40,7 @@ class CudaKernels:
         self.device = device
         self.exact = exact
         self._graphs = graphs
-        self.dtype = self.kv_dtype = dtype
+        self.dtype, self.kv_dtype, self.int8_weights = dtype, kv_dtype or dtype, int8_weights
         self.gpu = Gpu.of(device)
 
     def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
@@ -45,8 +52,8 @@ class CudaKernels:
                 f"but the GPU kernels take equal groups of at most {MAX_GROUP}"
             )
 
-    def allocate_kv(self, shape: tuple[int, ...]) -> Tensor:
-        return torch.empty(shape, dtype=self.kv_dtype, device=self.device)
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         bias = None if bias is None else self._upload(bias)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ropeway.kernels.eight_bit import quantize, restore
 from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache, Linear, Norm, Step
 from ropeway.kernels.reference import sampler
 from ropeway.kernels.sampling import Sampled, SamplingTable
@@ -16,18 +17,21 @@ class ReferenceKernels:
     dtype = torch.float32
     exact = False
 
-    def __init__(self, device: str | torch.device = "cpu", kv_dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, device: str | torch.device = "cpu", kv_dtype: torch.dtype = torch.float32, int8_weights: bool = False
+    ) -> None:
         self.device = torch.device(device)
-        self.kv_dtype = kv_dtype
+        self.kv_dtype, self.int8_weights = kv_dtype, int8_weights
 
     def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
         pass
 
-    def allocate_kv(self, shape: tuple[int, ...]) -> Tensor:
-        return torch.empty(shape, dtype=self.kv_dtype, device=self.device)
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         bias = None if bias is None else bias.to(self.device, self.dtype)
+        weight = restore(*quantize(weight)) if self.int8_weights else weight
         return Linear(weight.to(self.device, self.dtype), bias, *weight.shape)
 
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
@@ -64,8 +68,11 @@ class ReferenceKernels:
 
         blocks = batch.block_tables[batch.seats, batch.positions // BLOCK_TOKENS]
         offsets = batch.positions % BLOCK_TOKENS
-        cache.keys[blocks, :, offsets] = rotate(keys).to(cache.keys.dtype)
-        cache.values[blocks, :, offsets] = values.to(cache.values.dtype)
+        for new, (stored, scales) in zip((rotate(keys), values), _halves(cache), strict=True):
+            if scales is None:
+                stored[blocks, :, offsets] = new.to(stored.dtype)
+            else:
+                stored[blocks, :, offsets], scales[blocks, :, offsets] = quantize(new, stored.dtype)
         return rotate(queries).flatten(1)
 
     def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
@@ -76,7 +83,10 @@ class ReferenceKernels:
             first = 0 if window is None else max(0, int(positions[0]) + 1 - window)
             seen = torch.arange(first, int(positions[-1]) + 1, device=self.device)
             blocks, offsets = batch.block_tables[batch.seats[start], seen // BLOCK_TOKENS], seen % BLOCK_TOKENS
-            keys, values = cache.keys[blocks, :, offsets].float(), cache.values[blocks, :, offsets].float()
+            keys, values = (
+                restore(stored[blocks, :, offsets], None if scales is None else scales[blocks, :, offsets])
+                for stored, scales in _halves(cache)
+            )
             hidden = seen > positions
             if window is not None:
                 hidden |= seen <= positions - window
@@ -91,3 +101,7 @@ class ReferenceKernels:
 
     def compile(self, step: Step) -> Step:
         return step
+
+
+def _halves(cache: KVCache) -> list[tuple[Tensor, Tensor | None]]:
+    return [(cache.keys, cache.key_scales), (cache.values, cache.value_scales)]

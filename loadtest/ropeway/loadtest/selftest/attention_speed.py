@@ -42,7 +42,11 @@ def time_attention(bench: Bench) -> Iterator[Figure]:
 def _ours(bench: Bench, kernels: Kernels, shape: Shape, decodes: list[Span], chunks: list[Span]) -> float:
     sequences, each = len(decodes + chunks), bench.scale.context // BLOCK_TOKENS
     tables = torch.randperm(sequences * each).view(sequences, each).to(kernels.device, torch.int32)
-    cache = KVCache(*kernels.allocate_kv((2, sequences * each, shape.kv_heads, BLOCK_TOKENS, shape.head_dim)).normal_())
+    cache = KVCache(
+        *kernels.allocate(
+            (2, sequences * each, shape.kv_heads, BLOCK_TOKENS, shape.head_dim), kernels.kv_dtype
+        ).normal_()
+    )
     batch = make_batch(tables, decodes, chunks)
     queries = torch.randn(len(batch.seats), shape.heads * shape.head_dim, dtype=kernels.dtype, device=kernels.device)
     return median_seconds(bench.device, lambda: kernels.attention(queries, cache, batch))

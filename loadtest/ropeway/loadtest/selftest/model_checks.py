@@ -15,7 +15,7 @@ from ropeway.loadtest.selftest.findings import Bench, Check
 from ropeway.loadtest.selftest.kernel_checks import STYLES
 from ropeway.loadtest.selftest.rig import engine_of, folder_of, requests_of, runner_of
 from ropeway.worker.engine import Engine
-from ropeway.worker.execution import kv_cache
+from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.execution.sampler import Logprobs, Result
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.llama import Llama
@@ -75,7 +75,7 @@ def _error(reference: Llama, request: Request, answer: list[tuple[int, Logprobs]
     blocks = -(-len(ids) // BLOCK_TOKENS)
     batch = make_batch(ints([list(range(blocks))], cpu), chunks=[Span(0, 0, len(ids))])
     batch = replace(batch, token_ids=ints(ids, cpu), sample_rows=ints(range(len(request.prompt) - 1, len(ids)), cpu))
-    expected = reference.logits(batch, kv_cache.allocate(reference.config, reference.kernels, blocks)).log_softmax(-1)
+    expected = reference.logits(batch, KVMemory(reference.config, reference.kernels, blocks).layers).log_softmax(-1)
     reported = torch.tensor([[each.logprob, *each.top_logprobs] for _, each in answer])
     return (reported - expected.gather(1, torch.tensor([[token, *each.top_ids] for token, each in answer]))).abs().max()
 

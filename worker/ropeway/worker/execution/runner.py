@@ -2,8 +2,8 @@
 
 from ropeway.kernels.interface import Batch
 from ropeway.kernels.sampling import Sampled, SamplingTable
-from ropeway.worker.execution import kv_cache
 from ropeway.worker.execution.batch import BatchBuilder
+from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.execution.sampler import Result, take_seats
 from ropeway.worker.models.llama import Llama
 from ropeway.worker.scheduling.plan import Chunk, Plan
@@ -20,7 +20,8 @@ class Runner:
     def __init__(self, model: Llama, limits: Limits, buckets: tuple[int, ...] = ()) -> None:
         config, kernels = model.config, model.kernels
         self._limits, self._buckets, self._positions = limits, buckets, config.positions
-        self.caches = caches = kv_cache.allocate(config, kernels, limits.blocks + 1)
+        self._memory = KVMemory(config, kernels, limits.blocks + 1)
+        self.caches = caches = self._memory.layers
         self._table = table = SamplingTable.allocate(limits.max_num_seqs + 1, config.vocab_size, kernels.device)
         self._batches = BatchBuilder(limits, config.positions, buckets, kernels.device)
         # Every seat starts out greedy, which is all that padding and rehearsals need.

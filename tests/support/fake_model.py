@@ -41,10 +41,18 @@ class FakeRunner:
     def __init__(self, limits, next_token=hashed):
         self.limits, self.next_token = limits, next_token
         self.plans, self.requests = [], {}
-        self._tables, self._slots, self._last = {}, {}, {}
+        self._tables, self._slots, self._last, self._host = {}, {}, {}, {}
 
     def launch(self, plan):
         self.plans.append(plan)
+        for swap in plan.swaps:
+            assert all(0 <= block < self.limits.swap_blocks for block in swap.host_blocks)
+            pairs = zip(swap.blocks, swap.host_blocks, strict=True)
+            for (block, host_block), offset in itertools.product(pairs, range(self.limits.block_tokens)):
+                if swap.to_host:
+                    self._host[host_block, offset] = self._slots.get((block, offset))
+                else:
+                    self._slots[block, offset] = self._host[host_block, offset]
         for seat, request in plan.seated:
             self.requests[seat], self._tables[seat] = request, {}
         for seat, index, block in plan.new_blocks:
@@ -79,11 +87,14 @@ def fake_engine(
     depth=1,
     next_token=hashed,
     ageing=float("inf"),
+    swap_blocks=0,
+    clock=None,
+    **policies,
 ):
-    """Its clock reads one more with each look, which is about twice an iteration."""
-    limits = Limits(max_num_seqs, max_num_batched_tokens, blocks, block_tokens)
+    """By default its clock reads one more with each look, which is about twice an iteration."""
+    limits = Limits(max_num_seqs, max_num_batched_tokens, blocks, block_tokens, swap_blocks)
     runner = FakeRunner(limits, next_token)
-    return Engine(Scheduler(limits, ageing), runner, itertools.count().__next__, depth), runner
+    return Engine(Scheduler(limits, ageing, **policies), runner, clock or itertools.count().__next__, depth), runner
 
 
 def request(number, prompt=1, output=1, **more):
@@ -99,6 +110,7 @@ class History:
     logprobs: dict = field(default_factory=dict)
     iterations: dict = field(default_factory=dict)
     preempted: list = field(default_factory=list)
+    cached: dict = field(default_factory=dict)  # At its first start.
     failed: list = field(default_factory=list)
     count: int = 0
 
@@ -112,6 +124,8 @@ class History:
             self.outputs[number].append(token)
             self.iterations.setdefault(number, []).append(self.count)
             self.logprobs.setdefault(number, []).append(report.logprobs.get(owner.key))
+        for (_, number), tokens in report.progress.started:
+            self.cached.setdefault(number, tokens)
         self.preempted += [number for _, number in report.progress.preempted]
         self.failed += [number for _, number in report.progress.failed]
 

@@ -21,7 +21,7 @@ def test_every_block_is_available_reserved_or_held_by_exactly_one_owner(actions)
             held[owner], reserved[owner] = [], 0
 
         blocks = [block for own in held for block in own]
-        assert len(set(blocks)) == len(blocks) == pool.taken
+        assert len(set(blocks)) == len(blocks) == len(pool.holders)
         assert set(blocks) <= set(range(10))
         assert pool.available + sum(reserved) + len(blocks) == 10
 

@@ -39,6 +39,10 @@ class Number(click.FloatRange):
         return float(number)
 
 
+def one_of(*choices: str) -> "click.Choice[str]":
+    return click.Choice(choices, case_sensitive=False)
+
+
 ADDRESS = Pattern("HOST:PORT", r"ipc://.+|(tcp://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[1-9]\d{0,4}")
 DEVICE = Pattern("auto|cpu|cuda:N", r"auto|cpu|cuda(:\d+)?")
 PORT = click.IntRange(0, 65535)
@@ -59,11 +63,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "max_queued_tokens": (click.IntRange(min=0), "Prompt tokens that may wait.", None),
     "tenants": (click.Path(exists=True, dir_okay=False, path_type=Path), "TOML file of weights and quotas.", None),
     "priority_ageing": (_SECONDS, "Seconds of waiting after which a class takes turns with those above it.", None),
-    "placement": (
-        click.Choice(["cache-aware", "round-robin"], case_sensitive=False),
-        "How a request's worker is chosen.",
-        None,
-    ),
+    "placement": (one_of("cache-aware", "round-robin"), "How a request's worker is chosen.", None),
     "stall_timeout": (_SECONDS, "Seconds without an iteration after which a worker counts as hung.", None),
     "failover_timeout": (_SECONDS_OR_ZERO, "Seconds that streams wait when no worker is left.", None),
     "drain_delay": (_SECONDS_OR_ZERO, "Seconds between turning not ready and refusing new requests.", None),
@@ -75,6 +75,14 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "kv_cache_tokens": (COUNT, "Size of each worker's KV cache.", "from free memory"),
     "cpu_memory_utilization": (_SHARE, "Share of free memory for the KV cache on a CPU.", None),
     "gpu_memory_utilization": (_SHARE, "Share of a GPU's memory to fill.", None),
+    "kv_dtype": (one_of("auto", "int8", "fp8"), "Format of the KV cache; auto is 16 bits.", None),
+    "quantize": (one_of("int8"), "Quantise the weights as they load.", "no"),
+    "prefix_cache": (bool, "Compute every prompt in full.", None),
+    "preemption": (one_of("recompute", "swap"), "What becomes of a preempted sequence's keys and values.", None),
+    "swap_tokens": (COUNT, "Size of the host's pool, with --preemption swap.", "the KV cache's, up to 4 GiB"),
+    "target_itl_ms": (Number(0, 60_000, min_open=True), "Keep the gap between tokens under this.", "no target"),
+    "batching": (one_of("continuous", "static", "dynamic"), "The last two exist to be compared against.", None),
+    "max_batch_delay_ms": (Number(0, 30_000), "Longest wait for a full batch, with --batching dynamic.", None),
     "exact": (bool, "On a GPU, give the same tokens in any batch. A CPU always does.", None),
     "cuda_graphs": (bool, "On a GPU, launch each decode's kernels one by one.", None),
     "random_weights": (bool, "Run MODEL's config.json on random weights, to measure speed.", None),

@@ -21,6 +21,12 @@ class Claim:
     weight: float = 1.0
     priority: int = NORMAL
     since: float = 0.0  # When it arrived.
+    cache_group: str = ""
+
+    @property
+    def cache_scope(self) -> str:
+        """Requests share cached prefixes only if this is the same. No tenant's name can pass for a group's."""
+        return f"group {self.cache_group}" if self.cache_group else f"tenant {self.tenant}"
 
 
 class Account(Generic[Item]):
@@ -53,7 +59,8 @@ class FairQueue(Generic[Item]):
 
     def open(self, claim: Claim) -> Account[Item]:
         """The account for a new request, until `close`."""
-        account = self._accounts.setdefault((claim.tenant, claim.priority), Account(claim))
+        key = claim.tenant, claim.priority
+        account = self._accounts[key] = self._accounts.get(key) or Account(claim)
         account.live += 1
         account.weight = claim.weight
         return account

@@ -52,7 +52,7 @@ class Admission(Generic[Item]):
         self._debtors.pop(name, None)
         tenant.live += 1
         self.live += 1
-        return Claim(name, terms.weight, min(priority, terms.max_priority), since=now)
+        return Claim(name, terms.weight, min(priority, terms.max_priority), now, terms.cache_group)
 
     def leave(self, claim: Claim, now: float) -> None:
         tenant = self._tenants[claim.tenant]

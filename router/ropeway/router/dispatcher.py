@@ -57,7 +57,7 @@ class Dispatcher:
         """Sheds what it can before any work goes into the request."""
         claim = self.admission.enter(tenant, priority, time.monotonic())
         try:
-            if not any(worker.has_seat_for(claim) for worker in self.fleet.ready()):
+            if not self._has_seat_for(claim):
                 ahead = 0 if seconds_left is None else self._queue.ahead_of(claim)
                 self.admission.check_wait(claim, ahead, seconds_left)
             yield claim
@@ -70,12 +70,10 @@ class Dispatcher:
         if stream.ended:  # It was resumed at its end.
             yield
             return
-        if not (workers := self.fleet.ready()):
+        if not self.fleet.ready():
             raise Unavailable("no worker is ready")
-        prompt, waits = stream.request.submit.prompt, not any(worker.has_seat_for(claim) for worker in workers)
-        job = _Job(
-            stream, claim, self._queue.open(claim), prefix_of(claim.tenant, prompt), len(prompt) + len(stream.output)
-        )
+        waits, prefix = not self._has_seat_for(claim), prefix_of(claim.cache_scope, stream.request.submit.prompt)
+        job = _Job(stream, claim, self._queue.open(claim), prefix, stream.prefill_tokens)
         self._jobs.add(job)
         try:
             self._wait(job)
@@ -117,8 +115,10 @@ class Dispatcher:
     def iterated(self, worker: Worker, iteration: link_pb2.Iteration) -> None:
         """A frame may speak of attempts that have since ended. They are passed over."""
         jobs, now = self._placed[worker], time.monotonic()
-        for number in iteration.started:
+        for number, cached in itertools.zip_longest(iteration.started, iteration.cached_tokens, fillvalue=0):
             if (job := jobs.get(number)) and not job.started:
+                if job.stream.started is None:
+                    job.stream.cached_tokens = cached
                 self._start(job, worker, now - iteration.seconds)
         for number in iteration.preempted:
             if job := jobs.get(number):
@@ -148,6 +148,9 @@ class Dispatcher:
             if stream.ended:
                 self._end(job, cancel=not stream.ended_by_its_tokens)
 
+    def _has_seat_for(self, claim: Claim) -> bool:
+        return any(worker.has_seat_for(claim) for worker in self.fleet.ready())
+
     def _place(self) -> None:
         """When it is a lower class's turn and there is no room, the highest may still go, to preempt."""
         now = time.monotonic()
@@ -173,8 +176,9 @@ class Dispatcher:
         submit = message.submit
         submit.id, submit.output[:], submit.waited_seconds = job.number, stream.output, now - claim.since
         submit.tenant, submit.weight, submit.priority = claim.tenant, claim.weight, claim.priority
+        submit.cache_group = claim.cache_group
         worker.send(message)
-        worker.sent(job.number, len(submit.prompt) + len(submit.output))
+        worker.sent(job.number, stream.prefill_tokens)
         worker.hold(claim)
         self._placed[worker][job.number] = job
         return True
@@ -184,8 +188,8 @@ class Dispatcher:
         job.timer = job.timer or asyncio.get_running_loop().call_later(self._settings.queue_timeout, self._expire, job)
 
     def _count_as_queued(self, job: _Job) -> None:
-        job.queued, tokens = True, len(job.stream.request.submit.prompt) + len(job.stream.output)
-        for loser, error in self.admission.enqueue(job.claim, job, tokens):
+        job.queued = True
+        for loser, error in self.admission.enqueue(job.claim, job, job.stream.prefill_tokens):
             self._fail(loser, error)
 
     def _start(self, job: _Job, worker: Worker, at: float) -> None:

@@ -111,7 +111,7 @@ class CacheAware:
         return owner if owner.fullness <= other.fullness + _AFFINITY else other
 
 
-def prefix_of(tenant: str, prompt: Sequence[int]) -> int | None:
-    """A hash of how a tenant's prompt begins, if it is long enough to be worth keeping together with its like."""
+def prefix_of(scope: str, prompt: Sequence[int]) -> int | None:
+    """A hash of how a prompt begins, if it is long enough to be worth keeping together with its like."""
     length = next((length for length in _PREFIX_LENGTHS if length <= len(prompt)), None)
-    return length and xxhash.xxh3_64_intdigest(array("I", prompt[:length]).tobytes() + tenant.encode())
+    return length and xxhash.xxh3_64_intdigest(array("I", prompt[:length]).tobytes() + scope.encode())

@@ -17,10 +17,10 @@ class Stream:
     """Text is made when a response is taken, for all its tokens at once, unless stop strings need it sooner."""
 
     def __init__(self, request_id: str, request: ValidRequest, pieces: Mapping[int, bytes], arrived: float) -> None:
-        self.request_id, self.request = request_id, request
+        self.request = request
         self.output: list[int] = []  # Resumed tokens included.
         self.ended = False
-        self.preemptions = self.migrations = 0
+        self.preemptions = self.migrations = self.cached_tokens = 0
         self.started: float | None = None
         self._arrived, self._first_token = arrived, 0.0
         self._pieces, self._text = pieces, TextStream(request.stops)
@@ -35,6 +35,11 @@ class Stream:
         if request.submit.output:
             self._replay(list(request.submit.output))
         self._sent = len(self.output)
+
+    @property
+    def prefill_tokens(self) -> int:
+        """What a worker would have to compute, to go on from here."""
+        return len(self.request.submit.prompt) + len(self.output)
 
     @property
     def ended_by_its_tokens(self) -> bool:
@@ -118,10 +123,13 @@ class Stream:
         first_token = self._first_token or now
         started = min(max(self.started or now, self._arrived), first_token)
         spans = {"queue": started - self._arrived, "prefill": first_token - started, "decode": now - first_token}
+        prompt, cached = len(self.request.submit.prompt), self.cached_tokens
         finish = api.Finish(
             reason=self._reason,
             matched_stop=self._text.matched_stop,
-            usage=api.Usage(prompt_tokens=len(self.request.submit.prompt), output_tokens=len(self.output)),
+            usage=api.Usage(
+                prompt_tokens=prompt, cached_prompt_tokens=min(cached, prompt), output_tokens=len(self.output)
+            ),
             timings={name: timedelta(seconds=span) for name, span in spans.items()}
             | {"preemptions": self.preemptions, "migrations": self.migrations},
         )

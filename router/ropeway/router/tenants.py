@@ -15,6 +15,7 @@ class Terms:
     burst_seconds: float = 10.0
     max_queued_requests: int | None = None
     max_queued_tokens: int | None = None
+    cache_group: str = ""
 
 
 @dataclass(frozen=True)

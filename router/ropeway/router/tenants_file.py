@@ -55,8 +55,12 @@ def _value(where: str, key: str, value: Any) -> Any:
         if str(value).lower() not in _PRIORITIES:
             raise ValueError(f"{where} {name} is {value!r}; it takes {', '.join(_PRIORITIES)}")
         return _PRIORITIES[value.lower()]
+    if key == "cache_group":
+        if not isinstance(value, str) or len(value) > 256:
+            raise ValueError(f"{where} {name} is {value!r}; it takes a name of up to 256 characters")
+        return value
     if key not in _NUMBERS:
-        known = ", ".join(each.replace("_", "-") for each in ("max_priority", *_NUMBERS))
+        known = ", ".join(each.replace("_", "-") for each in ("max_priority", "cache_group", *_NUMBERS))
         raise ValueError(f"{where} has no setting {name!r}; it takes {known}")
     kind, low, high = _NUMBERS[key]
     if type(value) not in (int, float) or not low <= value <= high or kind(value) != value:

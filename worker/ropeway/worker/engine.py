@@ -40,16 +40,24 @@ class Engine:
         self.runner = runner
         self._clock, self._depth = clock, depth
         self._launched: deque[tuple[Plan, Result, float]] = deque()
-        self._evictions_told, self._quiet_until = 0, float("-inf")
+        self._busy_since = 0.0  # The last commit, or the end of a pause: the start of the gap that callers now see.
+        self._evictions_told = 0
+        self._quiet_until: dict[str, float] = {}
 
     @property
     def idle(self) -> bool:
         return not self._launched and not len(self.scheduler)
 
+    def rest(self) -> float:
+        """Seconds until there is something to do, if no request arrives."""
+        return 0.0 if self._launched else max(0.0, self.scheduler.ready_at() - self._clock())
+
     def step(self) -> Report | None:
         """Launch the next iteration, and commit the oldest if the device has enough to do, or all there is."""
         now = self._clock()
         plan = self.scheduler.plan(now)
+        if not self._launched and not plan.decode_seats:
+            self._busy_since = now
         if plan.tokens:
             self._launched.append((plan, self.runner.launch(plan), now))
             if len(self._launched) < self._depth:
@@ -63,14 +71,29 @@ class Engine:
             for request, _, _, row in progress.tokens
             if request.sampling.top_logprobs is not None
         }
-        self._warn_of_evictions()
-        return Report(progress, logprobs, self._clock() - launched_at)
+        now = self._clock()
+        began, self._busy_since = self._busy_since, now
+        if pace := self.scheduler.pace:
+            pace.observe(plan.work, now - began, len(plan.decode_seats))
+        self._warn(now)
+        return Report(progress, logprobs, now - launched_at)
 
-    def _warn_of_evictions(self) -> None:
-        if self.scheduler.evictions > self._evictions_told and self._clock() >= self._quiet_until:
-            self._evictions_told, self._quiet_until = self.scheduler.evictions, self._clock() + _WARNING_SECONDS
+    def _warn(self, now: float) -> None:
+        evictions, pace = self.scheduler.evictions, self.scheduler.pace
+        if evictions > self._evictions_told and self._may_warn("evictions", now):
+            self._evictions_told = evictions
             _log.warning(
-                "The KV cache is full, so sequences are preempted and computed again (%d so far). "
+                "The KV cache is full, so sequences are preempted (%d so far). "
                 "Raise --kv-cache-tokens, or lower --max-num-seqs.",
-                self._evictions_told,
+                evictions,
             )
+        if pace and (gap := pace.missed_by) and self._may_warn("pace", now):
+            _log.warning(
+                "--target-itl-ms is %g, but it cannot be met: iterations take %.3g ms, with %d sequences running",
+                *(1000 * pace.target, 1000 * gap, self.scheduler.load().running),
+            )
+
+    def _may_warn(self, subject: str, now: float) -> bool:
+        if due := now >= self._quiet_until.get(subject, now):
+            self._quiet_until[subject] = now + _WARNING_SECONDS
+        return due

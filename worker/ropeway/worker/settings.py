@@ -12,6 +12,14 @@ class WorkerSettings:
     kv_cache_tokens: int | None = None
     cpu_memory_utilization: float = 0.5
     gpu_memory_utilization: float = 0.9
+    kv_dtype: str = "auto"
+    quantize: str | None = None
+    prefix_cache: bool = True
+    preemption: str = "recompute"
+    swap_tokens: int | None = None
+    target_itl_ms: float | None = None
+    batching: str = "continuous"
+    max_batch_delay_ms: float = 50.0
     exact: bool = False
     cuda_graphs: bool = True
     random_weights: bool = False

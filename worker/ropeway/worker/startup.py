@@ -16,16 +16,16 @@ from ropeway.worker import host
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.buckets import decode_buckets
 from ropeway.worker.execution.kv_cache import block_bytes
-from ropeway.worker.execution.pool_size import pool_blocks
+from ropeway.worker.execution.pool_size import pool_blocks, swap_blocks
 from ropeway.worker.execution.runner import Runner
 from ropeway.worker.models.config import ModelConfig, read_config
 from ropeway.worker.models.llama import Llama
 from ropeway.worker.models.weights import RandomWeights, Safetensors
-from ropeway.worker.scheduling.scheduler import Limits, Scheduler
+from ropeway.worker.scheduling.setup import caps, scheduler_for
 from ropeway.worker.settings import WorkerSettings
 
 _log = logging.getLogger(__name__)
-_DEFAULT_CAPS = {"cpu": (64, 256), "cuda": (256, 8192)}  # Sequences and tokens in an iteration.
+_KV_DTYPES = {"auto": None, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,10 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
         weights = RandomWeights(kernels.device) if settings.random_weights else Safetensors(folder)
         model = Llama(config, weights, kernels)
     with _phase("Prepared the kernels"):
-        limits = _caps(settings, kernels)
+        limits = caps(settings, kernels.device.type, BLOCK_TOKENS)
         buckets = decode_buckets(limits.max_num_seqs) if on_gpu and settings.cuda_graphs else ()
-        limits = replace(limits, blocks=pool_blocks(model, limits, buckets, settings))
+        blocks = pool_blocks(model, limits, buckets, settings)
+        limits = replace(limits, blocks=blocks, swap_blocks=swap_blocks(model, blocks, settings))
         runner = Runner(model, limits, buckets)
         if on_gpu:
             runner.rehearse_every_size()
@@ -59,7 +60,7 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
         *(kernels.device, limits.max_num_seqs, limits.max_num_batched_tokens),
         *(pool_tokens, limits.blocks * block_bytes(config, kernels) >> 20),
     )
-    engine = Engine(Scheduler(limits, settings.priority_ageing), runner, time.monotonic, depth=2 if on_gpu else 1)
+    engine = Engine(scheduler_for(limits, settings), runner, time.monotonic, depth=2 if on_gpu else 1)
     fingerprint = _fingerprint(config, weights.digest(), kernels)
     return Worker(engine, config.vocab_size, fingerprint, kernels.exact, min(config.positions, pool_tokens))
 
@@ -77,28 +78,24 @@ def resolve_device(name: str) -> str:
 def choose_kernels(settings: WorkerSettings) -> Kernels:
     """Each back end is imported only if chosen: one needs numba, the other Triton."""
     device = torch.device(resolve_device(settings.device))
+    kv_dtype, int8 = _KV_DTYPES[settings.kv_dtype], settings.quantize == "int8"
     if device.type == "cpu":
         from ropeway.kernels.cpu.backend import CpuKernels
 
         torch.set_num_threads(1)  # torch's idle threads spin, on the cores that the kernels need.
-        return CpuKernels(settings.threads or host.cores())
+        return CpuKernels(settings.threads or host.cores(), kv_dtype=kv_dtype, int8_weights=int8)
 
     from ropeway.kernels.cuda.backend import CudaKernels
 
     torch.cuda.set_device(device)
-    return CudaKernels(device, exact=settings.exact, graphs=settings.cuda_graphs)
-
-
-def _caps(settings: WorkerSettings, kernels: Kernels) -> Limits:
-    default_seqs, default_tokens = _DEFAULT_CAPS[kernels.device.type]
-    seqs = settings.max_num_seqs or default_seqs
-    tokens = settings.max_num_batched_tokens or max(default_tokens, seqs)
-    return Limits(min(seqs, tokens), tokens, blocks=1, block_tokens=BLOCK_TOKENS)
+    return CudaKernels(device, exact=settings.exact, graphs=settings.cuda_graphs, kv_dtype=kv_dtype, int8_weights=int8)
 
 
 def _fingerprint(config: ModelConfig, weights: str, kernels: Kernels) -> str:
     """Everything that the tokens depend on."""
     arithmetic = [kernels.name, kernels.exact, ARITHMETIC_VERSION]
+    if kernels.int8_weights or kernels.kv_dtype.itemsize == 1:
+        arithmetic += [kernels.int8_weights, kernels.kv_dtype]
     if kernels.device.type == "cuda" and kernels.exact:  # Other workers promise nothing, so their chips may differ.
         import triton
 

@@ -1,6 +1,7 @@
 """The worker's end of the link: any number of routers on one ZeroMQ socket."""
 
 import logging
+import math
 import time
 import uuid
 from collections import defaultdict
@@ -59,13 +60,14 @@ class Transport:
                 if vitals.draining and not told:
                     told = True
                     self._publish(None)
-                if engine.idle and not self._socket.poll(_IDLE_POLL_MS):
+                rest = min(1000 * engine.rest(), _IDLE_POLL_MS)
+                if rest and not self._socket.poll(math.ceil(rest)) and engine.idle:
                     if told:  # The wait has let the last frames out.
                         return
                     continue
                 self._receive()
                 report = engine.step()
-                if report is not None or engine.idle:
+                if report is not None or engine.rest():
                     self._publish(report)
 
     def _receive(self) -> None:
@@ -146,12 +148,13 @@ def _by_router(report: Report) -> dict[bytes, dict[str, Any]]:
         router, number = request.key
         rows[router].append((number, index, token))
     fields: defaultdict[bytes, dict[str, Any]] = defaultdict(
-        lambda: {"seconds": report.seconds, "started": [], "preempted": [], "logprobs": {}}
+        lambda: {"seconds": report.seconds, "started": [], "cached_tokens": [], "preempted": [], "logprobs": {}}
     )
     for router, own in rows.items():
         fields[router].update(zip(("ids", "indexes", "tokens"), zip(*own, strict=True), strict=True))
-    for router, number in report.progress.started:
+    for (router, number), cached in report.progress.started:
         fields[router]["started"].append(number)
+        fields[router]["cached_tokens"].append(cached)
     for router, number in report.progress.preempted:
         fields[router]["preempted"].append(number)
     for (router, number), logprobs in report.logprobs.items():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ropeway.kernels.interface import BLOCK_TOKENS, Batch
-from ropeway.worker.execution.transfer import staging
+from ropeway.worker.execution.transfer import staging, upload
 from ropeway.worker.scheduling.plan import Plan
 from ropeway.worker.scheduling.scheduler import Limits
 
@@ -21,7 +21,7 @@ class BatchBuilder:
         self._buckets, self._padding_seat, padding_block = buckets, seats, limits.blocks
         shape = seats + 1, -(-positions // BLOCK_TOKENS)
         self._tables = torch.full(shape, padding_block, dtype=torch.int32, device=device)
-        new_blocks = max_tokens // BLOCK_TOKENS + 2 * seats
+        self._usual_blocks = new_blocks = max_tokens // BLOCK_TOKENS + 2 * seats
         sizes = [max_tokens] * 3 + [seats + 1, seats] + [new_blocks] * 2
         self._sizes = [size + -size % 4 for size in sizes]  # Each section starts on 16 bytes.
         self._starts = [0, *accumulate(self._sizes)][:-1]
@@ -50,16 +50,23 @@ class BatchBuilder:
                 sample_rows[samples] = tokens - 1
                 samples += 1
         new, width = len(plan.new_blocks), self._tables.shape[1]
-        cells[:new] = [seat * width + index for seat, index, _ in plan.new_blocks]
-        blocks[:new] = [block for _, _, block in plan.new_blocks]
+        entries = (
+            [seat * width + index for seat, index, _ in plan.new_blocks],
+            [block for _, _, block in plan.new_blocks],
+        )
+        if new <= self._usual_blocks:
+            cells[:new], blocks[:new] = entries
+            where, what = (section[:new] for section in self._sections[-2:])
+        else:  # Cache hits and swaps bring any number at once.
+            where, what = upload(entries, torch.int32, self._buffer.device)
 
         self._buffer.copy_(host, non_blocking=True)
+        if new:
+            self._tables.view(-1)[where] = what
         return self._on_device(plan, decodes, tokens, samples, last_tokens)
 
     def _on_device(self, plan: Plan, decodes: int, tokens: int, samples: int, last_tokens: Tensor) -> Batch:
-        ids, positions, seats, query_starts, sample_rows, cells, blocks = self._sections
-        if new := len(plan.new_blocks):
-            self._tables.view(-1)[cells[:new]] = blocks[:new]
+        ids, positions, seats, query_starts, sample_rows, _, _ = self._sections
         torch.index_select(last_tokens, 0, seats[:decodes], out=ids[:decodes])
         return Batch(
             token_ids=ids[:tokens],

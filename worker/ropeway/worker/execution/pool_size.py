@@ -12,6 +12,8 @@ from ropeway.worker.models.llama import Llama
 from ropeway.worker.scheduling.scheduler import Limits
 from ropeway.worker.settings import WorkerSettings
 
+_MOST_DEFAULT_SWAP_BYTES = 4 << 30
+
 
 def pool_blocks(model: Llama, limits: Limits, buckets: tuple[int, ...], settings: WorkerSettings) -> int:
     """What was asked for, or else the worker's share of memory, up to what its seats could ever fill."""
@@ -31,6 +33,20 @@ def pool_blocks(model: Llama, limits: Limits, buckets: tuple[int, ...], settings
     if share < size:
         raise UnsupportedError(f"no memory is left for the KV cache: raise {flag}, or lower --max-num-batched-tokens")
     return min(share // size, limits.max_num_seqs * -(-model.config.positions // BLOCK_TOKENS))
+
+
+def swap_blocks(model: Llama, blocks: int, settings: WorkerSettings) -> int:
+    """The host's pool. By default it is as large as the device's, within 4 GiB and a quarter of what is free."""
+    if settings.preemption != "swap":
+        return 0
+    size = block_bytes(model.config, model.kernels)
+    free = host.free_memory() - (blocks * size if model.kernels.device.type == "cpu" else 0)
+    if settings.swap_tokens is None:
+        return max(0, min(blocks, min(free // 4, _MOST_DEFAULT_SWAP_BYTES) // size))
+    if (wanted := -(-settings.swap_tokens // BLOCK_TOKENS)) * size > free:
+        room = max(0, free) // size * BLOCK_TOKENS
+        raise UnsupportedError(f"--swap-tokens is {settings.swap_tokens}, but the host's free memory holds {room}")
+    return wanted
 
 
 def _gpu_memory_at_peak(model: Llama, limits: Limits, buckets: tuple[int, ...]) -> tuple[int, int]:

@@ -20,7 +20,7 @@ class Runner:
     def __init__(self, model: Llama, limits: Limits, buckets: tuple[int, ...] = ()) -> None:
         config, kernels = model.config, model.kernels
         self._limits, self._buckets, self._positions = limits, buckets, config.positions
-        self._memory = KVMemory(config, kernels, limits.blocks + 1)
+        self._memory = KVMemory(config, kernels, limits.blocks + 1, limits.swap_blocks)
         self.caches = caches = self._memory.layers
         self._table = table = SamplingTable.allocate(limits.max_num_seqs + 1, config.vocab_size, kernels.device)
         self._batches = BatchBuilder(limits, config.positions, buckets, kernels.device)
@@ -35,6 +35,8 @@ class Runner:
 
     def launch(self, plan: Plan) -> Result:
         """Start an iteration. A GPU is still at it when this returns."""
+        for swap in plan.swaps:
+            self._memory.swap(swap.to_host, swap.blocks, swap.host_blocks)
         if plan.seated:
             take_seats(self._table, plan.seated)
         return Result(self.step(self._batches.build(plan, self._table.last_tokens)), len(plan.sampling))

@@ -1,18 +1,22 @@
-"""Which blocks of the KV cache are free."""
+"""Which blocks of the KV cache are held, which are free, and which are kept for what they contain."""
+
+from collections import OrderedDict
 
 
 class BlockPool:
-    """A block is reserved first, and taken when it is written. So a prompt that was admitted can always finish."""
+    """A block is reserved first, and taken when it is written. So a prompt that was admitted can always finish.
+
+    A full block may be published under a name. Others can then share it, and it is kept until its space is needed.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.available = size  # Neither taken nor reserved.
-        self._free = list(reversed(range(size)))  # A stack: reuse keeps the touched part of the pool small.
-        self._taken: set[int] = set()
-
-    @property
-    def taken(self) -> int:
-        return len(self._taken)
+        self.available = size  # Neither held nor reserved.
+        self.holders: dict[int, int] = {}  # How many hold each block that is held.
+        self.named: dict[bytes, int] = {}
+        self._names: dict[int, bytes] = {}
+        self._empty = list(reversed(range(size)))  # A stack: reuse keeps the touched part of the pool small.
+        self._kept: OrderedDict[int, None] = OrderedDict()  # Named and not held. The first is evicted first.
 
     def reserve(self, count: int) -> bool:
         """Set `count` blocks aside, if there are that many."""
@@ -23,14 +27,37 @@ class BlockPool:
 
     def take(self) -> int:
         """Turn one reservation into a block."""
-        assert len(self._free) > self.available, "a block was taken without a reservation"
-        block = self._free.pop()
-        self._taken.add(block)
+        assert len(self._empty) + len(self._kept) > self.available, "a block was taken without a reservation"
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = self._kept.popitem(last=False)
+            del self.named[self._names.pop(block)]
+        self.holders[block] = 1
         return block
 
+    def publish(self, block: int, name: bytes) -> None:
+        """The first block to be given a name keeps it."""
+        if self.named.setdefault(name, block) == block:
+            self._names[block] = name
+
+    def share(self, block: int) -> None:
+        """Hold a named block. If nobody else does, that uses up one that is available."""
+        if block in self._kept:
+            assert self.available, "a reserved block was shared"
+            del self._kept[block]
+            self.available -= 1
+        self.holders[block] = self.holders.get(block, 0) + 1
+
     def release(self, blocks: list[int], reserved: int = 0) -> None:
-        """Give back blocks, and reservations that were never taken."""
+        """Give back blocks, and reservations that were never taken. The last block is the first to be evicted."""
+        self.available += reserved
         for block in reversed(blocks):
-            self._taken.remove(block)  # A second release raises here.
-            self._free.append(block)
-        self.available += len(blocks) + reserved
+            if others := self.holders.pop(block) - 1:  # A second release raises here.
+                self.holders[block] = others
+                continue
+            self.available += 1
+            if block in self._names:
+                self._kept[block] = None
+            else:
+                self._empty.append(block)

@@ -5,7 +5,7 @@ from ropeway.worker.scheduling.sequence import Sequence
 
 def share_budget(budget: int, prefills: list[Sequence]) -> dict[Sequence, int]:
     """Half to the oldest, so that a long prompt ends; the rest to the nearest done, so that short ones pass it."""
-    if not prefills:
+    if not prefills or not budget:
         return {}
     oldest = prefills[0]
     shares = {oldest: min(oldest.prefill_left, -(-budget // 2))}

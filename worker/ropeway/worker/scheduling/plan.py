@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.scheduling.sequence import Key, Request, Sequence
 
 
@@ -14,20 +15,33 @@ class Chunk:
 
 
 @dataclass(frozen=True, slots=True)
+class Swap:
+    to_host: bool
+    blocks: tuple[int, ...]
+    host_blocks: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     """One iteration. A decode's input is whatever its seat sampled last, so a plan need not wait for that result."""
 
     seated: tuple[tuple[int, Request], ...] = ()  # Seats that change hands.
     new_blocks: tuple[tuple[int, int, int], ...] = ()  # (seat, index in its block table, block)
+    swaps: tuple[Swap, ...] = ()  # To be made in this order, before anything is computed.
     decode_seats: tuple[int, ...] = ()
     decode_positions: tuple[int, ...] = ()
     chunks: tuple[Chunk, ...] = ()
     sampling: tuple[Sequence, ...] = ()  # By row of the result: the decodes, then the chunks that sample.
-    started: tuple[Key, ...] = ()
+    started: tuple[tuple[Key, int], ...] = ()  # With the tokens that each did not have to compute.
 
     @property
     def tokens(self) -> int:
         return len(self.decode_seats) + sum(len(chunk.token_ids) for chunk in self.chunks)
+
+    @property
+    def work(self) -> Work:
+        chunks = ((chunk.start, len(chunk.token_ids)) for chunk in self.chunks)
+        return Work.of(len(self.decode_seats), sum(self.decode_positions), chunks)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +49,7 @@ class Progress:
     """What came of an iteration."""
 
     tokens: tuple[tuple[Request, int, int, int], ...] = ()  # (request, index in its output, token, row of the result)
-    started: tuple[Key, ...] = ()
+    started: tuple[tuple[Key, int], ...] = ()
     preempted: tuple[Key, ...] = ()
     failed: tuple[Key, ...] = ()
 

@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ropeway.fairness.queue import Account, FairQueue
-from ropeway.worker.scheduling.block_pool import BlockPool
+from ropeway.worker.scheduling.batching import WholeBatches
 from ropeway.worker.scheduling.budget import share_budget
+from ropeway.worker.scheduling.cost import Work
+from ropeway.worker.scheduling.kv_space import KVSpace, Luggage
+from ropeway.worker.scheduling.pace import Pace
 from ropeway.worker.scheduling.plan import Chunk, Load, Plan, Progress
 from ropeway.worker.scheduling.sequence import Key, Request, Sequence
 
@@ -18,6 +21,7 @@ class Limits:
     max_num_batched_tokens: int
     blocks: int
     block_tokens: int
+    swap_blocks: int = 0
 
     def __post_init__(self) -> None:
         assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode needs a token of the budget"
@@ -27,6 +31,7 @@ class _Waiting(NamedTuple):
     request: Request
     account: Account[Key]
     owes: int  # Its prefill, unless it is back from a preemption.
+    luggage: Luggage
 
 
 class Scheduler:
@@ -35,15 +40,22 @@ class Scheduler:
     Any request fits the empty pool, and a preemption always lets another sequence advance. So every request finishes.
     """
 
-    def __init__(self, limits: Limits, ageing_seconds: float = math.inf) -> None:
-        self.limits = limits
-        self._pool = BlockPool(limits.blocks)
+    def __init__(
+        self,
+        limits: Limits,
+        ageing_seconds: float = math.inf,
+        prefix_cache: bool = True,
+        batches: WholeBatches | None = None,
+        pace: Pace | None = None,
+    ) -> None:
+        self.limits, self.pace, self._batches = limits, pace, batches
+        self._space = KVSpace(limits.blocks, limits.block_tokens, limits.swap_blocks, prefix_cache)
         self._free_seats = list(reversed(range(limits.max_num_seqs)))
         self._queue: FairQueue[Key] = FairQueue(ageing_seconds)
         self._waiting: dict[Key, _Waiting] = {}
         self._running: dict[Key, Sequence] = {}  # Oldest first.
-        self._queued_tokens = 0
-        self._new_blocks: dict[tuple[int, int], int] = {}  # By seat and index: a seat may change hands within a plan.
+        self._prefills: dict[Key, Sequence] = {}  # Those of them that have prefill left.
+        self._waiting_tokens = 0
         self._preempted: list[Key] = []
         self.evictions = 0  # Preemptions for want of memory, not for priority.
 
@@ -54,14 +66,18 @@ class Scheduler:
         return len(self._running) + len(self._waiting)
 
     def load(self) -> Load:
-        return Load(len(self._running), len(self._waiting), self._queued_tokens, self._pool.taken / self._pool.size)
+        queued = self._waiting_tokens + sum(sequence.prefill_left for sequence in self._prefills.values())
+        return Load(len(self._running), len(self._waiting), queued, self._space.usage)
 
-    def submit(self, request: Request, preempted: bool = False) -> None:
+    def ready_at(self) -> float:
+        """When there will be something to plan, if nothing else arrives."""
+        if not len(self):
+            return math.inf
+        return -math.inf if self._running else self._admits_at()
+
+    def submit(self, request: Request) -> None:
         assert len(request.prompt) + request.max_tokens <= self.limits.blocks * self.limits.block_tokens
-        account = self._queue.open(request.claim)
-        self._waiting[request.key] = _Waiting(request, account, owes=0 if preempted else _prefill_tokens(request))
-        self._queue.push(account, request.key, request.claim.since, front=preempted)
-        self._queued_tokens += _prefill_tokens(request)
+        self._wait(request, self._space.pack(request), preempted=False)
 
     def cancel(self, key: Key) -> None:
         if key in self._running:
@@ -69,34 +85,36 @@ class Scheduler:
         elif waiting := self._waiting.pop(key, None):
             self._queue.remove(waiting.account, key)
             self._queue.close(waiting.account)
-            self._queued_tokens -= _prefill_tokens(waiting.request)
+            self._space.discard(waiting.luggage)
+            self._waiting_tokens -= waiting.request.prefill_tokens
 
     def plan(self, now: float) -> Plan:
-        """Give every decoding sequence its token, then spend the rest of the budget on prefill."""
+        """Give every decoding sequence its token, then spend the rest of the budget on prefill.
+
+        A plan that has tokens must be run.
+        """
         block_tokens = self.limits.block_tokens
         for sequence in [each for each in self._running.values() if not each.computed % block_tokens]:
-            if sequence.live and len(sequence.prefill) <= sequence.computed < sequence.last:
+            if len(sequence.prefill) <= sequence.computed < sequence.last:
                 self._grow(sequence)
-        admitted = self._admit(now)
+        for sequence in self._prefills.values():
+            self._space.catch_up(sequence)
+        admitted = self._admit(now) if self._waiting and self._admits_at() <= now else []
 
-        decodes: list[Sequence] = []
-        prefills: list[Sequence] = []
-        positions = []
-        for sequence in self._running.values():
-            position = sequence.computed
-            if position < len(sequence.prefill):
-                prefills.append(sequence)
-            elif position < sequence.last:
-                decodes.append(sequence)
-                positions.append(position)
-                sequence.computed = position + 1
-        shares = share_budget(self.limits.max_num_batched_tokens - len(decodes), prefills)
-        started = tuple(sequence.request.key for sequence in shares if sequence.computed == 0)
+        decodes = [each for each in self._running.values() if len(each.prefill) <= each.computed < each.last]
+        positions = [sequence.computed for sequence in decodes]
+        for sequence in decodes:
+            sequence.computed += 1
+        shares = self._share(positions) if self._prefills else {}
+        if not decodes and not shares:
+            return Plan()
+        started = tuple((each.request.key, each.computed) for each in shares if not each.started)
         chunks = tuple(self._chunk(sequence, tokens) for sequence, tokens in shares.items())
-        new_blocks, self._new_blocks = self._new_blocks, {}
+        new_blocks, swaps = self._space.changes()
         return Plan(
             seated=tuple((sequence.seat, sequence.request) for sequence in admitted),
-            new_blocks=tuple((*cell, block) for cell, block in new_blocks.items()),
+            new_blocks=new_blocks,
+            swaps=swaps,
             decode_seats=tuple([sequence.seat for sequence in decodes]),
             decode_positions=tuple(positions),
             chunks=chunks,
@@ -106,11 +124,13 @@ class Scheduler:
 
     def commit(self, plan: Plan, sampled: list[int]) -> Progress:
         """Record a plan's tokens, and retire what they finish. A negative token fails its request."""
-        tokens, failed = [], []
+        tokens, failed, block_tokens = [], [], self.limits.block_tokens
         for row, (sequence, token) in enumerate(zip(plan.sampling, sampled, strict=True)):
             if not sequence.live:
                 continue  # Finished, cancelled or preempted since this plan was made.
             request, output = sequence.request, sequence.output
+            if not (written := len(request.prompt) + len(output)) % block_tokens:
+                self._space.publish(sequence, written)
             if token < 0:
                 failed.append(request.key)
             else:
@@ -122,6 +142,18 @@ class Scheduler:
         preempted, self._preempted = self._preempted, []
         return Progress(tuple(tokens), plan.started, tuple(preempted), tuple(failed))
 
+    def _wait(self, request: Request, luggage: Luggage, preempted: bool) -> None:
+        account = self._queue.open(request.claim)
+        self._waiting[request.key] = _Waiting(request, account, 0 if preempted else request.prefill_tokens, luggage)
+        self._queue.push(account, request.key, request.claim.since, front=preempted)
+        self._waiting_tokens += request.prefill_tokens
+
+    def _admits_at(self) -> float:
+        if self._batches is None:
+            return -math.inf
+        arrivals = (waiting.request.claim.since for waiting in self._waiting.values())
+        return self._batches.opens_at(len(self._running), self.limits.max_num_seqs, len(self._waiting), arrivals)
+
     def _admit(self, now: float) -> list[Sequence]:
         admitted = []
         while (key := self._queue.due(now)) and (top := self._queue.top()):
@@ -131,20 +163,26 @@ class Scheduler:
                 key = top
                 for victim in victims:
                     self._preempt(victim)
-            request, account, owes = self._waiting.pop(key)
+            request, account, owes, luggage = self._waiting.pop(key)
+            self._waiting_tokens -= request.prefill_tokens
             self._queue.take(account, key)
             account.charge(owes)
-            blocks = self._blocks_for(_prefill_tokens(request))
-            self._pool.reserve(blocks)
-            self._running[key] = Sequence(request, account, self._free_seats.pop(), blocks, protected=key != top)
-            admitted.append(self._running[key])
+            sequence = Sequence(request, account, self._free_seats.pop(), protected=key != top)
+            self._space.seat(sequence, luggage)
+            self._running[key] = self._prefills[key] = sequence
+            admitted.append(sequence)
         return admitted
 
     def _fits(self, key: Key, without: list[Sequence]) -> bool:
-        """With a block to spare for each running sequence, or the newcomer would soon be preempted."""
-        blocks = self._pool.available + sum(len(sequence.blocks) + sequence.reserved for sequence in without)
-        needed = self._blocks_for(_prefill_tokens(self._waiting[key].request)) + len(self._running) - len(without)
-        return bool(self._free_seats or without) and needed <= blocks
+        if not (self._free_seats or without):
+            return False
+        request, _, _, luggage = self._waiting[key]
+        staying = [each for each in self._running.values() if each not in without]
+        if self.pace and staying:
+            context = request.prefill_tokens + sum(max(each.computed, len(each.prefill)) for each in staying)
+            if not self.pace.allows(Work.of(len(staying) + 1, context)):
+                return False
+        return self._space.fits(request, luggage, staying, without)
 
     def _victims_for(self, key: Key) -> list[Sequence] | None:
         """The fewest of a lower class that must go to make room. None if it outranks nobody, or that would not do."""
@@ -154,47 +192,45 @@ class Scheduler:
         counts = range(len(victims) + 1) if lower else ()
         return next((victims[:count] for count in counts if self._fits(key, victims[:count])), None)
 
+    def _share(self, decode_positions: list[int]) -> dict[Sequence, int]:
+        prefills, decodes = self._space.leaders(list(self._prefills.values())), len(decode_positions)
+        budget = self.limits.max_num_batched_tokens - decodes
+        if self.pace and decodes:  # With nobody decoding, there is no gap to keep short.
+            context = sum(decode_positions)
+
+            def work_with(tokens: int) -> Work:
+                shares = share_budget(tokens, prefills)
+                return Work.of(decodes, context, ((each.computed, share) for each, share in shares.items()))
+
+            budget = self.pace.prefill_budget(budget, work_with)
+        return share_budget(budget, prefills)
+
     def _chunk(self, sequence: Sequence, tokens: int) -> Chunk:
-        start = sequence.computed
-        sequence.computed += tokens
-        self._queued_tokens -= tokens
-        while len(sequence.blocks) < self._blocks_for(sequence.computed):
-            sequence.reserved -= 1
-            self._take_block(sequence)
+        start, sequence.started = sequence.computed, True
+        self._space.advance(sequence, tokens)
+        if not sequence.prefill_left:
+            del self._prefills[sequence.request.key]
         return Chunk(sequence.seat, start, sequence.prefill[start : sequence.computed], not sequence.prefill_left)
 
     def _grow(self, sequence: Sequence) -> None:
         """Find a decoding sequence its next block. It may itself be the one that has to go."""
-        while sequence.live and not self._pool.reserve(1):
+        while sequence.live and not self._space.grow(sequence):
             self._preempt(min(reversed(self._running.values()), key=_claim_to_stay))
             self.evictions += 1
-        if sequence.live:
-            self._take_block(sequence)
-
-    def _take_block(self, sequence: Sequence) -> None:
-        block = self._pool.take()
-        self._new_blocks[sequence.seat, len(sequence.blocks)] = block
-        sequence.blocks.append(block)
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.submit(replace(sequence.request, output=tuple(sequence.output)), preempted=True)
+        request = replace(sequence.request, output=tuple(sequence.output))
+        self._wait(request, self._space.swap_out(sequence), preempted=True)
         self._retire(sequence)
-        self._preempted.append(sequence.request.key)
+        self._preempted.append(request.key)
 
     def _retire(self, sequence: Sequence) -> None:
         sequence.live = False
         del self._running[sequence.request.key]
+        self._prefills.pop(sequence.request.key, None)
         self._queue.close(sequence.account)
-        self._queued_tokens -= max(0, sequence.prefill_left)
-        self._pool.release(sequence.blocks, sequence.reserved)
+        self._space.release(sequence)
         self._free_seats.append(sequence.seat)
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.limits.block_tokens)
-
-
-def _prefill_tokens(request: Request) -> int:
-    return len(request.prompt) + len(request.output)
 
 
 def _claim_to_stay(sequence: Sequence) -> tuple[bool, int, float]:

@@ -36,6 +36,10 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()
     claim: Claim = field(default_factory=Claim)
 
+    @property
+    def prefill_tokens(self) -> int:
+        return len(self.prompt) + len(self.output)
+
 
 class Sequence:
     """One stay in the batch. Preemption ends it, and queues a new one."""
@@ -46,27 +50,37 @@ class Sequence:
         "computed",
         "last",
         "live",
+        "names",
         "output",
         "prefill",
         "protected",
+        "published",
         "request",
         "reserved",
         "seat",
+        "started",
     )
 
-    def __init__(self, request: Request, account: Account[Key], seat: int, reserved: int, protected: bool) -> None:
+    def __init__(self, request: Request, account: Account[Key], seat: int, protected: bool) -> None:
         self.request = request
         self.account = account
         self.protected = protected  # Ageing let it pass a higher class, which may not simply take the seat back.
         self.seat = seat
-        self.reserved = reserved  # Blocks promised to it and not yet taken.
+        self.reserved = 0  # Blocks promised to it and not yet taken.
         self.blocks: list[int] = []
+        self.names: list[bytes] = []  # Of its full blocks, in the prefix cache.
+        self.published = 0  # How many of its blocks the prefix cache has been offered.
         self.prefill = request.prompt + request.output
         self.output = list(request.output)  # As committed.
         self.computed = 0  # Positions as planned, which may be ahead of `output`.
         self.last = len(request.prompt) + request.max_tokens - 1  # The last token's position. It is never computed.
+        self.started = False
         self.live = True
 
     @property
     def prefill_left(self) -> int:
         return len(self.prefill) - self.computed
+
+    def tokens_from(self, position: int) -> tuple[int, ...]:
+        prompt = self.request.prompt
+        return (*prompt[position:], *self.output[max(0, position - len(prompt)) :])

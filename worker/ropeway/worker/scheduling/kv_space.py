@@ -1,0 +1,164 @@
+"""Where each sequence's keys and values are: in blocks of its own, in shared ones, or swapped out to the host.
+
+The device runs plans in order, and within one it copies, then stores, then attends. So a block counts as written as
+soon as that is planned, whatever then becomes of its writer.
+"""
+
+from array import array
+from collections import Counter
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import chain, islice, takewhile
+
+from ropeway.worker.scheduling.block_pool import BlockPool
+from ropeway.worker.scheduling.plan import Swap
+from ropeway.worker.scheduling.sequence import Request, Sequence
+
+_HEADROOM_TOKENS = 64  # What each running sequence must be able to grow by, for a newcomer to be let in.
+
+
+@dataclass(frozen=True, slots=True)
+class Luggage:
+    """What a waiting request brings to its seat."""
+
+    names: list[bytes]  # Of its full blocks. Empty with no prefix cache.
+    swapped_tokens: int = 0
+    host_blocks: tuple[int, ...] = ()
+
+
+class KVSpace:
+    def __init__(self, blocks: int, block_tokens: int, swap_blocks: int, prefix_cache: bool) -> None:
+        self._pool, self._block_tokens, self._prefix_cache = BlockPool(blocks), block_tokens, prefix_cache
+        self._host_free = list(reversed(range(swap_blocks)))
+        self._new_blocks: dict[tuple[int, int], int] = {}  # By seat and index: a seat may change hands within a plan.
+        self._swaps: list[Swap] = []
+
+    @property
+    def usage(self) -> float:
+        return len(self._pool.holders) / self._pool.size
+
+    def changes(self) -> tuple[tuple[tuple[int, int, int], ...], tuple[Swap, ...]]:
+        """The block tables' new entries and the copies to make, since this was last called."""
+        changes = tuple((*cell, block) for cell, block in self._new_blocks.items()), tuple(self._swaps)
+        self._new_blocks, self._swaps = {}, []
+        return changes
+
+    def pack(self, request: Request) -> Luggage:
+        names: list[bytes] = []
+        if self._prefix_cache:
+            self._name(names, request, request.prompt + request.output)
+        return Luggage(names)
+
+    def discard(self, luggage: Luggage) -> None:
+        self._host_free += reversed(luggage.host_blocks)
+
+    def fits(self, request: Request, luggage: Luggage, staying: list[Sequence], without: list[Sequence]) -> bool:
+        """With room left for those that stay to grow, or the newcomer would soon be preempted."""
+        pool, tokens = self._pool, request.prefill_tokens
+        leaving = Counter(chain.from_iterable(sequence.blocks for sequence in without))
+        freed = sum(count == pool.holders[block] for block, count in leaving.items())
+        hits = self._hits(luggage.names, 0, tokens)
+        needed = self._blocks_for(tokens) - sum(pool.holders.get(block, 0) > leaving[block] for block in hits)
+        spare = pool.available + freed + sum(sequence.reserved for sequence in without) - needed
+        return spare >= 0 and spare >= sum(map(self._headroom, staying))
+
+    def seat(self, sequence: Sequence, luggage: Luggage) -> None:
+        """Give a sequence that fits all that it need not compute, and reserve blocks for the rest of its prefill."""
+        sequence.names = luggage.names
+        self.catch_up(sequence)
+        sequence.reserved = self._blocks_for(len(sequence.prefill)) - len(sequence.blocks)
+        self._pool.reserve(sequence.reserved)
+        if luggage.swapped_tokens > sequence.computed:
+            shared = len(sequence.blocks)
+            self.advance(sequence, luggage.swapped_tokens - sequence.computed)
+            self._swaps.append(Swap(False, tuple(sequence.blocks[shared:]), luggage.host_blocks[shared:]))
+        self.discard(luggage)
+
+    def catch_up(self, sequence: Sequence) -> None:
+        """Pass over the part of a prefill that others have computed."""
+        if sequence.computed % self._block_tokens:
+            return
+        for block in self._hits(sequence.names, len(sequence.blocks), len(sequence.prefill)):
+            if sequence.reserved:
+                sequence.reserved -= 1
+                self._pool.release([], reserved=1)
+            self._pool.share(block)
+            self._append(sequence, block)
+            sequence.computed += self._block_tokens
+            sequence.published += 1
+
+    def leaders(self, prefills: list[Sequence]) -> list[Sequence]:
+        """Of those whose next block is the same, only the first. The others will catch up."""
+        firsts: dict[object, Sequence] = {}
+        for sequence in prefills:
+            index, offset = divmod(sequence.computed, self._block_tokens)
+            shareable = index < min(len(sequence.names), self._shareable(len(sequence.prefill)))
+            if firsts.setdefault(sequence.names[index] if shareable else sequence, sequence) is not sequence and offset:
+                firsts[sequence] = sequence  # It has begun its own copy.
+        return list(firsts.values())
+
+    def advance(self, sequence: Sequence, tokens: int) -> None:
+        """Find blocks for the next tokens of a prefill."""
+        sequence.computed += tokens
+        while len(sequence.blocks) < self._blocks_for(sequence.computed):
+            sequence.reserved -= 1
+            self._append(sequence, self._pool.take())
+        self.publish(sequence, sequence.computed)
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Find a decoding sequence its next block, if there is one."""
+        if found := self._pool.reserve(1):
+            self._append(sequence, self._pool.take())
+        return found
+
+    def publish(self, sequence: Sequence, tokens: int) -> None:
+        """Offer others the full blocks among the sequence's first `tokens`."""
+        if not self._prefix_cache:
+            return
+        names, full = sequence.names, tokens // self._block_tokens
+        if len(names) < full:
+            self._name(names, sequence.request, sequence.tokens_from(len(names) * self._block_tokens))
+        for index in range(sequence.published, full):
+            self._pool.publish(sequence.blocks[index], names[index])
+        sequence.published = max(sequence.published, full)
+
+    def swap_out(self, sequence: Sequence) -> Luggage:
+        """If the host has room for it all. The last token is left out: computing it again gives the next."""
+        tokens = min(sequence.computed, len(sequence.request.prompt) + len(sequence.output) - 1)
+        count = self._blocks_for(tokens)
+        if not 0 < count <= len(self._host_free):
+            return Luggage(sequence.names)
+        host_blocks = tuple(self._host_free.pop() for _ in range(count))
+        self._swaps.append(Swap(True, tuple(sequence.blocks[:count]), host_blocks))
+        return Luggage(sequence.names, tokens, host_blocks)
+
+    def release(self, sequence: Sequence) -> None:
+        self._pool.release(sequence.blocks, sequence.reserved)
+
+    def _hits(self, names: list[bytes], first: int, prefill_tokens: int) -> list[int]:
+        named = self._pool.named
+        wanted = islice(names, first, max(first, self._shareable(prefill_tokens)))
+        return [named[name] for name in takewhile(named.__contains__, wanted)]
+
+    def _shareable(self, prefill_tokens: int) -> int:
+        """The last token is always computed, for its logits, so its block must be the sequence's own."""
+        return (prefill_tokens - 1) // self._block_tokens
+
+    def _name(self, names: list[bytes], request: Request, tokens: tuple[int, ...]) -> None:
+        """A block's name hashes its tokens and the name before it. A weak hash would let tenants forge each other's."""
+        name = names[-1] if names else blake2b(request.claim.cache_scope.encode(), digest_size=32).digest()
+        data, size = array("I", tokens).tobytes(), 4 * self._block_tokens
+        for end in range(size, len(data) + 1, size):
+            name = blake2b(name + data[end - size : end], digest_size=16).digest()
+            names.append(name)
+
+    def _headroom(self, sequence: Sequence) -> int:
+        reach = min(sequence.last, max(sequence.computed, len(sequence.prefill)) + _HEADROOM_TOKENS)
+        return self._blocks_for(reach) - len(sequence.blocks) - sequence.reserved
+
+    def _append(self, sequence: Sequence, block: int) -> None:
+        self._new_blocks[sequence.seat, len(sequence.blocks)] = block
+        sequence.blocks.append(block)
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._block_tokens)

@@ -1,0 +1,65 @@
+"""Sizes iterations to a target for the gap between tokens, from the worker's own timings."""
+
+from bisect import bisect_right
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from itertools import chain
+
+from ropeway.worker.scheduling.cost import CostModel, Work
+
+_PREFILL_SHARE = 0.1  # Of the target. Prefill gets this much even when decodes take all of it.
+_LEAST_BATCH_COST = 1.25  # Of a lone decode's. If even that misses the target, a batch still grows while nearly free.
+_RECENT, _KINDS, _OF_EACH_KIND = 32, 96, 3
+
+
+class Pace:
+    """The cost model is fitted to a few timings of every size of iteration seen, so that it forgets no size.
+
+    Recent timings then correct it for noise and drift. Nothing is planned at over twice a size that has been timed.
+    """
+
+    def __init__(self, target_seconds: float) -> None:
+        self.target = target_seconds
+        self._model = CostModel(0.0, ())
+        self._timings: OrderedDict[tuple[int, ...], deque[tuple[Work, float]]] = OrderedDict()
+        self._recent: list[deque[tuple[Work, float]]] = [deque(maxlen=_RECENT) for _ in range(2)]  # By "has prefill".
+        self._corrections = [1.0, 1.0]
+        self._gaps: deque[float] = deque(maxlen=_RECENT)
+        self._most_sequences, self._most_prefill = 1.0, 4.0
+
+    def observe(self, work: Work, seconds: float, decodes: int) -> None:
+        kind, prefills = tuple(int(amount).bit_length() for amount in work[:3]), work.prefill_tokens > 0
+        self._timings.setdefault(kind, deque(maxlen=_OF_EACH_KIND)).append((work, seconds))
+        self._timings.move_to_end(kind)
+        if len(self._timings) > _KINDS:
+            self._timings.popitem(last=False)
+        self._most_sequences = max(self._most_sequences, work.sequences)
+        self._most_prefill = max(self._most_prefill, work.prefill_tokens)
+        self._model = model = CostModel.fit([*chain.from_iterable(self._timings.values())])
+        if decodes:
+            self._gaps.append(seconds)
+            self._recent[prefills].append((work, seconds))
+        for index, recent in enumerate(self._recent):
+            if ratios := sorted(seconds / model.seconds(work) for work, seconds in recent):
+                self._corrections[index] = ratios[(len(ratios) - 1) * 9 // 10]
+
+    @property
+    def missed_by(self) -> float | None:
+        """The usual gap, if that is over the target."""
+        usual = sorted(self._gaps)[_RECENT // 2] if len(self._gaps) == _RECENT else 0.0
+        return usual if usual > self.target else None
+
+    def allows(self, decoding: Work) -> bool:
+        """Whether a batch may grow to this."""
+        alone = Work.of(1, int(decoding.context_tokens / decoding.sequences))
+        most = max(
+            self.target * (1 - _PREFILL_SHARE) / self._corrections[0], _LEAST_BATCH_COST * self._model.seconds(alone)
+        )
+        return decoding.sequences <= 2 * self._most_sequences and self._model.seconds(decoding) <= most
+
+    def prefill_budget(self, most: int, work_with: Callable[[int], Work]) -> int:
+        """The most tokens, from 1 up to `most`, for which the iteration meets the target."""
+        seconds = self._model.seconds
+        aim = max(self.target / self._corrections[1], seconds(work_with(0)) + _PREFILL_SHARE * self.target)
+        budgets = range(2, int(min(most, 2 * self._most_prefill)) + 1)
+        return min(most, 1 + bisect_right(budgets, aim, key=lambda tokens: seconds(work_with(tokens))))

@@ -2,6 +2,8 @@
 
 A tile's rows are queries of one sequence that share a KV head. A key that a row may not see gets a weight of exactly
 zero, which leaves its sums as they would be alone.
+
+With an int8 cache, queries are rounded to int16 for the integer tile, and a value's scale goes into its weight.
 """
 
 import math
@@ -9,9 +11,10 @@ import math
 import numpy as np
 from numba import float32
 
-from ropeway.kernels.cpu.native import Pointer, inline
+from ropeway.kernels.cpu.native import Pointer, inline, is_int8, prefetch
+from ropeway.kernels.cpu.rounding import round_to_pairs
 from ropeway.kernels.cpu.tile import CACHE_LINE, TILE_ROWS, multiply
-from ropeway.kernels.cpu.vector import LANES, exp, largest, total
+from ropeway.kernels.cpu.vector import LANES, exp, largest, scale_lanes, total
 from ropeway.kernels.interface import BLOCK_TOKENS
 
 assert BLOCK_TOKENS == LANES, "a block of keys is one panel"
@@ -19,7 +22,7 @@ _AHEAD = 2  # Blocks between the one in use and the one being fetched.
 
 
 def scratch_floats(head_dim: int, blocks: int) -> int:
-    return 2 * LANES + TILE_ROWS * (2 * head_dim + (blocks + 1) * BLOCK_TOKENS)
+    return 3 * LANES + TILE_ROWS * (3 * head_dim + (blocks + 1) * BLOCK_TOKENS)
 
 
 @inline
@@ -59,6 +62,8 @@ def attention(
     query_stride: int,
     keys: Pointer,
     values: Pointer,
+    key_scales: Pointer,
+    value_scales: Pointer,
     positions: Pointer,
     seats: Pointer,
     tables: Pointer,
@@ -69,8 +74,10 @@ def attention(
     kv_head, part = divmod(task, parts)
     group, head_size, scale = heads // kv_heads, BLOCK_TOKENS * head_dim, float32(1 / math.sqrt(head_dim))
     keys, values = keys + kv_head * head_size, values + kv_head * head_size
-    zeros, totals, q = scratch, scratch + LANES, scratch + 2 * LANES
-    sums = q + TILE_ROWS * head_dim
+    key_scales, value_scales = key_scales + kv_head * BLOCK_TOKENS, value_scales + kv_head * BLOCK_TOKENS
+    zeros, totals, q_scales, q = scratch, scratch + LANES, scratch + 2 * LANES, scratch + 3 * LANES
+    pairs, sums = q + TILE_ROWS * head_dim, q + 2 * TILE_ROWS * head_dim
+    x, depth, step = (pairs, head_dim // 2, 2 * LANES) if is_int8(keys) else (q, head_dim, LANES)
     scores = sums + TILE_ROWS * head_dim
     for i in range(LANES):
         zeros[i] = 0
@@ -86,6 +93,8 @@ def attention(
             source = queries + token * query_stride + (kv_head * group + member) * head_dim
             for i in range(head_dim):
                 q[row * head_dim + i], sums[row * head_dim + i] = source[i] * scale, 0
+            if is_int8(keys):
+                q_scales[row] = round_to_pairs(pairs + row * head_dim, q + row * head_dim, head_dim)
 
         # From here, key positions count from the start of the first block that the tile sees.
         skipped, first = divmod(max(0, positions[query // group] + 1 - window), BLOCK_TOKENS)
@@ -94,19 +103,25 @@ def attention(
         blocks = -(-seen // BLOCK_TOKENS)
         width = blocks * BLOCK_TOKENS
         pages = keys, values, table, blocks, kv_heads * head_size
+        scale_pages = key_scales, value_scales, table, blocks, kv_heads * BLOCK_TOKENS
         for b in range(blocks):
-            target, panel = (scores + b * BLOCK_TOKENS, width), (_block(pages, b), LANES, 0)
-            multiply(
-                rows, 1, target, (zeros, 0), (q, head_dim), panel, head_dim, (_block(pages, b + _AHEAD), CACHE_LINE)
-            )
+            if is_int8(keys):
+                prefetch(_block(scale_pages, b + _AHEAD))
+            target, panel = (scores + b * BLOCK_TOKENS, width), (_block(pages, b), step, 0)
+            ahead, scales = (_block(pages, b + _AHEAD), CACHE_LINE), (q_scales, _block(scale_pages, b))
+            multiply(rows, 1, target, (zeros, 0), (x, head_dim), panel, depth, ahead, scales)
         for row in range(rows):
             after = positions[(query + row) // group] + 1
             totals[row] = _softmax(scores + row * width, max(0, after - window) - origin, after - origin, width)
         for b in range(blocks):
+            if is_int8(keys):
+                prefetch(_block(scale_pages, blocks + b + _AHEAD))
+                for row in range(rows):  # An unwritten slot's weight may become NaN, but lies outside low:high.
+                    scale_lanes(scores + row * width + b * BLOCK_TOKENS, _block(scale_pages, blocks + b))
             low, high = max(first, b * BLOCK_TOKENS), min(seen, (b + 1) * BLOCK_TOKENS)
             panels = _block(pages, blocks + b) + low % BLOCK_TOKENS * head_dim, head_dim, LANES
             running, ahead = (sums, head_dim), (_block(pages, blocks + b + _AHEAD), CACHE_LINE)
-            multiply(rows, head_dim // LANES, running, running, (scores + low, width), panels, high - low, ahead)
+            multiply(rows, head_dim // LANES, running, running, (scores + low, width), panels, high - low, ahead, None)
 
         for row in range(rows):
             token, member = divmod(query + row, group)

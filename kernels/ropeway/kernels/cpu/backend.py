@@ -1,4 +1,4 @@
-"""The kernel interface on the host processor: float32 activations, a float16 cache, weights as they came."""
+"""The kernel interface on the host processor. Activations are float32; the cache is float16 or int8."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +17,7 @@ from ropeway.kernels.sampling import Sampled, SamplingTable
 _MAX_PROGRAMS = 256
 _NO_WINDOW = 1 << 40
 _INPUT_BYTES_PER_TASK = 192 << 10  # A task's rows stay in the second-level cache while its panels pass over them.
+_NO_SCALES = torch.empty(0)  # For the formats that have none, whose kernels never read it.
 
 
 class CpuKernels:
@@ -26,6 +27,8 @@ class CpuKernels:
     exact = True
 
     def __init__(self, threads: int, *, kv_dtype: torch.dtype | None = None, int8_weights: bool = False) -> None:
+        if kv_dtype == torch.float8_e4m3fn:
+            raise UnsupportedError("--kv-dtype fp8 needs a GPU: on a CPU, use --kv-dtype int8")
         self.kv_dtype, self.int8_weights = kv_dtype or torch.float16, int8_weights
         self._threads = threads
         self._team = Team(threads)
@@ -43,15 +46,23 @@ class CpuKernels:
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         outputs, inputs = weight.shape
         panels = -(-outputs // LANES)
-        packed, start = self._weights.take((panels, inputs, LANES), weight.dtype), torch.zeros(panels * LANES)
-        linear.pack_panels(weight, packed)
+        start = torch.zeros(panels * LANES)
         if bias is not None:
             start[:outputs] = bias
+        if self.int8_weights:
+            packed, scales = (
+                self._weights.take((panels, -(-inputs // 2), 2 * LANES), torch.int8),
+                torch.zeros_like(start),
+            )
+            linear.pack_pairs(weight, packed, scales)
+            return Linear(packed, start, outputs, inputs, scales)
+        packed = self._weights.take((panels, inputs, LANES), weight.dtype)
+        linear.pack_panels(weight, packed)
         return Linear(packed, start, outputs, inputs)
 
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
-        out = self._new(len(ids), table.inputs)
-        self._launch(linear.embed, len(ids), *_matrix(out), ids, table.weight, table.inputs, scratch_floats=LANES)
+        out, source = self._new(len(ids), table.inputs), (table.weight, _scales(table.scales), table.inputs)
+        self._launch(linear.embed, len(ids), *_matrix(out), ids, *source, scratch_floats=LANES)
         return out
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -60,13 +71,27 @@ class CpuKernels:
         return out
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        rows, panels = x.shape[0], layer.weight.shape[0]
-        out = self._new(rows, panels * LANES)
+        rows, (panels, depth, _) = x.shape[0], layer.weight.shape
+        out, x_scales = self._new(rows, panels * LANES), _NO_SCALES
+        if layer.scales is not None:
+            pairs, x_scales = self._new(rows, depth), self._new(rows, 1)
+            self._by_rows(rowwise.round_rows, *x.shape, *_matrix(pairs), x_scales, *_matrix(x))
+            x = pairs
         tiles = -(-rows // TILE_ROWS)
-        row_parts = -(-tiles // max(4, _INPUT_BYTES_PER_TASK // (4 * TILE_ROWS * layer.inputs)))
+        row_parts = -(-tiles // max(4, _INPUT_BYTES_PER_TASK // (4 * TILE_ROWS * depth)))
         # One tile is bound by memory, which likes long runs. More are bound by arithmetic, which likes an even load.
         column_parts = min(panels, self._threads * (1 if tiles == 1 else 8))
-        operands = *_matrix(out), *_matrix(x), layer.weight, layer.bias, rows, layer.inputs, panels
+        operands = (
+            *_matrix(out),
+            *_matrix(x),
+            x_scales,
+            layer.weight,
+            _scales(layer.scales),
+            layer.bias,
+            rows,
+            depth,
+            panels,
+        )
         self._launch(linear.linear, row_parts * column_parts, *operands, row_parts, column_parts)
         return out[:, : layer.outputs]
 
@@ -153,5 +178,10 @@ def _matrix(x: Tensor) -> tuple[Tensor, int]:
     return x, x.stride(0)
 
 
+def _scales(scales: Tensor | None) -> Tensor:
+    return _NO_SCALES if scales is None else scales
+
+
 def _paging(cache: KVCache, batch: Batch) -> tuple[Tensor | int, ...]:
-    return cache.keys, cache.values, batch.positions, batch.seats, *_matrix(batch.block_tables)
+    scales = _scales(cache.key_scales), _scales(cache.value_scales)
+    return cache.keys, cache.values, *scales, batch.positions, batch.seats, *_matrix(batch.block_tables)

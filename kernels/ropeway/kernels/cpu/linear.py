@@ -1,12 +1,15 @@
-"""Linear layers and embeddings, on weights packed into panels and left in the checkpoint's format."""
+"""Linear layers and embeddings, on weights packed into panels, in the checkpoint's format or as int8."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ropeway.kernels.cpu.native import Pointer
+from ropeway.kernels.cpu.native import Pointer, is_int8
 from ropeway.kernels.cpu.tile import CACHE_LINE, TILE_PANELS, TILE_ROWS, multiply, widen
 from ropeway.kernels.cpu.vector import LANES
+from ropeway.kernels.eight_bit import quantize
+
+_QUANTIZED_AT_ONCE = 1 << 17  # Weights. Their float32 copy stays in the second-level cache.
 
 
 def pack_panels(weight: Tensor, out: Tensor) -> None:
@@ -20,6 +23,17 @@ def pack_panels(weight: Tensor, out: Tensor) -> None:
     )
 
 
+def pack_pairs(weight: Tensor, out: Tensor, scales: Tensor) -> None:
+    """Quantise [outputs, inputs] into [panels, pairs of inputs, 2 * LANES], where a column's pair is adjacent."""
+    outputs, inputs = weight.shape
+    panels = max(1, _QUANTIZED_AT_ONCE // (LANES * inputs))
+    parts = weight.split(panels * LANES), out.split(panels), scales[:outputs].split(panels * LANES)
+    for rows, target, target_scales in zip(*parts, strict=True):
+        values, target_scales[:] = quantize(rows)
+        pairs = (functional.pad(values, (0, 1)) if inputs % 2 else values).flatten().view(torch.int16)
+        pack_panels(pairs.view(len(rows), -1), target.view(torch.int16))
+
+
 def linear(
     task: int,
     scratch: Pointer,
@@ -27,7 +41,9 @@ def linear(
     out_stride: int,
     x: Pointer,
     x_stride: int,
+    x_scales: Pointer,
     weights: Pointer,
+    scales: Pointer,
     bias: Pointer,
     rows: int,
     depth: int,
@@ -40,7 +56,8 @@ def linear(
     all_tiles = -(-rows // TILE_ROWS)
     first_tile, end_tile = all_tiles * row_part // row_parts, all_tiles * (row_part + 1) // row_parts
     first_panel, end_panel = panels * column_part // column_parts, panels * (column_part + 1) // column_parts
-    tiles, panel_size = end_tile - first_tile, depth * LANES
+    step = 2 * LANES if is_int8(weights) else LANES
+    tiles, panel_size = end_tile - first_tile, depth * step
     for panel in range(first_panel, end_panel, TILE_PANELS):
         count = min(TILE_PANELS, end_panel - panel)
         w = weights + panel * panel_size
@@ -54,16 +71,29 @@ def linear(
                 (out + row * out_stride + panel * LANES, out_stride),
                 (bias + panel * LANES, 0),
                 (x + row * x_stride, x_stride),
-                (w, LANES, panel_size),
+                (w, step, panel_size),
                 depth,
                 (ahead, -(-CACHE_LINE // tiles)),
+                (x_scales + row, scales + panel * LANES),
             )
 
 
 def embed(
-    token: int, scratch: Pointer, out: Pointer, out_stride: int, ids: Pointer, table: Pointer, width: int
+    token: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    ids: Pointer,
+    table: Pointer,
+    scales: Pointer,
+    width: int,
 ) -> None:
     panel, lane = divmod(ids[token], LANES)
-    for k in range(width):
-        widen(scratch, table + (panel * width + k) * LANES)
-        out[token * out_stride + k] = scratch[lane]
+    if is_int8(table):
+        column = table + (panel * -(-width // 2) * LANES + lane) * 2
+        for k in range(width):
+            out[token * out_stride + k] = column[k // 2 * 2 * LANES + k % 2] * scales[ids[token]]
+    else:
+        for k in range(width):
+            widen(scratch, table + (panel * width + k) * LANES)
+            out[token * out_stride + k] = scratch[lane]

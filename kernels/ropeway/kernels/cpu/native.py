@@ -21,6 +21,7 @@ import xxhash
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.datamodel import default_manager
 from numba.extending import intrinsic, overload
 
 _log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ _ELEMENTS = {
     torch.float32: types.float32,
     torch.float16: FLOAT16,
     torch.bfloat16: BFLOAT16,
+    torch.int8: types.int8,
     torch.int32: types.int32,
     torch.int64: types.int64,
 }
@@ -132,6 +134,18 @@ def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, "llvm.fma.f32", F32, a, b, c)
 
 
-@instruction(types.CPointer(types.float64), None)
-def as_doubles(builder: Any, pointer: Any) -> Any:
-    return builder.bitcast(pointer, ir.DoubleType().as_pointer())
+def pointer_to(element: Any) -> Any:
+    """An instruction that reads the same memory as another type."""
+    kind = types.CPointer(element)
+    machine_type = default_manager[kind].get_value_type()
+    return instruction(kind, None)(lambda builder, pointer: builder.bitcast(pointer, machine_type))
+
+
+as_doubles = pointer_to(types.float64)
+prefetch = instruction(types.void, None)(emit_prefetch)
+
+
+@intrinsic
+def is_int8(_: Any, pointer: Any) -> Any:
+    """A constant in each compiled kernel, so the branch not taken costs nothing."""
+    return types.boolean(pointer), lambda *_: ir.IntType(1)(pointer.dtype == types.int8)

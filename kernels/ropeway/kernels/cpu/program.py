@@ -19,7 +19,7 @@ from ropeway.kernels.cpu.native import I32, I64, Pointer, call, compiled, instru
 
 # A launch is a row of int64: the kernel's address, its first task's number, one past its last, then its arguments.
 _ADDRESS, _FIRST, _END, _ARGUMENTS = range(4)
-_MAX_ARGUMENTS = 16
+_MAX_ARGUMENTS = 17
 _ROW = _ARGUMENTS + _MAX_ARGUMENTS
 _CLAIMED, _DONE = 0, 16  # Counters, on cache lines of their own.
 _SPINS = 4000  # A few microseconds. After that, the task that we wait for may belong to a thread that needs this core.

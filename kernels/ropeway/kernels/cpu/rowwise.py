@@ -4,7 +4,8 @@ import math
 
 from numba import float32
 
-from ropeway.kernels.cpu.native import Float, Pointer, from_bits, inline, to_float16
+from ropeway.kernels.cpu.native import Float, Pointer, from_bits, inline, is_int8, to_float16
+from ropeway.kernels.cpu.rounding import INT8_LIMIT, nearest, round_to_pairs, scale_of
 from ropeway.kernels.cpu.vector import exp, total_of_squares
 from ropeway.kernels.interface import BLOCK_TOKENS
 
@@ -30,6 +31,21 @@ def take(
         target, source = out + row * out_stride, x + at[row] * x_stride
         for i in range(width):
             target[i] = source[i]
+
+
+def round_rows(
+    task: int,
+    _: Pointer,
+    rows: int,
+    width: int,
+    out: Pointer,
+    out_stride: int,
+    scales: Pointer,
+    x: Pointer,
+    x_stride: int,
+) -> None:
+    for row in _rows_of(task, rows):
+        scales[row] = round_to_pairs(out + row * out_stride, x + row * x_stride, width)
 
 
 def rms_norm(
@@ -85,12 +101,17 @@ def rope_and_store(
     rotary: Pointer,
     keys: Pointer,
     values: Pointer,
+    key_scales: Pointer,
+    value_scales: Pointer,
     positions: Pointer,
     seats: Pointer,
     tables: Pointer,
     table_stride: int,
 ) -> None:
-    """Queries rotate in place. A block holds keys as [head_dim, tokens], and values as [tokens, head_dim]."""
+    """Queries rotate in place. A block holds values as [tokens, head_dim].
+
+    It holds keys as a panel: [head_dim, tokens], or in int8 [head_dim / 2, tokens, 2].
+    """
     half = head_dim // 2
     for row in _rows_of(task, rows):
         x, cos = qkv + row * qkv_stride, rotary + positions[row] * head_dim
@@ -104,7 +125,19 @@ def rope_and_store(
         for head in range(kv_heads):
             at = (block * kv_heads + head) * BLOCK_TOKENS * head_dim
             key, value = x + (heads + head) * head_dim, x + (heads + kv_heads + head) * head_dim
-            for i in range(head_dim):
-                keys[at + i * BLOCK_TOKENS + offset] = to_float16(key[i])
-            for i in range(head_dim):
-                values[at + offset * head_dim + i] = to_float16(value[i])
+            if is_int8(keys):
+                slot = (block * kv_heads + head) * BLOCK_TOKENS + offset
+                scale = key_scales[slot] = scale_of(key, head_dim, INT8_LIMIT)
+                for i in range(head_dim):
+                    key[i] /= scale  # Apart from the scattered stores, so that it vectorises.
+                for i in range(half):
+                    pair = keys + at + (i * BLOCK_TOKENS + offset) * 2
+                    pair[0], pair[1] = nearest(key[2 * i]), nearest(key[2 * i + 1])
+                scale = value_scales[slot] = scale_of(value, head_dim, INT8_LIMIT)
+                for i in range(head_dim):
+                    values[at + offset * head_dim + i] = nearest(value[i] / scale)
+            else:
+                for i in range(head_dim):
+                    keys[at + i * BLOCK_TOKENS + offset] = to_float16(key[i])
+                for i in range(head_dim):
+                    values[at + offset * head_dim + i] = to_float16(value[i])

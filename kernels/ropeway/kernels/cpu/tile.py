@@ -1,10 +1,12 @@
 """The matrix product under linear layers and attention: a few rows times panels of 16 columns, summed in registers.
 
-Every output is one chain of fused multiply-adds over the depth, in order, whichever tile it falls in.
+Every output is one chain of fused multiply-adds over the depth, in order, whichever tile it falls in. The integer
+tile does twice the work in an instruction. Its sums are exact, and join the chain at fixed depths.
 """
 
 # mypy: disable-error-code="untyped-decorator"
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding, ir
@@ -12,13 +14,18 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ropeway.kernels.cpu.native import BFLOAT16, F32, FLOAT16, I32, I64, emit_prefetch
-from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_shuffle, emit_store
+from ropeway.kernels.cpu.native import BFLOAT16, FLOAT16, I32, I64, emit_prefetch
+from ropeway.kernels.cpu.rounding import INT8_LIMIT, INT16_LIMIT
+from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_shuffle, emit_spread, emit_store
 
 TILE_ROWS = 6
 # A full tile, with a row of weights for each panel, takes 14 registers: of AVX2's 16, or of AVX-512's 32 wider ones.
 TILE_PANELS = 2 if binding.get_host_cpu_features().get("avx512f") else 1
 CACHE_LINE = 64
+
+_WHOLES = ir.VectorType(I32, LANES)
+_STRETCH = 256  # Pairs that are summed as int32 before the sum moves to float32.
+assert 2 * _STRETCH * INT8_LIMIT * INT16_LIMIT < 2**31
 
 
 def _emit_widen(builder: Any, pointer: Any, element: Any) -> Any:
@@ -31,6 +38,8 @@ def _emit_widen(builder: Any, pointer: Any, element: Any) -> Any:
         pairs = emit_load(builder, pointer, words)
         low, high = builder.shl(pairs, words([16] * words.count)), builder.and_(pairs, words([-65536] * words.count))
         return builder.bitcast(emit_shuffle(builder, low, high, list(range(LANES))), VECTOR)
+    if element == types.int8:
+        return builder.sitofp(emit_load(builder, pointer, ir.VectorType(ir.IntType(8), LANES)), VECTOR)
     return emit_load(builder, pointer)
 
 
@@ -44,53 +53,108 @@ def widen(_: Any, out: Any, row: Any) -> Any:
     return types.void(out, row), generate
 
 
-def _emit_tile(builder: Any, rows: int, panels: int, first: Any, element: Any, operands: list[Any]) -> None:
-    (out, out_stride), (start, start_stride), (x, x_stride), (w, w_stride, panel_stride), depth, ahead = operands
-    cursor, ahead_step = ahead
+def _emit_pair_products(builder: Any, inputs: Any, weights: Any) -> Any:
+    """For each column, the sum of its pair's two products. LLVM knows this shape as one instruction (pmaddwd)."""
+    wide = ir.VectorType(I32, 2 * LANES)
+    shorts = builder.bitcast(inputs, ir.VectorType(ir.IntType(16), wide.count))
+    products = builder.mul(builder.sext(shorts, wide), builder.sext(weights, wide))
+    return builder.add(*(emit_shuffle(builder, products, products, list(range(i, wide.count, 2))) for i in (0, 1)))
 
-    def cell(base: Any, stride: Any, row: int, panel: int) -> Any:
-        column = builder.mul(builder.add(first, I64(panel)), I64(LANES))
+
+class _Tile:
+    """Emits the code for a fixed number of rows and panels, from panel `first` on."""
+
+    def __init__(self, builder: Any, rows: int, panels: int, first: Any, operands: list[Any]) -> None:
+        self._builder, self._first, self._panels = builder, first, panels
+        self._out, self._start, (x, x_stride), (w, self._w_stride, panel_stride), self._depth, self._ahead = operands
+        self._cells = [(row, panel) for row in range(rows) for panel in range(panels)]
+        self._inputs = [builder.gep(x, [builder.mul(x_stride, I64(row))]) for row in range(rows)]
+        starts = [builder.mul(panel_stride, builder.add(first, I64(panel))) for panel in range(panels)]
+        self._columns = [builder.gep(w, [start]) for start in starts]
+
+    def in_floats(self, element: Any) -> None:
+        builder = self._builder
+        starts = {at: emit_load(builder, self._cell(self._start, *at)) for at in self._cells}
+        sums = {at: cgutils.alloca_once_value(builder, start) for at, start in starts.items()}
+
+        def accumulate(k: Any) -> None:
+            weights = [_emit_widen(builder, pointer, element) for pointer in self._weights(k)]
+            for row, inputs in enumerate(self._inputs):
+                spread = emit_spread(builder, builder.gep(inputs, [k]))
+                for panel, weight in enumerate(weights):
+                    builder.store(emit_fma(builder, spread, weight, builder.load(sums[row, panel])), sums[row, panel])
+
+        self._sweep(I64(0), self._depth, LANES * element.bitwidth // 8, accumulate)
+        for at in self._cells:
+            emit_store(builder, builder.load(sums[at]), self._cell(self._out, *at))
+
+    def in_integers(self, row_scales: Any, column_scales: Any) -> None:
+        builder, pairs = self._builder, ir.VectorType(ir.IntType(8), 2 * LANES)
+
+        def accumulate(k: Any) -> None:
+            weights = [emit_load(builder, pointer, pairs) for pointer in self._weights(k)]
+            for row, inputs in enumerate(self._inputs):
+                spread = emit_spread(builder, builder.gep(inputs, [k]), I32)
+                for panel, weight in enumerate(weights):
+                    products = _emit_pair_products(builder, spread, weight)
+                    builder.store(builder.add(builder.load(sums[row, panel]), products), sums[row, panel])
+
+        with cgutils.for_range_slice(builder, I64(0), self._depth, I64(_STRETCH)) as (begin, _):
+            sums = {at: cgutils.alloca_once_value(builder, _WHOLES([0] * LANES)) for at in self._cells}
+            left = builder.sub(self._depth, begin)
+            steps = builder.select(builder.icmp_signed("<", left, I64(_STRETCH)), left, I64(_STRETCH))
+            self._sweep(begin, steps, pairs.count, accumulate)
+            fresh = builder.icmp_signed("==", begin, I64(0))
+            so_far = [builder.select(fresh, *either) for either in zip(self._start, self._out, strict=True)]
+            for row, panel in self._cells:
+                of_row = emit_spread(builder, builder.gep(row_scales, [I64(row)]))
+                scale = builder.fmul(of_row, emit_load(builder, self._cell((column_scales, I64(0)), row, panel)))
+                whole = builder.sitofp(builder.load(sums[row, panel]), VECTOR)
+                result = emit_fma(builder, whole, scale, emit_load(builder, self._cell(so_far, row, panel)))
+                emit_store(builder, result, self._cell(self._out, row, panel))
+
+    def _cell(self, matrix: Any, row: int, panel: int) -> Any:
+        builder, (base, stride) = self._builder, matrix
+        column = builder.mul(builder.add(self._first, I64(panel)), I64(LANES))
         return builder.gep(base, [builder.add(builder.mul(stride, I64(row)), column)])
 
-    cells = [(row, panel) for row in range(rows) for panel in range(panels)]
-    sums = {at: cgutils.alloca_once_value(builder, emit_load(builder, cell(start, start_stride, *at))) for at in cells}
-    inputs = [builder.gep(x, [builder.mul(x_stride, I64(row))]) for row in range(rows)]
-    columns = [builder.gep(w, [builder.mul(panel_stride, builder.add(first, I64(panel)))]) for panel in range(panels)]
+    def _weights(self, k: Any) -> list[Any]:
+        return [self._builder.gep(column, [self._builder.mul(k, self._w_stride)]) for column in self._columns]
 
-    def accumulate(k: Any) -> None:
-        weights = [_emit_widen(builder, builder.gep(column, [builder.mul(k, w_stride)]), element) for column in columns]
-        for row in range(rows):
-            one = builder.insert_element(VECTOR(None), builder.load(builder.gep(inputs[row], [k]), typ=F32), I32(0))
-            spread = emit_shuffle(builder, one, one, [0] * LANES)
-            for panel in range(panels):
-                running = sums[row, panel]
-                builder.store(emit_fma(builder, spread, weights[panel], builder.load(running)), running)
-
-    with cgutils.for_range(builder, builder.lshr(depth, I64(1))) as loop:
-        for _ in range(panels * 2 * LANES * element.bitwidth // 8 // CACHE_LINE):
-            emit_prefetch(builder, builder.load(cursor))
-            builder.store(builder.gep(builder.load(cursor), [ahead_step]), cursor)
-        even = builder.shl(loop.index, I64(1))
-        accumulate(even)
-        accumulate(builder.add(even, I64(1)))
-    with builder.if_then(builder.trunc(depth, ir.IntType(1)), likely=False):
-        accumulate(builder.sub(depth, I64(1)))
-    for at in cells:
-        emit_store(builder, builder.load(sums[at]), cell(out, out_stride, *at))
+    def _sweep(self, begin: Any, steps: Any, step_bytes: int, accumulate: Callable[[Any], None]) -> None:
+        """Go down the depth, with a prefetch for each cache line of weights."""
+        builder, (cursor, ahead_step) = self._builder, self._ahead
+        unrolled = max(2, CACHE_LINE // step_bytes)
+        rounds = builder.udiv(steps, I64(unrolled))
+        with cgutils.for_range(builder, rounds) as loop:
+            for _ in range(self._panels * unrolled * step_bytes // CACHE_LINE):
+                emit_prefetch(builder, builder.load(cursor))
+                builder.store(builder.gep(builder.load(cursor), [ahead_step]), cursor)
+            k = builder.add(begin, builder.mul(loop.index, I64(unrolled)))
+            for i in range(unrolled):
+                accumulate(builder.add(k, I64(i)))
+        with cgutils.for_range(builder, builder.urem(steps, I64(unrolled))) as loop:
+            accumulate(builder.add(builder.add(begin, builder.mul(rounds, I64(unrolled))), loop.index))
 
 
 @intrinsic
-def multiply(_: Any, rows: Any, panels: Any, out: Any, start: Any, x: Any, w: Any, depth: Any, ahead: Any) -> Any:
+def multiply(
+    _: Any, rows: Any, panels: Any, out: Any, start: Any, x: Any, w: Any, depth: Any, ahead: Any, scales: Any
+) -> Any:
     """`out = start + x @ w`, for up to TILE_ROWS rows.
 
     `out`, `start` and `x` are (pointer, row stride). `w` is (pointer, row stride, panel stride), in any weight format.
     `ahead` is (pointer, bytes): for each cache line of `w` that it reads, it prefetches there and moves on by that
     much. With that, the next weights arrive while these are in use.
+
+    `scales` is None or (the rows', the columns'). With them an int8 `w` takes the integer tile, where a step of the
+    depth is a pair: two int16 in a word of `x`, and two adjacent int8 for each column. Other formats ignore them.
     """
     element = w[0].dtype
+    in_integers = element == types.int8 and scales != types.none
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        rows, panels, *matrices, depth, ahead = arguments
+        rows, panels, *matrices, depth, ahead, scales = arguments
         pointer, step = cgutils.unpack_tuple(builder, ahead)
         cursor = cgutils.alloca_once_value(builder, builder.bitcast(pointer, cgutils.voidptr_t))
         operands = [*(cgutils.unpack_tuple(builder, matrix) for matrix in matrices), depth, (cursor, step)]
@@ -103,12 +167,15 @@ def multiply(_: Any, rows: Any, panels: Any, out: Any, start: Any, x: Any, w: An
                     count = builder.sdiv(builder.sub(panels, done), I64(width))
                     with cgutils.for_range(builder, count) as loop:
                         first = builder.add(done, builder.mul(loop.index, I64(width)))
-                        _emit_tile(builder, height, width, first, element, operands)
+                        tile = _Tile(builder, height, width, first, operands)
+                        if in_integers:
+                            tile.in_integers(*cgutils.unpack_tuple(builder, scales))
+                        else:
+                            tile.in_floats(element)
                     done = builder.add(done, builder.mul(count, I64(width)))
 
     def strided(matrix: Any) -> Any:
         return types.Tuple([matrix[0], *[types.int64] * (len(matrix) - 1)])
 
-    return types.void(
-        types.int64, types.int64, *map(strided, (out, start, x, w)), types.int64, strided(ahead)
-    ), generate
+    matrices = map(strided, (out, start, x, w))
+    return types.void(types.int64, types.int64, *matrices, types.int64, strided(ahead), scales), generate

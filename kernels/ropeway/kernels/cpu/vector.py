@@ -28,6 +28,18 @@ def emit_shuffle(builder: Any, low: Any, high: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(low, high, ir.VectorType(I32, len(lanes))(lanes))
 
 
+def emit_spread(builder: Any, pointer: Any, element: Any = F32) -> Any:
+    """One value from memory, in every lane."""
+    one = builder.insert_element(ir.VectorType(element, LANES)(None), emit_load(builder, pointer, element), I32(0))
+    return emit_shuffle(builder, one, one, [0] * LANES)
+
+
+@instruction(types.void, None, None)
+def scale_lanes(builder: Any, x: Any, factors: Any) -> None:
+    """Multiply one vector by another, in place."""
+    emit_store(builder, builder.fmul(emit_load(builder, x), emit_load(builder, factors)), x)
+
+
 def _reduction(start: float, step: Any, merge: Any) -> Any:
     """Fold whole vectors lane by lane, then fold the lanes in halves."""
 

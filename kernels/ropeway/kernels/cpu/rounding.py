@@ -1,0 +1,45 @@
+"""Rows of floats as whole numbers with a scale: int8 for the cache, and int16 for whatever multiplies int8."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import float32, types
+
+from ropeway.kernels.cpu.native import Float, Pointer, from_bits, inline, instruction, pointer_to, to_bits
+from ropeway.kernels.eight_bit import LIMITS, SMALLEST_SCALE
+
+INT8_LIMIT, INT16_LIMIT = LIMITS[torch.int8], 32767.0
+_as_shorts = pointer_to(types.int16)
+
+
+@instruction(types.int32, types.int32, types.int32)
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    """numba's own arithmetic widens to 64 bits, which would halve the vectors."""
+    return builder.select(builder.icmp_signed(">", a, b), a, b)
+
+
+@inline
+def scale_of(x: Pointer, width: int, limit: float) -> Float:
+    """As `eight_bit.quantize` has it. Magnitudes are compared as bits, where NaN is the largest and so is kept."""
+    top = np.int32(0)
+    for i in range(width):
+        top = _larger(top, to_bits(abs(x[i])))
+    scale = from_bits(top) / float32(limit)
+    return float32(SMALLEST_SCALE) if scale < float32(SMALLEST_SCALE) else scale
+
+
+@inline
+def nearest(x: Float) -> int:
+    """Adding 1.5 * 2**23 leaves the nearest whole number in the low 16 bits. Only those may be stored."""
+    return to_bits(x + float32(12582912.0))  # type: ignore[no-any-return]
+
+
+@inline
+def round_to_pairs(out: Pointer, x: Pointer, width: int) -> Float:
+    """Write `x` as int16, two to a word of `out`, and return its scale. An odd width meets a weight of zero."""
+    scale, shorts = scale_of(x, width, INT16_LIMIT), _as_shorts(out)
+    inverse = float32(1) / scale
+    for i in range(width):
+        shorts[i] = nearest(x[i] * inverse)
+    return scale

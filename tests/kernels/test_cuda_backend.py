@@ -37,7 +37,7 @@ def test_a_crowded_gpu_gives_each_context_fewer_programs_and_the_same_answer(nam
 def test_the_exact_tiles_of_chips_before_hopper_decode_as_they_prefill():
     kernels, shape, chunk = backend("triton"), Shape(4, 1, 64), [Span(0, 590, 600)]
     if not HAS_GPU:
-        kernels.gpu = replace(kernels.gpu, hopper=False)
+        kernels.gpu = replace(kernels.gpu, capability=(8, 0))
     layer, reference = (Layer(each, shape, [600], dtype=kernels.dtype) for each in (kernels, oracle(kernels)))
 
     prefilled = layer.run(chunks=chunk)

@@ -12,11 +12,11 @@ pytest.importorskip("triton")
 
 import kernel_builds
 
-from ropeway.kernels.cuda import matmul
+from ropeway.kernels.cuda import int8_matmul, matmul
 from ropeway.kernels.cuda.attention_tiles import choose_tiles
 from ropeway.kernels.cuda.gpu import Gpu
 
-MATRIX_KERNELS = {"_attend_splits", "_attend_chunks", "_linear"}
+MATRIX_KERNELS = {"_attend_splits", "_attend_chunks", "_linear", "_int8_linear"}
 STREAMING_KERNELS = {"_gather", "_rms_norm", "_silu_mul", "_rope_and_store", "_scan", "_weigh"}
 
 pytestmark = pytest.mark.parametrize("capability", kernel_builds.GPUS)
@@ -48,9 +48,10 @@ def is_fast_decode(kernel):
     return kernel["name"] == "_attend_splits" and kernel["options"]["STRIPE"] == choose_tiles(Gpu(), exact=False).stripe
 
 
-def test_every_tiling_of_the_linear_layer_is_built(builds, capability):
-    tilings = matmul.TILINGS if capability == 90 else matmul.TILINGS[1:]
-    options = [kernel["options"] for kernel in named(builds, {"_linear"})]
+@pytest.mark.parametrize(("name", "module"), [("_linear", matmul), ("_int8_linear", int8_matmul)], ids=["bf16", "int8"])
+def test_every_tiling_of_the_linear_layer_is_built(builds, capability, name, module):
+    tilings = module.TILINGS if capability == 90 else module.TILINGS[1:]
+    options = [kernel["options"] for kernel in named(builds, {name})]
 
     assert {(each["TILE_ROWS"], each["TILE_OUTPUTS"]) for each in options} == {tiling[:2] for tiling in tilings}
 
@@ -77,6 +78,14 @@ def test_matrix_kernels_feed_the_tensor_cores_from_a_pipeline(builds, capability
 def test_exact_decode_and_prefill_each_sum_a_row_within_one_warp(builds):
     for kernel in named(builds, {"_attend_splits", "_attend_chunks"}):
         assert is_fast_decode(kernel) or kernel["warps_along_a_row"] == ["1"], kernel
+
+
+def test_every_int8_tiling_feeds_its_inputs_in_the_same_order_and_from_registers(builds):
+    """The compiler shuffles a widened operand's inputs by its width, which would change how a sum rounds."""
+    widths = [dict(kernel["operand_widths"]).get("0") for kernel in named(builds, {"_int8_linear"})]
+
+    assert len(set(widths)) == 1
+    assert None not in widths
 
 
 def test_streaming_kernels_load_16_bytes_at_a_time(builds):

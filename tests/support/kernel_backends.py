@@ -25,6 +25,7 @@ def backend(name, **formats):
         from triton.runtime.interpreter import InterpreterBuilder
 
         InterpreterBuilder.create_dot = _dot_alike_for_every_row
+        InterpreterBuilder.create_fp_to_fp = _convert_fp8
 
     # The interpreter multiplies bfloat16 matrices wrongly; float16 takes the same paths through the kernels.
     device, dtype = ("cuda", torch.bfloat16) if HAS_GPU else ("cpu", torch.float16)
@@ -35,6 +36,13 @@ def _dot_alike_for_every_row(builder, a, b, sums, *precision):
     """Tensor cores round every row of a tile alike. The interpreter's float32 BLAS does not, so it works in float64."""
     product = a.data.astype("float64") @ b.data.astype("float64")
     return type(sums)(product.astype(sums.data.dtype) + sums.data, sums.dtype.scalar)
+
+
+def _convert_fp8(builder, source, target, rounding):
+    """A GPU rounds to the nearest, ties to even, as torch does. The interpreter drops carries and does not know NaN."""
+    formats = {"fp8e4nv": torch.float8_e4m3fn, "fp16": torch.float16, "fp32": torch.float32}
+    converted = torch.tensor(source.data).view(formats[source.dtype.scalar.name]).to(formats[target.scalar.name])
+    return type(source)((converted.view(torch.uint8) if converted.itemsize == 1 else converted).numpy(), target.scalar)
 
 
 def oracle(kernels):

@@ -18,10 +18,11 @@ from triton.runtime.jit import JITFunction
 
 from ropeway.kernels.cuda.backend import CudaKernels
 from ropeway.kernels.cuda.gpu import Gpu
+from ropeway.kernels.eight_bit import LIMITS
 from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache, Linear, Norm
 from ropeway.kernels.sampling import SamplingTable
 
-GPUS = {80: Gpu(hopper=False, multiprocessors=108, shared_bytes=163 * 1024), 90: Gpu()}
+GPUS = {80: Gpu(multiprocessors=108, shared_bytes=163 * 1024, capability=(8, 0)), 90: Gpu()}
 META = torch.device("meta")
 VOCAB = 128256
 
@@ -51,7 +52,9 @@ def batch_of(decodes, chunks=(), samples=1):
 
 
 def run_attention(kernels, batch, heads, kv_heads, head_dim, window=None, normed=False):
-    cache = KVCache(*(empty(1000, kv_heads, BLOCK_TOKENS, head_dim) for _ in range(2)))
+    rows = (1000, kv_heads, BLOCK_TOKENS)
+    scales = [empty(*rows, dtype=torch.float32)] * 2 if kernels.kv_dtype in LIMITS else []
+    cache = KVCache(*[empty(*rows, head_dim, dtype=kernels.kv_dtype)] * 2, *scales)
     qkv, rotary = empty(len(batch.seats), (heads + 2 * kv_heads) * head_dim), empty(99, head_dim, dtype=torch.float32)
     norms = (Norm(empty(head_dim, dtype=torch.float32), 1e-6),) * 2 if normed else None
     kernels.attention(kernels.rope_and_store(qkv, rotary, cache, batch, norms), cache, batch, window)
@@ -65,6 +68,15 @@ def run_the_rest(kernels, batch, hidden=4096):
     kernels.linear(x, Linear(empty(2048, hidden), None, 2048, hidden))  # At this width, every tiling has its turn.
     samples = len(kernels.take(x, batch.sample_rows))
     kernels.sample(empty(samples, VOCAB), SamplingTable.allocate(256, VOCAB, META), batch)
+
+
+def eight_bit_kernels(capability):
+    """Compiling is slow, so each mode takes one cache format, and only the fast one takes int8 weights."""
+    newest = torch.float8_e4m3fn if capability >= 89 else torch.int8
+    fast = CudaKernels(META, kv_dtype=newest, int8_weights=True)
+    exact = CudaKernels(META, kv_dtype=torch.int8, exact=True)
+    fast.gpu = exact.gpu = GPUS[capability]
+    return fast, exact
 
 
 def run_other_models(fast, exact):
@@ -90,6 +102,7 @@ def describe(kernel):
         "shared_bytes": kernel.metadata.shared,
         "matrix_instructions": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
         "warps_along_a_row": sorted(set(re.findall(r"nvidia_mma<.*warpsPerCTA = \[\d+, (\d+)\]", kernel.asm["ttgir"]))),
+        "operand_widths": sorted(set(re.findall(r"opIdx = (\d), parent = \S+ kWidth = (\d+)", kernel.asm["ttgir"]))),
         "pipelined": "cp.async.cg" in ptx,  # The form that copies 16 bytes a thread.
         "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", ptx)),
     }
@@ -114,14 +127,19 @@ def main(capability):
     JITFunction.__getitem__ = compile_only
     fast, exact = CudaKernels(META), CudaKernels(META, exact=True)
     fast.gpu = exact.gpu = GPUS[capability]
+    fast_8, exact_8 = eight_bit_kernels(capability)
+    int8_layer = fast_8.pack(empty(4096, 4096))  # At this width, every tiling has its turn, and short batches split.
 
     def run(batches):
         for batch in batches:
+            run_attention(fast_8, batch, 32, 8, 128)
+            run_attention(exact_8, batch, 32, 8, 128)
+            fast_8.linear(fast_8.embed(batch.token_ids, int8_layer), int8_layer)
             for kernels in (fast, exact):
                 run_attention(kernels, batch, 32, 8, 128)
                 run_the_rest(kernels, batch)
 
-    run([batch_of(1), *(batch_of(0, [2**power]) for power in range(6, 13))])
+    run([batch_of(1), *(batch_of(0, [2**power]) for power in range(13))])
     count = report("warm-up", 0)
     sizes = (1, 2, 15, 16, 17, 48, 129, 256)
     run(batch_of(n, chunks, samples) for n in sizes for chunks in ([], [1], [n] * 15) for samples in (0, n))

@@ -22,13 +22,14 @@ class Tiles(NamedTuple):
     prefill_warps: int = 8
 
 
-def choose_tiles(gpu: Gpu, *, exact: bool) -> Tiles:
+def choose_tiles(gpu: Gpu, *, exact: bool, eight_bit: bool = False) -> Tiles:
     """When exact, a warp has 16 whole rows in both kernels, so they use the same instructions in the same order.
 
     On Hopper that takes 64 rows. Elsewhere Triton shares each row between warps unless a tile is as tall as it is wide.
     """
     if not exact:
-        return Tiles(exact, keys=64, stripe=2, decode_rows=16, decode_warps=4, unmasked_keys=128 if gpu.hopper else 64)
+        unmasked_keys = 128 if gpu.hopper and not eight_bit else 64  # Widening and scales take registers.
+        return Tiles(exact, keys=64, stripe=2, decode_rows=16, decode_warps=4, unmasked_keys=unmasked_keys)
     if gpu.hopper:
         return Tiles(exact, keys=64, stripe=4, decode_rows=64, decode_warps=4, unmasked_keys=0)
     return Tiles(exact, keys=32, stripe=8, decode_rows=128, decode_warps=8, unmasked_keys=0)

@@ -5,14 +5,17 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from ropeway.kernels.cuda import decode, matmul, prefill, rope, rowwise, sampler
+from ropeway.kernels.cuda import decode, int8_matmul, matmul, prefill, rope, rowwise, sampler
 from ropeway.kernels.cuda.attention_tiles import MAX_GROUP, choose_tiles
 from ropeway.kernels.cuda.gpu import Gpu
 from ropeway.kernels.cuda.graphs import DecodeGraphs
+from ropeway.kernels.cuda.quantize import quantize_weight
 from ropeway.kernels.interface import Batch, KVCache, Linear, Norm, Step, UnsupportedError
 from ropeway.kernels.sampling import Sampled, SamplingTable
 
 HEAD_DIMS = range(16, 129, 16)
+# Past this, widening a whole int8 matrix for cuBLAS is a small part of the product. A power of two, for the warm-up.
+MOST_INT8_ROWS = 1024
 
 
 class CudaKernels:
@@ -42,6 +45,11 @@ class CudaKernels:
         self._graphs = graphs
         self.dtype, self.kv_dtype, self.int8_weights = dtype, kv_dtype or dtype, int8_weights
         self.gpu = Gpu.of(device)
+        if kv_dtype == torch.float8_e4m3fn and self.gpu.capability < (8, 9):
+            major, minor = self.gpu.capability
+            raise UnsupportedError(
+                f"--kv-dtype fp8 needs compute capability 8.9, but this GPU has {major}.{minor}; use --kv-dtype int8"
+            )
 
     def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
         if head_dim not in HEAD_DIMS:
@@ -57,15 +65,23 @@ class CudaKernels:
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         bias = None if bias is None else self._upload(bias)
+        if self.int8_weights:
+            values, scales = quantize_weight(weight, self.device)
+            return Linear(values, bias, weight.shape[0], weight.shape[1], scales)
         return Linear(self._upload(weight), bias, *weight.shape)
 
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
-        return rowwise.gather(table.weight, ids)
+        return rowwise.gather(table.weight, ids, self.dtype, table.scales)
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
-        return rowwise.gather(x, rows)
+        return rowwise.gather(x, rows, x.dtype)
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        if layer.scales is not None:
+            if self.exact or len(x) <= MOST_INT8_ROWS:
+                return int8_matmul.linear(x, layer, self.gpu, exact=self.exact)
+            every_row = torch.arange(layer.outputs, dtype=torch.int32, device=self.device)
+            return functional.linear(x, self.embed(every_row, layer), layer.bias)
         if self.exact:
             return matmul.linear(x, layer, self.gpu)
         return functional.linear(x, layer.weight, layer.bias)
@@ -82,7 +98,8 @@ class CudaKernels:
         return rope.rope_and_store(qkv, rotary, cache, batch, norms)
 
     def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
-        out, tiles = queries.new_empty(queries.shape), choose_tiles(self.gpu, exact=self.exact)
+        out = queries.new_empty(queries.shape)
+        tiles = choose_tiles(self.gpu, exact=self.exact, eight_bit=cache.key_scales is not None)
         if batch.decodes:
             decode.attend_decodes(out, queries, cache, batch, window, tiles, self.gpu)
         if batch.longest_chunk:

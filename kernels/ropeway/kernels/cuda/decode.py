@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ropeway.kernels.cuda.attention_tiles import MAX_SPLITS, STAGES, Tiles
 from ropeway.kernels.cuda.gpu import Gpu
+from ropeway.kernels.cuda.quantize import scales_of
 from ropeway.kernels.cuda.softmax import attend, empty_state, first_visible, merge, result, splits_reached
 from ropeway.kernels.interface import Batch, KVCache
 
@@ -42,6 +43,7 @@ def attend_decodes(
         cache.values,
         cache.keys.stride(0),
         cache.keys.stride(1),
+        scales_of(cache),
         batch.positions,
         batch.seats,
         batch.block_tables,
@@ -81,6 +83,7 @@ def _attend_splits(
     values: tl.tensor,
     block_stride: tl.tensor,
     head_stride: tl.tensor,
+    scales: tl.tuple,
     positions: tl.tensor,
     seats: tl.tensor,
     block_tables: tl.tensor,
@@ -97,7 +100,7 @@ def _attend_splits(
     token, kv_head, lane = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     position = tl.load(positions + token)
     block_table = block_tables + tl.load(seats + token) * table_stride
-    pages = (keys + kv_head * head_stride, values + kv_head * head_stride, block_stride, block_table)
+    pages = (keys + kv_head * head_stride, values + kv_head * head_stride, block_stride, block_table, kv_head)
 
     rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
     real = rows < GROUP
@@ -107,7 +110,9 @@ def _attend_splits(
     start, end = first_visible(position, window), position + 1
     for split in range(lane, splits_reached(position, splits, STRIPE * KEYS), tl.num_programs(2)):
         state = empty_state(ROWS, DIMS)
-        state = attend(state, group, position, window, pages, start, end, split, splits, HEAD_DIM, KEYS, STRIPE, True)
+        state = attend(
+            state, group, position, window, pages, scales, start, end, split, splits, HEAD_DIM, KEYS, STRIPE, True
+        )
         peaks, totals, weighted = _partial(partials, split, splits, GROUP, ROWS, DIMS)
         tl.store(peaks, state[0], real)
         tl.store(totals, state[1], real)

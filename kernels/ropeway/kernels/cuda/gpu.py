@@ -13,9 +13,13 @@ from ropeway.kernels.interface import UnsupportedError
 class Gpu:
     """The defaults are an H100's, and serve the interpreter too."""
 
-    hopper: bool = True
     multiprocessors: int = 132
     shared_bytes: int = 227 * 1024  # The most that one program may use.
+    capability: tuple[int, int] = (9, 0)
+
+    @property
+    def hopper(self) -> bool:
+        return self.capability[0] == 9
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
@@ -26,4 +30,4 @@ class Gpu:
             raise UnsupportedError(f"{chip.name} has compute capability {chip.major}.{chip.minor}, but 8.0 is needed")
         index = torch.cuda.current_device() if device.index is None else device.index
         shared_bytes = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
-        return cls(chip.major == 9, chip.multi_processor_count, shared_bytes)
+        return cls(chip.multi_processor_count, shared_bytes, (chip.major, chip.minor))

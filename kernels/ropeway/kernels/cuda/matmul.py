@@ -40,7 +40,7 @@ def linear(x: Tensor, layer: Linear, gpu: Gpu) -> Tensor:
     out = x.new_empty(rows, layer.outputs)
     tiling = _choose_tiling(rows, layer.outputs, gpu)
     stage_bytes = (tiling.rows + tiling.outputs) * tiling.inputs * x.element_size()
-    _linear[(_programs(tiling, rows, layer.outputs),)](
+    _linear[(programs(tiling, rows, layer.outputs),)](
         out,
         x,
         x.stride(0),
@@ -64,12 +64,25 @@ def _choose_tiling(rows: int, outputs: int, gpu: Gpu) -> Tiling:
     rows = max(triton.next_power_of_2(rows), TILINGS[-1].rows)
     enough = 0.9 * gpu.multiprocessors
     usable = TILINGS if gpu.hopper else TILINGS[1:]  # Older tensor cores need registers for their operands too.
-    busy = (tiling for tiling in usable if tiling.rows <= rows and _programs(tiling, rows, outputs) >= enough)
+    busy = (tiling for tiling in usable if tiling.rows <= rows and programs(tiling, rows, outputs) >= enough)
     return next(busy, TILINGS[-1])
 
 
-def _programs(tiling: Tiling, rows: int, outputs: int) -> int:
+def programs(tiling: Tiling, rows: int, outputs: int) -> int:
     return -(-rows // tiling.rows) * -(-outputs // tiling.outputs)
+
+
+@triton.jit
+def tile_corner(
+    row_count: tl.tensor, OUTPUTS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr
+) -> tl.tuple:
+    """This program's first row and first output."""
+    BAND_PROGRAMS: tl.constexpr = _BAND * ((OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS)
+    band_start = tl.program_id(0) // BAND_PROGRAMS * _BAND
+    band_height = tl.minimum(tl.cdiv(row_count, TILE_ROWS) - band_start, _BAND)
+    in_band = tl.program_id(0) % BAND_PROGRAMS
+    first_row = (band_start + in_band % band_height).to(tl.int64) * TILE_ROWS
+    return first_row, (in_band // band_height).to(tl.int64) * TILE_OUTPUTS
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -86,12 +99,7 @@ def _linear(
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
-    BAND_PROGRAMS: tl.constexpr = _BAND * ((OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS)
-    band_start = tl.program_id(0) // BAND_PROGRAMS * _BAND
-    band_height = tl.minimum(tl.cdiv(row_count, TILE_ROWS) - band_start, _BAND)
-    in_band = tl.program_id(0) % BAND_PROGRAMS
-    first_row = (band_start + in_band % band_height).to(tl.int64) * TILE_ROWS
-    first_output = (in_band // band_height).to(tl.int64) * TILE_OUTPUTS
+    first_row, first_output = tile_corner(row_count, OUTPUTS, TILE_ROWS, TILE_OUTPUTS)
 
     # Only the tile's corner takes 64 bits, which spares registers.
     x += first_row * x_stride

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ropeway.kernels.cuda.attention_tiles import MAX_SPLITS, STAGES, Tiles
+from ropeway.kernels.cuda.quantize import scales_of
 from ropeway.kernels.cuda.softmax import attend, empty_state, first_visible, merge, result, splits_reached
 from ropeway.kernels.interface import Batch, KVCache
 
@@ -27,6 +28,7 @@ def attend_chunks(out: Tensor, queries: Tensor, cache: KVCache, batch: Batch, wi
         cache.values,
         cache.keys.stride(0),
         cache.keys.stride(1),
+        scales_of(cache),
         batch.query_starts,
         batch.positions,
         batch.seats,
@@ -60,6 +62,7 @@ def _attend_chunks(
     values: tl.tensor,
     block_stride: tl.tensor,
     head_stride: tl.tensor,
+    scales: tl.tuple,
     query_starts: tl.tensor,
     positions: tl.tensor,
     seats: tl.tensor,
@@ -81,7 +84,7 @@ def _attend_chunks(
     if first_row >= length * GROUP:
         return
     block_table, head = block_tables + tl.load(seats + chunk_start) * table_stride, tl.program_id(0) * head_stride
-    pages = (keys + head, values + head, block_stride, block_table)
+    pages = (keys + head, values + head, block_stride, block_table, tl.program_id(0))
     offsets, real = _cells(query_stride, chunk_start, length, first_row, GROUP, HEAD_DIM, DIMS, ROWS)
     group = tl.load(queries + offsets, real, 0.0)
 
@@ -92,13 +95,15 @@ def _attend_chunks(
     if SPLITS > 1:  # The sums of a decode, in the same order.
         for split in range(splits_reached(end - 1, SPLITS, STRIPE * KEYS)):
             part = empty_state(ROWS, DIMS)
-            part = attend(part, group, at, window, pages, start, end, split, SPLITS, HEAD_DIM, KEYS, STRIPE, True)
+            part = attend(
+                part, group, at, window, pages, scales, start, end, split, SPLITS, HEAD_DIM, KEYS, STRIPE, True
+            )
             state = merge(state, part)
     else:
         if window is None:  # Keys before the tile's first token need no mask.
             start = first // UNMASKED_KEYS * UNMASKED_KEYS
-            state = attend(state, group, at, window, pages, 0, start, 0, 1, HEAD_DIM, UNMASKED_KEYS, 1, False)
-        state = attend(state, group, at, window, pages, start, end, 0, 1, HEAD_DIM, KEYS, 1, True)
+            state = attend(state, group, at, window, pages, scales, 0, start, 0, 1, HEAD_DIM, UNMASKED_KEYS, 1, False)
+        state = attend(state, group, at, window, pages, scales, start, end, 0, 1, HEAD_DIM, KEYS, 1, True)
 
     # Located afresh, because addresses kept through the loops would spill out of the registers.
     chunk_start, length, first_row = _locate(query_starts, decodes, chunks, GROUP, ROWS)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ropeway.kernels.cuda.quantize import quantize_halves, scales_of
 from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache, Norm
 
 _HEADS_PER_PROGRAM = 16
@@ -22,6 +23,7 @@ def rope_and_store(
         cache.keys,
         cache.values,
         cache.keys.stride(0),
+        scales_of(cache),
         qkv,
         qkv.stride(0),
         rotary,
@@ -47,6 +49,7 @@ def _rope_and_store(
     keys: tl.tensor,
     values: tl.tensor,
     block_stride: tl.tensor,
+    scales: tl.tuple,
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
     rotary: tl.tensor,
@@ -85,8 +88,18 @@ def _rope_and_store(
         high *= scale * _gain(query_gain + HALF + pair, key_gain + HALF + pair, is_query, pair < HALF)
     low, high = low * cos - high * sin, high * cos + low * sin
 
-    slot = block * block_stride + ((head - HEADS) * BLOCK_TOKENS + position % BLOCK_TOKENS) * HEAD_DIM + pair
+    in_block = (head - HEADS) * BLOCK_TOKENS + position % BLOCK_TOKENS
+    slot = block * block_stride + in_block * HEAD_DIM + pair
     _store_halves(queries + (token * HEADS + head) * HEAD_DIM + pair, low, high, inside & is_query, HALF)
+    if scales is not None:
+        low, high = tl.where(is_value, raw_low, low), tl.where(is_value, raw_high, high)
+        low, high = tl.where(inside, low, 0.0), tl.where(inside, high, 0.0)
+        low, high, scale = quantize_halves(low, high, keys.dtype.element_ty)
+        raw_low, raw_high = low, high
+        key_scales, value_scales, scale_stride = scales
+        cell, real = block * scale_stride + in_block, head < HEADS + 2 * KV_HEADS
+        tl.store(key_scales + cell, scale, ~is_query & ~is_value)
+        tl.store(value_scales + cell - KV_HEADS * BLOCK_TOKENS, scale, real & is_value)
     _store_halves(keys + slot, low, high, inside & ~is_query & ~is_value, HALF)
     _store_halves(values + slot - KV_HEADS * BLOCK_TOKENS * HEAD_DIM, raw_low, raw_high, inside & is_value, HALF)
 

@@ -1,6 +1,7 @@
 """Kernels that work on each row alone: gather, residual and RMSNorm, activation and gate."""
 # mypy: disable-error-code="untyped-decorator"
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,10 +11,12 @@ from ropeway.kernels.interface import Norm
 _COLUMNS = 1024  # One 16-byte access for each thread of four warps.
 
 
-def gather(x: Tensor, rows: Tensor) -> Tensor:
-    width = x.shape[1]
-    out = x.new_empty(len(rows), width)
-    _gather[len(rows), triton.cdiv(width, _COLUMNS)](out, x, x.stride(0), rows, width, _COLUMNS, enable_fp_fusion=False)
+def gather(x: Tensor, rows: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
+    width, columns = x.shape[1], _COLUMNS if scales is None else 2 * _COLUMNS
+    out = x.new_empty(len(rows), width, dtype=dtype)
+    _gather[len(rows), triton.cdiv(width, columns)](
+        out, x, x.stride(0), scales, rows, width, columns, enable_fp_fusion=False
+    )
     return out
 
 
@@ -50,13 +53,22 @@ def silu_mul(gate_up: Tensor) -> Tensor:
 
 @triton.jit(do_not_specialize=["rows"])
 def _gather(
-    out: tl.tensor, x: tl.tensor, stride: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+    out: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
     source = tl.load(rows + row).to(tl.int64)
-    tl.store(out + row * WIDTH + columns, tl.load(x + source * stride + columns, inside), inside)
+    values = tl.load(x + source * stride + columns, inside)
+    if scales is not None:
+        values = values.to(tl.float32) * tl.load(scales + source)
+    tl.store(out + row * WIDTH + columns, values, inside)
 
 
 @triton.jit

@@ -5,6 +5,8 @@ so a key's split follows from its position alone, and a context of any length ne
 
 A state is each query's (peak score, sum of weights, sum of weighted values), with scores in powers of two. A tile or
 split that a query cannot see leaves its state as it was, bit for bit.
+
+Eight-bit keys and values widen exactly. Their scales multiply the scores and the weights, in float32.
 """
 # mypy: disable-error-code="untyped-decorator"
 
@@ -40,6 +42,7 @@ def attend(
     positions: tl.tensor,
     window: tl.tensor,
     pages: tl.tuple,
+    scales: tl.tuple,
     start: tl.tensor,
     end: tl.tensor,
     split: tl.tensor,
@@ -55,7 +58,7 @@ def attend(
     """
     SCALE: tl.constexpr = HEAD_DIM**-0.5 * _LOG2_E
     peak, total, weighted = state
-    keys, values, block_stride, block_table = pages
+    keys, values, block_stride, block_table, kv_head = pages
     in_tile, dims = tl.arange(0, KEYS), tl.arange(0, queries.shape[1])[None, :]
     in_block = (in_tile % _BLOCK_TOKENS)[:, None] * HEAD_DIM + dims
 
@@ -71,23 +74,33 @@ def attend(
             blocks = tl.load(entries, live, 0)
             readable = readable & live[:, None]
         else:
+            live = tl.full((KEYS,), True, tl.int1)
             blocks = tl.load(entries)
         slots = blocks.to(tl.int64)[:, None] * block_stride
 
-        scores = tl.dot(queries, tl.trans(tl.load(keys + in_block + slots, readable, 0.0)))
+        scores = tl.dot(queries, tl.trans(tl.load(keys + in_block + slots, readable, 0.0).to(queries.dtype)))
+        if scales is not None:
+            cells = blocks.to(tl.int64) * scales[2] + (kv_head * _BLOCK_TOKENS + in_tile % _BLOCK_TOKENS)
+            scores *= tl.load(scales[0] + cells, live, 0.0)[None, :]
+            value_scales = tl.load(scales[1] + cells, live, 0.0)[None, :]
         if MASKED:
             visible = seen[None, :] <= positions
             if window is not None:
                 visible = visible & (seen[None, :] > positions - window)
             scores = tl.where(visible, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        if scales is not None and queries.dtype == tl.float16:
+            # A weight times a scale would underflow float16, so the peak is that of the product, which is then 1.
+            new_peak = tl.maximum(peak, tl.max(tl.fma(scores, SCALE, tl.log2(value_scales)), 1))
+        else:
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
         decay = tl.exp2(peak - new_peak)
         peak = new_peak
         total = total * decay + tl.sum(weights, 1)
-        weighted = tl.dot(
-            weights.to(queries.dtype), tl.load(values + in_block + slots, readable, 0.0), weighted * decay[:, None]
-        )
+        if scales is not None:
+            weights *= value_scales
+        widened = tl.load(values + in_block + slots, readable, 0.0).to(queries.dtype)
+        weighted = tl.dot(weights.to(queries.dtype), widened, weighted * decay[:, None])
     return peak, total, weighted
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ropeway.kernels.eight_bit import LIMITS
 from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Kernels, KVCache, Norm
 from ropeway.kernels.reference.backend import ReferenceKernels
 
@@ -82,9 +83,13 @@ class Layer:
         self.block_tables = tables.to(device)
 
         size = (first_block + 1 + sum(needs), shape.kv_heads, BLOCK_TOKENS, shape.head_dim)
-        self.cache = KVCache(*(torch.empty(size, dtype=kernels.kv_dtype, device=device) for _ in range(2)))
+        parts = [torch.empty(size, dtype=kernels.kv_dtype, device=device) for _ in range(2)]
+        if kernels.kv_dtype in LIMITS:
+            parts += [torch.empty(size[:-1], dtype=torch.float32, device=device) for _ in range(2)]
+        self.cache = KVCache(*parts)
         # Blocks below the first are never touched, so on a CPU they take no memory.
-        self.cache.keys[first_block:] = self.cache.values[first_block:] = torch.nan
+        for part in parts:
+            part[first_block:] = torch.nan if part.is_floating_point() else -128
 
     def store(
         self, decodes: Sequence[Span] = (), chunks: Sequence[Span] = (), layout: Layout = Tensor.contiguous

@@ -133,3 +133,16 @@ def test_random_weights_need_only_a_config(tiny, tmp_path):
     with running("serve", tmp_path / "config.json", "--random-weights", "--device=cpu") as server:
         assert max(server.generate([999], **FORTY).tokens) > 256
         assert server.generate("text", **FORTY).finish.usage.prompt_tokens == 4
+
+
+def test_the_workers_features_work_together_from_their_flags(tiny):
+    flags = "--quantize=int8 --kv-dtype=INT8 --preemption=swap --kv-cache-tokens=400 --target-itl-ms=50"
+    with running("serve", tiny, "--device=cpu", *flags.split(), "--batching=dynamic") as server:
+        options = {"max_tokens": 170, "ignore_eos": True, "temperature": 0}
+        alone = [server.generate(letter * 20, **options) for letter in "abc"]
+        together = [Answer(list(call)) for call in [server.start(letter * 20, **options) for letter in "abc"]]
+
+    assert [answer.tokens for answer in together] == [answer.tokens for answer in alone]
+    assert [answer.finish.usage.cached_prompt_tokens for answer in alone] == [0] * 3
+    assert together[0].finish.usage.cached_prompt_tokens == 16
+    assert alone[0].finish.timings.queue.ToMilliseconds() >= 40

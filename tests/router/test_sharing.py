@@ -114,3 +114,12 @@ def test_a_deadline_that_the_queue_cannot_meet_is_refused_at_once(router, fake_w
     assert (error.code(), "deadline" in error.details()) == (StatusCode.RESOURCE_EXHAUSTED, True)
     assert server.generate("next", tenant="other", timeout=5, max_tokens=1).text == "n"
     assert backlog[-1].is_active()
+
+
+def test_usage_reports_cache_hits_which_tenants_share_only_in_a_group(router, fake_worker):
+    groups = '[tenants.a]\ncache-group = "g"\n[tenants.b]\ncache-group = "g"'
+    server = router(fake_worker(), tenants=groups)
+
+    answers = [server.generate("x" * 42, tenant=tenant, max_tokens=2) for tenant in "abcc"]
+
+    assert [answer.finish.usage.cached_prompt_tokens for answer in answers] == [0, 40, 0, 40]

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.sampler import Logprobs
-from ropeway.worker.scheduling.scheduler import Limits, Scheduler
+from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.scheduling.sequence import Request, Sampling
 
 VOCAB = 200
@@ -88,11 +89,12 @@ def fake_engine(
     next_token=hashed,
     ageing=float("inf"),
     swap_blocks=0,
+    headroom=4,
     clock=None,
     **policies,
 ):
     """By default its clock reads one more with each look, which is about twice an iteration."""
-    limits = Limits(max_num_seqs, max_num_batched_tokens, blocks, block_tokens, swap_blocks)
+    limits = Limits(max_num_seqs, max_num_batched_tokens, blocks, block_tokens, swap_blocks, headroom)
     runner = FakeRunner(limits, next_token)
     return Engine(Scheduler(limits, ageing, **policies), runner, clock or itertools.count().__next__, depth), runner
 

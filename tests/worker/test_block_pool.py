@@ -34,3 +34,18 @@ def test_a_double_free_is_caught():
 
     with pytest.raises(KeyError):
         pool.release(blocks)
+
+
+def test_a_named_block_is_held_until_its_last_holder_leaves_and_kept_until_it_is_needed():
+    pool = BlockPool(2)
+    pool.reserve(1)
+    pool.publish(block := pool.take(), b"name")
+    pool.share(block)
+
+    pool.release([block])
+    assert pool.available == 1
+    pool.release([block])
+    assert pool.reserve(2)
+
+    assert (pool.take() != block, pool.named) == (True, {b"name": block})
+    assert (pool.take(), pool.named) == (block, {})

@@ -1,10 +1,12 @@
 """On a CPU, an answer depends on its request and on nothing else. Log-probabilities are compared bit for bit."""
 
+import itertools
 import random
 from dataclasses import replace
 from functools import cache
 
 import pytest
+import torch
 from checkpoints import smol_folder
 from fake_model import run_to_end
 
@@ -15,7 +17,9 @@ from ropeway.worker.execution.runner import Runner
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.llama import Llama
 from ropeway.worker.models.weights import Safetensors
-from ropeway.worker.scheduling.scheduler import Limits, Scheduler
+from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.pace import Pace
+from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.scheduling.sequence import Request, Sampling
 
 STYLES = [
@@ -28,17 +32,31 @@ STYLES = [
 
 
 @cache
-def model_of(folder, threads):
-    return Llama(read_config(folder), Safetensors(folder), CpuKernels(threads))
+def model_of(folder, threads, eight_bit):
+    formats = {"kv_dtype": torch.int8, "int8_weights": True} if eight_bit else {}
+    return Llama(read_config(folder), Safetensors(folder), CpuKernels(threads, **formats))
 
 
-def run(folder, requests, seats=33, budget=256, blocks=400, threads=2, depth=1, padded=False):
-    limits = Limits(min(seats, budget), budget, blocks, 16)
-    runner = Runner(model_of(folder, threads), limits, decode_buckets(limits.max_num_seqs) if padded else ())
+def run(
+    folder,
+    requests,
+    seats=33,
+    budget=256,
+    blocks=400,
+    threads=2,
+    depth=1,
+    padded=False,
+    swap=0,
+    eight_bit=False,
+    **policies,
+):
+    limits = Limits(min(seats, budget), budget, blocks, 16, swap, headroom_tokens=16)
+    runner = Runner(model_of(folder, threads, eight_bit), limits, decode_buckets(limits.max_num_seqs) if padded else ())
     for layer in runner.caches:
-        layer.keys.fill_(float("nan"))
-        layer.values.fill_(float("nan"))
-    return run_to_end(Engine(Scheduler(limits), runner, lambda: 0.0, depth), requests)
+        for part in vars(layer).values():
+            if part is not None and part.is_floating_point():
+                part.fill_(float("nan"))
+    return run_to_end(Engine(Scheduler(limits, **policies), runner, itertools.count().__next__, depth), requests)
 
 
 def crowd(vocab, longest_prompt, longest_output):
@@ -68,11 +86,38 @@ def test_company_chunks_and_threads_change_nothing(tiny, setting):
     assert together.logprobs == alone.logprobs
 
 
-@pytest.mark.parametrize("depth", [1, 2])
-def test_preemption_changes_nothing(tiny, depth):
+@pytest.mark.parametrize("eight_bit", [False, True])
+@pytest.mark.parametrize(
+    "setting", [{}, {"budget": 40, "depth": 2}, {"pace": Pace(3)}], ids=lambda each: ",".join(each)
+)
+def test_cache_hits_and_a_latency_target_change_nothing(tiny, setting, eight_bit):
+    common = tuple(range(200))
+    requests = [replace(each, prompt=common[: 6 * n] + each.prompt) for n, each in enumerate(crowd(258, 20, 20))]
+
+    alone = run(tiny, requests, seats=1, prefix_cache=False, eight_bit=eight_bit)
+    shared = run(tiny, requests, eight_bit=eight_bit, **setting)
+
+    assert (max(alone.cached.values()), max(shared.cached.values())) == (0, 176)
+    assert shared.outputs == alone.outputs
+    assert shared.logprobs == alone.logprobs
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {},
+        {"depth": 2},
+        {"swap": 100},
+        {"swap": 5, "depth": 2, "prefix_cache": False},
+        {"swap": 100, "eight_bit": True},
+    ],
+    ids=str,
+)
+def test_preemption_changes_nothing(tiny, setting):
     requests = crowd(258, 20, 120)
 
-    alone, squeezed = run(tiny, requests, seats=1), run(tiny, requests, blocks=24, budget=40, depth=depth)
+    alone = run(tiny, requests, seats=1, eight_bit=setting.get("eight_bit", False))
+    squeezed = run(tiny, requests, blocks=24, budget=40, **setting)
 
     assert {number % len(STYLES) for number in squeezed.preempted} == set(range(len(STYLES)))
     assert squeezed.outputs == alone.outputs
@@ -82,7 +127,7 @@ def test_preemption_changes_nothing(tiny, depth):
 def test_the_real_model_is_as_steady():
     requests = crowd(49152, 12, 50)
 
-    together, squeezed = run(smol_folder(), requests), run(smol_folder(), requests, budget=37, blocks=30)
+    together, squeezed = run(smol_folder(), requests), run(smol_folder(), requests, budget=37, blocks=30, swap=3)
     alone = run(smol_folder(), [requests[number] for number in {0, 1, *squeezed.preempted[:3]}], seats=1)
 
     assert squeezed.preempted

@@ -1,4 +1,5 @@
 import logging
+from dataclasses import replace
 
 import pytest
 from fake_model import VOCAB, History, fake_engine, request, run_to_end, undisturbed
@@ -6,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ropeway.fairness.queue import HIGH, LOW, PRIORITIES, Claim
+from ropeway.worker.scheduling.batching import WholeBatches
+from ropeway.worker.scheduling.pace import Pace
 from ropeway.worker.scheduling.plan import Load
 
 EMPTY = Load(running=0, waiting=0, queued_tokens=0, kv_usage=0)
@@ -83,8 +86,7 @@ def test_the_youngest_is_preempted_and_keeps_its_place_in_the_queue():
 
 
 def test_the_preemption_warning_is_rare_and_names_the_setting(caplog):
-    engine, _ = fake_engine(blocks=12)
-    engine._clock = lambda: 0
+    engine, _ = fake_engine(blocks=12, clock=lambda: 0)
 
     with caplog.at_level(logging.WARNING):
         history = run_to_end(engine, [request(n, prompt=4, output=40) for n in range(8)])
@@ -170,10 +172,10 @@ def test_an_aged_request_that_lacks_memory_does_not_hold_up_an_urgent_one_that_f
     assert set(history.outputs) >= {2, 3, 4, 5}
 
 
-CLAIMS = st.builds(Claim, st.sampled_from("abc"), st.just(1.0), st.sampled_from(PRIORITIES))
+CLAIMS = st.builds(Claim, st.sampled_from("aab"), st.just(1.0), st.sampled_from(PRIORITIES))
 ACTIONS = st.one_of(
-    st.tuples(st.just("submit"), st.integers(1, 24), st.integers(1, 24), st.booleans(), CLAIMS),
-    st.tuples(st.just("submit"), st.integers(1, 6), st.integers(12, 24), st.just(False), CLAIMS),
+    st.tuples(st.just("submit"), st.integers(1, 24), st.integers(1, 24), st.booleans(), CLAIMS, st.integers(0, 24)),
+    st.tuples(st.just("submit"), st.integers(1, 6), st.integers(12, 24), st.just(False), CLAIMS, st.just(0)),
     st.tuples(st.just("step"), st.integers(1, 12)),
     st.tuples(st.just("cancel"), st.integers(0, 12)),
 )
@@ -186,17 +188,29 @@ ACTIONS = st.one_of(
     spare_budget=st.integers(0, 20),
     blocks=st.integers(12, 24),
     depth=st.sampled_from([1, 2]),
+    swap_blocks=st.sampled_from([0, 5, 50]),
+    policy=st.sampled_from(["cache", "cache", "no cache", "whole batches", "pace"]),
 )
 def test_whatever_happens_every_request_gets_its_own_tokens_and_nothing_leaks(
-    actions, seats, spare_budget, blocks, depth
+    actions, seats, spare_budget, blocks, depth, swap_blocks, policy
 ):
     """The fake runner checks both caps on every plan, and the pool raises on a double free."""
-    engine, _ = fake_engine(seats, seats + spare_budget, blocks, depth=depth, ageing=30)
+    policies = {
+        "cache": {},
+        "no cache": {"prefix_cache": False},
+        "whole batches": {"batches": WholeBatches(3)},
+        "pace": {"pace": Pace(2.5)},
+    }
+    engine, _ = fake_engine(
+        seats, seats + spare_budget, blocks, depth=depth, ageing=30, swap_blocks=swap_blocks, **policies[policy]
+    )
     history, requests, cancelled = History(), [], {}
     for kind, size, *rest in actions:
         if kind == "submit":
             stops = frozenset(range(VOCAB // 8) if rest[1] else ())
-            requests.append(request(len(requests), prompt=size, output=rest[0], stop_token_ids=stops, claim=rest[2]))
+            new = request(len(requests), prompt=size, output=rest[0], stop_token_ids=stops, claim=rest[2])
+            earlier = (*requests[-1].prompt, *undisturbed(requests[-1])) if requests else ()
+            requests.append(replace(new, prompt=(earlier[: rest[3]] + new.prompt)[:size]))
             engine.scheduler.submit(requests[-1])
         elif kind == "cancel" and size < len(requests):
             engine.scheduler.cancel((b"", size))
@@ -214,5 +228,6 @@ def test_whatever_happens_every_request_gets_its_own_tokens_and_nothing_leaks(
         assert history.outputs.get(number, []) == undisturbed(each)[: cancelled.get(number)]
     assert engine.scheduler.load() == EMPTY
     assert not len(engine.scheduler._queue)
+    assert sorted(engine.scheduler._space._host_free) == list(range(swap_blocks))
     whole_pool = request(99, prompt=blocks * 4 - 1)
     assert run_to_end(engine, [whole_pool]).outputs[99] == undisturbed(whole_pool)

@@ -7,8 +7,9 @@ from pathlib import Path
 from ropeway.protos.link import config_digest
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.sampler import Logprobs
+from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
-from ropeway.worker.scheduling.scheduler import Limits, Scheduler
+from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.startup import Worker
 from ropeway.worker.transport import Transport
 from ropeway.worker.vitals import Vitals

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ropeway.kernels.interface import BLOCK_TOKENS, Batch
 from ropeway.worker.execution.transfer import staging, upload
+from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
-from ropeway.worker.scheduling.scheduler import Limits
 
 
 class BatchBuilder:

@@ -9,7 +9,7 @@ from ropeway.worker import host
 from ropeway.worker.execution.kv_cache import block_bytes
 from ropeway.worker.execution.runner import Runner
 from ropeway.worker.models.llama import Llama
-from ropeway.worker.scheduling.scheduler import Limits
+from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.settings import WorkerSettings
 
 _MOST_DEFAULT_SWAP_BYTES = 4 << 30

@@ -6,8 +6,8 @@ from ropeway.worker.execution.batch import BatchBuilder
 from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.execution.sampler import Result, take_seats
 from ropeway.worker.models.llama import Llama
+from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Chunk, Plan
-from ropeway.worker.scheduling.scheduler import Limits
 from ropeway.worker.scheduling.sequence import Request, Sampling
 
 

@@ -11,10 +11,9 @@ from hashlib import blake2b
 from itertools import chain, islice, takewhile
 
 from ropeway.worker.scheduling.block_pool import BlockPool
+from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Swap
 from ropeway.worker.scheduling.sequence import Request, Sequence
-
-_HEADROOM_TOKENS = 64  # What each running sequence must be able to grow by, for a newcomer to be let in.
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +26,10 @@ class Luggage:
 
 
 class KVSpace:
-    def __init__(self, blocks: int, block_tokens: int, swap_blocks: int, prefix_cache: bool) -> None:
-        self._pool, self._block_tokens, self._prefix_cache = BlockPool(blocks), block_tokens, prefix_cache
-        self._host_free = list(reversed(range(swap_blocks)))
+    def __init__(self, limits: Limits, prefix_cache: bool) -> None:
+        self._pool, self._prefix_cache = BlockPool(limits.blocks), prefix_cache
+        self._block_tokens, self._headroom_tokens = limits.block_tokens, limits.headroom_tokens
+        self._host_free = list(reversed(range(limits.swap_blocks)))
         self._new_blocks: dict[tuple[int, int], int] = {}  # By seat and index: a seat may change hands within a plan.
         self._swaps: list[Swap] = []
 
@@ -153,8 +153,7 @@ class KVSpace:
             names.append(name)
 
     def _headroom(self, sequence: Sequence) -> int:
-        reach = min(sequence.last, max(sequence.computed, len(sequence.prefill)) + _HEADROOM_TOKENS)
-        return self._blocks_for(reach) - len(sequence.blocks) - sequence.reserved
+        return self._blocks_for(sequence.reach(self._headroom_tokens)) - len(sequence.blocks) - sequence.reserved
 
     def _append(self, sequence: Sequence, block: int) -> None:
         self._new_blocks[sequence.seat, len(sequence.blocks)] = block

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from itertools import chain
 
 from ropeway.worker.scheduling.cost import CostModel, Work
+from ropeway.worker.scheduling.sequence import Request, Sequence
 
 _PREFILL_SHARE = 0.1  # Of the target. Prefill gets this much even when decodes take all of it.
 _LEAST_BATCH_COST = 1.25  # Of a lone decode's. If even that misses the target, a batch still grows while nearly free.
+_GROWTH = 256  # Tokens. A batch is judged at the length that it will have, since it cannot shrink.
 _RECENT, _KINDS, _OF_EACH_KIND = 32, 96, 3
 
 
@@ -49,9 +51,10 @@ class Pace:
         usual = sorted(self._gaps)[_RECENT // 2] if len(self._gaps) == _RECENT else 0.0
         return usual if usual > self.target else None
 
-    def allows(self, decoding: Work) -> bool:
-        """Whether a batch may grow to this."""
-        alone = Work.of(1, int(decoding.context_tokens / decoding.sequences))
+    def allows(self, newcomer: Request, running: list[Sequence]) -> bool:
+        """Whether they could all decode together, for some time to come."""
+        count, context = len(running) + 1, newcomer.prefill_tokens + sum(each.reach(_GROWTH) for each in running)
+        decoding, alone = Work.of(count, context), Work.of(1, context // count)
         most = max(
             self.target * (1 - _PREFILL_SHARE) / self._corrections[0], _LEAST_BATCH_COST * self._model.seconds(alone)
         )

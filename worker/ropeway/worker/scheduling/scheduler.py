@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from ropeway.fairness.queue import Account, FairQueue
@@ -10,21 +10,10 @@ from ropeway.worker.scheduling.batching import WholeBatches
 from ropeway.worker.scheduling.budget import share_budget
 from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.scheduling.kv_space import KVSpace, Luggage
+from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.pace import Pace
 from ropeway.worker.scheduling.plan import Chunk, Load, Plan, Progress
 from ropeway.worker.scheduling.sequence import Key, Request, Sequence
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    blocks: int
-    block_tokens: int
-    swap_blocks: int = 0
-
-    def __post_init__(self) -> None:
-        assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode needs a token of the budget"
 
 
 class _Waiting(NamedTuple):
@@ -49,7 +38,7 @@ class Scheduler:
         pace: Pace | None = None,
     ) -> None:
         self.limits, self.pace, self._batches = limits, pace, batches
-        self._space = KVSpace(limits.blocks, limits.block_tokens, limits.swap_blocks, prefix_cache)
+        self._space = KVSpace(limits, prefix_cache)
         self._free_seats = list(reversed(range(limits.max_num_seqs)))
         self._queue: FairQueue[Key] = FairQueue(ageing_seconds)
         self._waiting: dict[Key, _Waiting] = {}
@@ -178,10 +167,8 @@ class Scheduler:
             return False
         request, _, _, luggage = self._waiting[key]
         staying = [each for each in self._running.values() if each not in without]
-        if self.pace and staying:
-            context = request.prefill_tokens + sum(max(each.computed, len(each.prefill)) for each in staying)
-            if not self.pace.allows(Work.of(len(staying) + 1, context)):
-                return False
+        if self.pace and staying and not self.pace.allows(request, staying):
+            return False
         return self._space.fits(request, luggage, staying, without)
 
     def _victims_for(self, key: Key) -> list[Sequence] | None:

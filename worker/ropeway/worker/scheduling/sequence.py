@@ -81,6 +81,10 @@ class Sequence:
     def prefill_left(self) -> int:
         return len(self.prefill) - self.computed
 
+    def reach(self, growth: int) -> int:
+        """Its length after its prefill and up to `growth` more tokens."""
+        return min(self.last, max(self.computed, len(self.prefill)) + growth)
+
     def tokens_from(self, position: int) -> tuple[int, ...]:
         prompt = self.request.prompt
         return (*prompt[position:], *self.output[max(0, position - len(prompt)) :])

@@ -1,8 +1,9 @@
 """From a worker's settings to its scheduler."""
 
 from ropeway.worker.scheduling.batching import batching_policy
+from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.pace import Pace
-from ropeway.worker.scheduling.scheduler import Limits, Scheduler
+from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.settings import WorkerSettings
 
 _DEFAULT_CAPS = {"cpu": (64, 256), "cuda": (256, 8192)}  # Sequences and tokens in an iteration.

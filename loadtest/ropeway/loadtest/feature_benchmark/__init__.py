@@ -1,0 +1,1 @@
+"""Internal: measures each of the worker's features on and off."""

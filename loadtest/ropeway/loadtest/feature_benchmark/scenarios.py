@@ -1,0 +1,148 @@
+"""Measurements on real servers, which differ in one flag and take turns."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from statistics import median
+
+import grpc
+import numpy as np
+
+from ropeway.loadtest.launch import served
+from ropeway.protos import inference_pb2 as api
+from ropeway.protos.inference_pb2_grpc import InferenceStub
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Bench:
+    model: str
+    flags: tuple[str, ...]
+    rounds: int
+    scale: float  # Of every prompt's length.
+    chance: random.Random = field(default_factory=lambda: random.Random(0))
+
+    def prompt(self, tokens: int) -> list[int]:
+        return [self.chance.randrange(100, 250) for _ in range(max(1, round(tokens * self.scale)))]
+
+    @asynccontextmanager
+    async def servers(self, *variants: Sequence[str]) -> AsyncIterator[list[InferenceStub]]:
+        async with AsyncExitStack() as stack:
+            stubs = []
+            for flags in variants:
+                address = stack.enter_context(served(self.model, [*self.flags, *flags]))
+                stubs.append(InferenceStub(await stack.enter_async_context(grpc.aio.insecure_channel(address))))
+                await _Call().run(stubs[-1], self.prompt(32), 8)
+            yield stubs
+
+
+@dataclass
+class _Call:
+    sent: float = 0.0
+    times: list[float] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    preemptions: int = 0
+
+    async def run(self, stub: InferenceStub, prompt: list[int], tokens: int) -> "_Call":
+        self.sent = time.perf_counter()
+        request = api.GenerateRequest(
+            prompt_tokens=api.TokenIds(ids=prompt),
+            sampling=api.Sampling(temperature=0, repetition_penalty=1),
+            stopping=api.Stopping(max_tokens=tokens, ignore_eos=True),
+        )
+        async for response in stub.Generate(request):
+            self.times.append(time.perf_counter())
+            self.tokens += response.token_ids
+            self.preemptions += response.finish.timings.preemptions
+        return self
+
+    @property
+    def first_token(self) -> float:
+        return self.times[0] - self.sent
+
+
+async def _together(stub: InferenceStub, prompts: list[list[int]], tokens: int) -> tuple[float, list[_Call]]:
+    began = time.perf_counter()
+    calls = await asyncio.gather(*(_Call().run(stub, prompt, tokens) for prompt in prompts))
+    return time.perf_counter() - began, calls
+
+
+async def prefix(bench: Bench) -> Figures:
+    """A 1,000-token prompt sent twice; 8 at once that share 1,000 tokens; and 16 at once that share nothing."""
+    again, shared, unshared = np.zeros((3, 2, bench.rounds))
+    async with bench.servers([], ["--no-prefix-cache"]) as stubs:
+        for turn in range(bench.rounds):
+            once, common, apart = bench.prompt(1000), bench.prompt(1000), [bench.prompt(96) for _ in range(16)]
+            alike = [common + bench.prompt(16) for _ in range(8)]
+            for side in (0, 1) if turn % 2 else (1, 0):
+                await _Call().run(stubs[side], once, 1)
+                again[side, turn] = (await _Call().run(stubs[side], once, 1)).first_token
+                shared[side, turn], _ = await _together(stubs[side], alike, 1)
+            for side in (0, 1) if turn % 2 else (1, 0):
+                unshared[side, turn], _ = await _together(stubs[side], apart, 48)
+    figures: Figures = {}
+    for name, (on, off) in {"repeated prompt": again, "one prefix": shared, "no sharing": unshared}.items():
+        figures |= {f"{name}, on, ms": 1000 * median(on), f"{name}, off, ms": 1000 * median(off)}
+        figures[f"{name}, off / on"] = median(off / on)
+    return figures
+
+
+async def preemption(bench: Bench) -> Figures:
+    """16 requests of 128 tokens in and 256 out, in a pool that holds a quarter of that."""
+    tokens = round(256 * bench.scale)
+    small = f"--kv-cache-tokens={4 * (round(128 * bench.scale) + tokens)}"
+    variants = {"ample pool": [], "recompute": [small], "swap": [small, "--preemption=swap"]}
+    seconds, preempted, changed = np.zeros((3, len(variants), bench.rounds))
+    async with bench.servers(*variants.values()) as stubs:
+        for turn in range(bench.rounds):
+            prompts, answers = [bench.prompt(128) for _ in range(16)], []
+            for side, stub in enumerate(stubs):
+                seconds[side, turn], calls = await _together(stub, prompts, tokens)
+                answers.append([call.tokens for call in calls])
+                preempted[side, turn] = sum(call.preemptions for call in calls)
+                changed[side, turn] = sum(a != b for a, b in zip(answers[0], answers[-1], strict=True))
+    figures: Figures = {}
+    for side, name in enumerate(variants):
+        figures[f"{name}, tokens/s"] = 16 * tokens / median(seconds[side])
+        figures |= {f"{name}, preemptions": median(preempted[side]), f"{name}, changed answers": changed[side].sum()}
+    return figures
+
+
+async def target(bench: Bench) -> Figures:
+    """A 4,000-token prompt arrives while 8 streams decode. The target is twice their undisturbed gap."""
+    async with bench.servers(["--max-num-batched-tokens=4096"], []) as stubs:
+        undisturbed = median([(await _disturb(bench, stubs[0], 1))[0] for _ in range(3)])
+        async with bench.servers([f"--target-itl-ms={2000 * undisturbed}"]) as paced:
+            runs = [[await _disturb(bench, stub, 4000) for stub in (*stubs, *paced)] for _ in range(bench.rounds)]
+    figures = {"target, ms": 2000 * undisturbed}
+    for name, side in zip(("unchunked", "default budget", "with the target"), np.median(runs, axis=0), strict=True):
+        figures |= {f"{name}, p99 gap, ms": 1000 * side[1], f"{name}, first token, ms": 1000 * side[2]}
+    return figures | {"with the target, worst round's p99 gap, ms": 1000 * max(run[2][1] for run in runs)}
+
+
+async def _disturb(bench: Bench, stub: InferenceStub, tokens: int) -> tuple[float, float, float]:
+    """The streams' median gap before the prompt, the p99 of those that overlap its prefill, and its first token."""
+    streams, prompt = [_Call() for _ in range(8)], bench.prompt(tokens)
+    room = (await stub.GetModelInfo(api.GetModelInfoRequest())).max_context_tokens - 64
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(stream.run(stub, bench.prompt(64), room)) for stream in streams]
+
+        async def until(count: int, since: float) -> None:
+            while any(len(each.times) < count or each.times[-count] < since for each in streams):  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+
+        await until(60, since=0.0)
+        long = await _Call().run(stub, prompt, 1)
+        await until(1, since=long.times[0])
+        for task in tasks:
+            task.cancel()
+    gaps = [pair for stream in streams for pair in itertools.pairwise(stream.times)]
+    all_decoding = max(stream.times[0] for stream in streams)
+    before = [end - start for start, end in gaps if all_decoding < start and end < long.sent]
+    during = [end - start for start, end in gaps if long.sent < end and start < long.times[0]]
+    return median(before), float(np.percentile(during, 99, method="inverted_cdf")), long.first_token

@@ -71,12 +71,12 @@ def run_the_rest(kernels, batch, hidden=4096):
 
 
 def eight_bit_kernels(capability):
-    """Compiling is slow, so each mode takes one cache format, and only the fast one takes int8 weights."""
-    newest = torch.float8_e4m3fn if capability >= 89 else torch.int8
-    fast = CudaKernels(META, kv_dtype=newest, int8_weights=True)
-    exact = CudaKernels(META, kv_dtype=torch.int8, exact=True)
-    fast.gpu = exact.gpu = GPUS[capability]
-    return fast, exact
+    """Compiling is slow, so each chip builds attention for one format and one mode. Linear layers are the fast ones."""
+    has_fp8 = capability >= 89
+    attending = CudaKernels(META, kv_dtype=torch.float8_e4m3fn if has_fp8 else torch.int8, exact=not has_fp8)
+    multiplying = CudaKernels(META, int8_weights=True)
+    attending.gpu = multiplying.gpu = GPUS[capability]
+    return attending, multiplying
 
 
 def run_other_models(fast, exact):
@@ -127,14 +127,13 @@ def main(capability):
     JITFunction.__getitem__ = compile_only
     fast, exact = CudaKernels(META), CudaKernels(META, exact=True)
     fast.gpu = exact.gpu = GPUS[capability]
-    fast_8, exact_8 = eight_bit_kernels(capability)
-    int8_layer = fast_8.pack(empty(4096, 4096))  # At this width, every tiling has its turn, and short batches split.
+    attending, multiplying = eight_bit_kernels(capability)
+    int8_layer = multiplying.pack(empty(4096, 4096))  # Every tiling has its turn, and short batches split.
 
     def run(batches):
         for batch in batches:
-            run_attention(fast_8, batch, 32, 8, 128)
-            run_attention(exact_8, batch, 32, 8, 128)
-            fast_8.linear(fast_8.embed(batch.token_ids, int8_layer), int8_layer)
+            run_attention(attending, batch, 32, 8, 128)
+            multiplying.linear(multiplying.embed(batch.token_ids, int8_layer), int8_layer)
             for kernels in (fast, exact):
                 run_attention(kernels, batch, 32, 8, 128)
                 run_the_rest(kernels, batch)

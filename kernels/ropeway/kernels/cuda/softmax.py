@@ -59,6 +59,9 @@ def attend(
     SCALE: tl.constexpr = HEAD_DIM**-0.5 * _LOG2_E
     peak, total, weighted = state
     keys, values, block_stride, block_table, kv_head = pages
+    if scales is not None:
+        head = kv_head * _BLOCK_TOKENS
+        key_scales, value_scales, scale_stride = scales[0] + head, scales[1] + head, scales[2]
     in_tile, dims = tl.arange(0, KEYS), tl.arange(0, queries.shape[1])[None, :]
     in_block = (in_tile % _BLOCK_TOKENS)[:, None] * HEAD_DIM + dims
 
@@ -80,9 +83,8 @@ def attend(
 
         scores = tl.dot(queries, tl.trans(tl.load(keys + in_block + slots, readable, 0.0).to(queries.dtype)))
         if scales is not None:
-            cells = blocks.to(tl.int64) * scales[2] + (kv_head * _BLOCK_TOKENS + in_tile % _BLOCK_TOKENS)
-            scores *= tl.load(scales[0] + cells, live, 0.0)[None, :]
-            value_scales = tl.load(scales[1] + cells, live, 0.0)[None, :]
+            cells = blocks * scale_stride + in_tile % _BLOCK_TOKENS  # 32 bits reach 8 GiB of one layer's scales.
+            scores *= tl.load(key_scales + cells, live, 0.0)[None, :]
         if MASKED:
             visible = seen[None, :] <= positions
             if window is not None:
@@ -90,7 +92,8 @@ def attend(
             scores = tl.where(visible, scores, -float("inf"))
         if scales is not None and queries.dtype == tl.float16:
             # A weight times a scale would underflow float16, so the peak is that of the product, which is then 1.
-            new_peak = tl.maximum(peak, tl.max(tl.fma(scores, SCALE, tl.log2(value_scales)), 1))
+            sizes = tl.log2(tl.load(value_scales + cells, live, 0.0))[None, :]
+            new_peak = tl.maximum(peak, tl.max(tl.fma(scores, SCALE, sizes), 1))
         else:
             new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
@@ -98,7 +101,7 @@ def attend(
         peak = new_peak
         total = total * decay + tl.sum(weights, 1)
         if scales is not None:
-            weights *= value_scales
+            weights *= tl.load(value_scales + cells, live, 0.0)[None, :]
         widened = tl.load(values + in_block + slots, readable, 0.0).to(queries.dtype)
         weighted = tl.dot(weights.to(queries.dtype), widened, weighted * decay[:, None])
     return peak, total, weighted

@@ -65,6 +65,16 @@ def test_a_kernel_that_is_one_percent_off_is_caught(monkeypatch, tmp_path, step,
     assert not all(check.passed for check in STEPS[step](Bench("cpu", SMALL, tmp_path, tmp_path)))
 
 
+def test_every_eight_bit_kernel_that_is_one_percent_off_is_caught(monkeypatch, tmp_path):
+    for kernel in ("attention", "linear", "embed"):
+        right = getattr(CpuKernels, kernel)
+        monkeypatch.setattr(CpuKernels, kernel, lambda *arguments, right=right: right(*arguments) * 1.01)
+
+    wrong = [check.name for check in STEPS["eight-bit"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
+
+    assert wrong == ["attention, large model, exact, int8 cache", "linear, exact, int8 weights", "embed, int8 weights"]
+
+
 def test_a_long_context_that_loses_one_block_is_caught(monkeypatch, tmp_path):
     right, longest = CpuKernels.attention, SMALL.context + 300
     monkeypatch.setattr(

@@ -9,11 +9,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from ropeway.kernels.eight_bit import LIMITS, quantize
 from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, KVCache
 from ropeway.loadtest.selftest.attention_layer import Shape, Span, make_batch
 from ropeway.loadtest.selftest.findings import Bench, Figure
 from ropeway.loadtest.selftest.kernel_checks import shape_of
-from ropeway.loadtest.selftest.rig import kernels_of, median_seconds
+from ropeway.loadtest.selftest.rig import eight_bit_caches, kernels_of, median_seconds
 from ropeway.worker import host
 
 
@@ -25,28 +26,39 @@ def time_attention(bench: Bench) -> Iterator[Figure]:
     yield Figure("memory bandwidth", bandwidth / 1e9, "GB/s, read and written by a copy")
 
     for name, config in (("large model", scale.large_model), ("small model", scale.small_model)):
-        shape, decodes = shape_of(config), scale.decoding_sequences
-        seconds = _ours(
-            bench, kernels, shape, [Span(seat, scale.context - 1, scale.context) for seat in range(decodes)], []
-        )
-        read = 2 * decodes * scale.context * shape.kv_heads * shape.head_dim * kernels.kv_dtype.itemsize
+        shape = shape_of(config)
+        seconds, read = _decode(bench, kernels, shape)
         yield Figure(
             f"decode attention, {name}", 100 * read / seconds / bandwidth, "% of bandwidth", {"seconds": seconds}
         )
+        for cache in eight_bit_caches(bench) if config is scale.large_model else ():
+            narrow_seconds, read = _decode(bench, kernels_of(bench, kv_dtype=cache), shape)
+            share = 100 * read / narrow_seconds / bandwidth
+            detail: dict[str, object] = {"seconds": narrow_seconds, "speed_up": seconds / narrow_seconds}
+            yield Figure(f"decode attention, {name}, {cache} cache", share, "% of bandwidth", detail)
 
         seconds, peers = _ours(bench, kernels, shape, [], [Span(0, 0, scale.context)]), _sdpa(bench, kernels, shape)
         detail = {"seconds": seconds, "sdpa_seconds": peers}
         yield Figure(f"prefill attention, {name}", min(peers.values()) / seconds, "times the fastest SDPA", detail)
 
 
+def _decode(bench: Bench, kernels: Kernels, shape: Shape) -> tuple[float, int]:
+    """Seconds, and the bytes that must be read in them."""
+    context, decodes = bench.scale.context, bench.scale.decoding_sequences
+    seconds = _ours(bench, kernels, shape, [Span(seat, context - 1, context) for seat in range(decodes)], [])
+    head_bytes = shape.head_dim * kernels.kv_dtype.itemsize + torch.float32.itemsize * (kernels.kv_dtype in LIMITS)
+    return seconds, 2 * decodes * context * shape.kv_heads * head_bytes
+
+
 def _ours(bench: Bench, kernels: Kernels, shape: Shape, decodes: list[Span], chunks: list[Span]) -> float:
     sequences, each = len(decodes + chunks), bench.scale.context // BLOCK_TOKENS
     tables = torch.randperm(sequences * each).view(sequences, each).to(kernels.device, torch.int32)
-    cache = KVCache(
-        *kernels.allocate(
-            (2, sequences * each, shape.kv_heads, BLOCK_TOKENS, shape.head_dim), kernels.kv_dtype
-        ).normal_()
-    )
+    size = (2, sequences * each, shape.kv_heads, BLOCK_TOKENS, shape.head_dim)
+    if kernels.kv_dtype in LIMITS:
+        noise, scales = quantize(torch.randn(size, device=kernels.device), kernels.kv_dtype)
+        cache = KVCache(*kernels.allocate(size, kernels.kv_dtype).copy_(noise), *scales)
+    else:
+        cache = KVCache(*kernels.allocate(size, kernels.kv_dtype).normal_())
     batch = make_batch(tables, decodes, chunks)
     queries = torch.randn(len(batch.seats), shape.heads * shape.head_dim, dtype=kernels.dtype, device=kernels.device)
     return median_seconds(bench.device, lambda: kernels.attention(queries, cache, batch))

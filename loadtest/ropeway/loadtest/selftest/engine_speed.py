@@ -19,7 +19,8 @@ from ropeway.worker.execution.runner import Runner
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.llama import Llama
 from ropeway.worker.models.weights import RandomWeights
-from ropeway.worker.scheduling.scheduler import Limits, Scheduler
+from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.scheduler import Scheduler
 
 _ITERATIONS = 100
 _START = """
@@ -44,6 +45,14 @@ def time_large_model(bench: Bench) -> Iterator[Figure]:
     exact_gap, exact_rate = _one_stream(bench, engine, config), _throughput(bench, engine, config)
     yield Figure("cost of --exact in one stream", 100 * (1 - gap / exact_gap), "%", {"ms_a_token": 1000 * exact_gap})
     yield Figure("cost of --exact in throughput", 100 * (1 - exact_rate / rate), "%", {"tokens_a_second": exact_rate})
+
+
+def time_int8_weights(bench: Bench) -> Iterator[Figure]:
+    """The first two figures of `time_large_model`, to compare with them."""
+    config = bench.scale.large_model
+    engine = rig.engine_of(bench, config, max_num_seqs=bench.scale.seats, quantize="int8")
+    yield Figure("one stream, large model, int8 weights", 1000 * _one_stream(bench, engine, config), "ms a token")
+    yield Figure("throughput, large model, int8 weights", _throughput(bench, engine, config), "output tokens/s")
 
 
 def time_small_model(bench: Bench) -> Iterator[Figure]:

@@ -12,7 +12,7 @@ from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.kernels.sampling import Sampled, SamplingTable
 from ropeway.loadtest.selftest.attention_layer import Layer, Shape, Span, ints, make_batch
 from ropeway.loadtest.selftest.findings import Bench, Check
-from ropeway.loadtest.selftest.rig import kernels_of, requests_of
+from ropeway.loadtest.selftest.rig import eight_bit_caches, kernels_of, requests_of
 from ropeway.worker.execution.sampler import take_seats
 
 STYLES: tuple[dict[str, Any], ...] = (
@@ -45,22 +45,23 @@ def check_rowwise(bench: Bench) -> Iterator[Check]:
     yield _close("rms_norm's residual", x, residual, dtype)
 
 
-def check_linear(bench: Bench) -> Iterator[Check]:
-    hidden, reference = bench.scale.large_model["hidden_size"], ReferenceKernels()
+def check_linear(bench: Bench, quantize: str | None = None) -> Iterator[Check]:
+    hidden, reference = bench.scale.large_model["hidden_size"], ReferenceKernels(int8_weights=bool(quantize))
     weight, bias = (
         (torch.randn(hidden * 3 // 2, hidden) * hidden**-0.5).bfloat16(),
         torch.randn(hidden * 3 // 2).bfloat16(),
     )
-    for kernels, mode in _modes(bench):
+    for kernels, mode in _modes(bench, quantize=quantize):
         x, layer = _noise(kernels, 1500, hidden), kernels.pack(weight, bias)
         expected, whole = reference.linear(_plain(x), reference.pack(weight, bias)), kernels.linear(x, layer)
         parts = [kernels.linear(x[:rows], layer) for rows in (1, 17, 130, 300)]
-        yield _close(f"linear, {mode}", torch.cat([whole, *parts]), _prefixes(expected, parts), kernels.dtype)
+        rounded_to = _sixteen_bits(kernels) if quantize else kernels.dtype
+        yield _close(f"linear, {mode}", torch.cat([whole, *parts]), _prefixes(expected, parts), rounded_to)
         if kernels.exact:
             yield _equal("linear is the same in any batch", torch.cat([whole, *parts]), _prefixes(whole, parts))
 
 
-def check_attention(bench: Bench) -> Iterator[Check]:
+def check_attention(bench: Bench, kv_dtype: str = "auto") -> Iterator[Check]:
     """Rope and the KV write too. Layers fill their pool with NaN, and shuffle their blocks."""
     context = bench.scale.context + 300  # Long enough for splits to wrap around.
     decodes = [Span(0, context - 1, context), Span(1, 0, 1), Span(2, 130, 131)]
@@ -72,18 +73,30 @@ def check_attention(bench: Bench) -> Iterator[Check]:
         "small model": (shape_of(bench.scale.small_model), {}),
         "7 heads of 96 with a window and norms": (Shape(7, 1, 96), {"window": 200, "normed": True}),
     }
-    for case, (shape, options) in cases.items():
+    for case, (shape, options) in list(cases.items())[: None if kv_dtype == "auto" else 1]:
         expected = None
-        for kernels, mode in _modes(bench):
+        for kernels, mode in _modes(bench, kv_dtype=kv_dtype):
             if expected is None:
                 reference = ReferenceKernels(kv_dtype=kernels.kv_dtype)
                 expected = Layer(reference, shape, lengths, dtype=kernels.dtype, **options).run(decodes, chunks)
             layer = Layer(kernels, shape, lengths, dtype=kernels.dtype, **options)
             actual = layer.run(decodes, chunks)
-            yield _close_by_row(f"attention, {case}, {mode}", actual, expected, kernels.kv_dtype)
+            yield _close_by_row(f"attention, {case}, {mode}", actual, expected, _sixteen_bits(kernels))
             if kernels.exact:
                 decoded = [layer.step([Span(5, at, at + 1)]) for at in range(context - 200, context)]
                 yield _equal(f"decode equals prefill, {case}", torch.cat(decoded), actual[-200:])
+
+
+def check_eight_bit(bench: Bench) -> Iterator[Check]:
+    """Against the reference in the same format, so the tolerances are those of 16 bits."""
+    for cache in eight_bit_caches(bench):
+        yield from (replace(check, name=f"{check.name}, {cache} cache") for check in check_attention(bench, cache))
+    yield from (replace(check, name=f"{check.name}, int8 weights") for check in check_linear(bench, "int8"))
+
+    kernels, reference = kernels_of(bench, quantize="int8"), ReferenceKernels(int8_weights=True)
+    table, ids = torch.randn(77, bench.scale.large_model["hidden_size"]), torch.randint(77, [33], dtype=torch.int32)
+    rows = kernels.embed(ids.to(kernels.device), kernels.pack(table))
+    yield _close("embed, int8 weights", rows, reference.embed(ids, reference.pack(table)), kernels.dtype)
 
 
 def check_far_blocks(bench: Bench) -> Iterator[Check]:
@@ -115,9 +128,14 @@ def check_sampler(bench: Bench) -> Iterator[Check]:
     yield _close("log-probabilities", actual.top_logprobs, expected.top_logprobs, torch.float32)
 
 
-def _modes(bench: Bench) -> list[tuple[Kernels, str]]:
-    fast = kernels_of(bench)
-    return [(fast, "exact")] if fast.exact else [(fast, "fast"), (kernels_of(bench, exact=True), "exact")]
+def _sixteen_bits(kernels: Kernels) -> torch.dtype:
+    """A GPU's activations. A CPU's are wider, but its cache and what it multiplies int8 weights by are not."""
+    return kernels.dtype if kernels.dtype.itemsize == 2 else torch.float16
+
+
+def _modes(bench: Bench, **settings: Any) -> list[tuple[Kernels, str]]:
+    fast = kernels_of(bench, **settings)
+    return [(fast, "exact")] if fast.exact else [(fast, "fast"), (kernels_of(bench, exact=True, **settings), "exact")]
 
 
 def _noise(kernels: Kernels, *shape: int) -> Tensor:

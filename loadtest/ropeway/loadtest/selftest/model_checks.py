@@ -23,7 +23,8 @@ from ropeway.worker.models.weights import RandomWeights
 from ropeway.worker.scheduling.plan import Plan
 from ropeway.worker.scheduling.sequence import Key, Request
 
-_LENGTHS = [(150, 40), *((1 + 5 * number, 70 - 3 * number) for number in range(10))]
+# Outputs must outgrow the room that admission leaves for them, or nothing is preempted.
+_LENGTHS = [(150, 40), *((1 + 5 * number, 160 - 3 * number) for number in range(10))]
 _SQUEEZED = {"max_num_seqs": 12, "max_num_batched_tokens": 96, "kv_cache_tokens": 640}
 # In log-probability. Random logits have a spread of 1, and a wrong kernel moves the likeliest by more than that.
 _TOLERANCE = {"cpu": 0.005, "cuda": 0.2}

@@ -22,8 +22,14 @@ from ropeway.worker.startup import choose_kernels, start
 Mark = Any
 
 
-def kernels_of(bench: Bench, exact: bool = False) -> Kernels:
-    return choose_kernels(WorkerSettings(device=bench.device, exact=exact))
+def kernels_of(bench: Bench, **settings: Any) -> Kernels:
+    return choose_kernels(WorkerSettings(device=bench.device, **settings))
+
+
+def eight_bit_caches(bench: Bench) -> list[str]:
+    """The values of `--kv-dtype` that this device has, besides its own."""
+    has_fp8 = bench.device != "cpu" and torch.cuda.get_device_capability(bench.device) >= (8, 9)
+    return ["int8", "fp8"] if has_fp8 else ["int8"]
 
 
 def folder_of(bench: Bench, config: dict[str, Any]) -> Path:

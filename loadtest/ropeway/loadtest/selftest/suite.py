@@ -35,6 +35,8 @@ STEPS: dict[str, Step] = {
     "small-model": engine_speed.time_small_model,
     "start": engine_speed.time_start,
     "host": engine_speed.time_host,
+    "eight-bit": kernel_checks.check_eight_bit,
+    "int8-weights": engine_speed.time_int8_weights,
     "profile": profiling.write_profile,
 }
 

@@ -9,18 +9,20 @@ tile does twice the work in an instruction. Its sums are exact, and join the cha
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from ropeway.kernels.cpu.native import BFLOAT16, FLOAT16, I32, I64, emit_prefetch
 from ropeway.kernels.cpu.rounding import INT8_LIMIT, INT16_LIMIT
 from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_shuffle, emit_spread, emit_store
 
+_FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))  # What numba compiles for.
 TILE_ROWS = 6
 # A full tile, with a row of weights for each panel, takes 14 registers: of AVX2's 16, or of AVX-512's 32 wider ones.
-TILE_PANELS = 2 if binding.get_host_cpu_features().get("avx512f") else 1
+TILE_PANELS = 2 if "+avx512f" in _FEATURES else 1
 CACHE_LINE = 64
 
 _WHOLES = ir.VectorType(I32, LANES)
@@ -61,6 +63,20 @@ def _emit_pair_products(builder: Any, inputs: Any, weights: Any) -> Any:
     return builder.add(*(emit_shuffle(builder, products, products, list(range(i, wide.count, 2))) for i in (0, 1)))
 
 
+def _emit_pinned(builder: Any, wholes: Any) -> Any:
+    """The same value, through an empty instruction that needs both of its AVX2 registers and keeps its place.
+
+    Zen 3 runs two products and then two sums faster than LLVM's order, which alternates them. Units that fuse a product
+    with its sum must be left free to.
+    """
+    if "+avx2" not in _FEATURES or _FEATURES & {"+avx512f", "+avxvnni"}:
+        return wholes
+    halves = [emit_shuffle(builder, wholes, wholes, list(range(i, i + LANES // 2))) for i in (0, LANES // 2)]
+    kinds = [half.type for half in halves]
+    both = builder.asm(ir.FunctionType(ir.LiteralStructType(kinds), kinds), "", "=x,=x,0,1", halves, side_effect=True)
+    return emit_shuffle(builder, builder.extract_value(both, 0), builder.extract_value(both, 1), list(range(LANES)))
+
+
 class _Tile:
     """Emits the code for a fixed number of rows and panels, from panel `first` on."""
 
@@ -96,8 +112,9 @@ class _Tile:
             for row, inputs in enumerate(self._inputs):
                 spread = emit_spread(builder, builder.gep(inputs, [k]), I32)
                 for panel, weight in enumerate(weights):
-                    products = _emit_pair_products(builder, spread, weight)
-                    builder.store(builder.add(builder.load(sums[row, panel]), products), sums[row, panel])
+                    products = _emit_pinned(builder, _emit_pair_products(builder, spread, weight))
+                    added = builder.add(builder.load(sums[row, panel]), products)
+                    builder.store(_emit_pinned(builder, added), sums[row, panel])
 
         with cgutils.for_range_slice(builder, I64(0), self._depth, I64(_STRETCH)) as (begin, _):
             sums = {at: cgutils.alloca_once_value(builder, _WHOLES([0] * LANES)) for at in self._cells}

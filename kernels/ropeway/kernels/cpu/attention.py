@@ -71,7 +71,7 @@ def attention(
 ) -> None:
     """One KV head, for a few adjacent tokens."""
     parts = -(-tokens // tokens_per_task)
-    kv_head, part = divmod(task, parts)
+    kv_head, part = task // parts, parts - 1 - task % parts  # A chunk's end is the most work, so it goes first.
     group, head_size, scale = heads // kv_heads, BLOCK_TOKENS * head_dim, float32(1 / math.sqrt(head_dim))
     keys, values = keys + kv_head * head_size, values + kv_head * head_size
     key_scales, value_scales = key_scales + kv_head * BLOCK_TOKENS, value_scales + kv_head * BLOCK_TOKENS

@@ -1,5 +1,6 @@
 """The kernel interface on the host processor. Activations are float32; the cache is float16 or int8."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -120,7 +121,8 @@ class CpuKernels:
     def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
         (tokens, width), (_, kv_heads, _, head_dim) = queries.shape, cache.keys.shape
         out = self._new(tokens, width)
-        per_task = TILE_ROWS if batch.longest_chunk > 1 else 1
+        group = width // head_dim // kv_heads
+        per_task = math.lcm(TILE_ROWS, group) // group if batch.longest_chunk > 1 else 1  # The fewest that fill tiles.
         shape = tokens, per_task, width // head_dim, kv_heads, head_dim, window or _NO_WINDOW
         self._launch(
             attention.attention,

@@ -8,7 +8,7 @@ from itertools import chain
 from ropeway.worker.scheduling.cost import CostModel, Work
 from ropeway.worker.scheduling.sequence import Request, Sequence
 
-_PREFILL_SHARE = 0.1  # Of the target. Prefill gets this much even when decodes take all of it.
+_PREFILL_SHARE = 0.25  # Of the target. Prefill gets this much even when decodes take all of it.
 _LEAST_BATCH_COST = 1.25  # Of a lone decode's. If even that misses the target, a batch still grows while nearly free.
 _GROWTH = 256  # Tokens. A batch is judged at the length that it will have, since it cannot shrink.
 _RECENT, _KINDS, _OF_EACH_KIND = 32, 96, 3
@@ -43,7 +43,7 @@ class Pace:
             self._recent[prefills].append((work, seconds))
         for index, recent in enumerate(self._recent):
             if ratios := sorted(seconds / model.seconds(work) for work, seconds in recent):
-                self._corrections[index] = ratios[(len(ratios) - 1) * 9 // 10]
+                self._corrections[index] = ratios[(len(ratios) - 1) * 3 // 4]
 
     @property
     def missed_by(self) -> float | None:
@@ -63,6 +63,6 @@ class Pace:
     def prefill_budget(self, most: int, work_with: Callable[[int], Work]) -> int:
         """The most tokens, from 1 up to `most`, for which the iteration meets the target."""
         seconds = self._model.seconds
-        aim = max(self.target / self._corrections[1], seconds(work_with(0)) + _PREFILL_SHARE * self.target)
+        aim = max(self.target / self._corrections[1], seconds(work_with(1)) + _PREFILL_SHARE * self.target)
         budgets = range(2, int(min(most, 2 * self._most_prefill)) + 1)
         return min(most, 1 + bisect_right(budgets, aim, key=lambda tokens: seconds(work_with(tokens))))

@@ -214,3 +214,24 @@ def test_a_fault_in_one_request_is_internal_and_harms_no_other(router, fake_work
     assert (error.code(), error.answer.text) == (StatusCode.INTERNAL, "!!")
     assert error.answer.responses[0].request_id in error.details()
     assert Answer(list(bystander)).text == "ab" * 50
+
+
+def test_status_shows_what_waits_and_runs_and_sums_the_work_done(router, fake_worker):
+    worker = fake_worker(max_num_seqs=1, blocks=100)
+    server = router(worker)
+    server.generate("hello", max_tokens=3)
+
+    def status():
+        return server.stub.GetStatus(api.GetStatusRequest())
+
+    (idle,) = status().workers
+    totals = idle.totals
+    assert (idle.max_num_seqs, idle.kv_cache_tokens, idle.running, idle.kv_usage) == (1, 400, 0, 0)
+    assert (totals.iterations, totals.sequences, totals.prefill_tokens, totals.prefill_pairs) == (3, 3, 5, 15)
+    assert totals.context_tokens == 5 + 6
+
+    worker.delay = 0.05
+    calls = [server.start(max_tokens=300) for _ in range(5)]
+    eventually(lambda: (now := status()).waiting + now.workers[0].waiting == 4 and now.waiting >= 2)
+    assert status().workers[0].running == 1
+    assert not any(call.done() for call in calls)

@@ -49,6 +49,11 @@ class InferenceStub(object):
                 request_serializer=ropeway_dot_protos_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
                 response_deserializer=ropeway_dot_protos_dot_inference__pb2.GetModelInfoResponse.FromString,
                 _registered_method=True)
+        self.GetStatus = channel.unary_unary(
+                '/ropeway.v1.Inference/GetStatus',
+                request_serializer=ropeway_dot_protos_dot_inference__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=ropeway_dot_protos_dot_inference__pb2.GetStatusResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer(object):
@@ -75,6 +80,13 @@ class InferenceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStatus(self, request, context):
+        """Returns each worker's load as this router last heard it, which is after every iteration.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -92,6 +104,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GetModelInfo,
                     request_deserializer=ropeway_dot_protos_dot_inference__pb2.GetModelInfoRequest.FromString,
                     response_serializer=ropeway_dot_protos_dot_inference__pb2.GetModelInfoResponse.SerializeToString,
+            ),
+            'GetStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatus,
+                    request_deserializer=ropeway_dot_protos_dot_inference__pb2.GetStatusRequest.FromString,
+                    response_serializer=ropeway_dot_protos_dot_inference__pb2.GetStatusResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -175,6 +192,33 @@ class Inference(object):
             '/ropeway.v1.Inference/GetModelInfo',
             ropeway_dot_protos_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
             ropeway_dot_protos_dot_inference__pb2.GetModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ropeway.v1.Inference/GetStatus',
+            ropeway_dot_protos_dot_inference__pb2.GetStatusRequest.SerializeToString,
+            ropeway_dot_protos_dot_inference__pb2.GetStatusResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from ropeway.protos import inference_pb2 as ropeway_dot_protos_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19ropeway/protos/link.proto\x12\x0cropeway.link\"r\n\x08ToWorker\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.ropeway.link.HelloH\x00\x12&\n\x06submit\x18\x02 \x01(\x0b\x32\x14.ropeway.link.SubmitH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x04H\x00\x42\x06\n\x04kind\"j\n\x08ToRouter\x12(\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.ropeway.link.WelcomeH\x00\x12,\n\titeration\x18\x02 \x01(\x0b\x32\x17.ropeway.link.IterationH\x00\x42\x06\n\x04kind\"\x07\n\x05Hello\"\xd0\x01\n\x07Welcome\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x1a\n\x12max_context_tokens\x18\x05 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x06 \x01(\r\x12 \n\x04load\x18\x07 \x01(\x0b\x32\x12.ropeway.link.Load\x12\x15\n\rconfig_digest\x18\x08 \x01(\t\x12\x10\n\x08instance\x18\t \x01(\t\"\x9f\x04\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x0e\n\x06output\x18\x03 \x03(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x12\x13\n\x0btemperature\x18\t \x01(\x02\x12\r\n\x05top_p\x18\n \x01(\x02\x12\r\n\x05top_k\x18\x0b \x01(\r\x12\r\n\x05min_p\x18\x0c \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\r \x01(\x02\x12\x18\n\x10presence_penalty\x18\x0e \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x0f \x01(\x02\x12\x37\n\nlogit_bias\x18\x10 \x03(\x0b\x32#.ropeway.link.Submit.LogitBiasEntry\x12\x19\n\x0ctop_logprobs\x18\x11 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06tenant\x18\x12 \x01(\t\x12\x0e\n\x06weight\x18\x13 \x01(\x02\x12\x10\n\x08priority\x18\x14 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x15 \x01(\x02\x12\x13\n\x0b\x63\x61\x63he_group\x18\x16 \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"\xd2\x02\n\tIteration\x12 \n\x04load\x18\x01 \x01(\x0b\x32\x12.ropeway.link.Load\x12\x0f\n\x07seconds\x18\x02 \x01(\x02\x12\x0f\n\x07started\x18\x03 \x03(\x04\x12\x15\n\rcached_tokens\x18\n \x03(\r\x12\x0b\n\x03ids\x18\x04 \x03(\x04\x12\x0f\n\x07indexes\x18\x05 \x03(\r\x12\x0e\n\x06tokens\x18\x06 \x03(\r\x12\x37\n\x08logprobs\x18\x07 \x03(\x0b\x32%.ropeway.link.Iteration.LogprobsEntry\x12\x11\n\tpreempted\x18\x08 \x03(\x04\x12\'\n\x08\x66\x61ilures\x18\t \x03(\x0b\x32\x15.ropeway.link.Failure\x1aG\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.ropeway.link.Logprobs:\x02\x38\x01\"B\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\x83\x01\n\x07\x46\x61ilure\x12\n\n\x02id\x18\x01 \x01(\x04\x12(\n\x04kind\x18\x02 \x01(\x0e\x32\x1a.ropeway.link.Failure.Kind\x12\x0f\n\x07message\x18\x03 \x01(\t\"1\n\x04Kind\x12\x0c\n\x08INTERNAL\x10\x00\x12\x0b\n\x07INVALID\x10\x01\x12\x0e\n\nOVERLOADED\x10\x02\"u\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x15\n\rqueued_tokens\x18\x03 \x01(\x04\x12\x10\n\x08kv_usage\x18\x04 \x01(\x02\x12\x10\n\x08received\x18\x05 \x01(\x04\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08*:\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x14\n\x10PROTOCOL_VERSION\x10\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19ropeway/protos/link.proto\x12\x0cropeway.link\x1a\x1eropeway/protos/inference.proto\"r\n\x08ToWorker\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.ropeway.link.HelloH\x00\x12&\n\x06submit\x18\x02 \x01(\x0b\x32\x14.ropeway.link.SubmitH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x04H\x00\x42\x06\n\x04kind\"j\n\x08ToRouter\x12(\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.ropeway.link.WelcomeH\x00\x12,\n\titeration\x18\x02 \x01(\x0b\x32\x17.ropeway.link.IterationH\x00\x42\x06\n\x04kind\"\x07\n\x05Hello\"\x89\x02\n\x07Welcome\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x1a\n\x12max_context_tokens\x18\x05 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x06 \x01(\r\x12 \n\x04load\x18\x07 \x01(\x0b\x32\x12.ropeway.link.Load\x12\x15\n\rconfig_digest\x18\x08 \x01(\t\x12\x10\n\x08instance\x18\t \x01(\t\x12\x1e\n\x16max_num_batched_tokens\x18\n \x01(\r\x12\x17\n\x0fkv_cache_tokens\x18\x0b \x01(\x04\"\x9f\x04\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x0e\n\x06output\x18\x03 \x03(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x12\x13\n\x0btemperature\x18\t \x01(\x02\x12\r\n\x05top_p\x18\n \x01(\x02\x12\r\n\x05top_k\x18\x0b \x01(\r\x12\r\n\x05min_p\x18\x0c \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\r \x01(\x02\x12\x18\n\x10presence_penalty\x18\x0e \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x0f \x01(\x02\x12\x37\n\nlogit_bias\x18\x10 \x03(\x0b\x32#.ropeway.link.Submit.LogitBiasEntry\x12\x19\n\x0ctop_logprobs\x18\x11 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06tenant\x18\x12 \x01(\t\x12\x0e\n\x06weight\x18\x13 \x01(\x02\x12\x10\n\x08priority\x18\x14 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x15 \x01(\x02\x12\x13\n\x0b\x63\x61\x63he_group\x18\x16 \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"\xd2\x02\n\tIteration\x12 \n\x04load\x18\x01 \x01(\x0b\x32\x12.ropeway.link.Load\x12\x0f\n\x07seconds\x18\x02 \x01(\x02\x12\x0f\n\x07started\x18\x03 \x03(\x04\x12\x15\n\rcached_tokens\x18\n \x03(\r\x12\x0b\n\x03ids\x18\x04 \x03(\x04\x12\x0f\n\x07indexes\x18\x05 \x03(\r\x12\x0e\n\x06tokens\x18\x06 \x03(\r\x12\x37\n\x08logprobs\x18\x07 \x03(\x0b\x32%.ropeway.link.Iteration.LogprobsEntry\x12\x11\n\tpreempted\x18\x08 \x03(\x04\x12\'\n\x08\x66\x61ilures\x18\t \x03(\x0b\x32\x15.ropeway.link.Failure\x1aG\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.ropeway.link.Logprobs:\x02\x38\x01\"B\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\x83\x01\n\x07\x46\x61ilure\x12\n\n\x02id\x18\x01 \x01(\x04\x12(\n\x04kind\x18\x02 \x01(\x0e\x32\x1a.ropeway.link.Failure.Kind\x12\x0f\n\x07message\x18\x03 \x01(\t\"1\n\x04Kind\x12\x0c\n\x08INTERNAL\x10\x00\x12\x0b\n\x07INVALID\x10\x01\x12\x0e\n\nOVERLOADED\x10\x02\"\x99\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x15\n\rqueued_tokens\x18\x03 \x01(\x04\x12\x10\n\x08kv_usage\x18\x04 \x01(\x02\x12\x10\n\x08received\x18\x05 \x01(\x04\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\"\n\x06totals\x18\x07 \x01(\x0b\x32\x12.ropeway.v1.Totals*:\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x14\n\x10PROTOCOL_VERSION\x10\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,30 +36,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SUBMIT_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_ITERATION_LOGPROBSENTRY']._loaded_options = None
   _globals['_ITERATION_LOGPROBSENTRY']._serialized_options = b'8\001'
-  _globals['_PROTOCOL']._serialized_start=1695
-  _globals['_PROTOCOL']._serialized_end=1753
-  _globals['_TOWORKER']._serialized_start=43
-  _globals['_TOWORKER']._serialized_end=157
-  _globals['_TOROUTER']._serialized_start=159
-  _globals['_TOROUTER']._serialized_end=265
-  _globals['_HELLO']._serialized_start=267
-  _globals['_HELLO']._serialized_end=274
-  _globals['_WELCOME']._serialized_start=277
-  _globals['_WELCOME']._serialized_end=485
-  _globals['_SUBMIT']._serialized_start=488
-  _globals['_SUBMIT']._serialized_end=1031
-  _globals['_SUBMIT_LOGITBIASENTRY']._serialized_start=966
-  _globals['_SUBMIT_LOGITBIASENTRY']._serialized_end=1014
-  _globals['_ITERATION']._serialized_start=1034
-  _globals['_ITERATION']._serialized_end=1372
-  _globals['_ITERATION_LOGPROBSENTRY']._serialized_start=1301
-  _globals['_ITERATION_LOGPROBSENTRY']._serialized_end=1372
-  _globals['_LOGPROBS']._serialized_start=1374
-  _globals['_LOGPROBS']._serialized_end=1440
-  _globals['_FAILURE']._serialized_start=1443
-  _globals['_FAILURE']._serialized_end=1574
-  _globals['_FAILURE_KIND']._serialized_start=1525
-  _globals['_FAILURE_KIND']._serialized_end=1574
-  _globals['_LOAD']._serialized_start=1576
-  _globals['_LOAD']._serialized_end=1693
+  _globals['_PROTOCOL']._serialized_start=1821
+  _globals['_PROTOCOL']._serialized_end=1879
+  _globals['_TOWORKER']._serialized_start=75
+  _globals['_TOWORKER']._serialized_end=189
+  _globals['_TOROUTER']._serialized_start=191
+  _globals['_TOROUTER']._serialized_end=297
+  _globals['_HELLO']._serialized_start=299
+  _globals['_HELLO']._serialized_end=306
+  _globals['_WELCOME']._serialized_start=309
+  _globals['_WELCOME']._serialized_end=574
+  _globals['_SUBMIT']._serialized_start=577
+  _globals['_SUBMIT']._serialized_end=1120
+  _globals['_SUBMIT_LOGITBIASENTRY']._serialized_start=1055
+  _globals['_SUBMIT_LOGITBIASENTRY']._serialized_end=1103
+  _globals['_ITERATION']._serialized_start=1123
+  _globals['_ITERATION']._serialized_end=1461
+  _globals['_ITERATION_LOGPROBSENTRY']._serialized_start=1390
+  _globals['_ITERATION_LOGPROBSENTRY']._serialized_end=1461
+  _globals['_LOGPROBS']._serialized_start=1463
+  _globals['_LOGPROBS']._serialized_end=1529
+  _globals['_FAILURE']._serialized_start=1532
+  _globals['_FAILURE']._serialized_end=1663
+  _globals['_FAILURE_KIND']._serialized_start=1614
+  _globals['_FAILURE_KIND']._serialized_end=1663
+  _globals['_LOAD']._serialized_start=1666
+  _globals['_LOAD']._serialized_end=1819
 # @@protoc_insertion_point(module_scope)

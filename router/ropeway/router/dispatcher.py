@@ -89,6 +89,9 @@ class Dispatcher:
         for job in list(self._jobs):
             self._fail(job, error)
 
+    def unplaced(self) -> int:
+        return len(self._jobs) - sum(map(len, self._placed.values()))
+
     def busy(self) -> bool:
         return any(job.stream.output for job in self._jobs)
 

@@ -5,6 +5,7 @@ import logging
 import time
 from typing import Protocol
 
+from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
 from ropeway.router.link import Link
 from ropeway.router.placement import WorkerLoad
@@ -22,9 +23,23 @@ class Worker(WorkerLoad):
 
     def hear(self, load: link_pb2.Load) -> list[int]:
         """Returns the requests that this report is the first to include."""
-        self.draining = load.draining
+        self._load, self.draining = load, load.draining
         self.silent_since = time.monotonic() if any(self.held) else None
         return self.reported(load.received, load.running + load.waiting, load.queued_tokens, load.kv_usage)
+
+    def status(self) -> api.WorkerStatus:
+        welcome, load = self.welcome, self._load
+        return api.WorkerStatus(
+            instance=welcome.instance,
+            draining=load.draining,
+            max_num_seqs=welcome.max_num_seqs,
+            max_num_batched_tokens=welcome.max_num_batched_tokens,
+            kv_cache_tokens=welcome.kv_cache_tokens,
+            running=load.running,
+            waiting=load.waiting,
+            kv_usage=load.kv_usage,
+            totals=load.totals,
+        )
 
     def send(self, message: link_pb2.ToWorker) -> None:
         self.silent_since = self.silent_since or time.monotonic()
@@ -54,6 +69,9 @@ class Fleet:
 
     def welcomes(self) -> list[link_pb2.Welcome]:
         return [worker.welcome for worker in self.ready()]
+
+    def statuses(self) -> list[api.WorkerStatus]:
+        return [worker.status() for worker in self._workers.values()]
 
     def has(self, address: str) -> bool:
         return any(link.address == address for link in self._workers)

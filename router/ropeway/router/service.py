@@ -76,6 +76,9 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             has_chat_template=self._model.chat_template is not None,
         )
 
+    async def GetStatus(self, request: api.GetStatusRequest, context: Context) -> api.GetStatusResponse:
+        return api.GetStatusResponse(waiting=self._dispatcher.unplaced(), workers=self._dispatcher.fleet.statuses())
+
     def _fleet(self) -> list[link_pb2.Welcome]:
         if fleet := self._dispatcher.fleet.welcomes():
             return fleet

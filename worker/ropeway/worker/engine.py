@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ropeway.worker.execution.sampler import Logprobs
+from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.scheduling.plan import Plan, Progress
 from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.scheduling.sequence import Key
@@ -32,12 +33,33 @@ class Report:
     seconds: float
 
 
+@dataclass(slots=True)
+class Totals:
+    iterations: int = 0
+    busy_seconds: float = 0.0
+    sequences: int = 0
+    prefill_tokens: int = 0
+    context_tokens: int = 0
+    prefill_pairs: int = 0
+    preemptions: int = 0
+
+    def add(self, work: Work, seconds: float, preemptions: int) -> None:
+        self.iterations += 1
+        self.busy_seconds += seconds
+        self.sequences += work.sequences
+        self.prefill_tokens += work.prefill_tokens
+        self.context_tokens += work.context_tokens
+        self.prefill_pairs += work.prefill_pairs
+        self.preemptions += preemptions
+
+
 class Engine:
     """Keeps up to `depth` iterations on the device. At two, the host plans each while the one before it runs."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner, clock: Callable[[], float], depth: int = 1) -> None:
         self.scheduler = scheduler
         self.runner = runner
+        self.totals = Totals()
         self._clock, self._depth = clock, depth
         self._launched: deque[tuple[Plan, Result, float]] = deque()
         self._busy_since = 0.0  # The last commit, or the end of a pause: the start of the gap that callers now see.
@@ -72,9 +94,10 @@ class Engine:
             if request.sampling.top_logprobs is not None
         }
         now = self._clock()
-        began, self._busy_since = self._busy_since, now
+        work, seconds, self._busy_since = plan.work, now - self._busy_since, now
+        self.totals.add(work, seconds, len(progress.preempted))
         if pace := self.scheduler.pace:
-            pace.observe(plan.work, now - began, len(plan.decode_seats))
+            pace.observe(work, seconds, len(plan.decode_seats))
         self._warn(now)
         return Report(progress, logprobs, now - launched_at)
 

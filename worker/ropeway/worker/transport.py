@@ -31,6 +31,7 @@ class Transport:
     def __init__(self, address: str, worker: Worker, config_digest: str, vitals: Vitals) -> None:
         self._vitals = vitals
         self._engine, self._scheduler = worker.engine, worker.engine.scheduler
+        limits = self._scheduler.limits
         self._welcome = link_pb2.Welcome(
             protocol=link_pb2.PROTOCOL_VERSION,
             instance=uuid.uuid4().hex,
@@ -39,7 +40,9 @@ class Transport:
             exact=worker.exact,
             vocab_size=worker.vocab_size,
             max_context_tokens=worker.max_context_tokens,
-            max_num_seqs=self._scheduler.limits.max_num_seqs,
+            max_num_seqs=limits.max_num_seqs,
+            max_num_batched_tokens=limits.max_num_batched_tokens,
+            kv_cache_tokens=limits.blocks * limits.block_tokens,
         )
         self._received: dict[bytes, int] = {}  # The routers that said hello, and the last id from each.
         self._failures: defaultdict[bytes, list[link_pb2.Failure]] = defaultdict(list)
@@ -128,6 +131,7 @@ class Transport:
             kv_usage=load.kv_usage,
             received=self._received[router],
             draining=self._vitals.draining,
+            totals=asdict(self._engine.totals),
         )
 
     def _send(self, router: bytes, message: link_pb2.ToRouter) -> None:

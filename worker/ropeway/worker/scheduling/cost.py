@@ -10,10 +10,10 @@ _RIDGE = 1e-3  # What the timings cannot tell apart goes to the fixed cost.
 
 
 class Work(NamedTuple):
-    sequences: float
-    prefill_tokens: float
-    context_tokens: float  # Keys read, once for each sequence.
-    prefill_pairs: float  # Of a prefill token and a key that it sees.
+    sequences: int
+    prefill_tokens: int
+    context_tokens: int  # Keys read, once for each sequence.
+    prefill_pairs: int  # Of a prefill token and a key that it sees.
 
     @classmethod
     def of(cls, decodes: int, decode_context: int, chunks: Iterable[tuple[int, int]] = ()) -> Self:

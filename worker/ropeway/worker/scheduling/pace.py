@@ -27,10 +27,10 @@ class Pace:
         self._recent: list[deque[tuple[Work, float]]] = [deque(maxlen=_RECENT) for _ in range(2)]  # By "has prefill".
         self._corrections = [1.0, 1.0]
         self._gaps: deque[float] = deque(maxlen=_RECENT)
-        self._most_sequences, self._most_prefill = 1.0, 4.0
+        self._most_sequences, self._most_prefill = 1, 4
 
     def observe(self, work: Work, seconds: float, decodes: int) -> None:
-        kind, prefills = tuple(int(amount).bit_length() for amount in work[:3]), work.prefill_tokens > 0
+        kind, prefills = tuple(amount.bit_length() for amount in work[:3]), work.prefill_tokens > 0
         self._timings.setdefault(kind, deque(maxlen=_OF_EACH_KIND)).append((work, seconds))
         self._timings.move_to_end(kind)
         if len(self._timings) > _KINDS:
@@ -64,5 +64,5 @@ class Pace:
         """The most tokens, from 1 up to `most`, for which the iteration meets the target."""
         seconds = self._model.seconds
         aim = max(self.target / self._corrections[1], seconds(work_with(1)) + _PREFILL_SHARE * self.target)
-        budgets = range(2, int(min(most, 2 * self._most_prefill)) + 1)
+        budgets = range(2, min(most, 2 * self._most_prefill) + 1)
         return min(most, 1 + bisect_right(budgets, aim, key=lambda tokens: seconds(work_with(tokens))))

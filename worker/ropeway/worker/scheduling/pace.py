@@ -27,7 +27,7 @@ class Pace:
         self._recent: list[deque[tuple[Work, float]]] = [deque(maxlen=_RECENT) for _ in range(2)]  # By "has prefill".
         self._corrections = [1.0, 1.0]
         self._gaps: deque[float] = deque(maxlen=_RECENT)
-        self._most_sequences, self._most_prefill = 1, 4
+        self._most = Work(sequences=1, prefill_tokens=4, context_tokens=0, prefill_pairs=0)
 
     def observe(self, work: Work, seconds: float, decodes: int) -> None:
         kind, prefills = tuple(amount.bit_length() for amount in work[:3]), work.prefill_tokens > 0
@@ -35,8 +35,7 @@ class Pace:
         self._timings.move_to_end(kind)
         if len(self._timings) > _KINDS:
             self._timings.popitem(last=False)
-        self._most_sequences = max(self._most_sequences, work.sequences)
-        self._most_prefill = max(self._most_prefill, work.prefill_tokens)
+        self._most = Work(*map(max, self._most, work))
         self._model = model = CostModel.fit([*chain.from_iterable(self._timings.values())])
         if decodes:
             self._gaps.append(seconds)
@@ -52,17 +51,21 @@ class Pace:
         return usual if usual > self.target else None
 
     def allows(self, newcomer: Request, running: list[Sequence]) -> bool:
-        """Whether they could all decode together, for some time to come."""
-        count, context = len(running) + 1, newcomer.prefill_tokens + sum(each.reach(_GROWTH) for each in running)
-        decoding, alone = Work.of(count, context), Work.of(1, context // count)
-        most = max(
-            self.target * (1 - _PREFILL_SHARE) / self._corrections[0], _LEAST_BATCH_COST * self._model.seconds(alone)
-        )
-        return decoding.sequences <= 2 * self._most_sequences and self._model.seconds(decoding) <= most
+        """Whether the running leave time for a prefill, and the newcomer could then decode beside them."""
+        count, context = len(running), sum(each.reach(_GROWTH) for each in running)
+        if count >= 2 * self._most.sequences:
+            return False
+        most, least = self.target / self._corrections[0], _LEAST_BATCH_COST * self._decoding(1, context // count)
+        together = self._decoding(count + 1, context + newcomer.prefill_tokens)
+        return together <= least or (together <= most and self._decoding(count, context) <= most * (1 - _PREFILL_SHARE))
 
     def prefill_budget(self, most: int, work_with: Callable[[int], Work]) -> int:
         """The most tokens, from 1 up to `most`, for which the iteration meets the target."""
         seconds = self._model.seconds
         aim = max(self.target / self._corrections[1], seconds(work_with(1)) + _PREFILL_SHARE * self.target)
-        budgets = range(2, min(most, 2 * self._most_prefill) + 1)
+        budgets = range(2, min(most, 2 * self._most.prefill_tokens) + 1)
         return min(most, 1 + bisect_right(budgets, aim, key=lambda tokens: seconds(work_with(tokens))))
+
+    def _decoding(self, sequences: int, context: int) -> float:
+        """Short contexts say little of what long ones cost, which is no reason to turn one away."""
+        return self._model.seconds(Work.of(sequences, min(context, 2 * self._most.context_tokens)))

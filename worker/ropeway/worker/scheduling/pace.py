@@ -3,14 +3,15 @@
 from bisect import bisect_right
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, cycle
 
 from ropeway.worker.scheduling.cost import CostModel, Work
 from ropeway.worker.scheduling.sequence import Request, Sequence
 
-_PREFILL_SHARE = 0.25  # Of the target. Prefill gets this much even when decodes take all of it.
+_PREFILL_SHARE = 0.2  # Of the target. Prefill gets this much even when decodes take all of it.
 _LEAST_BATCH_COST = 1.25  # Of a lone decode's. If even that misses the target, a batch still grows while nearly free.
 _GROWTH = 256  # Tokens. A batch is judged at the length that it will have, since it cannot shrink.
+_PROBE_EVERY = 10  # A smaller chunk. Were all of one size, a token's cost could not be told from its context's.
 _RECENT, _KINDS, _OF_EACH_KIND = 32, 96, 3
 
 
@@ -26,6 +27,7 @@ class Pace:
         self._timings: OrderedDict[tuple[int, ...], deque[tuple[Work, float]]] = OrderedDict()
         self._recent: list[deque[tuple[Work, float]]] = [deque(maxlen=_RECENT) for _ in range(2)]  # By "has prefill".
         self._corrections = [1.0, 1.0]
+        self._turns = cycle(reversed(range(_PROBE_EVERY)))
         self._gaps: deque[float] = deque(maxlen=_RECENT)
         self._most = Work(sequences=1, prefill_tokens=4, context_tokens=0, prefill_pairs=0)
 
@@ -36,10 +38,10 @@ class Pace:
         if len(self._timings) > _KINDS:
             self._timings.popitem(last=False)
         self._most = Work(*map(max, self._most, work))
-        self._model = model = CostModel.fit([*chain.from_iterable(self._timings.values())])
         if decodes:
             self._gaps.append(seconds)
             self._recent[prefills].append((work, seconds))
+        self._model = model = CostModel.fit([*chain(*self._timings.values(), *self._recent)])
         for index, recent in enumerate(self._recent):
             if ratios := sorted(seconds / model.seconds(work) for work, seconds in recent):
                 self._corrections[index] = ratios[(len(ratios) - 1) * 3 // 4]
@@ -64,7 +66,8 @@ class Pace:
         seconds = self._model.seconds
         aim = max(self.target / self._corrections[1], seconds(work_with(1)) + _PREFILL_SHARE * self.target)
         budgets = range(2, min(most, 2 * self._most.prefill_tokens) + 1)
-        return min(most, 1 + bisect_right(budgets, aim, key=lambda tokens: seconds(work_with(tokens))))
+        tokens = 1 + bisect_right(budgets, aim, key=lambda tokens: seconds(work_with(tokens)))
+        return min(most, tokens if next(self._turns) else -(-tokens // 3))
 
     def _decoding(self, sequences: int, context: int) -> float:
         """Short contexts say little of what long ones cost, which is no reason to turn one away."""

@@ -18,7 +18,7 @@ _RECENT, _KINDS, _OF_EACH_KIND = 32, 96, 3
 class Pace:
     """The cost model is fitted to a few timings of every size of iteration seen, so that it forgets no size.
 
-    Recent timings then correct it for noise and drift. Nothing is planned at over twice a size that has been timed.
+    Recent timings then correct it for noise and drift. Sizes grow only a step beyond those that have been timed.
     """
 
     def __init__(self, target_seconds: float) -> None:
@@ -55,7 +55,7 @@ class Pace:
     def allows(self, newcomer: Request, running: list[Sequence]) -> bool:
         """Whether the running leave time for a prefill, and the newcomer could then decode beside them."""
         count, context = len(running), sum(each.reach(_GROWTH) for each in running)
-        if count >= 2 * self._most.sequences:
+        if count > 1.25 * self._most.sequences:
             return False
         most, least = self.target / self._corrections[0], _LEAST_BATCH_COST * self._decoding(1, context // count)
         together = self._decoding(count + 1, context + newcomer.prefill_tokens)

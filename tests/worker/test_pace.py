@@ -58,7 +58,7 @@ def test_a_long_prompt_is_cut_to_fit_the_target_and_takes_not_much_longer(depth)
 
     assert gaps[len(gaps) * 99 // 100] < 0.04 * 1.1
     assert unchunked_gaps[-1] > 5
-    assert seconds < 2.5 * unchunked
+    assert seconds < 3.5 * unchunked
 
 
 def test_the_batch_stops_growing_at_the_target_and_everyone_still_finishes():

@@ -11,6 +11,7 @@ import operator
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
@@ -18,6 +19,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numba
 import torch
 import xxhash
+from filelock import FileLock
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -45,7 +47,7 @@ _ELEMENTS = {
 
 
 @cache
-def _use_disk_cache() -> bool:
+def _disk_cache() -> Path | None:
     """numba checks only a kernel's own file for changes, not what it calls. So each version gets a folder."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
@@ -55,9 +57,9 @@ def _use_disk_cache() -> bool:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         _log.warning("Kernels will be compiled at every start: %s. Set XDG_CACHE_HOME to a writable folder.", error)
-        return False
+        return None
     numba.config.CACHE_DIR = str(folder)
-    return True
+    return folder
 
 
 @cache
@@ -65,7 +67,10 @@ def compiled(kernel: Callable[..., None], arguments: tuple[torch.dtype | None, .
     """The kernel as a C function, for pointers to the given dtypes and an integer for each None."""
     rest = [types.int64 if dtype is None else types.CPointer(_ELEMENTS[dtype]) for dtype in arguments]
     signature = types.void(types.int64, types.CPointer(types.float32), *rest)
-    return numba.cfunc(signature, cache=_use_disk_cache(), error_model="numpy")(kernel)
+    folder = _disk_cache()
+    # Two processes that save one kernel for different formats at once could leave numba's index pointing at the other.
+    with FileLock(folder / f"{kernel.__name__}.lock") if folder else nullcontext():
+        return numba.cfunc(signature, cache=bool(folder), error_model="numpy")(kernel)
 
 
 def inline(function: Function) -> Function:

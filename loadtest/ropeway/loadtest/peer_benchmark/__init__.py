@@ -1,0 +1,1 @@
+"""Internal: ropeway against its peers and its own baselines, in one run."""

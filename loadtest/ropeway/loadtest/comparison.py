@@ -3,33 +3,27 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import replace
+from datetime import UTC, datetime
 
+import uvloop
+
+from ropeway.loadtest.document import Document, Measurement, document_of
 from ropeway.loadtest.drivers import Driver, RequestFailed
-from ropeway.loadtest.load import Round, closed_loop
-from ropeway.loadtest.prompts import random_requests
+from ropeway.loadtest.load import run_round
+from ropeway.loadtest.prompts import Prompts
+from ropeway.loadtest.settings import Settings
 from ropeway.loadtest.target import Target, TargetError
-from ropeway.loadtest.workload import Lengths, Workload
+from ropeway.loadtest.workload import Row, Workload
 
 DESCRIBE_TIMEOUT_SECONDS = 10
-WARM_UP = Lengths(prompt_tokens=32, output_tokens=8)
+WARM_UP = Row(prompt_tokens=32, output_tokens=8)
 
 
-@dataclass(frozen=True)
-class Settings:
-    workload: Workload
-    clients: int
-    repeats: int
-    seed: int
-    token_ids: range
-    timeout_seconds: float
-
-
-@dataclass(frozen=True)
-class Measurement:
-    target: Target
-    server: dict[str, str]
-    rounds: list[Round]
+def run_loadtest(targets: Sequence[Target], settings: Settings, on_done: Callable[[], None] = lambda: None) -> Document:
+    """Calls `on_done` once for each row, target and repeat. Raises TargetError or WorkloadError."""
+    started_at = datetime.now(UTC)
+    return document_of(uvloop.run(compare(targets, settings, on_done)), settings, started_at)
 
 
 async def compare(targets: Sequence[Target], settings: Settings, on_done: Callable[[], None]) -> list[Measurement]:
@@ -38,22 +32,24 @@ async def compare(targets: Sequence[Target], settings: Settings, on_done: Callab
         if any(target.name == other.name or target.address == other.address for other in targets[:index]):
             raise TargetError(f"target {target.name} repeats the name or the address of an earlier one")
 
+    workload = settings.workload
     async with AsyncExitStack() as stack:
         drivers = {target: await stack.enter_async_context(target.connect()) for target in targets}
-        measurements = [Measurement(target, await _describe(target, drivers[target]), []) for target in targets]
-        for target in targets:
-            await _warm_up(target, drivers[target], settings)
+        measurements = {
+            target: Measurement(target.name, target.protocol, target.address, await _describe(target, driver), [])
+            for target, driver in drivers.items()
+        }
+        for target, driver in drivers.items():
+            await _warm_up(target, driver, settings)
 
-        rows = settings.workload.rows
         for repeat in range(settings.repeats):
-            first = settings.clients + repeat * len(rows)  # The lowest numbers are the warm-up's.
-            for measurement in measurements:
-                requests = random_requests(rows, settings.token_ids, settings.seed, first)
-                driver = drivers[measurement.target]
-                measurement.rounds.append(
-                    await closed_loop(driver, requests, settings.clients, settings.timeout_seconds, on_done)
+            # The lowest numbers are the warm-up's. None depends on the load, so neither do the prompts.
+            prompts = Prompts(settings.token_ids, settings.seed, first=(1 + repeat) * len(workload.rows))
+            for target, driver in drivers.items():
+                measurements[target].rounds.append(
+                    await run_round(driver, workload, prompts, settings.clients, settings.timeout_seconds, on_done)
                 )
-    return measurements
+    return list(measurements.values())
 
 
 async def _describe(target: Target, driver: Driver) -> dict[str, str]:
@@ -69,11 +65,19 @@ async def _describe(target: Target, driver: Driver) -> dict[str, str]:
 async def _warm_up(target: Target, driver: Driver, settings: Settings) -> None:
     # Cut from the workload's own rows, so that a server whose limits admit those admits these.
     rows = [
-        Lengths(min(row.prompt_tokens, WARM_UP.prompt_tokens), min(row.output_tokens, WARM_UP.output_tokens))
+        Row(
+            min(row.prompt_tokens, WARM_UP.prompt_tokens),
+            min(row.output_tokens, WARM_UP.output_tokens),
+            tenant=row.tenant,
+            text=row.text and row.text[: WARM_UP.prompt_tokens],
+        )
         for row in settings.workload.rows[: settings.clients]
     ]
-    requests = random_requests(rows, settings.token_ids, settings.seed)
-    result = await closed_loop(driver, requests, settings.clients, settings.timeout_seconds)
-    if not result.completions:
-        failure = result.failures[0]
-        raise TargetError(f"{target.name} failed every warm-up request ({failure.kind}: {failure.detail})")
+    if any(row.stops_early for row in settings.workload.rows):
+        # A server that cannot stop an answer on cue fails here, and not in every round.
+        rows = [replace(row, output_tokens=max(1, row.output_tokens - 1), unused_tokens=1) for row in rows]
+    prompts = Prompts(settings.token_ids, settings.seed)
+    result = await run_round(driver, Workload(None, tuple(rows)), prompts, settings.clients, settings.timeout_seconds)
+    if all(record.failed for record in result.records):
+        first = result.records[0]
+        raise TargetError(f"{target.name} failed every warm-up request ({first.outcome}: {first.detail})")

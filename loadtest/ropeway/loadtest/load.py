@@ -1,101 +1,107 @@
-"""Sending requests: when each one goes, how it is timed, and whether its answer counts."""
+"""One round: when each request is sent, and what the server reports meanwhile."""
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator
 
-import numpy as np
-from numpy.typing import NDArray
+from ropeway.loadtest.answer import Answer, Clock
+from ropeway.loadtest.drivers import Driver, Request
+from ropeway.loadtest.prompts import Prompts
+from ropeway.loadtest.records import Record, Round, Sample
+from ropeway.loadtest.workload import Workload
 
-from ropeway.loadtest.drivers import Driver, RequestFailed, Usage
-from ropeway.loadtest.prompts import Request
+MAX_IN_FLIGHT = 10_000
+POLL_SECONDS = 0.2
+MAX_SAMPLES = 2000
 
-Clock = Callable[[], float]
-
-
-@dataclass(frozen=True, slots=True)
-class Completion:
-    output_tokens: int
-    first_token_seconds: float
-    inter_token_seconds: NDArray[np.float64]
+Converse = Callable[[range], Awaitable[None]]
 
 
-@dataclass(frozen=True, slots=True)
-class Failure:
-    kind: str
-    detail: str
-
-
-@dataclass(frozen=True)
-class Round:
-    """One pass of the workload over one target."""
-
-    seconds: float
-    completions: list[Completion]
-    failures: list[Failure]
-
-
-async def closed_loop(
+async def run_round(
     driver: Driver,
-    requests: Iterator[Request],
+    workload: Workload,
+    prompts: Prompts,
     clients: int,
     timeout_seconds: float,
     on_done: Callable[[], None] = lambda: None,
     clock: Clock = time.perf_counter,
 ) -> Round:
-    """Run clients that each take the next request as soon as their last one ends, until none is left."""
-    completions: list[Completion] = []
-    failures: list[Failure] = []
+    """Send every row once: at its arrival time if it has one, and otherwise from a closed loop of `clients`."""
+    records: list[Record] = []
+    conversations, shares_prefix = workload.conversations(), workload.shares_prefixes
+
+    async def converse(turns: range) -> None:
+        history: list[int] = []
+        messages: list[dict[str, str]] = []
+        for index in turns:
+            row = workload.rows[index]
+            if row.text is None:
+                history = prompts.tokens(index, row, history)
+            else:
+                messages = [*messages, {"role": "user", "content": prompts.text(index, row)}]
+            request = Request(
+                prompt=history,
+                messages=messages,
+                max_tokens=row.max_tokens,
+                stop=(row.output_tokens, prompts.stop_token) if row.stops_early else None,
+                tenant=row.tenant,
+                shares_prefix=shares_prefix,
+            )
+            answer = Answer(row, request, elapsed)
+            records.append(await answer.receive(driver, index, row.arrival, timeout_seconds))
+            on_done()
+            if row.text is None:
+                history = history + answer.token_ids[: row.output_tokens]
+            else:
+                messages = [*messages, {"role": "assistant", "content": answer.text}]
+
+    def elapsed() -> float:
+        return clock() - start
+
+    timeline = [first] if (first := await driver.status(0.0)) else []
+    start, cpu_before = clock(), time.process_time()
+    async with asyncio.TaskGroup() as group:
+        watcher = group.create_task(_watch(driver, timeline, elapsed))
+        if workload.open_loop:
+            await _open_loop(converse, [(workload.rows[c[0]].arrival or 0.0, c) for c in conversations], elapsed)
+        else:
+            await _closed_loop(converse, iter(conversations), clients)
+        seconds, cpu_seconds = elapsed(), time.process_time() - cpu_before
+        watcher.cancel()
+    if timeline and (last := await driver.status(seconds)):
+        timeline.append(last)
+    return Round(seconds, records, timeline, cpu_seconds)
+
+
+async def _closed_loop(converse: Converse, conversations: Iterator[range], clients: int) -> None:
+    """Each client takes the next conversation as soon as its last one ends."""
 
     async def client() -> None:
-        for request in requests:
-            try:
-                async with asyncio.timeout(timeout_seconds):
-                    completions.append(await _measure(driver, request, clock))
-            except RequestFailed as error:
-                failures.append(Failure(error.kind, str(error)))
-            except TimeoutError:
-                failures.append(Failure("timeout", f"not finished after {timeout_seconds:g} s"))
-            on_done()
+        for turns in conversations:
+            await converse(turns)
 
-    start = clock()
     async with asyncio.TaskGroup() as group:
         for _ in range(clients):
             group.create_task(client())
-    return Round(clock() - start, completions, failures)
 
 
-async def _measure(driver: Driver, request: Request, clock: Clock) -> Completion:
-    times: list[float] = []
-    counts: list[int] = []
-
-    def on_tokens(count: int) -> None:
-        if count > 0:
-            times.append(clock())
-            counts.append(count)
-
-    sent = clock()
-    usage = await driver.generate(request, on_tokens)
-    _check(request, usage, streamed=sum(counts))
-    # The tokens of one message share the wait for it equally.
-    gaps = np.repeat(np.diff(times) / counts[1:], counts[1:])
-    return Completion(usage.output_tokens, times[0] - sent, gaps)
+async def _open_loop(converse: Converse, schedule: list[tuple[float, range]], elapsed: Clock) -> None:
+    """Start each conversation at its time, however many are unanswered. Any delay shows as the tester's lag."""
+    room = asyncio.Semaphore(MAX_IN_FLIGHT)
+    async with asyncio.TaskGroup() as group:
+        for due, turns in schedule:
+            while (early := due - elapsed()) > 0:
+                await asyncio.sleep(max(early, 0.001))  # The loop rounds less than a millisecond down, and would spin.
+            await room.acquire()
+            group.create_task(converse(turns)).add_done_callback(lambda _: room.release())
 
 
-def _check(request: Request, usage: Usage, streamed: int) -> None:
-    """Refuse an answer for which the server did other work than it was asked to."""
-    if not request.output_tokens == usage.output_tokens == streamed:
-        raise RequestFailed(
-            "wrong_length",
-            f"asked for {request.output_tokens} tokens; the server sent {streamed} and reported {usage.output_tokens}",
-        )
-    if usage.prompt_tokens != len(request.prompt):
-        raise RequestFailed(
-            "wrong_length", f"sent {len(request.prompt)} prompt tokens; the server reported {usage.prompt_tokens}"
-        )
-    if usage.cached_prompt_tokens:
-        raise RequestFailed(
-            "cached_prompt",
-            f"{usage.cached_prompt_tokens} prompt tokens came from a cache; use a seed that this server has not seen",
-        )
+async def _watch(driver: Driver, timeline: list[Sample], elapsed: Clock) -> None:
+    interval = POLL_SECONDS
+    while timeline:  # Empty if the server did not answer the first poll.
+        await asyncio.sleep(interval)
+        if sample := await driver.status(elapsed()):
+            timeline.append(sample)
+        if len(timeline) >= MAX_SAMPLES:
+            del timeline[1::2]  # Totals are cumulative, so nothing is lost but detail.
+            interval *= 2

@@ -1,27 +1,47 @@
-"""Random prompts for a workload's lengths, made so that no prefix cache can help."""
+"""Random prompts for a workload's rows, which share exactly the prefixes that the rows say they do."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-import numpy as np
+from numpy.random import RandomState
+from xxhash import xxh3_64_intdigest
 
-from ropeway.loadtest.workload import Lengths
+from ropeway.loadtest.workload import Row
 
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    prompt: list[int]
-    output_tokens: int
+POOL_TOKENS = 2**18
 
 
-def random_requests(rows: Sequence[Lengths], token_ids: range, seed: int, first: int = 0) -> Iterator[Request]:
-    """Yield a request for each row, numbered from `first`. A prompt depends only on its length, seed and number."""
-    # Chance would repeat an opening token within a few hundred prompts, so they are dealt from a shuffled deck.
-    openings = np.random.default_rng(seed).permutation(len(token_ids)) + token_ids.start
+class Prompts:
+    """The prompts of one round. Rounds share nothing if each has a `first` past the rows of those before it."""
 
-    def request(number: int, row: Lengths) -> Request:
-        prompt = np.random.default_rng([number, seed]).integers(token_ids.start, token_ids.stop, row.prompt_tokens)
-        prompt[0] = openings[number % len(openings)]
-        return Request(prompt.tolist(), row.output_tokens)
+    def __init__(self, token_ids: range, seed: int, first: int = 0) -> None:
+        random = RandomState(seed)
+        # Chance would repeat an opening token within a few hundred prompts, so they are dealt from a shuffled deck.
+        self._openings = random.permutation(len(token_ids)) + token_ids.start
+        # Slices of one list share its int objects, which makes a prompt many times cheaper than drawing it.
+        self._pool: list[int] = random.randint(token_ids.start, token_ids.stop, POOL_TOKENS).tolist()
+        self._seed, self._first = seed, first
+        self.stop_token = token_ids[-1]  # Ends an answer early.
 
-    return (request(number, row) for number, row in enumerate(rows, start=first))
+    def tokens(self, index: int, row: Row, history: Sequence[int] = ()) -> list[int]:
+        """`history` is the turn before's prompt, and as much of its output as is known. The rest is made up."""
+        prompt = list(history[: row.prompt_tokens])
+        for segment in () if history else row.prefix:
+            key = self._key(f"segment {segment.id}")
+            self._extend(prompt, segment.tokens, key, opening=key >> 32)
+        self._extend(prompt, row.prompt_tokens - len(prompt), self._key(f"row {index}"), opening=self._first + index)
+        return prompt
+
+    def text(self, index: int, row: Row) -> str:
+        """A conversation opens with a tag, or a second round would find it in the server's prefix cache."""
+        return f"{row.text}" if row.turn else f"[{self._key(f'row {index}') % 2**24:06x}] {row.text}"
+
+    def _key(self, name: str) -> int:
+        return xxh3_64_intdigest(f"{self._first} {name}".encode(), self._seed)
+
+    def _extend(self, prompt: list[int], count: int, key: int, opening: int) -> None:
+        end, start = len(prompt) + count, key % POOL_TOKENS
+        if count > 0:
+            prompt.append(int(self._openings[opening % len(self._openings)]))
+        while (missing := end - len(prompt)) > 0:
+            prompt += self._pool[start : start + missing]
+            start = 0

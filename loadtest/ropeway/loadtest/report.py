@@ -1,113 +1,106 @@
-"""A run's results, as versioned JSON to keep and as a table to read."""
+"""A run's document as tables for a terminal. Names and errors go in as Text, because rich reads markup in a str."""
 
-import hashlib
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from datetime import datetime
-from importlib.metadata import version
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from rich import box
 from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
-from ropeway.loadtest.comparison import Measurement, Settings
-from ropeway.loadtest.statistics import Figures, Percentiles, summarize
+from ropeway.loadtest.document import Document
 
-FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class TargetResult:
-    """One entry of the stored JSON's `targets`."""
-
-    name: str
-    protocol: str
-    address: str
-    server: dict[str, str]
-    first_target_speedup: float | None
-    summary: Figures
-    rounds: list[Figures]
+MAX_TENANTS_SHOWN = 20
+LATENCIES = {
+    "First token": "first_token_seconds",
+    "Inter-token": "inter_token_seconds",
+    "Queue": "queue_seconds",
+    "Total": "total_seconds",
+}
 
 
-def results_of(measurements: Sequence[Measurement]) -> list[TargetResult]:
-    results: list[TargetResult] = []
-    for measurement in measurements:
-        summary = summarize(measurement.rounds)
-        results.append(
-            TargetResult(
-                **asdict(measurement.target),
-                server=measurement.server,
-                first_target_speedup=_speedup(results[0].summary, summary) if results else None,
-                summary=summary,
-                rounds=[summarize([each]) for each in measurement.rounds],
+def to_table(document: Document) -> Group:
+    targets = document["targets"]
+    notes = []
+    for target in targets:
+        for each in target["summary"]["failures"]:
+            notes.append(
+                Text(f"{target['name']}: {each['count']} failed with {each['kind']}: {each['example']}", "red")
             )
-        )
-    return results
+        notes += [Text(f"{target['name']}: {warning}", "yellow") for warning in target["warnings"]]
+    return Group(_heading(document), _overview(document), *_tenants(targets), *notes)
 
 
-def to_json(results: Sequence[TargetResult], settings: Settings, started_at: datetime) -> str:
-    workload = settings.workload
-    document = {
-        "format": "ropeway.loadtest",
-        "format_version": FORMAT_VERSION,
-        "ropeway_version": version("ropeway"),
-        "started_at": started_at.isoformat(timespec="seconds"),
-        "settings": {
-            "load": {"kind": "closed_loop", "clients": settings.clients},
-            "workload": {
-                "file": workload.file,
-                "rows": len(workload.rows),
-                "prompt_tokens": sum(row.prompt_tokens for row in workload.rows),
-                "output_tokens": sum(row.output_tokens for row in workload.rows),
-                "sha256": hashlib.sha256(workload.to_csv().encode()).hexdigest(),
-            },
-            "prompts": {
-                "kind": "random",
-                "min_token_id": settings.token_ids[0],
-                "max_token_id": settings.token_ids[-1],
-            },
-            "seed": settings.seed,
-            "repeats": settings.repeats,
-            "timeout_seconds": settings.timeout_seconds,
-        },
-        "targets": [asdict(result) for result in results],
-    }
-    return json.dumps(document, indent=2, allow_nan=False) + "\n"
+def _heading(document: Document) -> Text:
+    settings = document["settings"]
+    load, rate = settings["load"], settings["load"]["offered_rate"]
+    offered = f"clients: {load['clients']}" if load["clients"] else "open loop" + (f": {rate:.3g}/s" if rate else "")
+    mark = "SIMULATED. " if document["simulated"] else ""
+    return Text(f"{mark}Rows: {settings['workload']['rows']}, {offered}, seed: {settings['seed']}")
 
 
-def to_table(results: Sequence[TargetResult], settings: Settings) -> Group:
-    """Names and errors are wrapped in Text, because rich reads markup in a plain string."""
-    columns = (Column(Text(result.name), justify="right", overflow="fold") for result in results)
-    table = Table("", *columns, box=box.SIMPLE_HEAD)
+def _overview(document: Document) -> Table:
+    targets = document["targets"]
+    table = Table("", *(_column(target["name"]) for target in targets), box=box.SIMPLE_HEAD)
 
-    def row(label: str, cell: Callable[[TargetResult], str]) -> None:
-        table.add_row(label, *map(cell, results))
+    def row(label: str, cell: Callable[[Any], str], needs: str | None = None) -> None:
+        """A row that `needs` a figure is left out if no target has it."""
+        summaries = [target["summary"] for target in targets]
+        if needs is None or any(summary[needs] for summary in summaries):
+            table.add_row(label, *(cell(each) if needs is None or each[needs] else "-" for each in summaries))
 
-    row("Output tokens/s, median", lambda r: f"{r.summary.output_tokens_per_second:.1f}")
-    row("  each round", lambda r: ", ".join(f"{each.output_tokens_per_second:.1f}" for each in r.rounds))
-    if len(results) > 1:
-        row("  first target ÷ this", lambda r: f"{r.first_target_speedup:.2f}" if r.first_target_speedup else "-")
-    row("Requests/s, median", lambda r: f"{r.summary.requests_per_second:.2f}")
-    row("First token p50 / p99, ms", lambda r: _milliseconds(r.summary.first_token_seconds))
-    row("Inter-token p50 / p99, ms", lambda r: _milliseconds(r.summary.inter_token_seconds))
-    row("Requests completed / failed", lambda r: f"{r.summary.completed_requests} / {r.summary.failed_requests}")
+    row("Output tokens/s, median", lambda s: f"{s['output_tokens_per_second']:.1f}")
+    rates = (", ".join(f"{each['output_tokens_per_second']:.1f}" for each in t["rounds"]) for t in targets)
+    table.add_row("  each round", *rates)
+    if len(targets) > 1:
+        table.add_row("  first target ÷ this", *(_number(t["first_target_speedup"], ".2f") for t in targets))
+    row("Prompt tokens/s, median", lambda s: f"{s['prompt_tokens_per_second']:.1f}")
+    row("  cached", lambda s: f"{s['cached_tokens'] / s['prompt_tokens']:.1%}", "cached_tokens")
+    row("Requests/s, median", lambda s: f"{s['requests_per_second']:.2f}")
+    row("  within the limits", lambda s: "{requests_per_second:.2f} ({share:.1%})".format(**s["goodput"]), "goodput")
+    row("Requests completed / failed", lambda s: f"{s['completed_requests']} / {s['failed_requests']}")
+    row("  cancelled as planned", lambda s: f"{s['cancelled_requests']}", "cancelled_requests")
+    row("Mean batch size", lambda s: _number(s["server"]["mean_batch_size"], ".1f"), "server")
+    row("Peak KV use / preemptions", lambda s: "{peak_kv_usage:.0%} / {preemptions}".format(**s["server"]), "server")
+    table.add_row()
+    table.add_row("", *["p50 / p90 / p99"] * len(targets), style="bold")
+    lag = {} if document["simulated"] else {"Load tester's lag": "lag_seconds"}
+    for label, key in (LATENCIES | lag).items():
+        table.add_row(f"{label}, ms", *(_spread(target["summary"][key], 1000) for target in targets))
+    row("Prompt length", lambda s: _spread(s["prompt_lengths"]))
+    row("Output length", lambda s: _spread(s["output_lengths"]))
+    return table
 
-    heading = Text(f"Rows: {len(settings.workload.rows)}, clients: {settings.clients}, seed: {settings.seed}")
-    failures = (
-        Text(f"{result.name}: {failure.count} failed with {failure.kind}: {failure.example}", style="red")
-        for result in results
-        for failure in result.summary.failures
-    )
-    return Group(heading, table, *failures)
+
+def _tenants(targets: list[dict[str, Any]]) -> Iterator[Table]:
+    headings = ("Done / failed", "Tokens/s", "First token p99, ms", "Inter-token p99, ms")
+    for target in targets:
+        if not (tenants := list(target["tenants"].items())):
+            continue
+        more = f"and {len(tenants) - MAX_TENANTS_SHOWN} more in the JSON" if tenants[MAX_TENANTS_SHOWN:] else None
+        first = Column(Text(f"Tenant of {target['name']}"), overflow="fold")
+        table = Table(first, *map(_column, headings), box=box.SIMPLE_HEAD, caption=more)
+        for name, figures in tenants[:MAX_TENANTS_SHOWN]:
+            table.add_row(
+                Text(name),
+                f"{figures['completed_requests']} / {figures['failed_requests']}",
+                f"{figures['output_tokens_per_second']:.1f}",
+                *(_scaled(figures[key]["p99"], 1000) for key in ("first_token_seconds", "inter_token_seconds")),
+            )
+        yield table
 
 
-def _speedup(first: Figures, other: Figures) -> float | None:
-    if first.failed_requests or other.failed_requests:
-        return None  # The two did different work.
-    return first.output_tokens_per_second / other.output_tokens_per_second
+def _column(heading: str) -> Column:
+    return Column(Text(heading), justify="right", overflow="fold")
 
 
-def _milliseconds(latency: Percentiles) -> str:
-    return " / ".join("-" if seconds is None else f"{seconds * 1000:.1f}" for seconds in (latency.p50, latency.p99))
+def _spread(percentiles: Mapping[str, float | None], scale: float = 1) -> str:
+    return " / ".join(_scaled(value, scale) for value in percentiles.values())
+
+
+def _scaled(value: float | None, scale: float) -> str:
+    return "-" if value is None else _number(value * scale, ".1f" if scale > 1 and value * scale < 100 else ".0f")
+
+
+def _number(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)

@@ -5,11 +5,19 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from ropeway.loadtest.drivers import Driver, connect_llama_cpp, connect_ropeway
+from ropeway.loadtest.drivers import Driver
+from ropeway.loadtest.drivers.llama_cpp import connect_llama_cpp
+from ropeway.loadtest.drivers.openai import connect_openai
+from ropeway.loadtest.drivers.ropeway import connect_ropeway
 
-SPELLING = re.compile(
-    r"(?:(?P<name>.+)=)?(?P<address>(?P<url>https?://)?(?:[\w.-]+|\[[0-9A-Fa-f:.]+\]):(?P<port>\d{1,5}))/?", re.ASCII
-)
+Protocol = Literal["ropeway", "llama.cpp", "openai"]
+
+_HOST, _PORT = r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])", r":(?P<port>\d{1,5})"
+SPELLINGS: dict[Protocol, str] = {
+    "ropeway": _HOST + _PORT,
+    "llama.cpp": rf"https?://{_HOST}{_PORT}",
+    "openai": rf"https?://{_HOST}(?:{_PORT})?(?:/[\w.-]+)*/v1(?:#[^\s=]+)?",
+}
 
 
 class TargetError(Exception):
@@ -19,17 +27,20 @@ class TargetError(Exception):
 @dataclass(frozen=True)
 class Target:
     name: str
-    protocol: Literal["ropeway", "llama.cpp"]
+    protocol: Protocol
     address: str
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        match = SPELLING.fullmatch(text)
-        if not match or not text.isprintable() or not 0 < int(match["port"]) < 2**16:
-            raise TargetError(
-                f"target {text!r} is neither [NAME=]HOST:PORT, for ropeway, nor [NAME=]http://HOST:PORT, for llama.cpp"
-            )
-        return cls(match["name"] or match["address"], "llama.cpp" if match["url"] else "ropeway", match["address"])
+        for protocol, spelling in SPELLINGS.items():
+            match = re.fullmatch(rf"(?:(?P<name>.+)=)?(?P<address>{spelling})", text.removesuffix("/"), re.ASCII)
+            if match and text.isprintable() and 0 < int(match["port"] or 80) < 2**16:
+                return cls(match["name"] or match["address"], protocol, match["address"])
+        raise TargetError(
+            f"target {text!r} is neither [NAME=]HOST:PORT, for ropeway, nor [NAME=]http://HOST[:PORT]/v1, for an "
+            "OpenAI-compatible server, nor [NAME=]http://HOST:PORT, for llama.cpp"
+        )
 
     def connect(self) -> AbstractAsyncContextManager[Driver]:
-        return {"ropeway": connect_ropeway, "llama.cpp": connect_llama_cpp}[self.protocol](self.address)
+        connectors = {"ropeway": connect_ropeway, "llama.cpp": connect_llama_cpp, "openai": connect_openai}
+        return connectors[self.protocol](self.address)

@@ -3,14 +3,11 @@
 import csv
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
+from ropeway.loadtest.workload.rows import MAX_ROWS, MAX_TOKENS, Row, Workload, WorkloadError
 
 MAX_CHARACTERS = 64_000_000
-MAX_ROWS = 1_000_000
-MAX_TOKENS = 1_000_000
 HEADER_WITHIN_LINES = 100
 
 # Each column's accepted names, in lower case and without separators. The second is that of the Azure traces.
@@ -20,51 +17,7 @@ NUMBER = re.compile(r"\+?\d+([.,](?!\d{3}$)\d*)?([eE]\+?\d+)?")
 SUMMARY_LABEL = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 
 
-class WorkloadError(Exception):
-    """The workload cannot be used. The message says what to change."""
-
-
-@dataclass(frozen=True, slots=True)
-class Lengths:
-    prompt_tokens: int
-    output_tokens: int
-
-
-@dataclass(frozen=True)
-class Workload:
-    file: str | None  # None if generated.
-    rows: tuple[Lengths, ...]
-
-    def to_csv(self) -> str:
-        lines = (f"{row.prompt_tokens},{row.output_tokens}\n" for row in self.rows)
-        return ",".join(COLUMNS) + "\n" + "".join(lines)
-
-
-def generate_workload(
-    rows: int = 64,
-    *,
-    seed: int = 0,
-    prompt_median: int = 96,
-    output_median: int = 72,
-    prompt_max: int = 512,
-    output_max: int = 320,
-    sigma: float = 0.8,
-) -> Workload:
-    """Draw clipped log-normal lengths. More rows from the same seed extend the workload and keep its start."""
-    if rows > MAX_ROWS:
-        raise WorkloadError(f"{rows} rows were asked for, but the limit is {MAX_ROWS}")
-    if not 0 <= sigma <= 10:
-        raise WorkloadError(f"sigma is {sigma}, but must be from 0 to 10")
-    for name, median, longest in ("prompt", prompt_median, prompt_max), ("output", output_median, output_max):
-        if not median <= longest <= MAX_TOKENS:
-            raise WorkloadError(f"--{name}-max is {longest}, but must be from the median, {median}, to {MAX_TOKENS}")
-    # Unlike numpy's newer generators, RandomState promises the same numbers in every release.
-    drawn = np.random.RandomState(seed).lognormal(np.log([prompt_median, output_median]), sigma, size=(rows, 2))
-    lengths = drawn.round().clip(1, [prompt_max, output_max]).astype(int).tolist()
-    return Workload(None, tuple(Lengths(*pair) for pair in lengths))
-
-
-def read_workload(path: Path, rows: int | None = None) -> Workload:
+def read_workload(path: Path, rows: int | None = None, *, timed: bool = False) -> Workload:
     """Read a CSV file of lengths, and keep its first `rows` rows."""
     try:
         # A stray byte does no harm in a title or a note, and in a length it is refused like any other non-digit.
@@ -79,7 +32,7 @@ def read_workload(path: Path, rows: int | None = None) -> Workload:
     return Workload(path.name, tuple(found[:rows]))
 
 
-def _parse(text: str) -> list[Lengths]:
+def _parse(text: str) -> list[Row]:
     if len(text) > MAX_CHARACTERS:
         raise WorkloadError(f"longer than the limit of {MAX_CHARACTERS} characters")
     header_line, delimiter = _find_header(text)
@@ -90,7 +43,7 @@ def _parse(text: str) -> list[Lengths]:
         if len(found) != 1:
             raise WorkloadError(f"line {header_line}: {len(found)} columns give {column}; keep one")
 
-    rows: list[Lengths] = []
+    rows: list[Row] = []
     for line, cells in records:
         if len(rows) == MAX_ROWS:
             raise WorkloadError(f"line {line}: past the limit of {MAX_ROWS} rows")
@@ -99,7 +52,7 @@ def _parse(text: str) -> list[Lengths]:
         if label := next(filter(SUMMARY_LABEL.fullmatch, cells), None):
             raise WorkloadError(f"line {line}: {label!r} marks a summary of other rows, not a request; delete the row")
         cells += [""] * (len(header) - len(cells))
-        rows.append(Lengths(*(_length(cells[place], column, line) for column, (place,) in places.items())))
+        rows.append(Row(*(_length(cells[place], column, line) for column, (place,) in places.items())))
     if not rows:
         raise WorkloadError(f"no rows below the header on line {header_line}")
     return rows

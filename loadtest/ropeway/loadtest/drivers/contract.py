@@ -1,0 +1,57 @@
+"""What every driver takes, gives and raises."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ropeway.loadtest.records import Sample
+
+MAX_DETAIL_CHARACTERS = 300
+STOP_BIAS = 100  # The most that servers accept, and more than any gap between logits.
+
+# Called for each message: the number of new tokens, such of their ids as the server gives, and their text.
+OnOutput = Callable[[int, Sequence[int], str], None]
+
+
+class RequestFailed(Exception):
+    def __init__(self, kind: str, detail: str) -> None:
+        # The detail may be a server's own text, and is bound for one line of a terminal.
+        super().__init__("".join(c if c.isprintable() else " " for c in detail[:MAX_DETAIL_CHARACTERS]).strip())
+        self.kind = kind
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    prompt: Sequence[int] = ()
+    messages: Sequence[dict[str, str]] = ()  # A chat, in place of `prompt`.
+    max_tokens: int
+    # An early stop, as (length, token). The token is barred by min_tokens until then, and forced by a bias after, so
+    # the server schedules for max_tokens and meets a stop token just as it would meet the end of a real answer.
+    stop: tuple[int, int] | None = None
+    tenant: str | None = None
+    shares_prefix: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """A request, as the server reports it."""
+
+    prompt_tokens: int
+    cached_prompt_tokens: int
+    output_tokens: int
+    queue_seconds: float | None = None
+    preemptions: int = 0
+    counted_messages: bool = False  # The stream had no counts, so each message was passed on as one token.
+
+
+class Driver(Protocol):
+    """`describe` and `generate` raise RequestFailed for whatever the server or the network does wrong."""
+
+    async def describe(self) -> dict[str, str]:
+        """Return what the server says that it is running."""
+
+    async def generate(self, request: Request, on_output: OnOutput) -> Usage:
+        """Decode greedily, ignoring the end-of-text token. If `on_output` raises, the request is cancelled."""
+
+    async def status(self, at: float) -> Sample | None:
+        """Return the server's load, if it tells."""

@@ -1,0 +1,67 @@
+"""JSON and server-sent events over HTTP, with every fault turned into a RequestFailed."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+
+from ropeway.loadtest.drivers.contract import RequestFailed
+
+MAX_LINE_BYTES = 2**25  # The last event from llama.cpp repeats the whole prompt on one line.
+MAX_ERROR_BYTES = 2**16
+
+
+class Http:
+    def __init__(self, session: aiohttp.ClientSession, url: str, peer: str, api_key: str) -> None:
+        self._session, self._url, self._peer, self._api_key = session, url, peer, api_key
+
+    @asynccontextmanager
+    async def call(
+        self, path: str, body: Any = None, tenant: str | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A missing key or a wrong type in the caller's block is the server's fault too."""
+        headers = {"x-tenant": tenant} if tenant else {}
+        if self._api_key:
+            headers["Authorization"] = f"Bearer {self._api_key}"
+        method, url = "GET" if body is None else "POST", self._url + path
+        try:
+            async with self._session.request(
+                method, url, json=body, headers=headers, allow_redirects=False
+            ) as response:
+                if response.status != 200:
+                    text = (await response.content.read(MAX_ERROR_BYTES)).decode(errors="replace")
+                    raise self._failure(f"http_{response.status}", text)
+                yield response
+        except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
+            raise self._failure("connection", str(error)) from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, *_WRONG_SHAPE) as error:
+            raise self._failure("bad_response", f"not an answer from {self._peer}: {error}") from None
+
+    def event(self, line: bytes) -> Any:
+        """The JSON on one line of a stream, or None if the line holds none."""
+        if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
+            return None
+        event = json.loads(data.decode(errors="replace"))
+        if event.get("error"):
+            raise self._failure("stream_error", json.dumps(event["error"]))
+        return event
+
+    def _failure(self, kind: str, detail: str) -> RequestFailed:
+        # A server may quote the key that it refuses, and details are stored.
+        return RequestFailed(kind, detail.replace(self._api_key, "[API key]") if self._api_key else detail)
+
+
+_WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
+
+
+@asynccontextmanager
+async def connect_http(url: str, peer: str, api_key: str = "") -> AsyncIterator[Http]:
+    async with aiohttp.ClientSession(
+        # llama.cpp polls each idle connection from a thread, which would take time from the next target's round.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(),
+        read_bufsize=MAX_LINE_BYTES // 2,  # A line may fill the buffer twice.
+    ) as session:
+        yield Http(session, url, peer, api_key)

@@ -1,0 +1,83 @@
+"""Ropeway's gRPC API."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import fields
+
+import grpc
+
+from ropeway.loadtest.drivers.contract import STOP_BIAS, Driver, OnOutput, Request, RequestFailed, Usage
+from ropeway.loadtest.records import Sample, Totals, WorkerSample
+from ropeway.protos import inference_pb2 as pb
+from ropeway.protos.inference_pb2_grpc import InferenceStub
+
+STATUS_TIMEOUT_SECONDS = 2
+
+
+class RopewayDriver:
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self._stub = InferenceStub(channel)
+
+    async def describe(self) -> dict[str, str]:
+        try:
+            info = await self._stub.GetModelInfo(pb.GetModelInfoRequest())
+        except grpc.aio.AioRpcError as error:
+            raise _failure(error) from None
+        return {"model": info.model, "fingerprint": info.fingerprint}
+
+    async def generate(self, request: Request, on_output: OnOutput) -> Usage:
+        call = self._stub.Generate(_message(request), metadata=[("x-tenant", request.tenant)] if request.tenant else ())
+        last = pb.GenerateResponse()
+        try:
+            async for last in call:
+                on_output(len(last.token_ids), last.token_ids, last.text)
+        except grpc.aio.AioRpcError as error:
+            raise _failure(error) from None
+        finally:
+            call.cancel()
+        if not last.HasField("finish"):
+            raise RequestFailed("bad_response", "the stream ended with no usage figures")
+        usage, timings = last.finish.usage, last.finish.timings
+        queue = timings.queue.ToNanoseconds() / 1e9 if timings.HasField("queue") else None
+        return Usage(usage.prompt_tokens, usage.cached_prompt_tokens, usage.output_tokens, queue, timings.preemptions)
+
+    async def status(self, at: float) -> Sample | None:
+        try:
+            status = await self._stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_SECONDS)
+        except grpc.aio.AioRpcError:
+            return None
+        return Sample(at, status.waiting, tuple(map(worker_sample, status.workers)))
+
+
+def worker_sample(status: pb.WorkerStatus) -> WorkerSample:
+    totals = Totals(**{each.name: getattr(status.totals, each.name) for each in fields(Totals)})
+    return WorkerSample(**{each.name: getattr(status, each.name) for each in fields(WorkerSample)} | {"totals": totals})
+
+
+@asynccontextmanager
+async def connect_ropeway(address: str) -> AsyncIterator[Driver]:
+    options = [("grpc.enable_retries", 0), ("grpc.enable_http_proxy", 0)]  # Either would be measured as the server.
+    async with grpc.aio.insecure_channel(address, options) as channel:
+        yield RopewayDriver(channel)
+
+
+def _message(request: Request) -> pb.GenerateRequest:
+    message = pb.GenerateRequest(
+        # Left unset, the penalty would come from the model's generation_config.json.
+        sampling=pb.Sampling(temperature=0, repetition_penalty=1),
+        stopping=pb.Stopping(max_tokens=request.max_tokens, ignore_eos=True),
+    )
+    if request.messages:
+        message.chat.messages.extend(pb.ChatMessage(**each) for each in request.messages)
+    else:
+        message.prompt_tokens.ids.extend(request.prompt)
+    if request.stop:
+        length, token = request.stop
+        message.stopping.min_tokens = length - 1
+        message.stopping.stop_token_ids.append(token)
+        message.sampling.logit_bias[token] = STOP_BIAS
+    return message
+
+
+def _failure(error: grpc.aio.AioRpcError) -> RequestFailed:
+    return RequestFailed(f"grpc_{error.code().name.lower()}", error.details() or "")

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -89,9 +89,13 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
 }
 
 
-def flags_of(*settings: type[RouterSettings] | type[WorkerSettings]) -> Callable[[Command], Command]:
+def flags_of(
+    *settings: type[RouterSettings] | type[WorkerSettings], without: Collection[str] = ()
+) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for field in reversed({field.name: field for each in settings for field in fields(each)}.values()):
+            if field.name in without:
+                continue
             kind, text, shown = _FLAGS[field.name]
             flag, default = field.name.replace("_", "-"), field.default
             names = f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"
@@ -104,8 +108,10 @@ def flags_of(*settings: type[RouterSettings] | type[WorkerSettings]) -> Callable
 
 
 def settings_from(settings: type[Settings], values: dict[str, Any]) -> Settings:
+    """A setting whose flag the command lacks keeps its default."""
     chosen: dict[str, Any] = {
-        f.name: not values[f"no_{f.name}"] if f.default is True else values[f.name] for f in fields(settings)
+        f.name: not values.get(f"no_{f.name}") if f.default is True else values.get(f.name, f.default)
+        for f in fields(settings)
     }
     return settings(**chosen)
 

@@ -104,7 +104,7 @@ class Answer:
         if usage.cached_prompt_tokens and not request.shares_prefix:
             raise RequestFailed(
                 "cached_prompt",
-                f"{usage.cached_prompt_tokens} prompt tokens came from a cache; use a seed that this server has not seen",
+                f"{usage.cached_prompt_tokens} prompt tokens came from a cache; use a seed that is new to this server",
             )
 
     def _digest(self) -> str:

@@ -1,8 +1,9 @@
 """A whole run: the same requests for every target, in alternating rounds."""
 
 import asyncio
+import resource
 from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -22,6 +23,9 @@ WARM_UP = Row(prompt_tokens=32, output_tokens=8)
 
 def run_loadtest(targets: Sequence[Target], settings: Settings, on_done: Callable[[], None] = lambda: None) -> Document:
     """Calls `on_done` once for each row, target and repeat. Raises TargetError or WorkloadError."""
+    # Each HTTP request in flight holds a socket, and the usual soft limit is 1,024.
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     started_at = datetime.now(UTC)
     return document_of(uvloop.run(compare(targets, settings, on_done)), settings, started_at)
 

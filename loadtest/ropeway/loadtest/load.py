@@ -13,6 +13,7 @@ from ropeway.loadtest.workload import Workload
 MAX_IN_FLIGHT = 10_000
 POLL_SECONDS = 0.2
 MAX_SAMPLES = 2000
+TIMER_SLACK_SECONDS = 0.0015  # The loop keeps time in whole milliseconds, and a request must not leave early.
 
 Converse = Callable[[range], Awaitable[None]]
 
@@ -90,8 +91,8 @@ async def _open_loop(converse: Converse, schedule: list[tuple[float, range]], el
     room = asyncio.Semaphore(MAX_IN_FLIGHT)
     async with asyncio.TaskGroup() as group:
         for due, turns in schedule:
-            while (early := due - elapsed()) > 0:
-                await asyncio.sleep(max(early, 0.001))  # The loop rounds less than a millisecond down, and would spin.
+            if (early := due - elapsed()) > 0:
+                await asyncio.sleep(early + TIMER_SLACK_SECONDS)
             await room.acquire()
             group.create_task(converse(turns)).add_done_callback(lambda _: room.release())
 

@@ -3,7 +3,7 @@
 from ropeway.loadtest.workload.lengths import generate_workload
 from ropeway.loadtest.workload.recipe import Recipe, build_workload
 from ropeway.loadtest.workload.rows import Row, Segment, Workload, WorkloadError
-from ropeway.loadtest.workload.table import read_workload
+from ropeway.loadtest.workload.trace import read_workload
 
 __all__ = [
     "Recipe",

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.random import RandomState
 
 from ropeway.loadtest.workload.lengths import generate_workload
-from ropeway.loadtest.workload.rows import MAX_ROWS, MAX_TOKENS, Row, Segment, Workload, WorkloadError
-from ropeway.loadtest.workload.table import read_workload
+from ropeway.loadtest.workload.rows import MAX_TENANTS, MAX_TOKENS, Row, Segment, Workload, WorkloadError, tenant_name
+from ropeway.loadtest.workload.trace import read_workload
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ def build_workload(recipe: Recipe) -> Workload:
         rows = list(step(rows, recipe, RandomState([recipe.workload_seed, number])))
     if (longest := max(max(row.prompt_tokens, row.max_tokens) for row in rows)) > MAX_TOKENS:
         raise WorkloadError(f"these flags make a length of {longest} tokens, but the limit is {MAX_TOKENS}")
+    if (tenants := len({row.tenant for row in rows})) > MAX_TENANTS:
+        raise WorkloadError(f"the workload has {tenants} tenants, but the limit is {MAX_TENANTS}")
     return Workload(source.file, tuple(rows))
 
 
@@ -63,7 +65,6 @@ def _check(recipe: Recipe) -> None:
         "--time-scale needs --replay": recipe.time_scale != 1 and not recipe.replay,
         "--burstiness needs --rate": recipe.burstiness != 1 and not recipe.rate,
         "--stop-share and --cancel-share add up to more than 1": recipe.stop_share + recipe.cancel_share > 1,
-        f"--rows is {recipe.rows}, but the limit is {MAX_ROWS}": (recipe.rows or 0) > MAX_ROWS,
     }
     if mistake := next((text for text, made in mistakes.items() if made), None):
         raise WorkloadError(mistake)
@@ -93,7 +94,8 @@ def _source(recipe: Recipe) -> Workload:
 
 def _resize(rows: Sequence[Row], recipe: Recipe, random: RandomState) -> Iterator[Row]:
     def scaled(tokens: int, longest: int | None = None) -> int:
-        return min(max(1, round(tokens * recipe.length_scale)), longest or 2 * MAX_TOKENS)
+        tokens = max(1, round(tokens * recipe.length_scale))
+        return min(tokens, longest or tokens)
 
     if recipe.length_scale == 1 and not (recipe.prompt_max or recipe.output_max):
         yield from rows
@@ -125,7 +127,7 @@ def _share_prefixes(rows: Sequence[Row], recipe: Recipe, random: RandomState) ->
 
 
 def _assign_tenants(rows: Sequence[Row], recipe: Recipe, random: RandomState) -> Iterator[Row]:
-    names, bounds = list(recipe.tenant_mix), np.cumsum(list(recipe.tenant_mix.values()))
+    names, bounds = list(map(tenant_name, recipe.tenant_mix)), np.cumsum(list(recipe.tenant_mix.values()))
     for row, place in zip(rows, _places(len(rows), random), strict=True):
         yield replace(row, tenant=names[bounds.searchsorted(place * bounds[-1])]) if names else row
 

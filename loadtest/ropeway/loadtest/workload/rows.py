@@ -5,7 +5,8 @@ from functools import cached_property
 
 MAX_ROWS = 1_000_000
 MAX_TOKENS = 1_000_000
-MAX_TENANT_CHARACTERS = 64
+MAX_TENANTS = 10_000
+MAX_TENANT_CHARACTERS = 256
 
 
 class WorkloadError(Exception):
@@ -68,6 +69,9 @@ class Workload:
         return "prompt_tokens,output_tokens\n" + "".join(lines)
 
 
-def is_tenant_name(name: str) -> bool:
-    """A name travels in a header."""
-    return 0 < len(name) <= MAX_TENANT_CHARACTERS and name.isascii() and name.isprintable()
+def tenant_name(name: str) -> str:
+    """A name must be fit to travel in a header."""
+    name = name.strip()
+    if not (0 < len(name) <= MAX_TENANT_CHARACTERS and name.isascii() and name.isprintable()):
+        raise WorkloadError(f"tenant is {name[:40]!r}, but must be 1 to {MAX_TENANT_CHARACTERS} characters of ASCII")
+    return name

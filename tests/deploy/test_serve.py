@@ -136,7 +136,7 @@ def test_random_weights_need_only_a_config(tiny, tmp_path):
 
 
 def test_the_workers_features_work_together_from_their_flags(tiny):
-    flags = "--quantize=int8 --kv-dtype=INT8 --preemption=swap --kv-cache-tokens=400 --target-itl-ms=50"
+    flags = "--quantize=int8 --kv-dtype=INT8 --preemption=swap --kv-cache-tokens=400"
     with running("serve", tiny, "--device=cpu", *flags.split(), "--batching=dynamic") as server:
         options = {"max_tokens": 170, "ignore_eos": True, "temperature": 0}
         alone = [server.generate(letter * 20, **options) for letter in "abc"]

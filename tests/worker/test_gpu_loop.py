@@ -24,7 +24,7 @@ from ropeway.worker.scheduling.sequence import Request, Sampling
 
 def engine_of(folder, kernels, seats=8, budget=32, blocks=40, depth=2, padded=True):
     """The CPU back end replays a recorded step at fixed addresses, as a CUDA graph does."""
-    limits = Limits(seats, budget, blocks, 16, headroom_tokens=16)
+    limits = Limits(seats, budget, blocks, 16, headroom_tokens=1)
     model = Llama(read_config(folder), Safetensors(folder), kernels)
     runner = Runner(model, limits, decode_buckets(seats) if padded else ())
     for layer in runner.caches:

@@ -6,8 +6,12 @@ import random
 import pytest
 from fake_model import History, fake_engine, request, run_to_end
 
+from ropeway.fairness.queue import HIGH, Claim
+from ropeway.kernels.interface import UnsupportedError
 from ropeway.worker.scheduling.cost import CostModel, Work
 from ropeway.worker.scheduling.pace import Pace
+from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup import start
 
 
 class Rig:
@@ -82,6 +86,43 @@ def test_it_follows_a_machine_that_slows_down():
         rig.history.step(rig.engine)
 
     assert max(seconds for _, seconds in rig.iterations[10:]) < 0.08 * 1.15
+
+
+def test_a_slow_spell_is_forgotten():
+    pace = Pace(0.025)
+    pace.observe(Work.of(1, 100), 0.1, decodes=1)
+
+    for turn in range(1100):
+        pace.observe(Work.of(count := 4 + turn % 8, 0), 0.005 + 0.002 * count, decodes=count)
+
+    assert pace._model.seconds(Work.of(1, 100)) == pytest.approx(0.007, rel=0.05)
+
+
+def test_under_an_impossible_target_a_short_prompt_still_passes_a_long_one():
+    rig = Rig(0.002)
+    rig.engine.scheduler.submit(request(0, output=700))
+    rig.history.step(rig.engine)
+
+    urgent = [request(n, prompt=length, claim=Claim(priority=HIGH)) for n, length in [(1, 600), (2, 8)]]
+    history = run_to_end(rig.engine, urgent, rig.history)
+
+    assert history.iterations[2][0] < 20
+
+
+def test_a_new_workers_caution_preempts_nobody():
+    rig = Rig(10.0)
+    rig.engine.scheduler.submit(request(0, output=20))
+    rig.history.step(rig.engine)
+
+    history = run_to_end(rig.engine, [request(n, claim=Claim(priority=HIGH)) for n in (1, 2, 3)], rig.history)
+
+    assert history.preempted == []
+
+
+@pytest.mark.parametrize("flags", [{"target_itl_ms": 5, "batching": "static"}, {"swap_tokens": 16}], ids=str)
+def test_a_flag_that_could_have_no_effect_is_refused(tmp_path, flags):
+    with pytest.raises(UnsupportedError, match=next(iter(flags)).replace("_", "-")):
+        start(tmp_path, WorkerSettings(**flags))
 
 
 def test_with_nobody_decoding_a_prompt_gets_the_whole_budget():

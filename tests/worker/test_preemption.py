@@ -45,6 +45,15 @@ def test_cancelling_a_swapped_request_frees_its_place_on_the_host():
     assert [swap.to_host for plan in runner.plans for swap in plan.swaps] == [True, True]
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_sequence_that_preempts_itself_waits_until_it_has_room_to_go_on(depth):
+    engine, _ = fake_engine(max_num_batched_tokens=8, blocks=104, depth=depth)
+
+    history = run_to_end(engine, [request(0, prompt=400), request(1, prompt=6, output=60)])
+
+    assert history.preempted == [1]
+
+
 def test_on_chat_lengths_a_full_pool_wastes_little_and_does_not_thrash():
     draw = random.Random(0)
     lengths = [(min(4000, int(draw.lognormvariate(6.8, 0.7))), draw.randint(20, 400)) for _ in range(400)]

@@ -26,3 +26,10 @@ class WorkerSettings:
     priority_ageing: float = 30.0
     stall_timeout: float = 60.0
     drain_timeout: float = 25.0
+
+    def conflict(self) -> str | None:
+        if self.swap_tokens and self.preemption != "swap":
+            return "--swap-tokens needs --preemption swap"
+        if self.target_itl_ms and self.batching != "continuous":
+            return f"--target-itl-ms sizes the batch as it runs, so it cannot be used with --batching {self.batching}"
+        return None

@@ -38,6 +38,8 @@ class Worker:
 
 
 def start(folder: Path, settings: WorkerSettings) -> Worker:
+    if conflict := settings.conflict():
+        raise UnsupportedError(conflict)
     config = read_config(folder)
     kernels = choose_kernels(settings)
     on_gpu = kernels.device.type == "cuda"
@@ -60,6 +62,8 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
         *(kernels.device, limits.max_num_seqs, limits.max_num_batched_tokens),
         *(pool_tokens, limits.blocks * block_bytes(config, kernels) >> 20),
     )
+    if settings.preemption == "swap":
+        _log.info("The host's pool holds %d swapped tokens", limits.swap_blocks * BLOCK_TOKENS)
     engine = Engine(scheduler_for(limits, settings), runner, time.monotonic, depth=2 if on_gpu else 1)
     fingerprint = _fingerprint(config, weights.digest(), kernels)
     return Worker(engine, config.vocab_size, fingerprint, kernels.exact, min(config.positions, pool_tokens))

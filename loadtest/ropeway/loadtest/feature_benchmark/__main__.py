@@ -4,6 +4,7 @@ import click
 import uvloop
 
 from ropeway.loadtest.feature_benchmark import scenarios
+from ropeway.loadtest.feature_benchmark.overhead import overhead
 from ropeway.loadtest.feature_benchmark.packing import packing
 from ropeway.loadtest.workload import read_workload
 
@@ -11,12 +12,12 @@ _ON_SERVERS = {"prefix": scenarios.prefix, "preemption": scenarios.preemption, "
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("name", type=click.Choice([*_ON_SERVERS, "packing"]))
+@click.argument("name", type=click.Choice([*_ON_SERVERS, "overhead", "packing"]))
 @click.argument("flags", nargs=-1)
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="For overhead, a folder.")
 @click.option("--rounds", type=click.IntRange(min=1), default=3)
 @click.option("--scale", type=click.FloatRange(0.01, 1), default=1.0, help="Shrinks the prompts, for a quick look.")
-@click.option("--workload", type=click.Path(exists=True, path_type=Path), help="Lengths, for packing.")
+@click.option("--workload", type=click.Path(exists=True, path_type=Path), help="Lengths, for overhead and packing.")
 @click.option("--pool-tokens", type=click.IntRange(min=16), default=160_000, help="The pool, for packing.")
 def main(
     name: str, flags: tuple[str, ...], model: str, rounds: int, scale: float, workload: Path | None, pool_tokens: int
@@ -24,10 +25,11 @@ def main(
     """Measure one feature. FLAGS, after --, go to every server."""
     if name in _ON_SERVERS:
         figures = uvloop.run(_ON_SERVERS[name](scenarios.Bench(model, flags, rounds, scale)))
-    elif workload:
-        figures = packing([(row.prompt_tokens, row.output_tokens) for row in read_workload(workload).rows], pool_tokens)
+    elif workload is None:
+        raise click.UsageError(f"{name} needs --workload")
     else:
-        raise click.UsageError("packing needs --workload")
+        lengths = [(row.prompt_tokens, row.output_tokens) for row in read_workload(workload).rows]
+        figures = packing(lengths, pool_tokens) if name == "packing" else overhead(Path(model), lengths * rounds)
     for figure, value in figures.items():
         click.echo(f"{figure}: {value:,.3f}")
 

@@ -73,20 +73,18 @@ async def _together(stub: InferenceStub, prompts: list[list[int]], tokens: int) 
 
 
 async def prefix(bench: Bench) -> Figures:
-    """A 1,000-token prompt sent twice; 8 at once that share 1,000 tokens; and 16 at once that share nothing."""
-    again, shared, unshared = np.zeros((3, 2, bench.rounds))
+    """A 1,000-token prompt sent twice, and 8 prompts at once that share 1,000 tokens."""
+    again, shared = np.zeros((2, 2, bench.rounds))
     async with bench.servers([], ["--no-prefix-cache"]) as stubs:
         for turn in range(bench.rounds):
-            once, common, apart = bench.prompt(1000), bench.prompt(1000), [bench.prompt(96) for _ in range(16)]
+            once, common = bench.prompt(1000), bench.prompt(1000)
             alike = [common + bench.prompt(16) for _ in range(8)]
             for side in (0, 1) if turn % 2 else (1, 0):
                 await _Call().run(stubs[side], once, 1)
                 again[side, turn] = (await _Call().run(stubs[side], once, 1)).first_token
                 shared[side, turn], _ = await _together(stubs[side], alike, 1)
-            for side in (0, 1) if turn % 2 else (1, 0):
-                unshared[side, turn], _ = await _together(stubs[side], apart, 48)
     figures: Figures = {}
-    for name, (on, off) in {"repeated prompt": again, "one prefix": shared, "no sharing": unshared}.items():
+    for name, (on, off) in {"repeated prompt": again, "one prefix": shared}.items():
         figures |= {f"{name}, on, ms": 1000 * median(on), f"{name}, off, ms": 1000 * median(off)}
         figures[f"{name}, off / on"] = median(off / on)
     return figures

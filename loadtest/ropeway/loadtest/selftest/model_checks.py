@@ -26,6 +26,7 @@ from ropeway.worker.scheduling.sequence import Key, Request
 # Outputs must outgrow the room that admission leaves for them, or nothing is preempted.
 _LENGTHS = [(150, 40), *((1 + 5 * number, 160 - 3 * number) for number in range(10))]
 _SQUEEZED = {"max_num_seqs": 12, "max_num_batched_tokens": 96, "kv_cache_tokens": 640}
+_SWAPPING = {"preemption": "swap", "swap_tokens": 640}
 # In log-probability. Random logits have a spread of 1, and a wrong kernel moves the likeliest by more than that.
 _TOLERANCE = {"cpu": 0.005, "cuda": 0.2}
 
@@ -34,24 +35,32 @@ _TOLERANCE = {"cpu": 0.005, "cuda": 0.2}
 class _Run:
     answers: defaultdict[Key, list[tuple[int, Logprobs]]] = field(default_factory=lambda: defaultdict(list))
     preemptions: int = 0
+    cached_tokens: int = 0
 
 
 def check_model(bench: Bench) -> Iterator[Check]:
     config, device = bench.scale.small_model, torch.device(bench.device)
     requests = requests_of(config, _LENGTHS, *({**style, "top_logprobs": 10} for style in STYLES))
+    requests.append(replace(requests[0], key=(b"twin", 0)))
     reference = Llama(read_config(folder_of(bench, config)), RandomWeights(device), ReferenceKernels())
     for exact in (False, True) if device.type == "cuda" else (True,):
-        mode, engine = "exact" if exact else "fast", engine_of(bench, config, exact=exact, **_SQUEEZED)
+        mode, engine = (
+            "exact" if exact else "fast",
+            engine_of(bench, config, exact=exact, **_SQUEEZED, **_SWAPPING if exact else {}),
+        )
         compiles, waits = _count_compiles(bench), _count_waits(bench, engine)
         run = _run(engine, requests)
         yield Check(f"kernels compiled after ready, {mode}", compiles())
         if device.type == "cuda":
             yield Check(f"launches that waited for the GPU, {mode}", len(waits))
         yield Check(f"preemption was exercised, {mode}", not run.preemptions)
+        yield Check(f"the prefix cache was exercised, {mode}", not run.cached_tokens)
         errors = torch.stack([_error(reference, request, run.answers[request.key]) for request in requests])
         yield Check(f"whole model, {mode}", float(errors.max()), _TOLERANCE[device.type])
 
-    alone = engine_of(bench, config, exact=True, cuda_graphs=False, max_num_seqs=1, kv_cache_tokens=640)
+    alone = engine_of(
+        bench, config, exact=True, cuda_graphs=False, max_num_seqs=1, kv_cache_tokens=640, prefix_cache=False
+    )
     differing = [key for key, answer in _run(alone, requests).answers.items() if answer != run.answers[key]]
     yield Check("exact answers are the same alone and squeezed together", len(differing))
 
@@ -63,6 +72,7 @@ def _run(engine: Engine, requests: list[Request]) -> _Run:
     while not engine.idle:
         if report := engine.step():
             run.preemptions += len(report.progress.preempted)
+            run.cached_tokens += sum(tokens for _, tokens in report.progress.started)
             for request, _, token, _ in report.progress.tokens:
                 run.answers[request.key].append((token, report.logprobs[request.key]))
     return run

@@ -53,12 +53,13 @@ class KVSpace:
         self._host_free += reversed(luggage.host_blocks)
 
     def fits(self, request: Request, luggage: Luggage, staying: list[Sequence], without: list[Sequence]) -> bool:
-        """With room left for those that stay to grow, or the newcomer would soon be preempted."""
+        """With room for it and for those that stay to grow, or it would soon be preempted."""
         pool, tokens = self._pool, request.prefill_tokens
         leaving = Counter(chain.from_iterable(sequence.blocks for sequence in without))
         freed = sum(count == pool.holders[block] for block, count in leaving.items())
         hits = self._hits(luggage.names, 0, tokens)
-        needed = self._blocks_for(tokens) - sum(pool.holders.get(block, 0) > leaving[block] for block in hits)
+        reach = min(len(request.prompt) + request.max_tokens - 1, tokens + self._headroom_tokens)
+        needed = self._blocks_for(reach) - sum(pool.holders.get(block, 0) > leaving[block] for block in hits)
         spare = pool.available + freed + sum(sequence.reserved for sequence in without) - needed
         return spare >= 0 and spare >= sum(map(self._headroom, staying))
 

@@ -10,7 +10,7 @@ class Limits:
     blocks: int
     block_tokens: int
     swap_blocks: int = 0
-    headroom_tokens: int = 64  # What each running sequence must be able to grow by, for a newcomer to be let in.
+    headroom_tokens: int = 64  # What each sequence must be able to grow by, for a newcomer to be let in.
 
     def __post_init__(self) -> None:
         assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode needs a token of the budget"

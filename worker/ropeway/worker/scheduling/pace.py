@@ -12,11 +12,13 @@ _PREFILL_SHARE = 0.2  # Of the target. Prefill gets this much even when decodes 
 _LEAST_BATCH_COST = 1.25  # Of a lone decode's. If even that misses the target, a batch still grows while nearly free.
 _GROWTH = 256  # Tokens. A batch is judged at the length that it will have, since it cannot shrink.
 _PROBE_EVERY = 10  # A smaller chunk. Were all of one size, a token's cost could not be told from its context's.
+_UNTIMED = Work(sequences=1, prefill_tokens=4, context_tokens=0, prefill_pairs=0)
+_MEMORY = 1024  # Iterations. An older timing may be from a spell when the machine was slower.
 _RECENT, _KINDS, _OF_EACH_KIND = 32, 96, 3
 
 
 class Pace:
-    """The cost model is fitted to a few timings of every size of iteration seen, so that it forgets no size.
+    """The cost model is fitted to a few timings of every size of iteration seen of late.
 
     Recent timings then correct it for noise and drift. Sizes grow only a step beyond those that have been timed.
     """
@@ -29,19 +31,23 @@ class Pace:
         self._corrections = [1.0, 1.0]
         self._turns = cycle(reversed(range(_PROBE_EVERY)))
         self._gaps: deque[float] = deque(maxlen=_RECENT)
-        self._most = Work(sequences=1, prefill_tokens=4, context_tokens=0, prefill_pairs=0)
+        self._seen: dict[tuple[int, ...], int] = {}
+        self._iterations, self._most = 0, _UNTIMED
 
     def observe(self, work: Work, seconds: float, decodes: int) -> None:
         kind, prefills = tuple(amount.bit_length() for amount in work[:3]), work.prefill_tokens > 0
         self._timings.setdefault(kind, deque(maxlen=_OF_EACH_KIND)).append((work, seconds))
         self._timings.move_to_end(kind)
-        if len(self._timings) > _KINDS:
-            self._timings.popitem(last=False)
-        self._most = Work(*map(max, self._most, work))
+        self._iterations += 1
+        self._seen[kind] = self._iterations
+        while len(self._timings) > _KINDS or self._seen[next(iter(self._timings))] < self._iterations - _MEMORY:
+            del self._seen[self._timings.popitem(last=False)[0]]
+        timed = [*chain(*self._timings.values())]
+        self._most = Work(*map(max, _UNTIMED, *(work for work, _ in timed)))
         if decodes:
             self._gaps.append(seconds)
             self._recent[prefills].append((work, seconds))
-        self._model = model = CostModel.fit([*chain(*self._timings.values(), *self._recent)])
+        self._model = model = CostModel.fit([*chain(timed, *self._recent)])
         for index, recent in enumerate(self._recent):
             if ratios := sorted(seconds / model.seconds(work) for work, seconds in recent):
                 self._corrections[index] = ratios[(len(ratios) - 1) * 9 // 10]
@@ -55,7 +61,8 @@ class Pace:
     def allows(self, newcomer: Request, running: list[Sequence]) -> bool:
         """Whether the running leave time for a prefill, and the newcomer could then decode beside them."""
         count, context = len(running), sum(each.reach(_GROWTH) for each in running)
-        if count > 1.25 * self._most.sequences:
+        outranks = any(each.account.priority < newcomer.claim.priority for each in running)
+        if count > 1.25 * self._most.sequences and not outranks:  # Caution is no reason to preempt.
             return False
         most, least = self.target / self._corrections[0], _LEAST_BATCH_COST * self._decoding(1, context // count)
         together = self._decoding(count + 1, context + newcomer.prefill_tokens)

@@ -1,6 +1,7 @@
 """Continuous batching: which sequences run in each iteration, and how many of their tokens."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -166,7 +167,8 @@ class Scheduler:
         if not (self._free_seats or without):
             return False
         request, _, _, luggage = self._waiting[key]
-        staying = [each for each in self._running.values() if each not in without]
+        leaving = set(without)
+        staying = [each for each in self._running.values() if each not in leaving]
         if self.pace and staying and not self.pace.allows(request, staying):
             return False
         return self._space.fits(request, luggage, staying, without)
@@ -176,8 +178,9 @@ class Scheduler:
         priority = self._waiting[key].account.priority
         lower = [each for each in reversed(self._running.values()) if each.account.priority < priority]
         victims = sorted((each for each in lower if not each.protected), key=_claim_to_stay)
-        counts = range(len(victims) + 1) if lower else ()
-        return next((victims[:count] for count in counts if self._fits(key, victims[:count])), None)
+        if not lower or not self._fits(key, victims):
+            return None
+        return victims[: bisect_left(range(len(victims)), True, key=lambda count: self._fits(key, victims[:count]))]
 
     def _share(self, decode_positions: list[int]) -> dict[Sequence, int]:
         prefills, decodes = self._space.leaders(list(self._prefills.values())), len(decode_positions)
@@ -189,7 +192,8 @@ class Scheduler:
                 shares = share_budget(tokens, prefills)
                 return Work.of(decodes, context, ((each.computed, share) for each, share in shares.items()))
 
-            budget = self.pace.prefill_budget(budget, work_with)
+            # With a single token, no prompt could pass the oldest.
+            budget = min(budget, max(self.pace.prefill_budget(budget, work_with), min(2, len(prefills))))
         return share_budget(budget, prefills)
 
     def _chunk(self, sequence: Sequence, tokens: int) -> Chunk:

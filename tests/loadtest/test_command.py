@@ -1,111 +1,26 @@
 """The commands, against small servers on loopback that speak each protocol."""
 
-import asyncio
 import hashlib
 import json
 import socket
 import subprocess
 import sys
-import threading
-from types import SimpleNamespace
 
-import grpc
 import pytest
-from aiohttp import web
 from click.testing import CliRunner
+from scripted_servers import FAULTY, ROLE_PAUSE, scripted_servers
 
 from ropeway.cli.loadtest import loadtest, workload
 from ropeway.loadtest.workload import generate_workload, read_workload
 from ropeway.protos import inference_pb2 as pb
-from ropeway.protos.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
 
-LENGTHS = "prompt_tokens,output_tokens\n40,10\n50,20\n60,1\n"
-FAULTY = 20  # A server's fault strikes the request with this output length, and so spares the warm-up.
-
-
-class Servers(InferenceServicer):
-    """A ropeway and a llama.cpp that log their requests in one list, and commit the same fault."""
-
-    def __init__(self):
-        self.log = []
-        self.fault = None
-        self.refusing = False
-
-    async def start(self):
-        self._grpc = grpc.aio.server()
-        add_InferenceServicer_to_server(self, self._grpc)
-        self.ropeway = f"127.0.0.1:{self._grpc.add_insecure_port('127.0.0.1:0')}"
-        await self._grpc.start()
-        app = web.Application()
-        app.add_routes([web.get("/props", self.props), web.post("/completion", self.completion)])
-        self._http = web.AppRunner(app, handler_cancellation=True)
-        await self._http.setup()
-        await web.TCPSite(self._http, "127.0.0.1", 0).start()
-        self.llama = f"http://127.0.0.1:{self._http.addresses[0][1]}"
-
-    async def stop(self):
-        await self._grpc.stop(None)
-        await self._http.cleanup()
-
-    async def answer(self, server, request, prompt, wanted):
-        self.log.append(SimpleNamespace(server=server, request=request, prompt=prompt))
-        fault = "refuse" if self.refusing else self.fault if wanted == FAULTY else None
-        if fault == "hang":
-            await asyncio.Event().wait()
-        return fault, pb.Usage(
-            prompt_tokens=len(prompt) - (fault == "truncate"),
-            cached_prompt_tokens=16 * (fault == "cache"),
-            output_tokens=wanted - (fault == "short"),
-        )
-
-    async def GetModelInfo(self, request, context):
-        return pb.GetModelInfoResponse(model="tiny", fingerprint="f00d")
-
-    async def Generate(self, request, context):
-        prompt = list(request.prompt_tokens.ids)
-        fault, usage = await self.answer("ropeway", request, prompt, request.stopping.max_tokens)
-        if fault == "refuse":
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "[/full]\n\x1b[2J")
-        for index in range(0, usage.output_tokens, 3):
-            yield pb.GenerateResponse(token_ids=[7] * min(3, usage.output_tokens - index))
-        if fault != "cut":
-            yield pb.GenerateResponse(finish=pb.Finish(usage=usage))
-
-    async def props(self, request):
-        return web.json_response({"model_path": "tiny.gguf", "build_info": "b1"})
-
-    async def completion(self, request):
-        body = await request.json()
-        fault, usage = await self.answer("llama", body, body["prompt"], body["n_predict"])
-        if fault == "refuse":
-            return web.Response(status=503, text="busy")
-        # Every other token is held back, the last one included, as if it ended in mid-character.
-        events = [{"stop": False, "tokens_predicted": count} for count in range(1, usage.output_tokens, 2)]
-        last = {
-            "stop": True,
-            "tokens_predicted": usage.output_tokens,
-            "tokens_evaluated": usage.prompt_tokens,
-            "timings": {"cache_n": usage.cached_prompt_tokens},
-            "prompt": "long " * 200_000,
-        }
-        events += {"cut": [], "error": [{"error": {"message": "no"}}], "garble": [[]]}.get(fault, [last])
-        return web.Response(text=":\n\n" + "".join(f"data: {json.dumps(event)}\n\n" for event in events))
+LENGTHS = f"prompt_tokens,output_tokens\n40,10\n50,{FAULTY}\n60,1\n"
 
 
 @pytest.fixture
 def servers():
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-    servers = Servers()
-    try:
-        asyncio.run_coroutine_threadsafe(servers.start(), loop).result()
+    with scripted_servers() as servers:
         yield servers
-        asyncio.run_coroutine_threadsafe(servers.stop(), loop).result()
-    finally:
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
 
 
 @pytest.fixture
@@ -158,11 +73,22 @@ def test_the_stored_format_is_version_one(servers, run):
 
     stored = run(servers.ropeway, f"peer={servers.llama}", options=options).stored
 
-    assert stored.keys() == {"format", "format_version", "ropeway_version", "started_at", "settings", "targets"}
-    assert (stored["format"], stored["format_version"]) == ("ropeway.loadtest", 1)
+    assert stored.keys() == {
+        "format",
+        "format_version",
+        "ropeway_version",
+        "started_at",
+        "simulated",
+        "settings",
+        "targets",
+    }
+    assert (stored["format"], stored["format_version"], stored["simulated"]) == ("ropeway.loadtest", 1, False)
     digest = hashlib.sha256(LENGTHS.encode()).hexdigest()
+    assert stored["settings"].pop("recipe")["workload"] == "lengths.csv"
+    assert stored["settings"]["workload"].pop("shares_prefixes") is False
     assert stored["settings"] == {
-        "load": {"kind": "closed_loop", "clients": 16},
+        "limits": {"first_token_seconds": None, "inter_token_seconds": None, "total_seconds": None},
+        "load": {"kind": "closed_loop", "clients": 16, "offered_rate": None},
         "workload": {"file": "lengths.csv", "rows": 3, "prompt_tokens": 150, "output_tokens": 31, "sha256": digest},
         "prompts": {"kind": "random", "min_token_id": 10, "max_token_id": 99},
         "seed": 5,
@@ -175,7 +101,8 @@ def test_the_stored_format_is_version_one(servers, run):
     rates = [target["summary"]["output_tokens_per_second"] for target in (ours, peer)]
     assert peer["first_target_speedup"] == pytest.approx(rates[0] / rates[1])
     assert [each["output_tokens"] for each in ours["rounds"] + peer["rounds"]] == [31] * 4
-    assert peer["summary"].keys() == {
+    assert ours["rounds"][0]["timeline"] == []  # This server has no GetStatus.
+    assert peer["summary"].keys() >= {
         *("seconds", "completed_requests", "failed_requests", "failures", "output_tokens"),
         *("output_tokens_per_second", "requests_per_second", "first_token_seconds", "inter_token_seconds"),
     }
@@ -196,20 +123,20 @@ def test_prompts_are_new_for_each_run_unless_its_seed_is_given(servers, run):
 @pytest.mark.parametrize(
     ("fault", "kinds"),
     [
-        ("refuse", [["grpc_resource_exhausted"], ["http_503"]]),
-        ("short", [["wrong_length"]] * 2),
-        ("truncate", [["wrong_length"]] * 2),
-        ("cache", [["cached_prompt"]] * 2),
-        ("cut", [["bad_response"]] * 2),
-        ("hang", [["timeout"]] * 2),
-        ("error", [[], ["stream_error"]]),
-        ("garble", [[], ["bad_response"]]),
+        ("refuse", [["grpc_resource_exhausted"], ["http_503"], ["http_429"]]),
+        ("short", [["wrong_length"]] * 3),
+        ("truncate", [["wrong_length"]] * 3),
+        ("cache", [["cached_prompt"]] * 3),
+        ("cut", [["bad_response"]] * 3),
+        ("hang", [["timeout"]] * 3),
+        ("error", [[], ["stream_error"], ["stream_error"]]),
+        ("garble", [[], ["bad_response"], ["bad_response"]]),
     ],
 )
 def test_a_failure_is_counted_by_kind_left_out_of_the_figures_and_fails_the_run(servers, run, fault, kinds):
     servers.fault = fault
 
-    result = run(servers.ropeway, servers.llama, options=["--timeout", "2"] if fault == "hang" else [])
+    result = run(servers.ropeway, servers.llama, servers.openai, options=["--timeout", "1"] if fault == "hang" else [])
 
     assert result.exit_code == 1
     summaries = [target["summary"] for target in result.stored["targets"]]
@@ -223,18 +150,78 @@ def test_a_latency_with_no_samples_is_null(servers, run, tmp_path):
 
     result = run(servers.ropeway)
 
-    assert result.stored["targets"][0]["summary"]["inter_token_seconds"] == {"p50": None, "p99": None}
+    assert result.stored["targets"][0]["summary"]["inter_token_seconds"] == {"p50": None, "p90": None, "p99": None}
     assert "- / -" in result.stdout
 
 
 def test_names_and_server_errors_are_shown_as_text(servers, run):
     servers.fault = "refuse"
 
-    shown = run(f"[bold]a:smile:={servers.ropeway}").stdout
+    shown = run(f"[bold]a:smile:={servers.ropeway}", options=["--tenant-mix", "[red]"]).stdout
 
-    assert shown.count("[bold]a:smile:") == 2
+    assert (shown.count("[bold]a:smile:"), shown.count("[red]")) == (3, 1)
     assert "[/full]" in shown
     assert "\x1b[2J" not in shown
+
+
+@pytest.mark.parametrize("running_counts", [False, True])
+def test_an_empty_role_chunk_is_not_the_first_token_and_counts_come_from_usage(servers, run, tmp_path, running_counts):
+    (tmp_path / "chat.jsonl").write_text('{"turns": ["Secret one", "Secret two"]}')
+    servers.running_counts = running_counts
+
+    result = run(servers.openai, source=["--workload=chat.jsonl", "--sigma=0", "--output-median=12"])
+
+    summary = result.stored["targets"][0]["summary"]
+    assert (result.exit_code, summary["output_tokens"]) == (0, 24)
+    assert summary["first_token_seconds"]["p50"] >= ROLE_PAUSE * 0.9
+    assert sum(summary["inter_token_histogram"]["counts"]) == 2 * 8
+    first, answer, second = servers.log[-1].prompt
+    assert first["content"].endswith("] Secret one")
+    assert (answer, second["content"]) == ({"role": "assistant", "content": "abcd" * 3}, "Secret two")
+    assert "Secret" not in json.dumps(result.stored)
+
+
+def test_an_openai_target_gets_the_model_and_the_key_which_is_never_stored(servers, run, monkeypatch):
+    monkeypatch.setenv("ROPEWAY_TARGET_API_KEY", "sk-hush")
+    servers.fault = "refuse"
+
+    result = run(servers.openai, f"{servers.openai}#second", servers.llama, options=["--tenant-mix", "web"])
+
+    ours = [entry.request for entry in servers.log if entry.server == "openai"]
+    assert {request["model"] for request in ours} == {"first", "second"}
+    assert {(r["headers"]["Authorization"], r["headers"]["x-tenant"]) for r in ours} == {("Bearer sk-hush", "web")}
+    assert all(request["ignore_eos"] and request["stream_options"]["include_usage"] for request in ours)
+    assert "too much for Bearer [API key]" in json.dumps(result.stored)
+    assert "sk-hush" not in json.dumps(result.stored) + result.output
+
+
+def test_an_open_loop_keeps_its_pace_through_a_stall_and_counts_the_wait(servers, run, tmp_path):
+    (tmp_path / "lengths.csv").write_text(f"prompt_tokens,output_tokens\n5,{FAULTY}\n" + "5,1\n" * 4)
+    servers.fault = "stall"
+
+    stored = run(servers.ropeway, options=["--rate=4", "--burstiness=0", "--clients=1"]).stored
+
+    requests = stored["targets"][0]["rounds"][0]["requests"]
+    assert [each["planned"] for each in requests] == [0, 0.25, 0.5, 0.75, 1]
+    assert all(each["planned"] <= each["started"] < 1.9 < each["first_token"] for each in requests)
+    assert stored["targets"][0]["summary"]["first_token_seconds"]["p50"] == pytest.approx(
+        requests[2]["first_token"] - 0.5, abs=0.2
+    )
+    assert stored["settings"]["load"] == {"kind": "open_loop", "clients": None, "offered_rate": 4}
+
+
+def test_cached_tokens_are_no_failure_where_the_workload_shares_a_prefix(servers, run):
+    servers.fault = "cache"
+
+    result = run(servers.llama, options=["--prefix-groups=1", "--prefix-tokens=16"])
+
+    assert (result.exit_code, result.stored["targets"][0]["summary"]["cached_tokens"]) == (0, 16)
+    assert servers.log[-1].request["cache_prompt"]
+
+
+def test_a_server_that_cannot_stop_early_is_refused_before_any_round(servers, run):
+    for target in servers.llama, servers.openai:
+        assert_one_line(run(target, options=["--stop-share=0.5"]), "--stop-share needs")
 
 
 def assert_one_line(result, message):

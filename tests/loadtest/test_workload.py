@@ -1,20 +1,18 @@
-import statistics
+import json
 
 import pytest
 
-from ropeway.loadtest import workload
-from ropeway.loadtest.prompts import random_requests
-from ropeway.loadtest.workload import Lengths, WorkloadError, generate_workload, read_workload
+from ropeway.loadtest.workload import Row, Segment, WorkloadError, read_workload, trace
 
 HEADER = b"prompt_tokens,output_tokens\n"
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, rows=None):
+    def read(content, rows=None, timed=False):
         path = tmp_path / "lengths.csv"
         path.write_bytes(content)
-        return read_workload(path, rows).rows
+        return read_workload(path, rows, timed=timed).rows
 
     return read
 
@@ -31,7 +29,7 @@ def read(tmp_path):
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(read, content):
-    assert read(content) == (Lengths(96, 72), Lengths(1024, 5))
+    assert read(content) == (Row(96, 72), Row(1024, 5))
 
 
 @pytest.mark.parametrize(
@@ -50,6 +48,16 @@ def test_a_file_reads_the_same_however_it_was_saved(read, content):
         (HEADER + b"1e999,1\n", "from 1 to 1000000"),
         (b"prompt_tokens,ContextTokens,output_tokens\n1,2,3\n", "line 1: 2 columns give prompt_tokens"),
         (b"id," + HEADER + b"a,1,2\nTotal,1,2\n", "line 3: 'Total' marks a summary"),
+        (b"tenant," + HEADER + b"caf\xc3\xa9,1,2\n", "line 2: tenant is 'caf.', but must be .* ASCII"),
+        (b'{"turns": ["a"]}\n\n{"turns": ["a"\n', "line 3: .* one JSON object"),
+        (b'{"turns": ["a"]}\n[1]\n', "line 2: each line must be one JSON object"),
+        (b'{"turns": ["a", 1]}', "line 1: turns is"),
+        (b'{"turns": ["caf\xe9"]}', "line 1: .* not UTF-8"),
+        (b'{"turns": ["a"]}\n{"input_length": 1, "output_length": 1}', "line 2: .* both text and lengths"),
+        (b'{"input_length": 1}', "line 1: a row needs"),
+        (b'{"input_length": true, "output_length": 1}', "line 1: prompt_tokens is true"),
+        (b'{"input_length": 9, "output_length": 1, "hash_ids": [1.5]}', "line 1: hash_ids is"),
+        (b'{"input_length": 512, "output_length": 1, "hash_ids": [1, 2]}', "line 1: 2 hash_ids are too many"),
         (b'prompt_tokens,output_tokens,note\n1,2,"open\n3,4,\n', "line 2: .*quotes"),
     ],
 )
@@ -60,7 +68,7 @@ def test_a_bad_or_ambiguous_file_is_refused_with_the_cause(read, content, messag
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_ROWS", 2), ("MAX_CHARACTERS", len(HEADER) + 8)])
 def test_a_file_may_reach_a_size_limit_but_not_pass_it(read, monkeypatch, limit, value):
-    monkeypatch.setattr(workload, limit, value)
+    monkeypatch.setattr(trace, limit, value)
 
     assert len(read(HEADER + b"1,2\n" * 2)) == 2
     with pytest.raises(WorkloadError, match=f"limit of {value}"):
@@ -68,31 +76,67 @@ def test_a_file_may_reach_a_size_limit_but_not_pass_it(read, monkeypatch, limit,
 
 
 def test_rows_keeps_the_start_of_a_file_and_never_falls_short(read):
-    assert read(HEADER + b"1,2\n3,4\n", rows=1) == (Lengths(1, 2),)
+    assert read(HEADER + b"1,2\n3,4\n", rows=1) == (Row(1, 2),)
     with pytest.raises(WorkloadError, match="has 2"):
         read(HEADER + b"1,2\n3,4\n", rows=3)
 
 
-def test_generated_lengths_have_the_stated_medians_and_bounds():
-    rows = generate_workload(10_000).rows
-    prompts, outputs = [row.prompt_tokens for row in rows], [row.output_tokens for row in rows]
+def test_hash_ids_name_blocks_of_512_tokens_and_timestamps_are_milliseconds(read):
+    lines = [
+        {"timestamp": 1750, "input_length": 600, "output_length": 5, "hash_ids": [0, 7.0]},
+        {"timestamp": 250, "input_length": 20, "output_length": 6, "hash_ids": [0], "tenant": "web"},
+    ]
 
-    assert (statistics.median(prompts), statistics.median(outputs)) == pytest.approx((96, 72), rel=0.04)
-    assert (max(prompts), max(outputs)) == (512, 320)
-    assert min(row.output_tokens for row in generate_workload(output_median=1).rows) == 1
-
-
-def test_a_seed_fixes_the_generated_rows_whatever_their_number():
-    assert generate_workload(50, seed=1).rows[:5] == generate_workload(5, seed=1).rows
-    assert generate_workload(5, seed=1).rows != generate_workload(5, seed=2).rows
+    assert read("\n".join(map(json.dumps, lines)).encode(), timed=True) == (
+        Row(20, 6, arrival=0, tenant="web", prefix=(Segment(0, 20),)),
+        Row(600, 5, arrival=1.5, prefix=(Segment(0, 512), Segment(7, 88))),
+    )
 
 
-def test_prompts_stay_in_range_and_share_no_first_token_until_the_range_is_used_up():
-    def prompts(seed, first):
-        return [request.prompt for request in random_requests([Lengths(6, 1)] * 50, range(100, 200), seed, first)]
+def test_each_turn_of_a_text_conversation_is_a_row(read):
+    rows = read('{"turns": ["Hi\u2028you", "More"], "category": "x"}\n{"turns": ["Bye"]}\n'.encode())
 
-    two_rounds = prompts(seed=1, first=0) + prompts(seed=1, first=50)
+    assert [(row.turn, row.text) for row in rows] == [(0, "Hi\u2028you"), (1, "More"), (0, "Bye")]
 
-    assert sorted(prompt[0] for prompt in two_rounds) == list(range(100, 200))
-    assert all(100 <= token < 200 for prompt in two_rounds for token in prompt)
-    assert prompts(seed=1, first=0) == two_rounds[:50] != prompts(seed=2, first=0)
+
+def stamped(*stamps, column="TIMESTAMP"):
+    return (f"{column};ContextTokens;GeneratedTokens\n" + "".join(f"{stamp};1;1\n" for stamp in stamps)).encode()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        stamped("2023-11-16 23:59:59.2500000", "2023-11-17 00:00:00.7500000"),
+        stamped("2023-11-16T23:59:59.25Z", "2023-11-17T01:00:00.75+01:00"),
+        stamped("12.11.2023 23:59:59,25", "13.11.2023 00:00:00,75"),
+        stamped("11/12/2023 11:59:59.25 PM", "11/13/2023 12:00:00.75 AM"),
+        stamped("01/02/2024 10:00:00", "01/02/2024 10:00:01.5"),
+        stamped("2023/11/01 23:59:59.25", "2023/11/02 00:00:00.75"),
+        stamped("16-Nov-23 18:00:00", "Nov 16, 2023 18:00:01.5"),
+        stamped("0,250", "1,750", column="Timestamp (s)"),
+        stamped("1700000000000", "1700000001500", column="timestamp_ms"),
+    ],
+)
+def test_times_read_the_same_however_they_are_spelt(read, content):
+    assert [row.arrival for row in read(content, timed=True)] == [0, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (HEADER + b"1,2\n", "line 2: no timestamp, which --replay needs"),
+        (stamped("01/02/2024 23:59:59", "02/02/2024 00:00:01"), "line 3: .* whether day or month comes first"),
+        (stamped("13/02/2024 10:00:00", "02/14/2024 10:00:00"), "whether day or month comes first"),
+        (stamped("15:46.7", "15:51.0"), "line 2: timestamp is '15:46.7', but must be a whole date and time"),
+        (stamped("11/16/2023 18:15", "11/16/2023 18:16"), "line 2: .* has no seconds"),
+        (stamped("45246.76", "45246.77"), "line 2: .* has no unit"),
+        (stamped("0", "1,500", column="timestamp_ms"), "line 3: .* decimals or thousands"),
+        (stamped("2023-11-16 18:00:00", ""), "line 3: timestamp is ''"),
+        (stamped("2023-11-16 18:00:00", "2023-11-16 18:00:01Z"), "line 3: .* time zone"),
+        (stamped("2023-11-16 18:00:00", "1970-01-01 00:00:00"), "line 2: .* 31 days after that of line 3"),
+    ],
+)
+def test_doubtful_times_stop_a_replay_but_not_a_closed_loop(read, content, message):
+    with pytest.raises(WorkloadError, match=message):
+        read(content, timed=True)
+    assert {row.arrival for row in read(content)} == {None}

@@ -15,6 +15,7 @@ from ropeway.loadtest.statistics import Figures, by_tenant, summarize
 FORMAT, FORMAT_VERSION = "ropeway.loadtest", 1
 LAG_WARNING_SECONDS = 0.05
 CPU_WARNING_SHARE = 0.8
+CPU_WARNING_AFTER_SECONDS = 1  # A shorter run is mostly its opening burst.
 
 Document = dict[str, Any]
 
@@ -114,6 +115,6 @@ def _warnings(summary: Figures) -> list[str]:
     signs = []
     if (lag := summary.lag_seconds.p99 or 0.0) > LAG_WARNING_SECONDS:
         signs.append(f"it sent requests {lag * 1000:.0f} ms late at p99, which the latencies include")
-    if summary.tester_cpu_share > CPU_WARNING_SHARE:
+    if summary.tester_cpu_share > CPU_WARNING_SHARE and summary.seconds >= CPU_WARNING_AFTER_SECONDS:
         signs.append(f"it used {summary.tester_cpu_share:.0%} of a core")
     return [f"the load tester is a bottleneck: {sign}; give it a core of its own, or less load" for sign in signs]

@@ -61,7 +61,7 @@ def _overview(document: Document) -> Table:
     row("Requests completed / failed", lambda s: f"{s['completed_requests']} / {s['failed_requests']}")
     row("  cancelled as planned", lambda s: f"{s['cancelled_requests']}", "cancelled_requests")
     row("Mean batch size", lambda s: _number(s["server"]["mean_batch_size"], ".1f"), "server")
-    row("Peak KV use / preemptions", lambda s: "{peak_kv_usage:.0%} / {preemptions}".format(**s["server"]), "server")
+    row("Peak KV use / preemptions", lambda s: "{peak_kv_usage:.1%} / {preemptions}".format(**s["server"]), "server")
     table.add_row()
     table.add_row("", *["p50 / p90 / p99"] * len(targets), style="bold")
     lag = {} if document["simulated"] else {"Load tester's lag": "lag_seconds"}
@@ -78,8 +78,8 @@ def _tenants(targets: list[dict[str, Any]]) -> Iterator[Table]:
         if not (tenants := list(target["tenants"].items())):
             continue
         more = f"and {len(tenants) - MAX_TENANTS_SHOWN} more in the JSON" if tenants[MAX_TENANTS_SHOWN:] else None
-        first = Column(Text(f"Tenant of {target['name']}"), overflow="fold")
-        table = Table(first, *map(_column, headings), box=box.SIMPLE_HEAD, caption=more)
+        columns = (Column("Tenant", overflow="fold"), *map(_column, headings))
+        table = Table(*columns, box=box.SIMPLE_HEAD, title=Text(target["name"]), caption=more)
         for name, figures in tenants[:MAX_TENANTS_SHOWN]:
             table.add_row(
                 Text(name),

@@ -51,7 +51,8 @@ class RopewayDriver:
 
 def worker_sample(status: pb.WorkerStatus) -> WorkerSample:
     totals = Totals(**{each.name: getattr(status.totals, each.name) for each in fields(Totals)})
-    return WorkerSample(**{each.name: getattr(status, each.name) for each in fields(WorkerSample)} | {"totals": totals})
+    gauges = {each.name: getattr(status, each.name) for each in fields(WorkerSample) if each.name != "totals"}
+    return WorkerSample(**gauges, totals=totals)
 
 
 @asynccontextmanager

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ropeway.loadtest.workload.rows import MAX_TOKENS, Segment, WorkloadError
@@ -19,6 +19,7 @@ TIMES = {"timestamp": ("timestamp", "timestamps", "timestampseconds", "timestamp
 
 # Exactly three decimals are left out: 1.000 is one in some countries and a thousand in others.
 _NUMBER = re.compile(r"\+?\d+([.,](?!\d{3}$)\d*)?([eE]\+?\d+)?")
+_HASH_ID = re.compile(r"(\d{1,20})(\.0)?")
 
 # A record of a file: its line, and its values under the names that the file gives them.
 Entry = tuple[int, dict[str, Any]]
@@ -28,7 +29,7 @@ def plain(name: str) -> str:
     return re.sub(r"""[\s"'#._()-]""", "", name.lower())
 
 
-def find_columns(names: Iterable[str], wanted: dict[str, tuple[str, ...]]) -> dict[str, str]:
+def find_columns(names: Iterable[str], wanted: Mapping[str, tuple[str, ...]]) -> dict[str, str]:
     """For each wanted column that is there, the name that it goes by."""
     found: dict[str, str] = {}
     for name in names:
@@ -56,15 +57,16 @@ def length(value: Any, column: str) -> int:
 def prefix(value: Any, prompt_tokens: int) -> tuple[Segment, ...]:
     """Each hash names a block of the prompt, of which the last may be short."""
     ids = re.findall(r"[^\s,;\[\]]+", value) if isinstance(value, str) else value or []
-    if not (isinstance(ids, list) and all(re.fullmatch(r"\d{1,20}", str(each)) for each in ids)):
+    matches = [_HASH_ID.fullmatch(str(each)) for each in ids] if isinstance(ids, list) else [None]
+    if not all(matches):
         raise WorkloadError(f"hash_ids is {shown(value)}, but must be a list of whole numbers")
     starts = range(0, prompt_tokens, HASH_BLOCK_TOKENS)
     if len(ids) > len(starts):
         raise WorkloadError(
             f"{len(ids)} hash_ids are too many for {prompt_tokens} tokens; each names {HASH_BLOCK_TOKENS} of them"
         )
-    pairs = zip(ids, starts, strict=False)
-    return tuple(Segment(int(each), min(HASH_BLOCK_TOKENS, prompt_tokens - start)) for each, start in pairs)
+    pairs = zip(filter(None, matches), starts, strict=False)
+    return tuple(Segment(int(each[1]), min(HASH_BLOCK_TOKENS, prompt_tokens - start)) for each, start in pairs)
 
 
 def turns(value: Any) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ropeway.cli.compare import html_option, write_html
 from ropeway.cli.flags import COUNT
 from ropeway.cli.load_options import SEED, load_settings, measuring_options, plain_errors, workload_options
 from ropeway.cli.output import FILE, writing
@@ -24,7 +25,8 @@ from ropeway.cli.output import FILE, writing
 @workload_options
 @measuring_options
 @click.option("--json", type=FILE, help="Also write the settings and results to this file.")
-def loadtest(target: tuple[str, ...], json: Path | None, **values: Any) -> None:
+@html_option
+def loadtest(target: tuple[str, ...], json: Path | None, html: Path | None, **values: Any) -> None:
     """Measure the throughput and latency of running servers."""
     from rich.console import Console
 
@@ -38,6 +40,8 @@ def loadtest(target: tuple[str, ...], json: Path | None, **values: Any) -> None:
         settings = load_settings(values)
         if json:
             check_writable(json, settings.recipe.workload)
+        if html:
+            check_writable(html, settings.recipe.workload, "--html")
         with progress_bar(len(targets) * settings.repeats * len(settings.workload.rows)) as advance:
             document = run_loadtest(targets, settings, advance)
 
@@ -45,6 +49,8 @@ def loadtest(target: tuple[str, ...], json: Path | None, **values: Any) -> None:
     if json:
         with writing(json):
             json.write_text(to_json(document), encoding="utf-8")
+    if html:
+        write_html(html, document)
     if failed := sum(each["summary"]["failed_requests"] for each in document["targets"]):
         raise click.ClickException(f"{failed} of the requests failed, and the figures leave them out")
 

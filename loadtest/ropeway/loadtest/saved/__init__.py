@@ -1,0 +1,1 @@
+"""Saved runs: reading them back, and setting them side by side."""

@@ -4,10 +4,12 @@ Each class is a Virtual Token Counter (Sheng et al., arXiv 2401.00588).
 """
 
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
+
+from ropeway.fairness.ranking import Ranking
 
 LOW, NORMAL, HIGH = PRIORITIES = range(3)
 Item = TypeVar("Item", bound=Hashable)
@@ -32,24 +34,59 @@ class Claim:
 class Account(Generic[Item]):
     """One tenant in one class. It lasts only while it has a live request."""
 
-    __slots__ = ("lifted", "live", "priority", "served", "tenant", "waiting", "weight")
+    __slots__ = ("_backlog", "lifted", "live", "priority", "served", "tenant", "waiting", "weight")
 
-    def __init__(self, claim: Claim) -> None:
+    def __init__(self, claim: Claim, backlog: "_Backlog[Item]") -> None:
         self.tenant, self.priority, self.weight = claim.tenant, claim.priority, claim.weight
         self.served = 0.0  # Tokens over weight, plus `lifted`.
         self.lifted = 0.0
         self.live = 0
         self.waiting: OrderedDict[Item, float] = OrderedDict()  # With when each arrived.
+        self._backlog = backlog
 
     def charge(self, tokens: int) -> None:
         self.served += tokens / self.weight
+        if self.waiting:
+            self._backlog.next.changed.add(self)
+            self._backlog.most_served.changed.add(self)
+
+    def first_arrival(self) -> float:
+        return next(iter(self.waiting.values()))
+
+
+class _Backlog(Generic[Item]):
+    """The accounts of one class that have requests waiting. No question about them has to visit them all."""
+
+    def __init__(self) -> None:
+        self.next: Ranking[Account[Item]] = Ranking(lambda account: (account.served, account.live))
+        self.most_served: Ranking[Account[Item]] = Ranking(lambda account: -account.served)
+        self.oldest: Ranking[Account[Item]] = Ranking(Account.first_arrival)
+        self.sizes: Counter[tuple[float, int]] = Counter()  # How many accounts have each weight and number waiting.
+        self._sizes: dict[Account[Item], tuple[float, int]] = {}
+
+    def update(self, account: Account[Item]) -> None:
+        if size := self._sizes.pop(account, None):
+            self.sizes[size] -= 1
+            if not self.sizes[size]:
+                del self.sizes[size]
+        elif not account.waiting:
+            return
+        if account.waiting:
+            self._sizes[account] = size = account.weight, len(account.waiting)
+            self.sizes[size] += 1
+        for ranking in self.next, self.most_served, self.oldest:
+            (ranking.add if account.waiting else ranking.discard)(account)
+
+    def span(self) -> tuple[float, float]:
+        """The lowest and the highest counter."""
+        return self.next.least().served, self.most_served.least().served
 
 
 class FairQueue(Generic[Item]):
     def __init__(self, ageing_seconds: float) -> None:
         self._ageing_seconds = ageing_seconds
         self._accounts: dict[tuple[str, int], Account[Item]] = {}
-        self._backlogged: list[dict[str, Account[Item]]] = [{} for _ in PRIORITIES]
+        self._backlogs: list[_Backlog[Item]] = [_Backlog() for _ in PRIORITIES]
         self._level = [0.0 for _ in PRIORITIES]  # The least that a tenant is lifted to when it starts to wait.
         self._turns = list(PRIORITIES)  # The class that was served longest ago comes first.
 
@@ -59,74 +96,82 @@ class FairQueue(Generic[Item]):
 
     def open(self, claim: Claim) -> Account[Item]:
         """The account for a new request, until `close`."""
-        key = claim.tenant, claim.priority
-        account = self._accounts[key] = self._accounts.get(key) or Account(claim)
+        key, backlog = (claim.tenant, claim.priority), self._backlogs[claim.priority]
+        account = self._accounts[key] = self._accounts.get(key) or Account(claim, backlog)
         account.live += 1
         account.weight = claim.weight
+        backlog.update(account)
         return account
 
     def close(self, account: Account[Item]) -> None:
         account.live -= 1
+        self._backlogs[account.priority].update(account)
         if not account.live:
             del self._accounts[account.tenant, account.priority]
             self._pass_on(account)
 
     def push(self, account: Account[Item], item: Item, since: float, front: bool = False) -> None:
-        backlogged = self._backlogged[account.priority]
+        backlog = self._backlogs[account.priority]
         if not account.waiting:  # Time spent not waiting earns no credit.
             level = self._level[account.priority]
-            if counters := [other.served for other in backlogged.values()]:
+            if backlog.sizes:
                 # At worst just behind them all, so that waiting tenants' counters stay close together.
-                level = min(max(level, min(counters)), math.nextafter(max(counters), math.inf))
+                lowest, highest = backlog.span()
+                level = min(max(level, lowest), math.nextafter(highest, math.inf))
             account.lifted += max(0.0, level - account.served)
             account.served = max(account.served, level)
-            backlogged[account.tenant] = account
         account.waiting[item] = since
         account.waiting.move_to_end(item, last=not front)
+        backlog.update(account)
 
     def take(self, account: Account[Item], item: Item) -> None:
+        """Any of the account's requests may be taken in its turn: fairness is between tenants."""
         self.remove(account, item)
         self._level[account.priority] = max(self._level[account.priority], account.served)
         self._turns.remove(account.priority)
         self._turns.append(account.priority)
 
+    def remove(self, account: Account[Item], item: Item) -> None:
+        if account.waiting.pop(item, None) is not None:
+            self._backlogs[account.priority].update(account)
+
     def top(self) -> Item | None:
         """The first of the highest class."""
-        return next((self._first(priority) for priority in reversed(PRIORITIES) if self._backlogged[priority]), None)
+        return next((self._first(each) for each in reversed(PRIORITIES) if self._backlogs[each].sizes), None)
 
     def due(self, now: float) -> Item | None:
         """As `top`, except that a class with a request that has aged takes turns with the highest."""
-        classes = [priority for priority in self._turns if self._backlogged[priority]]
-        return next((self._first(each) for each in classes if each == max(classes) or self._aged(each, now)), None)
+        classes = [priority for priority in self._turns if self._backlogs[priority].sizes]
+        for priority in classes:
+            if priority == max(classes) or self._aged(priority, now):
+                return self._first(priority)
+        return None
 
     def ahead_of(self, claim: Claim) -> int:
         """About how many would be taken before a new request, if all were of one size."""
-        rivals = self._backlogged[claim.priority]
-        own = len(rivals[claim.tenant].waiting) if claim.tenant in rivals else 0
-        above = sum(len(each.waiting) for line in self._backlogged[claim.priority + 1 :] for each in line.values())
-        return above + sum(min(len(each.waiting), int(own * each.weight / claim.weight)) for each in rivals.values())
+        account = self._accounts.get((claim.tenant, claim.priority))
+        own = len(account.waiting) if account else 0
+        rivals, *higher = (backlog.sizes.items() for backlog in self._backlogs[claim.priority :])
+        above = sum(count * waiting for sizes in higher for (_, waiting), count in sizes)
+        return above + sum(
+            count * min(waiting, int(own * weight / claim.weight)) for (weight, waiting), count in rivals
+        )
 
     def _pass_on(self, forgotten: Account[Item]) -> None:
         """Raise the level by what each waiting tenant would have had of a forgotten one's service.
 
         Otherwise tenants that come and go would all enter at one level for ever, ahead of any that had moved past it.
         """
-        if waiting := self._backlogged[forgotten.priority].values():
-            counters = [account.served for account in waiting]
-            weights = forgotten.weight + sum(account.weight for account in waiting)
+        if (backlog := self._backlogs[forgotten.priority]).sizes:
+            lowest, highest = backlog.span()
+            weights = forgotten.weight + sum(count * weight for (weight, _), count in backlog.sizes.items())
             share = (forgotten.served - forgotten.lifted) * forgotten.weight / weights
-            level = max(self._level[forgotten.priority], min(counters)) + share
-            lead = max(0.0, forgotten.served - min(counters))  # Caps it for a tenant that had a long stay.
-            self._level[forgotten.priority] = min(level, max(counters) + lead)
+            level = max(self._level[forgotten.priority], lowest) + share
+            lead = max(0.0, forgotten.served - lowest)  # Caps it for a tenant that had a long stay.
+            self._level[forgotten.priority] = min(level, highest + lead)
 
     def _first(self, priority: int) -> Item:
-        account = min(self._backlogged[priority].values(), key=lambda account: (account.served, account.live))
-        return next(iter(account.waiting))
+        return next(iter(self._backlogs[priority].next.least().waiting))
 
     def _aged(self, priority: int, now: float) -> bool:
-        heads = (next(iter(account.waiting.values())) for account in self._backlogged[priority].values())
-        return now - min(heads) >= self._ageing_seconds
-
-    def remove(self, account: Account[Item], item: Item) -> None:
-        if account.waiting.pop(item, None) is not None and not account.waiting:
-            del self._backlogged[account.priority][account.tenant]
+        return now - self._backlogs[priority].oldest.least().first_arrival() >= self._ageing_seconds

@@ -2,10 +2,10 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Hashable
-from itertools import chain
 from typing import Generic, TypeVar
 
 from ropeway.fairness.queue import PRIORITIES, Claim
+from ropeway.fairness.ranking import Ranking
 from ropeway.router.errors import Overloaded, Unavailable
 from ropeway.router.tenants import Tenants, Terms
 
@@ -35,6 +35,8 @@ class Admission(Generic[Item]):
         self._tenants: dict[str, _Tenant[Item]] = {}
         self._debtors: OrderedDict[str, float] = OrderedDict()  # Idle tenants whose rate has yet to catch up.
         self._requests = self._tokens = 0
+        self._most_requests: Ranking[_Tenant[Item]] = Ranking(lambda tenant: -tenant.requests / tenant.terms.weight)
+        self._most_tokens: Ranking[_Tenant[Item]] = Ranking(lambda tenant: -tenant.tokens / tenant.terms.weight)
         self._starts: deque[float] = deque(maxlen=_MOST_STARTS)  # Since the queue was last empty.
 
     def enter(self, name: str, priority: int, now: float) -> Claim:
@@ -116,21 +118,24 @@ class Admission(Generic[Item]):
     def _count(self, tenant: _Tenant[Item], requests: int, tokens: int) -> None:
         tenant.requests, tenant.tokens = tenant.requests + requests, tenant.tokens + tokens
         self._requests, self._tokens = self._requests + requests, self._tokens + tokens
+        for ranking in self._most_requests, self._most_tokens:
+            (ranking.add if tenant.requests else ranking.discard)(tenant)
         if not self._requests:
             self._starts.clear()
 
     def _excess(self, newcomer: _Tenant[Item], more: int = 0) -> tuple[_Tenant[Item], Overloaded] | None:
         """Who must give way, if a bound is broken with `more` requests from the newcomer. In a tie, the newcomer."""
-        terms, tenants = newcomer.terms, chain([newcomer], self._tenants.values())
+        terms = newcomer.terms
         if terms.max_queued_requests is not None and newcomer.requests + more > terms.max_queued_requests:
             loser, bound = newcomer, f"the tenant's max-queued-requests is {terms.max_queued_requests}"
         elif terms.max_queued_tokens is not None and newcomer.tokens > terms.max_queued_tokens:
             loser, bound = newcomer, f"the tenant's max-queued-tokens is {terms.max_queued_tokens}"
         elif self._requests + more > self._max_requests:
+            tenants = newcomer, self._most_requests.least() if self._requests else newcomer
             loser = max(tenants, key=lambda each: (each.requests + more * (each is newcomer)) / each.terms.weight)
             bound = f"--max-queued-requests is {self._max_requests}"
         elif self._tokens > self._max_tokens:
-            loser = max(tenants, key=lambda each: each.tokens / each.terms.weight)
+            loser = max(newcomer, self._most_tokens.least(), key=lambda each: each.tokens / each.terms.weight)
             bound = f"--max-queued-tokens is {self._max_tokens}"
         else:
             return None

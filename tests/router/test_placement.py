@@ -1,8 +1,16 @@
 import random
 from collections import Counter
+from dataclasses import dataclass, field
 
 from ropeway.fairness.queue import HIGH, Claim
-from ropeway.router.placement import CacheAware, RoundRobin, WorkerLoad, prefix_of
+from ropeway.router.placement import Affinity, CacheAware, RoundRobin, affinity_of
+from ropeway.router.worker_load import WorkerLoad
+
+
+@dataclass(eq=False)
+class Request:
+    affinity: Affinity = field(default_factory=Affinity)
+    claim: Claim = field(default_factory=Claim)
 
 
 def worker(address="w", requests=0, queued_tokens=0, kv_usage=0.0, seats=8):
@@ -11,8 +19,12 @@ def worker(address="w", requests=0, queued_tokens=0, kv_usage=0.0, seats=8):
     return load
 
 
-def choose(workers, prefix=None, seed=0):
-    return CacheAware(random.Random(seed)).choose(workers, prefix)
+def request(group, fleet, tenant="a"):
+    return Request(affinity_of(Claim(tenant), [group] * 100, fleet))
+
+
+def choose(workers, group=None, seed=0):
+    return CacheAware(random.Random(seed)).choose([Request() if group is None else request(group, workers)], workers)[1]
 
 
 def test_the_report_decides():
@@ -25,41 +37,81 @@ def test_the_report_decides():
         assert choose([better, worse]) is choose([worse, better]) is better
 
 
-def test_routers_agree_on_a_prefixs_owner_and_few_change_when_a_worker_leaves():
-    workers = [worker(f"w{n}") for n in range(8)]
-    prefixes = [prefix_of("a", [group] * 100) for group in range(400)]
+def test_routers_agree_on_a_prefixs_home_and_few_change_when_a_worker_leaves():
+    workers, groups = [worker(f"w{n}") for n in range(8)], range(400)
 
-    owners = [choose(workers, prefix) for prefix in prefixes]
+    homes = [choose(workers, group) for group in groups]
 
-    assert owners == [choose(workers[::-1], prefix, seed=1) for prefix in prefixes]
-    assert min(Counter(owners)[each] for each in workers) > 30
-    assert all(
-        choose(workers[1:], prefix) is owner
-        for prefix, owner in zip(prefixes, owners, strict=True)
-        if owner is not workers[0]
-    )
+    assert homes == [choose(workers[::-1], group, seed=1) for group in groups]
+    assert min(Counter(homes)[each] for each in workers) > 30
+    assert all(choose(workers[1:], group) is homes[group] for group in groups if homes[group] is not workers[0])
 
 
 def test_a_prefix_ignores_the_tail_but_not_the_tenant():
-    assert prefix_of("a", [1] * 1024 + [2] * 9) == prefix_of("a", [1] * 2000) != prefix_of("b", [1] * 2000)
-    assert prefix_of("a", [1] * 63) is None
+    def prefix(tenant, prompt):
+        return affinity_of(Claim(tenant), prompt, []).prefix
+
+    assert prefix("a", [1] * 1024 + [2] * 9) == prefix("a", [1] * 2000) != prefix("b", [1] * 2000)
+    assert prefix("a", [1] * 63) is None
 
 
-def test_one_prefix_shared_by_everyone_does_not_pile_onto_its_owner():
+def test_what_overflows_a_home_goes_to_one_second_home():
+    workers = [worker(f"w{n}") for n in range(8)]
+    home = choose(workers, group=1)
+    home.reported(0, requests=7, queued_tokens=0, kv_usage=0)
+
+    [second] = {choose(workers, group=1, seed=seed) for seed in range(20)}
+
+    assert second is not home
+
+
+def test_a_request_passes_up_a_free_seat_only_if_its_prefix_is_in_use_at_its_home():
+    workers = [worker(f"w{n}", requests=7) for n in range(2)]
+    home = choose(workers, group=1)
+    for number in range(8):
+        home.hold(Claim(), prefix=number)
+    assert choose(workers, group=1) is not home
+
+    home.hold(Claim(), request(1, workers).affinity.prefix)
+
+    assert choose(workers, group=1) is home
+
+
+def test_one_prefix_shared_by_everyone_does_not_pile_onto_its_home():
     workers, placement = [worker(f"w{n}", seats=64) for n in range(8)], CacheAware(random.Random(0))
     placed = Counter()
     for number in range(1, 257):
-        chosen = placement.choose(workers, prefix_of("a", [1] * 100))
+        sent, chosen = placement.choose([request(1, workers)], workers)
         chosen.sent(number, tokens=100)
+        chosen.hold(Claim(), sent.affinity.prefix)
         placed[chosen] += 1
 
     assert max(placed.values()) < 1.5 * 32
 
 
+def test_a_worker_with_room_gets_its_own_requests_until_the_first_has_been_passed_often_enough():
+    free, placement = worker("free"), CacheAware(random.Random(0))
+    first = Request(Affinity(1, ("busy", "also busy"), patience=3))
+    later = [Request(Affinity(2, ("free", "busy"), patience=3)) for _ in range(5)]
+    line, order = [first, *later], []
+
+    while line:
+        order.append(placement.choose(line, [free])[0])
+        line.remove(order[-1])
+
+    assert order == [*later[:3], first, *later[3:]]
+
+
+def test_a_prompt_too_short_to_have_a_home_is_never_passed():
+    line = [Request(), Request(Affinity(2, ("w",), patience=9))]
+
+    assert CacheAware(random.Random(0)).choose(line, [worker()])[0] is line[0]
+
+
 def test_round_robin_ignores_load():
     workers, placement = [worker(requests=8), worker()], RoundRobin()
 
-    assert [placement.choose(workers, None) for _ in range(4)] == workers * 2
+    assert [placement.choose([Request()], workers)[1] for _ in range(4)] == workers * 2
 
 
 def test_a_request_is_not_counted_twice_once_a_report_includes_it():

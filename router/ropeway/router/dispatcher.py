@@ -1,79 +1,70 @@
 """Carries each stream from the fair queue to a worker and its tokens back, and moves it if that worker fails."""
 
-import asyncio
 import itertools
 import random
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 
-from ropeway.fairness.queue import Account, Claim, FairQueue
+from ropeway.fairness.queue import Claim, FairQueue
 from ropeway.protos import link_pb2
 from ropeway.router.admission import Admission
+from ropeway.router.clock import Clock, LoopClock, Timer
 from ropeway.router.errors import InternalError, InvalidRequest, Overloaded, RequestError, Unavailable
 from ropeway.router.fleet import Fleet, Worker
-from ropeway.router.placement import CacheAware, Placement, RoundRobin, prefix_of
+from ropeway.router.job import Job, Recipient
+from ropeway.router.placement import CacheAware, Placement, RoundRobin, affinity_of
 from ropeway.router.settings import RouterSettings
-from ropeway.router.stream import Stream
 from ropeway.router.tenants import Tenants
 
 MAX_LOST_WORKERS = 3  # Then a request is given up, in case it is what kills them.
 _FAILURES = {link_pb2.Failure.INVALID: InvalidRequest, link_pb2.Failure.OVERLOADED: Overloaded}
 
 
-@dataclass(eq=False, slots=True)
-class _Job:
-    stream: Stream
-    claim: Claim
-    account: Account["_Job"]
-    prefix: int | None
-    owes: int  # Its prefill, until that has been charged.
-    timer: asyncio.TimerHandle | None = None  # Bounds its wait for a seat.
-    worker: Worker | None = None
-    number: int = 0  # Of this attempt.
-    queued: bool = False  # Whether admission has been told that it waits.
-    started: bool = False  # On this attempt.
-    lost_workers: int = 0
-
-
 class Dispatcher:
-    def __init__(self, settings: RouterSettings, tenants: Tenants, config_digest: str) -> None:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        tenants: Tenants,
+        config_digest: str,
+        clock: Clock | None = None,
+        seed: int | None = None,
+    ) -> None:
         self.fleet = Fleet(self, config_digest, settings.stall_timeout)
-        self.admission: Admission[_Job] = Admission(tenants, settings.max_queued_requests, settings.max_queued_tokens)
-        self._settings = settings
-        self._queue: FairQueue[_Job] = FairQueue(settings.priority_ageing)
+        self.admission: Admission[Job] = Admission(tenants, settings.max_queued_requests, settings.max_queued_tokens)
+        self._settings, self._clock = settings, clock or LoopClock()
+        self._queue: FairQueue[Job] = FairQueue(settings.priority_ageing)
         self._placement: Placement = (
-            RoundRobin() if settings.placement == "round-robin" else CacheAware(random.Random())
+            RoundRobin() if settings.placement == "round-robin" else CacheAware(random.Random(seed))
         )
-        self._jobs: set[_Job] = set()
-        self._placed: defaultdict[Worker, dict[int, _Job]] = defaultdict(dict)
+        self._jobs: set[Job] = set()
+        self._placed: defaultdict[Worker, dict[int, Job]] = defaultdict(dict)
         self._numbers = itertools.count(1)
-        self._outage: asyncio.TimerHandle | None = None
+        self._outage: Timer | None = None
 
     @contextmanager
     def admitted(self, tenant: str, priority: int, seconds_left: float | None) -> Iterator[Claim]:
         """Sheds what it can before any work goes into the request."""
-        claim = self.admission.enter(tenant, priority, time.monotonic())
+        claim = self.admission.enter(tenant, priority, self._clock.now())
         try:
             if not self._has_seat_for(claim):
                 ahead = 0 if seconds_left is None else self._queue.ahead_of(claim)
                 self.admission.check_wait(claim, ahead, seconds_left)
             yield claim
         finally:
-            self.admission.leave(claim, time.monotonic())
+            self.admission.leave(claim, self._clock.now())
 
     @contextmanager
-    def running(self, stream: Stream, claim: Claim) -> Iterator[None]:
+    def running(self, stream: Recipient, claim: Claim) -> Iterator[None]:
         """Leaving, for whatever reason, cancels what is left of the work."""
         if stream.ended:  # It was resumed at its end.
             yield
             return
-        if not self.fleet.ready():
+        if not (ready := self.fleet.ready()):
             raise Unavailable("no worker is ready")
-        waits, prefix = not self._has_seat_for(claim), prefix_of(claim.cache_scope, stream.request.submit.prompt)
-        job = _Job(stream, claim, self._queue.open(claim), prefix, stream.prefill_tokens)
+        waits, affinity = not self._has_seat_for(claim), affinity_of(claim, stream.request.submit.prompt, ready)
+        job = Job(stream, claim, self._queue.open(claim), affinity, stream.prefill_tokens)
         self._jobs.add(job)
         try:
             self._wait(job)
@@ -103,7 +94,7 @@ class Dispatcher:
         if self._outage:
             self._outage.cancel()
         if not ready:
-            self._outage = asyncio.get_running_loop().call_later(self._settings.failover_timeout, self._give_up)
+            self._outage = self._clock.after(self._settings.failover_timeout, self._give_up)
         self._place()
 
     def lost(self, worker: Worker) -> None:
@@ -117,7 +108,7 @@ class Dispatcher:
 
     def iterated(self, worker: Worker, iteration: link_pb2.Iteration) -> None:
         """A frame may speak of attempts that have since ended. They are passed over."""
-        jobs, now = self._placed[worker], time.monotonic()
+        jobs, now = self._placed[worker], self._clock.now()
         for number, cached in itertools.zip_longest(iteration.started, iteration.cached_tokens, fillvalue=0):
             if (job := jobs.get(number)) and not job.started:
                 if job.stream.started is None:
@@ -136,7 +127,7 @@ class Dispatcher:
                 self._count_as_queued(job)
         self._place()
 
-    def _deliver(self, jobs: dict[int, _Job], iteration: link_pb2.Iteration, now: float) -> None:
+    def _deliver(self, jobs: dict[int, Job], iteration: link_pb2.Iteration, now: float) -> None:
         logprobs = dict(iteration.logprobs)
         for number, index, token in zip(iteration.ids, iteration.indexes, iteration.tokens, strict=True):
             if (job := jobs.get(number)) is None:
@@ -156,20 +147,20 @@ class Dispatcher:
 
     def _place(self) -> None:
         """When it is a lower class's turn and there is no room, the highest may still go, to preempt."""
-        now = time.monotonic()
+        now = self._clock.now()
         while due := self._queue.due(now):
             if not (self._try_to_send(due, now) or ((top := self._queue.top()) and self._try_to_send(top, now))):
                 return
 
-    def _try_to_send(self, job: _Job, now: float) -> bool:
-        claim, stream, ready = job.claim, job.stream, self.fleet.ready()
-        workers = [each for each in ready if each.has_seat_for(claim)] or [
-            each for each in ready if each.has_room_for(claim)
-        ]
-        if not workers:
-            return False
-        job.worker = worker = self._placement.choose(workers, job.prefix)
-        job.number = next(self._numbers)
+    def _try_to_send(self, first: Job, now: float) -> bool:
+        """It is the turn of `first`'s tenant. Placement may give that turn to a later request of the same tenant."""
+        if workers := [each for each in self.fleet.ready() if each.has_room_for(first.claim)]:
+            self._send(*self._placement.choose(first.account.waiting, workers), now)
+        return bool(workers)
+
+    def _send(self, job: Job, worker: Worker, now: float) -> None:
+        claim, stream = job.claim, job.stream
+        job.worker, job.number = worker, next(self._numbers)
         self._queue.take(job.account, job)
         job.account.charge(job.owes)
         self.admission.charge(claim, job.owes, now)
@@ -182,36 +173,36 @@ class Dispatcher:
         submit.cache_group = claim.cache_group
         worker.send(message)
         worker.sent(job.number, stream.prefill_tokens)
-        worker.hold(claim)
+        worker.hold(claim, job.affinity.prefix)
         self._placed[worker][job.number] = job
-        return True
 
-    def _wait(self, job: _Job, front: bool = False) -> None:
+    def _wait(self, job: Job, front: bool = False) -> None:
         self._queue.push(job.account, job, job.claim.since, front)
-        job.timer = job.timer or asyncio.get_running_loop().call_later(self._settings.queue_timeout, self._expire, job)
+        job.timer = job.timer or self._clock.after(self._settings.queue_timeout, partial(self._expire, job))
 
-    def _count_as_queued(self, job: _Job) -> None:
+    def _count_as_queued(self, job: Job) -> None:
         job.queued = True
         for loser, error in self.admission.enqueue(job.claim, job, job.stream.prefill_tokens):
             self._fail(loser, error)
 
-    def _start(self, job: _Job, worker: Worker, at: float) -> None:
+    def _start(self, job: Job, worker: Worker, at: float) -> None:
         job.started, job.stream.started = True, job.stream.started or at
         worker.start(job.claim)
         self._stop_waiting(job, at)
 
-    def _stop_waiting(self, job: _Job, started_at: float | None = None) -> None:
+    def _stop_waiting(self, job: Job, started_at: float | None = None) -> None:
         self.admission.dequeue(job.claim, job, started_at)
         if job.timer:
             job.timer.cancel()
             job.timer = None
 
-    def _move(self, job: _Job) -> None:
+    def _move(self, job: Job) -> None:
         job.stream.migrations += job.started
+        job.affinity.patience = 0
         self._unplace(job, cancel=True)
         self._wait(job, front=True)
 
-    def _expire(self, job: _Job) -> None:
+    def _expire(self, job: Job) -> None:
         kind = Overloaded if job.stream.started is None else Unavailable
         self._fail(job, kind(f"the request got no seat within --queue-timeout, {self._settings.queue_timeout:g} s"))
         self._place()
@@ -224,11 +215,11 @@ class Dispatcher:
                 Unavailable(f"no worker came back within --failover-timeout, {self._settings.failover_timeout:g} s"),
             )
 
-    def _fail(self, job: _Job, error: RequestError) -> None:
+    def _fail(self, job: Job, error: RequestError) -> None:
         job.stream.fail(error)
         self._end(job)
 
-    def _end(self, job: _Job, cancel: bool = True) -> None:
+    def _end(self, job: Job, cancel: bool = True) -> None:
         """The one way out of the dispatcher. A second call does nothing."""
         if job in self._jobs:
             self._jobs.remove(job)
@@ -237,10 +228,10 @@ class Dispatcher:
             self._queue.remove(job.account, job)
             self._queue.close(job.account)
 
-    def _unplace(self, job: _Job, cancel: bool) -> None:
+    def _unplace(self, job: Job, cancel: bool) -> None:
         if worker := job.worker:
             del self._placed[worker][job.number]
-            worker.release(job.claim, job.started)
+            worker.release(job.claim, job.affinity.prefix, job.started)
             job.worker, job.started = None, False
             if cancel:
                 worker.send(link_pb2.ToWorker(cancel=job.number))

@@ -3,14 +3,24 @@
 import asyncio
 import logging
 import time
+from collections.abc import Set
 from typing import Protocol
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
-from ropeway.router.link import Link
-from ropeway.router.placement import WorkerLoad
+from ropeway.router.worker_load import WorkerLoad
 
 _log = logging.getLogger(__name__)
+
+
+class Link(Protocol):
+    """The way to one worker: a socket, or a simulated one."""
+
+    address: str
+
+    def send(self, message: link_pb2.ToWorker) -> None: ...
+
+    def drop(self) -> None: ...
 
 
 class Worker(WorkerLoad):
@@ -62,7 +72,7 @@ class Fleet:
         self._workers: dict[Link, Worker] = {}
         self._refused: dict[Link, link_pb2.Welcome] = {}
         self._fingerprint = ""
-        self._listed: set[Link] = set()
+        self._listed: Set[Link] = set()
 
     def ready(self) -> list[Worker]:
         return [worker for link, worker in self._workers.items() if not worker.draining and link in self._listed]
@@ -79,7 +89,7 @@ class Fleet:
     def in_use(self, link: Link) -> bool:
         return link in self._workers and any(self._workers[link].held)
 
-    def list_only(self, links: set[Link]) -> None:
+    def list_only(self, links: Set[Link]) -> None:
         """A worker whose address has left DNS keeps its running streams, but gets no more."""
         if links != self._listed:
             self._listed = links

@@ -3,115 +3,105 @@
 import itertools
 import random
 from array import array
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import xxhash
 
-from ropeway.fairness.queue import PRIORITIES, Claim
+from ropeway.fairness.queue import Claim
+from ropeway.router.worker_load import WorkerLoad
 
 _PREFIX_LENGTHS = (1024, 256, 64)
-_QUEUED_TOKENS_WHEN_FULL = 16_384
-_AFFINITY = 0.25  # How much fuller than another worker a prefix's owner may be, and still get the request.
+_HOMES = 2
+_AFFINITY = 0.25  # A prefix's home may be twice as full as another worker, and this much more, and still be chosen.
+_PATIENCE = 0.25  # As a share of the fleet's seats, so that it costs about that share of a request's time in one.
+_MOST_PATIENCE = 512  # Bounds the search for a request that suits a worker.
 
 
-class WorkerLoad:
-    """A worker's last report, plus what this router has sent that the report cannot include."""
+@dataclass(slots=True)
+class Affinity:
+    """Where a request's prefix is likely to be cached, and how long it may wait for that."""
 
-    def __init__(self, address: str, seats: int) -> None:
-        self.address, self.seats = address, seats
-        self.held = [0 for _ in PRIORITIES]  # This router's live requests there, by class.
-        self._unstarted: Counter[tuple[str, int]] = Counter()  # Of those, by tenant and class.
-        self._requests, self._queued_tokens, self._kv_usage = 0, 0, 0.0
-        self._unreported: deque[tuple[int, int]] = deque()
-
-    def sent(self, request: int, tokens: int) -> None:
-        self._unreported.append((request, tokens))
-        self._requests += 1
-        self._queued_tokens += tokens
-
-    def reported(self, received: int, requests: int, queued_tokens: int, kv_usage: float) -> list[int]:
-        """Returns the requests that this report is the first to include."""
-        arrived = []
-        while self._unreported and self._unreported[0][0] <= received:
-            arrived.append(self._unreported.popleft()[0])
-        self._requests = requests + len(self._unreported)
-        self._queued_tokens = queued_tokens + sum(tokens for _, tokens in self._unreported)
-        self._kv_usage = kv_usage
-        return arrived
-
-    def hold(self, claim: Claim) -> None:
-        self.held[claim.priority] += 1
-        self._unstarted[claim.tenant, claim.priority] += 1
-
-    def start(self, claim: Claim) -> None:
-        self._unstarted[key := (claim.tenant, claim.priority)] -= 1
-        if not self._unstarted[key]:
-            del self._unstarted[key]
-
-    def release(self, claim: Claim, started: bool) -> None:
-        self.held[claim.priority] -= 1
-        if not started:
-            self.start(claim)
-
-    def has_seat_for(self, claim: Claim) -> bool:
-        """Counting only this router's requests, and not those that the claim can preempt."""
-        return sum(self.held[claim.priority :]) < self.seats
-
-    def has_room_for(self, claim: Claim) -> bool:
-        """A few more than its seats, so that a freed one is filled at once. The rest wait here, for any worker.
-
-        A tenant with nothing waiting there gets one in beyond that, or it would lose the next seat to those few.
-        """
-        window = self.seats + -(-self.seats // 4)
-        return sum(self.held[claim.priority :]) < window * (1 if self._unstarted[claim.tenant, claim.priority] else 2)
-
-    @property
-    def crowded(self) -> bool:
-        return self._requests >= self.seats
-
-    @property
-    def fullness(self) -> float:
-        return self._requests / self.seats + self._kv_usage + self._queued_tokens / _QUEUED_TOKENS_WHEN_FULL
+    prefix: int | None = None
+    homes: tuple[str, ...] = ()  # Addresses, the best first.
+    patience: int = 0  # How many later requests of its tenant may still go before it.
 
 
+class Placeable(Protocol):
+    claim: Claim
+    affinity: Affinity
+
+
+Request = TypeVar("Request", bound=Placeable)
 Worker = TypeVar("Worker", bound=WorkerLoad)
 
 
 class Placement(Protocol):
-    def choose(self, workers: Sequence[Worker], prefix: int | None) -> Worker:
-        """One of `workers`, of which there is at least one."""
+    def choose(self, line: Iterable[Request], workers: Sequence[Worker]) -> tuple[Request, Worker]:
+        """One of a tenant's waiting requests, which come oldest first, and one of the workers that have room."""
 
 
 class RoundRobin:
     def __init__(self) -> None:
         self._turns = itertools.count()
 
-    def choose(self, workers: Sequence[Worker], prefix: int | None) -> Worker:
-        return workers[next(self._turns) % len(workers)]
+    def choose(self, line: Iterable[Request], workers: Sequence[Worker]) -> tuple[Request, Worker]:
+        first = next(iter(line))
+        workers = _seated(workers, first.claim)
+        return first, workers[next(self._turns) % len(workers)]
 
 
 class CacheAware:
-    """The prefix's owner, unless the emptier of two random workers is clearly better.
+    """A home of the prefix, unless the emptier of two random workers is clearly better.
 
-    Owners come from rendezvous hashing, so routers agree without talking. Choosing from two, and not from all, keeps
-    routers that hold the same reports from rushing one worker.
+    Choosing from two, and not from all, keeps routers that hold the same reports from rushing one worker.
     """
 
     def __init__(self, chance: random.Random) -> None:
         self._chance = chance
 
-    def choose(self, workers: Sequence[Worker], prefix: int | None) -> Worker:
-        workers = [worker for worker in workers if not worker.crowded] or workers
-        other = min(self._chance.sample(workers, min(2, len(workers))), key=lambda worker: worker.fullness)
-        if prefix is None:
-            return other
-        owner = max(workers, key=lambda worker: xxhash.xxh3_64_intdigest(worker.address.encode(), seed=prefix))
-        return owner if owner.fullness <= other.fullness + _AFFINITY else other
+    def choose(self, line: Iterable[Request], workers: Sequence[Worker]) -> tuple[Request, Worker]:
+        by_address = {worker.address: worker for worker in workers}
+        request = _best_suited(line, by_address)
+        seated = _seated(workers, request.claim)
+        seated = [worker for worker in seated if not worker.crowded] or seated
+        other = min(self._chance.sample(seated, min(2, len(seated))), key=lambda worker: worker.fullness)
+        for home in (by_address[address] for address in request.affinity.homes if address in by_address):
+            # A free seat is passed up only for a sure hit. A prefix that is much of a worker's load is worth a copy.
+            share = home.share_of(request.affinity.prefix)
+            margin = (_AFFINITY + other.fullness) * (1 - share)
+            if (share or home in seated) and home.fullness <= other.fullness + margin:
+                return request, home
+        return request, other
 
 
-def prefix_of(scope: str, prompt: Sequence[int]) -> int | None:
-    """A hash of how a prompt begins, if it is long enough to be worth keeping together with its like."""
-    length = next((length for length in _PREFIX_LENGTHS if length <= len(prompt)), None)
-    return length and xxhash.xxh3_64_intdigest(array("I", prompt[:length]).tobytes() + scope.encode())
+def _seated(workers: Sequence[Worker], claim: Claim) -> Sequence[Worker]:
+    return [worker for worker in workers if worker.has_seat_for(claim)] or workers
+
+
+def _best_suited(line: Iterable[Request], free: dict[str, Worker]) -> Request:
+    """In a full fleet only one worker has room at a time, so it is the request that must be chosen to suit it."""
+    seen, best, best_rank = [], 0, _HOMES
+    for request in line:
+        seen.append(request)
+        homes = request.affinity.homes
+        rank = next((rank for rank, home in enumerate(homes) if home in free), len(homes))
+        if rank < best_rank:
+            best, best_rank = len(seen) - 1, rank
+        if not rank or len(seen) > seen[0].affinity.patience:
+            break
+    for passed in seen[:best]:
+        passed.affinity.patience -= 1
+    return seen[best]
+
+
+def affinity_of(claim: Claim, prompt: Sequence[int], fleet: Sequence[WorkerLoad]) -> Affinity:
+    """Homes come from rendezvous hashing, so routers agree on them without talking, and remember nothing."""
+    if not (length := next((length for length in _PREFIX_LENGTHS if length <= len(prompt)), None)):
+        return Affinity()
+    prefix = xxhash.xxh3_64_intdigest(array("I", prompt[:length]).tobytes() + claim.cache_scope.encode())
+    addresses = (worker.address for worker in fleet)
+    homes = sorted(addresses, key=lambda address: xxhash.xxh3_64_intdigest(address.encode(), seed=prefix))[:_HOMES]
+    patience = min(_MOST_PATIENCE, int(_PATIENCE * sum(worker.seats for worker in fleet)))
+    return Affinity(prefix, tuple(homes), patience)

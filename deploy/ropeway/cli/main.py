@@ -7,6 +7,7 @@ from ropeway.cli.generate import generate
 from ropeway.cli.loadtest import loadtest, workload
 from ropeway.cli.selftest import selftest
 from ropeway.cli.servers import router, serve, worker
+from ropeway.cli.simulate import simulate
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
@@ -18,5 +19,5 @@ def main() -> None:
     """
 
 
-for command in (serve, router, worker, generate, loadtest, workload, selftest):
+for command in (serve, router, worker, generate, loadtest, workload, simulate, selftest):
     main.add_command(configurable(command))

@@ -1,0 +1,130 @@
+"""`ropeway simulate`."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from ropeway.cli.compare import html_option, write_html
+from ropeway.cli.flags import Number, flags_of, one_of, settings_from
+from ropeway.cli.load_options import load_settings, workload_options
+from ropeway.cli.loadtest import check_writable, progress_bar
+from ropeway.cli.output import FILE, writing
+from ropeway.loadtest.simulator.devices import GPUS
+from ropeway.router.settings import RouterSettings
+from ropeway.worker.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from ropeway.loadtest.settings import Settings
+    from ropeway.loadtest.simulator.machine import Machine
+
+# What a simulation has none of: sockets, processes, faults and kernels.
+_NOT_SIMULATED = (
+    *("host", "port", "http_port", "stall_timeout", "failover_timeout", "drain_delay", "drain_timeout"),
+    *("device", "threads", "cpu_memory_utilization", "exact", "cuda_graphs", "random_weights"),
+)
+_ROOFLINE_ONLY = (
+    *("model", "gpu", "bandwidth_tbs", "tflops", "memory_gib"),
+    *("quantize", "kv_dtype", "gpu_memory_utilization"),
+)
+_AMOUNT = Number(1e-6, 1e6)
+
+
+@click.command()
+@workload_options
+@click.option("--workers", type=click.IntRange(1, 256), default=1, help="Simulated workers.")
+@click.option("--model", default="8b", help="135m, 1b, 3b, 8b, 70b, or the path of a config.json or its folder.")
+@click.option("--gpu", type=one_of(*GPUS), default="h100", help="Each worker's device.")
+@click.option("--bandwidth-tbs", type=_AMOUNT, help="Memory bandwidth, in TB/s.", show_default="the GPU's")
+@click.option("--tflops", type=_AMOUNT, help="Arithmetic, in TFLOP/s.", show_default="the GPU's")
+@click.option("--memory-gib", type=_AMOUNT, help="Device memory, in GiB.", show_default="the GPU's")
+@click.option("--fit", type=FILE, help="Take the cost from a saved load test, and not from a model and a GPU.")
+@flags_of(RouterSettings, WorkerSettings, without=_NOT_SIMULATED)
+@click.option("--json", type=FILE, help="Also write the settings and results to this file.")
+@html_option
+def simulate(workers: int, json: Path | None, html: Path | None, **values: Any) -> None:
+    """Run a workload through the real router and scheduler, on a virtual clock.
+
+    Rows arrive at their own times, or at once if they have none, unless --clients or --rate is given.
+    """
+    from rich.console import Console
+
+    from ropeway.loadtest.document import to_json
+    from ropeway.loadtest.report import to_table
+    from ropeway.loadtest.simulator import run
+    from ropeway.loadtest.simulator.errors import SimulationError
+    from ropeway.router.errors import StartupError
+
+    router, worker = settings_from(RouterSettings, values), settings_from(WorkerSettings, values)
+    if conflict := worker.conflict():
+        raise click.ClickException(conflict)
+    try:
+        deployment, settings = run.Deployment(_machine(values, worker), workers, router, worker), _settings(values)
+        for flag, path in ("--json", json), ("--html", html):
+            if path and values["fit"] and path.resolve() == values["fit"].resolve():
+                raise click.ClickException(f"{flag} would overwrite the measured run, {path}")
+            if path:
+                check_writable(path, settings.recipe.workload, flag)
+        with progress_bar(len(settings.workload.rows)) as advance:
+            document = run.simulate(deployment, settings, advance)
+    except (SimulationError, StartupError) as error:
+        raise click.ClickException(str(error)) from None
+
+    Console().print(to_table(document))
+    click.echo(
+        f"Simulated iterations: {document['iterations']}, of {1000 * document['mean_iteration_seconds']:.3g} ms; "
+        f"slots used: {document['slots_used']} of {document['slots_offered']} ({document['slot_use']:.1%}); "
+        f"mean iteration of release: {document['mean_release_iteration']:.2f}"
+    )
+    if json:
+        with writing(json):
+            json.write_text(to_json(document), encoding="utf-8")
+    if html:
+        write_html(html, document)
+
+
+def _given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
+
+
+def _machine(values: dict[str, Any], worker: WorkerSettings) -> "Machine":
+    from ropeway.loadtest.simulator.fitted import fitted_machine
+    from ropeway.loadtest.simulator.roofline import roofline_machine
+    from ropeway.loadtest.simulator.shapes import shape_of
+
+    if values["fit"]:
+        if name := next(filter(_given, _ROOFLINE_ONLY), None):
+            raise click.ClickException(f"--{name.replace('_', '-')} sets a roofline, which --fit replaces; keep one")
+        return fitted_machine(values["fit"], worker)
+    units = {
+        "bandwidth_tbs": ("bytes_per_second", 1e12),
+        "tflops": ("flops", 1e12),
+        "memory_gib": ("memory_bytes", 2**30),
+    }
+    changes = {field: values[name] * unit for name, (field, unit) in units.items() if values[name]}
+    name = f"{Path(values['model']).name} on {'a custom device' if changes else values['gpu']}"
+    return roofline_machine(name, shape_of(values["model"]), replace(GPUS[values["gpu"]], **changes), worker)
+
+
+def _settings(values: dict[str, Any]) -> "Settings":
+    if values["rate"] or values["replay"] or _given("clients"):
+        return load_settings(values)
+    if values["workload"] and _has_times(values["workload"]):
+        return load_settings(values | {"replay": True})
+    settings = load_settings(values)
+    return replace(settings, clients=len(settings.workload.conversations()))
+
+
+def _has_times(path: Path) -> bool:
+    """Whether a column or a key near the top names them. The trace's reader says what is wrong with a file."""
+    from ropeway.loadtest.workload.columns import TIMES, plain
+
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            cells = re.split(r"[,;|:{\t\n]", file.read(1 << 16))
+    except OSError:
+        return False
+    return any(plain(cell) in TIMES["timestamp"] for cell in cells)

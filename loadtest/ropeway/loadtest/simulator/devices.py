@@ -1,0 +1,21 @@
+"""The devices that a roofline knows by name."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Device:
+    bytes_per_second: float
+    flops: float  # Dense, in 16 bits.
+    memory_bytes: float
+    host_bytes_per_second: float = 64e9  # For swaps.
+
+
+# The makers' peak figures.
+GPUS = {
+    "h100": Device(3.35e12, 989e12, 80 << 30),
+    "h200": Device(4.8e12, 989e12, 140 << 30),
+    "a100": Device(2.039e12, 312e12, 80 << 30, 32e9),
+    "l40s": Device(864e9, 362e12, 45 << 30, 32e9),
+    "l4": Device(300e9, 121e12, 22 << 30, 32e9),
+}

@@ -1,0 +1,123 @@
+"""An iteration's cost, fitted to what a server's workers reported during a saved load test."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import combinations, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ropeway.loadtest.document import FORMAT
+from ropeway.loadtest.records import Totals
+from ropeway.loadtest.simulator.errors import SimulationError
+from ropeway.loadtest.simulator.machine import BLOCK_TOKENS, Machine, blocks_for
+from ropeway.worker.scheduling.cost import Work
+from ropeway.worker.scheduling.plan import Plan
+from ropeway.worker.scheduling.setup import caps
+from ropeway.worker.settings import WorkerSettings
+
+_LEAST_WINDOWS = 10
+_KNEES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384)
+_TERMS = ("fixed", "row", "sequence", "pair", "key_read")
+
+
+@dataclass(frozen=True)
+class FittedCost:
+    """Linear in the work, except that rows below the knee are free: they wait for the weights anyway."""
+
+    rates: tuple[float, ...]  # Seconds for each of `_TERMS`.
+    knee: int
+    error: float  # The root mean square of the fit's relative errors.
+
+    def seconds(self, plan: Plan) -> float:
+        return float(sum(rate * amount for rate, amount in zip(self.rates, _terms(plan.work, self.knee), strict=True)))
+
+
+def _terms(work: Iterable[float], knee: int) -> tuple[float, ...]:
+    """A decode costs what a prefill token does and more, and so does its key. Thus long prompts inform on batches."""
+    sequences, prefill, context, pairs = work
+    return 1.0, max(sequences + prefill, knee), sequences, context + pairs, context
+
+
+def fit(windows: list[tuple[Work, int, float]]) -> FittedCost:
+    """A window is the work, the iterations and the busy seconds between two samples of one worker."""
+    seconds = np.array([busy / iterations for _, iterations, busy in windows])
+    means, fits = [[amount / iterations for amount in work] for work, iterations, _ in windows], []
+    for knee in _KNEES:
+        terms = np.array([_terms(work, knee) for work in means])
+        rates, error = _least_squares(terms / seconds[:, None])
+        fits.append(FittedCost(tuple(rates.tolist()), knee, error))
+    return min(fits, key=lambda each: round(each.error, 4))
+
+
+def _least_squares(rows: NDArray[np.float64]) -> tuple[NDArray[np.float64], float]:
+    """The rates, none negative, that bring each row closest to 1. There are few enough to try every subset."""
+    units = np.maximum(np.linalg.norm(rows, axis=0), 1e-30)
+    best, least = np.zeros(len(units)), np.inf
+    for kept in (list(each) for size in range(len(units)) for each in combinations(range(len(units)), size + 1)):
+        rates = np.zeros(len(units))
+        rates[kept] = np.linalg.lstsq((rows / units)[:, kept], np.ones(len(rows)))[0] / units[kept]
+        if rates.min() >= 0 and (error := float(np.sqrt(np.mean((rows @ rates - 1) ** 2)))) < least - 1e-9:
+            best, least = rates, error
+    return best, least
+
+
+def fitted_machine(path: Path, settings: WorkerSettings) -> Machine:
+    """Seats, token budget and pool are those of the measured workers, where the settings leave them open."""
+    try:
+        windows, measured = _read(json.loads(path.read_bytes()))
+        seats, budget, pool = (
+            int(measured[key]) for key in ("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+        )
+    except OSError as error:
+        raise SimulationError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError):
+        raise SimulationError(f"{path} is not a run saved by `ropeway loadtest --json`") from None
+    except SimulationError as error:
+        raise SimulationError(f"{path}: {error}") from None
+    seats = settings.max_num_seqs or seats
+    budget = settings.max_num_batched_tokens or max(budget, seats)
+    limits = caps(replace(settings, max_num_seqs=seats, max_num_batched_tokens=budget), "cpu", BLOCK_TOKENS)
+    blocks = blocks_for(settings.kv_cache_tokens or pool)
+    swap_blocks = (blocks_for(settings.swap_tokens or 0) or blocks) if settings.preemption == "swap" else 0
+    cost = fit(windows)
+    details = {"kind": "fitted", "file": path.name, "windows": len(windows), "error": cost.error, "knee": cost.knee}
+    return Machine(
+        f"fit of {path.name}",
+        replace(limits, blocks=blocks, swap_blocks=swap_blocks),
+        blocks * BLOCK_TOKENS,
+        cost.seconds,
+        details | {"seconds": dict(zip(_TERMS, cost.rates, strict=True))},
+    )
+
+
+def _read(document: dict[str, Any]) -> tuple[list[tuple[Work, int, float]], dict[str, Any]]:
+    """The windows of the first target that has a timeline, and one sample of its workers."""
+    if document["format"] != FORMAT:
+        raise ValueError
+    for target in document["targets"]:
+        steps = [
+            (old, new)
+            for each in target["rounds"]
+            for before, after in pairwise(each.get("timeline", []))
+            for old in before["workers"]
+            for new in after["workers"]
+            if old["instance"] == new["instance"]
+        ]
+        if not steps:
+            continue
+        windows = [_window(old["totals"], new["totals"]) for old, new in steps]
+        windows = [(work, iterations, busy) for work, iterations, busy in windows if iterations > 0 and busy > 0]
+        if len(windows) < _LEAST_WINDOWS:
+            raise SimulationError(f"the workers ran in {len(windows)} samples, but a fit needs {_LEAST_WINDOWS}")
+        return windows, steps[-1][1]
+    raise SimulationError("no target has a timeline; only a ropeway server gives one")
+
+
+def _window(old: dict[str, Any], new: dict[str, Any]) -> tuple[Work, int, float]:
+    step = Totals(**{name: new[name] - old[name] for name in ("iterations", "busy_seconds", *Work._fields)})
+    work = Work(step.sequences, step.prefill_tokens, step.context_tokens, step.prefill_pairs)
+    return work, step.iterations, step.busy_seconds

@@ -1,0 +1,133 @@
+"""A workload through a simulated fleet, to the same kind of document as a measured run gives."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from ropeway.loadtest.document import Document, Measurement, document_of
+from ropeway.loadtest.prompts import Prompts
+from ropeway.loadtest.records import Record, Round, Sample
+from ropeway.loadtest.settings import Settings
+from ropeway.loadtest.simulator.caller import Caller
+from ropeway.loadtest.simulator.clock import VirtualClock
+from ropeway.loadtest.simulator.errors import SimulationError
+from ropeway.loadtest.simulator.machine import Machine
+from ropeway.loadtest.simulator.worker import VirtualWorker
+from ropeway.router.dispatcher import Dispatcher
+from ropeway.router.settings import RouterSettings
+from ropeway.router.tenants_file import read_tenants
+from ropeway.router.validation import Limits
+from ropeway.worker.settings import WorkerSettings
+
+_FIRST_SAMPLE_SECONDS, _MOST_SAMPLES = 0.01, 1000
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """`machine` must have been made from the same `worker` settings."""
+
+    machine: Machine
+    workers: int = 1
+    router: RouterSettings = field(default_factory=RouterSettings)
+    worker: WorkerSettings = field(default_factory=WorkerSettings)
+
+
+def simulate(deployment: Deployment, settings: Settings, on_done: Callable[[], None] = lambda: None) -> Document:
+    """Calls `on_done` once for each row. The same arguments give the same figures."""
+    started_at, machine, run = datetime.now(UTC), deployment.machine, _Run(deployment, settings, on_done)
+    simulated = run.to_end()
+    if not any(record.output_tokens for record in simulated.records):
+        raise SimulationError(f"no request ran: {simulated.records[0].detail}")
+    name = f"simulated {deployment.workers} x {machine.name}"
+    measurement = Measurement(name, "ropeway", "simulated", {"model": machine.name}, [simulated])
+    document = document_of([measurement], settings, started_at, simulated=True)
+    document["simulation"] = {
+        "workers": deployment.workers,
+        "cost": dict(machine.details),
+        "router": asdict(deployment.router) | {"tenants": deployment.router.tenants and deployment.router.tenants.name},
+        "worker": asdict(deployment.worker),
+    }
+    return document | _slot_figures(run.workers)
+
+
+class _Run:
+    def __init__(self, deployment: Deployment, settings: Settings, on_done: Callable[[], None]) -> None:
+        router, machine = deployment.router, deployment.machine
+        self._settings, self._on_done, self._rows = settings, on_done, settings.workload.rows
+        self._clock, self._prompts = VirtualClock(), Prompts(settings.token_ids, settings.seed)
+        self._dispatcher = Dispatcher(router, read_tenants(router.tenants), "", self._clock, settings.seed)
+        fleet = self._dispatcher.fleet
+        self.workers = [
+            VirtualWorker(f"worker-{number}", machine, deployment.worker, self._clock, fleet)
+            for number in range(deployment.workers)
+        ]
+        fleet.list_only(set(self.workers))
+        for worker in self.workers:
+            fleet.joined(worker, worker.welcome())
+        context = min(router.max_context_tokens or machine.context_tokens, machine.context_tokens)
+        self._limits = Limits(router.max_input_tokens or context, router.max_output_tokens or context, context, 0)
+        self._records: list[Record] = []
+        self._timeline: list[Sample] = []
+        self._interval = _FIRST_SAMPLE_SECONDS
+
+    def to_end(self) -> Round:
+        workload, clock = self._settings.workload, self._clock
+        self._sample()
+        conversations = iter(workload.conversations())
+        if workload.open_loop:
+            for turns in conversations:
+                clock.at(self._rows[turns[0]].arrival or 0.0, partial(self._client, iter([turns])))
+        else:
+            for _ in range(self._settings.clients):
+                clock.at(0.0, partial(self._client, conversations))
+        clock.run()
+        assert len(self._records) == len(self._rows), "a request never ended"
+        seconds = self._records[-1].ended
+        return Round(
+            seconds, self._records, [each for each in self._timeline if each.at < seconds] + [self._at(seconds)]
+        )
+
+    def _client(self, conversations: Iterator[range]) -> None:
+        if turns := next(conversations, None):
+            self._send(turns, [], conversations)
+
+    def _send(self, turns: range, history: list[int], conversations: Iterator[range]) -> None:
+        def on_end(record: Record) -> None:
+            self._records.append(record)
+            self._on_done()
+            if later := turns[1:]:
+                self._send(later, [*caller.request.submit.prompt, *caller.output], conversations)
+            else:
+                self._client(conversations)
+
+        index, row = turns[0], self._rows[turns[0]]
+        caller = Caller(index, row, self._prompts.tokens(index, row, history), self._clock, on_end)
+        caller.call(self._dispatcher, self._limits)
+
+    def _sample(self) -> None:
+        """The interval doubles as the run grows longer."""
+        self._timeline.append(self._at(self._clock.now()))
+        if len(self._timeline) > _MOST_SAMPLES:
+            self._timeline, self._interval = self._timeline[::2], 2 * self._interval
+        if len(self._records) < len(self._rows):
+            self._clock.after(self._interval, self._sample)
+
+    def _at(self, time: float) -> Sample:
+        return Sample(time, self._dispatcher.unplaced(), tuple(worker.sample() for worker in self.workers))
+
+
+def _slot_figures(workers: list[VirtualWorker]) -> dict[str, Any]:
+    samples, releases = [worker.sample() for worker in workers], [worker.releases for worker in workers]
+    iterations = sum(each.totals.iterations for each in samples)
+    used = sum(each.totals.sequences for each in samples)
+    offered = sum(each.totals.iterations * each.max_num_seqs for each in samples)
+    return {
+        "iterations": iterations,
+        "mean_iteration_seconds": sum(each.totals.busy_seconds for each in samples) / iterations,
+        "slots_used": used,
+        "slots_offered": offered,
+        "slot_use": used / offered,
+        "mean_release_iteration": sum(each.iteration_sum for each in releases) / sum(each.count for each in releases),
+    }

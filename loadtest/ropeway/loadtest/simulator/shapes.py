@@ -1,0 +1,83 @@
+"""The sizes of a Llama model, which are all that a roofline needs of it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from ropeway.loadtest.simulator.errors import SimulationError
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab_size: int
+    positions: int
+    tied_embeddings: bool = False
+
+    @property
+    def layer_weights(self) -> int:
+        """In the matrices of all layers."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.layers * self.hidden_size * (attention + 3 * self.intermediate_size)
+
+    @property
+    def head_weights(self) -> int:
+        return self.vocab_size * self.hidden_size
+
+    @property
+    def weights(self) -> int:
+        return self.layer_weights + self.head_weights * (1 if self.tied_embeddings else 2)
+
+    def kv_bytes(self, kv_dtype: str) -> int:
+        """For one token. An 8-bit format has a 4-byte scale for each head."""
+        return 2 * self.layers * self.kv_heads * (2 * self.head_dim if kv_dtype == "auto" else self.head_dim + 4)
+
+
+SHAPES = {
+    "135m": Shape(30, 576, 1536, 9, 3, 64, 49_152, 8192, tied_embeddings=True),  # SmolLM2
+    "1b": Shape(16, 2048, 8192, 32, 8, 64, 128_256, 131_072, tied_embeddings=True),  # Llama 3.2
+    "3b": Shape(28, 3072, 8192, 24, 8, 128, 128_256, 131_072, tied_embeddings=True),  # Llama 3.2
+    "8b": Shape(32, 4096, 14_336, 32, 8, 128, 128_256, 131_072),  # Llama 3.1
+    "70b": Shape(80, 8192, 28_672, 64, 8, 128, 128_256, 131_072),  # Llama 3.1
+}
+
+
+def shape_of(model: str) -> Shape:
+    """`model` is the name of a shape, a config.json, or a folder that holds one."""
+    if shape := SHAPES.get(model.lower()):
+        return shape
+    path = Path(model)
+    try:
+        path = path / "config.json" if path.is_dir() else path
+        config = json.loads(path.read_bytes())
+    except OSError as error:
+        names = ", ".join(SHAPES)
+        raise SimulationError(f"cannot read {path}: {error.strerror}; give a config.json, or one of {names}") from None
+    except ValueError as error:
+        raise SimulationError(f"{path} is not JSON: {error}") from None
+    if not isinstance(config, dict) or config.get("model_type") != "llama":
+        raise SimulationError(f'{path}: model_type must be "llama", the only kind that ropeway serves')
+
+    def size(key: str, default: int | None = None) -> int:
+        value = default if config.get(key) is None else config[key]
+        if type(value) is not int or not 0 < value < 1 << 31:
+            raise SimulationError(f"{path}: {key} is {json.dumps(value)}, but must be a positive whole number")
+        return value
+
+    heads, hidden_size = size("num_attention_heads"), size("hidden_size")
+    return Shape(
+        layers=size("num_hidden_layers"),
+        hidden_size=hidden_size,
+        intermediate_size=size("intermediate_size"),
+        heads=heads,
+        kv_heads=size("num_key_value_heads", heads),
+        head_dim=size("head_dim", hidden_size // heads),
+        vocab_size=size("vocab_size"),
+        positions=size("max_position_embeddings", 2048),
+        tied_embeddings=bool(config.get("tie_word_embeddings")),
+    )

@@ -1,0 +1,120 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from ropeway.cli.main import main
+
+OUTPUTS = [26, 19, 7, 4, 10, 7, 21, 5, 9, 12, 33, 9, 4, 19, 13, 4]
+
+
+@pytest.fixture
+def simulate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*flags, rows=None, header="prompt_tokens,output_tokens", fails=False):
+        if rows:
+            (tmp_path / "w.csv").write_text("\n".join([header, *(",".join(map(str, row)) for row in rows)]))
+        result = CliRunner().invoke(
+            main, ["simulate", "--json=out.json", *(["--workload=w.csv"] if rows else []), *flags]
+        )
+        if fails:
+            assert (result.exit_code, len(result.stderr.splitlines())) == (1, 1), result.output
+            return result.stderr
+        assert result.exit_code == 0, result.output
+        assert "SIMULATED" in result.stdout
+        document = json.loads((tmp_path / "out.json").read_text())
+        assert document["simulated"] is True
+        return document
+
+    return run
+
+
+def requests_of(document):
+    return document["targets"][0]["rounds"][0]["requests"]
+
+
+@pytest.mark.parametrize(("batching", "expected"), [("static", (99, 51.0, 63)), ("continuous", (59, 85.6, 29.44))])
+def test_sixteen_requests_in_four_slots(simulate, batching, expected):
+    out = simulate("--max-num-seqs=4", f"--batching={batching}", rows=[(1, length) for length in OUTPUTS])
+
+    assert (out["iterations"], round(100 * out["slot_use"], 1), round(out["mean_release_iteration"], 2)) == expected
+
+
+def test_a_static_batch_holds_its_slots_for_its_longest_member(simulate):
+    out = simulate("--max-num-seqs=4", "--batching=static", rows=[(1, length) for length in (100, 200, 350, 800)])
+
+    assert (out["slots_used"], out["slots_offered"]) == (1450, 3200)
+
+
+def test_70b_in_16_bits_is_bound_by_reading_its_weights(simulate):
+    out = simulate("--model=70B", "--bandwidth-tbs=3.35", "--kv-cache-tokens=100000", rows=[(1, 200)] * 32)
+
+    assert out["mean_iteration_seconds"] == pytest.approx(0.042, rel=0.01)
+    assert out["targets"][0]["summary"]["output_tokens_per_second"] == pytest.approx(760, rel=0.01)
+
+
+def test_rows_arrive_at_their_times_or_at_once_or_as_clients_free(simulate):
+    def arrivals(*flags, **file):
+        return [request["planned"] for request in requests_of(simulate(*flags, **file))]
+
+    timed = {"rows": [(5, 5, 10), (5, 5, 12.5)], "header": "prompt_tokens,output_tokens,Timestamp Seconds"}
+
+    assert arrivals(**timed) == [0, 2.5]
+    assert arrivals("--time-scale=2", **timed) == [0, 5]
+    assert arrivals(rows=[(5, 5)] * 40) == [0] * 40
+    assert arrivals("--clients=1", **timed) == [0, requests_of(simulate("--rows=1", **timed))[0]["ended"]]
+
+
+def test_the_routers_bounds_refuse_and_expire_requests(simulate):
+    flags = "--max-num-seqs=1", "--max-queued-requests=2", "--queue-timeout=1", "--max-input-tokens=50"
+
+    out = simulate(*flags, rows=[(51, 1), (5, 300), (5, 1), (5, 1), (5, 1)])
+
+    assert [(each["outcome"], round(each["ended"])) for each in requests_of(out)] == [
+        ("grpc_invalid_argument", 0),
+        ("completed", 1),
+        ("grpc_resource_exhausted", 1),
+        ("grpc_resource_exhausted", 1),
+        ("grpc_resource_exhausted", 0),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--model=70b"], "leave no room for a KV cache"),
+        (["--model=9b"], "or one of 135m"),
+        (["--model=list.json"], "model_type"),
+        (["--fit=list.json"], "not a run saved by"),
+        (["--fit=none.json"], "cannot read none.json"),
+        (["--fit=list.json", "--quantize=int8"], "--quantize sets a roofline"),
+        (["--tenants=list.json"], "list.json"),
+        (["--workload=none.csv"], "cannot read none.csv"),
+        (["--kv-cache-tokens=1"], "no request ran: the prompt has"),
+        (["--swap-tokens=100"], "needs --preemption swap"),
+    ],
+)
+def test_bad_input_gets_one_line(simulate, tmp_path, flags, cause):
+    (tmp_path / "list.json").write_text("[]")
+
+    assert cause in simulate(*flags, fails=True)
+
+
+def test_the_report_is_marked_too(simulate, tmp_path):
+    simulate("--rows=4", "--html=out.html")
+
+    assert "No server ran" in (tmp_path / "out.html").read_text()
+
+
+def test_it_needs_no_flag_and_no_torch():
+    script = (
+        "import sys; from ropeway.cli.main import main; main(['simulate'], standalone_mode=False); print(*sys.modules)"
+    )
+
+    printed = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, check=True).stdout
+
+    assert "SIMULATED" in printed
+    assert "torch" not in printed.split()

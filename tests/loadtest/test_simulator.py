@@ -1,0 +1,161 @@
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+
+from ropeway.kernels.interface import BLOCK_TOKENS
+from ropeway.loadtest.document import to_json
+from ropeway.loadtest.settings import Settings
+from ropeway.loadtest.simulator import machine
+from ropeway.loadtest.simulator.devices import GPUS
+from ropeway.loadtest.simulator.errors import SimulationError
+from ropeway.loadtest.simulator.fitted import fitted_machine
+from ropeway.loadtest.simulator.roofline import roofline_machine
+from ropeway.loadtest.simulator.run import Deployment, simulate
+from ropeway.loadtest.simulator.shapes import SHAPES, shape_of
+from ropeway.loadtest.workload import Recipe
+from ropeway.router.settings import RouterSettings
+from ropeway.worker.scheduling.plan import Chunk, Plan
+from ropeway.worker.settings import WorkerSettings
+
+ROOMY = RouterSettings(max_queued_requests=10_000)
+
+
+def h100(workers=1, router=ROOMY, **flags):
+    settings = WorkerSettings(**flags)
+    return Deployment(roofline_machine("8b", SHAPES["8b"], GPUS["h100"], settings), workers, router, settings)
+
+
+def summary(deployment, clients, **recipe):
+    return simulate(deployment, Settings(Recipe(**recipe), clients))["targets"][0]["summary"]
+
+
+def speed(deployment, clients, **recipe):
+    figures = summary(deployment, clients, **recipe)
+    assert not figures["failed_requests"]
+    return figures["output_tokens_per_second"]
+
+
+def test_blocks_are_the_kernels_size():
+    assert machine.BLOCK_TOKENS == BLOCK_TOKENS
+
+
+def test_shapes_have_their_models_published_sizes(tmp_path):
+    config = {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32, "vocab_size": 128_256}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131_072}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "llama", "head_dim": None}))
+
+    assert shape_of(str(tmp_path)) == SHAPES["8b"]
+    assert [f"{shape.weights / 1e9:.3g}" for shape in SHAPES.values()] == ["0.134", "1.24", "3.21", "8.03", "70.6"]
+
+
+def test_the_roofline_follows_bandwidth_for_decodes_and_arithmetic_for_prefill():
+    lone = Plan(decode_seats=(0,), decode_positions=(0,))
+    long = Plan(decode_seats=(0,), decode_positions=(100_000,))
+    prefill = Plan(chunks=(Chunk(0, 0, (0,) * 8192, False),))
+    full, eight_bit = h100().machine, h100(quantize="int8", kv_dtype="fp8").machine
+
+    assert full.seconds(lone) == pytest.approx(15.0e9 / 3.35e12, rel=0.01)
+    assert full.seconds(long) - full.seconds(lone) == pytest.approx(100_000 * 131_072 / 3.35e12)
+    assert full.seconds(prefill) == pytest.approx((114.3e12 + 17.6e12) / 989e12, rel=0.01)
+    assert eight_bit.seconds(long) == pytest.approx(full.seconds(long) / 2, rel=0.02)
+    assert eight_bit.seconds(prefill) == pytest.approx(full.seconds(prefill), rel=0.01)
+    assert full.limits.blocks * 16 == pytest.approx((72 * 2**30 - 16.06e9) / 131_072, rel=0.001)
+    assert eight_bit.limits.blocks * 16 == pytest.approx((72 * 2**30 - 8.03e9) / 67_584, rel=0.001)
+
+
+def test_a_fit_on_one_workload_predicts_another_when_the_cost_has_a_knee(tmp_path):
+    def seconds(plan):
+        return (
+            max(0.012, 0.004 + 0.0005 * plan.tokens) + 2e-6 * plan.work.context_tokens + 1e-7 * plan.work.prefill_pairs
+        )
+
+    real = h100(max_num_seqs=48, max_num_batched_tokens=256)
+    real = replace(real, machine=replace(real.machine, seconds=seconds))
+    (tmp_path / "run.json").write_text(to_json(simulate(real, Settings(Recipe(rows=64), 32))))
+
+    fitted = Deployment(fitted_machine(tmp_path / "run.json", WorkerSettings()))
+
+    assert fitted.machine.limits == real.machine.limits
+    for clients, prompt in (1, 20), (8, 1000):
+        other = {"rows": 8, "prompt_median": prompt, "sigma": 0}
+        assert speed(fitted, clients, **other) == pytest.approx(speed(real, clients, **other), rel=0.05)
+
+
+def test_a_run_too_short_to_fit_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text(to_json(simulate(h100(), Settings(Recipe(rows=1, output_median=2, sigma=0)))))
+
+    with pytest.raises(SimulationError, match="a fit needs"):
+        fitted_machine(tmp_path / "run.json", WorkerSettings())
+
+
+def test_turns_cancels_and_swaps_all_end_and_a_run_repeats_exactly():
+    deployment = h100(workers=2, kv_cache_tokens=2048, preemption="swap", max_num_seqs=16)
+    recipe = {"rows": 80, "turns": 2, "cancel_share": 0.25, "stop_share": 0.25, "output_median": 150}
+
+    figures = summary(deployment, 32, **recipe)
+
+    assert (figures["completed_requests"], figures["cancelled_requests"]) == (60, 20)
+    assert figures["server"]["preemptions"] > 0 < figures["cached_tokens"]
+    assert figures == summary(deployment, 32, **recipe)
+
+
+def gain_over_round_robin(clients, **recipe):
+    """Eight workers, with an eighth of an H100's seats, of its token budget and of a 160,000-token pool."""
+    flags = {"max_num_seqs": 32, "max_num_batched_tokens": 1024, "kv_cache_tokens": 20_000}
+    aware, blind = (h100(8, replace(ROOMY, placement=name), **flags) for name in ("cache-aware", "round-robin"))
+    return speed(aware, clients, **recipe) / speed(blind, clients, **recipe)
+
+
+GROUPS = {"prefix_tokens": 2048, "prompt_median": 128, "output_median": 8, "sigma": 0}
+
+
+def test_a_saturated_fleet_keeps_each_prefix_where_it_is_cached():
+    assert gain_over_round_robin(512, rows=768, prefix_groups=32, **GROUPS) >= 1.9
+
+
+@pytest.mark.parametrize("clients", [32, 384])
+def test_one_prefix_for_all_costs_no_throughput(clients):
+    assert gain_over_round_robin(clients, rows=384, prefix_groups=1, **GROUPS) >= 0.97
+
+
+def test_weights_hold_while_placement_reorders_each_tenants_requests(tmp_path):
+    (tenants := tmp_path / "tenants.toml").write_text("[tenants.a]\nweight = 3")
+    recipe = Recipe(rows=800, prefix_groups=16, prefix_tokens=64, prompt_median=8, output_median=8, sigma=0)
+    deployment = h100(4, replace(ROOMY, tenants=tenants), max_num_seqs=8)
+
+    run = simulate(deployment, Settings(replace(recipe, tenant_mix={"a": 1, "b": 1}), 800))
+
+    order = sorted(run["targets"][0]["rounds"][0]["requests"], key=lambda each: each["ended"])
+    assert sum(each["tenant"] == "a" for each in order[80:480]) == pytest.approx(300, abs=10)
+
+
+@pytest.mark.parametrize("many_tenants", [False, True])
+def test_a_token_costs_no_more_with_ten_times_as_many_waiting(many_tenants):
+    """Cost is counted in lines of Python run, which a busy machine does not change."""
+
+    def lines_a_request(waiting):
+        tenants = {str(number): 1 for number in range(waiting)} if many_tenants else {}
+        settings = Settings(
+            Recipe(rows=waiting, prompt_median=70, output_median=2, sigma=0, tenant_mix=tenants), waiting
+        )
+        deployment = h100(2, replace(ROOMY, max_queued_requests=waiting * 4 // 5), max_num_seqs=2)
+        lines = 0
+
+        def count(frame, event, argument):
+            nonlocal lines
+            lines += 1
+            return count
+
+        sys.settrace(lambda frame, *_: count if frame.f_globals["__name__"].startswith(POLICY) else None)
+        try:
+            done = simulate(deployment, settings)["targets"][0]["summary"]["completed_requests"]
+        finally:
+            sys.settrace(None)
+        return lines / done
+
+    assert lines_a_request(600) < 1.15 * lines_a_request(60)
+
+
+POLICY = "ropeway.fairness", "ropeway.router", "ropeway.worker"

@@ -206,7 +206,7 @@ def test_a_restarted_worker_does_not_turn_the_charts_negative():
     _, *charts = over_time(results_of(document(timeline=timeline)).runs[0].target.rounds[0], "")
 
     heights = [[value for _, value in chart.lines[0].points] for chart in charts]
-    assert heights == [[50, 90, 50, 50], [3, 0, 2], [0, 2, 2, 3]]
+    assert heights == [[50, 90, 50, 50], [3, 1, 2], [0, 2, 2, 3]]
 
 
 def test_a_waiting_request_takes_the_lane_that_frees_first_even_if_its_end_was_seen_late():

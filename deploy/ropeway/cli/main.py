@@ -2,12 +2,14 @@
 
 import click
 
+from ropeway.cli.compare import compare
 from ropeway.cli.config import configurable
 from ropeway.cli.generate import generate
 from ropeway.cli.loadtest import loadtest, workload
 from ropeway.cli.selftest import selftest
 from ropeway.cli.servers import router, serve, worker
 from ropeway.cli.simulate import simulate
+from ropeway.cli.sweep import sweep
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
@@ -19,5 +21,5 @@ def main() -> None:
     """
 
 
-for command in (serve, router, worker, generate, loadtest, workload, simulate, selftest):
+for command in (serve, router, worker, generate, loadtest, workload, simulate, sweep, compare, selftest):
     main.add_command(configurable(command))

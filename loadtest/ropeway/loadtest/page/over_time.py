@@ -33,7 +33,8 @@ def over_time(measured: Round, style: str) -> Iterator[Chart]:
     usage = [(samples[0].at, _fullest(samples[:1]))] + [(each[-1].at, _fullest(each[1:])) for each in stretches]
     yield chart("KV use of the fullest worker, %", [Line("KV use", style, usage)], least=100)
     batch = [
-        (at, each.sequences / each.iterations if each.iterations else 0) for at, each in zip(ends, work, strict=True)
+        (stretch[-1].at, done.sequences / done.iterations if done.iterations else _running(stretch[-1]))
+        for stretch, done in zip(stretches, work, strict=True)
     ]
     yield chart("Batch size, mean sequences", [Line("Batch size", style, batch)])
     preemptions = list(
@@ -55,6 +56,11 @@ def _phases(measured: Round, seconds: float) -> list[Line]:
 
 def _fullest(samples: Sequence[Sample]) -> float:
     return 100 * max(worker.kv_usage for sample in samples for worker in sample.workers)
+
+
+def _running(sample: Sample) -> float:
+    """A stretch in which no iteration ended is idle, or lies within a long one."""
+    return sum(worker.running for worker in sample.workers) / len(sample.workers)
 
 
 def _work(samples: Sequence[Sample]) -> Totals:

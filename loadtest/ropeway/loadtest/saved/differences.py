@@ -23,6 +23,8 @@ class TokenCheck:
         if not self.changed:
             return f"{self.run.label}: the same tokens as {self.baseline.label} in all {self.compared:,} outputs"
         differences = differing_settings([self.baseline, self.run])
+        if len(differences) > 1:
+            differences.pop("server.fingerprint", None)  # It only sums up other settings.
         causes = ", ".join(f"{name} {old} → {new}" for name, (old, new) in differences.items())
         return (
             f"{self.run.label} changed the tokens of {self.changed:,} of {self.compared:,} outputs, "
@@ -51,8 +53,8 @@ def shown(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, dict):
-        return ", ".join(f"{name}={each}" for name, each in value.items()) or "-"
-    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+        return ", ".join(f"{name}={each}" for name, each in value.items()) or "none"
+    return "none" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def check_tokens(runs: Sequence[Run]) -> list[TokenCheck]:

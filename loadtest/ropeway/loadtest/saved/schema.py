@@ -86,6 +86,7 @@ class WorkerSample(Struct, frozen=True):
     max_num_seqs: Count
     max_num_batched_tokens: Count
     kv_cache_tokens: Count
+    running: Count
     kv_usage: Amount
     totals: Totals
 

@@ -1,3 +1,4 @@
+import gc
 import json
 import sys
 from dataclasses import replace
@@ -81,6 +82,26 @@ def test_a_fit_on_one_workload_predicts_another_when_the_cost_has_a_knee(tmp_pat
     for clients, prompt in (1, 20), (8, 1000):
         other = {"rows": 8, "prompt_median": prompt, "sigma": 0}
         assert speed(fitted, clients, **other) == pytest.approx(speed(real, clients, **other), rel=0.05)
+
+
+def test_a_fit_warns_of_batches_larger_than_it_has_seen(tmp_path):
+    (tmp_path / "run.json").write_text(to_json(simulate(h100(), Settings(Recipe(rows=4), clients=2))))
+    fitted = Deployment(fitted_machine(tmp_path / "run.json", WorkerSettings()))
+
+    same, larger = (simulate(fitted, Settings(Recipe(rows=8, sigma=0), clients))["targets"][0] for clients in (2, 8))
+
+    assert not same["warnings"]
+    assert "batches of up to 2, but these average 8" in larger["warnings"][0]
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupted_run_is_dropped_in_silence():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        simulate(h100(), Settings(Recipe(rows=8), clients=8), interrupt)
+    gc.collect()
 
 
 def test_a_run_too_short_to_fit_is_refused(tmp_path):

@@ -4,7 +4,7 @@ import itertools
 import random
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from ropeway.fairness.queue import Claim, FairQueue
@@ -55,26 +55,23 @@ class Dispatcher:
         finally:
             self.admission.leave(claim, self._clock.now())
 
-    @contextmanager
-    def running(self, stream: Recipient, claim: Claim) -> Iterator[None]:
-        """Leaving, for whatever reason, cancels what is left of the work."""
+    def running(self, stream: Recipient, claim: Claim) -> ExitStack:
+        """Leaving the result, for whatever reason, cancels what is left of the work."""
         if stream.ended:  # It was resumed at its end.
-            yield
-            return
+            return ExitStack()
         if not (ready := self.fleet.ready()):
             raise Unavailable("no worker is ready")
         waits, affinity = not self._has_seat_for(claim), affinity_of(claim, stream.request.submit.prompt, ready)
         job = Job(stream, claim, self._queue.open(claim), affinity, stream.prefill_tokens)
         self._jobs.add(job)
-        try:
+        with ExitStack() as leaving:
+            leaving.callback(self._place)
+            leaving.callback(self._end, job)
             self._wait(job)
             if waits:
                 self._count_as_queued(job)
             self._place()
-            yield
-        finally:
-            self._end(job)
-            self._place()
+            return leaving.pop_all()
 
     def fail_all(self, error: RequestError) -> None:
         for job in list(self._jobs):

@@ -91,6 +91,7 @@ def fitted_machine(path: Path, settings: WorkerSettings) -> Machine:
         blocks * BLOCK_TOKENS,
         cost.seconds,
         details | {"seconds": dict(zip(_TERMS, cost.rates, strict=True))},
+        largest_batch=max(work.sequences / iterations for work, iterations, _ in windows),
     )
 
 

@@ -1,5 +1,6 @@
 """What stands in for a model on its device."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ class Machine:
     positions: int
     seconds: Callable[[Plan], float]  # What an iteration takes.
     details: Mapping[str, Any]  # Where that cost comes from, for the saved run.
+    largest_batch: float = math.inf  # That the cost is known for.
 
     @property
     def context_tokens(self) -> int:

@@ -49,7 +49,13 @@ def simulate(deployment: Deployment, settings: Settings, on_done: Callable[[], N
         "router": asdict(deployment.router) | {"tenants": deployment.router.tenants and deployment.router.tenants.name},
         "worker": asdict(deployment.worker),
     }
-    return document | _slot_figures(run.workers)
+    document |= _slot_figures(run.workers)
+    if (batch := document["slots_used"] / document["iterations"]) > 1.5 * machine.largest_batch:
+        document["targets"][0]["warnings"].append(
+            f"the cost was fitted to batches of up to {machine.largest_batch:.0f}, but these average {batch:.0f}; "
+            "fit it to a run with more clients"
+        )
+    return document
 
 
 class _Run:

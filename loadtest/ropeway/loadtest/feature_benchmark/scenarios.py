@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 import random
+import sys
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from statistics import median
+from typing import NamedTuple
 
 import grpc
 import numpy as np
@@ -113,19 +115,38 @@ async def preemption(bench: Bench) -> Figures:
 
 async def target(bench: Bench) -> Figures:
     """A 4,000-token prompt arrives while 8 streams decode. The target is twice their undisturbed gap."""
-    async with bench.servers(["--max-num-batched-tokens=4096"], []) as stubs:
-        undisturbed = median([(await _disturb(bench, stubs[0], 1))[0] for _ in range(3)])
-        async with bench.servers([f"--target-itl-ms={2000 * undisturbed}"]) as paced:
-            runs = [[await _disturb(bench, stub, 4000) for stub in (*stubs, *paced)] for _ in range(bench.rounds)]
-    figures = {"target, ms": 2000 * undisturbed}
-    for name, side in zip(("unchunked", "default budget", "with the target"), np.median(runs, axis=0), strict=True):
-        figures |= {f"{name}, p99 gap, ms": 1000 * side[1], f"{name}, first token, ms": 1000 * side[2]}
-    return figures | {"with the target, worst round's p99 gap, ms": 1000 * max(run[2][1] for run in runs)}
+    rounds = []
+    async with bench.servers(["--max-num-batched-tokens=4096"]) as (whole,):
+        for turn in range(bench.rounds):
+            unchunked = await _disturb(bench, whole)
+            goal = 2 * unchunked.usual_gap  # Afresh in each round, since the machine drifts.
+            async with bench.servers([f"--target-itl-ms={1000 * goal}"]) as (stub,):
+                paced = await _disturb(bench, stub)
+            rounds.append(
+                {
+                    "target, ms": 1000 * goal,
+                    "undisturbed, p99 gap / median gap": unchunked.usual_p99 / unchunked.usual_gap,
+                    "unchunked, p99 gap, ms": 1000 * unchunked.p99,
+                    "unchunked, first token, ms": 1000 * unchunked.first_token,
+                    "with the target, p99 gap, ms": 1000 * paced.p99,
+                    "with the target, first token, ms": 1000 * paced.first_token,
+                    "p99 gap / target": paced.p99 / goal,
+                    "first token / unchunked": paced.first_token / unchunked.first_token,
+                }
+            )
+            print(f"Round {turn + 1}:", *(f"{value:.2f}" for value in rounds[-1].values()), file=sys.stderr)
+    return {name: median(each[name] for each in rounds) for name in rounds[0]}
 
 
-async def _disturb(bench: Bench, stub: InferenceStub, tokens: int) -> tuple[float, float, float]:
-    """The streams' median gap before the prompt, the p99 of those that overlap its prefill, and its first token."""
-    streams, prompt = [_Call() for _ in range(8)], bench.prompt(tokens)
+class _Disturbance(NamedTuple):
+    usual_gap: float
+    usual_p99: float
+    p99: float  # Of the gaps that overlap the prefill.
+    first_token: float
+
+
+async def _disturb(bench: Bench, stub: InferenceStub) -> _Disturbance:
+    streams, prompt = [_Call() for _ in range(8)], bench.prompt(4000)
     room = (await stub.GetModelInfo(api.GetModelInfoRequest())).max_context_tokens - 64
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(stream.run(stub, bench.prompt(64), room)) for stream in streams]
@@ -134,7 +155,7 @@ async def _disturb(bench: Bench, stub: InferenceStub, tokens: int) -> tuple[floa
             while any(len(each.times) < count or each.times[-count] < since for each in streams):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
 
-        await until(60, since=0.0)
+        await until(120, since=0.0)
         long = await _Call().run(stub, prompt, 1)
         await until(1, since=long.times[0])
         for task in tasks:
@@ -143,4 +164,5 @@ async def _disturb(bench: Bench, stub: InferenceStub, tokens: int) -> tuple[floa
     all_decoding = max(stream.times[0] for stream in streams)
     before = [end - start for start, end in gaps if all_decoding < start and end < long.sent]
     during = [end - start for start, end in gaps if long.sent < end and start < long.times[0]]
-    return median(before), float(np.percentile(during, 99, method="inverted_cdf")), long.first_token
+    usual_p99, p99 = (float(np.percentile(each, 99, method="inverted_cdf")) for each in (before, during))
+    return _Disturbance(median(before), usual_p99, p99, long.first_token)

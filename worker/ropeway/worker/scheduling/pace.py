@@ -50,7 +50,7 @@ class Pace:
         self._model = model = CostModel.fit([*chain(timed, *self._recent)])
         for index, recent in enumerate(self._recent):
             if ratios := sorted(seconds / model.seconds(work) for work, seconds in recent):
-                self._corrections[index] = ratios[(len(ratios) - 1) * 9 // 10]
+                self._corrections[index] = ratios[(len(ratios) - 1) * 3 // 4]
 
     @property
     def missed_by(self) -> float | None:

@@ -181,6 +181,15 @@ def test_an_empty_role_chunk_is_not_the_first_token_and_counts_come_from_usage(s
     assert "Secret" not in json.dumps(result.stored)
 
 
+def test_a_cancel_that_cannot_be_timed_is_a_failure(servers, run):
+    servers.running_counts = False
+
+    result = run(servers.openai, source=["--rows=20", "--sigma=0", "--output-median=12", "--cancel-share=1"])
+
+    summary = result.stored["targets"][0]["summary"]
+    assert (summary["completed_requests"], summary["failures"][0]["kind"]) == (0, "not_cancelled")
+
+
 def test_an_openai_target_gets_the_model_and_the_key_which_is_never_stored(servers, run, monkeypatch):
     monkeypatch.setenv("ROPEWAY_TARGET_API_KEY", "sk-hush")
     servers.fault = "refuse"

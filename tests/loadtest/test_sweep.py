@@ -137,6 +137,18 @@ def test_a_loose_limit_does_not_pass_a_rate_at_which_the_queue_grows():
     assert found["beyond"] == capacity.BEHIND
 
 
+def test_slow_requests_lengthen_the_trials_and_do_not_lower_the_rate():
+    found = search(20, limit=30, one_at_a_time=False, most_rows=600)
+
+    assert found["rate"] > 8
+
+
+def test_the_simulator_keeps_its_own_arrivals_unless_clients_are_given(run):
+    result = run("--rows=20", "--output-median=2", "--vary=workers=1", "--", "simulate", "--kv-cache-tokens=8192")
+
+    assert result.stored["steps"][0]["run"]["settings"]["load"]["clients"] == 20
+
+
 def test_a_workload_that_runs_out_gives_a_lower_bound_and_says_so():
     found = search(1, limit=2, one_at_a_time=False, most_rows=30)
 
@@ -165,6 +177,7 @@ def test_limits_that_an_idle_server_misses_end_the_search_early():
         ("--vary=threads=1,2 -- serve absent --threads=4", "both varied and given after --"),
         ("--vary=port=1,2 -- serve absent", "the sweep sets --port itself"),
         ("--vary=workers=1,2 -- simulate --rows=5", "give it before --"),
+        ("--vary=workers=1 --repeats=2 -- simulate", "takes no --repeats"),
         ("--vary=clients=1 -- router", "either `serve MODEL [FLAGS]` or `simulate [FLAGS]`"),
     ],
 )
@@ -173,3 +186,7 @@ def test_a_mistake_is_refused_before_anything_runs(run, arguments, message):
 
     assert (result.exit_code, result.stored) == (2, None)
     assert message in result.output
+
+
+def test_an_output_may_not_be_an_input_of_the_server(run):
+    assert "would overwrite the fit file" in run("--vary=workers=1", "--", "simulate", "--fit=out.json").output

@@ -10,7 +10,7 @@ import click
 from ropeway.cli.compare import html_option, write_html
 from ropeway.cli.flags import COUNT
 from ropeway.cli.load_options import SEED, load_settings, measuring_options, plain_errors, workload_options
-from ropeway.cli.output import FILE, writing
+from ropeway.cli.output import FILE, check_outputs, writing
 
 
 @click.command(context_settings={"show_default": True})
@@ -38,10 +38,7 @@ def loadtest(target: tuple[str, ...], json: Path | None, html: Path | None, **va
     with plain_errors():
         targets = [Target.parse(text) for text in target]
         settings = load_settings(values)
-        if json:
-            check_writable(json, settings.recipe.workload)
-        if html:
-            check_writable(html, settings.recipe.workload, "--html")
+        check_outputs(values, json=json, html=html)
         with progress_bar(len(targets) * settings.repeats * len(settings.workload.rows)) as advance:
             document = run_loadtest(targets, settings, advance)
 

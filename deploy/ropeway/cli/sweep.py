@@ -13,8 +13,8 @@ from click.core import ParameterSource
 from ropeway.cli.compare import html_option, write_html
 from ropeway.cli.flags import Number
 from ropeway.cli.load_options import load_settings, measuring_options, plain_errors, workload_options
-from ropeway.cli.loadtest import check_writable, progress_bar
-from ropeway.cli.output import FILE, writing
+from ropeway.cli.loadtest import progress_bar
+from ropeway.cli.output import FILE, check_outputs, writing
 from ropeway.cli.sweep_server import OwnServer
 
 if TYPE_CHECKING:
@@ -53,15 +53,13 @@ def sweep(server: tuple[str, ...], vary: str | None, json: Path | None, html: Pa
     """
     from ropeway.loadtest.sweep.document import Findings
 
-    own = OwnServer.parse(server) if server else None
+    name, _, listed = (vary or "rate").partition("=")
+    findings = Findings(name.strip().lstrip("-").replace("_", "-"))
+    own = OwnServer.parse(server, closed_loop=_given("clients") or findings.setting == "clients") if server else None
     _check_flags(own, vary, values)
     if values["seed"] is None:
         values["seed"] = secrets.randbits(32)  # Once, for every step to have the same prompts.
-    for flag, path in (("--json", json), ("--html", html)):
-        if path:
-            check_writable(path, values["workload"], flag)
-    name, _, listed = (vary or "rate").partition("=")
-    findings = Findings(name.strip().lstrip("-").replace("_", "-"))
+    check_outputs({**(own.values() if own else {}), **values}, json=json, html=html)
     # As for Ctrl-C, the server is stopped and the finished runs are saved.
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -80,7 +78,9 @@ def _check_flags(own: OwnServer | None, vary: str | None, values: dict[str, Any]
     searching = values["find_rate"]
     limited = any(value for name, value in values.items() if name.startswith("limit_"))
     tuned = any(map(_given, ("attainment", "trial_seconds", "wanted_rate")))
+    measuring = any(map(_given, ("repeats", "seed", "min_token_id", "max_token_id", "timeout")))
     mistakes = {
+        "the simulator takes no --repeats, --seed, --timeout or token ids": measuring and own and own.simulated,
         "give one of --vary and --find-rate": bool(vary) == searching,
         "--target and a server after -- both say what to measure; keep one": own and _given("target"),
         "--attainment, --trial-seconds and --wanted-rate need --find-rate": tuned and not searching,

@@ -5,7 +5,7 @@ import io
 import json
 import tempfile
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,14 +27,22 @@ _SET_BY_THE_SWEEP = ("host", "port", "http_port", "drain_timeout")
 class OwnServer:
     command: click.Command
     arguments: tuple[str, ...]
+    closed_loop: bool = True  # If not, the simulator decides when rows arrive.
 
     @classmethod
-    def parse(cls, words: Sequence[str]) -> "OwnServer":
+    def parse(cls, words: Sequence[str], closed_loop: bool) -> "OwnServer":
         if words[0] == "simulate":
-            return cls(simulate, tuple(words[1:]))
+            return cls(simulate, tuple(words[1:]), closed_loop)
         if words[0] == "serve" and words[1:] and not words[1].startswith("-"):
             return cls(serve, tuple(words[1:]))
         raise click.UsageError("after -- comes either `serve MODEL [FLAGS]` or `simulate [FLAGS]`")
+
+    @property
+    def simulated(self) -> bool:
+        return self.command is simulate
+
+    def values(self) -> dict[str, Any]:
+        return self._context().params
 
     def options(self) -> dict[str, click.Option]:
         """By every spelling, without its dashes."""
@@ -51,7 +59,7 @@ class OwnServer:
         if option.is_bool_flag:
             [opposite] = {*option.opts, *option.secondary_opts} - {f"--{name}"} or {""}
             flag = f"--{name}" if click.BOOL.convert(value, option, None) else opposite
-        return OwnServer(self.command, (*self.arguments, flag) if flag else self.arguments)
+        return replace(self, arguments=(*self.arguments, flag)) if flag else self
 
     def check(self, sweeps_own: Collection[str]) -> None:
         """Refuses a bad flag now, and not an hour into the sweep."""
@@ -64,7 +72,7 @@ class OwnServer:
                     raise click.UsageError(f"--{name.replace('_', '-')} is the sweep's own flag; give it before --")
 
     def run(self, settings: "Settings") -> "Document":
-        return self._simulate(settings) if self.command is simulate else self._serve(settings)
+        return self._simulate(settings) if self.simulated else self._serve(settings)
 
     def _serve(self, settings: "Settings") -> "Document":
         """A new server has an empty prefix cache, so it can be sent the same prompts as the last."""
@@ -79,7 +87,7 @@ class OwnServer:
             document = run_loadtest([Target("ropeway", "ropeway", address)], settings, advance)
         document["settings"]["server"] = {
             name: value.name if isinstance(value, Path) else value
-            for name, value in self._context().params.items()
+            for name, value in self.values().items()
             if name not in _SET_BY_THE_SWEEP
         }
         return document
@@ -87,7 +95,7 @@ class OwnServer:
     def _simulate(self, settings: "Settings") -> "Document":
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             saved = Path(folder, "run.json")
-            with self._context(*_flags_for(settings), f"--json={saved}") as context:
+            with self._context(*_flags_for(settings, self.closed_loop), f"--json={saved}") as context:
                 simulate.invoke(context)
             document: Document = json.loads(saved.read_bytes())
         return document
@@ -96,8 +104,8 @@ class OwnServer:
         return self.command.make_context(f"ropeway {self.command.name}", [*self.arguments, *more])
 
 
-def _flags_for(settings: "Settings") -> list[str]:
-    values: dict[str, Any] = asdict(settings.recipe) | {"clients": settings.clients}
+def _flags_for(settings: "Settings", closed_loop: bool) -> list[str]:
+    values: dict[str, Any] = asdict(settings.recipe) | {"clients": closed_loop and settings.clients}
     values["tenant_mix"] = ",".join(f"{name}={weight}" for name, weight in settings.recipe.tenant_mix.items()) or None
     for name, seconds in asdict(settings.limits).items():
         values[f"limit_{name.removesuffix('_seconds')}_ms"] = seconds and seconds * 1000

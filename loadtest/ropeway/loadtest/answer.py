@@ -86,6 +86,8 @@ class Answer:
     def _reconcile(self, usage: Usage) -> None:
         """Refuse an answer for which the server did other work than it was asked to."""
         request = self._request
+        if self._row.cancels and usage.counted_messages:
+            raise RequestFailed("not_cancelled", "--cancel-share needs a server that counts its tokens as it streams")
         wanted = request.stop[0] if request.stop else request.max_tokens
         if usage.counted_messages and self._received <= usage.output_tokens == wanted:
             # Only the total is known, so the messages share it evenly.

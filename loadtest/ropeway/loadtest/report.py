@@ -1,4 +1,4 @@
-"""A run's document as tables for a terminal. Names and errors go in as Text, because rich reads markup in a str."""
+"""A run's document as tables for a terminal."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -25,9 +25,9 @@ def to_table(document: Document) -> Group:
     for target in targets:
         for each in target["summary"]["failures"]:
             notes.append(
-                Text(f"{target['name']}: {each['count']} failed with {each['kind']}: {each['example']}", "red")
+                shown(f"{target['name']}: {each['count']} failed with {each['kind']}: {each['example']}", "red")
             )
-        notes += [Text(f"{target['name']}: {warning}", "yellow") for warning in target["warnings"]]
+        notes += [shown(f"{target['name']}: {warning}", "yellow") for warning in target["warnings"]]
     return Group(_heading(document), _overview(document), *_tenants(targets), *notes)
 
 
@@ -36,7 +36,7 @@ def _heading(document: Document) -> Text:
     load, rate = settings["load"], settings["load"]["offered_rate"]
     offered = f"clients: {load['clients']}" if load["clients"] else "open loop" + (f": {rate:.3g}/s" if rate else "")
     mark = "SIMULATED. " if document["simulated"] else ""
-    return Text(f"{mark}Rows: {settings['workload']['rows']}, {offered}, seed: {settings['seed']}")
+    return shown(f"{mark}Rows: {settings['workload']['rows']}, {offered}, seed: {settings['seed']}")
 
 
 def _overview(document: Document) -> Table:
@@ -79,10 +79,10 @@ def _tenants(targets: list[dict[str, Any]]) -> Iterator[Table]:
             continue
         more = f"and {len(tenants) - MAX_TENANTS_SHOWN} more in the JSON" if tenants[MAX_TENANTS_SHOWN:] else None
         columns = (Column("Tenant", overflow="fold"), *map(_column, headings))
-        table = Table(*columns, box=box.SIMPLE_HEAD, title=Text(target["name"]), caption=more)
+        table = Table(*columns, box=box.SIMPLE_HEAD, title=shown(target["name"]), caption=more)
         for name, figures in tenants[:MAX_TENANTS_SHOWN]:
             table.add_row(
-                Text(name),
+                shown(name),
                 f"{figures['completed_requests']} / {figures['failed_requests']}",
                 f"{figures['output_tokens_per_second']:.1f}",
                 *(_scaled(figures[key]["p99"], 1000) for key in ("first_token_seconds", "inter_token_seconds")),
@@ -91,7 +91,7 @@ def _tenants(targets: list[dict[str, Any]]) -> Iterator[Table]:
 
 
 def _column(heading: str) -> Column:
-    return Column(Text(heading), justify="right", overflow="fold")
+    return Column(shown(heading), justify="right", overflow="fold")
 
 
 def _spread(percentiles: Mapping[str, float | None], scale: float = 1) -> str:
@@ -104,3 +104,8 @@ def _scaled(value: float | None, scale: float) -> str:
 
 def _number(value: float | None, spec: str) -> str:
     return "-" if value is None else format(value, spec)
+
+
+def shown(text: str, style: str = "") -> Text:
+    """Names and errors are shown, and never obeyed as markup or as a terminal's escape sequence."""
+    return Text("".join(c if c.isprintable() else " " for c in text), style)

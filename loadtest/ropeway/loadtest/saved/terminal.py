@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
-from rich.text import Text
 
+from ropeway.loadtest.report import shown
 from ropeway.loadtest.saved.differences import check_tokens, differing_settings, unchecked_note
 from ropeway.loadtest.saved.headline import LATENCY, cells, throughput_cells
 from ropeway.loadtest.saved.runs import Results, Run
@@ -28,16 +28,16 @@ def _parts(results: Results, width: int) -> Iterator[RenderableType]:
         yield from (_table(corner, runs, part) for part in _fitting(columns, room))
     for run in runs:
         for each in run.summary.failures:
-            yield _text(f"{run.label}: {each.count} failed with {each.kind}: {each.example}", "red")
+            yield shown(f"{run.label}: {each.count} failed with {each.kind}: {each.example}", "red")
         for warning in run.target.warnings:
-            yield _text(f"{run.label}: {warning}", "yellow")
+            yield shown(f"{run.label}: {warning}", "yellow")
     checks = check_tokens(runs)
     for check in checks:
-        yield _text(str(check), "bold red" if check.changed else "")
+        yield shown(str(check), "bold red" if check.changed else "")
     if note := unchecked_note(runs, checks):
-        yield _text(note)
+        yield shown(note)
     for conclusion in results.conclusions:
-        yield _text(conclusion, "bold")
+        yield shown(conclusion, "bold")
 
 
 def _fitting(columns: Mapping[str, list[str]], room: int) -> list[dict[str, list[str]]]:
@@ -55,15 +55,10 @@ def _fitting(columns: Mapping[str, list[str]], room: int) -> list[dict[str, list
 
 
 def _table(corner: str, runs: Sequence[Run], columns: Mapping[str, Sequence[str]]) -> Table:
-    headings = (Column(_text(heading), justify="right", overflow="fold") for heading in columns)
+    headings = (Column(shown(heading), justify="right", overflow="fold") for heading in columns)
     table = Table(
         Column(corner, overflow="fold"), *headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
     )
     for index, run in enumerate(runs):
-        table.add_row(_text(run.label), *(_text(column[index]) for column in columns.values()))
+        table.add_row(shown(run.label), *(shown(column[index]) for column in columns.values()))
     return table
-
-
-def _text(text: str, style: str = "") -> Text:
-    """A file's text is shown, and never obeyed as markup or as a terminal's escape sequence."""
-    return Text("".join(c if c.isprintable() else " " for c in text), style)

@@ -43,14 +43,18 @@ class Trial:
 
 def search(measure: Callable[[Settings], Document], settings: Settings, goal: Goal) -> Iterator[Trial]:
     """Starts from the recipe's rate, strides until the answer is bracketed, and then bisects."""
-    rate, low, high = settings.recipe.rate or 1.0, 0.0, math.inf
-    for _ in range(MAX_TRIALS):
-        rows = min(goal.most_rows, max(MIN_ROWS, math.ceil(rate * goal.trial_seconds)))
+    rate, low, high, seconds = settings.recipe.rate or 1.0, 0.0, math.inf, goal.trial_seconds
+    for left in reversed(range(MAX_TRIALS)):
+        rows = min(goal.most_rows, max(MIN_ROWS, math.ceil(rate * seconds)))
         run = measure(replace(settings, recipe=replace(settings.recipe, rate=rate, rows=rows)))
-        yield (trial := Trial(rate, judge(run, goal.attainment), run))
+        trial = Trial(rate, judge(run, goal.attainment), run)
+        typical = run["targets"][0]["summary"]["total_seconds"]["p50"] or 0.0
+        if trial.verdict == TOO_SHORT and rows < goal.most_rows and left:
+            seconds = 1.5 * max(seconds, _LEAST_SPAN * typical)
+            continue
+        yield trial
 
         low, high = (rate, high) if trial.verdict == MET else (low, rate)
-        typical = run["targets"][0]["summary"]["total_seconds"]["p50"] or 0.0
         if high <= low * _PRECISION or (not low and rate * typical < _NEARLY_IDLE):
             return
         between = low * _STRIDE if high == math.inf else math.sqrt(low * high) if low else high / _STRIDE
@@ -106,7 +110,7 @@ def conclusions_of(capacity: dict[str, Any], simulated: bool) -> list[str]:
         beyond = f" The next trial up {capacity['beyond']}." if capacity["beyond"] else " No higher rate was tried."
         sentences = [f"The highest rate found that {goal} is {rate:.3g} requests/s.{beyond}"]
     if capacity["beyond"] == TOO_SHORT:
-        sentences.append("The server may take more: raise --trial-seconds, or give the workload more rows.")
+        sentences.append("The server may take more, and need fewer replicas: give the workload more rows.")
     if replicas := capacity["replicas"]:
         count = f"{replicas} replica{'s' * (replicas > 1)}"
         sentences.append(f"{capacity['wanted_rate']:g} requests/s need {count} of this server, with none to spare.")

@@ -180,3 +180,18 @@ def test_a_token_costs_no_more_with_ten_times_as_many_waiting(many_tenants):
 
 
 POLICY = "ropeway.fairness", "ropeway.router", "ropeway.worker"
+
+
+def test_a_fit_that_is_used_on_much_longer_prompts_says_so(tmp_path):
+    (tmp_path / "run.json").write_text(to_json(simulate(h100(), Settings(Recipe(rows=16), 4))))
+    fitted = Deployment(fitted_machine(tmp_path / "run.json", WorkerSettings()))
+
+    near, far = (simulate(fitted, Settings(Recipe(rows=4, prompt_median=n), 2)) for n in (96, 4000))
+
+    assert near["targets"][0]["warnings"] == []
+    assert "longer prompts" in far["targets"][0]["warnings"][0]
+
+
+def test_a_pool_too_large_to_simulate_is_refused():
+    with pytest.raises(SimulationError, match="--kv-cache-tokens"):
+        summary(h100(kv_cache_tokens=10**11), 1)

@@ -46,7 +46,7 @@ def test_a_stream_ends_for_each_reason_with_its_text_and_usage(router, fake_work
 
 
 def test_a_resumed_stream_repeats_nothing_and_loses_nothing(router, fake_worker):
-    worker = fake_worker()
+    worker = fake_worker(prefix_cache=False)  # Or the resumed calls would differ in their cached tokens.
     server, worker.delay = router(worker), 0.005
     fields = {"prompt": "é EN🦩 END", "stop": ["END"]}
     whole = server.generate(**fields)

@@ -22,7 +22,7 @@ _SCALE = Number(0.001, 1000)
 _MILLISECONDS = Number(0, 86_400_000, min_open=True)
 
 
-class TenantMix(click.ParamType):
+class TenantMix(click.ParamType):  # type: ignore[type-arg]  # It is not generic in every click that we support.
     name = "NAME[=WEIGHT],..."
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> dict[str, float]:

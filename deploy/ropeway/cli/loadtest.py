@@ -84,14 +84,3 @@ def progress_bar(requests: int) -> Iterator[Callable[[], None]]:
     with Progress(console=stderr, disable=not stderr.is_terminal, transient=True, refresh_per_second=2) as progress:
         bar = progress.add_task("Requests", total=requests)
         yield lambda: progress.advance(bar)
-
-
-def check_writable(path: Path, workload: Path | None, flag: str = "--json") -> None:
-    """Fail before a long run rather than after it, and leave any earlier results as they are."""
-    with writing(path):
-        existed = path.exists()
-        if existed and workload and path.samefile(workload):
-            raise click.ClickException(f"{flag} would overwrite the workload, {workload}")
-        path.open("a").close()
-        if not existed:
-            path.resolve().unlink()

@@ -11,8 +11,8 @@ from click.core import ParameterSource
 from ropeway.cli.compare import html_option, write_html
 from ropeway.cli.flags import Number, flags_of, one_of, settings_from
 from ropeway.cli.load_options import load_settings, workload_options
-from ropeway.cli.loadtest import check_writable, progress_bar
-from ropeway.cli.output import FILE, writing
+from ropeway.cli.loadtest import progress_bar
+from ropeway.cli.output import FILE, check_outputs, writing
 from ropeway.loadtest.simulator.devices import GPUS
 from ropeway.router.settings import RouterSettings
 from ropeway.worker.settings import WorkerSettings
@@ -63,11 +63,7 @@ def simulate(workers: int, json: Path | None, html: Path | None, **values: Any) 
         raise click.ClickException(conflict)
     try:
         deployment, settings = run.Deployment(_machine(values, worker), workers, router, worker), _settings(values)
-        for flag, path in ("--json", json), ("--html", html):
-            if path and values["fit"] and path.resolve() == values["fit"].resolve():
-                raise click.ClickException(f"{flag} would overwrite the measured run, {path}")
-            if path:
-                check_writable(path, settings.recipe.workload, flag)
+        check_outputs(values | {"model": Path(values["model"])}, json=json, html=html)
         with progress_bar(len(settings.workload.rows)) as advance:
             document = run.simulate(deployment, settings, advance)
     except (SimulationError, StartupError) as error:
@@ -113,7 +109,11 @@ def _settings(values: dict[str, Any]) -> "Settings":
     if values["rate"] or values["replay"] or _given("clients"):
         return load_settings(values)
     if values["workload"] and _has_times(values["workload"]):
-        return load_settings(values | {"replay": True})
+        try:
+            return load_settings(values | {"replay": True})
+        except click.ClickException as error:
+            load_settings(values | {"time_scale": 1.0})  # If this fails too, the times are not what is wrong.
+            raise click.ClickException(f"{error.message}. With --clients or --rate, its times are not read") from None
     settings = load_settings(values)
     return replace(settings, clients=len(settings.workload.conversations()))
 
@@ -123,6 +123,8 @@ def _has_times(path: Path) -> bool:
     from ropeway.loadtest.workload.columns import TIMES, plain
 
     try:
+        if path.is_fifo():  # It can be read only once.
+            raise click.ClickException("a piped --workload needs --replay, --rate or --clients")
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             cells = re.split(r"[,;|:{\t\n]", file.read(1 << 16))
     except OSError:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 
 from ropeway.loadtest.answer import Answer, Clock
 from ropeway.loadtest.drivers import Driver, Request
@@ -15,7 +15,7 @@ POLL_SECONDS = 0.2
 MAX_SAMPLES = 2000
 TIMER_SLACK_SECONDS = 0.0015  # The loop keeps time in whole milliseconds, and a request must not leave early.
 
-Converse = Callable[[range], Awaitable[None]]
+Converse = Callable[[range], Coroutine[None, None, None]]
 
 
 async def run_round(

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ropeway.loadtest.document import FORMAT
 from ropeway.loadtest.records import Totals
 from ropeway.loadtest.simulator.errors import SimulationError
-from ropeway.loadtest.simulator.machine import BLOCK_TOKENS, Machine, blocks_for
+from ropeway.loadtest.simulator.machine import BLOCK_TOKENS, Machine, blocks_for, keys_a_row
 from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.scheduling.plan import Plan
 from ropeway.worker.scheduling.setup import caps
@@ -74,7 +74,7 @@ def fitted_machine(path: Path, settings: WorkerSettings) -> Machine:
         )
     except OSError as error:
         raise SimulationError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         raise SimulationError(f"{path} is not a run saved by `ropeway loadtest --json`") from None
     except SimulationError as error:
         raise SimulationError(f"{path}: {error}") from None
@@ -92,6 +92,7 @@ def fitted_machine(path: Path, settings: WorkerSettings) -> Machine:
         cost.seconds,
         details | {"seconds": dict(zip(_TERMS, cost.rates, strict=True))},
         largest_batch=max(work.sequences / iterations for work, iterations, _ in windows),
+        longest_context=max(keys_a_row(work) for work, _, _ in windows),
     )
 
 

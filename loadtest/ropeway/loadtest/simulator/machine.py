@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
 
@@ -19,6 +20,7 @@ class Machine:
     seconds: Callable[[Plan], float]  # What an iteration takes.
     details: Mapping[str, Any]  # Where that cost comes from, for the saved run.
     largest_batch: float = math.inf  # That the cost is known for.
+    longest_context: float = math.inf  # Likewise, as `keys_a_row`.
 
     @property
     def context_tokens(self) -> int:
@@ -27,3 +29,8 @@ class Machine:
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
+
+
+def keys_a_row(work: Work) -> float:
+    """About how many keys the average token attends to."""
+    return (work.context_tokens + work.prefill_pairs) / max(1, work.sequences + work.prefill_tokens)

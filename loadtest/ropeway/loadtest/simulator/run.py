@@ -13,15 +13,17 @@ from ropeway.loadtest.settings import Settings
 from ropeway.loadtest.simulator.caller import Caller
 from ropeway.loadtest.simulator.clock import VirtualClock
 from ropeway.loadtest.simulator.errors import SimulationError
-from ropeway.loadtest.simulator.machine import Machine
+from ropeway.loadtest.simulator.machine import Machine, keys_a_row
 from ropeway.loadtest.simulator.worker import VirtualWorker
 from ropeway.router.dispatcher import Dispatcher
 from ropeway.router.settings import RouterSettings
 from ropeway.router.tenants_file import read_tenants
 from ropeway.router.validation import Limits
+from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.settings import WorkerSettings
 
 _FIRST_SAMPLE_SECONDS, _MOST_SAMPLES = 0.01, 1000
+_MOST_BLOCKS = 1 << 26  # Over all workers. Each takes about 40 bytes here.
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,23 @@ def simulate(deployment: Deployment, settings: Settings, on_done: Callable[[], N
             f"the cost was fitted to batches of up to {machine.largest_batch:.0f}, but these average {batch:.0f}; "
             "fit it to a run with more clients"
         )
+    totals = [worker.sample().totals for worker in run.workers]
+    work = Work(*(sum(getattr(each, name) for each in totals) for name in Work._fields))
+    if (context := keys_a_row(work)) > 1.5 * machine.longest_context:
+        document["targets"][0]["warnings"].append(
+            f"the cost was fitted to contexts of up to {machine.longest_context:.0f} tokens, but these average "
+            f"{context:.0f}; fit it to a run with longer prompts"
+        )
     return document
 
 
 class _Run:
     def __init__(self, deployment: Deployment, settings: Settings, on_done: Callable[[], None]) -> None:
         router, machine = deployment.router, deployment.machine
+        if (blocks := deployment.workers * (machine.limits.blocks + machine.limits.swap_blocks)) > _MOST_BLOCKS:
+            raise SimulationError(
+                f"the pools have {blocks} blocks in all, over {_MOST_BLOCKS}: lower --kv-cache-tokens"
+            )
         self._settings, self._on_done, self._rows = settings, on_done, settings.workload.rows
         self._clock, self._prompts = VirtualClock(), Prompts(settings.token_ids, settings.seed)
         self._dispatcher = Dispatcher(router, read_tenants(router.tenants), "", self._clock, settings.seed)

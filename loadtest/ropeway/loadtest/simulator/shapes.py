@@ -58,7 +58,7 @@ def shape_of(model: str) -> Shape:
     except OSError as error:
         names = ", ".join(SHAPES)
         raise SimulationError(f"cannot read {path}: {error.strerror}; give a config.json, or one of {names}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise SimulationError(f"{path} is not JSON: {error}") from None
     if not isinstance(config, dict) or config.get("model_type") != "llama":
         raise SimulationError(f'{path}: model_type must be "llama", the only kind that ropeway serves')

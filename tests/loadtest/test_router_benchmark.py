@@ -11,6 +11,7 @@ def test_each_kind_of_scenario_runs_and_reports():
             "-m",
             "ropeway.loadtest.router_benchmark",
             "--seconds=3",
+            "--streams=100",
             "streams",
             "first-token",
             "overload-short",

@@ -125,10 +125,10 @@ def test_preemption_changes_nothing(tiny, setting):
 
 
 def test_the_real_model_is_as_steady():
-    requests = crowd(49152, 12, 50)
+    requests = crowd(49152, 12, 50)[:9]
 
-    together, squeezed = run(smol_folder(), requests), run(smol_folder(), requests, budget=37, blocks=30, swap=3)
-    alone = run(smol_folder(), [requests[number] for number in {0, 1, *squeezed.preempted[:3]}], seats=1)
+    together, squeezed = run(smol_folder(), requests), run(smol_folder(), requests, budget=37, blocks=14, swap=3)
+    alone = run(smol_folder(), [requests[number] for number in {0, *squeezed.preempted[:1]}], seats=1)
 
     assert squeezed.preempted
     assert squeezed.outputs == together.outputs

@@ -18,12 +18,15 @@ _SCENARIOS: dict[str, Callable[[float], Coroutine[Any, Any, dict[str, float]]]] 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(_SCENARIOS)))
 @click.option("--seconds", type=click.FloatRange(1, 600), default=20, help="Length of each measurement.")
-def main(names: tuple[str, ...], seconds: float) -> None:
+@click.option("--streams", type=click.IntRange(1, 10_000), default=1000, help="How many, in that scenario.")
+def main(names: tuple[str, ...], seconds: float, streams: int) -> None:
     """Measure a router in front of fake workers."""
+
+    chosen = _SCENARIOS | {"streams": partial(scenarios.streams, count=streams)}
 
     async def run() -> None:
         for name in (name for name in _SCENARIOS if name in names or not names):
-            for figure, value in (await _SCENARIOS[name](seconds)).items():
+            for figure, value in (await chosen[name](seconds)).items():
                 click.echo(f"{name}: {figure}: {value:,.2f}")
 
     uvloop.run(run())

@@ -21,11 +21,12 @@ from ropeway.loadtest.page.chart import Axis
 from ropeway.loadtest.page.over_time import over_time
 from ropeway.loadtest.page.render import to_html
 from ropeway.loadtest.page.slots import MAX_LANES, pack, slots_of, stays_of
-from ropeway.loadtest.records import Record, Round, Sample, Totals, WorkerSample
+from ropeway.loadtest.records import Record, Round, Sample, WorkerSample
 from ropeway.loadtest.saved.runs import read_results, results_of
 from ropeway.loadtest.saved.schema import Request
 from ropeway.loadtest.settings import Settings
 from ropeway.loadtest.workload import Recipe
+from ropeway.worker.scheduling.cost import Totals
 
 FIRST_FORMAT = Path(__file__).parent / "first_format_run.json"
 MARKUP = "<script>alert(1)</script>[/red]\x1b[2J"

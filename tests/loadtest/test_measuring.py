@@ -9,10 +9,11 @@ from ropeway.loadtest import load
 from ropeway.loadtest.document import Measurement, document_of
 from ropeway.loadtest.drivers import Usage
 from ropeway.loadtest.prompts import Prompts
-from ropeway.loadtest.records import Record, Round, Sample, Totals, WorkerSample
+from ropeway.loadtest.records import Record, Round, Sample, WorkerSample
 from ropeway.loadtest.settings import Settings
 from ropeway.loadtest.statistics import FailureCount, Goodput, Limits, Percentiles, ServerFigures, by_tenant, summarize
 from ropeway.loadtest.workload import Row, Workload
+from ropeway.worker.scheduling.cost import Totals
 
 PROMPTS = Prompts(range(1000), seed=0)
 

@@ -1,6 +1,5 @@
-"""`ropeway compare`, and the `--html` flag of every command that has results."""
+"""`ropeway compare`, and how every command that has results saves them."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,10 +36,16 @@ def compare(runs: tuple[Path, ...], html: Path | None) -> None:
     console.print(to_tables(results, console.width))
 
 
-def write_html(path: Path, document: Mapping[str, Any]) -> None:
-    from ropeway.loadtest.saved.runs import results_of
+def save(document: dict[str, Any], json: Path | None, html: Path | None) -> None:
+    from ropeway.loadtest.document import to_json
 
-    _write(path, results_of(document))
+    if json:
+        with writing(json):
+            json.write_text(to_json(document), encoding="utf-8")
+    if html:
+        from ropeway.loadtest.saved.runs import results_of
+
+        _write(html, results_of(document))
 
 
 def _write(path: Path, results: "Results") -> None:

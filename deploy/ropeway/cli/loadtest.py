@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ropeway.cli.compare import html_option, write_html
+from ropeway.cli.compare import html_option, save
 from ropeway.cli.flags import COUNT
 from ropeway.cli.load_options import SEED, load_settings, measuring_options, plain_errors, workload_options
 from ropeway.cli.output import FILE, check_outputs, writing
@@ -31,7 +31,6 @@ def loadtest(target: tuple[str, ...], json: Path | None, html: Path | None, **va
     from rich.console import Console
 
     from ropeway.loadtest.comparison import run_loadtest
-    from ropeway.loadtest.document import to_json
     from ropeway.loadtest.report import to_table
     from ropeway.loadtest.target import Target
 
@@ -43,11 +42,7 @@ def loadtest(target: tuple[str, ...], json: Path | None, html: Path | None, **va
             document = run_loadtest(targets, settings, advance)
 
     Console().print(to_table(document))
-    if json:
-        with writing(json):
-            json.write_text(to_json(document), encoding="utf-8")
-    if html:
-        write_html(html, document)
+    save(document, json, html)
     if failed := sum(each["summary"]["failed_requests"] for each in document["targets"]):
         raise click.ClickException(f"{failed} of the requests failed, and the figures leave them out")
 

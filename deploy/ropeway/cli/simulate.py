@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from ropeway.cli.compare import html_option, write_html
+from ropeway.cli.compare import html_option, save
 from ropeway.cli.flags import Number, flags_of, one_of, settings_from
 from ropeway.cli.load_options import load_settings, workload_options
 from ropeway.cli.loadtest import progress_bar
-from ropeway.cli.output import FILE, check_outputs, writing
+from ropeway.cli.output import FILE, check_outputs
 from ropeway.loadtest.simulator.devices import GPUS
 from ropeway.router.settings import RouterSettings
 from ropeway.worker.settings import WorkerSettings
@@ -52,7 +52,6 @@ def simulate(workers: int, json: Path | None, html: Path | None, **values: Any) 
     """
     from rich.console import Console
 
-    from ropeway.loadtest.document import to_json
     from ropeway.loadtest.report import to_table
     from ropeway.loadtest.simulator import run
     from ropeway.loadtest.simulator.errors import SimulationError
@@ -75,11 +74,7 @@ def simulate(workers: int, json: Path | None, html: Path | None, **values: Any) 
         f"slots used: {document['slots_used']} of {document['slots_offered']} ({document['slot_use']:.1%}); "
         f"mean iteration of release: {document['mean_release_iteration']:.2f}"
     )
-    if json:
-        with writing(json):
-            json.write_text(to_json(document), encoding="utf-8")
-    if html:
-        write_html(html, document)
+    save(document, json, html)
 
 
 def _given(name: str) -> bool:

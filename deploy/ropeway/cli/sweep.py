@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from ropeway.cli.compare import html_option, write_html
+from ropeway.cli.compare import html_option, save
 from ropeway.cli.flags import Number
 from ropeway.cli.load_options import load_settings, measuring_options, plain_errors, workload_options
 from ropeway.cli.loadtest import progress_bar
-from ropeway.cli.output import FILE, check_outputs, writing
+from ropeway.cli.output import FILE, check_outputs
 from ropeway.cli.sweep_server import OwnServer
 
 if TYPE_CHECKING:
@@ -181,14 +181,9 @@ def _find_rate(own: OwnServer | None, values: dict[str, Any], findings: "Finding
 def _report(document: "Document", json: Path | None, html: Path | None) -> None:
     from rich.console import Console
 
-    from ropeway.loadtest.document import to_json
     from ropeway.loadtest.saved.runs import results_of
     from ropeway.loadtest.saved.terminal import to_tables
 
     console = Console()
     console.print(to_tables(results_of(document), console.width))
-    if json:
-        with writing(json):
-            json.write_text(to_json(document), encoding="utf-8")
-    if html:
-        write_html(html, document)
+    save(document, json, html)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from ropeway.worker.scheduling.cost import Totals
+
 COMPLETED, CANCELLED = "completed", "cancelled"
 
 
@@ -31,19 +33,6 @@ class Record:
     @property
     def failed(self) -> bool:
         return self.outcome not in (COMPLETED, CANCELLED)
-
-
-@dataclass(frozen=True, slots=True)
-class Totals:
-    """Sums over a worker's iterations since it started, as in inference.proto."""
-
-    iterations: int = 0
-    busy_seconds: float = 0.0
-    sequences: int = 0
-    prefill_tokens: int = 0
-    context_tokens: int = 0
-    prefill_pairs: int = 0
-    preemptions: int = 0
 
 
 @dataclass(frozen=True, slots=True)

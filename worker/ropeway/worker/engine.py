@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ropeway.worker.execution.sampler import Logprobs
-from ropeway.worker.scheduling.cost import Work
+from ropeway.worker.scheduling.cost import Totals
 from ropeway.worker.scheduling.plan import Plan, Progress
 from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.scheduling.sequence import Key
@@ -31,26 +31,6 @@ class Report:
     progress: Progress
     logprobs: dict[Key, Logprobs]
     seconds: float
-
-
-@dataclass(slots=True)
-class Totals:
-    iterations: int = 0
-    busy_seconds: float = 0.0
-    sequences: int = 0
-    prefill_tokens: int = 0
-    context_tokens: int = 0
-    prefill_pairs: int = 0
-    preemptions: int = 0
-
-    def add(self, work: Work, seconds: float, preemptions: int) -> None:
-        self.iterations += 1
-        self.busy_seconds += seconds
-        self.sequences += work.sequences
-        self.prefill_tokens += work.prefill_tokens
-        self.context_tokens += work.context_tokens
-        self.prefill_pairs += work.prefill_pairs
-        self.preemptions += preemptions
 
 
 class Engine:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+MOST_DEFAULT_SWAP_BYTES = 4 << 30
+
 
 @dataclass(frozen=True)
 class WorkerSettings:

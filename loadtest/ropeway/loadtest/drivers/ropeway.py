@@ -7,9 +7,10 @@ from dataclasses import fields
 import grpc
 
 from ropeway.loadtest.drivers.contract import STOP_BIAS, Driver, OnOutput, Request, RequestFailed, Usage
-from ropeway.loadtest.records import Sample, Totals, WorkerSample
+from ropeway.loadtest.records import Sample, WorkerSample
 from ropeway.protos import inference_pb2 as pb
 from ropeway.protos.inference_pb2_grpc import InferenceStub
+from ropeway.worker.scheduling.cost import Totals
 
 STATUS_TIMEOUT_SECONDS = 2
 

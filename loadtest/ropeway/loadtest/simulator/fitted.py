@@ -11,10 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ropeway.loadtest.document import FORMAT
-from ropeway.loadtest.records import Totals
 from ropeway.loadtest.simulator.errors import SimulationError
 from ropeway.loadtest.simulator.machine import BLOCK_TOKENS, Machine, blocks_for, keys_a_row
-from ropeway.worker.scheduling.cost import Work
+from ropeway.worker.scheduling.cost import Totals, Work
 from ropeway.worker.scheduling.plan import Plan
 from ropeway.worker.scheduling.setup import caps
 from ropeway.worker.settings import WorkerSettings

@@ -2,15 +2,15 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass
-from operator import add
+from dataclasses import dataclass, replace
 
 from ropeway.fairness.queue import Claim
-from ropeway.loadtest.records import Totals, WorkerSample
+from ropeway.loadtest.records import WorkerSample
 from ropeway.loadtest.simulator.clock import Event, VirtualClock
 from ropeway.loadtest.simulator.machine import Machine
 from ropeway.protos import link_pb2
 from ropeway.router.fleet import Fleet
+from ropeway.worker.scheduling.cost import Totals
 from ropeway.worker.scheduling.plan import Plan, Progress
 from ropeway.worker.scheduling.sequence import Request, Sampling
 from ropeway.worker.scheduling.setup import scheduler_for
@@ -39,7 +39,7 @@ class VirtualWorker:
         self._whole_batches = settings.batching != "continuous"
         self._inbox: deque[link_pb2.ToWorker] = deque()
         self._received = self._seated = 0
-        self._iterations, self._busy_seconds, self._work, self._preemptions = 0, 0.0, [0, 0, 0, 0], 0
+        self._totals = Totals()
         self._alarm: Event | None = None  # Its next step, while no iteration runs.
         self._running: tuple[Plan, float] | None = None
 
@@ -56,7 +56,6 @@ class VirtualWorker:
 
     def sample(self) -> WorkerSample:
         limits, load = self._machine.limits, self._scheduler.load()
-        sequences, prefill, context, pairs = self._work
         return WorkerSample(
             self.address,
             limits.max_num_seqs,
@@ -65,7 +64,7 @@ class VirtualWorker:
             load.running,
             load.waiting,
             load.kv_usage,
-            Totals(self._iterations, self._busy_seconds, sequences, prefill, context, pairs, self._preemptions),
+            replace(self._totals),
         )
 
     def send(self, message: link_pb2.ToWorker) -> None:
@@ -109,10 +108,7 @@ class VirtualWorker:
         plan, seconds = self._running
         progress = self._scheduler.commit(plan, [0] * len(plan.sampling))
         work = plan.work
-        self._iterations += 1
-        self._busy_seconds += seconds
-        self._work = list(map(add, self._work, work))
-        self._preemptions += len(progress.preempted)
+        self._totals.add(work, seconds, len(progress.preempted))
         if pace := self._scheduler.pace:
             pace.observe(work, seconds, len(plan.decode_seats))
         self._publish(progress, seconds)
@@ -139,4 +135,4 @@ class VirtualWorker:
         if (released := self._seated - running) and not (self._whole_batches and running):
             self._seated = running
             self.releases.count += released
-            self.releases.iteration_sum += released * self._iterations
+            self.releases.iteration_sum += released * self._totals.iterations

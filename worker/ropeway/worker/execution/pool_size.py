@@ -10,9 +10,7 @@ from ropeway.worker.execution.kv_cache import block_bytes
 from ropeway.worker.execution.runner import Runner
 from ropeway.worker.models.llama import Llama
 from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.settings import WorkerSettings
-
-_MOST_DEFAULT_SWAP_BYTES = 4 << 30
+from ropeway.worker.settings import MOST_DEFAULT_SWAP_BYTES, WorkerSettings
 
 
 def pool_blocks(model: Llama, limits: Limits, buckets: tuple[int, ...], settings: WorkerSettings) -> int:
@@ -42,7 +40,7 @@ def swap_blocks(model: Llama, blocks: int, settings: WorkerSettings) -> int:
     size = block_bytes(model.config, model.kernels)
     free = host.free_memory() - (blocks * size if model.kernels.device.type == "cpu" else 0)
     if settings.swap_tokens is None:
-        return max(0, min(blocks, min(free // 4, _MOST_DEFAULT_SWAP_BYTES) // size))
+        return max(0, min(blocks, min(free // 4, MOST_DEFAULT_SWAP_BYTES) // size))
     if (wanted := -(-settings.swap_tokens // BLOCK_TOKENS)) * size > free:
         room = max(0, free) // size * BLOCK_TOKENS
         raise UnsupportedError(f"--swap-tokens is {settings.swap_tokens}, but the host's free memory holds {room}")

@@ -1,6 +1,7 @@
-"""An iteration's time, as a linear function of its work."""
+"""An iteration's work, and its time as a linear function of that."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from operator import mul
 from typing import NamedTuple, Self
 
@@ -23,6 +24,28 @@ class Work(NamedTuple):
             sequences, tokens, context = sequences + 1, tokens + length, context + start
             pairs += length * start + length * (length + 1) // 2
         return cls(sequences, tokens, context, pairs)
+
+
+@dataclass(slots=True)
+class Totals:
+    """Sums over a worker's iterations since it started, as in inference.proto."""
+
+    iterations: int = 0
+    busy_seconds: float = 0.0
+    sequences: int = 0
+    prefill_tokens: int = 0
+    context_tokens: int = 0
+    prefill_pairs: int = 0
+    preemptions: int = 0
+
+    def add(self, work: Work, seconds: float, preemptions: int) -> None:
+        self.iterations += 1
+        self.busy_seconds += seconds
+        self.sequences += work.sequences
+        self.prefill_tokens += work.prefill_tokens
+        self.context_tokens += work.context_tokens
+        self.prefill_pairs += work.prefill_pairs
+        self.preemptions += preemptions
 
 
 class CostModel(NamedTuple):

@@ -1,0 +1,17 @@
+"""Programs that some tests need and pip cannot install. `.ci/install-programs` installs them."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+_INSTALLED = Path(__file__).parents[2] / ".programs/bin"
+
+
+def program(name):
+    """Its path. Without it the test is skipped, except in CI, where it fails."""
+    if path := shutil.which(name, path=os.pathsep.join([str(_INSTALLED), *os.get_exec_path(), "/usr/sbin"])):
+        return path
+    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+    give_up(f"needs {name}, which .ci/install-programs installs")

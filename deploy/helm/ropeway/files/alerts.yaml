@@ -100,8 +100,8 @@ groups:
           runbook: docs/operations.md#ropewayworkerstalled
 
       - alert: RopewayWorkerRestarting
-        # Unlike the process's start time, this counter is also there for each worker under `ropeway serve`.
-        expr: resets(ropeway_busy_seconds_total[30m]) >= 3
+        # Under `ropeway serve` a worker's counters outlive it, but it has no seats while it is away.
+        expr: resets(ropeway_busy_seconds_total[30m]) >= 3 or resets(ropeway_max_sequences[30m]) >= 3
         labels: {severity: warning}
         annotations:
           summary: "A worker has restarted {{ $value }} times in 30 minutes."

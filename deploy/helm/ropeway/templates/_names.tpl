@@ -1,0 +1,26 @@
+{{/* Always holds "ropeway", since Prometheus names a job after its Service and the alerts look for that word. */}}
+{{- define "ropeway.name" -}}
+{{ if not (contains "ropeway" .Release.Name) }}ropeway-{{ end }}{{ .Release.Name }}
+{{- end }}
+
+{{/* These two take a list: the root, and a component. */}}
+{{- define "ropeway.selector" -}}
+app.kubernetes.io/name: ropeway
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "ropeway.labels" -}}
+{{ include "ropeway.selector" . }}
+app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end }}
+
+{{- define "ropeway.host" -}}
+{{ ternary "::" "0.0.0.0" .Values.ipv6 }}
+{{- end }}
+
+{{/* Not empty if clients' calls are both encrypted and authenticated. */}}
+{{- define "ropeway.guarded" -}}
+{{ with .Values.secrets }}{{ and .tls (or .apiKeys .clientCA) }}{{ end }}
+{{- end }}

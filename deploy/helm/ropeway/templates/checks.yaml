@@ -1,0 +1,35 @@
+{{- /* Refusals that need more words than values.schema.json can give. This renders nothing. */ -}}
+{{- $secrets := .Values.secrets }}
+{{- if not .Values.image.repository }}
+  {{- fail "set image.repository to where you pushed the image of deploy/Dockerfile" }}
+{{- end }}
+{{- if not (or .Values.insecure (include "ropeway.guarded" .)) }}
+  {{- fail "clients need TLS and authentication: set secrets.tls, and secrets.apiKeys or secrets.clientCA; or set insecure=true" }}
+{{- end }}
+{{- if not (or .Values.insecure $secrets.curve) }}
+  {{- fail "workers need CURVE: set secrets.curve to a Secret of the files from `ropeway curve-keys`; or set insecure=true" }}
+{{- end }}
+{{- if and $secrets.clientCA (not $secrets.tls) }}
+  {{- fail "secrets.clientCA needs secrets.tls" }}
+{{- end }}
+{{- if and .Values.cache.shared .Values.cache.existingClaim }}
+  {{- fail "cache.shared makes a claim, so it cannot be used with cache.existingClaim" }}
+{{- end }}
+{{- if gt (int .Values.autoscaling.minReplicas) (int .Values.autoscaling.maxReplicas) }}
+  {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" }}
+{{- end }}
+{{- if gt (len (include "ropeway.name" .)) 56 }}
+  {{- fail "the release's name is too long for its Services' names: use at most 48 characters" }}
+{{- end }}
+
+{{- $owned := dict
+  "host" "ipv6" "listen" "ipv6" "port" "router.service.port" "http-port" "the port named http"
+  "worker-address" "clusterDomain" "device" "worker.device" "tenants" "tenants" "insecure" "insecure"
+  "tls-cert" "secrets.tls" "tls-key" "secrets.tls" "tls-client-ca" "secrets.clientCA"
+  "api-keys" "secrets.apiKeys" "curve-keys" "secrets.curve"
+  "drain-delay" "router.drainDelaySeconds" "drain-timeout" "a role's drainTimeoutSeconds" }}
+{{- range $flag := keys .Values.flags .Values.router.flags .Values.worker.flags }}
+  {{- with get $owned $flag }}
+    {{- fail (printf "the chart sets --%s itself: take it out of flags, and use %s" $flag .) }}
+  {{- end }}
+{{- end }}

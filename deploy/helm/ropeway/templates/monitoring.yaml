@@ -1,0 +1,53 @@
+{{- $name := include "ropeway.name" . }}
+{{- $monitoring := .Values.monitoring }}
+{{- $ours := include "ropeway.labels" (list . "monitoring") | fromYaml }}
+{{- $labels := merge (dict) $ours $monitoring.labels }}
+{{- if $monitoring.serviceMonitor.enabled }}
+{{- range $role := list "router" "worker" }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ $name }}-{{ $role }}
+  labels: {{- toYaml $labels | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "ropeway.selector" (list $ $role) | nindent 6 }}
+  endpoints:
+    - port: http
+      interval: {{ $monitoring.serviceMonitor.interval }}
+      # The autoscaler tells releases in one namespace apart by this label.
+      relabelings:
+        - {action: replace, targetLabel: fleet, replacement: {{ $name }}}
+      {{- if and (eq $role "router") $.Values.secrets.tls }}
+      scheme: https
+      tlsConfig:
+        {{- with $monitoring.serviceMonitor.tlsConfig }}
+        {{- toYaml . | nindent 8 }}
+        {{- else }}
+        serverName: {{ $name }}.{{ $.Release.Namespace }}.svc
+        ca:
+          secret: {name: {{ quote $.Values.secrets.tls }}, key: ca.crt}
+        {{- end }}
+      {{- end }}
+{{- end }}
+{{- end }}
+{{- if $monitoring.prometheusRule.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ $name }}
+  labels: {{- toYaml $labels | nindent 4 }}
+spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if $monitoring.dashboard.enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}-dashboard
+  labels: {{- merge (dict) $ours $monitoring.dashboard.labels | toYaml | nindent 4 }}
+data:
+  ropeway.json: {{ .Files.Get "files/dashboard.json" | toJson }}
+{{- end }}

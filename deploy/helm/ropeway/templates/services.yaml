@@ -1,0 +1,33 @@
+{{- $name := include "ropeway.name" . }}
+{{- $service := .Values.router.service -}}
+# For clients. It leaves out the HTTP port, where /metrics needs no key and names the tenants.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: {{- include "ropeway.labels" (list . "front") | nindent 4 }}
+  annotations: {{ toJson $service.annotations }}
+spec:
+  type: {{ $service.type }}
+  selector: {{- include "ropeway.selector" (list . "router") | nindent 4 }}
+  ports:
+    - {name: grpc, port: {{ int $service.port }}, targetPort: grpc}
+{{- range $role := list "router" "worker" }}
+---
+# Resolves to every ready {{ $role }}.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-{{ $role }}
+  labels: {{- include "ropeway.labels" (list $ $role) | nindent 4 }}
+spec:
+  clusterIP: None
+  selector: {{- include "ropeway.selector" (list $ $role) | nindent 4 }}
+  ports:
+    {{- if eq $role "router" }}
+    - {name: grpc, port: 50051, targetPort: grpc}
+    {{- else }}
+    - {name: link, port: 50061, targetPort: link}
+    {{- end }}
+    - {name: http, port: 8000, targetPort: http}
+{{- end }}

@@ -1,0 +1,126 @@
+# docs/kubernetes.md is the guide to these values.
+
+# A hub id, or a folder under /cache on a claim.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+image:
+  repository: "" # Required: where you pushed the image of deploy/Dockerfile.
+  tag: "" # The chart's appVersion, if empty.
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # Names.
+
+# Names of Secrets that you make, and the keys that each must hold.
+secrets:
+  tls: "" # tls.crt, tls.key
+  apiKeys: "" # api-keys.toml
+  clientCA: "" # ca.crt
+  curve: "" # router.toml, worker.toml
+  hfToken: "" # token
+
+# Allows a fleet that lacks TLS, authentication or CURVE.
+insecure: false
+
+# The text of a tenants file. Routers take up a change with no restart.
+tenants: ""
+
+# Flags and environment variables for both roles. A role's own outrank them.
+flags: {} # Such as log-level: debug
+env: []
+
+router:
+  replicas: 2
+  drainDelaySeconds: 10 # Above the time that your proxies take to drop an endpoint.
+  drainTimeoutSeconds: 120
+  startupSeconds: 300
+  flags: {} # Such as max-queued-requests: 4096
+  env: []
+  resources:
+    requests: {cpu: 1, memory: 1Gi}
+    limits: {memory: 2Gi}
+  service:
+    type: ClusterIP
+    port: 50051
+    annotations: {}
+  podLabels: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+worker:
+  device: cuda # Each worker asks for one of gpuResource. Or cpu.
+  gpuResource: nvidia.com/gpu
+  replicas: 2 # Unused with autoscaling.
+  drainTimeoutSeconds: 60
+  startupSeconds: 1800 # To download, load and warm up.
+  minReadySeconds: 35 # Above the time that DNS caches an answer: routers must find a new worker before the next one goes.
+  flags: {} # Such as kv-dtype: fp8
+  env: []
+  resources:
+    requests: {cpu: 4, memory: 24Gi}
+    limits: {memory: 48Gi}
+  podLabels: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+
+# /cache holds models and compiled kernels. By default each pod has its own, which goes when the pod does.
+cache:
+  size: 100Gi
+  shared: false # Make one ReadWriteMany claim for all pods.
+  storageClass: ""
+  existingClaim: "" # Use this claim for all pods.
+
+# Needs the ServiceMonitor, and prometheus-adapter with the rules in ../prometheus-adapter.yaml.
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 8
+  waitingPerWorker: 8
+  kvCacheUsage: 0.7
+  seatUsage: 0.7
+  behavior:
+    scaleUp:
+      stabilizationWindowSeconds: 30
+      policies: [{type: Pods, value: 2, periodSeconds: 120}]
+    scaleDown:
+      stabilizationWindowSeconds: 600
+      policies: [{type: Pods, value: 1, periodSeconds: 300}]
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1 # Of each role.
+
+# Only routers may reach a worker's link. An empty list here admits nobody.
+networkPolicy:
+  enabled: true
+  clients: # May reach the routers' gRPC port.
+    - namespaceSelector: {}
+  scrapers: # May reach every pod's HTTP port.
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+
+monitoring:
+  labels: {} # On the ServiceMonitors and the PrometheusRule, for your Prometheus to select.
+  serviceMonitor:
+    enabled: false
+    interval: 15s
+    tlsConfig: {} # If empty, a router must show the name SERVICE.NAMESPACE.svc, signed by ca.crt in secrets.tls.
+  prometheusRule:
+    enabled: false
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
+clusterDomain: cluster.local
+ipv6: false # For a cluster whose pods' first address is IPv6.
+serviceAccountName: ""
+podSecurityContext:
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch

@@ -1,0 +1,204 @@
+"""The chart, as helm renders it and as a real Kubernetes API server judges it."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+from api_server import api_server
+from chart import CHART, DEPLOY, SECRETS, Refused, helm, pod_of, render
+from programs import program
+from servers import eventually
+
+ROLES = ["router", "worker"]
+ON = {"enabled": True}
+EVERYTHING = {
+    "image": {"repository": "registry.example/ropeway", "tag": "1", "pullSecrets": ["registry"]},
+    "secrets": SECRETS,
+    "tenants": '[tenants."{{ naïve }}"]\nweight = 3\n',
+    "flags": {"log-level": "debug", "stall-timeout": 90},
+    "env": [{"name": "OTEL_SERVICE_NAME", "value": "both"}],
+    "router": {
+        "drainDelaySeconds": 100,
+        "flags": {"max-queued-tokens": 16_000_000, "stall-timeout": 0.5},
+        "service": {"type": "LoadBalancer", "port": 443, "annotations": {"a": "b"}},
+        "podAnnotations": {"a": "b"},
+    },
+    "worker": {
+        "flags": {"exact": True, "prefix-cache": False},
+        "env": [{"name": "OTEL_SERVICE_NAME", "value": "worker"}],
+        "podLabels": {"a": "b"},
+        "nodeSelector": {"a": "b"},
+        "tolerations": [{"key": "a", "operator": "Exists"}],
+    },
+    "cache": {"shared": True, "storageClass": "nfs"},
+    "autoscaling": ON,
+    "monitoring": {"labels": {"release": "a"}, "serviceMonitor": ON, "prometheusRule": ON, "dashboard": ON},
+}
+
+
+@pytest.fixture(scope="module")
+def everything():
+    return render(**EVERYTHING)
+
+
+@pytest.fixture(scope="module")
+def api(tmp_path_factory):
+    """Its namespace llm is restricted. It knows the Prometheus Operator's kinds, but not their fields."""
+    with api_server(tmp_path_factory.mktemp("kubernetes")) as api:
+        namespace = {"name": "llm", "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+        assert not api.create({"apiVersion": "v1", "kind": "Namespace", "metadata": namespace})
+        assert not api.create({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}}, "llm")
+        for kind in ("ServiceMonitor", "PrometheusRule"):
+            plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+            version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
+            spec = {"group": "monitoring.coreos.com", "scope": "Namespaced", "names": {"kind": kind, "plural": plural}}
+            definition = {"metadata": {"name": f"{plural}.{spec['group']}"}, "spec": spec | {"versions": [version]}}
+            assert not api.create(
+                {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"} | definition
+            )
+            eventually(lambda plural=plural: api.request("GET", f"/apis/monitoring.coreos.com/v1/{plural}")[0] == 200)
+        yield api
+
+
+def as_pod(template):
+    """Pod Security refuses pods only. A Deployment that breaks it is accepted, and then has none."""
+    metadata = template["metadata"] | {"name": "pod"}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": json.loads(json.dumps(template["spec"]))}
+
+
+def test_a_restricted_namespace_accepts_every_object_and_pod_for_gpus(api, everything):
+    things = [*everything.values(), *(as_pod(pod_of(everything, role)) for role in ROLES)]
+
+    assert [reason for thing in things if (reason := api.create(thing, "llm", dry_run=True))] == []
+    assert len({thing["kind"] for thing in things}) == 10
+    assert pod_of(everything, "worker")["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 1
+
+
+def test_helm_installs_for_cpus_and_the_pods_are_accepted(api):
+    options = f"--kubeconfig={api.kubeconfig}", "--namespace=llm", f"--values={CHART}/values-cpu.yaml"
+
+    notes = helm("install", "small", CHART, *options, values={"insecure": True})
+
+    assert notes.count("Warning:") == 2
+    for role in ROLES:
+        _, text = api.request("GET", f"/apis/apps/v1/namespaces/llm/deployments/ropeway-small-{role}")
+        assert api.create(as_pod(json.loads(text)["spec"]["template"]), "llm", dry_run=True) is None
+        assert "nvidia" not in text
+
+
+@pytest.mark.parametrize(
+    ("planted", "reason"),
+    [({"securityContext": {"runAsUser": 0}}, "restricted:latest"), ({"livelinessProbe": {}}, "unknown field")],
+)
+def test_a_planted_mistake_is_refused(api, everything, planted, reason):
+    pod = as_pod(pod_of(everything, "worker"))
+    pod["spec"]["containers"][0] |= planted
+
+    assert reason in api.create(pod, "llm", dry_run=True)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"secrets": SECRETS | {"tls": "", "clientCA": ""}}, "clients need TLS and authentication"),
+        ({"secrets": SECRETS | {"apiKeys": "", "clientCA": ""}}, "clients need TLS and authentication"),
+        ({"secrets": SECRETS | {"curve": ""}}, "workers need CURVE"),
+        ({"secrets": {"clientCA": "clients"}, "insecure": True}, "needs secrets.tls"),
+        ({"secrets": SECRETS, "image": {}}, "set image.repository"),
+        ({"secrets": SECRETS, "worker": {"flags": {"drain-timeout": 900}}}, "drainTimeoutSeconds"),
+        ({"secrets": SECRETS, "worker": {"replica": 3}}, "'replica' not allowed"),
+        ({"insecure": "false"}, "want boolean"),
+    ],
+)
+def test_unsafe_or_mistaken_values_are_refused(values, message):
+    with pytest.raises(Refused, match=message):
+        render(**values)
+
+
+def test_flags_variables_and_files_arrive_as_given(everything):
+    [router], [worker] = (pod_of(everything, role)["spec"]["containers"] for role in ROLES)
+    files = CHART / "files"
+
+    assert router["args"][-3:] == ["--log-level=debug", "--max-queued-tokens=16000000", "--stall-timeout=0.5"]
+    assert worker["args"][-4:] == ["--exact", "--log-level=debug", "--no-prefix-cache", "--stall-timeout=90"]
+    assert "--insecure" not in router["args"] + worker["args"]
+    assert [each.get("value") for each in router["env"] + worker["env"]] == [None, "both", None, "worker"]
+    assert everything["ConfigMap", "ropeway-tenants"]["data"] == {"tenants.toml": EVERYTHING["tenants"]}
+    assert everything["ConfigMap", "ropeway-dashboard"]["data"] == {
+        "ropeway.json": (files / "dashboard.json").read_text()
+    }
+    assert everything["PrometheusRule", "ropeway"]["spec"] == yaml.safe_load((files / "alerts.yaml").read_text())
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_a_pod_has_time_to_drain_and_its_files_can_reload(everything, role):
+    pod = pod_of(everything, role)["spec"]
+    [container] = pod["containers"]
+    drain = sum(int(each.split("=")[1]) for each in container["args"] if each.startswith("--drain-"))
+
+    assert 0 < drain < pod["terminationGracePeriodSeconds"]
+    assert not any("subPath" in mount for mount in container["volumeMounts"])
+    assert pod["enableServiceLinks"] is False
+
+
+def test_a_rollout_needs_no_spare_gpu_and_leaves_the_count_to_the_autoscaler(everything):
+    spec = everything["Deployment", "ropeway-worker"]["spec"]
+
+    assert spec["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    assert "replicas" not in spec
+
+
+def test_every_selector_finds_its_own_role_and_port(everything):
+    def found(selector, things):
+        return [name for name, thing in things.items() if selector.items() <= thing["metadata"]["labels"].items()]
+
+    pods = {role: pod_of(everything, role) for role in ROLES}
+    services = {name: thing for (kind, name), thing in everything.items() if kind == "Service"}
+    for name, service in services.items():
+        [role] = found(service["spec"]["selector"], pods)
+        ports = {port["name"]: port["containerPort"] for port in pods[role]["spec"]["containers"][0]["ports"]}
+        if name == "ropeway":
+            assert (role, [port["targetPort"] for port in service["spec"]["ports"]]) == ("router", ["grpc"])
+        else:  # Nothing translates a headless Service's ports.
+            assert (name, ports) == (f"ropeway-{role}", {p["targetPort"]: p["port"] for p in service["spec"]["ports"]})
+    for role in ROLES:
+        specs = {kind: thing["spec"] for (kind, name), thing in everything.items() if name == f"ropeway-{role}"}
+        assert found(specs["PodDisruptionBudget"]["selector"]["matchLabels"], pods) == [role]
+        assert found(specs["NetworkPolicy"]["podSelector"]["matchLabels"], pods) == [role]
+        assert found(specs["ServiceMonitor"]["selector"]["matchLabels"], services) == [f"ropeway-{role}"]
+
+
+def test_with_no_peers_named_only_routers_reach_workers():
+    objects = render(secrets=SECRETS, networkPolicy={"clients": [], "scrapers": []})
+    routers = {"podSelector": objects["Deployment", "ropeway-router"]["spec"]["selector"]}
+
+    rules = [objects["NetworkPolicy", f"ropeway-{role}"]["spec"]["ingress"] for role in ROLES]
+
+    assert rules == [[], [{"from": [routers], "ports": [{"port": "link"}]}]]
+
+
+def test_the_adapters_rules_give_the_autoscaler_sums_over_its_own_fleet(everything, tmp_path):
+    rules = yaml.safe_load((DEPLOY / "helm/prometheus-adapter.yaml").read_text())["rules"]["external"]
+    queries = {
+        rule.get("name", {}).get("as", rule["seriesQuery"].split("{")[0]): rule["metricsQuery"] for rule in rules
+    }
+    worker = {"requests_waiting": 1, "kv_cache_usage_ratio": 0.25, "requests_running": 48, "max_sequences": 64}
+    series = []
+    for role, gauges in {"router": {"requests_waiting": 10}, "worker": worker}.items():
+        [added] = everything["ServiceMonitor", f"ropeway-{role}"]["spec"]["endpoints"][0]["relabelings"]
+        for pod, fleet in enumerate([added["replacement"], added["replacement"], "another"]):
+            labels = f'pod="{role}{pod}",{added["targetLabel"]}="{fleet}"'
+            series += [{"series": f"ropeway_{name}{{{labels}}}", "values": str(n)} for name, n in gauges.items()]
+    sums = {"ropeway_requests_waiting": 22, "ropeway_kv_cache_usage_ratio": 0.5, "ropeway_seat_usage_ratio": 1.5}
+    cases = []
+    for each in everything["HorizontalPodAutoscaler", "ropeway-worker"]["spec"]["metrics"]:
+        metric = each["external"]["metric"]
+        matchers = ",".join(f'{label}="{value}"' for label, value in metric["selector"]["matchLabels"].items())
+        query = queries[metric["name"]].replace("<<.LabelMatchers>>", matchers)
+        cases.append({"expr": query, "exp_samples": [{"value": sums.pop(metric["name"])}]})
+    test = {"interval": "1m", "input_series": series, "promql_expr_test": cases}
+    (tmp_path / "test.yaml").write_text(json.dumps({"tests": [test]}))
+
+    subprocess.run([program("promtool"), "test", "rules", tmp_path / "test.yaml"], check=True)
+    assert not sums

@@ -85,6 +85,7 @@ def test_helm_installs_for_cpus_and_the_pods_are_accepted(api):
         _, text = api.request("GET", f"/apis/apps/v1/namespaces/llm/deployments/ropeway-small-{role}")
         assert api.create(as_pod(json.loads(text)["spec"]["template"]), "llm", dry_run=True) is None
         assert "nvidia" not in text
+        assert '"--insecure"' in text
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,71 @@
+"""What can be checked of the image and the Compose files with no container engine."""
+
+import json
+import os
+import subprocess
+import sys
+import tomllib
+
+import pytest
+import yaml
+from chart import CHART, DEPLOY, instruction
+from pods import CACHE, container
+from programs import program
+
+ROOT = DEPLOY.parent
+
+
+def compose(*names, **environment):
+    command = [program("docker-compose"), *(f"--file={DEPLOY / name}" for name in names), "config", "--format=json"]
+    return json.loads(subprocess.check_output(command, env={"PATH": os.environ["PATH"]} | environment))
+
+
+def test_the_dockerfile_passes_hadolint():
+    subprocess.run([program("hadolint"), DEPLOY / "Dockerfile"], check=True)
+
+
+def test_the_build_context_holds_all_that_the_wheel_needs():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    needed = {project["project"]["readme"], *project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]}
+
+    assert needed <= {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
+
+
+def test_the_chart_runs_as_the_images_user_and_carries_the_packages_version():
+    user = yaml.safe_load((CHART / "values.yaml").read_text())["podSecurityContext"]
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+
+    assert instruction("USER") == f"{user['runAsUser']}:{user['runAsGroup']}"
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+
+
+@pytest.mark.parametrize("more", [[], ["compose.gpu.yaml"]], ids=["cpu", "gpu"])
+def test_compose_publishes_on_loopback_only_and_builds_for_its_device(more):
+    services = compose("compose.yaml", *more)["services"]
+
+    assert {port["host_ip"] for service in services.values() for port in service["ports"]} == {"127.0.0.1"}
+    assert services["ropeway"]["build"]["args"]["TORCH_INDEX_URL"].endswith("/cpu") == (not more)
+    assert ("gpu" in json.dumps(services["ropeway"].get("deploy"))) == bool(more)
+
+
+def test_composes_prometheus_accepts_its_files(tmp_path):
+    project = compose("compose.yaml")
+    for mount in project["services"]["prometheus"]["configs"]:
+        source = project["configs"][mount["source"]]
+        text = source.get("content") or (DEPLOY / source["file"]).read_text()
+        (tmp_path / os.path.basename(mount["target"])).write_text(text)
+
+    subprocess.run([program("promtool"), "check", "config", tmp_path / "prometheus.yml"], check=True)
+
+
+def test_composes_command_passes_its_health_check(tiny, tmp_path):
+    service = compose("compose.yaml", ROPEWAY_MODEL="/model")["services"]["ropeway"]
+    environment = {name: value for name, value in service["environment"].items() if value} | {"ROPEWAY_DEVICE": "cpu"}
+    mounts = {"/model": tiny, service["volumes"][0]["target"]: CACHE, service["tmpfs"][0]: tmp_path}
+
+    with container(service["command"], environment, mounts) as server:
+        server.connect()
+        with server.channel:
+            assert len(server.generate(max_tokens=5, ignore_eos=True).tokens) == 5
+        _, _, *check = (each.replace("127.0.0.1", server.ip) for each in service["healthcheck"]["test"])
+        subprocess.run([sys.executable, *check], env={}, check=True)

@@ -59,7 +59,7 @@ def test_a_bad_file_is_refused_with_the_cause(parse, toml, message):
 
 def test_a_flag_that_turns_something_off_has_that_name_everywhere(parse, monkeypatch):
     def graphs(*arguments, **options):
-        return settings_from(WorkerSettings, parse(servers.worker, "m", *arguments, **options)).cuda_graphs
+        return settings_from(WorkerSettings, parse(main.commands["worker"], "m", *arguments, **options)).cuda_graphs
 
     assert [graphs(), graphs("--no-cuda-graphs"), graphs(toml="no-cuda-graphs = true")] == [True, False, False]
     monkeypatch.setenv("ROPEWAY_NO_CUDA_GRAPHS", "1")
@@ -69,7 +69,7 @@ def test_a_flag_that_turns_something_off_has_that_name_everywhere(parse, monkeyp
 def test_a_supervised_worker_gets_every_setting(parse):
     settings = WorkerSettings(device="cuda:1", threads=3, kv_cache_tokens=64, cpu_memory_utilization=0.125, exact=True)
 
-    assert settings_from(WorkerSettings, parse(servers.worker, "m", *to_arguments(settings))) == settings
+    assert settings_from(WorkerSettings, parse(main.commands["worker"], "m", *to_arguments(settings))) == settings
 
 
 def test_workers_on_one_cpu_share_its_cores_and_memory():

@@ -102,7 +102,7 @@ def test_a_workers_probes_follow_it_from_loading_to_its_drain(tiny, stack):
     )
     assert (worker.http("/healthz"), worker.http("/readyz")) == (200, 503)
     server = stack.enter_context(running("router", tiny, "--worker-address", address))
-    channel = stack.enter_context(grpc.insecure_channel(re.search(r"gRPC health on (\S+)", worker.log)[1]))
+    channel = stack.enter_context(grpc.insecure_channel(re.search(r'gRPC health on ([^\s"]+)', worker.log)[1]))
     watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
     assert (next(watch).status, worker.http("/readyz")) == (health_pb2.HealthCheckResponse.SERVING, 200)
     call = server.start(**style(0, 4000))

@@ -95,6 +95,7 @@ def test_limits_are_reported_and_what_exceeds_them_never_reaches_a_worker(router
 def test_a_disconnect_cancels_the_work_wherever_it_is(router, fake_worker):
     worker = fake_worker(max_num_seqs=2, max_num_batched_tokens=2)
     server, worker.delay = router(worker), 0.01
+    lines_at_start = server.log.count("\n")
     decoding = server.start("secret", max_tokens=LONG)
     next(decoding)
     prefilling = server.start("p" * LONG, max_tokens=1)
@@ -107,7 +108,8 @@ def test_a_disconnect_cancels_the_work_wherever_it_is(router, fake_worker):
 
     eventually(worker.empty)
     assert server.generate("ok", max_tokens=2).text == "ok"
-    assert server.log.count("\n") == 3, "nothing is logged after the start"
+    eventually(lambda: server.usage()[-1]["outcome"] == "length")
+    assert server.log.count("\n") - lines_at_start == len(server.usage()) <= 7, "only usage is logged after the start"
 
 
 def test_a_deadline_that_passes_in_the_queue_means_the_request_never_runs(router, fake_worker):

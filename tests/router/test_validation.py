@@ -2,10 +2,11 @@ import pytest
 from checkpoints import edit_json
 
 from ropeway.protos import inference_pb2 as api
+from ropeway.router.callers import tenant_of
 from ropeway.router.errors import InvalidRequest, StartupError
 from ropeway.router.model_folder import read_model_folder
 from ropeway.router.prompt import Prompts
-from ropeway.router.validation import Limits, Validator, priority_of, tenant_of
+from ropeway.router.validation import Limits, Validator, priority_of
 
 LIMITS = Limits(input_tokens=50, output_tokens=30, context_tokens=64, vocab_size=258)
 

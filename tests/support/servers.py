@@ -1,5 +1,6 @@
 """Real ropeway processes on loopback, and what a client needs to talk to them."""
 
+import json
 import math
 import re
 import socket
@@ -8,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection
@@ -18,6 +20,7 @@ import psutil
 import pytest
 from fake_model import fake_engine
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos.inference_pb2_grpc import InferenceStub
@@ -53,17 +56,35 @@ class Server:
     def connect(self):
         def address():
             assert self.process.poll() is None, self.log
-            return re.search(r"Ready on (\S+)", self.log)
+            return re.search(r'Ready on ([^\s"]+)', self.log)
 
         self.address = eventually(address, seconds=200)[1]
         self.channel = grpc.insecure_channel(self.address)
         self.stub = InferenceStub(self.channel)
 
-    def http(self, path):
-        address = eventually(lambda: re.search(r"HTTP on (\S+)", self.log))[1]
-        with closing(HTTPConnection(address, timeout=10)) as connection:
+    @property
+    def http_address(self):
+        return eventually(lambda: re.search(r'HTTP on ([^\s"]+)', self.log))[1]
+
+    def get(self, path):
+        with closing(HTTPConnection(self.http_address, timeout=10)) as connection:
             connection.request("GET", path)
-            return connection.getresponse().status
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def http(self, path):
+        return self.get(path)[0]
+
+    def metrics(self):
+        """By name, and then by the labels' values, in the order of their names."""
+        values = defaultdict(dict)
+        for family in text_string_to_metric_families(self.get("/metrics")[1]):
+            for sample in family.samples:
+                values[sample.name][tuple(value for _, value in sorted(sample.labels.items()))] = sample.value
+        return dict(values)
+
+    def usage(self):
+        return [json.loads(line) for line in self.log.split("\n")[:-1] if '"ropeway.usage"' in line]
 
     def workers(self):
         return [child for child in psutil.Process(self.process.pid).children() if "worker" in child.cmdline()]
@@ -75,13 +96,14 @@ class Server:
     def info(self):
         return self.stub.GetModelInfo(api.GetModelInfoRequest())
 
-    def start(self, prompt="hi", timeout=120, tenant=None, **fields):
+    def start(self, prompt="hi", timeout=120, tenant=None, headers=None, **fields):
         """A string is a prompt, and a list is token ids. Other fields go to whichever message has them."""
         sampling = {name: fields.pop(name) for name in list(fields) if name in api.Sampling.DESCRIPTOR.fields_by_name}
         stopping = {name: fields.pop(name) for name in list(fields) if name in api.Stopping.DESCRIPTOR.fields_by_name}
         given = {"prompt": prompt} if isinstance(prompt, str | None) else {"prompt_tokens": {"ids": prompt}}
         request = api.GenerateRequest(**given, sampling=sampling, stopping=stopping, **fields)
-        return self.stub.Generate(request, timeout=timeout, metadata=[("x-tenant", tenant)] if tenant else None)
+        headers = (headers or {}) | ({"x-tenant": tenant} if tenant else {})
+        return self.stub.Generate(request, timeout=timeout, metadata=list(headers.items()))
 
     def generate(self, *arguments, **fields):
         return Answer(list(self.start(*arguments, **fields)))
@@ -142,7 +164,7 @@ def echo(context, request):
 class FakeWorker:
     """The real transport, engine and scheduler on a thread, around a fake model whose pace the test controls."""
 
-    def __init__(self, address, folder, next_token=echo, fingerprint="fake", **limits):
+    def __init__(self, address, folder, next_token=echo, fingerprint="fake", curve=None, **limits):
         self.address, self.fingerprint = address, fingerprint
         self.engine, self.runner = fake_engine(next_token=next_token, **{"blocks": 10_000, **limits})
         self.delay, self._permits, self._stopping = 0.0, None, threading.Event()
@@ -158,7 +180,8 @@ class FakeWorker:
         pool = self.runner.limits.blocks * self.runner.limits.block_tokens
         self.vitals = Vitals(lambda: math.inf if self._stopping.is_set() else 0, stall_timeout=1, drain_timeout=1)
         worker = Worker(self.engine, 258, fingerprint, exact=True, max_context_tokens=pool)
-        self._thread = threading.Thread(target=Transport(address, worker, config_digest(folder), self.vitals).serve)
+        transport = Transport(address, worker, config_digest(folder), self.vitals, curve)
+        self._thread = threading.Thread(target=transport.serve)
         self._thread.start()
 
     def allow(self, iterations):

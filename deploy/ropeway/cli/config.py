@@ -20,7 +20,8 @@ def configurable(command: click.Command) -> click.Command:
         )
     )
     for parameter in command.params:
-        parameter.envvar = "ROPEWAY_" + _name(parameter).upper()
+        name = _name(parameter).upper()
+        parameter.envvar = [f"ROPEWAY_{name}", *([f"OTEL_EXPORTER_{name}"] if name.startswith("OTLP_") else [])]
     return command
 
 

@@ -1,4 +1,4 @@
-"""The flags of routers and workers. Their names and defaults are those of the two settings classes."""
+"""The flags of routers and workers. Their names and defaults are those of the settings classes."""
 
 import math
 import re
@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 
 import click
 
-from ropeway.router.settings import RouterSettings
+from ropeway.router.settings import RouterSettings, SecuritySettings
+from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.worker.settings import WorkerSettings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-Settings = TypeVar("Settings", RouterSettings, WorkerSettings)
+Settings = TypeVar("Settings", RouterSettings, WorkerSettings, SecuritySettings, TelemetrySettings)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -47,6 +48,7 @@ ADDRESS = Pattern("HOST:PORT", r"ipc://.+|(tcp://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[
 DEVICE = Pattern("auto|cpu|cuda:N", r"auto|cpu|cuda(:\d+)?")
 PORT = click.IntRange(0, 65535)
 COUNT = click.IntRange(min=1)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SHARE = Number(0, 1, min_open=True)
 _SECONDS, _SECONDS_OR_ZERO = Number(0, 86_400, min_open=True), Number(0, 86_400)
 
@@ -54,14 +56,14 @@ _SECONDS, _SECONDS_OR_ZERO = Number(0, 86_400, min_open=True), Number(0, 86_400)
 _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "host": (str, "Address to listen on.", None),
     "port": (PORT, "gRPC port; 0 picks a free one.", None),
-    "http_port": (PORT, "Port of /healthz and /readyz.", None),
+    "http_port": (PORT, "Port of /metrics, /healthz and /readyz.", None),
     "max_input_tokens": (COUNT, "Longest prompt.", "the context"),
     "max_output_tokens": (COUNT, "Longest output.", "the context"),
     "max_context_tokens": (click.IntRange(min=2), "Longest prompt and output together.", "the model's positions"),
     "max_queued_requests": (click.IntRange(min=0), "Requests that may wait.", None),
     "queue_timeout": (_SECONDS, "Seconds that a request may wait to start.", None),
     "max_queued_tokens": (click.IntRange(min=0), "Prompt tokens that may wait.", None),
-    "tenants": (click.Path(exists=True, dir_okay=False, path_type=Path), "TOML file of weights and quotas.", None),
+    "tenants": (_FILE, "TOML file of weights and quotas.", None),
     "priority_ageing": (_SECONDS, "Seconds of waiting after which a class takes turns with those above it.", None),
     "placement": (one_of("cache-aware", "round-robin"), "How a request's worker is chosen.", None),
     "stall_timeout": (_SECONDS, "Seconds without an iteration after which a worker counts as hung.", None),
@@ -86,12 +88,20 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "exact": (bool, "On a GPU, give the same tokens in any batch. A CPU always does.", None),
     "cuda_graphs": (bool, "On a GPU, launch each decode's kernels one by one.", None),
     "random_weights": (bool, "Run MODEL's config.json on random weights, to measure speed.", None),
+    "tls_cert": (_FILE, "Certificate chain in PEM, for TLS on both ports.", None),
+    "tls_key": (_FILE, "The certificate's private key, in PEM.", None),
+    "tls_client_ca": (_FILE, "Require client certificates signed by one of these.", None),
+    "api_keys": (_FILE, "Require one of the keys that `ropeway api-key` has added to this file.", None),
+    "curve_keys": (_FILE, "This side's file from `ropeway curve-keys`.", None),
+    "insecure": (bool, "Listen beyond loopback without encryption and authentication.", None),
+    "log_format": (one_of("auto", "text", "json"), "auto is text on a terminal, and JSON elsewhere.", None),
+    "log_level": (one_of("debug", "info", "warning", "error"), "Usage records are at info.", None),
+    "otlp_endpoint": (Pattern("http[s]://HOST:PORT", r"https?://[^\s/]+(/\S*)?"), "Send traces there.", "no traces"),
+    "otlp_protocol": (one_of("grpc", "http", "http/protobuf"), "The last two are the same.", None),
 }
 
 
-def flags_of(
-    *settings: type[RouterSettings] | type[WorkerSettings], without: Collection[str] = ()
-) -> Callable[[Command], Command]:
+def flags_of(*settings: type[Any], without: Collection[str] = ()) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for field in reversed({field.name: field for each in settings for field in fields(each)}.values()):
             if field.name in without:
@@ -116,7 +126,7 @@ def settings_from(settings: type[Settings], values: dict[str, Any]) -> Settings:
     return settings(**chosen)
 
 
-def to_arguments(settings: WorkerSettings) -> list[str]:
+def to_arguments(settings: WorkerSettings | TelemetrySettings) -> list[str]:
     arguments = []
     for name, value in vars(settings).items():
         flag = name.replace("_", "-")

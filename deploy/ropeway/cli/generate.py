@@ -1,7 +1,6 @@
 """`ropeway generate`."""
 
 import asyncio
-import logging
 import re
 import sys
 from typing import Any
@@ -10,8 +9,10 @@ import click
 
 from ropeway.cli.download import model_folder
 from ropeway.cli.flags import DEFAULT_MODEL
-from ropeway.cli.servers import first_of, log_to_stderr, run_loop
+from ropeway.cli.servers import first_of, run_loop
 from ropeway.router.settings import RouterSettings
+from ropeway.telemetry.logs import log_to_stderr
+from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.worker.settings import WorkerSettings
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -43,10 +44,11 @@ async def _serve_and_print(model: str, request: dict[str, Any]) -> None:
         await router.opened.wait()
         await _print_answer(router.address, **request)
 
-    log_to_stderr(logging.WARNING)
+    log_to_stderr("warning", "text")
     folder = model_folder(model, text=True, weights=True)
     router = Router(model, folder, RouterSettings(port=0, http_port=0, drain_timeout=0))
-    async with supervised(router, folder, spread(WorkerSettings(max_num_seqs=1), workers=1)) as watching:
+    workers = spread(WorkerSettings(max_num_seqs=1), workers=1)
+    async with supervised(router, folder, workers, TelemetrySettings("text")) as watching:
         await first_of(asyncio.create_task(answer()), watching)
 
 

@@ -5,11 +5,13 @@ import click
 from ropeway.cli.compare import compare
 from ropeway.cli.config import configurable
 from ropeway.cli.generate import generate
+from ropeway.cli.keys import api_key, curve_keys
 from ropeway.cli.loadtest import loadtest, workload
 from ropeway.cli.selftest import selftest
-from ropeway.cli.servers import router, serve, worker
+from ropeway.cli.servers import router, serve
 from ropeway.cli.simulate import simulate
 from ropeway.cli.sweep import sweep
+from ropeway.cli.worker import worker
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
@@ -21,5 +23,18 @@ def main() -> None:
     """
 
 
-for command in (serve, router, worker, generate, loadtest, workload, simulate, sweep, compare, selftest):
+for command in (
+    serve,
+    router,
+    worker,
+    generate,
+    api_key,
+    curve_keys,
+    loadtest,
+    workload,
+    simulate,
+    sweep,
+    compare,
+    selftest,
+):
     main.add_command(configurable(command))

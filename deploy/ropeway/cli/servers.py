@@ -1,41 +1,42 @@
-"""`ropeway serve`, `ropeway router` and `ropeway worker`."""
+"""`ropeway serve` and `ropeway router`."""
 
 import asyncio
-import gc
-import logging
 import os
 import signal
-import time
-from collections.abc import Coroutine
-from contextlib import AbstractAsyncContextManager
-from typing import Any
+from collections.abc import Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ropeway.cli.download import model_folder
-from ropeway.cli.flags import ADDRESS, DEFAULT_MODEL, PORT, flags_of, settings_from
-from ropeway.cli.worker_exit import drain_on_signal, exit_with_stdin
+from ropeway.cli.flags import ADDRESS, DEFAULT_MODEL, flags_of, settings_from
 from ropeway.router.errors import StartupError
-from ropeway.router.settings import RouterSettings
+from ropeway.router.settings import RouterSettings, SecuritySettings
+from ropeway.security.errors import SecurityError
+from ropeway.telemetry.logs import log_to_stderr, phase
+from ropeway.telemetry.settings import TelemetrySettings
+from ropeway.telemetry.traces import tracing
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.vitals import Vitals
+
+if TYPE_CHECKING:
+    from ropeway.router.server import Router
 
 
 @click.command()
 @click.argument("model", default=DEFAULT_MODEL)
 @click.option("--workers", type=click.IntRange(1, 256), help="Worker processes.", show_default="one for each GPU, or 1")
-@flags_of(RouterSettings, WorkerSettings)
+@flags_of(RouterSettings, WorkerSettings, SecuritySettings, TelemetrySettings, without=["curve_keys"])
 def serve(model: str, workers: int | None, **flags: Any) -> None:
     """Run a router and its workers on this machine. MODEL is a hub id or a folder."""
     from ropeway.cli.supervisor import spread, supervised
-    from ropeway.router.server import Router
 
     async def run() -> None:
-        router = Router(model, folder, settings_from(RouterSettings, flags), flags["random_weights"])
-        await _until_signalled(supervised(router, folder, spread(settings_from(WorkerSettings, flags), workers)))
+        with _router(model, flags, weights=not flags["random_weights"]) as (router, folder):
+            settings = spread(settings_from(WorkerSettings, flags), workers)
+            await _until_signalled(supervised(router, folder, settings, settings_from(TelemetrySettings, flags)))
 
-    log_to_stderr()
-    folder = model_folder(model, text=True, weights=not flags["random_weights"])
     run_loop(run())
 
 
@@ -48,72 +49,29 @@ def serve(model: str, workers: int | None, **flags: Any) -> None:
     required=True,
     help="A worker, or a name that resolves to many. Repeat it for more.",
 )
-@flags_of(RouterSettings)
+@flags_of(RouterSettings, SecuritySettings, TelemetrySettings)
 def router(model: str, worker_address: tuple[str, ...], **flags: Any) -> None:
     """Run a router alone, in front of workers that serve MODEL."""
-    from ropeway.router.server import Router
 
     async def run() -> None:
-        router = Router(model, folder, settings_from(RouterSettings, flags))
-        await _until_signalled(router.serving(worker_address))
+        with _router(model, flags, weights=False) as (router, _):
+            await _until_signalled(router.serving(worker_address))
 
-    log_to_stderr()
-    folder = model_folder(model, text=True, weights=False)
     run_loop(run())
 
 
-@click.command()
-@click.argument("model")
-@click.option("--listen", type=ADDRESS, default="127.0.0.1:50061", help="Where routers connect.")
-@click.option("--host", default="127.0.0.1", help="Address of the health ports.")
-@click.option("--port", type=PORT, help="Port of gRPC health.", show_default="none")
-@click.option("--http-port", type=PORT, help="Port of /healthz and /readyz.", show_default="none")
-@click.option("--supervised", is_flag=True, hidden=True, help="Internal: exit when standard input closes.")
-@flags_of(WorkerSettings)
-def worker(
-    model: str, listen: str, host: str, port: int | None, http_port: int | None, supervised: bool, **flags: Any
-) -> None:
-    """Run a worker alone."""
-    settings = settings_from(WorkerSettings, flags)
-    vitals = Vitals(time.monotonic, settings.stall_timeout, settings.drain_timeout)
-    if supervised:
-        exit_with_stdin()
-    drain_on_signal(vitals)
-    log_to_stderr()
-    if (port, http_port) != (None, None):
-        _start_probes(vitals, host, port, http_port)
-    from torch import OutOfMemoryError
+@contextmanager
+def _router(model: str, flags: dict[str, Any], weights: bool) -> Iterator[tuple["Router", Path]]:
+    from ropeway.router.access import Access
+    from ropeway.router.server import Router
 
-    from ropeway.kernels.interface import UnsupportedError
-    from ropeway.protos.link import config_digest
-    from ropeway.worker.startup import start
-    from ropeway.worker.transport import Transport
-
-    folder = model_folder(model, text=False, weights=not settings.random_weights)
-    try:
-        transport = Transport(listen, start(folder, settings), config_digest(folder), vitals)
-    except UnsupportedError as error:
-        raise click.ClickException(str(error)) from None
-    except OutOfMemoryError as error:
-        advice = "use a smaller model, or lower --max-num-batched-tokens or --gpu-memory-utilization"
-        raise click.ClickException(f"the GPU ran out of memory: {advice}. {error}") from None
-    gc.freeze()  # Or each full collection would stall an iteration to walk all of torch.
-    transport.serve()
-
-
-def _start_probes(vitals: Vitals, host: str, port: int | None, http_port: int | None) -> None:
-    from ropeway.protos.health import ListenError
-    from ropeway.worker.probes import serve_probes
-
-    try:
-        serve_probes(vitals, host, port, http_port)
-    except ListenError as error:
-        raise click.ClickException(str(error)) from None
-
-
-def log_to_stderr(level: int = logging.INFO) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", level=logging.WARNING)
-    logging.getLogger("ropeway").setLevel(level)
+    settings, telemetry = settings_from(RouterSettings, flags), settings_from(TelemetrySettings, flags)
+    log_to_stderr(telemetry.log_level, telemetry.log_format)
+    access = Access(settings, settings_from(SecuritySettings, flags))  # Before a download that may take an hour.
+    with phase("Found the model's files"):
+        folder = model_folder(model, text=True, weights=weights)
+    with tracing("ropeway-router", telemetry) as traces:
+        yield Router(model, folder, settings, flags.get("random_weights", False), access, traces), folder
 
 
 def run_loop(main: Coroutine[Any, Any, None]) -> None:
@@ -121,7 +79,7 @@ def run_loop(main: Coroutine[Any, Any, None]) -> None:
 
     try:
         uvloop.run(main)
-    except StartupError as error:
+    except (StartupError, SecurityError) as error:
         raise click.ClickException(str(error)) from None
 
 

@@ -19,13 +19,14 @@ import click
 
 from ropeway.cli.flags import to_arguments
 from ropeway.router.server import Router
+from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.worker import host
 from ropeway.worker.settings import WorkerSettings
 
 _log = logging.getLogger(__name__)
 _LONGEST_SOCKET_FOLDER = 64  # A socket's whole path may be about 100 bytes.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30.0
-_RELINK_SECONDS = 3.0
+_RELINK_SECONDS = _FLUSH_SECONDS = 3.0
 
 
 def spread(settings: WorkerSettings, workers: int | None) -> list[WorkerSettings]:
@@ -52,25 +53,30 @@ def _count_gpus() -> int:
 
 @contextlib.asynccontextmanager
 async def supervised(
-    router: Router, folder: Path, workers: list[WorkerSettings]
+    router: Router, folder: Path, workers: list[WorkerSettings], telemetry: TelemetrySettings
 ) -> AsyncIterator["asyncio.Future[Any]"]:
     """Yields a future that raises if a worker fails before the server has opened. After that, workers are restarted."""
     async with contextlib.AsyncExitStack() as stack:
         parent = None if len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER else "/tmp"
         sockets = stack.enter_context(tempfile.TemporaryDirectory(prefix="ropeway-", dir=parent))
         addresses = [f"ipc://{sockets}/worker-{index}" for index in range(len(workers))]
-        keepers = [asyncio.create_task(_keep(router, folder, *each)) for each in zip(addresses, workers, strict=True)]
+        keepers = [
+            asyncio.create_task(_keep(router, folder, *each, telemetry))
+            for each in zip(addresses, workers, strict=True)
+        ]
         watching = asyncio.gather(*keepers)
         stack.push_async_callback(_cancel, [*keepers, watching])
-        await stack.enter_async_context(router.serving(addresses, open_at=len(workers)))
+        await stack.enter_async_context(router.serving(addresses, own=True))
         yield watching
 
 
-async def _keep(router: Router, folder: Path, address: str, settings: WorkerSettings) -> None:
+async def _keep(
+    router: Router, folder: Path, address: str, settings: WorkerSettings, telemetry: TelemetrySettings
+) -> None:
     name, pause = address.rpartition("/")[2], _FIRST_PAUSE_SECONDS
     while True:
         began = time.monotonic()
-        async with _worker(folder, address, settings) as process:
+        async with _worker(folder, address, settings, telemetry) as process:
             news = await _end_of(process, lambda: router.fleet.has(address))
         if not router.opened.is_set():
             raise click.ClickException(f"{name} {news} before the server was ready")
@@ -100,17 +106,25 @@ async def _cancel(tasks: list["asyncio.Future[Any]"]) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _worker(folder: Path, address: str, settings: WorkerSettings) -> AsyncIterator[asyncio.subprocess.Process]:
+async def _worker(
+    folder: Path, address: str, settings: WorkerSettings, telemetry: TelemetrySettings
+) -> AsyncIterator[asyncio.subprocess.Process]:
     """It exits when its standard input closes, which happens however this process ends."""
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "ropeway.cli", "worker", "--supervised", "--listen", address),
-        *(*to_arguments(settings), "--", str(folder)),
+        *(*to_arguments(settings), *to_arguments(telemetry), "--", str(folder)),
         stdin=subprocess.PIPE,
         env={name: value for name, value in os.environ.items() if not name.startswith("ROPEWAY_")},
         start_new_session=True,  # Ctrl-C is for the router, which lets streams finish first.
     )
     try:
         yield process
+    except asyncio.CancelledError:
+        if telemetry.otlp_endpoint:  # It has its last spans to send.
+            with contextlib.suppress(ProcessLookupError, TimeoutError):
+                process.terminate()
+                await asyncio.wait_for(process.wait(), _FLUSH_SECONDS)
+        raise
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()

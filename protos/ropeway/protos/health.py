@@ -1,9 +1,10 @@
-"""Internal: the health protocols that routers and workers answer. Each answer is worked out when it is asked for."""
+"""Internal: the ports of routers and workers, and their health checks, each worked out when it is asked for."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
+from ssl import SSLContext
 from typing import Any
 
 import grpc
@@ -41,29 +42,40 @@ class GrpcHealth(health_pb2_grpc.HealthServicer):
         return _Status(status=_Status.SERVING if self._ready() else _Status.NOT_SERVING)
 
 
-def listen(server: grpc.aio.Server, host: str, port: int) -> str:
+def listen(server: grpc.aio.Server, host: str, port: int, tls: grpc.ServerCredentials | None = None) -> str:
     """Returns the address that it got."""
+    address = _address(host, port)
     try:
-        return _address(host, server.add_insecure_port(_address(host, port)))
+        return _address(host, server.add_secure_port(address, tls) if tls else server.add_insecure_port(address))
     except RuntimeError as error:
-        raise ListenError(f"cannot listen on {_address(host, port)}: check --host and --port") from error
+        raise ListenError(f"cannot listen on {address}: check --host and --port") from error
 
 
-@asynccontextmanager
-async def http_health(host: str, port: int, alive: Callable[[], bool], ready: Callable[[], bool]) -> AsyncIterator[str]:
-    """Serves /healthz and /readyz, and yields the address that it got."""
+def operations_app(
+    alive: Callable[[], bool], ready: Callable[[], bool], metrics: Callable[[], bytes]
+) -> web.Application:
+    """/healthz, /readyz and /metrics."""
 
-    async def answer(request: web.Request) -> web.Response:
+    async def health(request: web.Request) -> web.Response:
         well = alive() if request.path == "/healthz" else ready()
         return web.Response(status=200 if well else 503, text="ok\n" if well else "unavailable\n")
 
+    async def scrape(request: web.Request) -> web.Response:
+        return web.Response(body=metrics(), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
     app = web.Application()
-    app.add_routes([web.get("/healthz", answer), web.get("/readyz", answer)])
+    app.add_routes([web.get("/healthz", health), web.get("/readyz", health), web.get("/metrics", scrape)])
+    return app
+
+
+@asynccontextmanager
+async def serve_http(app: web.Application, host: str, port: int, tls: SSLContext | None = None) -> AsyncIterator[str]:
+    """Yields the address that it got."""
     runner = web.AppRunner(app, access_log=None, logger=_UNHEARD, shutdown_timeout=1)
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, host, port).start()
+            await web.TCPSite(runner, host, port, ssl_context=tls).start()
         except OSError as error:
             raise ListenError(f"cannot listen on {_address(host, port)}: check --host and --http-port") from error
         yield _address(host, runner.addresses[0][1])

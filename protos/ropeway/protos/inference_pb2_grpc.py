@@ -61,7 +61,8 @@ class InferenceServicer(object):
 
     def Generate(self, request, context):
         """Streams one completion. A stream that ends with status OK has `finish` set on its last message.
-        Metadata: `x-tenant` names the tenant.
+        Metadata: `authorization: Bearer KEY` names the tenant, or `x-tenant` on a server without keys.
+        `traceparent` continues a trace.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

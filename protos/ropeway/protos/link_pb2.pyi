@@ -64,7 +64,7 @@ class Welcome(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., fingerprint: _Optional[str] = ..., exact: bool = ..., vocab_size: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., config_digest: _Optional[str] = ..., instance: _Optional[str] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("id", "prompt", "output", "max_tokens", "min_tokens", "stop_token_ids", "vocab_size", "seed", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "top_logprobs", "tenant", "weight", "priority", "waited_seconds", "cache_group")
+    __slots__ = ("id", "prompt", "output", "max_tokens", "min_tokens", "stop_token_ids", "vocab_size", "seed", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "top_logprobs", "tenant", "weight", "priority", "waited_seconds", "cache_group", "traceparent")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +94,7 @@ class Submit(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     CACHE_GROUP_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     output: _containers.RepeatedScalarFieldContainer[int]
@@ -116,7 +117,8 @@ class Submit(_message.Message):
     priority: int
     waited_seconds: float
     cache_group: str
-    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., vocab_size: _Optional[int] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., top_logprobs: _Optional[int] = ..., tenant: _Optional[str] = ..., weight: _Optional[float] = ..., priority: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., cache_group: _Optional[str] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., vocab_size: _Optional[int] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., top_logprobs: _Optional[int] = ..., tenant: _Optional[str] = ..., weight: _Optional[float] = ..., priority: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., cache_group: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Iteration(_message.Message):
     __slots__ = ("load", "seconds", "started", "cached_tokens", "ids", "indexes", "tokens", "logprobs", "preempted", "failures")
@@ -178,7 +180,7 @@ class Failure(_message.Message):
     def __init__(self, id: _Optional[int] = ..., kind: _Optional[_Union[Failure.Kind, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "queued_tokens", "kv_usage", "received", "draining", "totals")
+    __slots__ = ("running", "waiting", "queued_tokens", "kv_usage", "received", "draining", "totals", "computed_tokens", "memory_used", "memory_limit")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -186,6 +188,9 @@ class Load(_message.Message):
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     queued_tokens: int
@@ -193,4 +198,7 @@ class Load(_message.Message):
     received: int
     draining: bool
     totals: _inference_pb2.Totals
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_usage: _Optional[float] = ..., received: _Optional[int] = ..., draining: bool = ..., totals: _Optional[_Union[_inference_pb2.Totals, _Mapping]] = ...) -> None: ...
+    computed_tokens: int
+    memory_used: int
+    memory_limit: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_usage: _Optional[float] = ..., received: _Optional[int] = ..., draining: bool = ..., totals: _Optional[_Union[_inference_pb2.Totals, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ...) -> None: ...

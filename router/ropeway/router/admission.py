@@ -39,17 +39,26 @@ class Admission(Generic[Item]):
         self._most_tokens: Ranking[_Tenant[Item]] = Ranking(lambda tenant: -tenant.tokens / tenant.terms.weight)
         self._starts: deque[float] = deque(maxlen=_MOST_STARTS)  # Since the queue was last empty.
 
+    def set_terms(self, tenants: Tenants) -> None:
+        """No request is failed by this. A tighter bound holds from the tenant's next request."""
+        self._terms = tenants.terms
+        for name, tenant in self._tenants.items():
+            tenant.terms = tenants.terms(name)
+            if tenant.requests:
+                self._count(tenant, 0, 0)
+
     def enter(self, name: str, priority: int, now: float) -> Claim:
         if self.closed:
-            raise Unavailable("the server is shutting down")
+            raise Unavailable("the server is shutting down", reason="shutdown")
         if self.live >= MAX_LIVE_REQUESTS:
             raise Overloaded(f"the router has {MAX_LIVE_REQUESTS} live requests")
         tenant = self._tenants.get(name) or _Tenant(self._terms(name), self._debtors.get(name, now))
         terms = tenant.terms
         if terms.max_concurrency is not None and tenant.live >= terms.max_concurrency:
-            raise Overloaded(f"the tenant is at its max-concurrency, {terms.max_concurrency}")
+            raise Overloaded(f"the tenant is at its max-concurrency, {terms.max_concurrency}", reason="quota")
         if (debt := tenant.paid_until - now - terms.burst_seconds) > 0:
-            raise Overloaded(f"the tenant is over its tokens-per-second, {terms.tokens_per_second:g}", retry_after=debt)
+            message = f"the tenant is over its tokens-per-second, {terms.tokens_per_second:g}"
+            raise Overloaded(message, retry_after=debt, reason="quota")
         self._tenants[name] = tenant
         self._debtors.pop(name, None)
         tenant.live += 1
@@ -86,7 +95,7 @@ class Admission(Generic[Item]):
         # The pace is an estimate, so only a wait of twice the time left counts as certain.
         if seconds_left is not None and (wait := ahead * self._seconds_a_start()) > 2 * seconds_left:
             message = f"the wait is about {wait:.1f} s, but the deadline is in {seconds_left:.1f} s"
-            raise Overloaded(message, retry_after=wait - seconds_left)
+            raise Overloaded(message, retry_after=wait - seconds_left, reason="deadline")
 
     def enqueue(self, claim: Claim, item: Item, tokens: int) -> list[tuple[Item, Overloaded]]:
         """Returns those that lose their place, which may include the newcomer."""

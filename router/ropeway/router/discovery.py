@@ -8,6 +8,8 @@ from collections.abc import Awaitable, Callable, Collection
 
 from ropeway.router.fleet import Fleet
 from ropeway.router.link import Link
+from ropeway.security.curve import CurveKeys
+from ropeway.security.watched import Watched
 
 _log = logging.getLogger(__name__)
 LOOKUP_SECONDS = 2.0
@@ -31,14 +33,16 @@ async def resolve(name: str) -> set[str]:
     return {f"[{host}]:{port}" if host.version == 6 else f"{host}:{port}" for host in hosts}
 
 
-async def keep_linked(names: Collection[str], fleet: Fleet, resolver: Resolver = resolve) -> None:
+async def keep_linked(
+    names: Collection[str], fleet: Fleet, resolver: Resolver = resolve, curve: Watched[CurveKeys] | None = None
+) -> None:
     answers: dict[str, set[str]] = {}
     links: dict[str, tuple[Link, asyncio.Task[None]]] = {}
 
     def reconcile() -> None:
         listed = set().union(*answers.values())
         for address in listed - links.keys():
-            links[address] = (link := Link(address, fleet)), tasks.create_task(link.run())
+            links[address] = (link := Link(address, fleet, curve)), tasks.create_task(link.run())
         fleet.list_only({links[address][0] for address in listed})
         for address in links.keys() - listed:
             if not fleet.in_use(links[address][0]):

@@ -33,6 +33,7 @@ class Dispatcher:
     ) -> None:
         self.fleet = Fleet(self, config_digest, settings.stall_timeout)
         self.admission: Admission[Job] = Admission(tenants, settings.max_queued_requests, settings.max_queued_tokens)
+        self.migrations = 0
         self._settings, self._clock = settings, clock or LoopClock()
         self._queue: FairQueue[Job] = FairQueue(settings.priority_ageing)
         self._placement: Placement = (
@@ -194,14 +195,17 @@ class Dispatcher:
             job.timer = None
 
     def _move(self, job: Job) -> None:
-        job.stream.migrations += job.started
+        if job.worker and job.started:
+            job.stream.moves.append((self._clock.now(), job.worker.address))
+            self.migrations += 1
         job.affinity.patience = 0
         self._unplace(job, cancel=True)
         self._wait(job, front=True)
 
     def _expire(self, job: Job) -> None:
-        kind = Overloaded if job.stream.started is None else Unavailable
-        self._fail(job, kind(f"the request got no seat within --queue-timeout, {self._settings.queue_timeout:g} s"))
+        message = f"the request got no seat within --queue-timeout, {self._settings.queue_timeout:g} s"
+        new = job.stream.started is None
+        self._fail(job, Overloaded(message, reason="queue_timeout") if new else Unavailable(message))
         self._place()
 
     def _give_up(self) -> None:

@@ -9,6 +9,7 @@ from typing import Protocol
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
 from ropeway.router.worker_load import WorkerLoad
+from ropeway.telemetry.worker_metrics import WorkerMetrics
 
 _log = logging.getLogger(__name__)
 
@@ -69,6 +70,7 @@ class Streams(Protocol):
 class Fleet:
     def __init__(self, streams: Streams, config_digest: str, stall_timeout: float) -> None:
         self._streams, self._config_digest, self._stall_timeout = streams, config_digest, stall_timeout
+        self.meters: dict[str, WorkerMetrics] = {}  # By address, for workers that have no /metrics of their own.
         self._workers: dict[Link, Worker] = {}
         self._refused: dict[Link, link_pb2.Welcome] = {}
         self._fingerprint = ""
@@ -100,6 +102,8 @@ class Fleet:
             _log.info("Connected to %s", link.address)
             self._refused.pop(link, None)
             self._workers[link], self._fingerprint = Worker(link, welcome), welcome.fingerprint
+            if meter := self.meters.get(link.address):
+                meter.joined(welcome)
             self._streams.fleet_changed()
         elif link not in self._refused:
             _log.error("Not using %s: %s", link.address, objection)
@@ -109,6 +113,8 @@ class Fleet:
         if worker := self._workers.get(link):
             was_draining = worker.draining
             self._streams.iterated(worker, iteration)
+            if meter := self.meters.get(link.address):
+                meter.reported(iteration.load)
             if worker.draining != was_draining:
                 _log.info("%s is draining", link.address)
                 self._streams.fleet_changed()
@@ -117,6 +123,8 @@ class Fleet:
         self._refused.pop(link, None)
         if worker := self._workers.pop(link, None):
             _log.info("Disconnected from %s, which had %d streams", link.address, sum(worker.held))
+            if meter := self.meters.get(link.address):
+                meter.left()
             self._streams.lost(worker)
             self._streams.fleet_changed()
 

@@ -21,7 +21,7 @@ class Recipient(Protocol):
     started: float | None
     cached_tokens: int
     preemptions: int
-    migrations: int
+    moves: list[tuple[float, str]]  # When it left a worker that was running it, and which.
 
     @property
     def prefill_tokens(self) -> int: ...

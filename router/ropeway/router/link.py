@@ -8,13 +8,17 @@ from typing import Protocol
 
 import zmq
 import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
 
 from ropeway.protos import link_pb2
 from ropeway.protos.link import prepare
+from ropeway.security.curve import CurveKeys, dial_with
+from ropeway.security.watched import Watched
 
 _log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.2
 _FRAMES_IN_A_ROW = 64
+_REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
 
 class Listener(Protocol):
@@ -28,8 +32,9 @@ class Listener(Protocol):
 class Link:
     """Each connection has a new socket, so nothing meant for one worker process reaches its successor."""
 
-    def __init__(self, address: str, listener: Listener) -> None:
-        self.address, self._listener = address, listener
+    def __init__(self, address: str, listener: Listener, curve: Watched[CurveKeys] | None = None) -> None:
+        self.address, self._listener, self._curve = address, listener, curve
+        self._refusals = 0  # Handshakes that have failed since the last that did not.
         self._dropped = asyncio.Event()
         self._socket: zmq.asyncio.Socket
 
@@ -56,22 +61,32 @@ class Link:
             sending.result()
 
     async def _until_disconnected(self) -> None:
-        with self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+        if self._curve:
+            dial_with(self._socket, self._curve.value, turn=self._refusals)
+        with self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | _REFUSED) as monitor:
             self._socket.connect(prepare(self._socket, self.address))
             async with asyncio.TaskGroup() as tasks:
                 self._dropped.clear()
-                conversation, disconnected = tasks.create_task(self._converse()), monitor.recv_multipart()
-                assert isinstance(disconnected, asyncio.Future)
-                disconnected.add_done_callback(lambda event: None if event.cancelled() else self.drop())
+                both = tasks.create_task(self._converse()), tasks.create_task(self._notice_end(monitor))
                 await self._dropped.wait()
-                disconnected.cancel()
-                conversation.cancel()
+                for task in both:
+                    task.cancel()
+
+    async def _notice_end(self, monitor: zmq.asyncio.Socket) -> None:
+        if parse_monitor_message(await monitor.recv_multipart())["event"] & _REFUSED:
+            self._refusals += 1
+            if self._refusals == 1 + (len(self._curve.value.peers) if self._curve else 1):
+                _log.error(
+                    "The handshake with %s fails: check that it is a worker, and both --curve-keys", self.address
+                )
+        self.drop()
 
     async def _converse(self) -> None:
         await self._socket.send(link_pb2.ToWorker(hello={}).SerializeToString())
         for count in itertools.count(1):
             message = link_pb2.ToRouter.FromString(await self._socket.recv())
             if message.HasField("welcome"):
+                self._refusals = 0
                 self._listener.joined(self, message.welcome)
             else:
                 self._listener.iterated(self, message.iteration)

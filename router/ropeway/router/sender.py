@@ -58,7 +58,7 @@ class Sender:
                     if response.HasField("finish"):
                         return
         except TimeoutError:
-            raise Overloaded(f"the caller read nothing for {WRITE_TIMEOUT_SECONDS:g} s") from None
+            raise Overloaded(f"the caller read nothing for {WRITE_TIMEOUT_SECONDS:g} s", reason="slow_reader") from None
         finally:
             watchdog.cancel()
 

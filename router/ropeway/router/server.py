@@ -12,25 +12,32 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ropeway.protos import inference_pb2, inference_pb2_grpc
-from ropeway.protos.health import GrpcHealth, ListenError, http_health, listen
+from ropeway.protos import inference_pb2_grpc
+from ropeway.protos.health import GrpcHealth, ListenError, listen, operations_app, serve_http
 from ropeway.protos.link import config_digest
+from ropeway.router import tls
+from ropeway.router.access import Access
 from ropeway.router.discovery import keep_linked
 from ropeway.router.dispatcher import Dispatcher
 from ropeway.router.errors import StartupError, Unavailable
+from ropeway.router.inference import Inference
+from ropeway.router.ledger import Ledger
+from ropeway.router.metrics import RouterMetrics
 from ropeway.router.model_folder import read_model_folder
-from ropeway.router.service import InferenceService
-from ropeway.router.settings import RouterSettings
-from ropeway.router.tenants_file import read_tenants
+from ropeway.router.service import SERVICE, InferenceService
+from ropeway.router.settings import RouterSettings, SecuritySettings
+from ropeway.telemetry.logs import phase
+from ropeway.telemetry.traces import Traces
+from ropeway.telemetry.worker_metrics import WorkerMetrics
 
 _log = logging.getLogger(__name__)
-_SERVICE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # Or a second server on the port would start, and take half the calls.
     ("grpc.max_receive_message_length", 32 << 20),
     # Calls that no handler has seen yet. Past these gRPC drops them unexplained; refusing is admission's job.
     ("grpc.server.max_pending_requests", 20_000),
     ("grpc.server.max_pending_requests_hard_limit", 20_000),
+    ("grpc.server_max_unrequested_time_in_server", 300),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.keepalive_time_ms", 60_000),  # Finds callers that vanished without closing.
@@ -38,30 +45,54 @@ _GRPC_OPTIONS = [
 
 
 class Router:
-    def __init__(self, name: str, folder: Path, settings: RouterSettings, random_weights: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        settings: RouterSettings,
+        random_weights: bool = False,
+        access: Access | None = None,
+        traces: Traces | None = None,
+    ) -> None:
         self.address = ""
         self.opened = asyncio.Event()  # Set once, when enough workers have first joined.
         self._settings, self._draining = settings, False
-        model = read_model_folder(folder, tokenizer_optional=random_weights)
-        self._dispatcher = Dispatcher(settings, read_tenants(settings.tenants), config_digest(folder))
+        self._access = access = access or Access(settings, SecuritySettings())
+        with phase("Read the tokenizer"):
+            model = read_model_folder(folder, tokenizer_optional=random_weights)
+        self._dispatcher = Dispatcher(settings, access.tenants, config_digest(folder))
         self.fleet = self._dispatcher.fleet
-        self._service = InferenceService(name, model, settings, self._dispatcher)
+        self._ledger = Ledger(access, traces)
+        self._inference = Inference(name, model, settings, self._dispatcher, self._ledger)
+        self._metrics = RouterMetrics(self._ledger.metrics, self._dispatcher, access)
 
     def ready(self) -> bool:
         return self.opened.is_set() and not self._draining and bool(self.fleet.ready())
 
     @contextlib.asynccontextmanager
-    async def serving(self, workers: Collection[str], open_at: int = 1) -> AsyncIterator[None]:
-        """Serve through the workers at those addresses. On leaving, let the live streams finish."""
-        settings = self._settings
+    async def serving(self, workers: Collection[str], own: bool = False) -> AsyncIterator[None]:
+        """Serve through the workers at those addresses. On leaving, let the live streams finish.
+
+        If they are its `own`, it opens only when all have joined, and exports their metrics.
+        """
+        settings, access = self._settings, self._access
+        self.fleet.meters = {address: WorkerMetrics() for address in workers if own}
         async with contextlib.AsyncExitStack() as stack:
             try:
-                http = http_health(settings.host, settings.http_port, alive=lambda: True, ready=self.ready)
+                app = operations_app(lambda: True, self.ready, self._metrics.render)
+                context = tls.http_context(access.certificates) if access.certificates else None
+                http = serve_http(app, settings.host, settings.http_port, context)
                 _log.info("HTTP on %s", await stack.enter_async_context(http))
                 server = await self._listen()
             except ListenError as error:
                 raise StartupError(str(error)) from error
-            chores = keep_linked(workers, self.fleet), self.fleet.watch(), self._open(open_at)
+            chores = (
+                keep_linked(workers, self.fleet, curve=access.curve),
+                self.fleet.watch(),
+                access.follow(self._dispatcher.admission.set_terms),
+                self._metrics.measure_lag(),
+                self._open(len(workers) if own else 1),
+            )
             tasks = [asyncio.create_task(chore) for chore in chores]
             try:
                 yield
@@ -75,18 +106,21 @@ class Router:
     async def _listen(self) -> grpc.aio.Server:
         with _unhurried_threads():
             server = grpc.aio.server(options=_GRPC_OPTIONS)
-        inference_pb2_grpc.add_InferenceServicer_to_server(self._service, server)
-        health_pb2_grpc.add_HealthServicer_to_server(GrpcHealth(self.ready, [_SERVICE]), server)
-        reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-        self.address = listen(server, self._settings.host, self._settings.port)
+        access = self._access
+        service = InferenceService(self._inference, access, self._ledger)
+        inference_pb2_grpc.add_InferenceServicer_to_server(service, server)
+        health_pb2_grpc.add_HealthServicer_to_server(GrpcHealth(self.ready, [SERVICE]), server)
+        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        credentials = tls.grpc_credentials(access.certificates, access.mutual) if access.certificates else None
+        self.address = listen(server, self._settings.host, self._settings.port, credentials)
         await server.start()
         return server
 
     async def _open(self, workers: int) -> None:
-        await _until(lambda: len(self.fleet.ready()) >= workers)
-        _log.info("Ready on %s", self.address)
-        gc.freeze()  # Or each full collection would pause every stream to walk all that was imported.
-        self.opened.set()
+        with phase(f"Ready on {self.address}"):
+            await _until(lambda: len(self.fleet.ready()) >= workers)
+            gc.freeze()  # Or each full collection would pause every stream to walk all that was imported.
+            self.opened.set()
 
     async def _drain(self) -> None:
         self._draining, admission = True, self._dispatcher.admission
@@ -96,7 +130,7 @@ class Router:
             _log.info("Waiting up to %g s for %d requests", self._settings.drain_timeout, admission.live)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(_until(lambda: not admission.live), self._settings.drain_timeout)
-        self._dispatcher.fail_all(Unavailable("the server shut down before this request finished"))
+        self._dispatcher.fail_all(Unavailable("the server shut down before this request finished", reason="shutdown"))
 
 
 @contextlib.contextmanager

@@ -22,3 +22,13 @@ class RouterSettings:
     failover_timeout: float = 60.0
     drain_delay: float = 0.0
     drain_timeout: float = 25.0
+
+
+@dataclass(frozen=True)
+class SecuritySettings:
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    api_keys: Path | None = None
+    curve_keys: Path | None = None
+    insecure: bool = False

@@ -20,7 +20,8 @@ class Stream:
         self.request = request
         self.output: list[int] = []  # Resumed tokens included.
         self.ended = False
-        self.preemptions = self.migrations = self.cached_tokens = 0
+        self.preemptions = self.cached_tokens = 0
+        self.moves: list[tuple[float, str]] = []
         self.started: float | None = None
         self._arrived, self._first_token = arrived, 0.0
         self._pieces, self._text = pieces, TextStream(request.stops)
@@ -50,7 +51,8 @@ class Stream:
         if index != len(self.output):
             raise InternalError(f"token {index} arrived in place of token {len(self.output)}")
         if index - self._sent >= MAX_UNSENT_TOKENS:
-            self.fail(Overloaded(f"the caller fell {MAX_UNSENT_TOKENS} tokens behind in reading the stream"))
+            message = f"the caller fell {MAX_UNSENT_TOKENS} tokens behind in reading the stream"
+            self.fail(Overloaded(message, reason="slow_reader"))
             return
         self._first_token = self._first_token or time.monotonic()
         self.output.append(token)
@@ -131,6 +133,6 @@ class Stream:
                 prompt_tokens=prompt, cached_prompt_tokens=min(cached, prompt), output_tokens=len(self.output)
             ),
             timings={name: timedelta(seconds=span) for name, span in spans.items()}
-            | {"preemptions": self.preemptions, "migrations": self.migrations},
+            | {"preemptions": self.preemptions, "migrations": len(self.moves)},
         )
         self._unsent.finish.CopyFrom(finish)

@@ -1,6 +1,5 @@
 """Reads the TOML file given by --tenants."""
 
-import tomllib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from ropeway.fairness.queue import HIGH, LOW, NORMAL
 from ropeway.router.errors import StartupError
 from ropeway.router.tenants import Tenants, Terms
+from ropeway.security.toml_file import read_toml, table
 
 _PRIORITIES = {"low": LOW, "normal": NORMAL, "high": HIGH}
 # Each numeric setting: its type, and its lowest and highest values.
@@ -22,31 +22,23 @@ _NUMBERS: dict[str, tuple[type, float, float]] = {
 
 
 def read_tenants(path: Path | None) -> Tenants:
-    if path is None:
-        return Tenants()
     try:
-        document = _table("the file", tomllib.loads(path.read_text(encoding="utf-8-sig")))
-        others = _terms("[defaults]", document.pop("defaults", {}), Terms())
-        named = document.pop("tenants", {})
-        if document or not isinstance(named, dict):
-            raise ValueError(f"{next(iter(document), 'tenants')!r} is neither [defaults] nor [tenants.NAME]")
-        return Tenants({name: _terms(f"[tenants.{name}]", table, others) for name, table in named.items()}, others)
+        return parse_tenants(path) if path else Tenants()
     except (OSError, ValueError) as error:
         raise StartupError(f"{path}: {error}") from error
 
 
-def _table(where: str, table: Any) -> dict[str, Any]:
-    """Keys may be in any case, with hyphens or underscores."""
-    if not isinstance(table, dict):
-        raise ValueError(f"{where} must be a table of settings")
-    settings = {key.lower().replace("-", "_"): value for key, value in table.items()}
-    if len(settings) < len(table):
-        raise ValueError(f"{where} has one key in two spellings")
-    return settings
+def parse_tenants(path: Path) -> Tenants:
+    document = read_toml(path)
+    others = _terms("[defaults]", document.pop("defaults", {}), Terms())
+    named = document.pop("tenants", {})
+    if document or not isinstance(named, dict):
+        raise ValueError(f"{next(iter(document), 'tenants')!r} is neither [defaults] nor [tenants.NAME]")
+    return Tenants({name: _terms(f"[tenants.{name}]", settings, others) for name, settings in named.items()}, others)
 
 
-def _terms(where: str, table: Any, base: Terms) -> Terms:
-    return replace(base, **{key: _value(where, key, value) for key, value in _table(where, table).items()})
+def _terms(where: str, settings: Any, base: Terms) -> Terms:
+    return replace(base, **{key: _value(where, key, value) for key, value in table(where, settings).items()})
 
 
 def _value(where: str, key: str, value: Any) -> Any:

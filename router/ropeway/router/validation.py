@@ -1,7 +1,7 @@
 """Checks a request once, into a form that holds no bad value and no default."""
 
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,6 @@ from ropeway.router.errors import InvalidRequest, StartupError
 from ropeway.router.model_folder import ModelFolder
 from ropeway.router.prompt import Prompts
 
-DEFAULT_TENANT = "default"
-MAX_TENANT_CHARACTERS = 256
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKEN_IDS = 1024
@@ -112,16 +110,6 @@ class Validator:
             raise InvalidRequest(f"{field} has 0 tokens; it needs at least 1")
         _check_ids(field, ids, limits.input_tokens, limits)
         return ids
-
-
-def tenant_of(metadata: Iterable[tuple[str, str | bytes]]) -> str:
-    names = {str(value) for key, value in metadata if key == "x-tenant"}
-    if len(names) > 1:
-        raise InvalidRequest(f"x-tenant is given {len(names)} different values")
-    name = next(iter(names), "") or DEFAULT_TENANT
-    if len(name) > MAX_TENANT_CHARACTERS:
-        raise InvalidRequest(f"x-tenant has {len(name)} characters; the limit is {MAX_TENANT_CHARACTERS}")
-    return name
 
 
 def priority_of(request: api.GenerateRequest) -> int:

@@ -30,6 +30,7 @@ class Runner(Protocol):
 class Report:
     progress: Progress
     logprobs: dict[Key, Logprobs]
+    began: float
     seconds: float
 
 
@@ -39,7 +40,7 @@ class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner, clock: Callable[[], float], depth: int = 1) -> None:
         self.scheduler = scheduler
         self.runner = runner
-        self.totals = Totals()
+        self.totals, self.computed_tokens = Totals(), 0
         self._clock, self._depth = clock, depth
         self._launched: deque[tuple[Plan, Result, float]] = deque()
         self._busy_since = 0.0  # The last commit, or the end of a pause: the start of the gap that callers now see.
@@ -76,10 +77,11 @@ class Engine:
         now = self._clock()
         work, seconds, self._busy_since = plan.work, now - self._busy_since, now
         self.totals.add(work, seconds, len(progress.preempted))
+        self.computed_tokens += plan.tokens
         if pace := self.scheduler.pace:
             pace.observe(work, seconds, len(plan.decode_seats))
         self._warn(now)
-        return Report(progress, logprobs, now - launched_at)
+        return Report(progress, logprobs, launched_at, now - launched_at)
 
     def _warn(self, now: float) -> None:
         evictions, pace = self.scheduler.evictions, self.scheduler.pace

@@ -18,13 +18,18 @@ def cores(cgroup: Path = _CGROUP) -> int:
     return count
 
 
+def memory(cgroup: Path = _CGROUP) -> tuple[int, int]:
+    """What this process holds, and the most that it may.
+
+    The cgroup's own count of use includes the page cache, which a checkpoint has just filled.
+    """
+    limit = _numbers(cgroup, "memory.max") or _numbers(cgroup, "memory/memory.limit_in_bytes")
+    return psutil.Process().memory_info().rss, min([psutil.virtual_memory().total, *limit])
+
+
 def free_memory(cgroup: Path = _CGROUP) -> int:
-    free = psutil.virtual_memory().available
-    match _numbers(cgroup, "memory.max") or _numbers(cgroup, "memory/memory.limit_in_bytes"):
-        case [limit]:
-            # The cgroup's own count of use includes the page cache, which a checkpoint has just filled.
-            return min(free, limit - psutil.Process().memory_info().rss)
-    return free
+    used, limit = memory(cgroup)
+    return min(psutil.virtual_memory().available, limit - used)
 
 
 def _numbers(cgroup: Path, *names: str) -> list[int]:

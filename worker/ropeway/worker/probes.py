@@ -1,29 +1,32 @@
-"""A worker's health ports, on a thread of their own so that they answer while it loads or hangs."""
+"""A worker's health and metrics ports, on a thread of their own so that they answer while it loads or hangs."""
 
 import asyncio
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 
 import grpc
 from grpc_health.v1 import health_pb2_grpc
 
-from ropeway.protos.health import GrpcHealth, http_health, listen
+from ropeway.protos.health import GrpcHealth, listen, operations_app, serve_http
 from ropeway.worker.vitals import Vitals
 
 _log = logging.getLogger(__name__)
 
 
-def serve_probes(vitals: Vitals, host: str, port: int | None, http_port: int | None) -> None:
+def serve_probes(
+    vitals: Vitals, metrics: Callable[[], bytes], host: str, port: int | None, http_port: int | None
+) -> None:
     """Returns once they listen, or raises `ListenError`."""
     listening: Future[None] = Future()
 
     async def serve() -> None:
         async with AsyncExitStack() as stack:
             if http_port is not None:
-                address = await stack.enter_async_context(http_health(host, http_port, vitals.alive, vitals.ready))
-                _log.info("HTTP on %s", address)
+                app = operations_app(vitals.alive, vitals.ready, metrics)
+                _log.info("HTTP on %s", await stack.enter_async_context(serve_http(app, host, http_port)))
             if port is not None:
                 server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
                 health_pb2_grpc.add_HealthServicer_to_server(GrpcHealth(vitals.ready), server)

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ import xxhash
 
 from ropeway.kernels import ARITHMETIC_VERSION
 from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, UnsupportedError
+from ropeway.telemetry.logs import phase
 from ropeway.worker import host
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.buckets import decode_buckets
@@ -35,6 +36,7 @@ class Worker:
     fingerprint: str
     exact: bool
     max_context_tokens: int
+    memory: Callable[[], tuple[int, int]] = host.memory  # Bytes in use on its device, and the limit.
 
 
 def start(folder: Path, settings: WorkerSettings) -> Worker:
@@ -43,10 +45,10 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
     config = read_config(folder)
     kernels = choose_kernels(settings)
     on_gpu = kernels.device.type == "cuda"
-    with _phase("Loaded the weights"):
+    with phase("Loaded the weights"):
         weights = RandomWeights(kernels.device) if settings.random_weights else Safetensors(folder)
         model = Llama(config, weights, kernels)
-    with _phase("Prepared the kernels"):
+    with phase("Prepared the kernels"):
         limits = caps(settings, kernels.device.type, BLOCK_TOKENS)
         buckets = decode_buckets(limits.max_num_seqs) if on_gpu and settings.cuda_graphs else ()
         blocks = pool_blocks(model, limits, buckets, settings)
@@ -66,7 +68,8 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
         _log.info("The host's pool holds %d swapped tokens", limits.swap_blocks * BLOCK_TOKENS)
     engine = Engine(scheduler_for(limits, settings), runner, time.monotonic, depth=2 if on_gpu else 1)
     fingerprint = _fingerprint(config, weights.digest(), kernels)
-    return Worker(engine, config.vocab_size, fingerprint, kernels.exact, min(config.positions, pool_tokens))
+    memory = partial(_gpu_memory, kernels.device) if on_gpu else host.memory
+    return Worker(engine, config.vocab_size, fingerprint, kernels.exact, min(config.positions, pool_tokens), memory)
 
 
 def resolve_device(name: str) -> str:
@@ -95,6 +98,11 @@ def choose_kernels(settings: WorkerSettings) -> Kernels:
     return CudaKernels(device, exact=settings.exact, graphs=settings.cuda_graphs, kv_dtype=kv_dtype, int8_weights=int8)
 
 
+def _gpu_memory(device: torch.device) -> tuple[int, int]:
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free, total
+
+
 def _fingerprint(config: ModelConfig, weights: str, kernels: Kernels) -> str:
     """Everything that the tokens depend on."""
     arithmetic = [kernels.name, kernels.exact, ARITHMETIC_VERSION]
@@ -105,10 +113,3 @@ def _fingerprint(config: ModelConfig, weights: str, kernels: Kernels) -> str:
 
         arithmetic += [torch.cuda.get_device_capability(), triton.__version__]
     return xxhash.xxh3_128_hexdigest(repr((config, weights, arithmetic)).encode())
-
-
-@contextmanager
-def _phase(name: str) -> Iterator[None]:
-    began = time.monotonic()
-    yield
-    _log.info("%s in %.1f s", name, time.monotonic() - began)

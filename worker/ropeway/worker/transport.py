@@ -5,6 +5,7 @@ import math
 import time
 import uuid
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
@@ -14,8 +15,14 @@ from google.protobuf.message import DecodeError
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.protos import link_pb2
 from ropeway.protos.link import prepare
+from ropeway.security.curve import CurveKeys, guarded
+from ropeway.security.watched import POLL_SECONDS, Watched
+from ropeway.telemetry.traces import Traces
+from ropeway.telemetry.worker_metrics import WorkerMetrics
 from ropeway.worker import submissions
 from ropeway.worker.engine import Report
+from ropeway.worker.scheduling.sequence import Key
+from ropeway.worker.spans import Spans
 from ropeway.worker.startup import Worker
 from ropeway.worker.vitals import Vitals
 
@@ -28,8 +35,19 @@ _FRAMES_PER_ITERATION = 1024  # A flood of frames must not stop the running sequ
 class Transport:
     """The socket and the engine share one thread: no locks, and no queue between."""
 
-    def __init__(self, address: str, worker: Worker, config_digest: str, vitals: Vitals) -> None:
-        self._vitals = vitals
+    def __init__(
+        self,
+        address: str,
+        worker: Worker,
+        config_digest: str,
+        vitals: Vitals,
+        curve: Watched[CurveKeys] | None = None,
+        metrics: WorkerMetrics | None = None,
+        traces: Traces | None = None,
+    ) -> None:
+        self._vitals, self._curve = vitals, curve
+        self._metrics, self._spans = metrics or WorkerMetrics(), traces and Spans(traces)
+        self._read_memory, self._memory, self._chores_due = worker.memory, worker.memory(), 0.0
         self._engine, self._scheduler = worker.engine, worker.engine.scheduler
         limits = self._scheduler.limits
         self._welcome = link_pb2.Welcome(
@@ -46,20 +64,26 @@ class Transport:
         )
         self._received: dict[bytes, int] = {}  # The routers that said hello, and the last id from each.
         self._failures: defaultdict[bytes, list[link_pb2.Failure]] = defaultdict(list)
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
-        self._socket.set(zmq.ROUTER_MANDATORY, 1)
-        try:
-            self._socket.bind(prepare(self._socket, address))
-        except zmq.ZMQError as error:
-            raise UnsupportedError(f"cannot listen on {address}: {error.strerror}") from error
+        self._metrics.joined(self._welcome)
+        with ExitStack() as stack:
+            self._socket: zmq.Socket[bytes] = stack.enter_context(stack.enter_context(zmq.Context()).socket(zmq.ROUTER))
+            self._socket.set(zmq.ROUTER_MANDATORY, 1)
+            if curve:
+                stack.enter_context(guarded(self._socket, curve))
+            try:
+                self._socket.bind(prepare(self._socket, address))
+            except zmq.ZMQError as error:
+                raise UnsupportedError(f"cannot listen on {address}: {error.strerror}") from error
+            self._open = stack.pop_all()
         _log.info("Listening for routers on %s", address)
 
     def serve(self) -> None:
         """Returns when a drain is over. Routers carry whatever is unfinished then to other workers."""
         vitals, engine, told = self._vitals, self._engine, False
-        with self._socket:
+        with self._open:
             while not vitals.out_of_time:
                 vitals.tick()
+                self._do_chores()
                 if vitals.draining and not told:
                     told = True
                     self._publish(None)
@@ -72,6 +96,13 @@ class Transport:
                 report = engine.step()
                 if report is not None or engine.rest():
                     self._publish(report)
+
+    def _do_chores(self) -> None:
+        if (now := time.monotonic()) >= self._chores_due:
+            self._chores_due, self._memory = now + POLL_SECONDS, self._read_memory()
+            self._metrics.reported(self._load())
+            if self._curve:
+                self._curve.poll()
 
     def _receive(self) -> None:
         for _ in range(_FRAMES_PER_ITERATION):
@@ -86,12 +117,13 @@ class Transport:
                 case "hello":
                     self._received.setdefault(router, 0)
                     greeting = link_pb2.ToRouter(welcome=self._welcome)
-                    greeting.welcome.load.CopyFrom(self._load(router))
+                    greeting.welcome.load.CopyFrom(self._load())
+                    greeting.welcome.load.received = self._received[router]
                     self._send(router, greeting)
                 case "submit" if router in self._received:
                     self._submit(router, message.submit)
                 case "cancel":
-                    self._scheduler.cancel((router, message.cancel))
+                    self._cancel((router, message.cancel))
 
     def _submit(self, router: bytes, submit: link_pb2.Submit) -> None:
         if submit.id <= self._received[router]:
@@ -104,6 +136,14 @@ class Transport:
             self._scheduler.submit(submissions.parse((router, submit.id), submit, self._welcome, time.monotonic()))
         except ValueError as error:
             self._fail(router, submit.id, link_pb2.Failure.INVALID, str(error))
+            return
+        if self._spans:
+            self._spans.submitted((router, submit.id), submit.traceparent)
+
+    def _cancel(self, key: Key) -> None:
+        self._scheduler.cancel(key)
+        if self._spans:
+            self._spans.end(key)
 
     def _fail(self, router: bytes, request: int, kind: Any, message: str) -> None:
         self._failures[router].append(link_pb2.Failure(id=request, kind=kind, message=message))
@@ -114,24 +154,30 @@ class Transport:
         for router, request in report.progress.failed if report else ():
             _log.error("The model gave no usable logits for a request: they held NaN, or every token was ruled out")
             self._fail(router, request, link_pb2.Failure.INTERNAL, "")
-        routers = list(self._received)
+        routers, load = list(self._received), self._load()
         for router in routers:
-            iteration = {"load": self._load(router), "failures": self._failures[router], **fields.get(router, {})}
+            load.received = self._received[router]
+            iteration = {"load": load, "failures": self._failures[router], **fields.get(router, {})}
             self._send(router, link_pb2.ToRouter(iteration=iteration))
         self._failures.clear()
+        self._metrics.reported(load)
+        if self._spans and report:
+            self._spans.iterated(report.progress, report.began, report.began + report.seconds)
         if len(self._received) < len(routers):
             self._publish(None)  # The others were told of work that has gone with its router.
 
-    def _load(self, router: bytes) -> link_pb2.Load:
+    def _load(self) -> link_pb2.Load:
         load = self._scheduler.load()
         return link_pb2.Load(
             running=load.running,
             waiting=load.waiting,
             queued_tokens=load.queued_tokens,
             kv_usage=load.kv_usage,
-            received=self._received[router],
             draining=self._vitals.draining,
             totals=asdict(self._engine.totals),
+            computed_tokens=self._engine.computed_tokens,
+            memory_used=self._memory[0],
+            memory_limit=self._memory[1],
         )
 
     def _send(self, router: bytes, message: link_pb2.ToRouter) -> None:
@@ -142,7 +188,7 @@ class Transport:
             del self._received[router]
             for key in self._scheduler:
                 if key[0] == router:
-                    self._scheduler.cancel(key)
+                    self._cancel(key)
 
 
 def _by_router(report: Report) -> dict[bytes, dict[str, Any]]:

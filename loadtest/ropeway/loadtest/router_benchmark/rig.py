@@ -52,7 +52,7 @@ async def rig(workers: int, seats: int, seconds_an_iteration: float) -> AsyncIte
 def _route(folder: Path, workers: list[str], ready: Connection) -> None:
     async def serve() -> None:
         router = Router("fake", folder, RouterSettings(port=0, http_port=0), random_weights=True)
-        async with router.serving(workers, open_at=len(workers)):
+        async with router.serving(workers, own=True):
             await router.opened.wait()
             ready.send(router.address)
             await asyncio.Event().wait()

@@ -11,9 +11,10 @@ from ropeway.loadtest.records import CANCELLED, COMPLETED, Record
 from ropeway.loadtest.simulator.clock import VirtualClock
 from ropeway.loadtest.workload import Row
 from ropeway.protos import link_pb2
+from ropeway.router.callers import DEFAULT_TENANT
 from ropeway.router.dispatcher import Dispatcher
 from ropeway.router.errors import InvalidRequest, Overloaded, RequestError, Unavailable
-from ropeway.router.validation import DEFAULT_TENANT, Limits, ValidRequest
+from ropeway.router.validation import Limits, ValidRequest
 
 _KINDS = {
     InvalidRequest: "grpc_invalid_argument",
@@ -34,7 +35,8 @@ class Caller:
         self.output: list[int] = []
         self.ended, self.ended_by_its_tokens = False, not row.cancels
         self.started: float | None = None
-        self.cached_tokens = self.preemptions = self.migrations = 0
+        self.cached_tokens = self.preemptions = 0
+        self.moves: list[tuple[float, str]] = []
         self._index, self._row, self._clock, self._on_end = index, row, clock, on_end
         self._arrived, self._times = clock.now(), array("d")
         self._error: RequestError | None = None

@@ -52,6 +52,7 @@ class Progress:
     started: tuple[tuple[Key, int], ...] = ()
     preempted: tuple[Key, ...] = ()
     failed: tuple[Key, ...] = ()
+    ended: tuple[Key, ...] = ()  # Finished or failed.
 
 
 @dataclass(frozen=True, slots=True)

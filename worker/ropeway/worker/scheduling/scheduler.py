@@ -114,7 +114,7 @@ class Scheduler:
 
     def commit(self, plan: Plan, sampled: list[int]) -> Progress:
         """Record a plan's tokens, and retire what they finish. A negative token fails its request."""
-        tokens, failed, block_tokens = [], [], self.limits.block_tokens
+        tokens, failed, ended, block_tokens = [], [], [], self.limits.block_tokens
         for row, (sequence, token) in enumerate(zip(plan.sampling, sampled, strict=True)):
             if not sequence.live:
                 continue  # Finished, cancelled or preempted since this plan was made.
@@ -129,8 +129,9 @@ class Scheduler:
                 sequence.account.charge(1)
             if token < 0 or len(output) == request.max_tokens or token in request.stop_token_ids:
                 self._retire(sequence)
+                ended.append(request.key)
         preempted, self._preempted = self._preempted, []
-        return Progress(tuple(tokens), plan.started, tuple(preempted), tuple(failed))
+        return Progress(tuple(tokens), plan.started, tuple(preempted), tuple(failed), tuple(ended))
 
     def _wait(self, request: Request, luggage: Luggage, preempted: bool) -> None:
         account = self._queue.open(request.claim)

@@ -1,0 +1,103 @@
+"""`ropeway worker`."""
+
+import gc
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ropeway.cli.download import model_folder
+from ropeway.cli.flags import ADDRESS, PORT, flags_of, settings_from
+from ropeway.cli.worker_exit import drain_on_signal, exit_with_stdin
+from ropeway.router.settings import SecuritySettings
+from ropeway.security.errors import SecurityError
+from ropeway.security.exposure import is_local_link
+from ropeway.telemetry.logs import log_to_stderr, phase
+from ropeway.telemetry.settings import TelemetrySettings
+from ropeway.telemetry.traces import tracing
+from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.vitals import Vitals
+
+_FOR_ROUTERS = "tls_cert", "tls_key", "tls_client_ca", "api_keys"
+
+
+@click.command()
+@click.argument("model")
+@click.option("--listen", type=ADDRESS, default="127.0.0.1:50061", help="Where routers connect.")
+@click.option("--host", default="127.0.0.1", help="Address of the health and metrics ports.")
+@click.option("--port", type=PORT, help="Port of gRPC health.", show_default="none")
+@click.option("--http-port", type=PORT, help="Port of /metrics, /healthz and /readyz.", show_default="none")
+@click.option("--supervised", is_flag=True, hidden=True, help="Internal: exit when standard input closes.")
+@flags_of(WorkerSettings, SecuritySettings, TelemetrySettings, without=_FOR_ROUTERS)
+def worker(
+    model: str, listen: str, host: str, port: int | None, http_port: int | None, supervised: bool, **flags: Any
+) -> None:
+    """Run a worker alone."""
+    from ropeway.telemetry.metrics import Page
+    from ropeway.telemetry.worker_metrics import WorkerMetrics
+
+    settings, telemetry = settings_from(WorkerSettings, flags), settings_from(TelemetrySettings, flags)
+    vitals = Vitals(time.monotonic, settings.stall_timeout, settings.drain_timeout)
+    if supervised:
+        exit_with_stdin()
+    drain_on_signal(vitals)
+    log_to_stderr(telemetry.log_level, telemetry.log_format)
+    curve, metrics = _curve_keys(listen, flags["curve_keys"], flags["insecure"]), WorkerMetrics()
+
+    def scrape() -> bytes:
+        metrics.write(page := Page())
+        if curve:
+            curve.write(page)
+        return page.render()
+
+    if (port, http_port) != (None, None):
+        _start_probes(vitals, scrape, host, port, http_port)
+    with phase("Imported torch"):
+        from torch import OutOfMemoryError
+
+        from ropeway.kernels.interface import UnsupportedError
+        from ropeway.protos.link import config_digest
+        from ropeway.worker.startup import start
+        from ropeway.worker.transport import Transport
+
+    with phase("Found the weights"):
+        folder = model_folder(model, text=False, weights=not settings.random_weights)
+    with tracing("ropeway-worker", telemetry) as traces:
+        try:
+            transport = Transport(
+                listen, start(folder, settings), config_digest(folder), vitals, curve, metrics, traces
+            )
+        except UnsupportedError as error:
+            raise click.ClickException(str(error)) from None
+        except OutOfMemoryError as error:
+            advice = "use a smaller model, or lower --max-num-batched-tokens or --gpu-memory-utilization"
+            raise click.ClickException(f"the GPU ran out of memory: {advice}. {error}") from None
+        gc.freeze()  # Or each full collection would stall an iteration to walk all of torch.
+        transport.serve()
+
+
+def _curve_keys(listen: str, path: Path | None, insecure: bool) -> Any:
+    from ropeway.security.curve import watch_curve_keys
+
+    if not (path or insecure or is_local_link(listen)):
+        raise click.ClickException(
+            f"--listen is {listen}, which others may reach. Give --curve-keys; or --insecure, on a trusted network"
+        )
+    try:
+        return path and watch_curve_keys(path, "worker")
+    except SecurityError as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _start_probes(
+    vitals: Vitals, scrape: Callable[[], bytes], host: str, port: int | None, http_port: int | None
+) -> None:
+    from ropeway.protos.health import ListenError
+    from ropeway.worker.probes import serve_probes
+
+    try:
+        serve_probes(vitals, scrape, host, port, http_port)
+    except ListenError as error:
+        raise click.ClickException(str(error)) from None

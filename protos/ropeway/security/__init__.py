@@ -1,0 +1,1 @@
+"""Internal: the parts of security that routers and workers share."""

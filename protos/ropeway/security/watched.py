@@ -1,0 +1,59 @@
+"""Settings that follow their files."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from ropeway.security.errors import SecurityError
+from ropeway.telemetry.metrics import Page
+
+_log = logging.getLogger(__name__)
+Value = TypeVar("Value")
+
+POLL_SECONDS = 1.0
+
+
+class Watched(Generic[Value]):
+    """Contents are compared, since Kubernetes updates a file by swapping a link above it.
+
+    `read` raises OSError or ValueError. At the start that is fatal, and later the old value stands.
+    """
+
+    def __init__(self, name: str, paths: Sequence[Path], read: Callable[[], Value]) -> None:
+        self._name, self._paths, self._read = name, paths, read
+        self._seen = self._tried = self._contents()
+        self._good = True
+        try:
+            self.value = read()
+        except (OSError, ValueError) as error:
+            raise SecurityError(self._blame(error)) from error
+
+    def poll(self) -> bool:
+        """Whether the value has changed. Files must be the same on two polls, or they may be half written."""
+        before, self._seen = self._seen, self._contents()
+        if not before == self._seen != self._tried:
+            return False
+        self._tried = self._seen
+        try:
+            self.value, self._good = self._read(), True
+            _log.info("Reloaded %s", self._files())
+        except (OSError, ValueError) as error:
+            self._good = False
+            _log.error("Keeping the old settings. %s", self._blame(error))
+        return self._good
+
+    def write(self, page: Page) -> None:
+        page.gauge("config_reload_successful", "0 while a bad file is being ignored.", self._good, file=self._name)
+
+    def _contents(self) -> list[bytes] | None:
+        try:
+            return [path.read_bytes() for path in self._paths]
+        except OSError:
+            return None
+
+    def _files(self) -> str:
+        return ", ".join(map(str, self._paths))
+
+    def _blame(self, error: Exception) -> str:
+        return f"{self._files()}: {error}"

@@ -1,0 +1,1 @@
+"""Internal: the metrics, traces and logs that routers and workers share."""

@@ -1,0 +1,52 @@
+"""One line for each record: text for a person at a terminal, JSON for anything else.
+
+A record's own fields go in `extra={"fields": {...}}`.
+"""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+_log = logging.getLogger("ropeway.startup")
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        # As JSON values, so that a caller's text can neither drive the terminal nor pass for another field.
+        fields = "".join(f" {name}={json.dumps(value)}" for name, value in getattr(record, "fields", {}).items())
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7} {record.message}{fields}"
+
+
+def log_to_stderr(level: str = "info", form: str = "auto") -> None:
+    """Libraries are heard from their warnings up."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Text() if form == "text" or (form == "auto" and sys.stderr.isatty()) else _Json())
+    logging.basicConfig(handlers=[handler], level=logging.ERROR if level == "error" else logging.WARNING)
+    logging.captureWarnings(True)
+    logging.getLogger("ropeway").setLevel(level.upper())
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Logs how long a part of the start took."""
+    began = time.monotonic()
+    yield
+    _log.info(name, extra={"fields": {"seconds": round(time.monotonic() - began, 2)}})

@@ -1,0 +1,58 @@
+"""A page of Prometheus metrics, written from plain numbers when it is asked for.
+
+prometheus-client's own instruments take a lock for each value, and cannot count one value many times. Both matter when
+a value is a token.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
+from prometheus_client.utils import floatToGoString
+
+_STEPS = 1, 1.5, 2, 3, 5, 7.5
+# From a small model's token on a GPU to a long answer on a CPU: 1 ms to 750 s.
+SECONDS = tuple(round(step * 10.0**power, 6) for power in range(-3, 3) for step in _STEPS)
+COUNTS = tuple(float(1 << power) for power in range(18))
+
+
+class Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds, self.counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.sum += value * times
+
+
+class Page:
+    """Names are given without their `ropeway_`. Samples of one name may be added at any time."""
+
+    def __init__(self) -> None:
+        self._families: dict[str, Metric] = {}
+
+    def gauge(self, name: str, text: str, value: float, **labels: str) -> None:
+        self._family(name, text, "gauge").add_sample(f"ropeway_{name}", labels, value)
+
+    def counter(self, name: str, text: str, value: float, **labels: str) -> None:
+        self._family(name, text, "counter").add_sample(f"ropeway_{name}_total", labels, value)
+
+    def histogram(self, name: str, text: str, histogram: Histogram, **labels: str) -> None:
+        family, counts = self._family(name, text, "histogram"), list(accumulate(histogram.counts))
+        for bound, count in zip([*histogram.bounds, float("inf")], counts, strict=True):
+            family.add_sample(f"ropeway_{name}_bucket", labels | {"le": floatToGoString(bound)}, count)  # type: ignore[no-untyped-call]
+        family.add_sample(f"ropeway_{name}_count", labels, counts[-1])
+        family.add_sample(f"ropeway_{name}_sum", labels, histogram.sum)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._families.values()
+        yield from PROCESS_COLLECTOR.collect()
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def _family(self, name: str, text: str, kind: str) -> Metric:
+        if name not in self._families:
+            self._families[name] = Metric(f"ropeway_{name}", text, kind)
+        return self._families[name]

@@ -1,0 +1,49 @@
+"""A worker's metrics, made from the frames that it sends. So its router can make the very same, as `serve` does."""
+
+from ropeway.protos import link_pb2
+from ropeway.telemetry.metrics import COUNTS, SECONDS, Histogram, Page
+
+WAITING = "Requests that wait in this router, or in this worker. No request waits in both."
+
+
+class WorkerMetrics:
+    """Counts go on through restarts of the worker."""
+
+    def __init__(self) -> None:
+        self._welcome, self._load = link_pb2.Welcome(), link_pb2.Load()
+        self._preemptions = 0
+        self._sequences, self._tokens, self._seconds = Histogram(COUNTS[:13]), Histogram(COUNTS), Histogram(SECONDS)
+
+    def joined(self, welcome: link_pb2.Welcome) -> None:
+        self._welcome, self._load = welcome, welcome.load
+
+    def left(self) -> None:
+        self.joined(link_pb2.Welcome())
+
+    def reported(self, load: link_pb2.Load) -> None:
+        """It must hear of every iteration."""
+        last, self._load = self._load, load
+        before, now = last.totals, load.totals
+        if now.iterations > before.iterations:
+            self._sequences.observe(now.sequences - before.sequences)
+            self._tokens.observe(load.computed_tokens - last.computed_tokens)
+            self._seconds.observe(now.busy_seconds - before.busy_seconds)
+            self._preemptions += now.preemptions - before.preemptions
+
+    def write(self, page: Page, **labels: str) -> None:
+        welcome, load = self._welcome, self._load
+        for name, text, value in (
+            ("requests_running", "Requests in the batch.", load.running),
+            ("requests_waiting", WAITING, load.waiting),
+            ("kv_cache_usage_ratio", "The share of the KV cache that live requests hold.", load.kv_usage),
+            ("kv_cache_capacity_tokens", "The size of the KV cache.", welcome.kv_cache_tokens),
+            ("max_sequences", "The most sequences that an iteration may have.", welcome.max_num_seqs),
+            ("device_memory_used_bytes", "GPU memory in use, or a CPU worker's resident memory.", load.memory_used),
+            ("device_memory_limit_bytes", "The GPU's memory, or the container's.", load.memory_limit),
+        ):
+            page.gauge(name, text, value, **labels)
+        page.counter("preemptions", "Sequences taken out of the batch before their end.", self._preemptions, **labels)
+        page.counter("busy_seconds", "Time in iterations. Its rate is the busy fraction.", self._seconds.sum, **labels)
+        page.histogram("iteration_sequences", "Sequences in an iteration.", self._sequences, **labels)
+        page.histogram("iteration_tokens", "Tokens computed in an iteration.", self._tokens, **labels)
+        page.histogram("iteration_duration_seconds", "The time of an iteration.", self._seconds, **labels)

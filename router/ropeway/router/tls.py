@@ -1,0 +1,65 @@
+"""One certificate for the gRPC and the HTTP port. Each handshake takes the newest that was read."""
+
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import grpc
+
+from ropeway.security.watched import Watched
+
+
+@dataclass(frozen=True)
+class Certificates:
+    for_grpc: grpc.ServerCertificateConfiguration
+    for_http: ssl.SSLContext
+
+
+def watch_certificates(cert: Path, key: Path, client_ca: Path | None) -> Watched[Certificates]:
+    return Watched("tls", [cert, key, *filter(None, [client_ca])], lambda: _read(cert, key, client_ca))
+
+
+def grpc_credentials(certificates: Watched[Certificates], mutual: bool) -> grpc.ServerCredentials:
+    in_use = certificates.value
+
+    def newer() -> Any:
+        nonlocal in_use
+        before, in_use = in_use, certificates.value
+        return None if in_use is before else in_use.for_grpc
+
+    return grpc.dynamic_ssl_server_credentials(in_use.for_grpc, newer, require_client_authentication=mutual)
+
+
+def http_context(certificates: Watched[Certificates]) -> ssl.SSLContext:
+    def use_newest(connection: Any, name: str | None, first: Any) -> None:
+        connection.context = certificates.value.for_http
+
+    context = certificates.value.for_http
+    context.sni_callback = use_newest  # Called even if the client sends no name.
+    return context
+
+
+def _read(cert: Path, key: Path, client_ca: Path | None) -> Certificates:
+    def no_password() -> NoReturn:
+        raise ValueError("--tls-key must not be encrypted")
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.options |= ssl.OP_NO_TICKET  # A resumed session would skip the check against a new CA.
+    context.num_tickets = 0
+    try:
+        context.load_cert_chain(cert, key, no_password)
+    except ssl.SSLError as error:
+        mismatch = error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED")
+        cause = "do not match" if mismatch else "must be a certificate and its private key, in PEM"
+        raise ValueError(f"--tls-cert and --tls-key {cause}") from error
+    if client_ca:
+        try:
+            context.load_verify_locations(client_ca)
+        except ssl.SSLError as error:
+            raise ValueError("--tls-client-ca must hold certificates in PEM") from error
+        context.verify_mode = ssl.CERT_OPTIONAL  # A kubelet's probe has none. Routes that need one check for it.
+    roots: Any = client_ca and client_ca.read_bytes()
+    return Certificates(
+        grpc.ssl_server_certificate_configuration([(key.read_bytes(), cert.read_bytes())], roots), context
+    )

@@ -1,8 +1,6 @@
 """Real workers and routers, killed, frozen and restarted under load, on a small random model."""
 
-import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from programs import program
 from servers import Answer, eventually, failure_of, free_port, launched, running
 
 from ropeway.protos.inference_pb2_grpc import InferenceStub
@@ -156,8 +155,8 @@ listen ropeway
 """
 
 
-@pytest.mark.skipif(not shutil.which("haproxy") and not os.environ.get("CI"), reason="needs haproxy")
 def test_restarting_everything_in_turn_behind_haproxy_fails_no_request(tiny, stack, tmp_path):
+    haproxy = program("haproxy")
     links, port = [f"127.0.0.1:{free_port()}" for _ in range(2)], free_port()
     fronts, probes = [(free_port(), free_port()) for _ in range(2)], [free_port() for _ in links]
     fleet = [f"--worker-address={link}" for link in links]
@@ -181,7 +180,7 @@ def test_restarting_everything_in_turn_behind_haproxy_fails_no_request(tiny, sta
     processes = [start(command) for command in commands]
     servers = [f"  server r{front} 127.0.0.1:{front} port {http}\n" for front, http in fronts]
     (tmp_path / "haproxy.cfg").write_text(HAPROXY.format(port=port) + "".join(servers))
-    client = stack.enter_context(launched("-f", tmp_path / "haproxy.cfg", command=["haproxy"]))
+    client = stack.enter_context(launched("-f", tmp_path / "haproxy.cfg", command=[haproxy]))
     channel = stack.enter_context(grpc.insecure_channel(f"127.0.0.1:{port}"))
     grpc.channel_ready_future(channel).result(20)
     client.stub, over = InferenceStub(channel), threading.Event()

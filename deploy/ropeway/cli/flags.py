@@ -96,6 +96,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "insecure": (bool, "Listen beyond loopback without encryption and authentication.", None),
     "log_format": (one_of("auto", "text", "json"), "auto is text on a terminal, and JSON elsewhere.", None),
     "log_level": (one_of("debug", "info", "warning", "error"), "Usage records are at info.", None),
+    "usage_log": (bool, "Log no record for each request.", None),
     "otlp_endpoint": (Pattern("http[s]://HOST:PORT", r"https?://[^\s/]+(/\S*)?"), "Send traces there.", "no traces"),
     "otlp_protocol": (one_of("grpc", "http", "http/protobuf"), "The last two are the same.", None),
 }

@@ -44,7 +44,7 @@ async def _serve_and_print(model: str, request: dict[str, Any]) -> None:
         await router.opened.wait()
         await _print_answer(router.address, **request)
 
-    log_to_stderr("warning", "text")
+    log_to_stderr(TelemetrySettings("text", "warning"))
     folder = model_folder(model, text=True, weights=True)
     router = Router(model, folder, RouterSettings(port=0, http_port=0, drain_timeout=0))
     workers = spread(WorkerSettings(max_num_seqs=1), workers=1)

@@ -66,7 +66,7 @@ def _router(model: str, flags: dict[str, Any], weights: bool) -> Iterator[tuple[
     from ropeway.router.server import Router
 
     settings, telemetry = settings_from(RouterSettings, flags), settings_from(TelemetrySettings, flags)
-    log_to_stderr(telemetry.log_level, telemetry.log_format)
+    log_to_stderr(telemetry)
     access = Access(settings, settings_from(SecuritySettings, flags))  # Before a download that may take an hour.
     with phase("Found the model's files"):
         folder = model_folder(model, text=True, weights=weights)

@@ -43,7 +43,7 @@ def worker(
     if supervised:
         exit_with_stdin()
     drain_on_signal(vitals)
-    log_to_stderr(telemetry.log_level, telemetry.log_format)
+    log_to_stderr(telemetry)
     curve, metrics = _curve_keys(listen, flags["curve_keys"], flags["insecure"]), WorkerMetrics()
 
     def scrape() -> bytes:

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
+from ropeway.telemetry.settings import TelemetrySettings
+
 _log = logging.getLogger("ropeway.startup")
 
 
@@ -35,13 +37,14 @@ class _Text(logging.Formatter):
         return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7} {record.message}{fields}"
 
 
-def log_to_stderr(level: str = "info", form: str = "auto") -> None:
+def log_to_stderr(settings: TelemetrySettings) -> None:
     """Libraries are heard from their warnings up."""
-    handler = logging.StreamHandler()
+    handler, form, level = logging.StreamHandler(), settings.log_format, settings.log_level
     handler.setFormatter(_Text() if form == "text" or (form == "auto" and sys.stderr.isatty()) else _Json())
     logging.basicConfig(handlers=[handler], level=logging.ERROR if level == "error" else logging.WARNING)
     logging.captureWarnings(True)
     logging.getLogger("ropeway").setLevel(level.upper())
+    logging.getLogger("ropeway.usage").setLevel(logging.NOTSET if settings.usage_log else logging.WARNING)
 
 
 @contextmanager

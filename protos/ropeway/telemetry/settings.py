@@ -7,5 +7,6 @@ from dataclasses import dataclass
 class TelemetrySettings:
     log_format: str = "auto"
     log_level: str = "info"
+    usage_log: bool = True
     otlp_endpoint: str | None = None
     otlp_protocol: str = "grpc"

@@ -6,9 +6,15 @@ import uvloop
 from ropeway.loadtest.feature_benchmark import scenarios
 from ropeway.loadtest.feature_benchmark.overhead import overhead
 from ropeway.loadtest.feature_benchmark.packing import packing
+from ropeway.loadtest.feature_benchmark.telemetry import telemetry
 from ropeway.loadtest.workload import read_workload
 
-_ON_SERVERS = {"prefix": scenarios.prefix, "preemption": scenarios.preemption, "target": scenarios.target}
+_ON_SERVERS = {
+    "prefix": scenarios.prefix,
+    "preemption": scenarios.preemption,
+    "target": scenarios.target,
+    "telemetry": telemetry,
+}
 
 
 @click.command(context_settings={"show_default": True})

@@ -68,7 +68,7 @@ class _Call:
         return self.times[0] - self.sent
 
 
-async def _together(stub: InferenceStub, prompts: list[list[int]], tokens: int) -> tuple[float, list[_Call]]:
+async def together(stub: InferenceStub, prompts: list[list[int]], tokens: int) -> tuple[float, list[_Call]]:
     began = time.perf_counter()
     calls = await asyncio.gather(*(_Call().run(stub, prompt, tokens) for prompt in prompts))
     return time.perf_counter() - began, calls
@@ -84,7 +84,7 @@ async def prefix(bench: Bench) -> Figures:
             for side in (0, 1) if turn % 2 else (1, 0):
                 await _Call().run(stubs[side], once, 1)
                 again[side, turn] = (await _Call().run(stubs[side], once, 1)).first_token
-                shared[side, turn], _ = await _together(stubs[side], alike, 1)
+                shared[side, turn], _ = await together(stubs[side], alike, 1)
     figures: Figures = {}
     for name, (on, off) in {"repeated prompt": again, "one prefix": shared}.items():
         figures |= {f"{name}, on, ms": 1000 * median(on), f"{name}, off, ms": 1000 * median(off)}
@@ -102,7 +102,7 @@ async def preemption(bench: Bench) -> Figures:
         for turn in range(bench.rounds):
             prompts, answers = [bench.prompt(128) for _ in range(16)], []
             for side, stub in enumerate(stubs):
-                seconds[side, turn], calls = await _together(stub, prompts, tokens)
+                seconds[side, turn], calls = await together(stub, prompts, tokens)
                 answers.append([call.tokens for call in calls])
                 preempted[side, turn] = sum(call.preemptions for call in calls)
                 changed[side, turn] = sum(a != b for a, b in zip(answers[0], answers[-1], strict=True))

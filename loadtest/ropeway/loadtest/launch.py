@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from ropeway.loadtest.target import TargetError
@@ -14,18 +15,31 @@ from ropeway.loadtest.target import TargetError
 _START_SECONDS, _STOP_SECONDS = 1800, 10
 
 
+@dataclass(frozen=True)
+class Server:
+    address: str
+    http_address: str
+    pid: int
+
+
 @contextmanager
 def served(model: str, flags: Sequence[str]) -> Iterator[str]:
     """Runs `ropeway serve`, and gives its gRPC address."""
-    command = [sys.executable, "-P", "-m", "ropeway.cli", "serve", model, *flags]
-    command += ["--host=127.0.0.1", "--port=0", "--http-port=0", "--drain-timeout=0"]
-    with started(command, ready=r"Ready on ([\d.]+:\d+)") as match:
-        yield match[1]
+    with launched(model, flags) as server:
+        yield server.address
 
 
 @contextmanager
-def started(command: Sequence[str], ready: str) -> Iterator[re.Match[str]]:
-    """Runs a program, and waits until its output matches `ready`."""
+def launched(model: str, flags: Sequence[str]) -> Iterator[Server]:
+    command = [sys.executable, "-P", "-m", "ropeway.cli", "serve", model, *flags]
+    command += ["--host=127.0.0.1", "--port=0", "--http-port=0", "--drain-timeout=0"]
+    with started(command, ready=r"(?s)HTTP on ([\d.]+:\d+).*Ready on ([\d.]+:\d+)") as (pid, match):
+        yield Server(address=match[2], http_address=match[1], pid=pid)
+
+
+@contextmanager
+def started(command: Sequence[str], ready: str) -> Iterator[tuple[int, re.Match[str]]]:
+    """Runs a program, and waits until its output matches `ready`. Gives its pid and the match."""
     with tempfile.NamedTemporaryFile() as log:
         try:
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
@@ -35,10 +49,9 @@ def started(command: Sequence[str], ready: str) -> Iterator[re.Match[str]]:
             deadline = time.monotonic() + _START_SECONDS
             while not (match := re.search(ready, Path(log.name).read_text(errors="replace"))):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    last = Path(log.name).read_text(errors="replace").strip().rpartition("\n")[2]
-                    raise TargetError(f"the server did not start: {last}")
+                    raise TargetError(f"the server did not start: {_cause(Path(log.name))}")
                 time.sleep(0.05)
-            yield match
+            yield process.pid, match
         finally:
             process.terminate()
             try:
@@ -46,3 +59,9 @@ def started(command: Sequence[str], ready: str) -> Iterator[re.Match[str]]:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+
+
+def _cause(log: Path) -> str:
+    """A worker says why it failed before its router says that it did."""
+    lines = log.read_text(errors="replace").strip().split("\n")
+    return next((line for line in lines if line.startswith("Error: ")), lines[-1])

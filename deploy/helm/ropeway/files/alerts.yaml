@@ -110,7 +110,7 @@ groups:
       - alert: RopewayRouterSaturated
         expr: |
           histogram_quantile(0.9, sum by (namespace, instance, le) (rate(ropeway_event_loop_lag_seconds_bucket[5m])))
-          > 0.05
+          > 0.02
         for: 10m
         labels: {severity: warning}
         annotations:

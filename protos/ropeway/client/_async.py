@@ -1,0 +1,129 @@
+"""The client for asyncio."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Self, Unpack
+
+import grpc
+
+from ropeway.client import _results
+from ropeway.client._base import BaseClient, Metadata
+from ropeway.client._errors import RopewayError
+from ropeway.client._policy import Answer, Attempts
+from ropeway.client._requests import CallOptions, Options, Prompt, tokenize_request
+from ropeway.client._results import Chunk, Completion, ModelInfo, Status
+from ropeway.protos import inference_pb2 as api
+from ropeway.protos.inference_pb2_grpc import InferenceStub
+
+
+class AsyncStream:
+    """An answer's chunks, from `AsyncClient.stream`. Closing it or dropping it cancels the request."""
+
+    def __init__(self, _chunks: AsyncGenerator[Chunk, None], _answer: Answer, /) -> None:
+        self._chunks, self._answer = _chunks, _answer
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        return await anext(self._chunks)
+
+    async def result(self) -> Completion:
+        """Read what is left, and return the whole answer."""
+        async for _ in self:
+            pass
+        return self._answer.result()
+
+    async def aclose(self) -> None:
+        await self._chunks.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+class AsyncClient(BaseClient[grpc.aio.Channel]):
+    """Calls a ropeway server, retrying and resuming as needed. The tasks of one event loop may share one."""
+
+    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        """The whole answer to text, token ids or chat messages."""
+        async with self.stream(prompt, **options) as stream:
+            return await stream.result()
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
+        """The answer as it comes. The request is sent at the first read."""
+        answer, attempts, metadata = self._begin_answer(prompt, options)
+        return AsyncStream(self._chunks(answer, attempts, metadata), answer)
+
+    async def tokenize(self, prompt: str | Sequence[Mapping[str, str]], **options: Unpack[CallOptions]) -> list[int]:
+        """The ids that `generate` would give the model."""
+        return list((await self._call("Tokenize", tokenize_request(prompt), options)).token_ids)
+
+    async def model_info(self, **options: Unpack[CallOptions]) -> ModelInfo:
+        """The model's name, and the limits in force."""
+        return _results.model_info(await self._call("GetModelInfo", api.GetModelInfoRequest(), options))
+
+    async def status(self, **options: Unpack[CallOptions]) -> Status:
+        """The workers and their load."""
+        return _results.status(await self._call("GetStatus", api.GetStatusRequest(), options))
+
+    async def aclose(self) -> None:
+        """Cancel any live calls, and close the connections."""
+        self._closed = True
+        while self._channels:
+            await self._channels.popitem()[1].close(None)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def _call(self, method: str, request: Any, options: CallOptions) -> Any:
+        attempts, metadata = self._begin(options)
+        while True:
+            try:
+                with self._stub(attempts.target) as stub:
+                    response = await getattr(stub, method)(request, timeout=attempts.seconds_left(), metadata=metadata)
+            except grpc.RpcError as error:
+                pause = self._pause_after(error, attempts)
+            else:
+                self._preferred = attempts.target
+                return response
+            await asyncio.sleep(pause)
+
+    async def _chunks(self, answer: Answer, attempts: Attempts, metadata: Metadata) -> AsyncGenerator[Chunk, None]:
+        while True:
+            try:
+                with self._stub(attempts.target) as stub:
+                    question = api.GetModelInfoRequest()
+                    info = await stub.GetModelInfo(question, timeout=attempts.seconds_left(), metadata=metadata)
+                    call = stub.Generate(answer.request_for(info), timeout=attempts.seconds_left(), metadata=metadata)
+                    try:
+                        while (response := await call.read()) is not grpc.aio.EOF:
+                            chunk, self._preferred = answer.take(response), attempts.target
+                            if answer.completion:
+                                with suppress(grpc.RpcError):  # Leaving before the status would count as a cancel.
+                                    await call.read()
+                                yield chunk
+                                return
+                            yield chunk
+                    finally:
+                        call.cancel()
+                raise answer.cut_short()
+            except (grpc.RpcError, RopewayError) as error:
+                pause = self._pause_after(error, attempts)
+            await asyncio.sleep(pause)
+
+    @contextmanager
+    def _stub(self, target: str) -> Iterator[InferenceStub]:
+        try:
+            yield InferenceStub(self._channel(target, grpc.aio))
+        except asyncio.CancelledError:
+            # gRPC raises this in the readers of a closed channel too, whose tasks nobody has cancelled.
+            if (task := asyncio.current_task()) and not task.cancelling():
+                self._check_open()
+            raise

@@ -19,8 +19,8 @@ from ropeway.cli.output import FILE, check_outputs, writing
     multiple=True,
     default=["127.0.0.1:50051"],
     metavar="[NAME=]ADDRESS",
-    help="HOST:PORT for ropeway, http://HOST:PORT/v1 for an OpenAI-compatible server, or http://HOST:PORT for "
-    "llama.cpp's own API. Repeat it to compare servers.",
+    help="HOST:PORT for ropeway, or grpcs://HOST:PORT with TLS; http://HOST:PORT/v1 for an OpenAI-compatible server; "
+    "or http://HOST:PORT for llama.cpp's own API. Repeat it to compare servers.",
 )
 @workload_options
 @measuring_options

@@ -1,5 +1,6 @@
 """Ropeway's gRPC API."""
 
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import fields
@@ -7,6 +8,7 @@ from dataclasses import fields
 import grpc
 
 from ropeway.loadtest.drivers.contract import STOP_BIAS, Driver, OnOutput, Request, RequestFailed, Usage
+from ropeway.loadtest.drivers.openai import API_KEY_VARIABLE
 from ropeway.loadtest.records import Sample, WorkerSample
 from ropeway.protos import inference_pb2 as pb
 from ropeway.protos.inference_pb2_grpc import InferenceStub
@@ -16,24 +18,28 @@ STATUS_TIMEOUT_SECONDS = 2
 
 
 class RopewayDriver:
-    def __init__(self, channel: grpc.aio.Channel) -> None:
-        self._stub = InferenceStub(channel)
+    def __init__(self, channel: grpc.aio.Channel, api_key: str) -> None:
+        self._stub, self._api_key = InferenceStub(channel), api_key
+        self._headers = [("authorization", f"Bearer {api_key}")] if api_key else []
 
     async def describe(self) -> dict[str, str]:
+        if not (self._api_key.isascii() and self._api_key.isprintable()):
+            raise RequestFailed("grpc_unauthenticated", f"{API_KEY_VARIABLE} must be printable ASCII")
         try:
-            info = await self._stub.GetModelInfo(pb.GetModelInfoRequest())
+            info = await self._stub.GetModelInfo(pb.GetModelInfoRequest(), metadata=self._headers)
         except grpc.aio.AioRpcError as error:
-            raise _failure(error) from None
+            raise self._failure(error) from None
         return {"model": info.model, "fingerprint": info.fingerprint}
 
     async def generate(self, request: Request, on_output: OnOutput) -> Usage:
-        call = self._stub.Generate(_message(request), metadata=[("x-tenant", request.tenant)] if request.tenant else ())
+        tenant = [("x-tenant", request.tenant)] if request.tenant else []
+        call = self._stub.Generate(_message(request), metadata=self._headers + tenant)
         last = pb.GenerateResponse()
         try:
             async for last in call:
                 on_output(len(last.token_ids), last.token_ids, last.text)
         except grpc.aio.AioRpcError as error:
-            raise _failure(error) from None
+            raise self._failure(error) from None
         finally:
             call.cancel()
         if not last.HasField("finish"):
@@ -44,10 +50,17 @@ class RopewayDriver:
 
     async def status(self, at: float) -> Sample | None:
         try:
-            status = await self._stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_SECONDS)
+            status = await self._stub.GetStatus(
+                pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_SECONDS, metadata=self._headers
+            )
         except grpc.aio.AioRpcError:
             return None
         return Sample(at, status.waiting, tuple(map(worker_sample, status.workers)))
+
+    def _failure(self, error: grpc.aio.AioRpcError) -> RequestFailed:
+        # A proxy may quote the key that it refuses, and details are stored.
+        detail, key = error.details() or "", self._api_key
+        return RequestFailed(f"grpc_{error.code().name.lower()}", detail.replace(key, "[API key]") if key else detail)
 
 
 def worker_sample(status: pb.WorkerStatus) -> WorkerSample:
@@ -59,8 +72,12 @@ def worker_sample(status: pb.WorkerStatus) -> WorkerSample:
 @asynccontextmanager
 async def connect_ropeway(address: str) -> AsyncIterator[Driver]:
     options = [("grpc.enable_retries", 0), ("grpc.enable_http_proxy", 0)]  # Either would be measured as the server.
-    async with grpc.aio.insecure_channel(address, options) as channel:
-        yield RopewayDriver(channel)
+    if address.startswith("grpcs://"):
+        channel = grpc.aio.secure_channel(address.removeprefix("grpcs://"), grpc.ssl_channel_credentials(), options)
+    else:
+        channel = grpc.aio.insecure_channel(address, options)
+    async with channel:
+        yield RopewayDriver(channel, os.environ.get(API_KEY_VARIABLE, "").strip())
 
 
 def _message(request: Request) -> pb.GenerateRequest:
@@ -79,7 +96,3 @@ def _message(request: Request) -> pb.GenerateRequest:
         message.stopping.stop_token_ids.append(token)
         message.sampling.logit_bias[token] = STOP_BIAS
     return message
-
-
-def _failure(error: grpc.aio.AioRpcError) -> RequestFailed:
-    return RequestFailed(f"grpc_{error.code().name.lower()}", error.details() or "")

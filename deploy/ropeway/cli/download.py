@@ -6,6 +6,8 @@ from pathlib import Path
 
 import click
 
+from ropeway.cli.progress import downloading
+
 _log = logging.getLogger(__name__)
 _TEXT_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
@@ -47,7 +49,8 @@ class _Repository:
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
         try:
-            return Path(hf_hub_download(self._model, name, revision=self._revision))
+            with downloading(name) as bar:
+                return Path(hf_hub_download(self._model, name, revision=self._revision, tqdm_class=bar))
         except errors.GatedRepoError:
             raise click.ClickException(
                 f"{self._model} is gated: accept its terms on the hub, and set HF_TOKEN"

@@ -1,78 +1,110 @@
 """`ropeway generate`."""
 
 import asyncio
-import re
 import sys
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from ropeway.cli.connection import connect, connection_options, first_contact, plain_failures
 from ropeway.cli.download import model_folder
 from ropeway.cli.flags import DEFAULT_MODEL
+from ropeway.cli.progress import waiting
+from ropeway.cli.request_options import (
+    MAX_REQUEST_BYTES,
+    as_prompt,
+    check_system,
+    options_from,
+    raw_option,
+    request_options,
+)
+from ropeway.cli.screen import show
 from ropeway.cli.servers import first_of, run_loop
 from ropeway.router.settings import RouterSettings
 from ropeway.telemetry.logs import log_to_stderr
 from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.worker.settings import WorkerSettings
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+if TYPE_CHECKING:
+    from ropeway.client import AsyncClient, ModelInfo
+
+_COMMAND_LINE = click.core.ParameterSource.COMMANDLINE
+_QUIET = TelemetrySettings("text", "warning")
 
 
 @click.command()
-@click.argument("prompt")
-@click.option("--target", metavar="HOST:PORT", default="127.0.0.1:50051", help="A running server.")
-@click.option("--serve", is_flag=True, help="Start a private server for this one answer instead.")
+@click.argument("prompt", required=False)
+@click.option("--serve", is_flag=True, help="Start a private server for this one answer, in place of --target.")
 @click.option("--model", default=DEFAULT_MODEL, help="The model for --serve: a hub id or a folder.")
-@click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the model's chat template.")
-@click.option("--max-tokens", type=click.IntRange(1, 2**32 - 1), help="Longest answer.", show_default="the server's")
-@click.option("--temperature", type=float, help="0 is greedy.", show_default="the model's")
-@click.option("--seed", type=click.IntRange(0, 2**64 - 1), help="Repeats a sampled answer.")
-def generate(target: str, serve: bool, model: str, **request: Any) -> None:
-    """Stream an answer to PROMPT."""
+@raw_option
+@request_options
+@connection_options
+def generate(prompt: str | None, serve: bool, model: str, **flags: Any) -> None:
+    """Stream an answer to PROMPT, or to standard input if PROMPT is - or left out."""
+    with plain_failures():
+        from ropeway.client import AsyncClient
+
+        check_system(flags)
+        if not serve and click.get_current_context().get_parameter_source("model") is _COMMAND_LINE:
+            raise click.ClickException("--model needs --serve: a running server has its own model")
+        text = _text_of(prompt)
+        if serve:
+            log_to_stderr(_QUIET)
+            run_loop(_serve_and_print(model, model_folder(model, text=True, weights=True), text, flags))
+        else:
+            run_loop(_print_answer(connect(AsyncClient, flags), first_contact(flags), text, flags))
+
+
+def _text_of(prompt: str | None) -> str:
     try:
-        request["prompt"].encode()
-    except UnicodeEncodeError:
-        raise click.ClickException("PROMPT is not valid UTF-8") from None
-    run_loop(_serve_and_print(model, request) if serve else _print_answer(target, **request))
+        if prompt is not None and prompt != "-":
+            return prompt.encode().decode()
+        if sys.stdin is None or (prompt is None and sys.stdin.isatty()):
+            raise click.ClickException("give a PROMPT, or send one to standard input")
+        if len(data := sys.stdin.buffer.read(MAX_REQUEST_BYTES + 1)) > MAX_REQUEST_BYTES:
+            raise click.ClickException(f"standard input is over {MAX_REQUEST_BYTES >> 20} MiB")
+        text = data.decode("utf-8-sig").removesuffix("\n").removesuffix("\r")
+    except UnicodeError:
+        raise click.ClickException("the prompt is not valid UTF-8") from None
+    if not text:
+        raise click.ClickException("give a PROMPT: standard input is empty")
+    return text
 
 
-async def _serve_and_print(model: str, request: dict[str, Any]) -> None:
-    from ropeway.cli.supervisor import spread, supervised
-    from ropeway.router.server import Router
+async def _serve_and_print(model: str, folder: Path, text: str, flags: dict[str, Any]) -> None:
+    with waiting("Starting a private server"):
+        from ropeway.cli.supervisor import spread, supervised
+        from ropeway.client import AsyncClient
+        from ropeway.router.server import Router
+
+        router = Router(model, folder, RouterSettings(port=0, http_port=0, drain_timeout=0))
+        workers = spread(WorkerSettings(max_num_seqs=1), workers=1)
 
     async def answer() -> None:
         await router.opened.wait()
-        await _print_answer(router.address, **request)
+        async with AsyncClient(router.address) as client:
+            await _print_answer(client, await client.model_info(), text, flags)
 
-    log_to_stderr(TelemetrySettings("text", "warning"))
-    folder = model_folder(model, text=True, weights=True)
-    router = Router(model, folder, RouterSettings(port=0, http_port=0, drain_timeout=0))
-    workers = spread(WorkerSettings(max_num_seqs=1), workers=1)
-    async with supervised(router, folder, workers, TelemetrySettings("text")) as watching:
-        await first_of(asyncio.create_task(answer()), watching)
-
-
-async def _print_answer(
-    target: str, prompt: str, raw: bool, max_tokens: int | None, temperature: float | None, seed: int | None
-) -> None:
-    import grpc
-
-    from ropeway.protos import inference_pb2 as api
-    from ropeway.protos.inference_pb2_grpc import InferenceStub
-
-    request = api.GenerateRequest(
-        prompt=prompt,
-        sampling=api.Sampling(temperature=temperature, seed=seed),
-        stopping=api.Stopping(max_tokens=max_tokens),
-    )
-    async with grpc.aio.insecure_channel(target) as channel:
-        server = InferenceStub(channel)
+    async with supervised(router, folder, workers, _QUIET) as watching:
+        answering = asyncio.create_task(answer())
         try:
-            if not raw and (await server.GetModelInfo(api.GetModelInfoRequest(), timeout=30)).has_chat_template:
-                request.chat.messages.add(role="user", content=prompt)
-            async for response in server.Generate(request):
-                # A model's words must not drive the terminal.
-                text = _CONTROL_CHARACTERS.sub("\ufffd", response.text) if sys.stdout.isatty() else response.text
-                print(text, end="\n" if response.HasField("finish") else "", flush=True)
-        except grpc.aio.AioRpcError as error:
-            raise click.ClickException(f"{target} gave {error.code().name}: {error.details()}") from None
+            await first_of(answering, watching)
+        finally:
+            answering.cancel()
+
+
+async def _print_answer(client: "AsyncClient", info: "ModelInfo", text: str, flags: dict[str, Any]) -> None:
+    from ropeway.client import RopewayError
+
+    check_system(flags, info)
+    async with client, client.stream(as_prompt(text, flags, info), **options_from(flags)) as stream:
+        begun = False
+        try:
+            async for chunk in stream:
+                show(chunk.text)
+                begun = True
+        except RopewayError:
+            show("\n" * begun)
+            raise
+        show("\n")

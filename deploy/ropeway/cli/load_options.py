@@ -35,7 +35,7 @@ class TenantMix(click.ParamType):  # type: ignore[type-arg]  # It is not generic
         return mix
 
 
-def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -47,7 +47,7 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 def workload_options(command: Command) -> Command:
     """What to send, how fast, and the limits to judge it by. Their values go to `load_settings`."""
     option = click.option
-    return _together(
+    return together(
         option("--workload", type=FILE, help="A trace, in CSV or JSON Lines.", show_default="generated"),
         option("--rows", type=COUNT, help="Use the workload's first rows.", show_default="all, or 64 generated"),
         option("--workload-seed", type=SEED, default=0, help="Seed of lengths, arrivals and every other draw."),
@@ -79,7 +79,7 @@ def workload_options(command: Command) -> Command:
 def measuring_options(command: Command) -> Command:
     """What only a run against real servers needs. Their values go to `load_settings` too."""
     option = click.option
-    return _together(
+    return together(
         option("--repeats", type=click.IntRange(1, 1000), default=3, help="Timed rounds for each target."),
         option("--seed", type=SEED, help="Seed of the prompts.", show_default="new for each run"),
         option("--min-token-id", type=_TOKEN_ID, default=1000, help="Lowest id in a prompt."),

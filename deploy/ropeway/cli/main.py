@@ -2,6 +2,8 @@
 
 import click
 
+from ropeway.cli.batch import batch
+from ropeway.cli.chat import chat
 from ropeway.cli.compare import compare
 from ropeway.cli.config import configurable
 from ropeway.cli.generate import generate
@@ -10,6 +12,7 @@ from ropeway.cli.loadtest import loadtest, workload
 from ropeway.cli.selftest import selftest
 from ropeway.cli.servers import router, serve
 from ropeway.cli.simulate import simulate
+from ropeway.cli.status import status
 from ropeway.cli.sweep import sweep
 from ropeway.cli.worker import worker
 
@@ -28,6 +31,9 @@ for command in (
     router,
     worker,
     generate,
+    chat,
+    batch,
+    status,
     api_key,
     curve_keys,
     loadtest,

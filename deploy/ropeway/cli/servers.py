@@ -21,6 +21,7 @@ from ropeway.telemetry.traces import tracing
 from ropeway.worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
+    from ropeway.router.access import Access
     from ropeway.router.server import Router
 
 
@@ -32,8 +33,10 @@ def serve(model: str, workers: int | None, **flags: Any) -> None:
     """Run a router and its workers on this machine. MODEL is a hub id or a folder."""
     from ropeway.cli.supervisor import spread, supervised
 
+    access, folder = _prepare(model, flags, weights=not flags["random_weights"])
+
     async def run() -> None:
-        with _router(model, flags, weights=not flags["random_weights"]) as (router, folder):
+        with _router(model, folder, flags, access) as router:
             settings = spread(settings_from(WorkerSettings, flags), workers)
             await _until_signalled(supervised(router, folder, settings, settings_from(TelemetrySettings, flags)))
 
@@ -52,26 +55,35 @@ def serve(model: str, workers: int | None, **flags: Any) -> None:
 @flags_of(RouterSettings, SecuritySettings, TelemetrySettings)
 def router(model: str, worker_address: tuple[str, ...], **flags: Any) -> None:
     """Run a router alone, in front of workers that serve MODEL."""
+    access, folder = _prepare(model, flags, weights=False)
 
     async def run() -> None:
-        with _router(model, flags, weights=False) as (router, _):
+        with _router(model, folder, flags, access) as router:
             await _until_signalled(router.serving(worker_address))
 
     run_loop(run())
 
 
-@contextmanager
-def _router(model: str, flags: dict[str, Any], weights: bool) -> Iterator[tuple["Router", Path]]:
+def _prepare(model: str, flags: dict[str, Any], weights: bool) -> tuple["Access", Path]:
+    """Outside the event loop, where Ctrl-C would wait for the download to end."""
     from ropeway.router.access import Access
+
+    log_to_stderr(settings_from(TelemetrySettings, flags))
+    try:  # Before a download that may take an hour.
+        access = Access(settings_from(RouterSettings, flags), settings_from(SecuritySettings, flags))
+    except (StartupError, SecurityError) as error:
+        raise click.ClickException(str(error)) from None
+    with phase("Found the model's files"):
+        return access, model_folder(model, text=True, weights=weights)
+
+
+@contextmanager
+def _router(model: str, folder: Path, flags: dict[str, Any], access: "Access") -> Iterator["Router"]:
     from ropeway.router.server import Router
 
-    settings, telemetry = settings_from(RouterSettings, flags), settings_from(TelemetrySettings, flags)
-    log_to_stderr(telemetry)
-    access = Access(settings, settings_from(SecuritySettings, flags))  # Before a download that may take an hour.
-    with phase("Found the model's files"):
-        folder = model_folder(model, text=True, weights=weights)
-    with tracing("ropeway-router", telemetry) as traces:
-        yield Router(model, folder, settings, flags.get("random_weights", False), access, traces), folder
+    settings = settings_from(RouterSettings, flags)
+    with tracing("ropeway-router", settings_from(TelemetrySettings, flags)) as traces:
+        yield Router(model, folder, settings, flags.get("random_weights", False), access, traces)
 
 
 def run_loop(main: Coroutine[Any, Any, None]) -> None:

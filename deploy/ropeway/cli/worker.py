@@ -10,6 +10,7 @@ import click
 
 from ropeway.cli.download import model_folder
 from ropeway.cli.flags import ADDRESS, PORT, flags_of, settings_from
+from ropeway.cli.progress import waiting
 from ropeway.cli.worker_exit import drain_on_signal, exit_with_stdin
 from ropeway.router.settings import SecuritySettings
 from ropeway.security.errors import SecurityError
@@ -54,7 +55,7 @@ def worker(
 
     if (port, http_port) != (None, None):
         _start_probes(vitals, scrape, host, port, http_port)
-    with phase("Imported torch"):
+    with phase("Imported torch"), waiting("Importing torch"):
         from torch import OutOfMemoryError
 
         from ropeway.kernels.interface import UnsupportedError
@@ -66,9 +67,9 @@ def worker(
         folder = model_folder(model, text=False, weights=not settings.random_weights)
     with tracing("ropeway-worker", telemetry) as traces:
         try:
-            transport = Transport(
-                listen, start(folder, settings), config_digest(folder), vitals, curve, metrics, traces
-            )
+            with waiting("Loading the model. A first start also compiles its kernels"):
+                started = start(folder, settings)
+            transport = Transport(listen, started, config_digest(folder), vitals, curve, metrics, traces)
         except UnsupportedError as error:
             raise click.ClickException(str(error)) from None
         except OutOfMemoryError as error:

@@ -5,6 +5,7 @@ A record's own fields go in `extra={"fields": {...}}`.
 
 import json
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -34,7 +35,14 @@ class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         # As JSON values, so that a caller's text can neither drive the terminal nor pass for another field.
         fields = "".join(f" {name}={json.dumps(value)}" for name, value in getattr(record, "fields", {}).items())
-        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7} {record.message}{fields}"
+        clear = "\r\x1b[K" if watched() else ""  # A line of progress may be there, of this process or another.
+        return f"{clear}{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7} {record.message}{fields}"
+
+
+def watched() -> bool:
+    """Whether standard error is a terminal that can redraw a line, and holds no JSON log."""
+    json_log = any(isinstance(handler.formatter, _Json) for handler in logging.getLogger().handlers)
+    return bool(sys.stderr) and sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and not json_log
 
 
 def log_to_stderr(settings: TelemetrySettings) -> None:

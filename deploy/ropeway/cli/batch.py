@@ -1,0 +1,55 @@
+"""`ropeway batch`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ropeway.cli.connection import connect, connection_options, explain, first_contact, plain_failures
+from ropeway.cli.output import FILE
+from ropeway.cli.request_options import check_system, raw_option, request_options
+from ropeway.cli.screen import note
+from ropeway.cli.servers import run_loop
+
+
+@click.command()
+@click.argument("rows", type=FILE)
+@click.option("--out", type=FILE, required=True, help="JSON Lines file of results. Rows that it holds are skipped.")
+@click.option("--concurrency", type=click.IntRange(1, 4096), default=64, help="Requests in flight at once.")
+@raw_option
+@request_options
+@connection_options
+def batch(rows: Path, out: Path, **flags: Any) -> None:
+    """Answer a JSON Lines file of prompts, going on from where an earlier run stopped.
+
+    Each line of ROWS is like {"prompt": "Hello"} or {"messages": [{"role": "user", "content": "Hello"}]}. It may also
+    have an "id", and fields such as "max_tokens", which outrank the flags.
+    """
+    with plain_failures():
+        from ropeway.cli.batch_input import read_rows
+        from ropeway.cli.batch_results import open_results
+        from ropeway.cli.batch_run import Run
+        from ropeway.client import AsyncClient, RopewayError
+
+        check_system(flags)
+        with read_rows(rows, flags) as checked:
+            info = first_contact(flags)
+            check_system(flags, info)
+            with open_results(out, checked.digests, info.model) as results:
+                earlier, total = len(results.done), len(checked.digests)
+                run = Run(connect(AsyncClient, flags), info, flags, results)
+
+                def summary() -> str:
+                    before = f", {earlier:,} of them from an earlier run" if earlier else ""
+                    return f"{out} has {len(results.done):,} of {total:,} results{before}."
+
+                try:
+                    run_loop(run.all(checked))
+                except KeyboardInterrupt:
+                    note(f"Interrupted. {summary()} Run it again to go on.")
+                    raise click.exceptions.Exit(130) from None
+                except RopewayError as error:
+                    raise click.ClickException(f"{explain(error)}. {summary()} Run it again to go on.") from None
+    if len(results.done) < total:
+        raise click.ClickException(f"{summary()} Mend the rows that failed, on the same lines, and run it again.")
+    note(summary())

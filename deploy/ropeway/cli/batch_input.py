@@ -1,0 +1,132 @@
+"""The rows of a batch: a JSON object on each line."""
+
+import difflib
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, get_type_hints
+
+import click
+import msgspec
+
+from ropeway.cli.request_options import MAX_REQUEST_BYTES, options_from
+from ropeway.cli.screen import one_line
+from ropeway.client import Options
+
+MAX_ROWS = 1_000_000
+_NOT_OF_THE_ANSWER = {"timeout", "tenant", "headers", "priority"}
+
+
+class _Message(msgspec.Struct, forbid_unknown_fields=True):
+    role: str
+    content: str
+
+
+_FIELDS: dict[str, Any] = {
+    "id": str | int,
+    "prompt": str | list[int],
+    "messages": list[_Message],
+    **{name: kind for name, kind in get_type_hints(Options).items() if name not in _NOT_OF_THE_ANSWER},
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    id: str | int | None
+    prompt: str | list[int] | None
+    messages: list[dict[str, str]] | None
+    options: dict[str, Any]
+    digest: str  # Of all that the result depends on, the flags included.
+
+
+class Rows:
+    """Reads a private copy, so that a pipe can be read twice and an edit cannot reach a run that is under way."""
+
+    def __init__(self, path: Path, copy: IO[bytes], flags: Mapping[str, Any]) -> None:
+        self._path, self._copy, self._defaults = path, copy, options_from(flags)
+        self._wrapping = {"raw": flags["raw"], "system": flags["system"]}
+        self.digests: dict[int, str] = {}
+        with path.open("rb") as source:
+            for number, line in enumerate(iter(lambda: source.readline(MAX_REQUEST_BYTES + 1), b""), 1):
+                copy.write(line)
+                if row := self._row(number, line):
+                    self.digests[number] = row.digest
+                if len(self.digests) > MAX_ROWS:
+                    raise click.ClickException(f"{path} has over {MAX_ROWS:,} rows; split it")
+        if not self.digests:
+            raise click.ClickException(f"{path} has no rows")
+
+    def without(self, done: set[int]) -> Iterator[Row]:
+        self._copy.seek(0)
+        for number, line in enumerate(self._copy, 1):
+            if number not in done and (row := self._row(number, line)):
+                yield row
+
+    def _row(self, number: int, line: bytes) -> Row | None:
+        try:
+            if len(line) > MAX_REQUEST_BYTES:
+                raise ValueError(f"it is over {MAX_REQUEST_BYTES >> 20} MiB")
+            if not (text := line.decode("utf-8-sig").strip()):
+                return None
+            values = _checked(json.loads(text, object_pairs_hook=_unique))
+            name, prompt, messages = (values.pop(key, None) for key in ("id", "prompt", "messages"))
+            options: dict[str, Any] = self._defaults | values
+            shaping = {key: value for key, value in options.items() if key not in _NOT_OF_THE_ANSWER}
+            whole = json.dumps([name, prompt, messages, shaping, self._wrapping], sort_keys=True, ensure_ascii=False)
+            return Row(number, name, prompt, messages, options, hashlib.sha256(whole.encode()).hexdigest()[:32])
+        except UnicodeDecodeError:
+            problem = "it is not UTF-8; save the file as that"
+        except UnicodeEncodeError:
+            problem = "it holds text that is not valid Unicode"
+        except json.JSONDecodeError as error:
+            problem = f"it is not JSON ({error.msg}: column {error.colno}); write one whole object on each line"
+        except (ValueError, RecursionError) as error:
+            problem = str(error)
+        raise click.ClickException(one_line(f"{self._path}, line {number}: {problem}"))
+
+
+@contextmanager
+def read_rows(path: Path, flags: Mapping[str, Any]) -> Iterator[Rows]:
+    """Checks every row before any runs."""
+    with tempfile.TemporaryFile() as copy:
+        try:
+            rows = Rows(path, copy, flags)
+        except OSError as error:
+            raise click.ClickException(f"cannot read {path}: {error.strerror}") from None
+        yield rows
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"{key[:80]!r} is given twice")
+        values[key] = value
+    return values
+
+
+def _checked(row: Any) -> dict[str, Any]:
+    """A null is a field left out. A number may be written as 20.0 or "20", as tables export it."""
+    if not isinstance(row, dict):
+        raise ValueError('it must be one object, such as {"prompt": "Hello"}')
+    values = {}
+    for key, value in row.items():
+        if key not in _FIELDS:
+            near = difflib.get_close_matches(key.lower(), _FIELDS, 1)
+            hint = f"did you mean {near[0]}?" if near else "a row has prompt or messages, and may have id and options"
+            raise ValueError(f"{key[:80]!r} is not a field; {hint}")
+        try:
+            if value is not None:
+                values[key] = msgspec.to_builtins(msgspec.convert(value, _FIELDS[key], strict=False))
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{key}: {error}") from None
+    if ("prompt" in values) == ("messages" in values):
+        raise ValueError("it must have either prompt or messages")
+    if not (values.get("prompt") or values.get("messages")):
+        raise ValueError(f"{'prompt' if 'prompt' in values else 'messages'} is empty")
+    return values

@@ -1,0 +1,87 @@
+"""The flags with which commands reach a server, and the line that says why they could not."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from ropeway.cli.flags import Command
+from ropeway.cli.load_options import together
+from ropeway.cli.screen import note, one_line
+
+if TYPE_CHECKING:
+    from ropeway.client import AsyncClient, Client, ModelInfo, RopewayError
+
+AnyClient = TypeVar("AnyClient", "Client", "AsyncClient")
+
+FIRST_CALL_SECONDS = 30
+_PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
+_NAMES = "target", "api_key", "tenant", "tls", "ca_cert", "client_cert", "client_key"
+
+
+def connection_options(command: Command) -> Command:
+    option = click.option
+    return together(
+        option(
+            "--target",
+            metavar="HOST:PORT",
+            multiple=True,
+            default=["127.0.0.1:50051"],
+            help="A router's gRPC address. Repeat it for others to turn to if it fails.",
+        ),
+        option("--api-key", metavar="KEY", help="A key from `ropeway api-key`. ROPEWAY_API_KEY keeps it out of `ps`."),
+        option("--tenant", metavar="NAME", help="The tenant to call as, on a server without API keys."),
+        option("--tls", is_flag=True, help="Connect with TLS. Each of the next three flags implies it."),
+        option("--ca-cert", type=_PEM, help="Authorities to trust, in PEM.", show_default="the public ones"),
+        option("--client-cert", type=_PEM, help="Certificate chain in PEM, for a server with --tls-client-ca."),
+        option("--client-key", type=_PEM, help="The client certificate's private key, in PEM."),
+    )(command)
+
+
+def connect(kind: type[AnyClient], flags: Mapping[str, Any], **changes: Any) -> AnyClient:
+    try:
+        return kind(**{name: flags[name] for name in _NAMES} | changes)
+    except (OSError, ValueError) as error:
+        raise click.ClickException(one_line(error)) from None
+
+
+def first_contact(flags: Mapping[str, Any]) -> "ModelInfo":
+    """With no retries, so that a wrong address is reported at once."""
+    from ropeway.client import Client, Unavailable
+
+    with connect(Client, flags, retries=0, timeout=FIRST_CALL_SECONDS * len(flags["target"])) as client:
+        try:
+            return client.model_info()
+        except Unavailable as error:
+            advice = "Is `ropeway serve` running there, and do --target and the TLS flags match it?"
+            raise click.ClickException(f"{one_line(error).rstrip('.')}. {advice}") from None
+
+
+@contextmanager
+def plain_failures() -> Iterator[None]:
+    """Enter it before gRPC is imported, which is when that reads how much to log."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        from ropeway.client import RopewayError
+
+        try:
+            yield
+        except RopewayError as error:
+            raise click.ClickException(explain(error)) from None
+    except KeyboardInterrupt:
+        click.echo(err=True)
+        note("Interrupted.")
+        raise click.exceptions.Exit(130) from None
+
+
+def explain(error: "RopewayError") -> str:
+    from ropeway.client import AccessDenied, DeadlineExceeded, Overloaded
+
+    if isinstance(error, AccessDenied):
+        return f"{one_line(error)}; check --api-key or ROPEWAY_API_KEY, and --tenant"
+    if isinstance(error, Overloaded):
+        return f"the server is overloaded: {one_line(error)}"
+    return one_line(error) + ("; see --timeout" if isinstance(error, DeadlineExceeded) else "")

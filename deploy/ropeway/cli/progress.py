@@ -1,0 +1,69 @@
+"""Progress on standard error, for a person at a terminal. A pipe or a JSON log gets none."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from ropeway.cli.screen import one_line
+from ropeway.telemetry.logs import watched
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+@contextmanager
+def waiting(description: str) -> Iterator[None]:
+    """One line, which a log record of any process clears before it takes its place."""
+    if not watched():
+        yield
+        return
+    from rich.progress import SpinnerColumn, TimeElapsedColumn
+
+    with bars(SpinnerColumn("line"), TimeElapsedColumn(), description_column()) as progress:
+        progress.add_task(one_line(description), total=None)
+        yield
+
+
+@contextmanager
+def downloading(what: str) -> Iterator[Any]:
+    """Gives a class for the hub library's `tqdm_class`, which reports here and draws nothing itself."""
+    from huggingface_hub.utils.tqdm import tqdm
+    from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn
+
+    class Report(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options |= {"disable": False, "file": io.StringIO(), "position": 0}
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+
+        def display(self, *arguments: Any, **options: Any) -> bool:
+            size = {"total": self.total, "completed": self.n}
+            progress.update(task, description=one_line(f"Downloading {what}"), **size)
+            return False
+
+    with bars(description_column(), BarColumn(), DownloadColumn(), TimeRemainingColumn()) as progress:
+        task = progress.add_task(one_line(f"Looking for {what}"), total=None)
+        yield Report
+
+
+@contextmanager
+def bars(*columns: Any) -> Iterator["Progress"]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    class Stderr(Console):
+        def show_cursor(self, show: bool = True) -> bool:
+            """Leaves it alone, since a process that is killed could not bring it back."""
+            return True
+
+    console = Stderr(stderr=True, force_terminal=watched())
+    with Progress(
+        *columns, console=console, disable=not watched(), transient=True, refresh_per_second=4, redirect_stdout=False
+    ) as progress:
+        yield progress
+
+
+def description_column() -> Any:
+    from rich.progress import TextColumn
+
+    return TextColumn("{task.description}", markup=False)

@@ -1,0 +1,57 @@
+"""`ropeway status`."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ropeway.cli.connection import FIRST_CALL_SECONDS, connect, connection_options, first_contact, plain_failures
+from ropeway.cli.screen import one_line, show
+
+if TYPE_CHECKING:
+    from ropeway.client import ModelInfo, Status, WorkerStatus
+
+_COLUMNS = "Worker", "State", "Running", "Waiting", "KV used", "KV tokens", "Preemptions"
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the table.")
+@connection_options
+def status(as_json: bool, **flags: Any) -> None:
+    """Show a server's model, its workers and their load."""
+    with plain_failures():
+        from ropeway.client import Client
+
+        info = first_contact(flags)
+        with connect(Client, flags, timeout=FIRST_CALL_SECONDS) as client:
+            load = client.status()
+        show((json.dumps(asdict(info) | asdict(load), indent=2) if as_json else _table(info, load)) + "\n")
+
+
+def _table(info: "ModelInfo", load: "Status") -> str:
+    summary = (
+        f"{one_line(info.model)}, with a context of {info.max_context_tokens:,} tokens\n"
+        f"Ready workers: {info.ready_workers}. Requests waiting in the router: {load.waiting}."
+    )
+    if not load.workers:
+        return summary
+    rows = [_COLUMNS, *map(_row, load.workers)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(cell.ljust(widths[at]) if at < 2 else cell.rjust(widths[at]) for at, cell in enumerate(row))
+        for row in rows
+    ]
+    return "\n".join([summary, "", *lines])
+
+
+def _row(worker: "WorkerStatus") -> tuple[str, ...]:
+    return (
+        one_line(worker.instance),
+        "draining" if worker.draining else "serving",
+        f"{worker.running}/{worker.max_num_seqs}",
+        f"{worker.waiting:,}",
+        f"{worker.kv_usage:.0%}",
+        f"{worker.kv_cache_tokens:,}",
+        f"{worker.preemptions:,}",
+    )

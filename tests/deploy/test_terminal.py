@@ -1,0 +1,305 @@
+"""`generate`, `chat`, `batch` and `status`, against a real router whose model repeats its prompt."""
+
+import json
+import os
+import pty
+import select
+import signal
+import socket
+import subprocess
+from contextlib import contextmanager, suppress
+
+import pytest
+from click.testing import CliRunner
+from fake_fleet import fake_fleet, scripted
+from grpc import StatusCode
+from servers import ROPEWAY, eventually, launched
+
+from ropeway.cli.main import main
+from ropeway.protos import inference_pb2 as api
+
+DONE = {"token_ids": [1], "text": "ok", "finish": {"reason": api.FINISH_REASON_EOS}}
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    with fake_fleet(tmp_path_factory.mktemp("model")) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="module")
+def server(fleet):
+    return fleet.router("--max-input-tokens=200")
+
+
+@pytest.fixture
+def worker(fleet):
+    eventually(fleet.worker.empty)
+    fleet.worker.runner.plans.clear()
+    yield fleet.worker
+    fleet.worker.allow(None)
+    fleet.worker.delay = 0
+
+
+@pytest.fixture
+def run(server, monkeypatch, tmp_path):
+    monkeypatch.setenv("ROPEWAY_TARGET", server.address)
+    monkeypatch.setenv("GRPC_VERBOSITY", "")
+    monkeypatch.delenv("GRPC_VERBOSITY")  # The commands set it, and this way it is taken away again.
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments, **options: CliRunner().invoke(main, arguments, catch_exceptions=False, **options)
+
+
+@pytest.fixture
+def batch(run, tmp_path):
+    def batch(rows, *flags):
+        lines = (row if isinstance(row, str) else json.dumps(row) for row in rows)
+        (tmp_path / "in.jsonl").write_text("\n".join(lines), errors="surrogateescape")
+        return run("batch", "in.jsonl", "--out=out.jsonl", "--max-tokens=4", *flags)
+
+    return batch
+
+
+def results():
+    with open("out.jsonl") as file:
+        return sorted(map(json.loads, file), key=lambda each: each["line"])
+
+
+def assert_one_line(result, text):
+    assert (result.exit_code, result.stderr.count("\n")) == (1, 1), result.stderr
+    assert text in result.stderr
+
+
+class Terminal:
+    def __init__(self, process, descriptor):
+        self.process, self._descriptor, self.seen, self._at = process, descriptor, b"", 0
+
+    def type(self, text):
+        os.write(self._descriptor, text.encode())
+
+    def expect(self, text):
+        def arrived():
+            if select.select([self._descriptor], [], [], 0)[0]:
+                with suppress(OSError):
+                    self.seen += os.read(self._descriptor, 1 << 16)
+            return text.encode() in self.seen[self._at :]
+
+        eventually(arrived)
+        self._at = self.seen.index(text.encode(), self._at) + len(text.encode())
+
+
+@contextmanager
+def terminal(*arguments):
+    ours, theirs = pty.openpty()
+    command, environment = ["setsid", "--ctty", *ROPEWAY, *map(str, arguments)], os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
+        try:
+            yield Terminal(process, ours)
+        finally:
+            process.kill()
+            os.close(theirs)
+            os.close(ours)
+
+
+def test_generate_takes_a_system_prompt_and_standard_input(run):
+    assert run("generate", "hi", "--system=be", "--max-tokens=10").stdout == "s:be;u:hi;\n"
+    assert run("generate", "--raw", "--max-tokens=6", input="\ufeffa\nb\r\n").stdout == "a\nba\nb\n"
+
+
+def test_every_flag_of_a_request_reaches_the_server(run):
+    sampling = {"temperature": 0, "top_p": 0.5, "top_k": 0, "min_p": 0.25, "seed": 0, "repetition_penalty": 2}
+    sampling |= {"presence_penalty": 1, "frequency_penalty": -1}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in sampling.items()]
+    more = "--logit-bias=7=-3 --max-tokens=9 --min-tokens=2 --stop=a --stop=b --stop-token-id=5 --ignore-eos"
+    with scripted([DONE]) as server:
+        run("generate", "hi", *flags, *more.split(), "--priority=low", "--tenant=a", "--target", server.address)
+
+    stopping = {"max_tokens": 9, "min_tokens": 2, "stop": ["a", "b"], "stop_token_ids": [5], "ignore_eos": True}
+    sampling["logit_bias"] = {7: -3}
+    assert server.requests == [api.GenerateRequest(prompt="hi", sampling=sampling, stopping=stopping, priority=1)]
+    assert server.headers[0]["x-tenant"] == "a"
+
+
+def test_a_mistake_gets_one_line(run, server):
+    with socket.socket() as nobody:
+        nobody.bind(("127.0.0.1", 0))
+        absent = f"--target=127.0.0.1:{nobody.getsockname()[1]}"
+        for command in ["generate", "hi"], ["chat"], ["status"]:
+            assert_one_line(run(*command, absent), "Is `ropeway serve` running")
+        assert run("generate", "hi", "--max-tokens=1", absent, "--target", server.address).stdout == "u\n"
+    assert_one_line(run("status", "--target=http://127.0.0.1"), "HOST:PORT")
+    assert_one_line(run("status", "--ca-cert", __file__), "certificates in PEM")
+    assert_one_line(run("generate"), "standard input is empty")
+    assert_one_line(run("generate", input=b"\xff"), "not valid UTF-8")
+    assert_one_line(run("generate", "hi", "--raw", "--system=be"), "--raw")
+    assert_one_line(run("generate", "hi", "--model=other"), "--model needs --serve")
+    assert_one_line(run("generate", "x" * 300), "the limit is 200")
+    assert_one_line(run("batch", "absent", "--out=out"), "cannot read absent")
+
+
+def test_a_closed_pipe_and_ctrl_c_get_one_line(run, worker):
+    worker.delay = 0.01
+    for end, line, status in (
+        (lambda process: process.stdout.close(), "Error: cannot write to standard output: Broken pipe", 1),
+        (lambda process: process.send_signal(signal.SIGINT), "Interrupted.", 130),
+    ):
+        with launched("generate", "hi", stdout=subprocess.PIPE) as command, command.process.stdout as output:
+            output.read(1)
+            end(command.process)
+            assert (command.process.wait(20), command.log.strip()) == (status, line)
+
+
+def test_a_secured_server_is_reached_by_commands_and_the_load_tester(run, fleet, monkeypatch):
+    server, key = fleet.secured_router(mutual=False)
+    flags = "--target", server.address, "--ca-cert", str(fleet.folder / "ca.pem")
+
+    assert_one_line(run("status", *flags, "--api-key=wrong"), "check --api-key")
+    assert run("generate", "hi", "--max-tokens=2", *flags, env={"ROPEWAY_API_KEY": key}).stdout == "u:\n"
+    with launched("status", "--tls", "--target", server.address) as untrusting:
+        assert (untrusting.process.wait(20), untrusting.log.count("\n")) == (1, 1)
+
+    monkeypatch.setenv("ROPEWAY_TARGET_API_KEY", key)
+    monkeypatch.setenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", flags[-1])
+    load = "--rows=2 --clients=1 --repeats=1 --output-median=4 --min-token-id=0 --max-token-id=255 --json=run.json"
+    with launched("loadtest", f"--target=grpcs://{server.address}", *load.split()) as command:
+        assert command.process.wait(60) == 0, command.log
+    with open("run.json") as saved:
+        assert key not in saved.read()
+
+
+def test_status_shows_the_load(run, server, worker):
+    worker.delay, live = 0.01, server.start()
+    next(live)
+
+    table, document = run("status").stdout, json.loads(run("status", "--json").stdout)
+
+    live.cancel()
+    assert table.splitlines()[-1].split()[:4] == [document["workers"][0]["instance"], "serving", "1/8", "0"]
+    assert (document["ready_workers"], document["workers"][0]["running"]) == (1, 1)
+
+
+def test_a_servers_words_cannot_drive_the_terminal(run):
+    title = "\x1b]0;title\x07\x9b"
+    with scripted([DONE | {"text": title, "finish": None}, (StatusCode.INTERNAL, title + "\nend")], model=title) as bad:
+        with terminal("generate", "hi", "--target", bad.address) as screen:
+            screen.expect(" end")
+        shown = screen.seen.decode() + run("status", "--target", bad.address, color=True).stdout
+
+    assert shown.count("title") == 4
+    assert not set("\x1b\x07\x9b") & set(shown)
+
+
+def test_a_piped_chat_remembers_its_turns_and_says_when_it_is_full(run, worker):
+    result = run("chat", "--system=s", "--max-tokens=2", input="a\r\n\nb\n/clear\nc")
+
+    assert (result.stdout, result.stderr) == ("s:\n" * 3, "")
+    assert worker.prompts_run() == ["s:s;u:a;", "s:s;u:a;a:s:;u:b;", "s:s;u:c;"]
+    assert_one_line(run("chat", "--max-tokens=2", input=("x" * 150 + "\n") * 2), "200 fit. Send /clear")
+
+
+def test_in_a_chat_ctrl_c_stops_an_answer_and_ctrl_d_leaves(run, worker):
+    worker.allow(3)
+    with terminal("chat", "--max-tokens=9") as screen:
+        screen.expect("> ")
+        screen.type("hello\n")
+        screen.expect("u:h")
+        screen.type("\x03")
+        screen.expect("> ")
+        worker.allow(None)
+        screen.type("x" * 300 + "\n")
+        screen.expect("Send /clear")
+        screen.expect("> ")
+        screen.type("again\n")
+        screen.expect("u:hello;a")
+        screen.expect("> ")
+        screen.type("\x04")
+
+        assert screen.process.wait(20) == 0
+    assert worker.prompts_run()[-1] == "u:hello;a:u:h;u:again;"
+
+
+def test_a_batch_takes_every_kind_of_row(batch):
+    rows = [
+        '\ufeff{"prompt": "a", "id": "007", "max_tokens": 8.0, "seed": null}\r',
+        "",
+        {"messages": [{"role": "system", "content": "own"}], "id": 7},
+        {"prompt": list("\u2028".encode()), "top_logprobs": 1, "logit_bias": {"5": 1}, "max_tokens": "3"},
+    ]
+
+    result = batch(rows, "--system=s")
+
+    assert (result.exit_code, result.output) == (0, "out.jsonl has 3 of 3 results.\n")
+    expected = [(1, "007", "s:s;u:a;"), (3, 7, "s:ow"), (4, None, "\u2028")]
+    assert [(each["line"], each["id"], each["text"]) for each in results()] == expected
+    assert len(results()[-1]["logprobs"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ('{"prompt": "a"', "it is not JSON"),
+        ('{"prompt": "\udce9"}', "it is not UTF-8"),
+        ('{"prompt": "a", "prompt": "b"}', "'prompt' is given twice"),
+        ({"prompt": "\ud83d"}, "it holds text that is not valid Unicode"),
+        ({"prompt": "a", "max_token": 1}, "'max_token' is not a field; did you mean max_tokens?"),
+        ({"prompt": "a", "max_tokens": 1.5}, "max_tokens: Expected"),
+        ({"messages": [{"role": "user"}]}, "messages: Object missing required field `content`"),
+        ({"id": 1}, "it must have either prompt or messages"),
+        (["a"], "it must be one object"),
+    ],
+)
+def test_a_bad_row_is_named_before_any_runs(batch, row, cause):
+    assert_one_line(batch([{"prompt": "a"}, "", row]), f"in.jsonl, line 3: {cause}")
+    assert not os.path.exists("out.jsonl")
+
+
+def test_a_refused_row_can_be_mended_and_runs_alone(batch, worker):
+    result = batch([{"prompt": "x" * 300}, {"prompt": "b"}])
+    assert (result.exit_code, result.stderr.startswith("Line 1 failed: chat has 303 tokens")) == (1, True)
+
+    assert batch([{"prompt": "a"}, {"prompt": "b"}]).exit_code == 0
+    assert worker.prompts_run() == ["u:b;", "u:a;"]
+
+
+def test_a_killed_batch_goes_on_from_a_half_written_line(batch, worker, tmp_path):
+    rows, out = [{"prompt": f"{number:02}"} for number in range(20)], tmp_path / "out.jsonl"
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    worker.allow(20)
+    with terminal("batch", "in.jsonl", "--out=out.jsonl", "--max-tokens=4", "--concurrency=2") as screen:
+        eventually(lambda: out.exists() and out.read_bytes().count(b"\n") >= 4)
+        screen.expect("/20")
+        assert_one_line(batch(rows), "another `ropeway batch` is writing")
+    assert max(len(plan.sampling) for plan in worker.runner.plans) <= 2
+    worker.allow(None)
+    *kept, last = out.read_bytes().splitlines(keepends=True)
+    out.write_bytes(b"".join(kept) + last[:60])
+
+    assert f"{len(kept)} of them from an earlier run" in batch(rows).stderr
+    assert out.read_bytes().startswith(b"".join(kept))
+    assert [each["text"] for each in results()] == [f"u:{number:02}" for number in range(20)]
+
+
+def test_a_batch_adds_to_no_file_but_its_own(batch, run, tmp_path):
+    rows, out = [{"prompt": "a"}, {"prompt": "b"}], tmp_path / "out.jsonl"
+    batch(rows)
+    own = out.read_bytes() + b'{"row_d'
+    out.write_bytes(own)
+
+    assert_one_line(batch([rows[0], {"prompt": "c"}]), "line 2 of the input, or a flag, has changed")
+    assert_one_line(batch(rows[:1]), "line 2 of the input")
+    assert_one_line(batch(rows, "--temperature=0"), "or a flag")
+    with scripted() as other:
+        assert_one_line(batch(rows, "--target", other.address), "the server has scripted")
+    assert out.read_bytes() == own
+    for foreign in "notes", '{"line": 1}\n', "\n":
+        out.write_text(foreign)
+        assert_one_line(batch(rows), "is not a result")
+        assert out.read_text() == foreign
+    assert_one_line(run("batch", "in.jsonl", "--out=in.jsonl"), "is not a result")
+
+
+def test_a_batch_stops_when_no_row_could_succeed(batch):
+    with scripted([DONE], [(StatusCode.UNAUTHENTICATED, "revoked")]) as server:
+        result = batch([{"prompt": "a"}] * 9, "--concurrency=1", "--target", server.address)
+
+    assert_one_line(result, "has 1 of 9 results. Run it again")

@@ -56,7 +56,7 @@ _SECONDS, _SECONDS_OR_ZERO = Number(0, 86_400, min_open=True), Number(0, 86_400)
 _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "host": (str, "Address to listen on.", None),
     "port": (PORT, "gRPC port; 0 picks a free one.", None),
-    "http_port": (PORT, "Port of /metrics, /healthz and /readyz.", None),
+    "http_port": (PORT, "Port of OpenAI's API under /v1, and of /metrics, /healthz and /readyz.", None),
     "max_input_tokens": (COUNT, "Longest prompt.", "the context"),
     "max_output_tokens": (COUNT, "Longest output.", "the context"),
     "max_context_tokens": (click.IntRange(min=2), "Longest prompt and output together.", "the model's positions"),

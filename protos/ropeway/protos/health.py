@@ -13,6 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 _Status = health_pb2.HealthCheckResponse
 _WATCH_SECONDS = 0.05
+_IDLE_SECONDS = 620  # Longer than load balancers keep a connection, or one could send on it as it closes.
 _UNHEARD = logging.Logger(__name__, logging.CRITICAL)  # Or each malformed request would be logged, bytes and all.
 
 
@@ -71,11 +72,19 @@ def operations_app(
 @asynccontextmanager
 async def serve_http(app: web.Application, host: str, port: int, tls: SSLContext | None = None) -> AsyncIterator[str]:
     """Yields the address that it got."""
-    runner = web.AppRunner(app, access_log=None, logger=_UNHEARD, shutdown_timeout=1)
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        logger=_UNHEARD,
+        shutdown_timeout=1,
+        keepalive_timeout=_IDLE_SECONDS,
+        handler_cancellation=True,  # A caller that leaves takes its work with it.
+        auto_decompress=False,  # Or even a body that no handler reads would be inflated.
+    )
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, host, port, ssl_context=tls).start()
+            await web.TCPSite(runner, host, port, ssl_context=tls, backlog=4096).start()
         except OSError as error:
             raise ListenError(f"cannot listen on {_address(host, port)}: check --host and --http-port") from error
         yield _address(host, runner.addresses[0][1])

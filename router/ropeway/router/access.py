@@ -7,6 +7,7 @@ from typing import Any
 
 from ropeway.router.api_keys import digest, read_api_keys
 from ropeway.router.callers import Headers, tenant_of
+from ropeway.router.errors import Unauthenticated
 from ropeway.router.settings import RouterSettings, SecuritySettings
 from ropeway.router.tenants import Tenants
 from ropeway.router.tenants_file import parse_tenants
@@ -35,7 +36,10 @@ class Access:
     def tenants(self) -> Tenants:
         return self._tenants.value if self._tenants else Tenants()
 
-    def tenant_of(self, headers: Headers) -> str:
+    def tenant_of(self, headers: Headers, certified: bool = True) -> str:
+        """gRPC's handshake demands a client certificate. HTTP's cannot, so its callers say whether they saw one."""
+        if self.mutual and not certified:
+            raise Unauthenticated("this server needs a client certificate")
         keys = self._keys
         return tenant_of(headers, (lambda key: keys.value.get(digest(key))) if keys else None)
 

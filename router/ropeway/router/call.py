@@ -1,7 +1,7 @@
 """One request for an answer, from its arrival by either door to its end."""
 
-import secrets
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ class Call:
 
     method: str
     deadline: float | None
-    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    id: str
     arrived: float = field(default_factory=time.monotonic)
     tenant: str = ""  # Empty until the caller is known.
     stream: Stream | None = None  # Once it is valid.
@@ -29,6 +29,10 @@ class Call:
     def started(self) -> float | None:
         """When a worker first ran it."""
         return max(self.stream.started, self.arrived) if self.stream and self.stream.started else None
+
+    @property
+    def prompt(self) -> Sequence[int]:
+        return self.stream.request.submit.prompt if self.stream else ()
 
     @property
     def prompt_tokens(self) -> int:

@@ -9,7 +9,7 @@ from ropeway.telemetry.metrics import COUNTS, SECONDS, Histogram, Page
 
 MAX_UNLISTED_TENANTS = 100
 OTHER_TENANTS = "…"  # No tenant's name, since those are ASCII.
-_FINISHES = "eos stop length cancelled deadline slow_reader worker_lost shutdown internal"
+_FINISHES = "eos stop length cancelled deadline slow_reader too_large worker_lost shutdown internal"
 _REFUSALS = "invalid unauthenticated forbidden quota queue_full queue_timeout deadline no_worker shutdown"
 
 

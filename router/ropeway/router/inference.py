@@ -33,31 +33,35 @@ class Inference:
         _check_limits(settings, model)
         self._name, self._model, self._settings = name, model, settings
         self._dispatcher, self._ledger = dispatcher, ledger
-        self._prompts, self._pieces = Prompts(model), TokenBytes(model.tokenizer)
+        self._prompts, self.pieces = Prompts(model), TokenBytes(model.tokenizer)
         self._validator = Validator(model, self._prompts)
         self._sender, self._preparing = Sender(), 0
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="tokenizer")
 
-    async def generate(self, request: api.GenerateRequest, call: Call, write: Write) -> None:
+    async def generate(
+        self, request: api.GenerateRequest, call: Call, write: Write, on_queued: Callable[[], None] | None = None
+    ) -> None:
         """Cancelling it stops the work. Nothing is written before the first token."""
         limits = self._limits(self._fleet())
 
-        def prepare() -> Stream:
-            return Stream(call.id, self._validator.validate(request, limits), self._pieces, call.arrived)
+        def validated() -> Stream:
+            return Stream(call.id, self._validator.validate(request, limits), self.pieces, call.arrived)
 
         def counted(response: api.GenerateResponse) -> Awaitable[None]:
             self._ledger.sending(call, response)
             return write(response)
 
         with self._dispatcher.admitted(call.tenant, priority_of(request), call.seconds_left()) as claim:
-            call.stream = stream = await self._run(prepare, request.ByteSize())
+            call.stream = stream = await self.prepare(validated, request.ByteSize())
             stream.request.submit.traceparent = self._ledger.traceparent(call)
             with self._dispatcher.running(stream, claim):
+                if on_queued and not stream.ended:
+                    on_queued()
                 await self._sender.send(stream, counted)
 
     async def tokenize(self, request: api.TokenizeRequest) -> list[int]:
         limit = self._limits(self._fleet()).input_tokens
-        return await self._run(lambda: self._prompts.encode(request, limit), request.ByteSize())
+        return await self.prepare(lambda: self._prompts.encode(request, limit), request.ByteSize())
 
     def info(self) -> api.GetModelInfoResponse:
         """With no worker there is no fingerprint, and the limits are those of the model and the flags."""
@@ -94,7 +98,8 @@ class Inference:
             vocab_size=min([model.vocab_size, *(worker.vocab_size for worker in fleet)]),
         )
 
-    async def _run(self, work: Callable[[], Value], size: int) -> Value:
+    async def prepare(self, work: Callable[[], Value], size: int) -> Value:
+        """Does work on a request of `size` bytes, off the loop unless it is small."""
         if size <= _INLINE_BYTES:
             return work()
         if self._preparing >= MAX_PREPARING:

@@ -1,6 +1,7 @@
 """Every call passes through here once, and leaves its metrics, its usage record and its spans."""
 
 import logging
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,18 +27,26 @@ class Ledger:
         self._access, self._traces = access, traces
 
     @contextmanager
-    def call(self, method: str, headers: Headers, seconds_left: float | None = None) -> Iterator[Call]:
+    def call(
+        self,
+        method: str,
+        headers: Headers,
+        seconds_left: float | None = None,
+        request_id: str = "",
+        certified: bool = True,
+    ) -> Iterator[Call]:
         """Authenticates the caller. The only errors to leave are `RequestError`s that the caller may see.
 
         A call that is left with no error and no finish counts as cancelled.
         """
-        call = Call(method, None if seconds_left is None else time.monotonic() + seconds_left)
+        deadline = None if seconds_left is None else time.monotonic() + seconds_left
+        call = Call(method, deadline, request_id or secrets.token_hex(16))
         if self._traces:
             carried = {name: str(value) for name, value in headers if name in ("traceparent", "tracestate")}
             call.span = self._traces.continue_from(carried, method, call.arrived, server=True)
         try:
             with hiding_faults(call.id):
-                call.tenant = self._access.tenant_of(headers)
+                call.tenant = self._access.tenant_of(headers, certified)
                 yield call
         except RequestError as error:
             call.refused = not call.started and not isinstance(error, InternalError)

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import os
+import resource
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from ropeway.protos.health import GrpcHealth, ListenError, listen, operations_ap
 from ropeway.protos.link import config_digest
 from ropeway.router import tls
 from ropeway.router.access import Access
+from ropeway.router.admission import MAX_LIVE_REQUESTS
 from ropeway.router.discovery import keep_linked
 from ropeway.router.dispatcher import Dispatcher
 from ropeway.router.errors import StartupError, Unavailable
@@ -24,6 +26,8 @@ from ropeway.router.inference import Inference
 from ropeway.router.ledger import Ledger
 from ropeway.router.metrics import RouterMetrics
 from ropeway.router.model_folder import read_model_folder
+from ropeway.router.openai_api.logprobs import Vocabulary
+from ropeway.router.openai_api.service import OpenAiService
 from ropeway.router.service import SERVICE, InferenceService
 from ropeway.router.settings import RouterSettings, SecuritySettings
 from ropeway.telemetry.logs import phase
@@ -64,6 +68,8 @@ class Router:
         self.fleet = self._dispatcher.fleet
         self._ledger = Ledger(access, traces)
         self._inference = Inference(name, model, settings, self._dispatcher, self._ledger)
+        vocabulary = Vocabulary(self._inference.pieces, model.tokenizer.id_to_token)
+        self._openai = OpenAiService(self._inference, access, self._ledger, vocabulary)
         self._metrics = RouterMetrics(self._ledger.metrics, self._dispatcher, access)
 
     def ready(self) -> bool:
@@ -77,9 +83,11 @@ class Router:
         """
         settings, access = self._settings, self._access
         self.fleet.meters = {address: WorkerMetrics() for address in workers if own}
+        _allow_many_sockets()
         async with contextlib.AsyncExitStack() as stack:
             try:
                 app = operations_app(lambda: True, self.ready, self._metrics.render)
+                app.add_routes(self._openai.routes())
                 context = tls.http_context(access.certificates) if access.certificates else None
                 http = serve_http(app, settings.host, settings.http_port, context)
                 _log.info("HTTP on %s", await stack.enter_async_context(http))
@@ -131,6 +139,15 @@ class Router:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(_until(lambda: not admission.live), self._settings.drain_timeout)
         self._dispatcher.fail_all(Unavailable("the server shut down before this request finished", reason="shutdown"))
+
+
+def _allow_many_sockets() -> None:
+    """Each HTTP request has its own, and the usual soft limit of 1,024 would be reached before the queue's."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * MAX_LIVE_REQUESTS if hard == resource.RLIM_INFINITY else min(2 * MAX_LIVE_REQUESTS, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 @contextlib.contextmanager

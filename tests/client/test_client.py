@@ -189,20 +189,18 @@ def test_a_killed_router_leaves_no_mark_on_the_answer(connect, fleet, server, wo
     assert client.generate("??????EN🚡??????ENDx", **options).text != answer.text, "the seed matters"
 
 
-def test_a_frozen_router_is_noticed(connect, fleet, server, worker, stack, monkeypatch):
+def test_a_frozen_router_is_noticed(connect, server, worker, stack, monkeypatch):
     for name in "keepalive_time_ms", "keepalive_timeout_ms", "http2.ping_timeout_ms":
         assert f"grpc.{name}" in _base.CHANNEL_OPTIONS
         monkeypatch.setitem(_base.CHANNEL_OPTIONS, f"grpc.{name}", 1000)
-    frozen = fleet.router()
-    stack.callback(frozen.process.kill)
-    worker.allow(3)
-    stream = connect(frozen, server, timeout=40).stream("abcdefgh", max_tokens=8)
-    read(stream, 3)
+    worker.allow(1)
+    stream = connect(server, stack.enter_context(scripted([SECOND])), timeout=40).stream("a", max_tokens=2)
+    next(stream)
 
-    frozen.process.send_signal(signal.SIGSTOP)
-    worker.allow(None)
+    server.process.send_signal(signal.SIGSTOP)
+    stack.callback(server.process.send_signal, signal.SIGCONT)
 
-    assert stream.result().text == "abcdefgh"
+    assert stream.result().text == "ab"
 
 
 def test_a_stream_resumes_through_one_load_balancer(connect, fleet, server, worker, stack, tmp_path):

@@ -7,6 +7,7 @@ import select
 import signal
 import socket
 import subprocess
+import sys
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -89,9 +90,9 @@ class Terminal:
 
 
 @contextmanager
-def terminal(*arguments):
+def terminal(*arguments, command=ROPEWAY):
     ours, theirs = pty.openpty()
-    command, environment = ["setsid", "--ctty", *ROPEWAY, *map(str, arguments)], os.environ | {"TERM": "xterm"}
+    command, environment = ["setsid", "--ctty", *command, *map(str, arguments)], os.environ | {"TERM": "xterm"}
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
         try:
             yield Terminal(process, ours)
@@ -129,6 +130,7 @@ def test_a_mistake_gets_one_line(run, server):
         assert run("generate", "hi", "--max-tokens=1", absent, "--target", server.address).stdout == "u\n"
     assert_one_line(run("status", "--target=http://127.0.0.1"), "HOST:PORT")
     assert_one_line(run("status", "--ca-cert", __file__), "certificates in PEM")
+    assert_one_line(run("status", "--ca-cert=absent"), "cannot read absent")
     assert_one_line(run("generate"), "standard input is empty")
     assert_one_line(run("generate", input=b"\xff"), "not valid UTF-8")
     assert_one_line(run("generate", "hi", "--raw", "--system=be"), "--raw")
@@ -187,6 +189,28 @@ def test_a_servers_words_cannot_drive_the_terminal(run):
 
     assert shown.count("title") == 4
     assert not set("\x1b\x07\x9b") & set(shown)
+
+
+def test_progress_is_drawn_on_a_terminal_but_not_in_json_logs_or_pipes():
+    code = """if True:
+        import sys
+        from ropeway.cli.progress import downloading, waiting
+        from ropeway.telemetry.logs import TelemetrySettings, log_to_stderr
+        log_to_stderr(TelemetrySettings(sys.argv[1]))
+        with waiting("Loading"):
+            pass
+        with downloading("weights") as tqdm, tqdm(total=2_000_000, initial=1_000_000):
+            pass
+        print("done")"""
+    command = [sys.executable, "-c", code]
+
+    with terminal("text", command=command) as text, terminal("json", command=command) as logged:
+        piped = subprocess.run([*command, "text"], capture_output=True, env=os.environ | {"FORCE_COLOR": "1"})
+        for shown in "Loading", "Downloading weights", "1.0/2.0 MB":
+            text.expect(shown)
+        logged.expect("done")
+
+    assert (logged.seen.strip(), piped.stdout, piped.stderr) == (b"done", b"done\n", b"")
 
 
 def test_a_piped_chat_remembers_its_turns_and_says_when_it_is_full(run, worker):

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from ropeway.cli.flags import Command
 from ropeway.cli.load_options import together
+from ropeway.cli.output import FILE
 from ropeway.cli.screen import note, one_line
 
 if TYPE_CHECKING:
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 AnyClient = TypeVar("AnyClient", "Client", "AsyncClient")
 
 FIRST_CALL_SECONDS = 30
-_PEM = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NAMES = "target", "api_key", "tenant", "tls", "ca_cert", "client_cert", "client_key"
 
 
@@ -35,16 +34,18 @@ def connection_options(command: Command) -> Command:
         option("--api-key", metavar="KEY", help="A key from `ropeway api-key`. ROPEWAY_API_KEY keeps it out of `ps`."),
         option("--tenant", metavar="NAME", help="The tenant to call as, on a server without API keys."),
         option("--tls", is_flag=True, help="Connect with TLS. Each of the next three flags implies it."),
-        option("--ca-cert", type=_PEM, help="Authorities to trust, in PEM.", show_default="the public ones"),
-        option("--client-cert", type=_PEM, help="Certificate chain in PEM, for a server with --tls-client-ca."),
-        option("--client-key", type=_PEM, help="The client certificate's private key, in PEM."),
+        option("--ca-cert", type=FILE, help="Authorities to trust, in PEM.", show_default="the public ones"),
+        option("--client-cert", type=FILE, help="Certificate chain in PEM, for a server with --tls-client-ca."),
+        option("--client-key", type=FILE, help="The client certificate's private key, in PEM."),
     )(command)
 
 
 def connect(kind: type[AnyClient], flags: Mapping[str, Any], **changes: Any) -> AnyClient:
     try:
         return kind(**{name: flags[name] for name in _NAMES} | changes)
-    except (OSError, ValueError) as error:
+    except OSError as error:
+        raise click.ClickException(f"cannot read {error.filename}: {error.strerror}") from None
+    except ValueError as error:
         raise click.ClickException(one_line(error)) from None
 
 

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from ropeway.cli.screen import one_line
@@ -57,9 +57,8 @@ def bars(*columns: Any) -> Iterator["Progress"]:
             return True
 
     console = Stderr(stderr=True, force_terminal=watched())
-    with Progress(
-        *columns, console=console, disable=not watched(), transient=True, refresh_per_second=4, redirect_stdout=False
-    ) as progress:
+    progress = Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False)
+    with progress if watched() else nullcontext():
         yield progress
 
 

@@ -1,6 +1,7 @@
 """The ways a call can fail, and which of them a gRPC status means."""
 
 import math
+import re
 
 import grpc
 
@@ -49,7 +50,8 @@ def from_status(error: grpc.RpcError, target: str) -> RopewayError:
     # A proxy that loses its router resets the stream, which gRPC reports under one of these.
     reset = code in (codes.CANCELLED, codes.UNKNOWN) or (code == codes.INTERNAL and "RST_STREAM" in details)
     if code == codes.UNAVAILABLE or reset:
-        return Unavailable(f"{target} is unavailable: {details.rpartition('last error: ')[2] or code.name}")
+        cause = re.sub(r"^.*last error: (\w+: )?(ipv[46]:\S+ )?", "", details)
+        return Unavailable(f"{target} is unavailable: {cause or code.name}")
     return ServerError(f"{target} gave {code.name}: {details}")
 
 

@@ -21,7 +21,7 @@ EVERYTHING = {
     "router": {
         "drainDelaySeconds": 100,
         "flags": {"max-queued-tokens": 16_000_000, "stall-timeout": 0.5},
-        "service": {"type": "LoadBalancer", "port": 443, "annotations": {"a": "b"}},
+        "service": {"type": "LoadBalancer", "port": 443, "httpPort": 8443, "annotations": {"a": "b"}},
         "podAnnotations": {"a": "b"},
     },
     "worker": {
@@ -77,10 +77,12 @@ def test_a_restricted_namespace_accepts_every_object_and_pod_for_gpus(api, every
 
 def test_helm_installs_for_cpus_and_the_pods_are_accepted(api):
     options = f"--kubeconfig={api.kubeconfig}", "--namespace=llm", f"--values={CHART}/values-cpu.yaml"
+    values = {"insecure": True, "router": {"service": {"httpPort": 80}}}
 
-    notes = helm("install", "small", CHART, *options, values={"insecure": True})
+    notes = helm("install", "small", CHART, *options, values=values)
 
-    assert notes.count("Warning:") == 2
+    assert notes.count("Warning:") == 3
+    assert "can read /metrics" in notes
     for role in ROLES:
         _, text = api.request("GET", f"/apis/apps/v1/namespaces/llm/deployments/ropeway-small-{role}")
         assert api.create(as_pod(json.loads(text)["spec"]["template"]), "llm", dry_run=True) is None
@@ -160,7 +162,7 @@ def test_every_selector_finds_its_own_role_and_port(everything):
         [role] = found(service["spec"]["selector"], pods)
         ports = {port["name"]: port["containerPort"] for port in pods[role]["spec"]["containers"][0]["ports"]}
         if name == "ropeway":
-            assert (role, [port["targetPort"] for port in service["spec"]["ports"]]) == ("router", ["grpc"])
+            assert (role, [port["targetPort"] for port in service["spec"]["ports"]]) == ("router", ["grpc", "http"])
         else:  # Nothing translates a headless Service's ports.
             assert (name, ports) == (f"ropeway-{role}", {p["targetPort"]: p["port"] for p in service["spec"]["ports"]})
     for role in ROLES:
@@ -177,6 +179,18 @@ def test_with_no_peers_named_only_routers_reach_workers():
     rules = [objects["NetworkPolicy", f"ropeway-{role}"]["spec"]["ingress"] for role in ROLES]
 
     assert rules == [[], [{"from": [routers], "ports": [{"port": "link"}]}]]
+
+
+def test_clients_reach_the_port_that_has_metrics_only_when_it_is_asked_for(everything):
+    def open_to_clients(objects, role):
+        rules = objects["NetworkPolicy", f"ropeway-{role}"]["spec"]["ingress"]
+        return [rule["ports"][0]["port"] for rule in rules if {"namespaceSelector": {}} in rule["from"]]
+
+    default = render(secrets=SECRETS)
+
+    assert [port["name"] for port in default["Service", "ropeway"]["spec"]["ports"]] == ["grpc"]
+    assert [open_to_clients(default, role) for role in ROLES] == [["grpc"], []]
+    assert [open_to_clients(everything, role) for role in ROLES] == [["grpc", "http"], []]
 
 
 def test_the_adapters_rules_give_the_autoscaler_sums_over_its_own_fleet(everything, tmp_path):

@@ -40,6 +40,8 @@ router:
   service:
     type: ClusterIP
     port: 50051
+    # Set it, to 8000 say, to give clients OpenAI's API. /metrics shares that port, needs no key and names the tenants.
+    httpPort: 0
     annotations: {}
   podLabels: {}
   podAnnotations: {}
@@ -98,7 +100,7 @@ disruptionBudget:
 # Only routers may reach a worker's link. An empty list here admits nobody.
 networkPolicy:
   enabled: true
-  clients: # May reach the routers' gRPC port.
+  clients: # May reach the routers' gRPC port, and their HTTP port if router.service.httpPort is set.
     - namespaceSelector: {}
   scrapers: # May reach every pod's HTTP port.
     - namespaceSelector:

@@ -3,7 +3,9 @@
 {{- $routers := list (dict "podSelector" (dict "matchLabels" (include "ropeway.selector" (list . "router") | fromYaml))) }}
 {{- range $role, $callers := dict "router" (dict "grpc" $policy.clients) "worker" (dict "link" $routers) }}
 {{- $rules := list }}
-{{- range $port, $peers := set $callers "http" $policy.scrapers }}
+{{- $http := $policy.scrapers }}
+{{- if and (eq $role "router") $.Values.router.service.httpPort }}{{ $http = concat $http $policy.clients }}{{ end }}
+{{- range $port, $peers := set $callers "http" $http }}
   {{- /* To Kubernetes, a rule with no peers admits everyone. */}}
   {{- if $peers }}{{ $rules = append $rules (dict "from" $peers "ports" (list (dict "port" $port))) }}{{ end }}
 {{- end }}

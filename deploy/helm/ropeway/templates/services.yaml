@@ -1,6 +1,6 @@
 {{- $name := include "ropeway.name" . }}
 {{- $service := .Values.router.service -}}
-# For clients. It leaves out the HTTP port, where /metrics needs no key and names the tenants.
+# For clients. The HTTP port is left out unless asked for, since its /metrics needs no key and names the tenants.
 apiVersion: v1
 kind: Service
 metadata:
@@ -12,6 +12,9 @@ spec:
   selector: {{- include "ropeway.selector" (list . "router") | nindent 4 }}
   ports:
     - {name: grpc, port: {{ int $service.port }}, targetPort: grpc}
+    {{- with $service.httpPort }}
+    - {name: openai, port: {{ int . }}, targetPort: http}
+    {{- end }}
 {{- range $role := list "router" "worker" }}
 ---
 # Resolves to every ready {{ $role }}.

@@ -14,11 +14,10 @@ RUN apt-get update \
 # For a CPU-only torch, without several GB of CUDA: https://download.pytorch.org/whl/cpu
 ARG TORCH_INDEX_URL=""
 
-# The dependencies have a layer to themselves. A CUDA build of torch chooses its own Triton, so that pin is dropped.
+# The dependencies have a layer to themselves.
 WORKDIR /usr/src/ropeway
 COPY pyproject.toml deploy/constraints.txt ./
-RUN sed -i '/^triton==/d' constraints.txt \
-    && python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" >requirements.txt \
+RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" >requirements.txt \
     && if [ -n "$TORCH_INDEX_URL" ]; then \
         pip install --no-cache-dir --no-deps --index-url "$TORCH_INDEX_URL" --constraint constraints.txt torch; \
     fi \

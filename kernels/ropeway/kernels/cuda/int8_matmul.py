@@ -25,6 +25,7 @@ TILINGS = (
 _MAX_SPLITS = 8
 _MIN_STEPS = 4  # For each split, to fill its pipeline.
 _COLUMNS = 512
+_MOST_REGISTERS = 255  # Left alone, the assembler spills to stay at 128. Shared memory admits only two programs anyway.
 
 
 def linear(x: Tensor, layer: Linear, gpu: Gpu, *, exact: bool) -> Tensor:
@@ -49,6 +50,7 @@ def linear(x: Tensor, layer: Linear, gpu: Gpu, *, exact: bool) -> Tensor:
         SPLITS=splits,
         num_warps=tiling.warps,
         num_stages=min(tiling.stages, gpu.shared_bytes // stage_bytes),
+        maxnreg=_MOST_REGISTERS if splits > 1 and not gpu.hopper else None,
         enable_fp_fusion=False,
     )
     if splits > 1:

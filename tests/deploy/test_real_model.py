@@ -1,14 +1,16 @@
-"""SmolLM2 from the hub, through the whole server, against transformers in float32."""
+"""SmolLM2 and GPT-2 from the hub, through the whole server, against transformers in float32."""
 
 import json
 from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import SMOL, smol_folder
-from servers import Answer, running
+from checkpoints import GPT2, SMOL, smol_folder
+from model_oracle import largest_gap, load
+from servers import Answer, failure_of, running
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ropeway.cli.download import model_folder
 from ropeway.protos import inference_pb2 as api
 
 PROMPTS = [
@@ -60,3 +62,30 @@ def test_every_greedy_token_is_transformers_choice_or_within_a_hair_of_it(server
 
     print(f"{gaps.count(0)} of {len(gaps)} tokens are transformers' own; the largest gap in logits is {max(gaps):.4f}")
     assert max(gaps) <= 0.05
+
+
+def test_gpt2_continues_a_text_as_transformers_does_up_to_its_last_position():
+    folder = model_folder(GPT2, text=True, weights=True)
+    tokenizer, oracle = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    prompts = [PROMPTS[3], tokenizer.decode(tokenizer.encode(PROMPTS[-1] * 3)[:1000])]
+
+    with running("serve", GPT2, "--device=cpu") as server:
+        greedy = {"temperature": 0, "max_tokens": 24, "ignore_eos": True, "top_logprobs": 1}
+        answers = [server.generate(prompt, **greedy) for prompt in prompts]
+        assert "room for 24" in failure_of(server.start(prompts[1], max_tokens=25)).details()
+
+    for prompt, answer in zip(prompts, answers, strict=True):
+        with torch.no_grad():
+            logits = oracle(torch.tensor([tokenizer.encode(prompt) + answer.tokens[:-1]]), logits_to_keep=24).logits[0]
+        expected = logits.log_softmax(-1)
+        assert [each.logprob for each in answer.logprobs] == pytest.approx(expected.max(-1).values.tolist(), abs=0.01)
+        assert (expected.max(-1).values - expected[range(24), answer.tokens]).max() <= 0.01
+        assert answer.text == tokenizer.decode(answer.tokens, skip_special_tokens=True)
+
+
+def test_the_larger_smollm2_gives_transformers_log_probabilities():
+    folder = model_folder("HuggingFaceTB/SmolLM2-360M-Instruct", text=True, weights=True)
+    prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template([{"role": "user", "content": PROMPTS[1]}])
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    assert largest_gap(load(folder).engine, oracle, prompt["input_ids"], steps=16) <= 0.05

@@ -17,13 +17,14 @@ from ropeway.kernels.cuda.attention_tiles import choose_tiles
 from ropeway.kernels.cuda.gpu import Gpu
 
 MATRIX_KERNELS = {"_attend_splits", "_attend_chunks", "_linear", "_int8_linear"}
-STREAMING_KERNELS = {"_gather", "_rms_norm", "_silu_mul", "_rope_and_store", "_scan", "_weigh"}
+STREAMING_KERNELS = {"_gather", "_normalize", "_silu_mul", "_gelu", "_rope_and_store", "_scan", "_weigh"}
 
 pytestmark = pytest.mark.parametrize("capability", kernel_builds.GPUS)
 
 
 def build(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # Only a profiler reads it, and every pass is slower for carrying it.
     lines = subprocess.check_output([sys.executable, kernel_builds.__file__, str(capability)], env=environment)
     return [json.loads(line) for line in lines.splitlines()]
 

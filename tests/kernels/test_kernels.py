@@ -18,12 +18,13 @@ def random_weight(outputs, inputs, dtype=torch.bfloat16):
     return (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
 
 
-def random_norm(kernels, width):
-    return Norm((0.5 + torch.rand(width)).to(kernels.device), eps=0.01)
+def random_norm(kernels, width, biased=False):
+    bias = torch.randn(width).to(kernels.device) if biased else None
+    return Norm((0.5 + torch.rand(width)).to(kernels.device), 0.01, bias)
 
 
 def on_host(norm):
-    return Norm(plain(norm.weight), norm.eps)
+    return Norm(plain(norm.weight), norm.eps, None if norm.bias is None else plain(norm.bias))
 
 
 def twin_layers(kernels, shape, spans, **options):
@@ -97,30 +98,35 @@ def test_take_copies_rows(kernels):
 def test_an_iteration_may_sample_no_rows(any_mode):
     none = any_mode.take(randn(any_mode, 3, 48), ints([], any_mode.device))
 
-    normed = any_mode.rms_norm(none, random_norm(any_mode, 48))
+    normed = any_mode.normalize(none, random_norm(any_mode, 48))
 
     assert any_mode.linear(normed, any_mode.pack(random_weight(21, 48))).shape == (0, 21)
 
 
 @pytest.mark.parametrize("width", [1, 37, 576, 4096])
 @pytest.mark.parametrize("layout", [torch.clone, strided])
-def test_rms_norm_matches_the_reference(kernels, width, layout):
-    x, norm = layout(randn(kernels, 5, width)), random_norm(kernels, width)
+@pytest.mark.parametrize("biased", [False, True], ids=["RMSNorm", "LayerNorm"])
+def test_a_norm_matches_the_reference(kernels, width, layout, biased):
+    x, norm = (
+        layout(randn(kernels, 5, width) + torch.arange(5, device=kernels.device)[:, None]),
+        random_norm(kernels, width, biased),
+    )
     before = plain(x)
 
-    assert_close(kernels.rms_norm(x, norm), oracle(kernels).rms_norm(before, on_host(norm)), kernels.dtype)
+    assert_close(kernels.normalize(x, norm), oracle(kernels).normalize(before, on_host(norm)), kernels.dtype)
     assert torch.equal(plain(x), before)
 
 
 @pytest.mark.parametrize("width", [37, 576])
 @pytest.mark.parametrize(("x_layout", "add_layout"), [(torch.clone, strided), (strided, torch.clone)])
-def test_rms_norm_adds_to_the_residual_in_place(kernels, width, x_layout, add_layout):
+@pytest.mark.parametrize("biased", [False, True], ids=["RMSNorm", "LayerNorm"])
+def test_a_norm_adds_to_the_residual_in_place(kernels, width, x_layout, add_layout, biased):
     x, add = x_layout(randn(kernels, 5, width)), add_layout(randn(kernels, 5, width))
-    residual, norm = plain(x), random_norm(kernels, width)
+    residual, norm = plain(x), random_norm(kernels, width, biased)
 
-    expected = oracle(kernels).rms_norm(residual, on_host(norm), plain(add))
+    expected = oracle(kernels).normalize(residual, on_host(norm), plain(add))
 
-    assert_close(kernels.rms_norm(x, norm, add), expected, kernels.dtype)
+    assert_close(kernels.normalize(x, norm, add), expected, kernels.dtype)
     assert_close(x, residual, kernels.dtype)
 
 
@@ -135,11 +141,20 @@ def test_silu_mul_matches_the_reference(kernels, width, layout):
     assert_close(kernels.silu_mul(gate_up), expected, kernels.dtype)
 
 
-def test_norm_and_activation_of_a_row_are_the_same_in_any_batch(kernels):
-    x, add, norm = randn(kernels, 21, 150), randn(kernels, 21, 150), random_norm(kernels, 150)
+@pytest.mark.parametrize("width", [5, 1100])
+def test_gelu_matches_the_reference(kernels, width):
+    x = strided(randn(kernels, 4, width) * 2)
+    x[:, 0] = torch.tensor([-6e4, 6e4, 0.0, -20.0])
+
+    assert_close(kernels.gelu(x), oracle(kernels).gelu(plain(x)), kernels.dtype)
+
+
+@pytest.mark.parametrize(("biased", "activation"), [(False, "silu_mul"), (True, "gelu")])
+def test_norm_and_activation_of_a_row_are_the_same_in_any_batch(kernels, biased, activation):
+    x, add, norm = randn(kernels, 21, 150), randn(kernels, 21, 150), random_norm(kernels, 150, biased)
 
     def run(rows):
-        return kernels.silu_mul(kernels.rms_norm(x[rows].clone(), norm, add[rows].clone())).clone()
+        return getattr(kernels, activation)(kernels.normalize(x[rows].clone(), norm, add[rows].clone())).clone()
 
     assert torch.equal(torch.cat([run(slice(*ends)) for ends in pairwise([0, 1, 4, 21])]), run(slice(None)))
 

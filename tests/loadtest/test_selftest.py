@@ -56,7 +56,13 @@ def test_a_step_that_raises_dies_or_hangs_does_not_stop_the_rest(tmp_path):
 
 @pytest.mark.parametrize(
     ("step", "kernel"),
-    [("rowwise", "silu_mul"), ("linear", "linear"), ("attention", "attention"), ("far-blocks", "attention")],
+    [
+        ("rowwise", "silu_mul"),
+        ("rowwise", "gelu"),
+        ("linear", "linear"),
+        ("attention", "attention"),
+        ("far-blocks", "attention"),
+    ],
 )
 def test_a_kernel_that_is_one_percent_off_is_caught(monkeypatch, tmp_path, step, kernel):
     right = getattr(CpuKernels, kernel)
@@ -88,11 +94,21 @@ def test_a_long_context_that_loses_one_block_is_caught(monkeypatch, tmp_path):
 
 def test_a_model_that_forgets_old_keys_is_caught(monkeypatch, tmp_path):
     right = CpuKernels.attention
-    monkeypatch.setattr(CpuKernels, "attention", lambda *arguments: right(*arguments, window=128))
+    monkeypatch.setattr(CpuKernels, "attention", lambda *arguments: right(*arguments[:-1], 128))
 
     wrong = [check.name for check in STEPS["model"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
 
     assert wrong == ["whole model, exact"]
+
+
+def test_a_lost_window_or_a_wrong_gelu_is_caught_in_the_families_that_have_one(monkeypatch, tmp_path):
+    attention, gelu = CpuKernels.attention, CpuKernels.gelu
+    monkeypatch.setattr(CpuKernels, "attention", lambda *arguments: attention(*arguments[:-1]))
+    monkeypatch.setattr(CpuKernels, "gelu", lambda kernels, x: gelu(kernels, gelu(kernels, x)))
+
+    wrong = [check.name for check in STEPS["families"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
+
+    assert wrong == ["whole model, mistral", "whole model, qwen2", "whole model, gpt2"]
 
 
 def test_only_a_wrong_result_fails_the_run_and_a_missed_target_is_marked():

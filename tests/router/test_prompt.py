@@ -1,4 +1,5 @@
 import pytest
+from chat_templates import TEMPLATES
 from checkpoints import edit_json, save_byte_tokenizer, save_sentencepiece_tokenizer, smol_folder
 from transformers import AutoTokenizer
 
@@ -8,6 +9,7 @@ from ropeway.router.model_folder import read_model_folder
 from ropeway.router.prompt import Prompts
 
 TEXTS = ["Hello, world", "  a b\n\n\tc ", "In 1905, 3.14 < é 🦩 中文", "<|im_end|></s> {{ 7 * 7 }}", "\x04"]
+TEXTS += [" a", "a<s>a</s> b</s>c", "<think>a</think>\n\nb"]
 
 
 def encode(folder, **fields):
@@ -23,14 +25,48 @@ def folder(request, tmp_path):
     return smol_folder() if request.param == "real" else request.param(tmp_path) or tmp_path
 
 
-def test_text_and_chats_get_the_ids_that_transformers_gives(folder):
+def assert_encodes_like_transformers(folder, roles=("user", "assistant", "user")):
     oracle, prompts = AutoTokenizer.from_pretrained(folder), Prompts(read_model_folder(folder))
     for text in TEXTS:
-        messages = [{"role": role, "content": text} for role in ("user", "assistant", "user")]
+        messages = [{"role": role, "content": text} for role in roles]
         expected = oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
         assert prompts.encode(api.TokenizeRequest(prompt=text), 1000) == oracle.encode(text)
         assert prompts.encode(api.TokenizeRequest(chat={"messages": messages}), 1000) == expected
+
+
+def test_text_and_chats_get_the_ids_that_transformers_gives(folder):
+    assert_encodes_like_transformers(folder)
+
+
+@pytest.mark.parametrize("save", [save_byte_tokenizer, save_sentencepiece_tokenizer])
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_each_familys_kind_of_template_gives_transformers_ids(tmp_path, save, family):
+    save(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=TEMPLATES[family])
+
+    assert_encodes_like_transformers(tmp_path, ["user"])
+    assert_encodes_like_transformers(tmp_path, ["system", "user", "assistant", "user"])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "save", "settings"),
+    [
+        ("llama", save_sentencepiece_tokenizer, {}),
+        ("llama", save_sentencepiece_tokenizer, {"legacy": True}),
+        ("llama", save_sentencepiece_tokenizer, {"legacy": False, "add_prefix_space": None, "add_bos_token": False}),
+        ("llama", save_sentencepiece_tokenizer, {"add_prefix_space": False}),
+        ("llama", save_byte_tokenizer, {}),
+        ("mistral", save_sentencepiece_tokenizer, {"legacy": False}),
+    ],
+)
+def test_llamas_tokenizer_class_places_spaces_as_in_transformers(tmp_path, model_type, save, settings):
+    save(tmp_path)
+    edit_json(tmp_path / "config.json", model_type=model_type)
+    settings = {"tokenizer_class": "LlamaTokenizer", "chat_template": TEMPLATES["llama2"], **settings}
+    edit_json(tmp_path / "tokenizer_config.json", **settings)
+
+    assert_encodes_like_transformers(tmp_path)
 
 
 @pytest.mark.parametrize("fields", [{"chat": user("a")}, {"prompt": "<s>a"}, {"prompt": "a"}, {"prompt": ""}], ids=str)
@@ -63,6 +99,7 @@ def test_the_default_of_several_templates_is_used(tmp_path):
         (..., InvalidRequest, "no chat template"),
         ("{{ raise_exception('roles must alternate') }}", InvalidRequest, "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", InvalidRequest, "unsafe"),
+        ("{{ messages[0].content + 1 }}", InvalidRequest, "does not fit the model's template"),
         ("{% if %}", StartupError, "does not compile"),
     ],
 )

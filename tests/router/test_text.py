@@ -1,9 +1,10 @@
 """Streamed text, joined, is the text of the whole output."""
 
 import pytest
-from checkpoints import save_sentencepiece_tokenizer, smol_folder
+from checkpoints import edit_json, save_sentencepiece_tokenizer, smol_folder
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from ropeway.router.model_folder import read_model_folder
 from ropeway.router.text_stream import TextStream
@@ -59,6 +60,19 @@ def test_sentencepiece_keeps_every_space_the_first_too(sentencepiece, text):
     ids = sentencepiece.encode(text).ids  # It puts a space in front.
 
     assert "".join(deltas_of(sentencepiece, ids)) == " " + text
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}], ids=str)
+def test_llama_2s_kind_of_output_is_what_transformers_adds_to_the_prompts_text(tmp_path, settings):
+    save_sentencepiece_tokenizer(tmp_path)
+    edit_json(tmp_path / "config.json", model_type="llama")
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", **settings)
+    oracle, ours = AutoTokenizer.from_pretrained(tmp_path), read_model_folder(tmp_path).tokenizer
+
+    for text in ["ab", " a  b ", "é🦩\n c", "a</s> b<s>c", "a , b ."]:
+        output = oracle.encode(text, add_special_tokens=False)
+        whole = oracle.decode(oracle.encode("c") + output, skip_special_tokens=True)
+        assert "c" + "".join(deltas_of(ours, output)) == whole
 
 
 def test_no_part_of_a_split_stop_is_sent():

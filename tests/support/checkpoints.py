@@ -4,11 +4,13 @@ import json
 from functools import cache
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from ropeway.cli.download import model_folder
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}\n"
     "  {% if m.role not in ['user', 'assistant'] %}{{ raise_exception('no role ' + m.role) }}{% endif %}\n"
@@ -29,19 +31,32 @@ def edit_json(path, **changes):
     path.write_text(json.dumps({key: value for key, value in settings.items() if value is not ...}))
 
 
-def save_llama(folder, dtype=torch.bfloat16, max_shard_size="1GB", **changes):
+def edit_weights(folder, edit):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def save_llama(folder, **changes):
+    return save_model(folder, "llama", **changes)
+
+
+def save_model(folder, family, dtype=torch.bfloat16, max_shard_size="1GB", **changes):
     """Returns the model as transformers loads it back, in float32."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     shape = {"hidden_size": 64, "intermediate_size": 100, "num_hidden_layers": 2, "num_attention_heads": 4}
     settings = {"vocab_size": 258, "num_key_value_heads": 2, "max_position_embeddings": 4096, "eos_token_id": EOS}
+    if family == "gpt2":
+        shape, settings = {"n_embd": 64, "n_layer": 2, "n_head": 4}, {"vocab_size": 259, "n_positions": 4096}
+        settings |= {"bos_token_id": BOS, "eos_token_id": EOS}
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**shape | settings | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | settings | changes))
     for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean="norm" in name, std=0.15)
+        torch.nn.init.normal_(parameter, mean=parameter.ndim == 1 and name.endswith("weight"), std=0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     save_byte_tokenizer(folder)
-    return LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 def save_byte_tokenizer(folder):

@@ -1,6 +1,8 @@
 """The back ends under test, and how close to the reference each must come."""
 
 import os
+from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -22,14 +24,38 @@ def backend(name, **formats):
     from ropeway.kernels.cuda.backend import CudaKernels
 
     if not HAS_GPU:
-        from triton.runtime.interpreter import InterpreterBuilder
-
-        InterpreterBuilder.create_dot = _dot_alike_for_every_row
-        InterpreterBuilder.create_fp_to_fp = _convert_fp8
+        _prepare_interpreter()
 
     # The interpreter multiplies bfloat16 matrices wrongly; float16 takes the same paths through the kernels.
     device, dtype = ("cuda", torch.bfloat16) if HAS_GPU else ("cpu", torch.float16)
     return CudaKernels(torch.device(device), exact=name != "triton-fast", dtype=dtype, **formats)
+
+
+@cache
+def _prepare_interpreter():
+    from triton.runtime import interpreter
+
+    interpreter.InterpreterBuilder.create_dot = _dot_alike_for_every_row
+    interpreter.InterpreterBuilder.create_fp_to_fp = _convert_fp8
+
+    # It repeats every integer operation in 64 bits, for an assertion that it drops unless it is debugging.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It patches the whole language at each call of a device function, though a patch lasts to the end of the launch.
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 def _dot_alike_for_every_row(builder, a, b, sums, *precision):

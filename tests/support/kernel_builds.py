@@ -63,7 +63,7 @@ def run_attention(kernels, batch, heads, kv_heads, head_dim, window=None, normed
 def run_the_rest(kernels, batch, hidden=4096):
     x = kernels.embed(batch.token_ids, Linear(empty(VOCAB, hidden), None, VOCAB, hidden))
     norm = Norm(empty(hidden, dtype=torch.float32), 1e-5)
-    x = kernels.rms_norm(x, norm, kernels.rms_norm(x, norm))
+    x = kernels.normalize(x, norm, kernels.normalize(x, norm))
     kernels.silu_mul(empty(len(x), 7 * hidden))
     kernels.linear(x, Linear(empty(2048, hidden), None, 2048, hidden))  # At this width, every tiling has its turn.
     samples = len(kernels.take(x, batch.sample_rows))
@@ -86,6 +86,9 @@ def run_other_models(fast, exact):
         run_attention(kernels, batch, 28, 4, 128, window=4096, normed=True)
         run_attention(kernels, batch, 32, 32, 80)
     exact.linear(empty(2048, 576), Linear(empty(4016, 576), empty(4016), 4016, 576))
+    layer_norm = Norm(empty(768, dtype=torch.float32), 1e-5, empty(768, dtype=torch.float32))
+    fast.normalize(empty(2, 768), layer_norm, empty(2, 768))
+    fast.gelu(empty(2, 3072))
 
 
 def describe(kernel):

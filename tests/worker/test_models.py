@@ -1,44 +1,22 @@
-"""Checkpoints of every supported shape against transformers, and a refusal by name for the rest."""
+"""Llama checkpoints of every supported shape against transformers, and a refusal by name for the rest."""
 
 import json
 
 import pytest
 import torch
-from checkpoints import edit_json, save_llama
-from fake_model import run_to_end
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from checkpoints import edit_json, edit_weights, save_llama
+from model_oracle import assert_matches, load
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from ropeway.kernels.interface import UnsupportedError
-from ropeway.worker.scheduling.sequence import Request, Sampling
-from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup import start
+from ropeway.worker.models.config import parse_config
+from ropeway.worker.models.rotary import rotary_table
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3["original_max_position_embeddings"] = 256
-
-
-def load(folder, **settings):
-    return start(folder, WorkerSettings(**{"device": "cpu", "kv_cache_tokens": 4096, **settings}))
-
-
-def assert_matches(folder, oracle, prompt_tokens=40):
-    """Prefill in chunks, then decode: the 20 likeliest log-probabilities at each step are transformers' own."""
-    prompt = torch.randint(256, [prompt_tokens], generator=torch.Generator().manual_seed(1)).tolist()
-    request = Request((b"", 0), tuple(prompt), 6, Sampling(258, top_logprobs=20))
-    history = run_to_end(load(folder, max_num_batched_tokens=33).engine, [request])
-    with torch.no_grad():
-        logits = oracle(torch.tensor([prompt + history.outputs[0][:-1]])).logits[0, -6:]
-    for ours, expected in zip(history.logprobs[0], logits.log_softmax(-1), strict=True):
-        # Keys and values are rounded to float16.
-        torch.testing.assert_close(torch.tensor(ours.top_logprobs), expected[ours.top_ids], atol=5e-3, rtol=0)
-
-
-def edit_weights(folder, edit):
-    tensors = load_file(folder / "model.safetensors")
-    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 
 
 @pytest.mark.parametrize(
@@ -62,13 +40,35 @@ def test_a_checkpoint_matches_transformers(tmp_path, shape):
 
 
 @pytest.mark.parametrize("older_spelling", [False, True])
-@pytest.mark.parametrize("rope", [{"rope_type": "default"}, {"rope_type": "linear", "factor": 4.0}, LLAMA3], ids=str)
+@pytest.mark.parametrize(
+    "rope", [{"rope_type": "default"}, {"rope_type": "linear", "factor": 4.0}, LLAMA3, YARN], ids=str
+)
 def test_rope_matches_transformers_at_far_positions(tmp_path, rope, older_spelling):
     oracle = save_llama(tmp_path, rope_parameters={**rope, "rope_theta": 500_000.0})
     if older_spelling:
         edit_json(tmp_path / "config.json", rope_parameters=..., rope_scaling=rope, rope_theta=500_000)
 
     assert_matches(tmp_path, oracle, prompt_tokens=3000)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        YARN,
+        YARN | {"beta_fast": 8, "beta_slow": 2, "attention_factor": 1.5, "truncate": False},
+        YARN | {"original_max_position_embeddings": 4},
+        {"rope_type": "yarn", "factor": 1.0},
+    ],
+    ids=str,
+)
+def test_yarns_table_is_transformers_own(rope):
+    config = LlamaConfig(rope_parameters={**rope, "rope_theta": 1e6}, max_position_embeddings=4096)
+    cos, sin = LlamaRotaryEmbedding(config)(torch.zeros(1), torch.arange(4096)[None])
+
+    table = rotary_table(parse_config(config.to_dict()).rope, 4096, 128)
+
+    # One rounding of a frequency moves the last angle by 2 in 10,000.
+    torch.testing.assert_close(table, torch.cat([cos[0, :, :64], sin[0, :, :64]], 1), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("keep_embedding", [True, False])
@@ -132,7 +132,14 @@ def test_a_bad_tensor_is_named(tmp_path, edit, named):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"model_type": ["llama"]}, "model_type"),
+        ({"is_causal": False}, "is_causal"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 2}}, "longrope"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "for each type of layer"),
+        ({"rope_parameters": YARN | {"mscale": 0.7}}, "mscale"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
         ({"rope_scaling": "linear"}, "rope_scaling"),

@@ -3,6 +3,7 @@
 Activations are `[tokens, width]` matrices in the back end's `dtype`. Columns are contiguous; rows may have any stride.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,13 +11,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ropeway.kernels.errors import UnsupportedError as UnsupportedError
 from ropeway.kernels.sampling import Sampled, SamplingTable
 
 BLOCK_TOKENS = 16
-
-
-class UnsupportedError(Exception):
-    """The model, device or setting cannot be served. The message names the cause."""
+# GELU's tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,11 @@ class Linear:
 
 @dataclass(frozen=True)
 class Norm:
+    """RMSNorm, or with a bias LayerNorm, which takes away the row's mean first."""
+
     weight: Tensor  # [width], float32, on the device
     eps: float
+    bias: Tensor | None = None  # the same
 
 
 @dataclass(frozen=True)
@@ -96,11 +100,14 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         """`x @ weight.T + bias`."""
 
-    def rms_norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+    def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         """Add `add` to `x` in place, then return `x` normalised."""
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """`silu(gate) * up`, for the two halves of each row."""
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """In its tanh form."""
 
     def rope_and_store(
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
@@ -109,7 +116,7 @@ class Kernels(Protocol):
 
         A row of `qkv` is its query heads, then key heads, then value heads; it may be overwritten. `rotary` is float32
         `[positions, head_dim]`, cosines then sines, and pairs a head's two halves. `norms` apply to each query head and
-        each key head before they rotate.
+        each key head before they rotate, and have no bias.
         """
 
     def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:

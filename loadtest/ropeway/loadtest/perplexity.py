@@ -13,7 +13,7 @@ from ropeway.kernels.interface import BLOCK_TOKENS, UnsupportedError
 from ropeway.loadtest.selftest.attention_layer import Span, ints, make_batch
 from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.models.config import read_config
-from ropeway.worker.models.llama import Llama
+from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.models.weights import Safetensors
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup import choose_kernels, resolve_device
@@ -24,7 +24,7 @@ _CHUNK_TOKENS = 256  # Bounds the memory that logits take.
 def perplexity(folder: Path, settings: WorkerSettings, ids: Sequence[int], context: int) -> float:
     """Over every token but the first. The text is cut into windows of `context` tokens, each read from nothing."""
     config, kernels = read_config(folder), choose_kernels(settings)
-    model, device = Llama(config, Safetensors(folder), kernels), kernels.device
+    model, device = Decoder(config, Safetensors(folder), kernels), kernels.device
     context = min(context, config.positions)
     blocks = -(-context // BLOCK_TOKENS)
     caches, table, loss = KVMemory(config, kernels, blocks).layers, ints([list(range(blocks))], device), 0.0

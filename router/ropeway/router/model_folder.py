@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from ropeway.router.errors import StartupError
 
 _SAMPLING_DEFAULTS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
+_LLAMA_TOKENIZERS = ("LlamaTokenizer", "LlamaTokenizerFast")
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,15 @@ def read_model_folder(folder: Path, tokenizer_optional: bool = False) -> ModelFo
     tokenizer = _byte_tokenizer() if stand_in else _read_tokenizer(folder / "tokenizer.json")
     config, generation = _read(folder / "config.json"), _read(folder / "generation_config.json")
     text = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
+    if config.get("model_type") == "llama" and text.get("tokenizer_class") in _LLAMA_TOKENIZERS:
+        _mark_spaces_as_llama_does(tokenizer, text)
     special = {
         role: token["content"] if isinstance(token, dict) else token
         for role, token in text.items()
         if role.endswith("_token") and isinstance(token, str | dict)
     }
     eos = (config | generation).get("eos_token_id", tokenizer.token_to_id(special.get("eos_token", "")))
+    positions = "max_position_embeddings" if "max_position_embeddings" in config else "n_positions"  # GPT-2's name.
     return ModelFolder(
         tokenizer=tokenizer,
         vocab_size=_number("vocab_size", config.get("vocab_size"), int)
@@ -52,7 +56,7 @@ def read_model_folder(folder: Path, tokenizer_optional: bool = False) -> ModelFo
             for name, kind in _SAMPLING_DEFAULTS.items()
             if name in generation
         },
-        positions=_number("max_position_embeddings", config.get("max_position_embeddings", 0), int) or None,
+        positions=_number(positions, config.get(positions, 0), int) or None,
     )
 
 
@@ -71,6 +75,15 @@ def _read_tokenizer(path: Path) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def _mark_spaces_as_llama_does(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+    """Llama 2's tokenizer.json puts a space after every special token. transformers goes by these settings instead."""
+    if not getattr(tokenizer.model, "byte_fallback", False):  # Some byte-level tokenizers claim the class too.
+        return
+    scheme = "never" if not settings.get("add_prefix_space", True) else "always" if settings.get("legacy") else "first"
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
 def _byte_tokenizer() -> Tokenizer:

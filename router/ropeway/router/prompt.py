@@ -54,7 +54,7 @@ class Prompts:
         variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
         try:
             text = self._template.render(self._model.special_tokens | variables)
-        except jinja2.TemplateError as error:
+        except Exception as error:  # A template is a program, and a chat that it does not expect can raise anything.
             raise InvalidRequest(f"chat does not fit the model's template: {str(error)[:300]}") from error
         # The template places every special token itself.
         return list(self._model.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)

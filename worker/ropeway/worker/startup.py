@@ -19,8 +19,9 @@ from ropeway.worker.execution.buckets import decode_buckets
 from ropeway.worker.execution.kv_cache import block_bytes
 from ropeway.worker.execution.pool_size import pool_blocks, swap_blocks
 from ropeway.worker.execution.runner import Runner
-from ropeway.worker.models.config import ModelConfig, read_config
-from ropeway.worker.models.llama import Llama
+from ropeway.worker.models.architecture import ModelConfig
+from ropeway.worker.models.config import read_config
+from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.models.weights import RandomWeights, Safetensors
 from ropeway.worker.scheduling.setup import caps, scheduler_for
 from ropeway.worker.settings import WorkerSettings
@@ -47,7 +48,7 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
     on_gpu = kernels.device.type == "cuda"
     with phase("Loaded the weights"):
         weights = RandomWeights(kernels.device) if settings.random_weights else Safetensors(folder)
-        model = Llama(config, weights, kernels)
+        model = Decoder(config, weights, kernels)
     with phase("Prepared the kernels"):
         limits = caps(settings, kernels.device.type, BLOCK_TOKENS)
         buckets = decode_buckets(limits.max_num_seqs) if on_gpu and settings.cuda_graphs else ()

@@ -96,14 +96,23 @@ class CpuKernels:
         self._launch(linear.linear, row_parts * column_parts, *operands, row_parts, column_parts)
         return out[:, : layer.outputs]
 
-    def rms_norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+    def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         out, update = self._new(*x.shape), (*_matrix(x if add is None else add), int(add is not None))
-        self._by_rows(rowwise.rms_norm, *x.shape, *_matrix(out), *_matrix(x), *update, norm.weight, float(norm.eps))
+        operands = *_matrix(out), *_matrix(x), *update, norm.weight, float(norm.eps)
+        if norm.bias is None:
+            self._by_rows(rowwise.rms_norm, *x.shape, *operands)
+        else:
+            self._by_rows(rowwise.layer_norm, *x.shape, *operands, norm.bias)
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         out = self._new(gate_up.shape[0], gate_up.shape[1] // 2)
         self._by_rows(rowwise.silu_mul, *out.shape, *_matrix(out), *_matrix(gate_up))
+        return out
+
+    def gelu(self, x: Tensor) -> Tensor:
+        out = self._new(*x.shape)
+        self._by_rows(rowwise.gelu, *out.shape, *_matrix(out), *_matrix(x))
         return out
 
     def rope_and_store(

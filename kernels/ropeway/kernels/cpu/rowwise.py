@@ -6,8 +6,8 @@ from numba import float32
 
 from ropeway.kernels.cpu.native import Float, Pointer, from_bits, inline, is_int8, to_float16
 from ropeway.kernels.cpu.rounding import INT8_LIMIT, nearest, round_to_pairs, scale_of
-from ropeway.kernels.cpu.vector import exp, total_of_squares
-from ropeway.kernels.interface import BLOCK_TOKENS
+from ropeway.kernels.cpu.vector import exp, total, total_of_squares
+from ropeway.kernels.interface import BLOCK_TOKENS, GELU_CUBIC, GELU_LINEAR
 
 ROWS_PER_TASK = 4
 
@@ -22,6 +22,12 @@ def _normalise(out: Pointer, x: Pointer, weight: Pointer, width: int, eps: Float
     scale = float32(1) / math.sqrt(total_of_squares(x, width) / float32(width) + eps)
     for i in range(width):
         out[i] = x[i] * scale * weight[i]
+
+
+@inline
+def _times_sigmoid(x: Float, of: Float) -> Float:
+    small = exp(-abs(of))
+    return x * (float32(1) if of >= 0 else small) / (float32(1) + small)
 
 
 def take(
@@ -70,6 +76,34 @@ def rms_norm(
         _normalise(out + row * out_stride, residual, weight, width, from_bits(eps))
 
 
+def layer_norm(
+    task: int,
+    _: Pointer,
+    rows: int,
+    width: int,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    add: Pointer,
+    add_stride: int,
+    adds: int,
+    weight: Pointer,
+    eps: int,
+    bias: Pointer,
+) -> None:
+    for row in _rows_of(task, rows):
+        target, residual, update = out + row * out_stride, x + row * x_stride, add + row * add_stride
+        for i in range(width if adds else 0):
+            residual[i] += update[i]
+        mean = total(residual, width) / float32(width)
+        for i in range(width):
+            target[i] = residual[i] - mean
+        _normalise(target, target, weight, width, from_bits(eps))
+        for i in range(width):
+            target[i] += bias[i]
+
+
 def norm_heads(
     task: int, _: Pointer, rows: int, heads: int, head_dim: int, x: Pointer, x_stride: int, weight: Pointer, eps: int
 ) -> None:
@@ -85,8 +119,17 @@ def silu_mul(
     for row in _rows_of(task, rows):
         target, gate, up = out + row * out_stride, x + row * x_stride, x + row * x_stride + width
         for i in range(width):
-            small = exp(-abs(gate[i]))
-            target[i] = gate[i] * (float32(1) if gate[i] >= 0 else small) / (float32(1) + small) * up[i]
+            target[i] = _times_sigmoid(gate[i], gate[i]) * up[i]
+
+
+def gelu(
+    task: int, _: Pointer, rows: int, width: int, out: Pointer, out_stride: int, x: Pointer, x_stride: int
+) -> None:
+    for row in _rows_of(task, rows):
+        target, source = out + row * out_stride, x + row * x_stride
+        for i in range(width):
+            value = source[i]
+            target[i] = _times_sigmoid(value, value * (float32(GELU_LINEAR) + float32(GELU_CUBIC) * value * value))
 
 
 def rope_and_store(

@@ -86,11 +86,14 @@ class CudaKernels:
             return matmul.linear(x, layer, self.gpu)
         return functional.linear(x, layer.weight, layer.bias)
 
-    def rms_norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
-        return rowwise.rms_norm(x, norm, add)
+    def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        return rowwise.normalize(x, norm, add)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return rowwise.silu_mul(gate_up)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return rowwise.gelu(x)
 
     def rope_and_store(
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None

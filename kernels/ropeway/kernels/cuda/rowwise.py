@@ -1,4 +1,4 @@
-"""Kernels that work on each row alone: gather, residual and RMSNorm, activation and gate."""
+"""Kernels that work on each row alone: gather, residual and norm, activation and gate."""
 # mypy: disable-error-code="untyped-decorator"
 
 import torch
@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ropeway.kernels.interface import Norm
+from ropeway.kernels.interface import GELU_CUBIC, GELU_LINEAR, Norm
 
 _COLUMNS = 1024  # One 16-byte access for each thread of four warps.
+_GELU_LINEAR, _GELU_CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
 
 
 def gather(x: Tensor, rows: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
@@ -20,19 +21,20 @@ def gather(x: Tensor, rows: Tensor, dtype: torch.dtype, scales: Tensor | None = 
     return out
 
 
-def rms_norm(x: Tensor, norm: Norm, add: Tensor | None) -> Tensor:
+def normalize(x: Tensor, norm: Norm, add: Tensor | None) -> Tensor:
     rows, width = x.shape
     out = x.new_empty(rows, width)
     columns = triton.next_power_of_2(width)
     add_stride = None if add is None else add.stride(0)
     warps = min(max(columns // 512, 1), 16)
-    _rms_norm[(rows,)](
+    _normalize[(rows,)](
         out,
         x,
         x.stride(0),
         add,
         add_stride,
         norm.weight,
+        norm.bias,
         norm.eps,
         width,
         columns,
@@ -48,6 +50,13 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     _silu_mul[rows, triton.cdiv(width, _COLUMNS)](
         out, gate_up, gate_up.stride(0), width, _COLUMNS, enable_fp_fusion=False
     )
+    return out
+
+
+def gelu(x: Tensor) -> Tensor:
+    rows, width = x.shape
+    out = x.new_empty(rows, width)
+    _gelu[rows, triton.cdiv(width, _COLUMNS)](out, x, x.stride(0), width, _COLUMNS, enable_fp_fusion=False)
     return out
 
 
@@ -72,13 +81,14 @@ def _gather(
 
 
 @triton.jit
-def _rms_norm(
+def _normalize(
     out: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
     add: tl.tensor,
     add_stride: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -90,8 +100,13 @@ def _rms_norm(
     values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
     if add is not None:
         values += tl.load(add + row * add_stride + columns, inside, 0.0).to(tl.float32)
-    scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + row * WIDTH + columns, values * scale * gain, inside)
+    centred = values
+    if bias is not None:
+        centred = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
+    normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps) * gain
+    if bias is not None:
+        normed += tl.load(bias + columns, inside)
+    tl.store(out + row * WIDTH + columns, normed, inside)
     if add is not None:  # After the sum, by when every warp has read the row.
         tl.store(x + row * x_stride + columns, values, inside)
 
@@ -106,3 +121,13 @@ def _silu_mul(
     gate = tl.load(gate_up + row * stride + columns, inside).to(tl.float32)
     up = tl.load(gate_up + row * stride + WIDTH + columns, inside).to(tl.float32)
     tl.store(out + row * WIDTH + columns, gate / (1 + tl.exp(-gate)) * up, inside)
+
+
+@triton.jit
+def _gelu(out: tl.tensor, x: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    value = tl.load(x + row * stride + columns, inside).to(tl.float32)
+    cubic = value * (value * value * _GELU_CUBIC + _GELU_LINEAR)
+    tl.store(out + row * WIDTH + columns, value / (1 + tl.exp(-cubic)), inside)

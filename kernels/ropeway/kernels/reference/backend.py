@@ -43,14 +43,19 @@ class ReferenceKernels:
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return functional.linear(x, layer.weight, layer.bias)
 
-    def rms_norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+    def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         if add is not None:
             x += add
+        if norm.bias is not None:
+            return functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.eps)
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate) * up
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return functional.gelu(x, approximate="tanh")
 
     def rope_and_store(
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
@@ -59,7 +64,7 @@ class ReferenceKernels:
         heads = qkv.unflatten(1, (-1, head_dim))
         queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if norms is not None:
-            queries, keys = self.rms_norm(queries, norms[0]), self.rms_norm(keys, norms[1])
+            queries, keys = self.normalize(queries, norms[0]), self.normalize(keys, norms[1])
         cos, sin = rotary[batch.positions, None].chunk(2, dim=-1)
 
         def rotate(x: Tensor) -> Tensor:

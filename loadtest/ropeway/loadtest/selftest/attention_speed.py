@@ -22,7 +22,7 @@ def time_attention(bench: Bench) -> Iterator[Figure]:
     kernels, scale = kernels_of(bench), bench.scale
     torch.set_num_threads(host.cores())  # On a CPU, the peers get the threads that the kernels have.
     source = torch.ones(scale.copy_bytes, dtype=torch.uint8, device=kernels.device)
-    bandwidth = 2 * scale.copy_bytes / median_seconds(bench.device, partial(torch.empty_like(source).copy_, source))
+    bandwidth = 2 * scale.copy_bytes / median_seconds(bench, partial(torch.empty_like(source).copy_, source))
     yield Figure("memory bandwidth", bandwidth / 1e9, "GB/s, read and written by a copy")
 
     for name, config in (("large model", scale.large_model), ("small model", scale.small_model)):
@@ -61,7 +61,7 @@ def _ours(bench: Bench, kernels: Kernels, shape: Shape, decodes: list[Span], chu
         cache = KVCache(*kernels.allocate(size, kernels.kv_dtype).normal_())
     batch = make_batch(tables, decodes, chunks)
     queries = torch.randn(len(batch.seats), shape.heads * shape.head_dim, dtype=kernels.dtype, device=kernels.device)
-    return median_seconds(bench.device, lambda: kernels.attention(queries, cache, batch))
+    return median_seconds(bench, lambda: kernels.attention(queries, cache, batch))
 
 
 def _sdpa(bench: Bench, kernels: Kernels, shape: Shape) -> dict[str, float]:
@@ -73,5 +73,5 @@ def _sdpa(bench: Bench, kernels: Kernels, shape: Shape) -> dict[str, float]:
             q, k, v = (torch.randn(size, dtype=kernels.dtype, device=kernels.device) for size in sizes)
             attend = partial(scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=kv_heads < shape.heads)
             with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError):
-                times[f"{backend.name.lower()}, {kv_heads} KV heads"] = median_seconds(bench.device, attend)
+                times[f"{backend.name.lower()}, {kv_heads} KV heads"] = median_seconds(bench, attend)
     return times

@@ -17,12 +17,11 @@ from ropeway.worker.engine import Engine
 from ropeway.worker.execution.buckets import decode_buckets
 from ropeway.worker.execution.runner import Runner
 from ropeway.worker.models.config import read_config
-from ropeway.worker.models.llama import Llama
+from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.models.weights import RandomWeights
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.scheduler import Scheduler
 
-_ITERATIONS = 100
 _START = """
 import logging, pathlib, sys
 logging.basicConfig(format="        %(message)s", level=logging.INFO)
@@ -81,21 +80,24 @@ def time_host(bench: Bench) -> Iterator[Figure]:
     """Planning, batch building and commit, in the GPU's loop, around a model that does nothing."""
     config, seats = SMALL.small_model | {"max_position_embeddings": 131_072}, 256
     kernels = rig.kernels_of(bench)
-    model = Llama(read_config(rig.folder_of(bench, config)), RandomWeights(kernels.device), kernels)
+    model = Decoder(read_config(rig.folder_of(bench, config)), RandomWeights(kernels.device), kernels)
     limits, nothing = Limits(seats, 8192, seats * 64, BLOCK_TOKENS), Sampled.allocate(seats, kernels.device)
     nothing.tokens.zero_()
     runner = Runner(model, limits, decode_buckets(seats))
     runner.step = lambda batch: nothing
     engine = Engine(Scheduler(limits), runner, time.monotonic, depth=2)
-    rig.fill(engine, config, seats, 200, iterations=5 * _ITERATIONS)
-    times = [rig.seconds_to_step(engine, 1) for _ in range(5 * _ITERATIONS)]
+    rig.fill(engine, config, seats, 200, iterations=5 * bench.scale.iterations)
+    times = [rig.seconds_to_step(engine, 1) for _ in range(5 * bench.scale.iterations)]
     detail = {"p99_ms": 1000 * statistics.quantiles(times, n=100)[-1]}
     yield Figure("host time for 256 decodes", 1000 * statistics.median(times), "ms an iteration", detail)
 
 
 def _one_stream(bench: Bench, engine: Engine, config: dict[str, Any], *styles: dict[str, Any]) -> float:
-    rig.fill(engine, config, 1, bench.scale.mean_length, 3 * _ITERATIONS, *styles)
-    return statistics.median(rig.seconds_to_step(engine, _ITERATIONS) for _ in range(3)) / _ITERATIONS
+    rig.fill(engine, config, 1, bench.scale.mean_length, 3 * bench.scale.iterations, *styles)
+    return (
+        statistics.median(rig.seconds_to_step(engine, bench.scale.iterations) for _ in range(3))
+        / bench.scale.iterations
+    )
 
 
 def _throughput(bench: Bench, engine: Engine, config: dict[str, Any]) -> float:
@@ -122,7 +124,7 @@ def _idle(name: str, bench: Bench, engine: Engine, config: dict[str, Any]) -> Fi
 
     A wait for the step's own launch would hide inside it, so the last one is also timed back to back, to compare.
     """
-    rig.fill(engine, config, bench.scale.crowd, bench.scale.mean_length, _ITERATIONS)
+    rig.fill(engine, config, bench.scale.crowd, bench.scale.mean_length, bench.scale.iterations)
     runner, spans, batches = rig.runner_of(engine), [], []
     step = runner.step
 
@@ -133,10 +135,10 @@ def _idle(name: str, bench: Bench, engine: Engine, config: dict[str, Any]) -> Fi
         return sampled
 
     runner.step = marked
-    rig.seconds_to_step(engine, _ITERATIONS)
+    rig.seconds_to_step(engine, bench.scale.iterations)
     runner.step = step
     busy, whole = [rig.seconds_between(*span) for span in spans], rig.seconds_between(spans[0][0], spans[-1][1])
-    alone = rig.median_seconds(bench.device, lambda: step(batches[-1]))
+    alone = rig.median_seconds(bench, lambda: step(batches[-1]))
     return Figure(
         name, 100 * (1 - sum(busy) / whole), "%", {"last_step_seconds": busy[-1], "back_to_back_seconds": alone}
     )

@@ -40,9 +40,13 @@ def check_rowwise(bench: Bench) -> Iterator[Check]:
     yield _close("take", kernels.take(x, rows.to(device)), _plain(x)[rows], dtype)
     yield _close("silu_mul", kernels.silu_mul(gate_up), reference.silu_mul(_plain(gate_up)), dtype)
     residual = _plain(x)
-    expected = reference.rms_norm(residual, Norm(gain, 1e-5), _plain(add))
-    yield _close("rms_norm", kernels.rms_norm(x, Norm(gain.to(device), 1e-5), add), expected, dtype)
+    expected = reference.normalize(residual, Norm(gain, 1e-5), _plain(add))
+    yield _close("rms_norm", kernels.normalize(x, Norm(gain.to(device), 1e-5), add), expected, dtype)
     yield _close("rms_norm's residual", x, residual, dtype)
+    bias = torch.randn(hidden)
+    expected = reference.normalize(_plain(x + 1), Norm(gain, 1e-5, bias))
+    yield _close("layer_norm", kernels.normalize(x + 1, Norm(gain.to(device), 1e-5, bias.to(device))), expected, dtype)
+    yield _close("gelu", kernels.gelu(gate_up), reference.gelu(_plain(gate_up)), dtype)
 
 
 def check_linear(bench: Bench, quantize: str | None = None) -> Iterator[Check]:

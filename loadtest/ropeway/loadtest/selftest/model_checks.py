@@ -18,7 +18,7 @@ from ropeway.worker.engine import Engine
 from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.execution.sampler import Logprobs, Result
 from ropeway.worker.models.config import read_config
-from ropeway.worker.models.llama import Llama
+from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.models.weights import RandomWeights
 from ropeway.worker.scheduling.plan import Plan
 from ropeway.worker.scheduling.sequence import Key, Request
@@ -42,7 +42,7 @@ def check_model(bench: Bench) -> Iterator[Check]:
     config, device = bench.scale.small_model, torch.device(bench.device)
     requests = requests_of(config, _LENGTHS, *({**style, "top_logprobs": 10} for style in STYLES))
     requests.append(replace(requests[0], key=(b"twin", 0)))
-    reference = Llama(read_config(folder_of(bench, config)), RandomWeights(device), ReferenceKernels())
+    reference = Decoder(read_config(folder_of(bench, config)), RandomWeights(device), ReferenceKernels())
     for exact in (False, True) if device.type == "cuda" else (True,):
         mode, engine = (
             "exact" if exact else "fast",
@@ -65,6 +65,20 @@ def check_model(bench: Bench) -> Iterator[Check]:
     yield Check("exact answers are the same alone and squeezed together", len(differing))
 
 
+def check_families(bench: Bench) -> Iterator[Check]:
+    """In the default mode, with prompts in chunks, and prompts and outputs that pass the window."""
+    device = torch.device(bench.device)
+    for config in bench.scale.families:
+        family, requests = config["model_type"], requests_of(config, [(150, 8), (1, 8), (30, 20)], {"top_logprobs": 10})
+        reference = Decoder(read_config(folder_of(bench, config)), RandomWeights(device), ReferenceKernels())
+        engine = engine_of(bench, config, **_SQUEEZED)
+        compiles = _count_compiles(bench)
+        run = _run(engine, requests)
+        yield Check(f"kernels compiled after ready, {family}", compiles())
+        errors = torch.stack([_error(reference, request, run.answers[request.key]) for request in requests])
+        yield Check(f"whole model, {family}", float(errors.max()), _TOLERANCE[device.type])
+
+
 def _run(engine: Engine, requests: list[Request]) -> _Run:
     run = _Run()
     for request in requests:
@@ -78,7 +92,7 @@ def _run(engine: Engine, requests: list[Request]) -> _Run:
     return run
 
 
-def _error(reference: Llama, request: Request, answer: list[tuple[int, Logprobs]]) -> Tensor:
+def _error(reference: Decoder, request: Request, answer: list[tuple[int, Logprobs]]) -> Tensor:
     """The largest gap from the reference's log-probabilities after the same tokens."""
     if len(answer) != request.max_tokens:
         return torch.tensor(torch.inf)

@@ -105,9 +105,9 @@ def seconds_between(first: Mark, second: Mark) -> float:
     return float(first.elapsed_time(second)) / 1000
 
 
-def median_seconds(device: str, work: Callable[[], object], calls: int = 10, rounds: int = 5) -> float:
+def median_seconds(bench: Bench, work: Callable[[], object], rounds: int = 5) -> float:
     """For one call. Each round's first call is untimed, and gives the host a head start on the device."""
-    times = []
+    device, calls, times = bench.device, bench.scale.calls, []
     for _ in range(rounds):
         work()
         began = mark(device)

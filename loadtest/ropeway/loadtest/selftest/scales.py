@@ -20,6 +20,18 @@ def _llama(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, voca
     }
 
 
+def _families(llama: dict[str, Any], gpt2_vocab: int) -> tuple[dict[str, Any], ...]:
+    """Two layers of each, with all that sets it apart. They keep `llama`'s sizes, to share its compiled kernels."""
+    base = llama | {"num_hidden_layers": 2, "max_position_embeddings": 1024, "sliding_window": 40}
+    yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 256}
+    return (
+        base | {"model_type": "mistral"},
+        base | {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1, "rope_scaling": yarn},
+        base | {"model_type": "qwen3", "head_dim": 128},
+        base | {"model_type": "gpt2", "vocab_size": gpt2_vocab},
+    )
+
+
 @dataclass(frozen=True)
 class Scale:
     name: str
@@ -32,6 +44,13 @@ class Scale:
     mean_length: int
     crowd: int  # Sequences decoding while idle time is measured.
     copy_bytes: int
+    odd_vocab: int
+    iterations: int  # In each timed stretch of the engine.
+    calls: int  # In each timed round of a kernel.
+
+    @property
+    def families(self) -> tuple[dict[str, Any], ...]:
+        return _families(self.small_model, self.odd_vocab)
 
 
 FULL = Scale(
@@ -45,6 +64,9 @@ FULL = Scale(
     mean_length=200,
     crowd=256,
     copy_bytes=1 << 30,
+    odd_vocab=50_257,  # GPT-2's
+    iterations=100,
+    calls=10,
 )
 SMALL = Scale(
     name="small",
@@ -57,6 +79,9 @@ SMALL = Scale(
     mean_length=24,
     crowd=8,
     copy_bytes=1 << 26,
+    odd_vocab=1001,
+    iterations=20,
+    calls=1,
 )
 
 # At full scale on one H100: by figure, ("at_least" or "at_most", the bound).

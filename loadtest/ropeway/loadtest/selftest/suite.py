@@ -37,6 +37,7 @@ STEPS: dict[str, Step] = {
     "host": engine_speed.time_host,
     "eight-bit": kernel_checks.check_eight_bit,
     "int8-weights": engine_speed.time_int8_weights,
+    "families": model_checks.check_families,
     "profile": profiling.write_profile,
 }
 
@@ -53,7 +54,7 @@ class Suite:
         self.scale = SMALL if self.device == "cpu" else FULL
         # Children fork from a process that has imported torch but never touched a GPU.
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload([__name__])
+        self._context.set_forkserver_preload([__name__, *["ropeway.kernels.cpu.backend"] * (self.device == "cpu")])
 
     def environment(self) -> dict[str, Any]:
         chip = platform.machine() if self.device == "cpu" else torch.cuda.get_device_name(self.device)

@@ -1,10 +1,12 @@
-"""The sizes of a Llama model, which are all that a roofline needs of it."""
+"""The sizes of a model, which are all that a roofline needs of it. A sliding window is not among them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
+from ropeway.kernels.errors import UnsupportedError
 from ropeway.loadtest.simulator.errors import SimulationError
+from ropeway.worker.models.config import parse_config
 
 
 @dataclass(frozen=True)
@@ -18,12 +20,13 @@ class Shape:
     vocab_size: int
     positions: int
     tied_embeddings: bool = False
+    gated: bool = True
 
     @property
     def layer_weights(self) -> int:
         """In the matrices of all layers."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.layers * self.hidden_size * (attention + 3 * self.intermediate_size)
+        return self.layers * self.hidden_size * (attention + (3 if self.gated else 2) * self.intermediate_size)
 
     @property
     def head_weights(self) -> int:
@@ -60,24 +63,8 @@ def shape_of(model: str) -> Shape:
         raise SimulationError(f"cannot read {path}: {error.strerror}; give a config.json, or one of {names}") from None
     except (ValueError, RecursionError) as error:
         raise SimulationError(f"{path} is not JSON: {error}") from None
-    if not isinstance(config, dict) or config.get("model_type") != "llama":
-        raise SimulationError(f'{path}: model_type must be "llama", the only kind that ropeway serves')
-
-    def size(key: str, default: int | None = None) -> int:
-        value = default if config.get(key) is None else config[key]
-        if type(value) is not int or not 0 < value < 1 << 31:
-            raise SimulationError(f"{path}: {key} is {json.dumps(value)}, but must be a positive whole number")
-        return value
-
-    heads, hidden_size = size("num_attention_heads"), size("hidden_size")
-    return Shape(
-        layers=size("num_hidden_layers"),
-        hidden_size=hidden_size,
-        intermediate_size=size("intermediate_size"),
-        heads=heads,
-        kv_heads=size("num_key_value_heads", heads),
-        head_dim=size("head_dim", hidden_size // heads),
-        vocab_size=size("vocab_size"),
-        positions=size("max_position_embeddings", 2048),
-        tied_embeddings=bool(config.get("tie_word_embeddings")),
-    )
+    try:
+        parsed = parse_config(config if isinstance(config, dict) else {})
+    except UnsupportedError as error:
+        raise SimulationError(f"{path}: {str(error).removeprefix('config.json: ')}") from None
+    return Shape(**{field.name: getattr(parsed, field.name) for field in fields(Shape)})

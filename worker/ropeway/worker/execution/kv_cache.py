@@ -8,7 +8,7 @@ from torch import Tensor
 from ropeway.kernels.eight_bit import LIMITS
 from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, KVCache
 from ropeway.worker.execution.transfer import staging
-from ropeway.worker.models.config import ModelConfig
+from ropeway.worker.models.architecture import ModelConfig
 
 _SLAB_BYTES = 256 << 20
 

@@ -8,12 +8,12 @@ from ropeway.kernels.interface import BLOCK_TOKENS, UnsupportedError
 from ropeway.worker import host
 from ropeway.worker.execution.kv_cache import block_bytes
 from ropeway.worker.execution.runner import Runner
-from ropeway.worker.models.llama import Llama
+from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.settings import MOST_DEFAULT_SWAP_BYTES, WorkerSettings
 
 
-def pool_blocks(model: Llama, limits: Limits, buckets: tuple[int, ...], settings: WorkerSettings) -> int:
+def pool_blocks(model: Decoder, limits: Limits, buckets: tuple[int, ...], settings: WorkerSettings) -> int:
     """What was asked for, or else the worker's share of memory, up to what its seats could ever fill."""
     size = block_bytes(model.config, model.kernels)
     if model.kernels.device.type == "cuda":
@@ -33,7 +33,7 @@ def pool_blocks(model: Llama, limits: Limits, buckets: tuple[int, ...], settings
     return min(share // size, limits.max_num_seqs * -(-model.config.positions // BLOCK_TOKENS))
 
 
-def swap_blocks(model: Llama, blocks: int, settings: WorkerSettings) -> int:
+def swap_blocks(model: Decoder, blocks: int, settings: WorkerSettings) -> int:
     """The host's pool. By default it is as large as the device's, within 4 GiB and a quarter of what is free."""
     if settings.preemption != "swap":
         return 0
@@ -47,7 +47,7 @@ def swap_blocks(model: Llama, blocks: int, settings: WorkerSettings) -> int:
     return wanted
 
 
-def _gpu_memory_at_peak(model: Llama, limits: Limits, buckets: tuple[int, ...]) -> tuple[int, int]:
+def _gpu_memory_at_peak(model: Decoder, limits: Limits, buckets: tuple[int, ...]) -> tuple[int, int]:
     """Free and total bytes, while torch still holds what the largest graph and the largest prefill needed."""
     torch.cuda.empty_cache()
     runner = Runner(model, limits, buckets)

@@ -5,7 +5,7 @@ from ropeway.kernels.sampling import Sampled, SamplingTable
 from ropeway.worker.execution.batch import BatchBuilder
 from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.execution.sampler import Result, take_seats
-from ropeway.worker.models.llama import Llama
+from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Chunk, Plan
 from ropeway.worker.scheduling.sequence import Request, Sampling
@@ -17,7 +17,7 @@ class Runner:
     Padding has a seat and a block of its own, one past those that the scheduler hands out.
     """
 
-    def __init__(self, model: Llama, limits: Limits, buckets: tuple[int, ...] = ()) -> None:
+    def __init__(self, model: Decoder, limits: Limits, buckets: tuple[int, ...] = ()) -> None:
         config, kernels = model.config, model.kernels
         self._limits, self._buckets, self._positions = limits, buckets, config.positions
         self._memory = KVMemory(config, kernels, limits.blocks + 1, limits.swap_blocks)

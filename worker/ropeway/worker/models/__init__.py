@@ -1,1 +1,1 @@
-"""Checkpoints, and the forward pass of each model family."""
+"""Checkpoints, the families that they belong to, and the one forward pass that runs them all."""

@@ -77,7 +77,7 @@ class RandomWeights:
 
     def read(self, name: str, *shape: int) -> Tensor:
         """Scaled so that activations stay near 1, as a trained model's do."""
-        mean, spread = (float("norm" in name), 0.1) if len(shape) == 1 else (0.0, shape[1] ** -0.5)
+        mean, spread = (float(name.endswith("weight")), 0.1) if len(shape) == 1 else (0.0, shape[1] ** -0.5)
         self._generator.manual_seed(xxhash.xxh32_intdigest(name.encode()))
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
         return tensor.normal_(mean, spread, generator=self._generator)

@@ -1,0 +1,42 @@
+"""The table by which queries and keys are rotated."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ropeway.worker.models.rope import Rope
+
+
+def rotary_table(rope: Rope | None, positions: int, head_dim: int) -> Tensor:
+    """[positions, head_dim]: cosines, then sines. Angles are rounded to float32, as they were in training.
+
+    With no rope every angle is zero, and such a rotation changes no bit.
+    """
+    frequencies = torch.zeros(head_dim // 2) if rope is None else _frequencies(rope, head_dim)
+    angles = torch.outer(torch.arange(positions).float(), frequencies).double()
+    return torch.cat([angles.cos().float(), angles.sin().float()], dim=1).mul_(rope.amplitude if rope else 1)
+
+
+def _frequencies(rope: Rope, head_dim: int) -> Tensor:
+    frequencies: Tensor = 1 / (rope.theta ** (torch.arange(0, head_dim, 2).float() / head_dim).double()).float()
+    if rope.kind == "llama3":
+        turns = rope.original_positions / (2 * math.pi / frequencies)
+        kept = ((turns - rope.low_turns) / (rope.high_turns - rope.low_turns)).clamp(0, 1)
+    elif rope.kind == "yarn":
+        kept = 1 - _yarn_ramp(rope, head_dim)
+    else:
+        return frequencies / rope.factor
+    return (1 - kept) * frequencies / rope.factor + kept * frequencies
+
+
+def _yarn_ramp(rope: Rope, head_dim: int) -> Tensor:
+    """How much of the scaling each pair takes. It rises with the pair's number, where llama3's follows its turns."""
+    first, last = (
+        head_dim / 2 * math.log(rope.original_positions / (2 * math.pi * turns), rope.theta)
+        for turns in (rope.high_turns, rope.low_turns)
+    )
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return ((torch.arange(head_dim // 2) - first) / (last - first or 1e-3)).clamp(0, 1)

@@ -224,18 +224,17 @@ def test_a_stream_resumes_through_one_load_balancer(connect, fleet, server, work
     eventually(lambda: answer.request_id in server.log)
 
 
-def test_another_model_is_never_asked_to_resume(connect):
+def test_a_resume_names_the_fingerprint_that_the_answer_began_with(connect):
+    refusal = StatusCode.UNAVAILABLE, "another fingerprint"
     with (
-        scripted([FIRST, GONE], [FIRST, GONE]) as first,
-        scripted(model="other", fingerprint="other") as other,
+        scripted([FIRST | {"fingerprint": "fake"}, GONE]) as first,
+        scripted([refusal]) as other,
         scripted([SECOND]) as same,
     ):
         assert connect(first, other, same).generate("hi").text == "ab"
-        with pytest.raises(Unavailable, match="other, has another fingerprint"):
-            connect(first, other, retries=0).generate("hi")
 
-    assert other.requests == []
-    assert same.requests == [api.GenerateRequest(prompt="hi", sampling={"seed": 0}, resume_token_ids=[1])]
+    resumed = api.GenerateRequest(prompt="hi", sampling={"seed": 0}, resume_token_ids=[1], fingerprint="fake")
+    assert other.requests == same.requests == [resumed]
 
 
 def test_a_stream_with_no_finish_or_with_a_gap_is_no_answer(connect):

@@ -110,6 +110,8 @@ def test_a_planted_mistake_is_refused(api, everything, planted, reason):
         ({"secrets": {"clientCA": "clients"}, "insecure": True}, "needs secrets.tls"),
         ({"secrets": SECRETS, "image": {}}, "set image.repository"),
         ({"secrets": SECRETS, "worker": {"flags": {"drain-timeout": 900}}}, "drainTimeoutSeconds"),
+        ({"secrets": SECRETS, "flags": {"kv-dtype": "fp8"}}, "worker.flags"),
+        ({"secrets": SECRETS, "image": {"repository": "example.test/ropeway:1.0"}}, "image.tag"),
         ({"secrets": SECRETS, "worker": {"replica": 3}}, "'replica' not allowed"),
         ({"insecure": "false"}, "want boolean"),
     ],

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 from otlp import Receiver
-from servers import Answer, eventually, failure_of, free_port, running
+from servers import Answer, eventually, failure_of, free_port, launched, running
 
 CALLER = "00f067aa0ba902b7"
 PROMPTLY = os.environ | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
@@ -100,3 +100,14 @@ def test_a_missing_collector_and_a_malformed_traceparent_harm_no_request(router,
     server = router(fake_worker(), flags=["--otlp-endpoint", f"http://127.0.0.1:{free_port()}"])
 
     assert server.generate("ok", max_tokens=2, headers={"traceparent": "00-nonsense"}).text == "ok"
+
+
+def test_a_bad_variable_gets_one_line_that_holds_no_token(text_only):
+    variables = {"OTEL_EXPORTER_OTLP_HEADERS": "authorization: Bearer hush", "OTEL_EXPORTER_OTLP_COMPRESSION": "zstd"}
+    flags = f"--worker-address=ipc://{text_only}/none", f"--otlp-endpoint=http://127.0.0.1:{free_port()}"
+
+    with launched("router", text_only, *flags, env=os.environ | variables) as failed:
+        assert failed.process.wait(30) == 1
+        assert "check the OTEL_ variables" in failed.log.splitlines()[-1]
+        assert "NAME=VALUE" in failed.log
+        assert "hush" not in failed.log

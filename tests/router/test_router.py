@@ -237,3 +237,16 @@ def test_status_shows_what_waits_and_runs_and_sums_the_work_done(router, fake_wo
     eventually(lambda: (now := status()).waiting + now.workers[0].waiting == 4 and now.waiting >= 2)
     assert status().workers[0].running == 1
     assert not any(call.done() for call in calls)
+
+
+def test_a_request_for_another_fingerprint_is_not_run_and_a_malformed_one_is_invalid(router, fake_worker):
+    worker = fake_worker()
+    server = router(worker)
+    raw = server.channel.unary_stream("/ropeway.v1.Inference/Generate")
+
+    assert failure_of(server.start(fingerprint="other")).code() == StatusCode.UNAVAILABLE
+    assert failure_of(raw(b"\x0a\x01\xff")).code() == StatusCode.INVALID_ARGUMENT
+
+    assert not worker.runner.plans
+    assert server.generate(max_tokens=1, fingerprint="fake").responses[0].fingerprint == "fake"
+    assert "Traceback" not in server.log

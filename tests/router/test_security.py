@@ -4,6 +4,7 @@ import ssl
 import stat
 import subprocess
 from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
 from http.client import HTTPSConnection
 
 import grpc
@@ -11,18 +12,22 @@ import pytest
 import trustme
 import zmq
 from click.testing import CliRunner
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from grpc import StatusCode
 from servers import ROPEWAY, Answer, eventually, failure_of, free_port, launched
 
 from ropeway.cli.main import main
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
+from ropeway.protos.errors import StartupError
 from ropeway.protos.inference_pb2_grpc import InferenceStub
 from ropeway.router.access import Access
 from ropeway.router.api_keys import digest, read_api_keys
 from ropeway.router.settings import RouterSettings, SecuritySettings
 from ropeway.security.curve import watch_curve_keys
-from ropeway.security.errors import SecurityError
 from ropeway.security.exposure import is_local_link
 from ropeway.security.watched import Watched
 
@@ -125,6 +130,8 @@ def test_mutual_tls_admits_only_known_certificates_and_reloads(router, fake_work
     assert probe(first) == 200
 
     issue(second, tmp_path)
+    for name in names.values():
+        (tmp_path / name).write_bytes(b"\xef\xbb\xbf" + (tmp_path / name).read_bytes())
     eventually(lambda: "Reloaded" in server.log)
     assert (over_grpc(second, second), over_grpc(second, first)) == (StatusCode.OK, StatusCode.UNAVAILABLE)
     assert probe(second) == 200
@@ -132,6 +139,31 @@ def test_mutual_tls_admits_only_known_certificates_and_reloads(router, fake_work
     first.private_key_pem.write_to_path(tmp_path / "key.pem")
     eventually(lambda: "do not match" in server.log)
     assert (over_grpc(second, second), probe(second)) == (StatusCode.OK, 200)
+    assert all(line.startswith("{") for line in server.log.splitlines()), "failed handshakes are not printed"
+
+
+@pytest.mark.parametrize(
+    ("key", "days", "cause"),
+    [(ec.generate_private_key(ec.SECP521R1()), 1, "P-384"), (ec.generate_private_key(ec.SECP256R1()), -1, "expired")],
+)
+def test_a_certificate_that_no_client_would_take_is_refused(tmp_path, key, days, cause):
+    name, now = x509.Name.from_rfc4514_string("CN=a"), datetime.now(UTC)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(2), now + timedelta(days))
+    (tmp_path / "cert").write_bytes(builder.sign(key, SHA256()).public_bytes(Encoding.PEM))
+    (tmp_path / "key").write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+
+    with pytest.raises(StartupError, match=cause):
+        Access(RouterSettings(), SecuritySettings(tls_cert=tmp_path / "cert", tls_key=tmp_path / "key"))
+
+
+def test_a_worker_does_not_half_take_a_new_pair_of_keys(tmp_path):
+    run("curve-keys", tmp_path / "old"), run("curve-keys", tmp_path / "new")
+    keys = watch_curve_keys(tmp_path / "old/worker.toml", "worker")
+    before = keys.value
+
+    (tmp_path / "new/worker.toml").replace(tmp_path / "old/worker.toml")
+
+    assert [keys.poll(), keys.poll(), keys.value] == [False, False, before]
 
 
 def test_a_worker_admits_only_listed_routers_and_keys_can_be_added_as_it_runs(stack, router, fake_worker, text_only):
@@ -194,7 +226,7 @@ def test_listening_beyond_loopback_takes_protection_or_a_flag(host, tmp_path):
     )
 
     for settings in {}, tls, keys:
-        with pytest.raises(SecurityError, match="--insecure"):
+        with pytest.raises(StartupError, match="--insecure"):
             Access(RouterSettings(host=host), SecuritySettings(**settings))
     for settings in {"insecure": True}, tls | keys, tls | {"tls_client_ca": tmp_path / "ca.pem"}:
         Access(RouterSettings(host=host), SecuritySettings(**settings))

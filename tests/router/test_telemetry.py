@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,7 +36,7 @@ def test_each_request_leaves_one_usage_record_and_one_count(router, fake_worker)
     assert "secret" not in server.log
     assert all(json.loads(line)["level"] == "info" for line in server.log.splitlines())
     metrics = server.metrics()
-    for kind, reasons in ("finished", "length stop deadline cancelled"), ("refused", "invalid quota"):
+    for kind, reasons in ("finished", "length stop cancelled"), ("refused", "invalid quota deadline"):
         counts = metrics[f"ropeway_requests_{kind}_total"]
         assert {reason: count for (reason,), count in counts.items() if count} == dict.fromkeys(reasons.split(), 1)
     assert metrics["ropeway_output_tokens_total"][()] == sum(each["output_tokens"] for each in records)
@@ -49,7 +50,7 @@ def test_resumed_tokens_are_not_counted_again(router, fake_worker):
     server.generate("ab", max_tokens=2, resume_token_ids=list(b"ab"))
 
     metrics = server.metrics()
-    assert metrics["ropeway_output_tokens_total"][()] == 3
+    assert (metrics["ropeway_output_tokens_total"][()], metrics["ropeway_resumed_tokens_total"][()]) == (3, 2)
     assert metrics["ropeway_time_to_first_token_seconds_count"][()] == 1
     assert metrics["ropeway_inter_token_latency_seconds_count"][()] == 2
 
@@ -92,7 +93,6 @@ def test_a_terminal_gets_text(stack, text_only):
     stack.callback(process.kill)
     os.close(theirs)
 
-    _, level, rest = terminal.readline().split(maxsplit=2)
+    line = next(line for line in terminal if "Found" in line)
 
-    assert level == "INFO"
-    assert rest.startswith("Found the model's files seconds=")
+    assert re.search(r"\d\d:\d\d:\d\d INFO +Found the model's files seconds=[\d.]+$", line)

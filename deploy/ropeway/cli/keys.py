@@ -4,8 +4,6 @@ from pathlib import Path
 
 import click
 
-from ropeway.security.errors import SecurityError
-
 
 @click.command("api-key")
 @click.argument("tenant")
@@ -28,5 +26,5 @@ def curve_keys(folder: Path) -> None:
 
     try:
         click.echo("\n".join(map(str, write_curve_keys(folder))))
-    except (OSError, SecurityError) as error:
+    except OSError as error:
         raise click.ClickException(str(error)) from None

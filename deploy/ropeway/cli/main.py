@@ -1,5 +1,7 @@
 """The `ropeway` command. Each subcommand imports what it needs only when it runs."""
 
+from typing import Any
+
 import click
 
 from ropeway.cli.batch import batch
@@ -15,9 +17,21 @@ from ropeway.cli.simulate import simulate
 from ropeway.cli.status import status
 from ropeway.cli.sweep import sweep
 from ropeway.cli.worker import worker
+from ropeway.protos.errors import StartupError
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True})
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except StartupError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True},
+)
 @click.version_option(package_name="ropeway")
 def main() -> None:
     """A continuous-batching LLM inference server.

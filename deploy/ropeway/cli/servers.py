@@ -12,9 +12,7 @@ import click
 
 from ropeway.cli.download import model_folder
 from ropeway.cli.flags import ADDRESS, DEFAULT_MODEL, flags_of, settings_from
-from ropeway.router.errors import StartupError
 from ropeway.router.settings import RouterSettings, SecuritySettings
-from ropeway.security.errors import SecurityError
 from ropeway.telemetry.logs import log_to_stderr, phase
 from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.telemetry.traces import tracing
@@ -66,13 +64,11 @@ def router(model: str, worker_address: tuple[str, ...], **flags: Any) -> None:
 
 def _prepare(model: str, flags: dict[str, Any], weights: bool) -> tuple["Access", Path]:
     """Outside the event loop, where Ctrl-C would wait for the download to end."""
+    log_to_stderr(settings_from(TelemetrySettings, flags))
     from ropeway.router.access import Access
 
-    log_to_stderr(settings_from(TelemetrySettings, flags))
-    try:  # Before a download that may take an hour.
-        access = Access(settings_from(RouterSettings, flags), settings_from(SecuritySettings, flags))
-    except (StartupError, SecurityError) as error:
-        raise click.ClickException(str(error)) from None
+    # Before a download that may take an hour.
+    access = Access(settings_from(RouterSettings, flags), settings_from(SecuritySettings, flags))
     with phase("Found the model's files"):
         return access, model_folder(model, text=True, weights=weights)
 
@@ -89,10 +85,7 @@ def _router(model: str, folder: Path, flags: dict[str, Any], access: "Access") -
 def run_loop(main: Coroutine[Any, Any, None]) -> None:
     import uvloop
 
-    try:
-        uvloop.run(main)
-    except (StartupError, SecurityError) as error:
-        raise click.ClickException(str(error)) from None
+    uvloop.run(main)
 
 
 async def _until_signalled(serving: AbstractAsyncContextManager["asyncio.Future[Any] | None"]) -> None:

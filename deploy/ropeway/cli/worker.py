@@ -2,7 +2,6 @@
 
 import gc
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from ropeway.cli.flags import ADDRESS, PORT, flags_of, settings_from
 from ropeway.cli.progress import waiting
 from ropeway.cli.worker_exit import drain_on_signal, exit_with_stdin
 from ropeway.router.settings import SecuritySettings
-from ropeway.security.errors import SecurityError
 from ropeway.security.exposure import is_local_link
 from ropeway.telemetry.logs import log_to_stderr, phase
 from ropeway.telemetry.settings import TelemetrySettings
@@ -54,7 +52,9 @@ def worker(
         return page.render()
 
     if (port, http_port) != (None, None):
-        _start_probes(vitals, scrape, host, port, http_port)
+        from ropeway.worker.probes import serve_probes
+
+        serve_probes(vitals, scrape, host, port, http_port)
     with phase("Imported torch"), waiting("Importing torch"):
         from torch import OutOfMemoryError
 
@@ -86,19 +86,4 @@ def _curve_keys(listen: str, path: Path | None, insecure: bool) -> Any:
         raise click.ClickException(
             f"--listen is {listen}, which others may reach. Give --curve-keys; or --insecure, on a trusted network"
         )
-    try:
-        return path and watch_curve_keys(path, "worker")
-    except SecurityError as error:
-        raise click.ClickException(str(error)) from None
-
-
-def _start_probes(
-    vitals: Vitals, scrape: Callable[[], bytes], host: str, port: int | None, http_port: int | None
-) -> None:
-    from ropeway.protos.health import ListenError
-    from ropeway.worker.probes import serve_probes
-
-    try:
-        serve_probes(vitals, scrape, host, port, http_port)
-    except ListenError as error:
-        raise click.ClickException(str(error)) from None
+    return path and watch_curve_keys(path, "worker")

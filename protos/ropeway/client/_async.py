@@ -99,9 +99,7 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
         while True:
             try:
                 with self._stub(attempts.target) as stub:
-                    question = api.GetModelInfoRequest()
-                    info = await stub.GetModelInfo(question, timeout=attempts.seconds_left(), metadata=metadata)
-                    call = stub.Generate(answer.request_for(info), timeout=attempts.seconds_left(), metadata=metadata)
+                    call = stub.Generate(answer.request, timeout=attempts.seconds_left(), metadata=metadata)
                     try:
                         while (response := await call.read()) is not grpc.aio.EOF:
                             chunk, self._preferred = answer.take(response), attempts.target

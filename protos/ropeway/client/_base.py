@@ -4,6 +4,7 @@ import os
 import re
 import ssl
 import time
+from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeAlias, TypeVar
@@ -141,7 +142,9 @@ def _credentials(ca_cert: File | None, cert: File | None, key: File | None) -> g
 
     if bool(cert) != bool(key):
         raise ValueError("a client certificate and its key go together")
-    roots, private_key, chain = (Path(each).read_bytes() if each else None for each in (ca_cert, key, cert))
+    roots, private_key, chain = (
+        Path(each).read_bytes().removeprefix(BOM_UTF8) if each else None for each in (ca_cert, key, cert)
+    )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         if ca_cert:

@@ -62,33 +62,24 @@ class Answer:
 
     def __init__(self, request: api.GenerateRequest, attempts: Attempts) -> None:
         self.completion: Completion | None = None
-        self._request, self._attempts = request, attempts
+        self.request, self._attempts = request, attempts
         self._chunks: list[Chunk] = []
-        self._fingerprint = self._request_id = ""
-
-    def request_for(self, info: api.GetModelInfoResponse) -> api.GenerateRequest:
-        """What to send to a router that describes itself so. Another model would go on from these ids with nonsense."""
-        target = self._attempts.target
-        if not info.fingerprint:
-            raise Unavailable(f"{target} is unavailable: no worker is ready")
-        if self._chunks and info.fingerprint != self._fingerprint:
-            raise Unavailable(f"{target} cannot resume the answer: its model, {info.model}, has another fingerprint")
-        self._fingerprint = info.fingerprint
-        return self._request
+        self._request_id = ""
 
     def take(self, response: api.GenerateResponse) -> Chunk:
-        received = self._request.resume_token_ids
+        received = self.request.resume_token_ids
         if response.index != len(received):
             raise ServerError(f"{self._attempts.target} sent token {response.index} in place of token {len(received)}")
         if response.HasField("seed"):
-            self._request.sampling.seed = response.seed
+            # Another model would go on from these ids with nonsense.
+            self.request.sampling.seed, self.request.fingerprint = response.seed, response.fingerprint
         if response.token_ids:
             self._attempts.progressed()
         received.extend(response.token_ids)
         self._request_id = response.request_id or self._request_id
         self._chunks.append(chunk := _results.chunk(response))
         if response.HasField("finish"):
-            seed = self._request.sampling.seed
+            seed = self.request.sampling.seed
             self.completion = _results.completion(self._chunks, response.finish, seed, self._request_id)
         return chunk
 

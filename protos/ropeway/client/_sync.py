@@ -107,9 +107,7 @@ class Client(BaseClient[grpc.Channel]):
         while True:
             try:
                 with self._stub(attempts.target) as stub:
-                    question = api.GetModelInfoRequest()
-                    info = stub.GetModelInfo(question, timeout=attempts.seconds_left(), metadata=metadata)
-                    call = stub.Generate(answer.request_for(info), timeout=attempts.seconds_left(), metadata=metadata)
+                    call = stub.Generate(answer.request, timeout=attempts.seconds_left(), metadata=metadata)
                     try:
                         for response in call:
                             chunk, self._preferred = answer.take(response), attempts.target

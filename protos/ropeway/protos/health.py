@@ -9,16 +9,24 @@ from typing import Any
 
 import grpc
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from ropeway.protos.errors import StartupError
 
 _Status = health_pb2.HealthCheckResponse
 _WATCH_SECONDS = 0.05
 _IDLE_SECONDS = 620  # Longer than load balancers keep a connection, or one could send on it as it closes.
-_UNHEARD = logging.Logger(__name__, logging.CRITICAL)  # Or each malformed request would be logged, bytes and all.
+_log = logging.getLogger(__name__)
 
 
-class ListenError(Exception):
-    pass
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Or each malformed request would be logged, bytes and all."""
+    error = record.exc_info[1] if record.exc_info else None
+    return error is not None and not isinstance(error, HttpProcessingError | web.RequestPayloadError | OSError)
+
+
+_log.addFilter(_is_our_fault)
 
 
 class GrpcHealth(health_pb2_grpc.HealthServicer):
@@ -49,7 +57,7 @@ def listen(server: grpc.aio.Server, host: str, port: int, tls: grpc.ServerCreden
     try:
         return _address(host, server.add_secure_port(address, tls) if tls else server.add_insecure_port(address))
     except RuntimeError as error:
-        raise ListenError(f"cannot listen on {address}: check --host and --port") from error
+        raise StartupError(f"cannot listen on {address}: check --host and --port") from error
 
 
 def operations_app(
@@ -75,7 +83,7 @@ async def serve_http(app: web.Application, host: str, port: int, tls: SSLContext
     runner = web.AppRunner(
         app,
         access_log=None,
-        logger=_UNHEARD,
+        logger=_log,
         shutdown_timeout=1,
         keepalive_timeout=_IDLE_SECONDS,
         handler_cancellation=True,  # A caller that leaves takes its work with it.
@@ -86,7 +94,7 @@ async def serve_http(app: web.Application, host: str, port: int, tls: SSLContext
         try:
             await web.TCPSite(runner, host, port, ssl_context=tls, backlog=4096).start()
         except OSError as error:
-            raise ListenError(f"cannot listen on {_address(host, port)}: check --host and --http-port") from error
+            raise StartupError(f"cannot listen on {_address(host, port)}: check --host and --http-port") from error
         yield _address(host, runner.addresses[0][1])
     finally:
         await runner.cleanup()

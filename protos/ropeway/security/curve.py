@@ -12,7 +12,7 @@ from typing import Any
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
-from ropeway.security.errors import SecurityError
+from ropeway.protos.errors import StartupError
 from ropeway.security.toml_file import read_toml
 from ropeway.security.watched import Watched
 
@@ -29,14 +29,24 @@ class CurveKeys:
 
 
 def watch_curve_keys(path: Path, role: str) -> Watched[CurveKeys]:
-    return Watched("curve-keys", [path], lambda: _read(path, role))
+    in_use = b""
+
+    def read() -> CurveKeys:
+        nonlocal in_use
+        keys = _read(path, role)
+        if role == "worker" and in_use and keys.secret != in_use:  # Its socket keeps the first.
+            raise ValueError("a worker takes a new secret-key only when it restarts")
+        in_use = keys.secret
+        return keys
+
+    return Watched("curve-keys", [path], read)
 
 
 def write_curve_keys(folder: Path) -> list[Path]:
     pairs = {"router": zmq.curve_keypair(), "worker": zmq.curve_keypair()}
     paths = {role: folder / f"{role}.toml" for role in pairs}
     if taken := [path for path in paths.values() if path.exists()]:
-        raise SecurityError(f"{taken[0]} exists already: choose another folder")
+        raise StartupError(f"{taken[0]} exists already: choose another folder")
     folder.mkdir(parents=True, exist_ok=True)
     for role, other in ("router", "worker"), ("worker", "router"):
         public, secret = (key.decode() for key in pairs[role])

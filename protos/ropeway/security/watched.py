@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from ropeway.security.errors import SecurityError
+from ropeway.protos.errors import StartupError
 from ropeway.telemetry.metrics import Page
 
 _log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Watched(Generic[Value]):
         try:
             self.value = read()
         except (OSError, ValueError) as error:
-            raise SecurityError(self._blame(error)) from error
+            raise StartupError(self._blame(error)) from error
 
     def poll(self) -> bool:
         """Whether the value has changed. Files must be the same on two polls, or they may be half written."""

@@ -51,6 +51,7 @@ def log_to_stderr(settings: TelemetrySettings) -> None:
     handler.setFormatter(_Text() if form == "text" or (form == "auto" and sys.stderr.isatty()) else _Json())
     logging.basicConfig(handlers=[handler], level=logging.ERROR if level == "error" else logging.WARNING)
     logging.captureWarnings(True)
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Read at its import. Or it prints every failed TLS handshake.
     logging.getLogger("ropeway").setLevel(level.upper())
     logging.getLogger("ropeway.usage").setLevel(logging.NOTSET if settings.usage_log else logging.WARNING)
 

@@ -1,11 +1,13 @@
 """OpenTelemetry: the exporter, and a span's passage between processes. Without an endpoint none of it is imported."""
 
+import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from ropeway.protos.errors import StartupError
 from ropeway.telemetry.settings import TelemetrySettings
 
 if TYPE_CHECKING:
@@ -55,13 +57,23 @@ def tracing(service: str, settings: TelemetrySettings) -> Iterator[Traces | None
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME", service)})
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(_exporter(settings.otlp_endpoint, settings.otlp_protocol)))
+    logging.getLogger("opentelemetry.util.re").addFilter(_without_the_header)
+    try:
+        resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME", service)})
+        provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        provider.add_span_processor(BatchSpanProcessor(_exporter(settings.otlp_endpoint, settings.otlp_protocol)))
+    except Exception as error:  # The library raises nothing narrower.
+        raise StartupError(f"cannot send traces; check the OTEL_ variables: {error}") from error
     try:
         yield Traces(provider.get_tracer("ropeway"))
     finally:
         provider.shutdown()
+
+
+def _without_the_header(record: logging.LogRecord) -> bool:
+    """The library would quote a malformed header, and the collector's token with it."""
+    record.msg, record.args = "An OTEL_ variable has a header that is not NAME=VALUE; it is ignored", ()
+    return True
 
 
 def _exporter(endpoint: str, protocol: str) -> "SpanExporter":

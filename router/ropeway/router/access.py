@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ropeway.protos.errors import StartupError
 from ropeway.router.api_keys import digest, read_api_keys
 from ropeway.router.callers import Headers, tenant_of
 from ropeway.router.errors import Unauthenticated
@@ -13,7 +14,6 @@ from ropeway.router.tenants import Tenants
 from ropeway.router.tenants_file import parse_tenants
 from ropeway.router.tls import watch_certificates
 from ropeway.security.curve import watch_curve_keys
-from ropeway.security.errors import SecurityError
 from ropeway.security.exposure import is_local
 from ropeway.security.watched import POLL_SECONDS, Watched
 from ropeway.telemetry.metrics import Page
@@ -57,16 +57,19 @@ class Access:
     def write(self, page: Page) -> None:
         for file in self._files:
             file.write(page)
+        if self.certificates:
+            expires = self.certificates.value.expires.timestamp()
+            page.gauge("tls_certificate_expiry_timestamp_seconds", "When the certificate in use expires.", expires)
 
 
 def _check(host: str, settings: SecuritySettings) -> None:
     if bool(settings.tls_cert) != bool(settings.tls_key):
-        raise SecurityError("--tls-cert and --tls-key go together")
+        raise StartupError("--tls-cert and --tls-key go together")
     if settings.tls_client_ca and not settings.tls_cert:
-        raise SecurityError("--tls-client-ca needs --tls-cert and --tls-key")
+        raise StartupError("--tls-client-ca needs --tls-cert and --tls-key")
     protected = settings.tls_cert and (settings.api_keys or settings.tls_client_ca)
     if not (protected or settings.insecure or is_local(host)):
-        raise SecurityError(
+        raise StartupError(
             f"--host is {host}, which others may reach. Give --tls-cert and --tls-key, with --api-keys or "
             "--tls-client-ca; or --insecure, on a trusted network"
         )

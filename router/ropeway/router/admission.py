@@ -102,12 +102,8 @@ class Admission(Generic[Item]):
         newcomer, losers = self._tenants[claim.tenant], []
         own = newcomer.terms.max_queued_tokens
         if tokens > (most := self._max_tokens if own is None else min(own, self._max_tokens)):
-            return [
-                (
-                    item,
-                    Overloaded(f"no seat is free, and a prompt of {tokens} tokens is over max-queued-tokens, {most}"),
-                )
-            ]
+            message = f"no seat is free, and a prompt of {tokens} tokens is over max-queued-tokens, {most}"
+            return [(item, Overloaded(message, reason="quota" if most == own else "queue_full"))]
         newcomer.queued[claim.priority][item] = tokens
         self._count(newcomer, 1, tokens)
         while excess := self._excess(newcomer):
@@ -134,11 +130,11 @@ class Admission(Generic[Item]):
 
     def _excess(self, newcomer: _Tenant[Item], more: int = 0) -> tuple[_Tenant[Item], Overloaded] | None:
         """Who must give way, if a bound is broken with `more` requests from the newcomer. In a tie, the newcomer."""
-        terms = newcomer.terms
+        terms, reason = newcomer.terms, "queue_full"
         if terms.max_queued_requests is not None and newcomer.requests + more > terms.max_queued_requests:
-            loser, bound = newcomer, f"the tenant's max-queued-requests is {terms.max_queued_requests}"
+            loser, reason, bound = newcomer, "quota", f"the tenant's max-queued-requests is {terms.max_queued_requests}"
         elif terms.max_queued_tokens is not None and newcomer.tokens > terms.max_queued_tokens:
-            loser, bound = newcomer, f"the tenant's max-queued-tokens is {terms.max_queued_tokens}"
+            loser, reason, bound = newcomer, "quota", f"the tenant's max-queued-tokens is {terms.max_queued_tokens}"
         elif self._requests + more > self._max_requests:
             tenants = newcomer, self._most_requests.least() if self._requests else newcomer
             loser = max(tenants, key=lambda each: (each.requests + more * (each is newcomer)) / each.terms.weight)
@@ -150,7 +146,7 @@ class Admission(Generic[Item]):
             return None
         # Long enough for a tenth of the queue to start.
         retry_after = min(max(self._seconds_a_start() * self._requests / 10, 0.1), 30) if self._starts else 1.0
-        return loser, Overloaded(f"the queue is full: {bound}", retry_after)
+        return loser, Overloaded(f"the queue is full: {bound}", retry_after, reason=reason)
 
     def _seconds_a_start(self) -> float:
         """0 until enough have been seen."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 import secrets
 import tomllib
@@ -11,6 +12,8 @@ from pathlib import Path
 from ropeway.router.callers import tenant_problem
 from ropeway.security.toml_file import table
 
+_log = logging.getLogger(__name__)
+
 
 def digest(key: str) -> str:
     """Keys are 256 random bits, so a slow hash would add nothing."""
@@ -18,7 +21,10 @@ def digest(key: str) -> str:
 
 
 def read_api_keys(path: Path) -> dict[str, str]:
-    return _parse(path.read_text(encoding="utf-8-sig"))
+    """A file with no key is good: to keep the old ones instead would undo the revoking of the last."""
+    if not (tenants := _parse(path.read_text(encoding="utf-8-sig"))):
+        _log.warning("%s holds no key, so every caller is refused", path)
+    return tenants
 
 
 def _parse(text: str) -> dict[str, str]:

@@ -36,7 +36,12 @@ class Call:
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self.stream.request.submit.prompt) if self.stream and self.stream.started else 0
+        return len(self.prompt) if self.started else 0
+
+    @property
+    def resumed_tokens(self) -> int:
+        """The caller already had them, but a worker computes them as it does a prompt."""
+        return len(self.stream.request.submit.output) if self.stream and self.stream.started else 0
 
     @property
     def cached_tokens(self) -> int:

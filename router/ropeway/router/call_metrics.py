@@ -19,6 +19,7 @@ class _Use:
     refusals: int = 0
     prompt: int = 0
     cached: int = 0
+    resumed: int = 0
     output: int = 0
 
 
@@ -56,6 +57,7 @@ class CallMetrics:
         for kind, name, text in (
             ("prompt", "prompt_tokens", "Prompt tokens of the requests that started."),
             ("cached", "cached_prompt_tokens", "Prompt tokens that were found in a prefix cache."),
+            ("resumed", "resumed_tokens", "Tokens that callers brought back, to resume an answer."),
             ("output", "output_tokens", "Tokens sent to callers."),
         ):
             page.counter(name, text, sum(getattr(use, kind) for use in self._use.values()))
@@ -79,6 +81,7 @@ class CallMetrics:
         use = self._use_of(call.tenant)
         use.prompt += call.prompt_tokens
         use.cached += call.cached_tokens
+        use.resumed += call.resumed_tokens
         self._prompt.observe(call.prompt_tokens)
         self._queue.observe((call.started or call.arrived) - call.arrived)
 

@@ -17,7 +17,7 @@ def tenant_of(headers: Headers, owner_of: KeyOwner | None = None) -> str:
     if owner_of is None:
         return _named(headers, "x-tenant") or _named(headers, _GATEWAY_HEADER) or DEFAULT_TENANT
     scheme, _, key = _only(headers, "authorization").partition(" ")
-    if scheme.lower() != "bearer":
+    if scheme.lower() != "bearer" or not key.strip():
         raise Unauthenticated("this server needs an API key, sent as authorization: Bearer KEY")
     if (owner := owner_of(key.strip())) is None:
         raise Unauthenticated("the API key is not known")

@@ -1,5 +1,7 @@
 """The ways a request can fail. A message goes to the caller, so it says what to change and nothing else."""
 
+from ropeway.protos.errors import StartupError as StartupError
+
 
 class RequestError(Exception):
     """Its `reason` is a label of the metrics, and the outcome in the log."""
@@ -47,7 +49,3 @@ class Unavailable(RequestError):
 
 class InternalError(RequestError):
     """A fault of ours."""
-
-
-class StartupError(Exception):
-    """The router cannot serve this model with these settings."""

@@ -73,7 +73,7 @@ class Fleet:
         self.meters: dict[str, WorkerMetrics] = {}  # By address, for workers that have no /metrics of their own.
         self._workers: dict[Link, Worker] = {}
         self._refused: dict[Link, link_pb2.Welcome] = {}
-        self._fingerprint = ""
+        self.fingerprint = ""
         self._listed: Set[Link] = set()
 
     def ready(self) -> list[Worker]:
@@ -101,7 +101,7 @@ class Fleet:
         if (objection := self._objection(welcome)) is None:
             _log.info("Connected to %s", link.address)
             self._refused.pop(link, None)
-            self._workers[link], self._fingerprint = Worker(link, welcome), welcome.fingerprint
+            self._workers[link], self.fingerprint = Worker(link, welcome), welcome.fingerprint
             if meter := self.meters.get(link.address):
                 meter.joined(welcome)
             self._streams.fleet_changed()
@@ -147,6 +147,6 @@ class Fleet:
         if any(worker.welcome.instance == welcome.instance for worker in self._workers.values()):
             return "it is already connected at another address"
         # A stream that waits for a worker must not go on with other weights.
-        if welcome.fingerprint != self._fingerprint and (self._workers or self._streams.busy()):
+        if welcome.fingerprint != self.fingerprint and (self._workers or self._streams.busy()):
             return "its weights or kernels differ from those in use"
         return None

@@ -42,17 +42,25 @@ class Inference:
         self, request: api.GenerateRequest, call: Call, write: Write, on_queued: Callable[[], None] | None = None
     ) -> None:
         """Cancelling it stops the work. Nothing is written before the first token."""
-        limits = self._limits(self._fleet())
+        limits, fleet = self._limits(self._fleet()), self._dispatcher.fleet
+
+        def check_fingerprint() -> None:
+            if request.fingerprint not in ("", fleet.fingerprint):
+                raise Unavailable(f"this router's model, {self._name}, has another fingerprint than the request's")
 
         def validated() -> Stream:
             return Stream(call.id, self._validator.validate(request, limits), self.pieces, call.arrived)
 
         def counted(response: api.GenerateResponse) -> Awaitable[None]:
+            if response.request_id:
+                response.fingerprint = fleet.fingerprint
             self._ledger.sending(call, response)
             return write(response)
 
+        check_fingerprint()
         with self._dispatcher.admitted(call.tenant, priority_of(request), call.seconds_left()) as claim:
             call.stream = stream = await self.prepare(validated, request.ByteSize())
+            check_fingerprint()  # The workers may have changed meanwhile. They cannot once it is running.
             stream.request.submit.traceparent = self._ledger.traceparent(call)
             with self._dispatcher.running(stream, claim):
                 if on_queued and not stream.ended:

@@ -71,7 +71,8 @@ class Ledger:
 
     def _close(self, call: Call, now: float) -> None:
         late = call.deadline is not None and now > call.deadline - _EARLY_SECONDS
-        call.outcome = call.outcome or ("deadline" if late else "cancelled")
+        if not call.outcome:
+            call.outcome, call.refused = "deadline" if late else "cancelled", late and not call.started
         self.metrics.ended(call, now)
         fields = _fields(call, now)
         if self._traces and call.span.is_recording():
@@ -102,6 +103,7 @@ def _fields(call: Call, now: float) -> dict[str, Any]:
         "outcome": call.outcome,
         "prompt_tokens": call.prompt_tokens,
         "cached_tokens": call.cached_tokens,
+        "resumed_tokens": call.resumed_tokens,
         "output_tokens": call.output_tokens,
         "preemptions": call.stream.preemptions if call.stream else 0,
         "migrations": len(call.stream.moves) if call.stream else 0,

@@ -13,15 +13,14 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ropeway.protos import inference_pb2_grpc
-from ropeway.protos.health import GrpcHealth, ListenError, listen, operations_app, serve_http
+from ropeway.protos.health import GrpcHealth, listen, operations_app, serve_http
 from ropeway.protos.link import config_digest
 from ropeway.router import tls
 from ropeway.router.access import Access
 from ropeway.router.admission import MAX_LIVE_REQUESTS
 from ropeway.router.discovery import keep_linked
 from ropeway.router.dispatcher import Dispatcher
-from ropeway.router.errors import StartupError, Unavailable
+from ropeway.router.errors import Unavailable
 from ropeway.router.inference import Inference
 from ropeway.router.ledger import Ledger
 from ropeway.router.metrics import RouterMetrics
@@ -85,15 +84,12 @@ class Router:
         self.fleet.meters = {address: WorkerMetrics() for address in workers if own}
         _allow_many_sockets()
         async with contextlib.AsyncExitStack() as stack:
-            try:
-                app = operations_app(lambda: True, self.ready, self._metrics.render)
-                app.add_routes(self._openai.routes())
-                context = tls.http_context(access.certificates) if access.certificates else None
-                http = serve_http(app, settings.host, settings.http_port, context)
-                _log.info("HTTP on %s", await stack.enter_async_context(http))
-                server = await self._listen()
-            except ListenError as error:
-                raise StartupError(str(error)) from error
+            app = operations_app(lambda: True, self.ready, self._metrics.render)
+            app.add_routes(self._openai.routes())
+            context = tls.http_context(access.certificates) if access.certificates else None
+            http = serve_http(app, settings.host, settings.http_port, context)
+            _log.info("HTTP on %s", await stack.enter_async_context(http))
+            server = await self._listen()
             chores = (
                 keep_linked(workers, self.fleet, curve=access.curve),
                 self.fleet.watch(),
@@ -115,8 +111,7 @@ class Router:
         with _unhurried_threads():
             server = grpc.aio.server(options=_GRPC_OPTIONS)
         access = self._access
-        service = InferenceService(self._inference, access, self._ledger)
-        inference_pb2_grpc.add_InferenceServicer_to_server(service, server)
+        InferenceService(self._inference, access, self._ledger).add_to(server)
         health_pb2_grpc.add_HealthServicer_to_server(GrpcHealth(self.ready, [SERVICE]), server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         credentials = tls.grpc_credentials(access.certificates, access.mutual) if access.certificates else None

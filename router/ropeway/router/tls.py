@@ -1,11 +1,16 @@
 """One certificate for the gRPC and the HTTP port. Each handshake takes the newest that was read."""
 
 import ssl
+from codecs import BOM_UTF8
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
 import grpc
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import PublicKeyAlgorithmOID
 
 from ropeway.security.watched import Watched
 
@@ -14,6 +19,7 @@ from ropeway.security.watched import Watched
 class Certificates:
     for_grpc: grpc.ServerCertificateConfiguration
     for_http: ssl.SSLContext
+    expires: datetime
 
 
 def watch_certificates(cert: Path, key: Path, client_ca: Path | None) -> Watched[Certificates]:
@@ -59,7 +65,21 @@ def _read(cert: Path, key: Path, client_ca: Path | None) -> Certificates:
         except ssl.SSLError as error:
             raise ValueError("--tls-client-ca must hold certificates in PEM") from error
         context.verify_mode = ssl.CERT_OPTIONAL  # A kubelet's probe has none. Routes that need one check for it.
-    roots: Any = client_ca and client_ca.read_bytes()
-    return Certificates(
-        grpc.ssl_server_certificate_configuration([(key.read_bytes(), cert.read_bytes())], roots), context
-    )
+    chain, roots = _pem(cert), _pem(client_ca) if client_ca else None
+    for_grpc = grpc.ssl_server_certificate_configuration([(_pem(key), chain)], roots)
+    return Certificates(for_grpc, context, _usable(x509.load_pem_x509_certificate(chain)).not_valid_after_utc)
+
+
+def _pem(path: Path) -> bytes:
+    return path.read_bytes().removeprefix(BOM_UTF8)  # ssl skips the mark, but gRPC does not.
+
+
+def _usable(leaf: x509.Certificate) -> x509.Certificate:
+    """gRPC takes fewer kinds of key than ssl does, and would say so only by failing every handshake."""
+    key = leaf.public_key()
+    on_a_usual_curve = isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name in ("secp256r1", "secp384r1")
+    if not (on_a_usual_curve or leaf.public_key_algorithm_oid == PublicKeyAlgorithmOID.RSAES_PKCS1_v1_5):
+        raise ValueError("--tls-key must be RSA, P-256 or P-384")
+    if leaf.not_valid_after_utc < datetime.now(UTC):
+        raise ValueError(f"--tls-cert expired on {leaf.not_valid_after_utc:%Y-%m-%d}")
+    return leaf

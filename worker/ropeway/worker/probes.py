@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 def serve_probes(
     vitals: Vitals, metrics: Callable[[], bytes], host: str, port: int | None, http_port: int | None
 ) -> None:
-    """Returns once they listen, or raises `ListenError`."""
+    """Returns once they listen, or raises `StartupError`."""
     listening: Future[None] = Future()
 
     async def serve() -> None:

@@ -42,6 +42,10 @@ class Spans:
         for key in progress.ended:
             self.end(key)
 
+    def end_all(self) -> None:
+        for key in list(self._traced):
+            self.end(key)
+
     def end(self, key: Key) -> None:
         self._prefilling.discard(key)
         if (traced := self._traced.pop(key, None)) and traced.span:

@@ -68,6 +68,8 @@ class Transport:
         with ExitStack() as stack:
             self._socket: zmq.Socket[bytes] = stack.enter_context(stack.enter_context(zmq.Context()).socket(zmq.ROUTER))
             self._socket.set(zmq.ROUTER_MANDATORY, 1)
+            if self._spans:
+                stack.callback(self._spans.end_all)
             if curve:
                 stack.enter_context(guarded(self._socket, curve))
             try:

@@ -33,3 +33,11 @@
     {{- fail (printf "the chart sets --%s itself: take it out of flags, and use %s" $flag .) }}
   {{- end }}
 {{- end }}
+{{- range $flag := keys .Values.flags }}
+  {{- if not (regexMatch "^(log-(format|level)|otlp-(endpoint|protocol)|(no-)?usage-log|priority-ageing|stall-timeout)$" $flag) }}
+    {{- fail (printf "flags go to both roles, and only one has --%s: put it in router.flags or worker.flags" $flag) }}
+  {{- end }}
+{{- end }}
+{{- if regexMatch "[:@][^/]*$" .Values.image.repository }}
+  {{- fail "image.repository ends in a tag: put that in image.tag" }}
+{{- end }}

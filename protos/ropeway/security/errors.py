@@ -1,2 +1,0 @@
-class SecurityError(Exception):
-    """A file of keys or settings cannot be used, or a port would be left open."""

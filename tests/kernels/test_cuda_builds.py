@@ -24,7 +24,6 @@ pytestmark = pytest.mark.parametrize("capability", kernel_builds.GPUS)
 
 def build(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # Only a profiler reads it, and every pass is slower for carrying it.
     lines = subprocess.check_output([sys.executable, kernel_builds.__file__, str(capability)], env=environment)
     return [json.loads(line) for line in lines.splitlines()]
 

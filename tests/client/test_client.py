@@ -311,3 +311,13 @@ def test_mutual_tls_and_a_key(connect, fleet, secured):
     for bad, cause in ({"ca_cert": folder / "key.pem"}, "must hold cert"), ({"client_key": None}, "go together"):
         with pytest.raises(ValueError, match=cause):
             connect(server, **files | bad)
+
+
+def test_a_stream_that_has_failed_never_ends_as_if_it_had_finished(connect):
+    with scripted([FIRST, GONE]) as server:
+        stream = connect(server, retries=0).stream("hi")
+        with pytest.raises(Unavailable):
+            list(stream)
+
+        with pytest.raises(RopewayError, match="before the answer was finished"):
+            list(stream)

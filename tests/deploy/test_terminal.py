@@ -139,10 +139,10 @@ def test_a_mistake_gets_one_line(run, server):
     assert_one_line(run("batch", "absent", "--out=out"), "cannot read absent")
 
 
-def test_a_closed_pipe_and_ctrl_c_get_one_line(run, worker):
+def test_a_closed_pipe_ends_it_quietly_and_ctrl_c_with_one_line(run, worker):
     worker.delay = 0.01
     for end, line, status in (
-        (lambda process: process.stdout.close(), "Error: cannot write to standard output: Broken pipe", 1),
+        (lambda process: process.stdout.close(), "", 141),
         (lambda process: process.send_signal(signal.SIGINT), "Interrupted.", 130),
     ):
         with launched("generate", "hi", stdout=subprocess.PIPE) as command, command.process.stdout as output:
@@ -176,8 +176,9 @@ def test_status_shows_the_load(run, server, worker):
     table, document = run("status").stdout, json.loads(run("status", "--json").stdout)
 
     live.cancel()
-    assert table.splitlines()[-1].split()[:4] == [document["workers"][0]["instance"], "serving", "1/8", "0"]
+    assert table.splitlines()[-1].split()[:4] == [worker.address.rpartition("/")[2], "serving", "1/8", "0"]
     assert (document["ready_workers"], document["workers"][0]["running"]) == (1, 1)
+    assert document["workers"][0]["address"] == worker.address
 
 
 def test_a_servers_words_cannot_drive_the_terminal(run):

@@ -251,3 +251,15 @@ def test_unknown_routes_and_methods_get_an_error_body(server):
         assert (response.status, response.headers["Allow"]) == (status, allow)
         assert response.error["message"]
         assert response.headers["x-request-id"]
+
+
+def test_the_official_stream_helper_puts_many_choices_together(server, client):
+    asked = {"model": "m", "messages": said("ab"), "n": 20, "max_tokens": 4, "logprobs": True}
+
+    with client.chat.completions.stream(**asked) as stream:
+        stream.until_done()
+        choices = stream.current_completion_snapshot.choices
+
+    assert [(each.index, each.message.role) for each in choices] == [(index, "assistant") for index in range(20)]
+    assert {(len(each.message.content), len(each.logprobs.content)) for each in choices} == {(4, 4)}
+    assert call(server.http_address, asked, path="/chat/completions").error["code"] == "unknown_url"

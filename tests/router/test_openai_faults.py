@@ -42,21 +42,37 @@ def test_a_caller_that_leaves_cancels_every_choice(router, fake_worker):
     assert server.log.count("\n") - lines_at_start == 9
 
 
-def test_a_choice_that_is_refused_cancels_the_rest_and_keeps_its_status(router, fake_worker):
+def test_a_choice_waits_for_room_that_its_siblings_fill(router, fake_worker):
     worker = fake_worker(max_num_seqs=1)
-    server = router(worker, flags=["--queue-timeout=0.5"], tenants="[tenants.capped]\nmax-concurrency = 2")
-    worker.delay = 0.01
+    tenants = "[tenants.capped]\nmax-concurrency = 2\n[tenants.slow]\ntokens-per-second = 1000\nburst-seconds = 0"
+    server = router(worker, flags=["--queue-timeout=1", "--max-queued-requests=3"], tenants=tenants)
 
-    capped = call(server.http_address, LONG | {"n": 100, "stream": True}, headers={"X-Tenant": "capped"})
-    assert outcomes(server, 3) == ["cancelled", "cancelled", "quota"]
-    eventually(worker.empty)
-    late = call(server.http_address, LONG | {"n": 2, "stream": True})
+    for tenant, n, tokens, worker.delay in (
+        ("capped", 5, 2, 0),
+        ("slow", 3, 2, 0),
+        ("any", 9, 2, 0),
+        ("any", 2, 60, 0.02),
+    ):
+        asked = {"prompt": "ab" * 10, "n": n, "max_tokens": tokens}
+        choices = json.loads(call(server.http_address, asked, headers={"X-Tenant": tenant}).text)["choices"]
+        assert [each["text"] for each in choices] == ["ab" * (tokens // 2)] * n
 
-    for response, cause in (capped, "max-concurrency"), (late, "--queue-timeout"):
-        assert (response.status, response.headers["Retry-After"]) == (429, "1")
-        assert cause in response.error["message"]
-    assert server.usage()[-1]["output_tokens"] > 0, "the first choice had begun"
+    assert outcomes(server, 19) == ["length"] * 19
+    with closing(send(server.http_address, LONG | {"n": 9, "stream": True})) as connection:
+        assert connection.getresponse().readline().startswith(b"data: "), "the first choice does not wait for the rest"
+        refused = call(server.http_address, LONG)
+    assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
     eventually(worker.empty)
+
+
+def test_a_choice_that_gets_no_room_in_time_fails_the_request(router, fake_worker):
+    tenants = "[defaults]\ntokens-per-second = 0.1\nburst-seconds = 0"
+    server = router(fake_worker(), flags=["--queue-timeout=0.3"], tenants=tenants)
+
+    late = call(server.http_address, {"prompt": "ab", "max_tokens": 2, "n": 2})
+
+    assert late.status == 429
+    assert outcomes(server, 2) == ["length", "quota"]
 
 
 def test_a_fault_is_a_500_or_an_error_event_and_never_a_finish(router, fake_worker):
@@ -221,9 +237,8 @@ def test_a_caller_that_never_reads_is_cut_off(local, monkeypatch, fields):
 
 def test_what_the_router_holds_for_callers_is_bounded(local, monkeypatch):
     monkeypatch.setattr(reply, "MAX_ANSWER_BYTES", 1000)
-    for fields in {}, {"stream": True, "n": 9}:  # One more than the worker has seats.
-        assert "reached 1000 bytes" in call(local.http, LONG | fields).error["message"]
-        eventually(local.worker.empty)
+    assert "reached 1000 bytes" in call(local.http, LONG).error["message"]
+    eventually(local.worker.empty)
 
     monkeypatch.setattr(body, "MAX_HELD_BYTES", 150_000)
     large = {"prompt": "a", "user": "u" * 100_000}

@@ -69,7 +69,7 @@ class Scripted(InferenceServicer):
         return self.info
 
     def GetStatus(self, request, context):
-        return api.GetStatusResponse(workers=[{"instance": self.info.model}])
+        return api.GetStatusResponse(workers=[{"address": self.info.model}])
 
     def Generate(self, request, context):
         self.requests.append(request)

@@ -15,7 +15,7 @@ from ropeway.worker.engine import Engine
 from ropeway.worker.execution.buckets import decode_buckets
 from ropeway.worker.execution.runner import Runner
 from ropeway.worker.models.config import read_config
-from ropeway.worker.models.llama import Llama
+from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.models.weights import Safetensors
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.pace import Pace
@@ -34,7 +34,7 @@ STYLES = [
 @cache
 def model_of(folder, threads, eight_bit):
     formats = {"kv_dtype": torch.int8, "int8_weights": True} if eight_bit else {}
-    return Llama(read_config(folder), Safetensors(folder), CpuKernels(threads, **formats))
+    return Decoder(read_config(folder), Safetensors(folder), CpuKernels(threads, **formats))
 
 
 def run(

@@ -15,7 +15,7 @@ from ropeway.worker.engine import Engine
 from ropeway.worker.execution.buckets import decode_buckets
 from ropeway.worker.execution.runner import Runner
 from ropeway.worker.models.config import read_config
-from ropeway.worker.models.llama import Llama
+from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.models.weights import Safetensors
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.scheduler import Scheduler
@@ -25,7 +25,7 @@ from ropeway.worker.scheduling.sequence import Request, Sampling
 def engine_of(folder, kernels, seats=8, budget=32, blocks=40, depth=2, padded=True):
     """The CPU back end replays a recorded step at fixed addresses, as a CUDA graph does."""
     limits = Limits(seats, budget, blocks, 16, headroom_tokens=1)
-    model = Llama(read_config(folder), Safetensors(folder), kernels)
+    model = Decoder(read_config(folder), Safetensors(folder), kernels)
     runner = Runner(model, limits, decode_buckets(seats) if padded else ())
     for layer in runner.caches:
         layer.keys.fill_(torch.nan)

@@ -51,5 +51,7 @@ def batch(rows: Path, out: Path, **flags: Any) -> None:
                 except RopewayError as error:
                     raise click.ClickException(f"{explain(error)}. {summary()} Run it again to go on.") from None
     if len(results.done) < total:
-        raise click.ClickException(f"{summary()} Mend the rows that failed, on the same lines, and run it again.")
+        raise click.ClickException(
+            f"{summary()} Mend the flags, or the rows that failed on the same lines, and run it again."
+        )
     note(summary())

@@ -38,7 +38,7 @@ def chat(**flags: Any) -> None:
         with connect(Client, flags) as client:
             conversation = _Conversation(client, info, options_from(flags), list(opening), typed)
             for line in _typed_lines() if typed else _piped_lines():
-                if line.strip() == "/exit":
+                if line.strip() in ("/exit", "/quit"):
                     break
                 if line.strip() == "/clear":
                     conversation.messages = list(opening)

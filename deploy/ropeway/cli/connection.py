@@ -1,6 +1,7 @@
 """The flags with which commands reach a server, and the line that says why they could not."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -85,4 +86,5 @@ def explain(error: "RopewayError") -> str:
         return f"{one_line(error)}; check --api-key or ROPEWAY_API_KEY, and --tenant"
     if isinstance(error, Overloaded):
         return f"the server is overloaded: {one_line(error)}"
-    return one_line(error) + ("; see --timeout" if isinstance(error, DeadlineExceeded) else "")
+    line = re.sub(r"^(sampling|stopping)\.", "", one_line(error))  # Flags and rows have no such groups.
+    return line + ("; see --timeout" if isinstance(error, DeadlineExceeded) else "")

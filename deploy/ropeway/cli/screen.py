@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import signal
 import sys
 
 import click
@@ -27,6 +28,8 @@ def show(text: str) -> None:
         print(harmless(text) if sys.stdout and sys.stdout.isatty() else text, end="", flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail too.
+        if isinstance(error, BrokenPipeError):  # Its reader has had enough, as `head` does.
+            raise click.exceptions.Exit(128 + signal.SIGPIPE) from None
         raise click.ClickException(f"cannot write to standard output: {error.strerror}") from None
 
 

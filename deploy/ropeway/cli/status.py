@@ -47,7 +47,7 @@ def _table(info: "ModelInfo", load: "Status") -> str:
 
 def _row(worker: "WorkerStatus") -> tuple[str, ...]:
     return (
-        one_line(worker.instance),
+        one_line(worker.address.rpartition("/")[2]),
         "draining" if worker.draining else "serving",
         f"{worker.running}/{worker.max_num_seqs}",
         f"{worker.waiting:,}",

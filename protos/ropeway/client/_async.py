@@ -21,13 +21,18 @@ class AsyncStream:
     """An answer's chunks, from `AsyncClient.stream`. Closing it or dropping it cancels the request."""
 
     def __init__(self, _chunks: AsyncGenerator[Chunk, None], _answer: Answer, /) -> None:
-        self._chunks, self._answer = _chunks, _answer
+        self._chunks, self._answer, self._closed = _chunks, _answer, False
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
-        return await anext(self._chunks)
+        try:
+            return await anext(self._chunks)
+        except StopAsyncIteration:
+            if not self._closed:
+                self._answer.result()  # It raises if an earlier read failed, so that a part never passes for the whole.
+            raise
 
     async def result(self) -> Completion:
         """Read what is left, and return the whole answer."""
@@ -36,6 +41,7 @@ class AsyncStream:
         return self._answer.result()
 
     async def aclose(self) -> None:
+        self._closed = True
         await self._chunks.aclose()
 
     async def __aenter__(self) -> Self:
@@ -47,6 +53,8 @@ class AsyncStream:
 
 class AsyncClient(BaseClient[grpc.aio.Channel]):
     """Calls a ropeway server, retrying and resuming as needed. The tasks of one event loop may share one."""
+
+    _loop: asyncio.AbstractEventLoop | None = None
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """The whole answer to text, token ids or chat messages."""
@@ -118,6 +126,9 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
 
     @contextmanager
     def _stub(self, target: str) -> Iterator[InferenceStub]:
+        self._loop = self._loop or asyncio.get_running_loop()
+        if self._loop is not asyncio.get_running_loop():
+            raise RopewayError("an AsyncClient belongs to the event loop of its first call: make another for this one")
         try:
             yield InferenceStub(self._channel(target, grpc.aio))
         except asyncio.CancelledError:

@@ -74,6 +74,7 @@ class WorkerStatus:
     """Covers the requests of every router. The last three count from the worker's start."""
 
     instance: str
+    address: str
     draining: bool
     running: int
     waiting: int

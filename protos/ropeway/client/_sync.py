@@ -21,13 +21,18 @@ class Stream:
     """An answer's chunks, from `Client.stream`. Closing it or dropping it cancels the request."""
 
     def __init__(self, _chunks: Generator[Chunk, None, None], _answer: Answer, /) -> None:
-        self._chunks, self._answer = _chunks, _answer
+        self._chunks, self._answer, self._closed = _chunks, _answer, False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Chunk:
-        return next(self._chunks)
+        try:
+            return next(self._chunks)
+        except StopIteration:
+            if not self._closed:
+                self._answer.result()  # It raises if an earlier read failed, so that a part never passes for the whole.
+            raise
 
     def result(self) -> Completion:
         """Read what is left, and return the whole answer."""
@@ -36,6 +41,7 @@ class Stream:
         return self._answer.result()
 
     def close(self) -> None:
+        self._closed = True
         self._chunks.close()
 
     def __enter__(self) -> Self:

@@ -238,7 +238,7 @@ class GetStatusResponse(_message.Message):
     def __init__(self, waiting: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("instance", "draining", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "running", "waiting", "kv_usage", "totals")
+    __slots__ = ("instance", "draining", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "running", "waiting", "kv_usage", "totals", "address")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
@@ -248,6 +248,7 @@ class WorkerStatus(_message.Message):
     WAITING_FIELD_NUMBER: _ClassVar[int]
     KV_USAGE_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
     instance: str
     draining: bool
     max_num_seqs: int
@@ -257,7 +258,8 @@ class WorkerStatus(_message.Message):
     waiting: int
     kv_usage: float
     totals: Totals
-    def __init__(self, instance: _Optional[str] = ..., draining: bool = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ...) -> None: ...
+    address: str
+    def __init__(self, instance: _Optional[str] = ..., draining: bool = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("iterations", "busy_seconds", "sequences", "prefill_tokens", "context_tokens", "prefill_pairs", "preemptions")

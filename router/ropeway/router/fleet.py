@@ -42,6 +42,7 @@ class Worker(WorkerLoad):
         welcome, load = self.welcome, self._load
         return api.WorkerStatus(
             instance=welcome.instance,
+            address=self.address,
             draining=load.draining,
             max_num_seqs=welcome.max_num_seqs,
             max_num_batched_tokens=welcome.max_num_batched_tokens,

@@ -68,7 +68,7 @@ class Router:
         self._ledger = Ledger(access, traces)
         self._inference = Inference(name, model, settings, self._dispatcher, self._ledger)
         vocabulary = Vocabulary(self._inference.pieces, model.tokenizer.id_to_token)
-        self._openai = OpenAiService(self._inference, access, self._ledger, vocabulary)
+        self._openai = OpenAiService(self._inference, access, self._ledger, vocabulary, settings.queue_timeout)
         self._metrics = RouterMetrics(self._ledger.metrics, self._dispatcher, access)
 
     def ready(self) -> bool:

@@ -27,7 +27,6 @@ class _Choice:
 class Answer:
     def __init__(self, order: Order, request_id: str, model: api.GetModelInfoResponse, vocabulary: Vocabulary) -> None:
         self._order, self._choices = order, [_Choice(order, vocabulary) for _ in range(order.choices)]
-        self.unstarted = order.choices  # Choices that have no token yet, and so may still be refused.
         self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
         chat_object = "chat.completion.chunk" if order.stream else "chat.completion"
         self._head: dict[str, Any] = {
@@ -42,10 +41,16 @@ class Answer:
         choice = self._count(index, call, response)
         logprobs = choice.logprobs and choice.logprobs.columns(response)
         entry = self._entry(index, response.text, logprobs, list(response.token_ids), first=not response.index)
-        chunk = self._object([entry], first=not response.index)
-        if self._order.last_usage:
-            chunk["usage"] = self._usage() if self._order.running_usage else None
-        return encode(chunk)
+        return self._chunk(entry, first=not response.index)
+
+    def opening_chunks(self) -> list[bytes]:
+        """OpenAI's client needs a chat's choices to appear in order, and would count log-probabilities here twice."""
+        chunks = []
+        for index, choice in enumerate(self._choices if self._order.chat else ()):
+            entry = self._entry(index, "", choice.logprobs and {"content": []}, [], first=False)
+            entry["delta"]["role"] = "assistant"
+            chunks.append(self._chunk(entry, first=False))
+        return chunks
 
     def usage_chunk(self) -> bytes:
         return encode(self._object([], first=False) | {"usage": self._usage()})
@@ -73,11 +78,16 @@ class Answer:
             entries.append(self._entry(index, choice.text.decode(), lists or None, token_ids, first=True))
         return encode(self._object(entries, first=True) | {"usage": self._usage()})
 
+    def _chunk(self, entry: dict[str, Any], first: bool) -> bytes:
+        chunk = self._object([entry], first)
+        if self._order.last_usage:
+            chunk["usage"] = self._usage() if self._order.running_usage else None
+        return encode(chunk)
+
     def _count(self, index: int, call: Call, response: api.GenerateResponse) -> _Choice:
         choice = self._choices[index]
         self._output_tokens += len(response.token_ids)
         if not response.index:
-            self.unstarted -= 1
             if self._order.token_ids:
                 choice.prompt = msgspec.Raw(encode(list(call.prompt)))
             if not index % self._order.n:  # A prompt counts once, however many choices it has.
@@ -93,7 +103,7 @@ class Answer:
         if not order.chat:
             entry["text"] = text
         elif order.stream:
-            entry["delta"] = {"role": "assistant", "content": text} if first else {"content": text}
+            entry["delta"] = {"content": text}
         else:
             entry["message"] = {"role": "assistant", "content": text, "refusal": None}
         entry["logprobs"], entry["finish_reason"] = logprobs, choice.finish_reason

@@ -1,4 +1,4 @@
-"""Writes an answer to its connection. The status goes out only once every choice has a token."""
+"""Writes an answer to its connection. The status goes out with the first token, and no sooner than `release`."""
 
 import asyncio
 
@@ -26,18 +26,22 @@ class Reply:
         self._request, self._order, self._answer = request, order, answer
         headers = _STREAM_HEADERS if order.stream else {"Content-Type": "application/json"}
         self.response = web.StreamResponse(headers=headers | {"x-request-id": request_id})
-        self._events, self._kept = bytearray(), 0
+        self._opening = b"".join(map(_event, answer.opening_chunks())) if order.stream else b""
+        self._released, self._kept = asyncio.Event(), 0
+
+    def release(self) -> None:
+        """No choice is about to be refused."""
+        self._released.set()
 
     async def write(self, index: int, call: Call, response: api.GenerateResponse) -> None:
         if not self._order.stream:
             self._kept += self._answer.keep(index, call, response)
-            _check_held(self._kept, "set stream, or ask for less")
+            if self._kept > MAX_ANSWER_BYTES:
+                message = f"the answer reached {MAX_ANSWER_BYTES} bytes: set stream, or ask for less"
+                raise InvalidRequest(message, reason="too_large")
             return
-        self._events += _event(self._answer.chunk(index, call, response))
-        if self._answer.unstarted:
-            _check_held(len(self._events), "ask for fewer choices")
-            return
-        events, self._events = self._events, bytearray()
+        await self._released.wait()
+        events, self._opening = self._opening + _event(self._answer.chunk(index, call, response)), b""
         await self.response.prepare(self._request)
         await self.response.write(events)
 
@@ -73,9 +77,3 @@ class Reply:
 
 def _event(data: bytes) -> bytes:
     return b"data: " + data + b"\n\n"
-
-
-def _check_held(size: int, remedy: str) -> None:
-    if size > MAX_ANSWER_BYTES:
-        message = f"the answer reached {MAX_ANSWER_BYTES} bytes before any of it could be sent: {remedy}"
-        raise InvalidRequest(message, reason="too_large")

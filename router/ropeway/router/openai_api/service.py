@@ -3,16 +3,17 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 
+from ropeway.protos import inference_pb2 as api
 from ropeway.router.access import Access
 from ropeway.router.call import Call
-from ropeway.router.errors import RequestError
+from ropeway.router.errors import Overloaded, RequestError
 from ropeway.router.inference import Inference
 from ropeway.router.ledger import Ledger, hiding_faults
 from ropeway.router.openai_api.answer import Answer
@@ -26,13 +27,17 @@ _CHAT, _COMPLETIONS, _MODELS = "/v1/chat/completions", "/v1/completions", "/v1/m
 
 
 class OpenAiService:
-    def __init__(self, inference: Inference, access: Access, ledger: Ledger, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, inference: Inference, access: Access, ledger: Ledger, vocabulary: Vocabulary, queue_timeout: float
+    ) -> None:
         self.inference, self.ledger, self.vocabulary, self.bodies = inference, ledger, vocabulary, Bodies()
+        self.queue_timeout = queue_timeout
         self._access, self._created = access, int(time.time())
 
     def routes(self) -> list[web.RouteDef]:
         """One handler takes every path and method, so that none can go without authentication."""
-        return [web.route("*", path, self._handle) for path in ("/v1", r"/v1/{rest:[\s\S]*}")]
+        mistaken = [path.removeprefix("/v1") for path in (_CHAT, _COMPLETIONS, _MODELS)]  # Their 404 names the routes.
+        return [web.route("*", path, self._handle) for path in ("/v1", r"/v1/{rest:[\s\S]*}", *mistaken)]
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         request_id, path = secrets.token_hex(16), request.path.rstrip("/")
@@ -68,7 +73,8 @@ class OpenAiService:
 class _Exchange:
     """One request for completions. Each choice is a call, and starts the next once it has its place in the queue.
 
-    So a refusal stops the rest from being tried, and a request takes one tokenizer thread at most.
+    So a request takes one tokenizer thread at most. Only its first choice is refused for lack of room: the others
+    wait, since what fills the room may be their own siblings.
     """
 
     _order: Order
@@ -77,7 +83,8 @@ class _Exchange:
     def __init__(self, service: OpenAiService, request: web.Request, path: str, request_id: str) -> None:
         self._service, self._request, self._path, self._id = service, request, path, request_id
         self._headers, self._certified = _headers(request), _certified(request)
-        self._choices = asyncio.TaskGroup()
+        self._choices, self._begun = asyncio.TaskGroup(), 1
+        self._one_ended, self._last_token = asyncio.Event(), time.monotonic()
 
     async def run(self) -> web.StreamResponse:
         try:
@@ -107,12 +114,34 @@ class _Exchange:
 
     async def _generate(self, index: int, call: Call, last_prompt: Sequence[int]) -> None:
         def start_next() -> None:
-            if index + 1 < self._order.choices:
+            if index + 1 == self._order.choices:
+                self._reply.release()
+            elif index + 1 == self._begun:
+                self._begun += 1
                 self._choices.create_task(self._follow(index + 1, call.prompt))
 
-        request, write = self._order.request(index, last_prompt), partial(self._reply.write, index, call)
+        def write(response: api.GenerateResponse) -> Awaitable[None]:
+            self._last_token = time.monotonic()
+            return self._reply.write(index, call, response)
+
+        request = self._order.request(index, last_prompt)
         with renaming(self._order.parameters(index)), suppress(ConnectionError):  # The caller has just left.
-            await self._service.inference.generate(request, call, write, start_next)
+            while True:
+                try:
+                    await self._service.inference.generate(request, call, write, start_next)
+                    break
+                except Overloaded as error:
+                    patience = self._last_token + self._service.queue_timeout - time.monotonic()
+                    if not index or call.started or patience <= 0:
+                        raise
+                    await self._wait_for_room(min(error.retry_after, patience))
+        self._one_ended.set()
+
+    async def _wait_for_room(self, seconds: float) -> None:
+        self._reply.release()
+        self._one_ended.clear()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._one_ended.wait(), seconds)
 
     async def _follow(self, index: int, last_prompt: Sequence[int]) -> None:
         with self._call(f"{self._id}-{index}") as call:

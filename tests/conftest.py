@@ -1,3 +1,4 @@
+import signal
 import tempfile
 from contextlib import ExitStack
 
@@ -8,6 +9,11 @@ from servers import FakeWorker, running
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """A shell's background job ignores Ctrl-C, and so would every process that a test starts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -76,6 +76,11 @@ def test_a_request_passes_up_a_free_seat_only_if_its_prefix_is_in_use_at_its_hom
 
     assert choose(workers, group=1) is home
 
+    [other] = set(workers) - {home}
+    other.hold(Claim(), request(1, workers).affinity.prefix)
+
+    assert choose(workers, group=1) is other, "the free seat gives the same hit"
+
 
 def test_one_prefix_shared_by_everyone_does_not_pile_onto_its_home():
     workers, placement = [worker(f"w{n}", seats=64) for n in range(8)], CacheAware(random.Random(0))

@@ -68,10 +68,12 @@ class CacheAware:
         seated = [worker for worker in seated if not worker.crowded] or seated
         other = min(self._chance.sample(seated, min(2, len(seated))), key=lambda worker: worker.fullness)
         for home in (by_address[address] for address in request.affinity.homes if address in by_address):
-            # A free seat is passed up only for a sure hit. A prefix that is much of a worker's load is worth a copy.
+            # A free seat is passed up only for a sure hit that it would not give. A prefix that is much of a worker's
+            # load is worth a copy.
             share = home.share_of(request.affinity.prefix)
+            worth_a_wait = share and not other.share_of(request.affinity.prefix)
             margin = (_AFFINITY + other.fullness) * (1 - share)
-            if (share or home in seated) and home.fullness <= other.fullness + margin:
+            if (worth_a_wait or home in seated) and home.fullness <= other.fullness + margin:
                 return request, home
         return request, other
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ropeway.loadtest.document import Document
     from ropeway.loadtest.settings import Settings
 
-_SET_BY_THE_SWEEP = ("host", "port", "http_port", "drain_timeout")
+_SET_BY_THE_SWEEP = ("host", "port", "http_port", "drain_timeout", "log_level")
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def served(model: str, flags: Sequence[str]) -> Iterator[str]:
 @contextmanager
 def launched(model: str, flags: Sequence[str]) -> Iterator[Server]:
     command = [sys.executable, "-P", "-m", "ropeway.cli", "serve", model, *flags]
-    command += ["--host=127.0.0.1", "--port=0", "--http-port=0", "--drain-timeout=0"]
+    command += ["--host=127.0.0.1", "--port=0", "--http-port=0", "--drain-timeout=0", "--log-level=info"]
     with started(command, ready=r"(?s)HTTP on ([\d.]+:\d+).*Ready on ([\d.]+:\d+)") as (pid, match):
         yield Server(address=match[2], http_address=match[1], pid=pid)
 

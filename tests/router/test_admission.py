@@ -1,8 +1,9 @@
 import pytest
 
 from ropeway.fairness.queue import HIGH, LOW, NORMAL
+from ropeway.protos.errors import StartupError
 from ropeway.router.admission import MAX_IDLE_DEBTORS, Admission
-from ropeway.router.errors import Overloaded, StartupError
+from ropeway.router.errors import Overloaded
 from ropeway.router.tenants import Tenants, Terms
 from ropeway.router.tenants_file import read_tenants
 

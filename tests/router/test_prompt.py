@@ -4,7 +4,8 @@ from checkpoints import edit_json, save_byte_tokenizer, save_sentencepiece_token
 from transformers import AutoTokenizer
 
 from ropeway.protos import inference_pb2 as api
-from ropeway.router.errors import InvalidRequest, StartupError
+from ropeway.protos.errors import StartupError
+from ropeway.router.errors import InvalidRequest
 from ropeway.router.model_folder import read_model_folder
 from ropeway.router.prompt import Prompts
 

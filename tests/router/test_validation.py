@@ -2,8 +2,9 @@ import pytest
 from checkpoints import edit_json
 
 from ropeway.protos import inference_pb2 as api
+from ropeway.protos.errors import StartupError
 from ropeway.router.callers import tenant_of
-from ropeway.router.errors import InvalidRequest, StartupError
+from ropeway.router.errors import InvalidRequest
 from ropeway.router.model_folder import read_model_folder
 from ropeway.router.prompt import Prompts
 from ropeway.router.validation import Limits, Validator, priority_of

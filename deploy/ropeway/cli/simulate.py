@@ -55,7 +55,7 @@ def simulate(workers: int, json: Path | None, html: Path | None, **values: Any) 
     from ropeway.loadtest.report import to_table
     from ropeway.loadtest.simulator import run
     from ropeway.loadtest.simulator.errors import SimulationError
-    from ropeway.router.errors import StartupError
+    from ropeway.protos.errors import StartupError
 
     router, worker = settings_from(RouterSettings, values), settings_from(WorkerSettings, values)
     if conflict := worker.conflict():

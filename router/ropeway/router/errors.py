@@ -1,7 +1,5 @@
 """The ways a request can fail. A message goes to the caller, so it says what to change and nothing else."""
 
-from ropeway.protos.errors import StartupError as StartupError
-
 
 class RequestError(Exception):
     """Its `reason` is a label of the metrics, and the outcome in the log."""

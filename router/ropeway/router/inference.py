@@ -7,9 +7,10 @@ from typing import TypeVar
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
+from ropeway.protos.errors import StartupError
 from ropeway.router.call import Call
 from ropeway.router.dispatcher import Dispatcher
-from ropeway.router.errors import Overloaded, StartupError, Unavailable
+from ropeway.router.errors import Overloaded, Unavailable
 from ropeway.router.ledger import Ledger
 from ropeway.router.model_folder import ModelFolder
 from ropeway.router.prompt import Prompts

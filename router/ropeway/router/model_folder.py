@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from ropeway.router.errors import StartupError
+from ropeway.protos.errors import StartupError
 
 _SAMPLING_DEFAULTS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
 _LLAMA_TOKENIZERS = ("LlamaTokenizer", "LlamaTokenizerFast")

@@ -10,7 +10,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ropeway.protos import inference_pb2 as api
-from ropeway.router.errors import InvalidRequest, StartupError
+from ropeway.protos.errors import StartupError
+from ropeway.router.errors import InvalidRequest
 from ropeway.router.model_folder import ModelFolder
 
 MAX_CHAT_MESSAGES = 10_000

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ropeway.fairness.queue import HIGH, LOW, NORMAL
-from ropeway.router.errors import StartupError
+from ropeway.protos.errors import StartupError
 from ropeway.router.tenants import Tenants, Terms
 from ropeway.security.toml_file import read_toml, table
 

@@ -8,7 +8,8 @@ from typing import Any
 from ropeway.fairness.queue import HIGH, LOW, NORMAL
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
-from ropeway.router.errors import InvalidRequest, StartupError
+from ropeway.protos.errors import StartupError
+from ropeway.router.errors import InvalidRequest
 from ropeway.router.model_folder import ModelFolder
 from ropeway.router.prompt import Prompts
 

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from ropeway.router.callers import MAX_TENANT_CHARACTERS, tenant_problem
+
 MAX_ROWS = 1_000_000
 MAX_TOKENS = 1_000_000
 MAX_TENANTS = 10_000
-MAX_TENANT_CHARACTERS = 256
 
 
 class WorkloadError(Exception):
@@ -72,6 +73,6 @@ class Workload:
 def tenant_name(name: str) -> str:
     """A name must be fit to travel in a header."""
     name = name.strip()
-    if not (0 < len(name) <= MAX_TENANT_CHARACTERS and name.isascii() and name.isprintable()):
+    if tenant_problem(name):
         raise WorkloadError(f"tenant is {name[:40]!r}, but must be 1 to {MAX_TENANT_CHARACTERS} characters of ASCII")
     return name

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+from collections.abc import Iterator
 from typing import Protocol
 
 import zmq
@@ -63,7 +64,7 @@ class Link:
     async def _until_disconnected(self) -> None:
         if self._curve:
             dial_with(self._socket, self._curve.value, turn=self._refusals)
-        with self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | _REFUSED) as monitor:
+        with _monitored(self._socket) as monitor:
             self._socket.connect(prepare(self._socket, self.address))
             async with asyncio.TaskGroup() as tasks:
                 self._dropped.clear()
@@ -93,3 +94,13 @@ class Link:
             # recv does not yield while frames are ready. That joins a backlog into few messages, up to a point.
             if not count % _FRAMES_IN_A_ROW:
                 await asyncio.sleep(0)
+
+
+@contextlib.contextmanager
+def _monitored(socket: zmq.asyncio.Socket) -> Iterator[zmq.asyncio.Socket]:
+    with socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | _REFUSED) as monitor:
+        try:
+            yield monitor
+        finally:
+            # An event for a closed monitor would block ZeroMQ's one I/O thread, and with it every link, for ever.
+            socket.disable_monitor()

@@ -166,6 +166,11 @@ def test_a_worker_does_not_half_take_a_new_pair_of_keys(tmp_path):
     assert [keys.poll(), keys.poll(), keys.value] == [False, False, before]
 
 
+def trust(path, key):
+    """Adds to the list that ends the file. Brackets may be anywhere in a key, too."""
+    path.write_text(path.read_text().removesuffix("]\n") + f', "{key}"]\n')
+
+
 def test_a_worker_admits_only_listed_routers_and_keys_can_be_added_as_it_runs(stack, router, fake_worker, text_only):
     ours, theirs = text_only / "ours", text_only / "theirs"
     run("curve-keys", ours), run("curve-keys", theirs)
@@ -174,18 +179,18 @@ def test_a_worker_admits_only_listed_routers_and_keys_can_be_added_as_it_runs(st
     worker = fake_worker(f"127.0.0.1:{free_port()}", curve=keys)
     # The stranger knows the worker's public key, which is no secret. It is the second that it tries.
     public = watch_curve_keys(ours / "router.toml", "router").value.peers[0].decode()
-    (theirs / "router.toml").write_text((theirs / "router.toml").read_text().replace('"]', f'", "{public}"]'))
+    trust(theirs / "router.toml", public)
     arguments = "router", text_only, f"--worker-address={worker.address}", "--port=0", "--http-port=0"
     stranger = stack.enter_context(launched(*arguments, "--curve-keys", theirs / "router.toml"))
     keyless = stack.enter_context(launched(*arguments))
 
     assert router(worker, flags=["--curve-keys", ours / "router.toml"]).generate("ok", max_tokens=2).text == "ok"
     for refused in stranger, keyless:
-        eventually(lambda: "handshake" in refused.log)  # noqa: B023
+        refused.logged("The handshake with")
         assert refused.http("/readyz") == 503
 
     added = watch_curve_keys(theirs / "worker.toml", "worker").value.peers[0].decode()
-    (ours / "worker.toml").write_text((ours / "worker.toml").read_text().replace('"]', f'", "{added}"]'))
+    trust(ours / "worker.toml", added)
     eventually(lambda: stranger.http("/readyz") == 200)
     assert keyless.http("/readyz") == 503
 

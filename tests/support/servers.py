@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import socket
 import subprocess
@@ -10,7 +11,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
@@ -30,6 +31,7 @@ from ropeway.worker.transport import Transport
 from ropeway.worker.vitals import Vitals
 
 ROPEWAY = [sys.executable, "-P", "-m", "ropeway.cli"]
+_OWN_PORTS = iter(range(12_000, 32_000)[os.getpid() % 100 :: 100])
 
 
 def eventually(condition, seconds=20):
@@ -41,8 +43,11 @@ def eventually(condition, seconds=20):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """One that stays free: each test process has its own, below those that the kernel gives to other sockets."""
+    for port in _OWN_PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("this process has used all its ports")
 
 
 class Server:
@@ -53,18 +58,24 @@ class Server:
     def log(self):
         return self._log_path.read_text()
 
-    def connect(self):
-        def address():
-            assert self.process.poll() is None, self.log
-            return re.search(r'Ready on ([^\s"]+)', self.log)
+    def logged(self, pattern, seconds=60):
+        """Waits for a line, and shows the log if the process ends without it."""
 
-        self.address = eventually(address, seconds=200)[1]
+        def match():
+            ended, found = self.process.poll() is not None, re.search(pattern, self.log)
+            assert found or not ended, self.log
+            return found
+
+        return eventually(match, seconds)
+
+    def connect(self):
+        self.address = self.logged(r'Ready on ([^\s"]+)', seconds=200)[1]
         self.channel = grpc.insecure_channel(self.address)
         self.stub = InferenceStub(self.channel)
 
     @property
     def http_address(self):
-        return eventually(lambda: re.search(r'HTTP on ([^\s"]+)', self.log))[1]
+        return self.logged(r'HTTP on ([^\s"]+)')[1]
 
     def get(self, path):
         with closing(HTTPConnection(self.http_address, timeout=10)) as connection:

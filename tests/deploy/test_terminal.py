@@ -152,8 +152,9 @@ def test_a_closed_pipe_ends_it_quietly_and_ctrl_c_with_one_line(run, worker):
 
 
 def test_a_secured_server_is_reached_by_commands_and_the_load_tester(run, fleet, monkeypatch):
-    server, key = fleet.secured_router(mutual=False)
-    flags = "--target", server.address, "--ca-cert", str(fleet.folder / "ca.pem")
+    server, key = fleet.secured_router(mutual=True)
+    files = {"ca-cert": "ca.pem", "client-cert": "cert.pem", "client-key": "key.pem"}
+    flags = "--target", server.address, *(f"--{flag}={fleet.folder / name}" for flag, name in files.items())
 
     assert_one_line(run("status", *flags, "--api-key=wrong"), "check --api-key")
     assert run("generate", "hi", "--max-tokens=2", *flags, env={"ROPEWAY_API_KEY": key}).stdout == "u:\n"
@@ -161,12 +162,17 @@ def test_a_secured_server_is_reached_by_commands_and_the_load_tester(run, fleet,
         assert (untrusting.process.wait(20), untrusting.log.count("\n")) == (1, 1)
 
     monkeypatch.setenv("ROPEWAY_TARGET_API_KEY", key)
-    monkeypatch.setenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", flags[-1])
+    for flag, name in files.items():
+        monkeypatch.setenv(f"ROPEWAY_TARGET_{flag.upper().replace('-', '_')}", str(fleet.folder / name))
+    targets = f"--target=grpcs://{server.address}", f"--target=https://{server.http_address}/v1"
     load = "--rows=2 --clients=1 --repeats=1 --output-median=4 --min-token-id=0 --max-token-id=255 --json=run.json"
-    with launched("loadtest", f"--target=grpcs://{server.address}", *load.split()) as command:
-        assert command.process.wait(60) == 0, command.log
-    with open("run.json") as saved:
-        assert key not in saved.read()
+    for seed, target in enumerate(targets):
+        with launched("loadtest", target, f"--seed={seed}", *load.split()) as command:
+            assert command.process.wait(60) == 0, command.log
+        with open("run.json") as saved:
+            assert key not in saved.read()
+    monkeypatch.setenv("ROPEWAY_TARGET_CLIENT_KEY", "absent.pem")
+    assert_one_line(run("loadtest", *targets), "absent.pem")
 
 
 def test_status_shows_the_load(run, server, worker):

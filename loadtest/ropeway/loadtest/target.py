@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from ropeway.loadtest.drivers import Driver
+from ropeway.loadtest.drivers.credentials import read_credentials
 from ropeway.loadtest.drivers.llama_cpp import connect_llama_cpp
 from ropeway.loadtest.drivers.openai import connect_openai
 from ropeway.loadtest.drivers.ropeway import connect_ropeway
@@ -43,4 +44,8 @@ class Target:
 
     def connect(self) -> AbstractAsyncContextManager[Driver]:
         connectors = {"ropeway": connect_ropeway, "llama.cpp": connect_llama_cpp, "openai": connect_openai}
-        return connectors[self.protocol](self.address)
+        try:
+            credentials = read_credentials()
+        except ValueError as error:
+            raise TargetError(str(error)) from None
+        return connectors[self.protocol](self.address, credentials)

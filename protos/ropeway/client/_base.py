@@ -1,22 +1,18 @@
 """What both clients are made from: their targets, credentials and defaults."""
 
-import os
 import re
-import ssl
 import time
-from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, Generic, NoReturn, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import grpc
 
 from ropeway.client._errors import InvalidRequest, RopewayError, from_status
 from ropeway.client._policy import Answer, Attempts
 from ropeway.client._requests import PRIORITIES, CallOptions, Options, Priority, Prompt, check_names, generate_request
+from ropeway.protos.caller_tls import File, read_caller_tls
 
 Channel = TypeVar("Channel")
-File: TypeAlias = str | os.PathLike[str]
 Metadata: TypeAlias = tuple[tuple[str, str], ...]
 
 CHANNEL_OPTIONS = {
@@ -64,7 +60,7 @@ class BaseClient(Generic[Channel]):
         self._priority, self._timeout, self._retries = priority, _timeout(timeout), retries
         self._headers = _headers(headers, tenant, api_key)
         secure = tls or ca_cert or client_cert or client_key
-        self._credentials = _credentials(ca_cert, client_cert, client_key) if secure else None
+        self._credentials = read_caller_tls(ca_cert, client_cert, client_key).for_grpc if secure else None
         self._channels: dict[str, Channel] = {}
         self._preferred, self._closed = self._targets[0], False
 
@@ -132,28 +128,3 @@ def _headers(extra: Mapping[str, str] | None, tenant: str | None, api_key: str |
             what = {"x-tenant": "the tenant", "authorization": "the API key"}.get(name, f"the header {name}")
             raise ValueError(f"{what} must be printable ASCII")
     return headers
-
-
-def _credentials(ca_cert: File | None, cert: File | None, key: File | None) -> grpc.ChannelCredentials:
-    """gRPC would report a bad file only as a failure to connect, so ssl reads each first."""
-
-    def no_password() -> NoReturn:
-        raise ValueError(f"{key} must not be encrypted")
-
-    if bool(cert) != bool(key):
-        raise ValueError("a client certificate and its key go together")
-    roots, private_key, chain = (
-        Path(each).read_bytes().removeprefix(BOM_UTF8) if each else None for each in (ca_cert, key, cert)
-    )
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    try:
-        if ca_cert:
-            context.load_verify_locations(ca_cert)
-    except ssl.SSLError:
-        raise ValueError(f"{ca_cert} must hold certificates in PEM") from None
-    try:
-        if cert:
-            context.load_cert_chain(cert, key, no_password)
-    except ssl.SSLError:
-        raise ValueError(f"{cert} and {key} must be a certificate and its private key, in PEM") from None
-    return grpc.ssl_channel_credentials(roots, private_key, chain)

@@ -7,28 +7,26 @@ from typing import Any
 
 import aiohttp
 
-from ropeway.loadtest.drivers.contract import RequestFailed
+from ropeway.loadtest.drivers.credentials import Credentials
 
 MAX_LINE_BYTES = 2**25  # The last event from llama.cpp repeats the whole prompt on one line.
 MAX_ERROR_BYTES = 2**16
 
 
 class Http:
-    def __init__(self, session: aiohttp.ClientSession, url: str, peer: str, api_key: str) -> None:
-        self._session, self._url, self._peer, self._api_key = session, url, peer, api_key
+    def __init__(self, session: aiohttp.ClientSession, url: str, peer: str, credentials: Credentials) -> None:
+        self._session, self._url, self._peer = session, url, peer
+        self._headers, self._failure = credentials.headers, credentials.failure
 
     @asynccontextmanager
     async def call(
         self, path: str, body: Any = None, tenant: str | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A missing key or a wrong type in the caller's block is the server's fault too."""
-        headers = {"x-tenant": tenant} if tenant else {}
-        if self._api_key:
-            headers["Authorization"] = f"Bearer {self._api_key}"
         method, url = "GET" if body is None else "POST", self._url + path
         try:
             async with self._session.request(
-                method, url, json=body, headers=headers, allow_redirects=False
+                method, url, json=body, headers=self._headers(tenant), allow_redirects=False
             ) as response:
                 if response.status != 200:
                     text = (await response.content.read(MAX_ERROR_BYTES)).decode(errors="replace")
@@ -48,20 +46,16 @@ class Http:
             raise self._failure("stream_error", json.dumps(event["error"]))
         return event
 
-    def _failure(self, kind: str, detail: str) -> RequestFailed:
-        # A server may quote the key that it refuses, and details are stored.
-        return RequestFailed(kind, detail.replace(self._api_key, "[API key]") if self._api_key else detail)
-
 
 _WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
 @asynccontextmanager
-async def connect_http(url: str, peer: str, api_key: str = "") -> AsyncIterator[Http]:
+async def connect_http(url: str, peer: str, credentials: Credentials) -> AsyncIterator[Http]:
     async with aiohttp.ClientSession(
         # llama.cpp polls each idle connection from a thread, which would take time from the next target's round.
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=credentials.tls.for_http),
         timeout=aiohttp.ClientTimeout(),
         read_bufsize=MAX_LINE_BYTES // 2,  # A line may fill the buffer twice.
     ) as session:
-        yield Http(session, url, peer, api_key)
+        yield Http(session, url, peer, credentials)

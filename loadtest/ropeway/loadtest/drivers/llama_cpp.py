@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from ropeway.loadtest.drivers.contract import Driver, OnOutput, Request, RequestFailed, Usage
+from ropeway.loadtest.drivers.credentials import Credentials
 from ropeway.loadtest.drivers.http import Http, connect_http
 from ropeway.loadtest.drivers.openai import OpenAiDriver
 
@@ -51,6 +52,6 @@ class LlamaCppDriver:
 
 
 @asynccontextmanager
-async def connect_llama_cpp(url: str) -> AsyncIterator[Driver]:
-    async with connect_http(url, "llama.cpp's server") as http:
+async def connect_llama_cpp(url: str, credentials: Credentials) -> AsyncIterator[Driver]:
+    async with connect_http(url, "llama.cpp's server", credentials) as http:
         yield LlamaCppDriver(http)

@@ -1,15 +1,12 @@
 """Any server with OpenAI's streaming completions and chat API."""
 
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
 from ropeway.loadtest.drivers.contract import STOP_BIAS, Driver, OnOutput, Request, RequestFailed, Usage
+from ropeway.loadtest.drivers.credentials import Credentials
 from ropeway.loadtest.drivers.http import Http, connect_http
-
-# Not OPENAI_API_KEY, which would hand a key meant for one service to whichever server is being measured.
-API_KEY_VARIABLE = "ROPEWAY_TARGET_API_KEY"
 
 
 class OpenAiDriver:
@@ -76,7 +73,7 @@ def _text(choice: dict[str, Any]) -> str:
 
 
 @asynccontextmanager
-async def connect_openai(address: str) -> AsyncIterator[Driver]:
+async def connect_openai(address: str, credentials: Credentials) -> AsyncIterator[Driver]:
     url, _, model = address.partition("#")
-    async with connect_http(url, "an OpenAI-compatible server", os.environ.get(API_KEY_VARIABLE, "").strip()) as http:
+    async with connect_http(url, "an OpenAI-compatible server", credentials) as http:
         yield OpenAiDriver(http, model)

@@ -1,6 +1,5 @@
 """Ropeway's gRPC API."""
 
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import fields
@@ -8,7 +7,7 @@ from dataclasses import fields
 import grpc
 
 from ropeway.loadtest.drivers.contract import STOP_BIAS, Driver, OnOutput, Request, RequestFailed, Usage
-from ropeway.loadtest.drivers.openai import API_KEY_VARIABLE
+from ropeway.loadtest.drivers.credentials import Credentials
 from ropeway.loadtest.records import Sample, WorkerSample
 from ropeway.protos import inference_pb2 as pb
 from ropeway.protos.inference_pb2_grpc import InferenceStub
@@ -18,22 +17,18 @@ STATUS_TIMEOUT_SECONDS = 2
 
 
 class RopewayDriver:
-    def __init__(self, channel: grpc.aio.Channel, api_key: str) -> None:
-        self._stub, self._api_key = InferenceStub(channel), api_key
-        self._headers = [("authorization", f"Bearer {api_key}")] if api_key else []
+    def __init__(self, channel: grpc.aio.Channel, credentials: Credentials) -> None:
+        self._stub, self._credentials = InferenceStub(channel), credentials
 
     async def describe(self) -> dict[str, str]:
-        if not (self._api_key.isascii() and self._api_key.isprintable()):
-            raise RequestFailed("grpc_unauthenticated", f"{API_KEY_VARIABLE} must be printable ASCII")
         try:
-            info = await self._stub.GetModelInfo(pb.GetModelInfoRequest(), metadata=self._headers)
+            info = await self._stub.GetModelInfo(pb.GetModelInfoRequest(), metadata=self._headers())
         except grpc.aio.AioRpcError as error:
             raise self._failure(error) from None
         return {"model": info.model, "fingerprint": info.fingerprint}
 
     async def generate(self, request: Request, on_output: OnOutput) -> Usage:
-        tenant = [("x-tenant", request.tenant)] if request.tenant else []
-        call = self._stub.Generate(_message(request), metadata=self._headers + tenant)
+        call = self._stub.Generate(_message(request), metadata=self._headers(request.tenant))
         last = pb.GenerateResponse()
         try:
             async for last in call:
@@ -51,16 +46,17 @@ class RopewayDriver:
     async def status(self, at: float) -> Sample | None:
         try:
             status = await self._stub.GetStatus(
-                pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_SECONDS, metadata=self._headers
+                pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_SECONDS, metadata=self._headers()
             )
         except grpc.aio.AioRpcError:
             return None
         return Sample(at, status.waiting, tuple(map(worker_sample, status.workers)))
 
+    def _headers(self, tenant: str | None = None) -> list[tuple[str, str]]:
+        return list(self._credentials.headers(tenant).items())
+
     def _failure(self, error: grpc.aio.AioRpcError) -> RequestFailed:
-        # A proxy may quote the key that it refuses, and details are stored.
-        detail, key = error.details() or "", self._api_key
-        return RequestFailed(f"grpc_{error.code().name.lower()}", detail.replace(key, "[API key]") if key else detail)
+        return self._credentials.failure(f"grpc_{error.code().name.lower()}", error.details() or "")
 
 
 def worker_sample(status: pb.WorkerStatus) -> WorkerSample:
@@ -70,14 +66,14 @@ def worker_sample(status: pb.WorkerStatus) -> WorkerSample:
 
 
 @asynccontextmanager
-async def connect_ropeway(address: str) -> AsyncIterator[Driver]:
+async def connect_ropeway(address: str, credentials: Credentials) -> AsyncIterator[Driver]:
     options = [("grpc.enable_retries", 0), ("grpc.enable_http_proxy", 0)]  # Either would be measured as the server.
     if address.startswith("grpcs://"):
-        channel = grpc.aio.secure_channel(address.removeprefix("grpcs://"), grpc.ssl_channel_credentials(), options)
+        channel = grpc.aio.secure_channel(address.removeprefix("grpcs://"), credentials.tls.for_grpc, options)
     else:
         channel = grpc.aio.insecure_channel(address, options)
     async with channel:
-        yield RopewayDriver(channel, os.environ.get(API_KEY_VARIABLE, "").strip())
+        yield RopewayDriver(channel, credentials)
 
 
 def _message(request: Request) -> pb.GenerateRequest:

@@ -229,6 +229,21 @@ tests:
               summary: "A change to tls was rejected, and the old settings are still in force."
               runbook: docs/operations.md#ropewayreloadfailed
 
+  - name: the certificate that expires first, until it is renewed
+    interval: 1m
+    input_series:
+      - {series: 'ropeway_tls_certificate_expiry_timestamp_seconds{instance="a"}', values: 87300x19 7776000x10}
+      - {series: 'ropeway_tls_certificate_expiry_timestamp_seconds{instance="b"}', values: 7776000x30}
+    alert_rule_test:
+      - alertname: RopewayCertificateExpiring
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "A router's TLS certificate expires in 1d 0h 0m 0s."
+              runbook: docs/operations.md#ropewaycertificateexpiring
+      - {alertname: RopewayCertificateExpiring, eval_time: 25m, exp_alerts: []}
+
   - name: a target that stays down, but not a restart, nor another job
     interval: 1m
     input_series:

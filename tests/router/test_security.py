@@ -1,4 +1,5 @@
 import random
+import re
 import socket
 import ssl
 import stat
@@ -119,15 +120,22 @@ def test_mutual_tls_admits_only_known_certificates_and_reloads(router, fake_work
             request = api.GenerateRequest(prompt="hi", stopping={"max_tokens": 1})
             return code_of(lambda: list(InferenceStub(channel).Generate(request, timeout=10)))
 
-    def probe(trusted):
+    def get(trusted, path):
         context = ssl.create_default_context(cadata=trusted.cert_pem.bytes().decode())
         with closing(HTTPSConnection(server.http_address, context=context, timeout=10)) as connection:
-            connection.request("GET", "/readyz")
-            return connection.getresponse().status
+            connection.request("GET", path)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def probe(trusted):
+        return get(trusted, "/readyz")[0]
 
     assert over_grpc(first, first) == StatusCode.OK
     assert over_grpc(first, None) == over_grpc(first, second) == code_of(server.info) == StatusCode.UNAVAILABLE
     assert probe(first) == 200
+    expiry = x509.load_pem_x509_certificate((tmp_path / "cert.pem").read_bytes()).not_valid_after_utc.timestamp()
+    page = get(first, "/metrics")[1]
+    assert float(re.search(r"^ropeway_tls_certificate_expiry_timestamp_seconds (.+)", page, re.M)[1]) == expiry
 
     issue(second, tmp_path)
     for name in names.values():

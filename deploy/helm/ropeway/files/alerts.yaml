@@ -125,6 +125,15 @@ groups:
           summary: "A change to {{ $labels.file }} was rejected, and the old settings are still in force."
           runbook: docs/operations.md#ropewayreloadfailed
 
+      - alert: RopewayCertificateExpiring
+        # Lower the threshold if your certificates are issued for a few weeks or less.
+        expr: min by (namespace) (ropeway_tls_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A router's TLS certificate expires in {{ $value | humanizeDuration }}."
+          runbook: docs/operations.md#ropewaycertificateexpiring
+
       - alert: RopewayTargetDown
         expr: up{job=~".*ropeway.*"} == 0
         for: 10m

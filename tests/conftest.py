@@ -1,3 +1,4 @@
+import gc
 import signal
 import tempfile
 from contextlib import ExitStack
@@ -18,6 +19,13 @@ def pytest_configure(config):
 
 def pytest_addoption(parser):
     parser.addoption("--prompts", help="JSON Lines with a list of `turns` in each: a longer check against transformers")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Fake workers are threads of this process, and a collection that walks all of torch would look like a hang."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

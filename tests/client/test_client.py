@@ -10,7 +10,7 @@ import pytest
 from fake_fleet import fake_fleet, scripted
 from grpc import StatusCode
 from programs import program
-from servers import eventually, free_port, launched
+from servers import eventually, free_port, launched, listening
 
 from ropeway import client as public
 from ropeway.client import (
@@ -204,13 +204,15 @@ def test_a_frozen_router_is_noticed(connect, server, worker, stack, monkeypatch)
 
 
 def test_a_stream_resumes_through_one_load_balancer(connect, fleet, server, worker, stack, tmp_path):
-    doomed, address = fleet.router(), f"127.0.0.1:{free_port()}"
+    doomed, port = fleet.router(), free_port()
+    address = f"127.0.0.1:{port}"
     (tmp_path / "haproxy.cfg").write_text(
         "global\n maxconn 100\ndefaults\n mode http\n timeout connect 2s\n timeout client 1m\n timeout server 1m\n"
         f"listen ropeway\n bind {address} proto h2\n retries 0\n default-server proto h2 check inter 100ms fall 1\n"
         f" server one {doomed.address}\n server two {server.address} backup\n"
     )
     stack.enter_context(launched("-f", tmp_path / "haproxy.cfg", command=[program("haproxy")]))
+    eventually(lambda: listening(port))
     worker.allow(3)
     stream = connect(address).stream("abcdefgh", max_tokens=8)
     read(stream, 3)

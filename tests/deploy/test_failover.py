@@ -5,14 +5,13 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from programs import program
-from servers import Answer, eventually, failure_of, free_port, launched, running
+from servers import Answer, eventually, failure_of, free_port, launched, listening, running
 
 from ropeway.protos.inference_pb2_grpc import InferenceStub
 
@@ -20,7 +19,8 @@ ONE_THREAD = ("--device=cpu", "--threads=1")
 
 
 def style(number, max_tokens):
-    sampling = {"temperature": number % 2, "seed": number, "frequency_penalty": 0.01}
+    """Greedy and sampled come in twos, or two workers that take turns could each get only one kind."""
+    sampling = {"temperature": (number + 1) // 2 % 2, "seed": number, "frequency_penalty": 0.01}
     return {"prompt": f"stream {number}", "max_tokens": max_tokens, "ignore_eos": True, **sampling}
 
 
@@ -36,7 +36,8 @@ def test_32_streams_outlive_their_worker_unchanged_and_it_is_restarted(tiny, sen
 
         answers = [Answer([first, *call]) for first, call in zip(firsts, calls, strict=True)]
         assert [(a.tokens, a.text) for a in answers] == [(a.tokens, a.text) for a in undisturbed]
-        assert {n % 2 for n, answer in enumerate(answers) if answer.finish.timings.migrations} == {0, 1}
+        moved = [style(n, 1500) for n, answer in enumerate(answers) if answer.finish.timings.migrations]
+        assert {each["temperature"] for each in moved} == {0, 1}
         eventually(lambda: server.info().ready_workers == 2, seconds=60)
         assert not victim.is_running()
 
@@ -145,6 +146,7 @@ defaults
   timeout connect 2s
   timeout client 1m
   timeout server 1m
+  timeout check 20s  # Or a router that took longer than the interval to answer would count as down.
 listen ropeway
   bind 127.0.0.1:{port} proto h2
   balance leastconn
@@ -172,32 +174,41 @@ def test_restarting_everything_in_turn_behind_haproxy_fails_no_request(tiny, sta
     ]
 
     def start(command):
-        process = stack.enter_context(launched(*command))
-        eventually(lambda: process.http("/readyz") == 200, seconds=100)
-        time.sleep(1)  # As a rollout would, let the routers and the balancer notice.
-        return process
+        started = stack.enter_context(launched(*command))
+        stack.callback(started.process.kill)  # A router would sit out its --drain-delay.
+        return started
+
+    def wait_for(started):
+        eventually(lambda: started.http("/readyz") == 200, seconds=200)
+        eventually(lambda: all(each.metrics()["ropeway_workers_ready"][()] == 2 for each in processes[2:]), seconds=200)
 
     processes = [start(command) for command in commands]
+    wait_for(processes[0])
     servers = [f"  server r{front} 127.0.0.1:{front} port {http}\n" for front, http in fronts]
     (tmp_path / "haproxy.cfg").write_text(HAPROXY.format(port=port) + "".join(servers))
     client = stack.enter_context(launched("-f", tmp_path / "haproxy.cfg", command=[haproxy]))
+    eventually(lambda: listening(port))
     channel = stack.enter_context(grpc.insecure_channel(f"127.0.0.1:{port}"))
-    grpc.channel_ready_future(channel).result(20)
     client.stub, over = InferenceStub(channel), threading.Event()
 
     def keep_asking(number):
+        """Lengths differ, or all could be about to end just as a worker is stopped."""
         answers = []
         while not over.is_set():
-            answers.append(client.generate(**style(number, 300)))
+            answers.append(client.generate(**style(number, 200 + 43 * number)))
         return answers
 
     with ThreadPoolExecutor(6) as pool:
         clients = [pool.submit(keep_asking, number) for number in range(6)]
         try:
-            for process, command in zip(processes, commands, strict=True):
-                process.process.terminate()
-                assert process.process.wait(60) == 0
-                start(command)
+            eventually(lambda: processes[0].metrics()["ropeway_requests_running"][()])
+            for place, command in enumerate(commands):
+                processes[place].process.terminate()
+                assert processes[place].process.wait(60) == 0
+                processes[place] = start(command)
+                wait_for(processes[place])
+                if command[0] == "router":
+                    client.logged(f"/r{fronts[place - 2][0]} is UP")
         finally:
             over.set()
 

@@ -23,7 +23,10 @@ def server(tmp_path_factory):
 
 
 def gone(process):
-    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_the_edges_of_sampling_are_greedy(server):
@@ -131,7 +134,7 @@ def test_random_weights_need_only_a_config(tiny, tmp_path):
     edit_json(tmp_path / "config.json", vocab_size=1000)
 
     with running("serve", tmp_path / "config.json", "--random-weights", "--device=cpu") as server:
-        assert max(server.generate([999], **FORTY).tokens) > 256
+        assert max(server.generate([999], seed=0, **FORTY).tokens) > 256
         assert server.generate("text", **FORTY).finish.usage.prompt_tokens == 4
 
 

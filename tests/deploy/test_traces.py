@@ -82,12 +82,14 @@ def test_a_cancelled_request_ends_its_spans_and_a_refused_one_is_an_error(server
 
 def test_a_migration_is_an_event_also_over_http_and_spans_are_sent_at_exit(router, fake_worker, receiver):
     first, second = fake_worker(), fake_worker()
-    first.delay = second.delay = 0.005
+    first.allow(1), second.allow(1)
     server = router(first, second, flags=["--otlp-endpoint", receiver.endpoints["http"], "--otlp-protocol=http"])
     eventually(lambda: server.info().ready_workers == 2)
     trace, call = traced(server, max_tokens=100)
     next(call)
-    (first if first.prompts_run() else second).stop()
+    lost, left = (first, second) if first.prompts_run() else (second, first)
+    lost.stop()
+    left.allow(None)
     list(call)
 
     server.process.terminate()

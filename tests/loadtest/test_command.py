@@ -157,9 +157,10 @@ def test_a_latency_with_no_samples_is_null(servers, run, tmp_path):
 def test_names_and_server_errors_are_shown_as_text(servers, run):
     servers.fault = "refuse"
 
-    shown = run(f"[bold]a:smile:={servers.ropeway}", options=["--tenant-mix", "[red]"]).stdout
+    result = run(f"[bold]a:smile:={servers.ropeway}", options=["--tenant-mix", "[red]"])
 
-    assert (shown.count("[bold]a:smile:"), shown.count("[red]")) == (3, 1)
+    shown, warnings = result.stdout, result.stored["targets"][0]["warnings"]  # Each warning names the target.
+    assert (shown.count("[bold]a:smile:"), shown.count("[red]")) == (3 + len(warnings), 1)
     assert "[/full]" in shown
     assert "\x1b[2J" not in shown
 

@@ -56,9 +56,11 @@ def test_workers_that_differ_are_refused_with_the_reason(router, fake_worker, mo
 
 def test_streams_wait_for_their_only_worker_to_return_but_not_for_other_weights(router, fake_worker):
     worker = fake_worker(max_num_seqs=1)
-    server, worker.delay = router(worker), 0.005
+    server = router(worker)
+    worker.allow(40)
     calls = [server.start("abc", max_tokens=300) for _ in range(4)]
-    eventually(lambda: len(worker.runner.plans) > 40)
+    eventually(lambda: server.metrics()["ropeway_requests_live"][()] == 4)
+    eventually(lambda: server.metrics()["ropeway_output_tokens_total"][()] == 40)
 
     worker.stop()
 
@@ -128,7 +130,7 @@ def test_a_request_that_wrecks_its_workers_is_given_up_before_the_fleet_is_gone(
 
 def test_a_draining_worker_finishes_its_streams_and_gets_no_more(router, fake_worker):
     worker = fake_worker(max_num_seqs=1)
-    server, worker.delay = router(worker, flags=["--worker-address", worker.address + "x"]), 0.005
+    server, worker.delay = router(worker, flags=["--worker-address", worker.address + "x"]), 0.05
     first = server.start("first", max_tokens=400)
     eventually(lambda: worker.runner.plans)
     second = server.start("second", max_tokens=6)
@@ -139,6 +141,7 @@ def test_a_draining_worker_finishes_its_streams_and_gets_no_more(router, fake_wo
     other = fake_worker(worker.address + "x")
 
     assert Answer(list(second)).text == "second"
+    worker.delay = 0
     assert Answer(list(first)).finish.timings.migrations == 0
     assert (worker.prompts_run(), other.prompts_run()) == (["first"], ["second"])
 
@@ -156,8 +159,8 @@ def test_sigterm_refuses_new_work_and_gives_streams_their_time(router, fake_work
     server.process.send_signal(signal.SIGTERM)
 
     assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
-    assert (server.http("/readyz"), failure_of(server.start()).code()) == (503, StatusCode.UNAVAILABLE)
-    if in_time:
+    if in_time:  # Otherwise it may have gone before it is asked.
+        assert (server.http("/readyz"), failure_of(server.start()).code()) == (503, StatusCode.UNAVAILABLE)
         worker.allow(None)
         assert Answer(list(call)).text == "bab"
     else:

@@ -78,6 +78,7 @@ def test_logprobs_are_those_of_grpc_in_both_shapes(server, client):
 
 def test_the_load_tester_measures_it(server, tmp_path):
     load = (
+        "--seed=0",
         "--rows=4",
         "--repeats=1",
         "--prompt-median=20",

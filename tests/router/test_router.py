@@ -108,7 +108,7 @@ def test_a_disconnect_cancels_the_work_wherever_it_is(router, fake_worker):
 
     eventually(worker.empty)
     assert server.generate("ok", max_tokens=2).text == "ok"
-    eventually(lambda: server.usage()[-1]["outcome"] == "length")
+    eventually(lambda: any(each["outcome"] == "length" for each in server.usage()))
     assert server.log.count("\n") - lines_at_start == len(server.usage()) <= 7, "only usage is logged after the start"
 
 

@@ -51,7 +51,7 @@ def test_weights_of_three_to_one_give_three_to_one(router, fake_worker):
 
 def test_an_urgent_request_preempts_low_work_unless_its_tenant_may_not_claim_that(router, fake_worker):
     worker = fake_worker(max_num_seqs=2)
-    server, worker.delay = router(worker, tenants="[tenants.batch]\nmax-priority = 'low'"), 0.002
+    server, worker.delay = router(worker, tenants="[tenants.batch]\nmax-priority = 'low'"), 0.05
     low = [server.start("lo", priority=api.PRIORITY_LOW, max_tokens=400) for _ in range(3)]
     eventually(lambda: len(worker.prompts_run()) == 2 and worker.engine.scheduler.load().waiting)
     capped = server.start("capped", tenant="batch", priority=api.PRIORITY_HIGH, max_tokens=1)
@@ -59,6 +59,7 @@ def test_an_urgent_request_preempts_low_work_unless_its_tenant_may_not_claim_tha
 
     assert server.generate("urgent", priority=api.PRIORITY_HIGH, max_tokens=6).text == "urgent"
 
+    worker.delay = 0
     answers = [Answer(list(call)) for call in low]
     assert worker.prompts_run()[2] == "urgent"
     assert [answer.text for answer in answers] == ["lo" * 200] * 3
@@ -93,6 +94,7 @@ def test_requests_that_wait_for_a_workers_memory_count_as_queued(router, fake_wo
     calls = [server.start("y" * 6000, max_tokens=1) for _ in range(8)]
     eventually(lambda: sum(call.done() for call in calls) == 6)
     first.cancel()
+    worker.delay = 0
 
     assert Counter(drain(call) for call in calls) == {StatusCode.RESOURCE_EXHAUSTED: 6, StatusCode.OK: 2}
 

@@ -7,7 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from servers import ROPEWAY, Answer, eventually, failure_of
 
+from ropeway.router.access import Access
 from ropeway.router.call_metrics import MAX_UNLISTED_TENANTS, OTHER_TENANTS
+from ropeway.router.ledger import Ledger
+from ropeway.router.settings import RouterSettings, SecuritySettings
 
 LONG = 30_000
 
@@ -22,7 +25,8 @@ def test_each_request_leaves_one_usage_record_and_one_count(router, fake_worker)
     holder = server.start(max_tokens=LONG, tenant="capped")
     next(holder)
     failure_of(server.start(tenant="capped"))
-    failure_of(server.start(timeout=0.3))
+    # Only the router counts this one down. Were it slow to see the call, a caller's own timer would look like a cancel.
+    failure_of(server.start(timeout=None, headers={"grpc-timeout": "300m"}))
     eventually(lambda: len(server.usage()) == 5)
     holder.cancel()
 
@@ -41,6 +45,15 @@ def test_each_request_leaves_one_usage_record_and_one_count(router, fake_worker)
         assert {reason: count for (reason,), count in counts.items() if count} == dict.fromkeys(reasons.split(), 1)
     assert metrics["ropeway_output_tokens_total"][()] == sum(each["output_tokens"] for each in records)
     assert metrics["ropeway_tenant_tokens_total"]["output", 'a "b"\\'] == 5
+
+
+def test_a_cancel_just_before_the_deadline_counts_as_the_deadline():
+    ledger = Ledger(Access(RouterSettings(), SecuritySettings()), traces=None)
+
+    with ledger.call("m", [], seconds_left=0.04) as due, ledger.call("m", [], seconds_left=600) as early:
+        pass
+
+    assert (due.outcome, early.outcome) == ("deadline", "cancelled")
 
 
 def test_resumed_tokens_are_not_counted_again(router, fake_worker):
@@ -70,14 +83,16 @@ def test_callers_cannot_make_labels_without_end_nor_crowd_out_a_listed_tenant(ro
 
 def test_a_router_counts_migrations_and_reports_its_fleet(router, fake_worker):
     first, second = fake_worker(), fake_worker()
-    first.delay = second.delay = 0.005
+    first.allow(1), second.allow(1)
     server = router(first, second)
     eventually(lambda: server.metrics()["ropeway_workers_ready"][()] == 2)
     call = server.start(max_tokens=200)
     next(call)
     assert server.metrics()["ropeway_fleet_requests_running"][()] == 1
 
-    (first if first.prompts_run() else second).stop()
+    lost, left = (first, second) if first.prompts_run() else (second, first)
+    lost.stop()
+    left.allow(None)
 
     assert Answer(list(call)).finish.timings.migrations == 1
     metrics = server.metrics()

@@ -31,7 +31,9 @@ from ropeway.worker.transport import Transport
 from ropeway.worker.vitals import Vitals
 
 ROPEWAY = [sys.executable, "-P", "-m", "ropeway.cli"]
-_OWN_PORTS = iter(range(12_000, 32_000)[os.getpid() % 100 :: 100])
+# The processes of one parallel run count on from their parent, since their own ids may agree in the last two digits.
+_SIBLING = os.environ.get("PYTEST_XDIST_WORKER", "").removeprefix("gw")
+_OWN_PORTS = iter(range(12_000, 32_000)[(os.getppid() + int(_SIBLING) if _SIBLING else os.getpid()) % 100 :: 100])
 
 
 def eventually(condition, seconds=20):
@@ -48,6 +50,11 @@ def free_port():
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
     raise AssertionError("this process has used all its ports")
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Server:

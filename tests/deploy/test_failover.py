@@ -19,24 +19,36 @@ ONE_THREAD = ("--device=cpu", "--threads=1")
 
 
 def style(number, max_tokens):
-    """Greedy and sampled come in twos, or two workers that take turns could each get only one kind."""
-    sampling = {"temperature": (number + 1) // 2 % 2, "seed": number, "frequency_penalty": 0.01}
+    """Greedy and sampled come in fours, since two workers that take turns, in either order, must each get both."""
+    sampling = {"temperature": (number + 3) // 4 % 2, "seed": number, "frequency_penalty": 0.01}
     return {"prompt": f"stream {number}", "max_tokens": max_tokens, "ignore_eos": True, **sampling}
+
+
+def begin_together(server, workers, max_tokens):
+    """32 calls and their first responses. A busy router accepts so slowly that the first could end before the last."""
+    for worker in workers:
+        worker.send_signal(signal.SIGSTOP)
+    try:
+        calls = [server.start(**style(number, max_tokens)) for number in range(32)]
+        eventually(lambda: server.metrics()["ropeway_requests_live"][()] == 32)
+    finally:
+        for worker in workers:
+            worker.send_signal(signal.SIGCONT)
+    return calls, [next(call) for call in calls]
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP])
 def test_32_streams_outlive_their_worker_unchanged_and_it_is_restarted(tiny, sent):
     with running("serve", tiny, *ONE_THREAD, "--workers=2") as server:
-        undisturbed = [Answer(list(call)) for call in [server.start(**style(n, 1500)) for n in range(32)]]
+        undisturbed = [Answer(list(call)) for call in [server.start(**style(n, 800)) for n in range(32)]]
         victim = server.workers()[0]
-        calls = [server.start(**style(number, 1500)) for number in range(32)]
-        firsts = [next(call) for call in calls]
+        calls, firsts = begin_together(server, server.workers(), 800)
 
         victim.send_signal(sent)
 
         answers = [Answer([first, *call]) for first, call in zip(firsts, calls, strict=True)]
         assert [(a.tokens, a.text) for a in answers] == [(a.tokens, a.text) for a in undisturbed]
-        moved = [style(n, 1500) for n, answer in enumerate(answers) if answer.finish.timings.migrations]
+        moved = [style(n, 800) for n, answer in enumerate(answers) if answer.finish.timings.migrations]
         assert {each["temperature"] for each in moved} == {0, 1}
         eventually(lambda: server.info().ready_workers == 2, seconds=60)
         assert not victim.is_running()
@@ -80,11 +92,10 @@ def test_streams_resume_on_another_router_when_theirs_is_killed(router, fake_wor
 
 def test_32_streams_of_a_real_model_resume_on_another_router(tiny, stack):
     address = f"127.0.0.1:{free_port()}"
-    stack.enter_context(launched("worker", tiny, *ONE_THREAD, "--listen", address))
+    worker = stack.enter_context(launched("worker", tiny, *ONE_THREAD, "--listen", address))
     doomed, survivor = (stack.enter_context(running("router", tiny, "--worker-address", address)) for _ in range(2))
     undisturbed = [Answer(list(call)) for call in [survivor.start(**style(n, 800)) for n in range(32)]]
-    calls = [doomed.start(**style(number, 800)) for number in range(32)]
-    firsts = [next(call) for call in calls]
+    calls, firsts = begin_together(doomed, [worker.process], 800)
 
     doomed.process.kill()
 

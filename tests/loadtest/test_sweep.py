@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,8 @@ from ropeway.loadtest.records import Record, Round
 from ropeway.loadtest.settings import Settings
 from ropeway.loadtest.statistics import Limits
 from ropeway.loadtest.sweep import capacity
-from ropeway.loadtest.workload import Recipe
+from ropeway.loadtest.sweep.conclusions import conclusions_of
+from ropeway.loadtest.workload import Recipe, Sampled, build_workload
 
 SMALL = ["--rows=4", "--sigma=0", "--prompt-median=40", "--output-median=8", "--min-token-id=0", "--max-token-id=200"]
 
@@ -99,16 +101,17 @@ def test_the_rate_found_on_the_simulator_gives_the_replicas(run):
     # One slot and 20 tokens of about 4.5 ms each serve 11 requests a second.
     workload = ["--sigma=0", "--prompt-median=8", "--output-median=20", "--burstiness=0", "--limit-first-token-ms=50"]
     server = ["simulate", "--max-num-seqs=1", "--kv-cache-tokens=8192"]
+    trials = ["--trial-seconds=3", "--confirm-seconds=9", "--rate=4"]
 
-    result = run("--find-rate", "--wanted-rate=100", "--trial-seconds=3", "--rate=4", *workload, "--", *server)
+    result = run("--find-rate", "--wanted-rate=100", *trials, *workload, "--", *server)
 
     found, limit = result.stored["capacity"], 1 / result.targets[0]["summary"]["total_seconds"]["p50"]
-    assert found["rate"] == pytest.approx(limit, rel=0.1)
+    assert (found["rate"], found["confirmed"]) == (pytest.approx(limit, rel=0.1), True)
     assert found["replicas"] - 1 < 100 / found["rate"] <= found["replicas"]
     assert f"Simulated: 100 requests/s need {found['replicas']} replicas" in Path("out.html").read_text()
 
 
-def search(service_seconds, limit, *, rate=1.0, one_at_a_time=True, most_rows=300):
+def search(service_seconds, limit, *, rate=1.0, one_at_a_time=True, most_rows=300, confirm_seconds=0):
     def measure(settings):
         records, free = [], 0.0
         for index, row in enumerate(settings.workload.rows):
@@ -117,9 +120,10 @@ def search(service_seconds, limit, *, rate=1.0, one_at_a_time=True, most_rows=30
             records.append(Record(row=index, prompt_tokens=1, output_tokens=1, **times))
         return document_of([Measurement("", "ropeway", "", {}, [Round(free, records)])], settings, datetime.now(UTC))
 
-    goal = capacity.Goal(0.99, trial_seconds=10, most_rows=most_rows, wanted_rate=95)
+    goal = capacity.Goal(0.99, trial_seconds=10, confirm_seconds=confirm_seconds, rows=most_rows, wanted_rate=95)
     settings = Settings(replace(Recipe(burstiness=0), rate=rate), limits=Limits(first_token_seconds=limit))
-    return capacity.capacity_of(list(capacity.search(measure, settings, goal)), goal)
+    found = capacity.capacity_of(list(capacity.search(measure, settings, goal)), goal)
+    return found | {"said": " ".join(conclusions_of(found, goal, sampled=False, simulated=False))}
 
 
 @pytest.mark.parametrize("rate", [0.5, 300])
@@ -135,6 +139,25 @@ def test_a_loose_limit_does_not_pass_a_rate_at_which_the_queue_grows():
 
     assert 9.5 <= found["rate"] <= 10.5
     assert found["beyond"] == capacity.BEHIND
+
+
+def test_long_trials_find_the_slow_queue_that_short_ones_miss():
+    hasty, confirmed = (search(0.1, limit=0.7, most_rows=None, confirm_seconds=seconds) for seconds in (0, 100))
+
+    assert 9.5 <= confirmed["rate"] <= 10.1 < hasty["rate"]
+    assert ["Not confirmed" in each["said"] for each in (hasty, confirmed)] == [True, False]
+
+
+def test_a_trial_draws_on_all_of_a_file_in_order(tmp_path):
+    (path := tmp_path / "rising.csv").write_text(
+        "prompt_tokens,output_tokens\n" + "".join(f"{n + 1},1\n" for n in range(1600))
+    )
+
+    lengths = [row.prompt_tokens for row in build_workload(Sampled(workload=path, sample=160)).rows]
+
+    assert (len(lengths), lengths) == (160, sorted(set(lengths)))
+    assert sum(lengths) / 160 == pytest.approx(800, rel=0.05)
+    assert sum(after == before + 1 for before, after in pairwise(lengths)) >= 160 - 16, "neighbours stay together"
 
 
 def test_slow_requests_lengthen_the_trials_and_do_not_lower_the_rate():
@@ -153,7 +176,7 @@ def test_a_workload_that_runs_out_gives_a_lower_bound_and_says_so():
     found = search(1, limit=2, one_at_a_time=False, most_rows=30)
 
     assert found["rate"] <= 10
-    assert "The server may take more" in " ".join(capacity.conclusions_of(found, simulated=False))
+    assert "The server may take more" in found["said"]
 
 
 def test_limits_that_an_idle_server_misses_end_the_search_early():

@@ -21,7 +21,8 @@ def configurable(command: click.Command) -> click.Command:
     )
     for parameter in command.params:
         name = _name(parameter).upper()
-        parameter.envvar = [f"ROPEWAY_{name}", *([f"OTEL_EXPORTER_{name}"] if name.startswith("OTLP_") else [])]
+        usual = [f"ROPEWAY_{name}", *([f"OTEL_EXPORTER_{name}"] if name.startswith("OTLP_") else [])]
+        parameter.envvar = parameter.envvar or usual
     return command
 
 

@@ -18,6 +18,7 @@ from ropeway.router.settings import RouterSettings
 from ropeway.worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
+    from ropeway.loadtest.document import Document
     from ropeway.loadtest.settings import Settings
     from ropeway.loadtest.simulator.machine import Machine
 
@@ -36,7 +37,12 @@ _AMOUNT = Number(1e-6, 1e6)
 @click.command()
 @workload_options
 @click.option("--workers", type=click.IntRange(1, 256), default=1, help="Simulated workers.")
-@click.option("--model", default="8b", help="135m, 1b, 3b, 8b, 70b, or the path of a config.json or its folder.")
+@click.option(
+    "--model",
+    default="8b",
+    envvar="ROPEWAY_SIMULATED_MODEL",  # ROPEWAY_MODEL names weights to serve, and this is only a shape.
+    help="135m, 1b, 3b, 8b, 70b, or the path of a config.json or its folder. Its variable is ROPEWAY_SIMULATED_MODEL.",
+)
 @click.option("--gpu", type=one_of(*GPUS), default="h100", help="Each worker's device.")
 @click.option("--bandwidth-tbs", type=_AMOUNT, help="Memory bandwidth, in TB/s.", show_default="the GPU's")
 @click.option("--tflops", type=_AMOUNT, help="Arithmetic, in TFLOP/s.", show_default="the GPU's")
@@ -45,7 +51,7 @@ _AMOUNT = Number(1e-6, 1e6)
 @flags_of(RouterSettings, WorkerSettings, without=_NOT_SIMULATED)
 @click.option("--json", type=FILE, help="Also write the settings and results to this file.")
 @html_option
-def simulate(workers: int, json: Path | None, html: Path | None, **values: Any) -> None:
+def simulate(json: Path | None, html: Path | None, **values: Any) -> None:
     """Run a workload through the real router and scheduler, on a virtual clock.
 
     Rows arrive at their own times, or at once if they have none, unless --clients or --rate is given.
@@ -53,21 +59,10 @@ def simulate(workers: int, json: Path | None, html: Path | None, **values: Any) 
     from rich.console import Console
 
     from ropeway.loadtest.report import to_table
-    from ropeway.loadtest.simulator import run
-    from ropeway.loadtest.simulator.errors import SimulationError
-    from ropeway.protos.errors import StartupError
 
-    router, worker = settings_from(RouterSettings, values), settings_from(WorkerSettings, values)
-    if conflict := worker.conflict():
-        raise click.ClickException(conflict)
-    try:
-        deployment, settings = run.Deployment(_machine(values, worker), workers, router, worker), _settings(values)
-        check_outputs(values | {"model": Path(values["model"])}, json=json, html=html)
-        with progress_bar(len(settings.workload.rows)) as advance:
-            document = run.simulate(deployment, settings, advance)
-    except (SimulationError, StartupError) as error:
-        raise click.ClickException(str(error)) from None
-
+    check_outputs(values | {"model": Path(values["model"])}, json=json, html=html)
+    paced = values["rate"] or values["replay"] or _source("clients") is not ParameterSource.DEFAULT
+    document = simulated_run(values, load_settings(values) if paced else with_own_arrivals(values))
     Console().print(to_table(document))
     click.echo(
         f"Simulated iterations: {document['iterations']}, of {1000 * document['mean_iteration_seconds']:.3g} ms; "
@@ -77,8 +72,25 @@ def simulate(workers: int, json: Path | None, html: Path | None, **values: Any) 
     save(document, json, html)
 
 
-def _given(name: str) -> bool:
-    return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
+def simulated_run(values: dict[str, Any], settings: "Settings") -> "Document":
+    """Takes the deployment from the command's `values`, inside its context."""
+    from ropeway.loadtest.simulator import run
+    from ropeway.loadtest.simulator.errors import SimulationError
+    from ropeway.protos.errors import StartupError
+
+    router, worker = settings_from(RouterSettings, values), settings_from(WorkerSettings, values)
+    if conflict := worker.conflict():
+        raise click.ClickException(conflict)
+    try:
+        deployment = run.Deployment(_machine(values, worker), values["workers"], router, worker)
+        with progress_bar(len(settings.workload.rows)) as advance:
+            return run.simulate(deployment, settings, advance)
+    except (SimulationError, StartupError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _source(name: str) -> ParameterSource | None:
+    return click.get_current_context().get_parameter_source(name)
 
 
 def _machine(values: dict[str, Any], worker: WorkerSettings) -> "Machine":
@@ -87,7 +99,9 @@ def _machine(values: dict[str, Any], worker: WorkerSettings) -> "Machine":
     from ropeway.loadtest.simulator.shapes import shape_of
 
     if values["fit"]:
-        if name := next(filter(_given, _ROOFLINE_ONLY), None):
+        # The environment is shared with the server that was measured, so what it sets is no conflict.
+        written = (ParameterSource.COMMANDLINE, ParameterSource.DEFAULT_MAP)
+        if name := next((name for name in _ROOFLINE_ONLY if _source(name) in written), None):
             raise click.ClickException(f"--{name.replace('_', '-')} sets a roofline, which --fit replaces; keep one")
         return fitted_machine(values["fit"], worker)
     units = {
@@ -100,9 +114,8 @@ def _machine(values: dict[str, Any], worker: WorkerSettings) -> "Machine":
     return roofline_machine(name, shape_of(values["model"]), replace(GPUS[values["gpu"]], **changes), worker)
 
 
-def _settings(values: dict[str, Any]) -> "Settings":
-    if values["rate"] or values["replay"] or _given("clients"):
-        return load_settings(values)
+def with_own_arrivals(values: dict[str, Any]) -> "Settings":
+    """Rows arrive at their own times, or all at once."""
     if values["workload"] and _has_times(values["workload"]):
         try:
             return load_settings(values | {"replay": True})

@@ -39,7 +39,8 @@ def _one_round_by_default(command: click.Command) -> click.Command:
 @click.option("--vary", metavar="SETTING=VALUE,...", help="A flag of the load or of the server, and its values.")
 @click.option("--find-rate", is_flag=True, help="Search for the highest rate that meets the latency limits.")
 @click.option("--attainment", type=Number(0, 1, min_open=True), default=0.99, help="Share that must meet the limits.")
-@click.option("--trial-seconds", type=Number(0.1, 86_400), default=30.0, help="Seconds of arrivals at each rate tried.")
+@click.option("--trial-seconds", type=Number(0.1, 86_400), default=30.0, help="Seconds of arrivals in a short trial.")
+@click.option("--confirm-seconds", type=Number(0, 86_400), default=300.0, help="The same, in a trial that confirms.")
 @click.option("--wanted-rate", type=Number(0.001, 1e9), help="Also count the replicas that this rate needs.")
 @click.option("--target", multiple=True, default=["127.0.0.1:50051"], metavar="[NAME=]ADDRESS", help="As for loadtest.")
 @workload_options
@@ -77,13 +78,13 @@ def sweep(server: tuple[str, ...], vary: str | None, json: Path | None, html: Pa
 def _check_flags(own: OwnServer | None, vary: str | None, values: dict[str, Any]) -> None:
     searching = values["find_rate"]
     limited = any(value for name, value in values.items() if name.startswith("limit_"))
-    tuned = any(map(_given, ("attainment", "trial_seconds", "wanted_rate")))
+    tuned = any(map(_given, ("attainment", "trial_seconds", "confirm_seconds", "wanted_rate")))
     measuring = any(map(_given, ("repeats", "seed", "min_token_id", "max_token_id", "timeout")))
     mistakes = {
         "the simulator takes no --repeats, --seed, --timeout or token ids": measuring and own and own.simulated,
         "give one of --vary and --find-rate": bool(vary) == searching,
         "--target and a server after -- both say what to measure; keep one": own and _given("target"),
-        "--attainment, --trial-seconds and --wanted-rate need --find-rate": tuned and not searching,
+        "--attainment, --trial-seconds, --confirm-seconds and --wanted-rate need --find-rate": tuned and not searching,
         "--find-rate needs --limit-first-token-ms, --limit-inter-token-ms or --limit-total-ms": searching
         and not limited,
         "--find-rate draws its own arrivals, and takes no --replay": searching and values["replay"],
@@ -162,18 +163,20 @@ def _measure(own: OwnServer | None, settings: "Settings", values: dict[str, Any]
 
 
 def _find_rate(own: OwnServer | None, values: dict[str, Any], findings: "Findings") -> None:
-    from ropeway.loadtest.sweep.capacity import MAX_ROWS, Goal, capacity_of, conclusions_of, search
+    from ropeway.loadtest.sweep.capacity import Goal, capacity_of, search
+    from ropeway.loadtest.sweep.conclusions import conclusions_of
 
     settings = load_settings(values | {"rate": values["rate"] or 1.0})
-    rows = len(settings.workload.rows) if values["workload"] or values["rows"] else MAX_ROWS
-    goal = Goal(values["attainment"], values["trial_seconds"], min(rows, MAX_ROWS), values["wanted_rate"])
+    rows = len(settings.workload.rows) if values["workload"] or values["rows"] else None
+    goal = Goal(values["attainment"], values["trial_seconds"], values["confirm_seconds"], rows, values["wanted_rate"])
     trials = []
     for trial in search(_measure(own, settings, values, findings), settings, goal):
-        click.echo(f"rate={trial.rate:g} {trial.verdict}", err=True)
+        click.echo(f"rate={trial.label} {trial.verdict}", err=True)
         trials.append(trial)
-        findings.steps = [(f"{each.rate:g}", each.run) for each in sorted(trials, key=lambda each: each.rate)]
+        findings.steps = [(each.label, each.run) for each in sorted(trials, key=lambda each: each.rate)]
     findings.capacity = capacity_of(trials, goal)
-    findings.conclusions += conclusions_of(findings.capacity, trials[0].run["simulated"])
+    sampled, simulated = bool(values["workload"]), trials[0].run["simulated"]
+    findings.conclusions += conclusions_of(findings.capacity, goal, sampled=sampled, simulated=simulated)
     if findings.capacity["rate"] is None:
         raise click.ClickException("no rate met the limits")
 

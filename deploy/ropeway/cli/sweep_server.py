@@ -1,9 +1,5 @@
 """The server that a sweep starts for itself: `serve` or `simulate`, with the flags that follow `--`."""
 
-import contextlib
-import io
-import json
-import tempfile
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -14,7 +10,7 @@ from click.core import ParameterSource
 
 from ropeway.cli.loadtest import progress_bar
 from ropeway.cli.servers import serve
-from ropeway.cli.simulate import simulate
+from ropeway.cli.simulate import simulate, simulated_run, with_own_arrivals
 
 if TYPE_CHECKING:
     from ropeway.loadtest.document import Document
@@ -93,23 +89,14 @@ class OwnServer:
         return document
 
     def _simulate(self, settings: "Settings") -> "Document":
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            saved = Path(folder, "run.json")
-            with self._context(*_flags_for(settings, self.closed_loop), f"--json={saved}") as context:
-                simulate.invoke(context)
-            document: Document = json.loads(saved.read_bytes())
-        return document
+        from ropeway.loadtest.settings import Settings
 
-    def _context(self, *more: str) -> click.Context:
-        return self.command.make_context(f"ropeway {self.command.name}", [*self.arguments, *more])
+        with self._context() as context:
+            load = settings
+            if not self.closed_loop and not settings.workload.open_loop:
+                load = with_own_arrivals(context.params | asdict(settings.recipe))
+            # Without the sweep's random seed, so that the same flags give the same figures.
+            return simulated_run(context.params, Settings(load.recipe, load.clients, settings.limits))
 
-
-def _flags_for(settings: "Settings", closed_loop: bool) -> list[str]:
-    values: dict[str, Any] = asdict(settings.recipe) | {"clients": closed_loop and settings.clients}
-    values["tenant_mix"] = ",".join(f"{name}={weight}" for name, weight in settings.recipe.tenant_mix.items()) or None
-    for name, seconds in asdict(settings.limits).items():
-        values[f"limit_{name.removesuffix('_seconds')}_ms"] = seconds and seconds * 1000
-    given = {
-        name.replace("_", "-"): value for name, value in values.items() if value is not None and value is not False
-    }
-    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in given.items()]
+    def _context(self) -> click.Context:
+        return self.command.make_context(f"ropeway {self.command.name}", list(self.arguments))

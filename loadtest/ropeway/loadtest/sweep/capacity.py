@@ -8,13 +8,11 @@ from typing import Any
 
 from ropeway.loadtest.document import Document
 from ropeway.loadtest.settings import Settings
+from ropeway.loadtest.workload import Sampled
 
-MAX_TRIALS = 16
 MIN_ROWS, MAX_ROWS = 20, 100_000
 LOWEST_RATE, HIGHEST_RATE = 0.001, 1e6
-_STRIDE = 4  # Until one rate has passed and one has not.
 _PRECISION = 1.05
-_MOST_WAIT_GROWTH = 0.05  # Seconds a second, which is also the share by which arrivals outrun the server.
 _LEAST_SPAN = 3  # In requests' total times. A shorter trial ends before the batch has filled.
 _NEARLY_IDLE = 0.1  # Requests in flight on average. Below it they rarely meet, so a lower rate is no faster.
 
@@ -22,16 +20,32 @@ MET, MISSED, BEHIND, TOO_SHORT = "met the limits", "missed the limits", "fell be
 
 
 @dataclass(frozen=True)
+class _Stage:
+    long: bool
+    most_trials: int
+    first_stride: float  # Squared after each use, up to the short trials', until one rate has passed and one has not.
+    most_wait_growth: float  # Seconds a second, which is also the share by which arrivals outrun the server.
+
+
+_SHORT, _LONG = _Stage(False, 16, 4, 0.05), _Stage(True, 8, 1.09, 0.01)
+
+
+@dataclass(frozen=True)
 class Goal:
     attainment: float  # The share of requests that must keep within the limits.
     trial_seconds: float
-    most_rows: int
+    confirm_seconds: float
+    rows: int | None  # In the workload. None if as many can be generated as are needed.
     wanted_rate: float | None = None
+
+    def rows_for(self, rate: float, seconds: float) -> int:
+        return min(self.rows or MAX_ROWS, MAX_ROWS, max(MIN_ROWS, math.ceil(rate * seconds)))
 
 
 @dataclass(frozen=True)
 class Trial:
     rate: float  # As asked for.
+    long: bool
     verdict: str
     run: Document
 
@@ -40,16 +54,41 @@ class Trial:
         """What the drawn arrival times came to, which is what the server was put to."""
         return float(self.run["settings"]["load"]["offered_rate"] or self.rate)
 
+    @property
+    def rows(self) -> int:
+        return int(self.run["settings"]["workload"]["rows"])
+
+    @property
+    def label(self) -> str:
+        return f"{self.rate:g}{' (long)' * self.long}"
+
 
 def search(measure: Callable[[Settings], Document], settings: Settings, goal: Goal) -> Iterator[Trial]:
-    """Starts from the recipe's rate, strides until the answer is bracketed, and then bisects."""
-    rate, low, high, seconds = settings.recipe.rate or 1.0, 0.0, math.inf, goal.trial_seconds
-    for left in reversed(range(MAX_TRIALS)):
-        rows = min(goal.most_rows, max(MIN_ROWS, math.ceil(rate * seconds)))
-        run = measure(replace(settings, recipe=replace(settings.recipe, rate=rate, rows=rows)))
-        trial = Trial(rate, judge(run, goal.attainment), run)
+    """Short trials come near the answer, and long ones settle it.
+
+    A short one ends before a queue or a KV pool that fills slowly is full, and the best of many is partly luck.
+    """
+    trials = []
+    for trial in _bisect(measure, settings, goal, _SHORT, settings.recipe.rate or 1.0):
+        trials.append(trial)
+        yield trial
+    if (best := _best(trials)) and goal.rows_for(best.rate, goal.confirm_seconds) > best.rows:
+        yield from _bisect(measure, settings, goal, _LONG, best.rate)
+
+
+def _bisect(
+    measure: Callable[[Settings], Document], settings: Settings, goal: Goal, stage: _Stage, rate: float
+) -> Iterator[Trial]:
+    """Strides from `rate` until the answer is bracketed, and then bisects."""
+    low, high, stride = 0.0, math.inf, stage.first_stride
+    seconds = goal.confirm_seconds if stage.long else goal.trial_seconds
+    for left in reversed(range(stage.most_trials)):
+        rows, recipe = goal.rows_for(rate, seconds), replace(settings.recipe, rate=rate)
+        recipe = Sampled(**vars(recipe), sample=rows) if recipe.workload else replace(recipe, rows=rows)
+        run = measure(replace(settings, recipe=recipe))
+        trial = Trial(rate, stage.long, _judge(run, goal.attainment, stage.most_wait_growth), run)
         typical = run["targets"][0]["summary"]["total_seconds"]["p50"] or 0.0
-        if trial.verdict == TOO_SHORT and rows < goal.most_rows and left:
+        if trial.verdict == TOO_SHORT and rows < min(goal.rows or MAX_ROWS, MAX_ROWS) and left:
             seconds = 1.5 * max(seconds, _LEAST_SPAN * typical)
             continue
         yield trial
@@ -57,17 +96,18 @@ def search(measure: Callable[[Settings], Document], settings: Settings, goal: Go
         low, high = (rate, high) if trial.verdict == MET else (low, rate)
         if high <= low * _PRECISION or (not low and rate * typical < _NEARLY_IDLE):
             return
-        between = low * _STRIDE if high == math.inf else math.sqrt(low * high) if low else high / _STRIDE
+        between = low * stride if high == math.inf else math.sqrt(low * high) if low else high / stride
+        stride = min(stride**2, _SHORT.first_stride)
         if not LOWEST_RATE <= (rate := float(f"{between:.3g}")) <= HIGHEST_RATE:
             return
 
 
-def judge(run: Document, attainment: float) -> str:
+def _judge(run: Document, attainment: float, most_wait_growth: float) -> str:
     """Limits alone would pass any rate, given a trial that ends before the queue has grown."""
     [target] = run["targets"]
     if target["summary"]["goodput"]["share"] < attainment:
         return MISSED
-    if median(_wait_growth(each["requests"]) for each in target["rounds"]) > _MOST_WAIT_GROWTH:
+    if median(_wait_growth(each["requests"]) for each in target["rounds"]) > most_wait_growth:
         return BEHIND
     offered = run["settings"]["load"]["offered_rate"]
     span = run["settings"]["workload"]["rows"] / offered if offered else 0.0
@@ -85,33 +125,25 @@ def _wait_growth(requests: Sequence[dict[str, Any]]) -> float:
     return float((after - before) / (now - then)) if now > then else 0.0
 
 
+def _best(trials: Sequence[Trial]) -> Trial | None:
+    return max((trial for trial in trials if trial.verdict == MET), key=lambda trial: trial.rate, default=None)
+
+
 def capacity_of(trials: Sequence[Trial], goal: Goal) -> dict[str, Any]:
-    """The `capacity` of a sweep's document."""
-    best = max((trial for trial in trials if trial.verdict == MET), key=lambda trial: trial.rate, default=None)
-    beyond = min((trial for trial in trials if trial.verdict != MET), key=lambda trial: trial.rate, default=None)
+    """The `capacity` of a sweep's document. Where there are long trials, only they count."""
+    deciding = [trial for trial in trials if trial.long] or trials
+    best = _best(deciding)
+    beyond = min((trial for trial in deciding if trial.verdict != MET), key=lambda trial: trial.rate, default=None)
     return {
         "attainment": goal.attainment,
         "rate": best.offered_rate if best else None,
+        "rows": best.rows if best else None,
+        "confirmed": bool(best and best.long),
         "beyond": beyond.verdict if beyond else None,
         "wanted_rate": goal.wanted_rate,
         "replicas": math.ceil(goal.wanted_rate / best.offered_rate) if best and goal.wanted_rate else None,
         "trials": [
-            {"rate": trial.rate, "offered_rate": trial.offered_rate, "verdict": trial.verdict} for trial in trials
+            {name: getattr(trial, name) for name in ("rate", "offered_rate", "rows", "long", "verdict")}
+            for trial in trials
         ],
     }
-
-
-def conclusions_of(capacity: dict[str, Any], simulated: bool) -> list[str]:
-    goal, rate = f"keeps {capacity['attainment'] * 100:g}% of the requests within the limits", capacity["rate"]
-    if rate is None:
-        lowest = min(trial["rate"] for trial in capacity["trials"])
-        sentences = [f"No rate was found that {goal}: the lowest tried, {lowest:g} requests/s, {capacity['beyond']}."]
-    else:
-        beyond = f" The next trial up {capacity['beyond']}." if capacity["beyond"] else " No higher rate was tried."
-        sentences = [f"The highest rate found that {goal} is {rate:.3g} requests/s.{beyond}"]
-    if capacity["beyond"] == TOO_SHORT:
-        sentences.append("The server may take more, and need fewer replicas: give the workload more rows.")
-    if replicas := capacity["replicas"]:
-        count = f"{replicas} replica{'s' * (replicas > 1)}"
-        sentences.append(f"{capacity['wanted_rate']:g} requests/s need {count} of this server, with none to spare.")
-    return [f"Simulated: {sentence}" if simulated else sentence for sentence in sentences]

@@ -11,6 +11,8 @@ from ropeway.loadtest.workload.lengths import generate_workload
 from ropeway.loadtest.workload.rows import MAX_TENANTS, MAX_TOKENS, Row, Segment, Workload, WorkloadError, tenant_name
 from ropeway.loadtest.workload.trace import read_workload
 
+_STRETCHES = 16
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -39,10 +41,17 @@ class Recipe:
     time_scale: float = 1.0
 
 
+@dataclass(frozen=True)
+class Sampled(Recipe):
+    """Keeps about `sample` of the rows, from all over the source. No flag sets it: a search for a rate does."""
+
+    sample: int = 1
+
+
 def build_workload(recipe: Recipe) -> Workload:
     _check(recipe)
     source = _source(recipe)
-    rows: Sequence[Row] = source.rows
+    rows = _sample(source, recipe) if isinstance(recipe, Sampled) else source.rows
     if recipe.turns > 1 and source.shares_prefixes:
         raise WorkloadError(f"--turns needs a workload of plain lengths, but {source.file} has prefixes or turns")
     if rows[0].text is not None and (recipe.long_share or recipe.prefix_groups):
@@ -90,6 +99,19 @@ def _source(recipe: Recipe) -> Workload:
         return trace
     pairs = zip(trace.rows, drawn(len(trace.rows)).rows, strict=True)
     return replace(trace, rows=tuple(replace(row, output_tokens=lengths.output_tokens) for row, lengths in pairs))
+
+
+def _sample(source: Workload, recipe: Sampled) -> Sequence[Row]:
+    """A stretch of whole conversations from each equal part of the source, in order.
+
+    Rows drawn one by one would lose the prefixes that neighbours share, and a shuffle would thin out a heavy spell.
+    """
+    conversations = source.conversations()
+    kept = max(1, len(conversations) * min(recipe.sample, len(source.rows)) // len(source.rows))
+    stretches = min(_STRETCHES, kept)
+    places = (np.arange(stretches) + RandomState(recipe.workload_seed).random_sample(stretches)) / stretches
+    skipped = [round(place * (len(conversations) - kept)) for place in places.tolist()]  # Before each stretch.
+    return [source.rows[row] for n in range(kept) for row in conversations[n + skipped[n * stretches // kept]]]
 
 
 def _resize(rows: Sequence[Row], recipe: Recipe, random: RandomState) -> Iterator[Row]:

@@ -12,9 +12,10 @@ def test_each_kind_of_scenario_runs_and_reports():
             "ropeway.loadtest.router_benchmark",
             "--seconds=3",
             "--streams=100",
+            "--queue=20",
             "streams",
             "first-token",
-            "overload-short",
+            "overload",
         ],
         text=True,
     )
@@ -25,4 +26,4 @@ def test_each_kind_of_scenario_runs_and_reports():
     }
     assert figures["streams: tokens a message"] >= 1
     assert figures["first-token: median through the router, ms"] > 0
-    assert figures["overload-short: refusals"] > 0
+    assert figures["overload: refusals"] > 0

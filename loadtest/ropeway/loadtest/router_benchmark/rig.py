@@ -19,6 +19,8 @@ from ropeway.protos.inference_pb2_grpc import InferenceStub
 from ropeway.router.server import Router
 from ropeway.router.settings import RouterSettings
 
+QUEUE = RouterSettings().max_queued_requests
+
 
 @dataclass(frozen=True)
 class Rig:
@@ -28,7 +30,7 @@ class Rig:
 
 
 @asynccontextmanager
-async def rig(workers: int, seats: int, seconds_an_iteration: float) -> AsyncIterator[Rig]:
+async def rig(workers: int, seats: int, seconds_an_iteration: float, queue: int = QUEUE) -> AsyncIterator[Rig]:
     """The router gets the first core to itself. The workers and this process share the others."""
     cores, context = sorted(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
     async with AsyncExitStack() as stack:
@@ -36,7 +38,7 @@ async def rig(workers: int, seats: int, seconds_an_iteration: float) -> AsyncIte
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "config.json").write_text(json.dumps({"vocab_size": 256}))
         addresses, (ours, theirs) = [f"ipc://{folder}/{n}" for n in range(workers)], context.Pipe(duplex=False)
-        router = context.Process(target=_route, args=(folder, addresses, theirs))
+        router = context.Process(target=_route, args=(folder, addresses, queue, theirs))
         others = [context.Process(target=_work, args=(each, folder, seats, seconds_an_iteration)) for each in addresses]
         for process in (router, *others):
             os.sched_setaffinity(0, cores[:1] if process is router else cores[1:] or cores)  # Every thread inherits it.
@@ -49,9 +51,10 @@ async def rig(workers: int, seats: int, seconds_an_iteration: float) -> AsyncIte
         yield Rig(InferenceStub(channel), psutil.Process(router.pid), addresses)
 
 
-def _route(folder: Path, workers: list[str], ready: Connection) -> None:
+def _route(folder: Path, workers: list[str], queue: int, ready: Connection) -> None:
     async def serve() -> None:
-        router = Router("fake", folder, RouterSettings(port=0, http_port=0), random_weights=True)
+        settings = RouterSettings(port=0, http_port=0, max_queued_requests=queue)
+        router = Router("fake", folder, settings, random_weights=True)
         async with router.serving(workers, own=True):
             await router.opened.wait()
             ready.send(router.address)

@@ -14,7 +14,6 @@ import zmq
 from ropeway.loadtest.router_benchmark.rig import Rig, rig
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
-from ropeway.router.settings import RouterSettings
 
 _PACE = 0.02
 _PROMPT = "The cabin left the valley station. " * 3
@@ -68,7 +67,7 @@ async def _measure(
     return figures
 
 
-async def streams(seconds: float, count: int = 1000) -> dict[str, float]:
+async def streams(seconds: float, count: int) -> dict[str, float]:
     """Many streams, each given a token every 20 ms."""
     async with rig(workers=4, seats=-(-count // 4), seconds_an_iteration=_PACE) as setup:
         os.nice(10)  # Or on a shared core, these clients would keep the workers from their pace. It cannot be undone.
@@ -122,10 +121,10 @@ async def first_token(seconds: float) -> dict[str, float]:
     }
 
 
-async def overload(seconds: float, tokens: int) -> dict[str, float]:
+async def overload(seconds: float, tokens: int, queue: int) -> dict[str, float]:
     """Requests at a fixed rate of three times what the worker can finish, against the peak of a closed loop."""
     seats = 64
-    async with rig(workers=1, seats=seats, seconds_an_iteration=_PACE) as setup:
+    async with rig(workers=1, seats=seats, seconds_an_iteration=_PACE, queue=queue) as setup:
 
         async def client(tally: _Tally) -> None:
             while True:
@@ -139,10 +138,12 @@ async def overload(seconds: float, tokens: int) -> dict[str, float]:
                     calls.create_task(_call(setup, tokens, tally))
 
         calm, storm = _Tally(), _Tally()
-        load = [asyncio.create_task(client(calm)) for _ in range(2 * seats)]
+        load = [asyncio.create_task(client(calm)) for _ in range(seats + min(seats, queue))]
         peak = (await _measure(setup, calm, load, settle=1, seconds=seconds / 4))["tokens a second"]
-        queue_fills = RouterSettings().max_queued_requests / (2 * peak / tokens)
+        queue_fills = queue / (2 * peak / tokens)
         load = [asyncio.create_task(arrivals(storm, rate=3 * peak / tokens))]
         figures = await _measure(setup, storm, load, settle=queue_fills + 2, seconds=seconds)
-    refusals = {"refusals": len(storm.refusals), "p99 refusal, ms": 1000 * np.percentile(storm.refusals, 99)}
+    refusals: dict[str, float] = {"refusals": len(storm.refusals)}
+    if storm.refusals:  # There are none if these clients could not keep up the rate.
+        refusals["p99 refusal, ms"] = 1000 * float(np.percentile(storm.refusals, 99))
     return figures | {"share of the peak": figures["tokens a second"] / peak} | refusals

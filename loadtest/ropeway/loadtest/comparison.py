@@ -60,10 +60,20 @@ async def _describe(target: Target, driver: Driver) -> dict[str, str]:
     try:
         return await asyncio.wait_for(driver.describe(), DESCRIBE_TIMEOUT_SECONDS)
     except RequestFailed as error:
-        reason = f"{error.kind}: {error}"
+        reason = f"({error.kind}: {error}){_hint(target, error.kind)}"
     except TimeoutError:
-        reason = f"no answer in {DESCRIBE_TIMEOUT_SECONDS} s"
-    raise TargetError(f"cannot reach {target.protocol} at {target.address} ({reason})")
+        reason = f"(no answer in {DESCRIBE_TIMEOUT_SECONDS} s)"
+    raise TargetError(f"cannot reach {target.protocol} at {target.address} {reason}")
+
+
+def _hint(target: Target, kind: str) -> str:
+    if kind in ("grpc_unauthenticated", "http_401"):
+        return "; check ROPEWAY_TARGET_API_KEY, or ROPEWAY_TARGET_CLIENT_CERT and ROPEWAY_TARGET_CLIENT_KEY"
+    if kind not in ("grpc_unavailable", "connection"):
+        return ""
+    if target.address.startswith(secure := "grpcs://" if target.protocol == "ropeway" else "https://"):
+        return "; a private authority goes in ROPEWAY_TARGET_CA_CERT"
+    return f"; if it takes TLS, write {secure}"
 
 
 async def _warm_up(target: Target, driver: Driver, settings: Settings) -> None:

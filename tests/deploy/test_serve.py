@@ -82,6 +82,15 @@ def test_a_crowd_that_overflows_the_pool_gets_the_tokens_it_would_get_alone(serv
         assert (answer.tokens, answer.text, answer.logprobs) == (alone.tokens, alone.text, alone.logprobs)
 
 
+def test_a_worker_leaves_sigterm_to_its_supervisor(server):
+    [worker] = server.workers()
+
+    worker.terminate()
+
+    assert len(server.generate(**FORTY).tokens) == len(server.generate(**FORTY).tokens) == 40
+    assert (server.workers(), server.serving()) == ([worker], True)
+
+
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
 def test_workers_go_when_their_supervisor_does_even_while_loading(tiny, sent):
     with launched("serve", tiny, "--device=cpu", "--port=0", "--http-port=0") as server:

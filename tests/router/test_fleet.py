@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import time
 
 import grpc
 import pytest
@@ -112,6 +113,23 @@ def test_an_idle_or_slow_worker_is_not_taken_for_hung(router, fake_worker):
     assert server.generate(max_tokens=6).finish.timings.migrations == 0
     with pytest.raises(AssertionError):
         eventually(lambda: "silent" in server.log, seconds=1.5)
+
+
+def test_a_router_that_was_held_up_does_not_blame_its_workers(router, fake_worker):
+    worker = fake_worker()
+    server = router(worker, flags=["--stall-timeout=2"])
+    worker.allow(1)
+    call = server.start("ab", max_tokens=4)
+    next(call)
+
+    server.process.send_signal(signal.SIGSTOP)
+    time.sleep(2.1)
+    server.process.send_signal(signal.SIGCONT)
+    assert server.serving()
+    worker.allow(None)
+
+    assert Answer(list(call)).finish.timings.migrations == 0
+    assert "silent" not in server.log
 
 
 def test_a_request_that_wrecks_its_workers_is_given_up_before_the_fleet_is_gone(router, fake_worker):

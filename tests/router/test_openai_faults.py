@@ -118,6 +118,25 @@ def test_a_stream_outlives_its_worker_and_a_draining_router_finishes_what_it_can
     assert server.process.wait(20) == 0
 
 
+def test_choices_that_wait_for_room_outlast_a_lack_of_workers_and_a_drain(router, fake_worker):
+    worker = fake_worker()
+    server = router(worker, flags=["--drain-timeout=60"], tenants="[defaults]\nmax-concurrency = 1")
+    worker.delay = 0.05
+    with closing(send(server.http_address, {"prompt": "ab", "max_tokens": 400, "n": 3})) as connection:
+        eventually(lambda: worker.runner.plans)
+        worker.vitals.drain()
+        eventually(lambda: not server.serving())
+        server.process.terminate()
+        eventually(lambda: "Waiting up to" in server.log)
+        worker.delay = 0
+        eventually(server.usage)
+        worker.stop()
+        fake_worker(worker.address)
+
+        assert [each["text"] for each in json.load(connection.getresponse())["choices"]] == ["ab" * 200] * 3
+    assert server.process.wait(20) == 0
+
+
 def test_every_route_needs_the_key_and_the_certificate_before_a_body_is_read(router, fake_worker, tmp_path):
     authority, key = trustme.CA(), add_api_key(tmp_path / "keys.toml", "search")
     leaf = authority.issue_cert("127.0.0.1")

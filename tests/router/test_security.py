@@ -289,3 +289,14 @@ def test_a_file_caught_half_written_is_not_used_and_a_swapped_link_is(tmp_path):
     link.symlink_to(second)
 
     assert [watched.poll(), watched.poll(), watched.poll(), watched.value] == [False, True, False, "new"]
+
+
+def test_a_parser_that_raises_an_error_of_its_own_leaves_the_old_value(tmp_path):
+    (path := tmp_path / "file").write_text("known")
+    watched = Watched("file", [path], lambda: {"known": 1}[path.read_text()])
+
+    path.write_text("unknown")
+
+    assert [watched.poll(), watched.poll(), watched.value] == [False, False, 1]
+    with pytest.raises(StartupError, match="unknown"):
+        Watched("file", [path], lambda: {}[path.read_text()])

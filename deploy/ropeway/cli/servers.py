@@ -88,7 +88,7 @@ def run_loop(main: Coroutine[Any, Any, None]) -> None:
     uvloop.run(main)
 
 
-async def _until_signalled(serving: AbstractAsyncContextManager["asyncio.Future[Any] | None"]) -> None:
+async def _until_signalled(serving: AbstractAsyncContextManager["asyncio.Future[Any]"]) -> None:
     """The first SIGTERM or SIGINT starts a drain, and a second ends the process."""
     loop, signalled = asyncio.get_running_loop(), asyncio.Event()
 

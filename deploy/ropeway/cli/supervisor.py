@@ -6,6 +6,7 @@ import ctypes
 import logging
 import math
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -55,7 +56,7 @@ def _count_gpus() -> int:
 async def supervised(
     router: Router, folder: Path, workers: list[WorkerSettings], telemetry: TelemetrySettings
 ) -> AsyncIterator["asyncio.Future[Any]"]:
-    """Yields a future that raises if a worker fails before the server has opened. After that, workers are restarted."""
+    """Yields a future that raises if the router fails, or a worker before the server opens. Later, workers restart."""
     async with contextlib.AsyncExitStack() as stack:
         parent = None if len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER else "/tmp"
         sockets = stack.enter_context(tempfile.TemporaryDirectory(prefix="ropeway-", dir=parent))
@@ -64,9 +65,10 @@ async def supervised(
             asyncio.create_task(_keep(router, folder, *each, telemetry))
             for each in zip(addresses, workers, strict=True)
         ]
-        watching = asyncio.gather(*keepers)
-        stack.push_async_callback(_cancel, [*keepers, watching])
-        await stack.enter_async_context(router.serving(addresses, own=True))
+        owned: list[asyncio.Future[Any]] = [*keepers]
+        stack.push_async_callback(_cancel, owned)
+        chores = await stack.enter_async_context(router.serving(addresses, own=True))
+        owned.append(watching := asyncio.gather(*keepers, chores))
         yield watching
 
 
@@ -122,7 +124,7 @@ async def _worker(
     except asyncio.CancelledError:
         if telemetry.otlp_endpoint:  # It has its last spans to send.
             with contextlib.suppress(ProcessLookupError, TimeoutError):
-                process.terminate()
+                process.send_signal(signal.SIGINT)
                 await asyncio.wait_for(process.wait(), _FLUSH_SECONDS)
         raise
     finally:

@@ -41,7 +41,7 @@ def worker(
     vitals = Vitals(time.monotonic, settings.stall_timeout, settings.drain_timeout)
     if supervised:
         exit_with_stdin()
-    drain_on_signal(vitals)
+    drain_on_signal(vitals, supervised)
     log_to_stderr(telemetry)
     curve, metrics = _curve_keys(listen, flags["curve_keys"], flags["insecure"]), WorkerMetrics()
 

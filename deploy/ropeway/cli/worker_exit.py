@@ -10,8 +10,12 @@ from ropeway.worker.vitals import Vitals
 _LAST_ITERATION_SECONDS = 2.0
 
 
-def drain_on_signal(vitals: Vitals) -> None:
-    """SIGTERM or SIGINT starts a drain, which ends on time whatever the loop is doing."""
+def drain_on_signal(vitals: Vitals, supervised: bool) -> None:
+    """SIGTERM or SIGINT starts a drain, which ends on time whatever the loop is doing.
+
+    A supervised worker leaves SIGTERM to its router: systemd sends it to both, and the router still takes requests.
+    """
+    heeded = [signal.SIGINT] if supervised else [signal.SIGTERM, signal.SIGINT]
     signalled, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
@@ -19,7 +23,7 @@ def drain_on_signal(vitals: Vitals) -> None:
         signal.signal(number, lambda *_: None)
 
     def watch() -> None:
-        while os.read(signalled, 1)[0] not in (signal.SIGTERM, signal.SIGINT):
+        while os.read(signalled, 1)[0] not in heeded:
             pass
         vitals.drain()
         while vitals.started and vitals.alive() and not vitals.out_of_time:

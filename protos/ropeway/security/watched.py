@@ -17,7 +17,7 @@ POLL_SECONDS = 1.0
 class Watched(Generic[Value]):
     """Contents are compared, since Kubernetes updates a file by swapping a link above it.
 
-    `read` raises OSError or ValueError. At the start that is fatal, and later the old value stands.
+    If `read` raises at the start, that is fatal. Later, the old value stands. Parsers raise errors of every kind.
     """
 
     def __init__(self, name: str, paths: Sequence[Path], read: Callable[[], Value]) -> None:
@@ -26,7 +26,7 @@ class Watched(Generic[Value]):
         self._good = True
         try:
             self.value = read()
-        except (OSError, ValueError) as error:
+        except Exception as error:
             raise StartupError(self._blame(error)) from error
 
     def poll(self) -> bool:
@@ -38,7 +38,7 @@ class Watched(Generic[Value]):
         try:
             self.value, self._good = self._read(), True
             _log.info("Reloaded %s", self._files())
-        except (OSError, ValueError) as error:
+        except Exception as error:
             self._good = False
             _log.error("Keeping the old settings. %s", self._blame(error))
         return self._good

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from ropeway.fairness.queue import PRIORITIES, Claim
 from ropeway.fairness.ranking import Ranking
-from ropeway.router.errors import Overloaded, Unavailable
+from ropeway.router.errors import Overloaded
 from ropeway.router.tenants import Tenants, Terms
 
 Item = TypeVar("Item", bound=Hashable)
@@ -30,7 +30,6 @@ class Admission(Generic[Item]):
 
     def __init__(self, tenants: Tenants, max_requests: int, max_tokens: int) -> None:
         self.live = 0
-        self.closed = False
         self._terms, self._max_requests, self._max_tokens = tenants.terms, max_requests, max_tokens
         self._tenants: dict[str, _Tenant[Item]] = {}
         self._debtors: OrderedDict[str, float] = OrderedDict()  # Idle tenants whose rate has yet to catch up.
@@ -48,8 +47,6 @@ class Admission(Generic[Item]):
                 self._count(tenant, 0, 0)
 
     def enter(self, name: str, priority: int, now: float) -> Claim:
-        if self.closed:
-            raise Unavailable("the server is shutting down", reason="shutdown")
         if self.live >= MAX_LIVE_REQUESTS:
             raise Overloaded(f"the router has {MAX_LIVE_REQUESTS} live requests")
         tenant = self._tenants.get(name) or _Tenant(self._terms(name), self._debtors.get(name, now))

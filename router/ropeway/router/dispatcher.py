@@ -33,7 +33,7 @@ class Dispatcher:
     ) -> None:
         self.fleet = Fleet(self, config_digest, settings.stall_timeout)
         self.admission: Admission[Job] = Admission(tenants, settings.max_queued_requests, settings.max_queued_tokens)
-        self.migrations = 0
+        self.migrations, self.closed = 0, False
         self._settings, self._clock = settings, clock or LoopClock()
         self._queue: FairQueue[Job] = FairQueue(settings.priority_ageing)
         self._placement: Placement = (
@@ -45,8 +45,12 @@ class Dispatcher:
         self._outage: Timer | None = None
 
     @contextmanager
-    def admitted(self, tenant: str, priority: int, seconds_left: float | None) -> Iterator[Claim]:
+    def admitted(
+        self, tenant: str, priority: int, seconds_left: float | None, follows: bool = False
+    ) -> Iterator[Claim]:
         """Sheds what it can before any work goes into the request."""
+        if self.closed and not follows:
+            raise Unavailable("the server is shutting down", reason="shutdown")
         claim = self.admission.enter(tenant, priority, self._clock.now())
         try:
             if not self._has_seat_for(claim):

@@ -131,10 +131,17 @@ class Fleet:
 
     async def watch(self) -> None:
         """Heartbeats come from ZeroMQ's own thread, so only frames show that a worker's loop is turning."""
+        period = min(0.5, self._stall_timeout / 4)
         while True:
-            await asyncio.sleep(min(0.5, self._stall_timeout / 4))
+            due = time.monotonic() + period
+            await asyncio.sleep(period)
+            now = time.monotonic()
             for link, worker in self._workers.items():
-                if worker.silent_since and time.monotonic() - worker.silent_since > self._stall_timeout:
+                if not worker.silent_since:
+                    continue
+                # While this process was held up, it was not listening.
+                worker.silent_since = min(now, worker.silent_since + now - due)
+                if now - worker.silent_since > self._stall_timeout:
                     _log.error("%s has work, but has been silent for %g s", link.address, self._stall_timeout)
                     link.drop()
             for link, welcome in list(self._refused.items()):

@@ -1,8 +1,10 @@
 """What a router does for a caller, whichever protocol it speaks."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 from ropeway.protos import inference_pb2 as api
@@ -38,12 +40,26 @@ class Inference:
         self._validator = Validator(model, self._prompts)
         self._sender, self._preparing = Sender(), 0
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="tokenizer")
+        self.followers = 0
+
+    @contextmanager
+    def following(self, call: Call) -> Iterator[None]:
+        """Like a queued request, and unlike a new one, such a call outlasts a drain and a short lack of workers."""
+        call.follows = True
+        self.followers += 1
+        try:
+            yield
+        finally:
+            self.followers -= 1
 
     async def generate(
         self, request: api.GenerateRequest, call: Call, write: Write, on_queued: Callable[[], None] | None = None
     ) -> None:
         """Cancelling it stops the work. Nothing is written before the first token."""
-        limits, fleet = self._limits(self._fleet()), self._dispatcher.fleet
+        fleet, give_up = self._dispatcher.fleet, time.monotonic() + self._settings.failover_timeout
+        while call.follows and not fleet.ready() and time.monotonic() < give_up:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        limits = self._limits(self._fleet())
 
         def check_fingerprint() -> None:
             if request.fingerprint not in ("", fleet.fingerprint):
@@ -59,7 +75,7 @@ class Inference:
             return write(response)
 
         check_fingerprint()
-        with self._dispatcher.admitted(call.tenant, priority_of(request), call.seconds_left()) as claim:
+        with self._dispatcher.admitted(call.tenant, priority_of(request), call.seconds_left(), call.follows) as claim:
             call.stream = stream = await self.prepare(validated, request.ByteSize())
             check_fingerprint()  # The workers may have changed meanwhile. They cannot once it is running.
             stream.request.submit.traceparent = self._ledger.traceparent(call)

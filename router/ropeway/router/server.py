@@ -8,6 +8,7 @@ import os
 import resource
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
@@ -75,10 +76,11 @@ class Router:
         return self.opened.is_set() and not self._draining and bool(self.fleet.ready())
 
     @contextlib.asynccontextmanager
-    async def serving(self, workers: Collection[str], own: bool = False) -> AsyncIterator[None]:
+    async def serving(self, workers: Collection[str], own: bool = False) -> AsyncIterator["asyncio.Future[Any]"]:
         """Serve through the workers at those addresses. On leaving, let the live streams finish.
 
         If they are its `own`, it opens only when all have joined, and exports their metrics.
+        Yields a future that raises if a chore fails, since a router without one would only seem to be well.
         """
         settings, access = self._settings, self._access
         self.fleet.meters = {address: WorkerMetrics() for address in workers if own}
@@ -98,14 +100,15 @@ class Router:
                 self._open(len(workers) if own else 1),
             )
             tasks = [asyncio.create_task(chore) for chore in chores]
+            failure = asyncio.gather(*tasks)
             try:
-                yield
+                yield failure
             finally:
                 await self._drain()
                 await server.stop(grace=1)  # Short, since an open health Watch would use it all.
                 for task in tasks:
                     task.cancel()
-                await asyncio.wait(tasks)
+                await asyncio.gather(failure, *tasks, return_exceptions=True)
 
     async def _listen(self) -> grpc.aio.Server:
         with _unhurried_threads():
@@ -128,11 +131,12 @@ class Router:
     async def _drain(self) -> None:
         self._draining, admission = True, self._dispatcher.admission
         await asyncio.sleep(self._settings.drain_delay)  # Load balancers need a moment to see that we are not ready.
-        admission.closed = True
+        self._dispatcher.closed = True
         if admission.live:
             _log.info("Waiting up to %g s for %d requests", self._settings.drain_timeout, admission.live)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(_until(lambda: not admission.live), self._settings.drain_timeout)
+            idle = _until(lambda: not (admission.live or self._inference.followers))
+            await asyncio.wait_for(idle, self._settings.drain_timeout)
         self._dispatcher.fail_all(Unavailable("the server shut down before this request finished", reason="shutdown"))
 
 

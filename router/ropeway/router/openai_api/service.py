@@ -144,7 +144,7 @@ class _Exchange:
             await asyncio.wait_for(self._one_ended.wait(), seconds)
 
     async def _follow(self, index: int, last_prompt: Sequence[int]) -> None:
-        with self._call(f"{self._id}-{index}") as call:
+        with self._call(f"{self._id}-{index}") as call, self._service.inference.following(call):
             await self._generate(index, call, last_prompt)
 
 

@@ -133,13 +133,16 @@ def test_every_option_reaches_the_server(connect):
     assert (*sampling, *stopping) == (*api.Sampling.DESCRIPTOR.fields_by_name, *api.Stopping.DESCRIPTOR.fields_by_name)
 
     with scripted([FIRST, SECOND], [FIRST, SECOND]) as server:
-        client = connect(server, tenant="a", priority="low", headers={"X-One": "1"})
+        client, chat = (
+            connect(server, tenant="a", priority="low", headers={"X-One": "1"}),
+            [{"role": "a", "content": "b"}],
+        )
         client.generate("hi", **sampling, **stopping, top_logprobs=0, headers={"traceparent": "t"})
-        client.generate("hi", tenant="b", priority="high", seed=None)
+        client.generate(chat, tenant="b", priority="high", seed=None, enable_thinking=False)
 
     assert server.requests == [
         api.GenerateRequest(prompt="hi", sampling=sampling, stopping=stopping, top_logprobs=0, priority="PRIORITY_LOW"),
-        api.GenerateRequest(prompt="hi", priority="PRIORITY_HIGH"),
+        api.GenerateRequest(chat={"messages": chat, "enable_thinking": False}, priority="PRIORITY_HIGH"),
     ]
     sent = [[each.get(name) for name in ("x-tenant", "x-one", "traceparent")] for each in server.headers]
     assert sent == [["a", "1", "t"], ["b", "1", None]]
@@ -153,6 +156,7 @@ def test_a_mistake_is_named(connect, server):
         ("hi", {"max_tokens": -1}, "max_tokens cannot be -1"),
         ("hi", {"priority": "urgent"}, "priority"),
         ("hi", {"stop": "\ud83d"}, "stop"),
+        ("hi", {"enable_thinking": False}, "only a list of messages"),
         ("hi", {"tenant": "é"}, "tenant must be printable"),
         ("\ud83d", {}, "not valid Unicode"),
         (b"hi", {}, "must be text"),

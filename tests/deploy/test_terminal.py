@@ -134,6 +134,7 @@ def test_a_mistake_gets_one_line(run, server):
     assert_one_line(run("generate"), "standard input is empty")
     assert_one_line(run("generate", input=b"\xff"), "not valid UTF-8")
     assert_one_line(run("generate", "hi", "--raw", "--system=be"), "--raw")
+    assert_one_line(run("generate", "hi", "--raw", "--no-thinking"), "--no-thinking needs the chat template")
     assert_one_line(run("generate", "hi", "--model=other"), "--model needs --serve")
     assert_one_line(run("generate", "x" * 300), "the limit is 200")
     assert_one_line(run("batch", "absent", "--out=out"), "cannot read absent")
@@ -161,10 +162,15 @@ def test_a_secured_server_is_reached_by_commands_and_the_load_tester(run, fleet,
     with launched("status", "--tls", "--target", server.address) as untrusting:
         assert (untrusting.process.wait(20), untrusting.log.count("\n")) == (1, 1)
 
-    monkeypatch.setenv("ROPEWAY_TARGET_API_KEY", key)
+    targets = f"--target=grpcs://{server.address}", f"--target=https://{server.http_address}/v1"
+    for plain, scheme in (server.address, "grpcs://"), (f"http://{server.http_address}/v1", "https://"):
+        assert_one_line(run("loadtest", "--target", plain), f"write {scheme}")
+    assert_one_line(run("loadtest", targets[1]), "ROPEWAY_TARGET_CA_CERT")
     for flag, name in files.items():
         monkeypatch.setenv(f"ROPEWAY_TARGET_{flag.upper().replace('-', '_')}", str(fleet.folder / name))
-    targets = f"--target=grpcs://{server.address}", f"--target=https://{server.http_address}/v1"
+    for target in targets:
+        assert_one_line(run("loadtest", target), "check ROPEWAY_TARGET_API_KEY")
+    monkeypatch.setenv("ROPEWAY_TARGET_API_KEY", key)
     load = "--rows=2 --clients=1 --repeats=1 --output-median=4 --min-token-id=0 --max-token-id=255 --json=run.json"
     for seed, target in enumerate(targets):
         with launched("loadtest", target, f"--seed={seed}", *load.split()) as command:

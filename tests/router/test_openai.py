@@ -19,7 +19,7 @@ from servers import FakeWorker, eventually, running
 from ropeway.worker.execution.sampler import Logprobs
 
 pytestmark = LEGACY
-TEMPLATE = "{% for m in messages %}{{ m.content }}<{{ m.role }}>{% endfor %}"
+TEMPLATE = "{% for m in messages %}{{ m.content }}<{{ m.role }}>{% endfor %}{{ '.' if enable_thinking is false }}"
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +51,15 @@ def test_any_model_name_gets_the_served_model(server, client):
     assert model.id == answer.model == server.info().model
     assert client.models.retrieve(model.id) == client.models.retrieve("some/other") == model
     assert (answer.choices[0].text, model.max_model_len) == ("ab" * 8, 1000)
+
+
+def test_a_chat_can_turn_thinking_off(client):
+    def prompt(**variables):
+        more = {"chat_template_kwargs": variables, "return_token_ids": True}
+        answer = client.chat.completions.create(model="m", messages=said("a"), max_tokens=1, extra_body=more)
+        return bytes(answer.prompt_token_ids)
+
+    assert [prompt(), prompt(enable_thinking=True), prompt(enable_thinking=False)] == [b"a<user>"] * 2 + [b"a<user>."]
 
 
 def test_answers_have_every_field_that_the_clients_types_require(server):
@@ -170,6 +179,8 @@ REFUSED = [
     (CHAT, {"tools": [{"type": "function"}]}, "tools"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+    (CHAT, {"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs"),
+    (COMPLETIONS, {"seed": 1, "n": 800, "prompt": "\ud800"}, "prompt"),
     (CHAT, {"temprature": 0}, "temprature"),
     (CHAT, {"prompt": "hi"}, "prompt"),
     (COMPLETIONS, {"echo": True}, "echo"),
@@ -197,6 +208,7 @@ def test_what_does_not_fit_the_context_says_so_even_in_a_stream(client):
         (client.chat.completions.create, {"messages": said("x" * 200_000)}, "messages"),
         (client.completions.create, {"prompt": ["x", "x" * 3000]}, "prompt[1]"),
         (client.completions.create, {"prompt": "x" * 900, "max_tokens": 101}, "max_tokens"),
+        (client.completions.create, {"prompt": "x", "max_tokens": 5000}, "max_tokens"),
     ]:
         with pytest.raises(openai.BadRequestError) as caught:
             create(model="m", stream=True, **fields)

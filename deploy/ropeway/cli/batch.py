@@ -7,7 +7,7 @@ import click
 
 from ropeway.cli.connection import connect, connection_options, explain, first_contact, plain_failures
 from ropeway.cli.output import FILE
-from ropeway.cli.request_options import check_system, raw_option, request_options
+from ropeway.cli.request_options import check_template_flags, raw_option, request_options
 from ropeway.cli.screen import note
 from ropeway.cli.servers import run_loop
 
@@ -31,10 +31,10 @@ def batch(rows: Path, out: Path, **flags: Any) -> None:
         from ropeway.cli.batch_run import Run
         from ropeway.client import AsyncClient, RopewayError
 
-        check_system(flags)
+        check_template_flags(flags)
         with read_rows(rows, flags) as checked:
             info = first_contact(flags)
-            check_system(flags, info)
+            check_template_flags(flags, info)
             with open_results(out, checked.digests, info.model) as results:
                 earlier, total = len(results.done), len(checked.digests)
                 run = Run(connect(AsyncClient, flags), info, flags, results)

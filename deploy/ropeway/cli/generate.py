@@ -14,7 +14,7 @@ from ropeway.cli.progress import waiting
 from ropeway.cli.request_options import (
     MAX_REQUEST_BYTES,
     as_prompt,
-    check_system,
+    check_template_flags,
     options_from,
     raw_option,
     request_options,
@@ -45,7 +45,7 @@ def generate(prompt: str | None, serve: bool, model: str, **flags: Any) -> None:
     with plain_failures():
         from ropeway.client import AsyncClient
 
-        check_system(flags)
+        check_template_flags(flags)
         if not serve and click.get_current_context().get_parameter_source("model") is _COMMAND_LINE:
             raise click.ClickException("--model needs --serve: a running server has its own model")
         text = _text_of(prompt)
@@ -97,7 +97,7 @@ async def _serve_and_print(model: str, folder: Path, text: str, flags: dict[str,
 async def _print_answer(client: "AsyncClient", info: "ModelInfo", text: str, flags: dict[str, Any]) -> None:
     from ropeway.client import RopewayError
 
-    check_system(flags, info)
+    check_template_flags(flags, info)
     async with client, client.stream(as_prompt(text, flags, info), **options_from(flags)) as stream:
         begun = False
         try:

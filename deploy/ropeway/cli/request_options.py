@@ -25,6 +25,7 @@ def request_options(command: Command) -> Command:
     option = click.option
     return together(
         option("--system", metavar="TEXT", help="A system message to go before the prompt."),
+        option("--no-thinking", is_flag=True, help="Ask a model that reasons first, such as Qwen3, to answer at once."),
         option("--max-tokens", type=click.IntRange(1, _MOST), help="Longest answer.", show_default="the server's"),
         option("--min-tokens", type=_ID, help="Let nothing stop the answer before this many tokens."),
         option("--stop", metavar="TEXT", multiple=True, help="End the answer before this text. Repeat it for more."),
@@ -64,18 +65,20 @@ def options_from(flags: Mapping[str, Any]) -> "Options":
     from ropeway.client import Options
 
     given = {name: flags.get(name) for name in Options.__optional_keys__ - {"tenant"}}
-    return cast("Options", {n: v for n, v in given.items() if not (v is None or v is False or v in ((), {}))})
+    given = {name: value for name, value in given.items() if not (value is None or value is False or value in ((), {}))}
+    return cast("Options", given | ({"enable_thinking": False} if flags["no_thinking"] else {}))
 
 
 def system_messages(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def check_system(flags: Mapping[str, Any], info: "ModelInfo | None" = None) -> None:
-    if flags["system"] is not None and flags["raw"]:
-        raise click.ClickException("--system needs the chat template, which --raw leaves out")
-    if flags["system"] is not None and info and not info.has_chat_template:
-        raise click.ClickException("--system needs a chat template, and the server's model has none")
+def check_template_flags(flags: Mapping[str, Any], info: "ModelInfo | None" = None) -> None:
+    flag = "--system" if flags["system"] is not None else flags["no_thinking"] and "--no-thinking"
+    if flag and flags["raw"]:
+        raise click.ClickException(f"{flag} needs the chat template, which --raw leaves out")
+    if flag and info and not info.has_chat_template:
+        raise click.ClickException(f"{flag} needs a chat template, and the server's model has none")
 
 
 def as_prompt(text: str, flags: Mapping[str, Any], info: "ModelInfo") -> "Prompt":

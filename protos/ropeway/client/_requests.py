@@ -37,6 +37,7 @@ class Options(CallOptions, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     top_logprobs: int | None
+    enable_thinking: bool | None
     priority: Priority | None
 
 
@@ -47,6 +48,8 @@ def check_names(options: Mapping[str, Any], kind: Any) -> None:
 
 def generate_request(prompt: Prompt, options: Options, priority: Priority | None) -> api.GenerateRequest:
     request = api.GenerateRequest(**_input(prompt))
+    if options.get("enable_thinking") is not None and not request.HasField("chat"):
+        raise InvalidRequest("enable_thinking is for a chat template, which only a list of messages goes through")
     for name, value in {**options, "priority": options.get("priority") or priority}.items():
         if value is not None and name not in CallOptions.__optional_keys__:
             try:
@@ -65,6 +68,8 @@ def tokenize_request(prompt: Prompt) -> api.TokenizeRequest:
 def _field(name: str, value: Any) -> dict[str, Any]:
     if name == "priority":
         return {name: PRIORITIES[value]}
+    if name in api.Chat.DESCRIPTOR.fields_by_name:
+        return {"chat": {name: value}}
     if name in api.Sampling.DESCRIPTOR.fields_by_name:
         return {"sampling": {name: dict(value) if name == "logit_bias" else value}}
     if name in api.Stopping.DESCRIPTOR.fields_by_name:

@@ -53,6 +53,8 @@ class Prompts:
             if not message["role"]:
                 raise InvalidRequest(f'chat.messages[{index}].role is empty; it takes a role such as "user"')
         variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+        if chat.HasField("enable_thinking"):
+            variables["enable_thinking"] = chat.enable_thinking
         try:
             text = self._template.render(self._model.special_tokens | variables)
         except Exception as error:  # A template is a program, and a chat that it does not expect can raise anything.

@@ -132,12 +132,12 @@ def _stops(stopping: api.Stopping) -> tuple[str, ...]:
 def _max_tokens(stopping: api.Stopping, prompt: int, limits: Limits) -> int:
     room = limits.context_tokens - prompt
     wanted = stopping.max_tokens if stopping.HasField("max_tokens") else min(room, limits.output_tokens)
-    _check_range("stopping.max_tokens", wanted, 1, limits.output_tokens)
-    if wanted > room:
+    if wanted > room <= limits.output_tokens:
         raise InvalidRequest(
             f"stopping.max_tokens is {wanted}, but a prompt of {prompt} tokens leaves room for {room} "
             f"in a context of {limits.context_tokens}"
         )
+    _check_range("stopping.max_tokens", wanted, 1, limits.output_tokens)
     _check_range("stopping.min_tokens", stopping.min_tokens, 0, wanted)
     return wanted
 

@@ -72,8 +72,9 @@ class Splitter:
         name = None
         try:
             for name, raw in self._values(masked).items():  # noqa: B007
-                start = masked.find(raw)
-                msgspec.json.decode(body[start : start + len(raw)], type=msgspec.Raw)
+                if b"\\u0" in raw:  # A bare number could be found inside another value.
+                    start = masked.find(raw)
+                    msgspec.json.decode(body[start : start + len(raw)], type=msgspec.Raw)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             return name
         return None

@@ -40,6 +40,10 @@ class _Message(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     refusal: None = None
 
 
+class _TemplateVariables(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    enable_thinking: bool | None = None
+
+
 def chat_inputs(fields: Fields) -> list[dict[str, Any]]:
     _bulk(fields, "messages")
     given: list[_Message] = fields.get("messages", list[_Message], bulk=True)
@@ -54,7 +58,8 @@ def chat_inputs(fields: Fields) -> list[dict[str, Any]]:
             raise Refusal(f"{param} is required", param, "missing_required_parameter")
         text = content if isinstance(content, str) else "".join([part.text for part in content or ()])
         messages.append({"role": "system" if message.role == "developer" else message.role, "content": text})
-    return [{"chat": {"messages": messages}}]
+    variables = fields.get("chat_template_kwargs", _TemplateVariables, _TemplateVariables())
+    return [{"chat": {"messages": messages, "enable_thinking": variables.enable_thinking}}]
 
 
 def prompt_inputs(fields: Fields) -> list[dict[str, Any]]:

@@ -44,12 +44,11 @@ _NEUTRAL: dict[str, list[Any]] = {
     "skip_special_tokens": [True],
     "add_generation_prompt": [True],
     "continue_final_message": [False],
-    "chat_template_kwargs": [{}],
     "priority": [0],
 }
 _PRIORITIES = {"flex": api.PRIORITY_LOW, "priority": api.PRIORITY_HIGH, "fast": api.PRIORITY_HIGH}
 _Tier = Literal["auto", "default", "scale", "flex", "priority", "fast"]
-_CHAT = Splitter([*_SUPPORTED, *_WITHOUT_EFFECT, *_NEUTRAL, "messages", "top_logprobs"])
+_CHAT = Splitter([*_SUPPORTED, *_WITHOUT_EFFECT, *_NEUTRAL, "messages", "top_logprobs", "chat_template_kwargs"])
 _COMPLETION = Splitter([*_SUPPORTED, *_WITHOUT_EFFECT, *_NEUTRAL, "prompt"])
 
 

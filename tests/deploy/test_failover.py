@@ -130,7 +130,7 @@ STUCK = """
 import ctypes, time
 from ropeway.cli.worker_exit import drain_on_signal
 from ropeway.worker.vitals import Vitals
-drain_on_signal(vitals := Vitals(time.monotonic, stall_timeout=60, drain_timeout=0.1))
+drain_on_signal(vitals := Vitals(time.monotonic, stall_timeout=60, drain_timeout=0.1), supervised=False)
 vitals.tick()
 mutex, libc = ctypes.create_string_buffer(64), ctypes.CDLL(None)
 libc.pthread_mutex_lock(mutex)

@@ -85,6 +85,14 @@ def test_the_setting_that_changed_the_tokens_is_named(run):
     assert re.search(r"Settings that differ +load.clients +server.max_num_seqs *\n", result.output)
 
 
+def test_a_workloads_digest_is_cut_short_so_that_its_row_keeps_to_one_line(run):
+    longer = document(recipe=Recipe(rows=5))
+
+    result = run(base=document(), longer=longer)
+
+    assert re.search(rf"longer .* {longer['settings']['workload']['sha256'][:12]}…", result.output)
+
+
 @pytest.mark.parametrize("other", [{"seed": 1}, {"recipe": Recipe(rows=4, prefix_groups=1)}, {"simulated": True}])
 def test_tokens_are_not_compared_where_the_prompts_differ_or_no_model_ran(run, other):
     result = run(base=document(), other=document([record(row, digest="other") for row in range(4)], **other))

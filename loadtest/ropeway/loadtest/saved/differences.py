@@ -1,11 +1,13 @@
 """How runs differ: in their settings, and in the tokens that they got for the same prompts."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ropeway.loadtest.saved.runs import Run
 
+_SHA256 = re.compile("[0-9a-f]{64}")
 _DECIDE_PROMPTS = ("seed", "prompts.", "workload.sha256", "recipe.")
 _LEAVE_PROMPTS = ("recipe.rate", "recipe.burstiness", "recipe.time_scale", "recipe.tenant_mix", "recipe.workload")
 
@@ -54,6 +56,8 @@ def shown(value: Any) -> str:
         return "yes" if value else "no"
     if isinstance(value, dict):
         return ", ".join(f"{name}={each}" for name, each in value.items()) or "none"
+    if isinstance(value, str) and _SHA256.fullmatch(value):
+        return value[:12] + "…"
     return "none" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 

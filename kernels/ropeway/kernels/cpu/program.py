@@ -1,6 +1,7 @@
 """A recorded list of kernel launches, and the threads that run it without returning to Python.
 
-Threads claim tasks from one counter, in order. A task starts once every task of the earlier launches is done.
+Each thread has a share of every launch: adjacent tasks, so that what one prefetches for the next lands in the right
+core's cache. A thread that has done its share takes from the others'. A launch starts once the one before it is done.
 """
 
 import ctypes
@@ -21,7 +22,7 @@ from ropeway.kernels.cpu.native import I32, I64, Pointer, call, compiled, instru
 _ADDRESS, _FIRST, _END, _ARGUMENTS = range(4)
 _MAX_ARGUMENTS = 17
 _ROW = _ARGUMENTS + _MAX_ARGUMENTS
-_CLAIMED, _DONE = 0, 16  # Counters, on cache lines of their own.
+_APART = 16  # Counters this far apart share no cache line.
 _SPINS = 4000  # A few microseconds. After that, the task that we wait for may belong to a thread that needs this core.
 
 
@@ -29,7 +30,7 @@ class Program:
     def __init__(self) -> None:
         self._rows: list[list[int]] = []
         self._table: Any = None
-        self.tasks = 0
+        self.launches = self.tasks = 0
         self.scratch_floats = 0
 
     def launch(
@@ -39,6 +40,7 @@ class Program:
         function = compiled(kernel, tuple(a.dtype if isinstance(a, Tensor) else None for a in arguments))
         words = [_word(argument) for argument in arguments] + [0] * (_MAX_ARGUMENTS - len(arguments))
         self._rows.append([function.address, self.tasks, self.tasks + tasks, *words])
+        self.launches += 1
         self.tasks += tasks
         self.scratch_floats = max(self.scratch_floats, scratch_floats)
 
@@ -60,27 +62,28 @@ class Team:
     def __init__(self, threads: int) -> None:
         self._helpers = ThreadPoolExecutor(max(1, threads - 1), thread_name_prefix="kernels")
         self._scratch = torch.empty(threads, 0)
-        self._counters = torch.zeros(2 * _DONE, dtype=torch.int64)
-        self._compiled = compiled(_work, (torch.int64, torch.int64))
-        self._work = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self._compiled.address)  # Releases the GIL.
+        self._compiled = compiled(_work, (None, None, torch.int64, torch.int64))
+        self._work = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(self._compiled.address)  # Releases the GIL.
 
     def run(self, program: Program) -> None:
         if not program.tasks:
             return
         if program.scratch_floats > self._scratch.shape[1]:
             self._scratch = torch.empty(len(self._scratch), -(-program.scratch_floats // 1024) * 1024)
-        self._counters.zero_()
-        shared = program.address(), self._counters.data_ptr()
-        own, *others = (row.data_ptr() for row in self._scratch)
-        helpers = [self._helpers.submit(self._work, program.tasks, scratch, *shared) for scratch in others]
-        self._work(program.tasks, own, *shared)
+        threads = len(self._scratch)
+        counters = np.zeros(_APART + threads * (_APART + program.launches), dtype=np.int64)
+        shared = threads, program.launches, program.address(), counters.ctypes.data
+        own, *others = enumerate(row.data_ptr() for row in self._scratch)
+        helpers = [self._helpers.submit(self._work, *other, *shared) for other in others]
+        self._work(*own, *shared)
         for helper in helpers:
             helper.result()
 
 
-@instruction(types.int64, None)
-def _increment(builder: Any, counter: Any) -> Any:
-    return builder.atomic_rmw("add", counter, I64(1), "acq_rel")
+@instruction(types.int64, None, types.int64)
+def _add(builder: Any, counter: Any, amount: Any) -> Any:
+    """Returns what it held before."""
+    return builder.atomic_rmw("add", counter, amount, "acq_rel")
 
 
 @instruction(types.int64, None)
@@ -101,16 +104,27 @@ def _call_kernel(builder: Any, launch: Any, task: Any, scratch: Any) -> None:
     builder.call(builder.inttoptr(words[_ADDRESS], signature.as_pointer()), [task, scratch, *words[_ARGUMENTS:]])
 
 
-def _work(tasks: int, scratch: Pointer, launch: Pointer, counters: Pointer) -> None:
-    task = _increment(counters + _CLAIMED)
-    while task < tasks:
-        while task >= launch[_END]:
-            launch = launch + _ROW
+def _work(thread: int, scratch: Pointer, threads: int, launches: int, table: Pointer, counters: Pointer) -> None:
+    """`counters` has the number of tasks done, then for each thread how many of its share of each launch are taken."""
+    done = counters
+    for number in range(launches):
+        launch = table + number * _ROW
+        tasks = launch[_END] - launch[_FIRST]
+        for turn in range(threads):
+            owner = (thread + turn) % threads
+            first, end = tasks * owner // threads, tasks * (owner + 1) // threads
+            claimed, finished = counters + _APART + owner * (_APART + launches) + number, 0
+            while first + _read(claimed) < end:
+                task = first + _add(claimed, 1)
+                if task < end:
+                    _call_kernel(launch, task, scratch)
+                    finished += 1
+            if finished:
+                _add(done, finished)
+            if _read(done) >= launch[_END]:
+                break
         spins = 0
-        while _read(counters + _DONE) < launch[_FIRST]:
+        while _read(done) < launch[_END]:
             spins += 1
             if spins > _SPINS:
                 _yield_core(0)
-        _call_kernel(launch, task - launch[_FIRST], scratch)
-        _increment(counters + _DONE)
-        task = _increment(counters + _CLAIMED)

@@ -12,7 +12,10 @@ import torch
 from torch import Tensor
 
 from ropeway.kernels.errors import UnsupportedError as UnsupportedError
+from ropeway.kernels.first_calls import make_first_calls
 from ropeway.kernels.sampling import Sampled, SamplingTable
+
+make_first_calls()  # Here, since every model and back end imports this before it computes.
 
 BLOCK_TOKENS = 16
 # GELU's tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).

@@ -71,7 +71,8 @@ def attention(
 ) -> None:
     """One KV head, for a few adjacent tokens."""
     parts = -(-tokens // tokens_per_task)
-    kv_head, part = task // parts, parts - 1 - task % parts  # A chunk's end is the most work, so it goes first.
+    # A block's heads are adjacent in memory, so they follow each other. A chunk's end is the most work: it goes first.
+    kv_head, part = task % kv_heads, parts - 1 - task // kv_heads
     group, head_size, scale = heads // kv_heads, BLOCK_TOKENS * head_dim, float32(1 / math.sqrt(head_dim))
     keys, values = keys + kv_head * head_size, values + kv_head * head_size
     key_scales, value_scales = key_scales + kv_head * BLOCK_TOKENS, value_scales + kv_head * BLOCK_TOKENS

@@ -13,16 +13,17 @@ from numba import float32
 
 from ropeway.kernels.cpu.native import Pointer, inline, is_int8, prefetch
 from ropeway.kernels.cpu.rounding import round_to_pairs
-from ropeway.kernels.cpu.tile import CACHE_LINE, TILE_ROWS, multiply
+from ropeway.kernels.cpu.tile import CACHE_LINE, multiply
 from ropeway.kernels.cpu.vector import LANES, exp, largest, scale_lanes, total
 from ropeway.kernels.interface import BLOCK_TOKENS
 
 assert BLOCK_TOKENS == LANES, "a block of keys is one panel"
+QUERY_ROWS = 6  # In a tile. More are slower, even where the registers would hold them.
 _AHEAD = 2  # Blocks between the one in use and the one being fetched.
 
 
 def scratch_floats(head_dim: int, blocks: int) -> int:
-    return 3 * LANES + TILE_ROWS * (3 * head_dim + (blocks + 1) * BLOCK_TOKENS)
+    return 3 * LANES + QUERY_ROWS * (3 * head_dim + (blocks + 1) * BLOCK_TOKENS)
 
 
 @inline
@@ -77,9 +78,9 @@ def attention(
     keys, values = keys + kv_head * head_size, values + kv_head * head_size
     key_scales, value_scales = key_scales + kv_head * BLOCK_TOKENS, value_scales + kv_head * BLOCK_TOKENS
     zeros, totals, q_scales, q = scratch, scratch + LANES, scratch + 2 * LANES, scratch + 3 * LANES
-    pairs, sums = q + TILE_ROWS * head_dim, q + 2 * TILE_ROWS * head_dim
+    pairs, sums = q + QUERY_ROWS * head_dim, q + 2 * QUERY_ROWS * head_dim
     x, depth, step = (pairs, head_dim // 2, 2 * LANES) if is_int8(keys) else (q, head_dim, LANES)
-    scores = sums + TILE_ROWS * head_dim
+    scores = sums + QUERY_ROWS * head_dim
     for i in range(LANES):
         zeros[i] = 0
 
@@ -87,7 +88,7 @@ def attention(
     query, end = part * tokens_per_task * group, min((part + 1) * tokens_per_task, tokens) * group
     while query < end:
         seat, rows = seats[query // group], 1
-        while rows < TILE_ROWS and query + rows < end and seats[(query + rows) // group] == seat:
+        while rows < QUERY_ROWS and query + rows < end and seats[(query + rows) // group] == seat:
             rows += 1
         for row in range(rows):
             token, member = divmod(query + row, group)

@@ -131,7 +131,8 @@ class CpuKernels:
         (tokens, width), (_, kv_heads, _, head_dim) = queries.shape, cache.keys.shape
         out = self._new(tokens, width)
         group = width // head_dim // kv_heads
-        per_task = math.lcm(TILE_ROWS, group) // group if batch.longest_chunk > 1 else 1  # The fewest that fill tiles.
+        filling = math.lcm(attention.QUERY_ROWS, group) // group  # The fewest tokens that fill tiles.
+        per_task = filling if batch.longest_chunk > 1 else 1
         shape = tokens, per_task, width // head_dim, kv_heads, head_dim, window or _NO_WINDOW
         self._launch(
             attention.attention,

@@ -15,19 +15,31 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from ropeway.kernels.cpu.native import BFLOAT16, FLOAT16, I32, I64, emit_prefetch
+from ropeway.kernels.cpu.native import BFLOAT16, FLOAT16, I32, I64, call, emit_prefetch
 from ropeway.kernels.cpu.rounding import INT8_LIMIT, INT16_LIMIT
 from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_shuffle, emit_spread, emit_store
 
 _FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))  # What numba compiles for.
-TILE_ROWS = 6
-# A full tile, with a row of weights for each panel, takes 14 registers: of AVX2's 16, or of AVX-512's 32 wider ones.
-TILE_PANELS = 2 if "+avx512f" in _FEATURES else 1
+# A full tile, with a row of weights for each panel, takes 14 of AVX2's 16 registers, or 18 of AVX-512's 32 wider ones.
+# With 24 sums, LLVM spills.
+TILE_ROWS, TILE_PANELS = (8, 2) if "+avx512f" in _FEATURES else (6, 1)
 CACHE_LINE = 64
 
 _WHOLES = ir.VectorType(I32, LANES)
 _STRETCH = 256  # Pairs that are summed as int32 before the sum moves to float32.
 assert 2 * _STRETCH * INT8_LIMIT * INT16_LIMIT < 2**31
+
+
+def _emit_unpacked(builder: Any, pairs: Any) -> Any:
+    """A row of bfloat16 in one byte shuffle, where joining two halves would take three turns of the multiply-add units.
+
+    The load itself repeats the row. An index picks a byte from its own group of 16, and 0x80 gives zero.
+    """
+    octets = ir.VectorType(ir.IntType(8), 4 * LANES)
+    twice = builder.bitcast(emit_shuffle(builder, pairs, pairs, [*range(LANES // 2)] * 2), octets)
+    firsts = (4 * (column % 4) + 2 * (column // 8) for column in range(LANES))
+    picks = octets([index for first in firsts for index in (0x80, 0x80, first, first + 1)])
+    return builder.bitcast(call(builder, "llvm.x86.avx512.pshuf.b.512", octets, twice, picks), VECTOR)
 
 
 def _emit_widen(builder: Any, pointer: Any, element: Any) -> Any:
@@ -38,6 +50,8 @@ def _emit_widen(builder: Any, pointer: Any, element: Any) -> Any:
         # Each 32-bit word holds columns j and j + 8, so a shift and a mask widen both with no shuffle.
         words = ir.VectorType(I32, LANES // 2)
         pairs = emit_load(builder, pointer, words)
+        if "+avx512bw" in _FEATURES:
+            return _emit_unpacked(builder, pairs)
         low, high = builder.shl(pairs, words([16] * words.count)), builder.and_(pairs, words([-65536] * words.count))
         return builder.bitcast(emit_shuffle(builder, low, high, list(range(LANES))), VECTOR)
     if element == types.int8:
@@ -180,7 +194,7 @@ def multiply(
                 # Few rows take several panels at once, or each sum would wait on its own last result.
                 done = I64(0)
                 widest = max(wide for wide in (1, 2, 4) if wide * (height + 1) <= TILE_PANELS * (TILE_ROWS + 1))
-                for width in sorted({widest, 1}, reverse=True):
+                for width in sorted({widest, TILE_PANELS, 1}, reverse=True):
                     count = builder.sdiv(builder.sub(panels, done), I64(width))
                     with cgutils.for_range(builder, count) as loop:
                         first = builder.add(done, builder.mul(loop.index, I64(width)))

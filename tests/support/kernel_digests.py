@@ -1,0 +1,26 @@
+"""Prints the CPU tile's shape, and a digest of its results at every height. numba's variables choose the processor."""
+
+import json
+from hashlib import sha256
+
+import torch
+
+from ropeway.kernels.cpu.backend import CpuKernels
+from ropeway.kernels.cpu.tile import TILE_PANELS, TILE_ROWS
+from ropeway.loadtest.selftest.attention_layer import Layer, Shape, Span
+
+
+def digests():
+    generator, kernels = torch.Generator().manual_seed(0), CpuKernels(2)
+    x, weight = torch.randn(19, 77, generator=generator), torch.randn(200, 77, generator=generator)
+    packed = kernels.pack(weight.bfloat16())
+    layer = Layer(kernels, Shape(6, 2, 64), [40, 40], dtype=torch.float32)
+    results = {
+        "linear": torch.cat([kernels.linear(x[:rows], packed) for rows in range(1, len(x) + 1)]),
+        "attention": layer.run(decodes=[Span(0, 39, 40)], chunks=[Span(1, 3, 40)]),
+    }
+    return {name: sha256(result.numpy().tobytes()).hexdigest() for name, result in results.items()}
+
+
+if __name__ == "__main__":
+    print(json.dumps([[TILE_ROWS, TILE_PANELS], digests()]))

@@ -78,6 +78,7 @@ class Options(CallOptions, total=False):
     truncate_prompt_tokens: int | None  # Keep the last so many, or with -1 as many as fit.
     skip_special_tokens: bool | None
     cache_salt: str | None
+    speculate: bool | None  # False asks for no drafts, which changes only the speed.
 
 
 def check_names(options: Mapping[str, Any], kind: Any) -> None:

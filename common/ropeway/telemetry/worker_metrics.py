@@ -11,7 +11,7 @@ class WorkerMetrics:
 
     def __init__(self) -> None:
         self._welcome, self._load = link_pb2.Welcome(), link_pb2.Load()
-        self._preemptions = 0
+        self._preemptions = self._drafted = self._accepted = 0
         self._sequences, self._tokens, self._seconds = Histogram(COUNTS[:13]), Histogram(COUNTS), Histogram(SECONDS)
 
     def joined(self, welcome: link_pb2.Welcome) -> None:
@@ -29,6 +29,8 @@ class WorkerMetrics:
             self._tokens.observe(load.computed_tokens - last.computed_tokens)
             self._seconds.observe(now.busy_seconds - before.busy_seconds)
             self._preemptions += now.preemptions - before.preemptions
+            self._drafted += now.drafted_tokens - before.drafted_tokens
+            self._accepted += now.accepted_tokens - before.accepted_tokens
 
     def write(self, page: Page, **labels: str) -> None:
         welcome, load = self._welcome, self._load
@@ -43,6 +45,8 @@ class WorkerMetrics:
         ):
             page.gauge(name, text, value, **labels)
         page.counter("preemptions", "Sequences taken out of the batch before their end.", self._preemptions, **labels)
+        page.counter("drafted_tokens", "Guesses of a next token that were checked.", self._drafted, **labels)
+        page.counter("accepted_tokens", "Drafted tokens that were right.", self._accepted, **labels)
         page.counter("busy_seconds", "Time in iterations. Its rate is the busy fraction.", self._seconds.sum, **labels)
         page.histogram("iteration_sequences", "Sequences in an iteration.", self._sequences, **labels)
         page.histogram("iteration_tokens", "Tokens computed in an iteration.", self._tokens, **labels)

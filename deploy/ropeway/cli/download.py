@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ import click
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.worker.loading.checkpoint_files import INDEX, SHARDS_AND_WHOLE, WHOLE, has_weights, weight_map
 from ropeway.worker.loading.json_file import read_json
+from ropeway.worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
     from ropeway.cli.hub import Repository
@@ -46,6 +47,14 @@ def model_folder(model: str, *, text: bool, weights: bool, revision: str | None 
         return path
     except UnsupportedError as error:
         raise click.ClickException(str(error)) from None
+
+
+def with_draft_folder(settings: WorkerSettings) -> WorkerSettings:
+    """Replace --draft-model by its folder. One that would not be used is not fetched, and the worker refuses it."""
+    if not settings.draft_model or settings.conflict():
+        return settings
+    folder = model_folder(settings.draft_model, text=True, weights=not settings.random_weights)
+    return replace(settings, draft_model=str(folder))
 
 
 def _from_hub(model: str, revision: str, needs: _Needs) -> Path:

@@ -111,6 +111,12 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "target_itl_ms": (Number(0, 60_000, min_open=True), "Keep the gap between tokens under this.", "no target"),
     "batching": (one_of("continuous", "static", "dynamic"), "The last two exist to be compared against.", None),
     "max_batch_delay_ms": (Number(0, 30_000), "Longest wait for a full batch, with --batching dynamic.", None),
+    "speculation": (
+        one_of("off", "lookup", "draft"),
+        "Check guesses of the next tokens, from the request's own text or from a small model. No token changes.",
+        "draft with --draft-model, else lookup on a CPU and off on a GPU",
+    ),
+    "draft_model": (str, "A hub id or folder: the small model for --speculation draft, with MODEL's tokenizer.", None),
     "exact": (bool, "On a GPU, give the same tokens in any batch. A CPU always does.", None),
     "cuda_graphs": (bool, "On a GPU, launch each decode's kernels one by one.", None),
     "random_weights": (bool, "Run MODEL's config.json on random weights, to measure speed.", None),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ropeway.cli.download import model_folder
+from ropeway.cli.download import model_folder, with_draft_folder
 from ropeway.cli.flags import ADDRESS, DEFAULT_MODEL, flags_of, revision_flag, settings_from
 from ropeway.cli.signals import run_loop, until_signalled
 from ropeway.router.settings import RouterSettings, SecuritySettings
@@ -40,9 +40,10 @@ def serve(model: str, workers: int | None, **flags: Any) -> None:
     from ropeway.cli.supervisor import spread, supervised
 
     access, folder = _prepare(model, flags, weights=not flags["random_weights"])
+    worker_settings = with_draft_folder(settings_from(WorkerSettings, flags))
 
     async def run() -> None:
-        settings = spread(settings_from(WorkerSettings, flags), workers)
+        settings = spread(worker_settings, workers)
         gpus = sum(each.device != "cpu" for each in settings)  # Workers on a CPU never outrun a router.
         with _router(model, folder, flags, access, gpus) as router:
             await until_signalled(supervised(router, folder, settings, settings_from(TelemetrySettings, flags)))

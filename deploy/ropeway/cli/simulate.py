@@ -29,6 +29,7 @@ _NOT_SIMULATED = (
     *("device", "threads", "cpu_memory_utilization", "exact", "cuda_graphs", "random_weights"),
     *("tool_format", "separate_reasoning", "chat_template", "trust_message_tokens"),
     *("served_model_name", "allow_origin", "stream_keep_alive"),
+    *("speculation", "draft_model"),
 )
 _ROOFLINE_ONLY = (
     *("model", "gpu", "bandwidth_tbs", "tflops", "memory_gib"),

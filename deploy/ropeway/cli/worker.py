@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ropeway.cli.download import model_folder
+from ropeway.cli.download import model_folder, with_draft_folder
 from ropeway.cli.flags import ADDRESS, PORT, flags_of, revision_flag, settings_from
 from ropeway.cli.progress import waiting
 from ropeway.cli.worker_exit import drain_on_signal, exit_with_stdin
@@ -67,7 +67,10 @@ def worker(
     with phase("Found the weights"):
         # A supervisor passes the revision's folder, and with it an environment that may hold ROPEWAY_REVISION.
         revision = None if supervised else flags["revision"]
-        folder = model_folder(model, text=False, weights=not settings.random_weights, revision=revision)
+        folder = model_folder(
+            model, text=bool(settings.draft_model), weights=not settings.random_weights, revision=revision
+        )
+        settings = with_draft_folder(settings)
     with tracing("ropeway-worker", telemetry) as traces:
         try:
             with waiting("Loading the model. A first start also compiles its kernels"):

@@ -52,6 +52,8 @@ class Batch(StepInput):
 
     A running sequence holds a slot, which is its row in `block_tables` and in the `SamplingTable`.
 
+    With `drafts`, adjacent decodes may share a slot, at consecutive positions. Each then sees the keys of those before.
+
     In a padded batch the shapes and integers are upper bounds, and only `counts` tells how many sequences there are.
     The rows after the last sequence are at position 0.
     """
@@ -66,6 +68,7 @@ class Batch(StepInput):
     decodes: int  # The number of decodes.
     longest_chunk: int  # The number of tokens in the longest prefill chunk, or 0.
     padded: bool = False
+    drafts: bool = False
 
     @property
     def chunks(self) -> int:

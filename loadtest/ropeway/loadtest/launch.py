@@ -1,6 +1,7 @@
 """Starts a server on loopback for the length of a measurement."""
 
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -35,6 +36,16 @@ def launched(model: str, flags: Sequence[str]) -> Iterator[Server]:
     command += ["--host=127.0.0.1", "--port=0", "--http-port=0", "--drain-timeout=0", "--log-level=info"]
     with started(command, ready=r"(?s)HTTP on ([\d.]+:\d+).*Ready on ([\d.]+:\d+)") as (pid, match):
         yield Server(address=match[2], http_address=match[1], pid=pid)
+
+
+@contextmanager
+def llama_cpp_served(program: Path, gguf: Path, flags: Sequence[str]) -> Iterator[str]:
+    """Runs llama.cpp's server, and gives its address."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [str(program), "-m", str(gguf), "--host", "127.0.0.1", "--port", str(port), "--cache-ram", "0", *flags]
+    with started(command, ready="listening on"):
+        yield f"127.0.0.1:{port}"
 
 
 @contextmanager

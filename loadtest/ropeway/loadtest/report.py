@@ -62,6 +62,12 @@ def _overview(document: Document) -> Table:
     row("  cancelled as planned", lambda s: f"{s['cancelled_requests']}", "cancelled_requests")
     row("Mean batch size", lambda s: _number(s["server"]["mean_batch_size"], ".1f"), "server")
     row("Peak KV use / preemptions", lambda s: "{peak_kv_usage:.1%} / {preemptions}".format(**s["server"]), "server")
+    if any((target["summary"]["server"] or {}).get("drafted_tokens") for target in targets):
+        row(
+            "Tokens drafted / accepted",
+            lambda s: "{drafted_tokens} / {accepted_tokens}".format(**s["server"]),
+            "server",
+        )
     table.add_row()
     table.add_row("", *["p50 / p90 / p99"] * len(targets), style="bold")
     lag = {} if document["simulated"] else {"Load tester's lag": "lag_seconds"}

@@ -73,6 +73,8 @@ class ServerFigures:
     peak_kv_usage: float
     peak_waiting: int
     preemptions: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,8 @@ def _server(rounds: Sequence[Round]) -> ServerFigures | None:
         peak_kv_usage=max((worker.kv_usage for sample in samples for worker in sample.workers), default=0.0),
         peak_waiting=max(sample.waiting + sum(worker.waiting for worker in sample.workers) for sample in samples),
         preemptions=sum(new.preemptions - old.preemptions for old, new in steps),
+        drafted_tokens=sum(new.drafted_tokens - old.drafted_tokens for old, new in steps),
+        accepted_tokens=sum(new.accepted_tokens - old.accepted_tokens for old, new in steps),
     )
 
 

@@ -33,7 +33,7 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_TOOL_CALLS: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "prompt_tokens", "chat", "sampling", "stopping", "priority", "resume_token_ids", "top_logprobs", "fingerprint", "structured_output", "reasoning", "scoring", "truncate_prompt_tokens", "add_special_tokens", "skip_special_tokens", "cache_salt")
+    __slots__ = ("prompt", "prompt_tokens", "chat", "sampling", "stopping", "priority", "resume_token_ids", "top_logprobs", "fingerprint", "structured_output", "reasoning", "scoring", "truncate_prompt_tokens", "add_special_tokens", "skip_special_tokens", "cache_salt", "speculate")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class GenerateRequest(_message.Message):
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    SPECULATE_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     prompt_tokens: TokenIds
     chat: Chat
@@ -66,7 +67,8 @@ class GenerateRequest(_message.Message):
     add_special_tokens: bool
     skip_special_tokens: bool
     cache_salt: str
-    def __init__(self, prompt: _Optional[str] = ..., prompt_tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., priority: _Optional[_Union[Priority, str]] = ..., resume_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ..., fingerprint: _Optional[str] = ..., structured_output: _Optional[_Union[StructuredOutput, _Mapping]] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., truncate_prompt_tokens: _Optional[int] = ..., add_special_tokens: bool = ..., skip_special_tokens: bool = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    speculate: bool
+    def __init__(self, prompt: _Optional[str] = ..., prompt_tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., priority: _Optional[_Union[Priority, str]] = ..., resume_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ..., fingerprint: _Optional[str] = ..., structured_output: _Optional[_Union[StructuredOutput, _Mapping]] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., truncate_prompt_tokens: _Optional[int] = ..., add_special_tokens: bool = ..., skip_special_tokens: bool = ..., cache_salt: _Optional[str] = ..., speculate: bool = ...) -> None: ...
 
 class StructuredOutput(_message.Message):
     __slots__ = ("json_schema", "json_object", "regex", "choice", "grammar")
@@ -430,7 +432,7 @@ class WorkerStatus(_message.Message):
     def __init__(self, instance: _Optional[str] = ..., draining: bool = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Totals(_message.Message):
-    __slots__ = ("iterations", "busy_seconds", "sequences", "prefill_tokens", "context_tokens", "prefill_pairs", "preemptions")
+    __slots__ = ("iterations", "busy_seconds", "sequences", "prefill_tokens", "context_tokens", "prefill_pairs", "preemptions", "drafted_tokens", "accepted_tokens")
     ITERATIONS_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -438,6 +440,8 @@ class Totals(_message.Message):
     CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_PAIRS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     iterations: int
     busy_seconds: float
     sequences: int
@@ -445,4 +449,6 @@ class Totals(_message.Message):
     context_tokens: int
     prefill_pairs: int
     preemptions: int
-    def __init__(self, iterations: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., sequences: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., context_tokens: _Optional[int] = ..., prefill_pairs: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
+    drafted_tokens: int
+    accepted_tokens: int
+    def __init__(self, iterations: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., sequences: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., context_tokens: _Optional[int] = ..., prefill_pairs: _Optional[int] = ..., preemptions: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...

@@ -94,6 +94,8 @@ class Engine:
 
     def step(self) -> Report | None:
         """Launch the next iteration, then commit the oldest if `depth` are in flight or there was nothing to launch."""
+        if self._in_flight and not self.scheduler.can_plan_ahead:
+            return self._commit_if_due(launched=False)
         if self.masks:
             return self._step_with_masks(self.masks)
         return self._commit_if_due(launched=self.launch() is not None)
@@ -154,10 +156,11 @@ class Engine:
             elapsed = now - self._busy_since
         self._busy_since = now
 
-        work = plan.work
-        self.totals.add(work, elapsed, len(progress.preempted))
+        self.totals.add(plan.work, elapsed, len(progress.preempted))
+        self.totals.drafted_tokens += len(plan.drafts)
+        self.totals.accepted_tokens += progress.accepted_drafts
         self.computed_tokens += plan.tokens
-        self.scheduler.policy.observe(work, elapsed, len(plan.decode_slots))
+        self.scheduler.observe(plan, elapsed)
         return Report(progress, launched_at, now, self.masks.advance(progress) if self.masks else None)
 
 

@@ -44,6 +44,7 @@ def decode_request(router: bytes, submit: link_pb2.Submit, vocab_size: int, now:
         stop_token_ids=frozenset(submit.stop_token_ids),
         scheduling=scheduling,
         scoring=scoring,
+        speculate=submit.speculate,
     )
 
 
@@ -107,12 +108,13 @@ def _write_outputs(iteration: link_pb2.Iteration, outputs: Outputs, entries: lis
     iteration.tokens.extend([outputs.token_ids[entry] for entry in entries])
     if not any(outputs.logprobs):
         return
+    last_messages: dict[int, link_pb2.Logprobs] = {}
     for entry in entries:
         logprobs = outputs.logprobs[entry]
         if logprobs is not None:
             request_id = outputs.keys[entry].id
-            assert request_id not in iteration.logprobs, "a frame has room for the logprobs of only one token"
-            message = iteration.logprobs[request_id]
+            message = last_messages[request_id].next if request_id in last_messages else iteration.logprobs[request_id]
+            last_messages[request_id] = message
             message.logprob = logprobs.logprob
             message.top_ids.extend(logprobs.top_ids)
             message.top_logprobs.extend(logprobs.top_logprobs)

@@ -29,10 +29,24 @@ class WorkerSettings:
     stall_timeout: float = 60.0
     drain_timeout: float = 25.0
     max_context_tokens: int | None = None
+    speculation: str | None = None
+    draft_model: str | None = None  # A worker is given a folder.
+
+    def speculation_on(self, device_type: str) -> str:
+        """Return "off", "lookup" or "draft". No GPU has yet shown that speculation never makes it slower."""
+        if self.speculation:
+            return self.speculation
+        if self.draft_model:
+            return "draft"
+        return "lookup" if device_type == "cpu" else "off"
 
     def conflict(self) -> str | None:
         if self.swap_tokens and self.preemption != "swap":
             return "--swap-tokens needs --preemption swap"
         if self.target_itl_ms and self.batching != "continuous":
             return f"--target-itl-ms sizes the batch as it runs, so it cannot be used with --batching {self.batching}"
+        if self.speculation == "draft" and not self.draft_model:
+            return "--speculation draft needs --draft-model"
+        if self.draft_model and self.speculation not in (None, "draft"):
+            return f"--draft-model needs --speculation draft, and not --speculation {self.speculation}"
         return None

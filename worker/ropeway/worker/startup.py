@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from ropeway.telemetry.logs import phase
 from ropeway.worker import host
 from ropeway.worker.devices import resolve_device
 from ropeway.worker.engine import Engine
-from ropeway.worker.execution.buckets import decode_buckets
+from ropeway.worker.execution.buckets import decode_buckets_for
 from ropeway.worker.execution.kv_cache import block_bytes
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.execution.pool_size import pool_blocks, swap_blocks
@@ -24,8 +25,11 @@ from ropeway.worker.loading.weights import RandomWeights, Safetensors
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.setup import caps, scheduler_for
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.speculation.draft_model import DraftModel
+from ropeway.worker.speculation.setup import check_same_tokens, speculative_scheduler, with_draft_rows
 
 _log = logging.getLogger(__name__)
 _KV_DTYPES = {"auto": None, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
@@ -46,22 +50,26 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
         raise UnsupportedError(conflict)
     config = read_config(folder)
     context = _longest_context(config, settings)
+    if settings.draft_model:
+        check_same_tokens(folder, Path(settings.draft_model))
     kernels = choose_kernels(settings)
     on_gpu = kernels.device.type == "cuda"
     gpu_bytes = _gpu_memory(kernels.device)[1] if on_gpu else 0
     limits = caps(settings, kernels.device.type, BLOCK_TOKENS, gpu_bytes)
+    limits = with_draft_rows(limits, settings, kernels.device.type)
+    positions = max(
+        context, limits.max_num_batched_tokens
+    )  # The warm-up may run an iteration's tokens as one sequence.
     with phase("Loaded the weights"):
-        weights = RandomWeights(kernels.device) if settings.random_weights else Safetensors(folder)
-        # The warm-up may run a whole iteration's tokens as one sequence.
-        model = Decoder(config, weights, kernels, max(context, limits.max_num_batched_tokens))
+        weights = _weights(folder, settings, kernels)
+        model = Decoder(config, weights, kernels, positions)
+        draft = _draft_model(settings, kernels, positions)
     with phase("Prepared the kernels"):
-        buckets = decode_buckets(limits.max_num_seqs) if on_gpu and settings.cuda_graphs else ()
-        blocks = pool_blocks(model, limits, buckets, settings)
+        buckets = decode_buckets_for(limits) if on_gpu and settings.cuda_graphs else ()
+        blocks = pool_blocks(model, limits, buckets, settings, draft)
         limits = replace(limits, blocks=blocks, swap_blocks=swap_blocks(model, blocks, settings))
-        runner = ModelRunner(model, limits, buckets)
-        if on_gpu:
-            warm_up_every_size(runner)
-        check_logits(runner)  # On a CPU this is the whole warm-up, since each kernel serves every size.
+        runner = _warmed_up(model, limits, buckets)
+        drafter = _drafter(draft, limits, buckets) if draft else None
     pool_tokens = limits.blocks * BLOCK_TOKENS
     _log.info(
         "%s: up to %d sequences and %d tokens an iteration; a KV cache of %d tokens (%d MiB)",
@@ -73,10 +81,49 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
     )
     if settings.preemption == "swap":
         _log.info("The host's pool holds %d swapped tokens", limits.swap_blocks * BLOCK_TOKENS)
-    engine = Engine(scheduler_for(limits, settings), runner, time.monotonic, depth=2 if on_gpu else 1)
+    scheduler = (
+        speculative_scheduler(limits, settings, drafter) if limits.max_draft_rows else scheduler_for(limits, settings)
+    )
+    engine = Engine(scheduler, runner, time.monotonic, depth=2 if on_gpu else 1)
     fingerprint = worker_fingerprint(config, weights.digest(), kernels)
     memory = partial(_gpu_memory, kernels.device) if on_gpu else host.memory
     return Worker(engine, config.vocab_size, fingerprint, kernels.exact, min(context, pool_tokens), memory)
+
+
+def _weights(folder: Path, settings: WorkerSettings, kernels: Kernels) -> RandomWeights | Safetensors:
+    return RandomWeights(kernels.device) if settings.random_weights else Safetensors(folder)
+
+
+def _warmed_up(model: Decoder, limits: Limits, buckets: tuple[int, ...]) -> ModelRunner:
+    runner = ModelRunner(model, limits, buckets)
+    if model.kernels.device.type == "cuda":
+        warm_up_every_size(runner)
+    check_logits(runner)  # On a CPU this is the whole warm-up, since each kernel serves every size.
+    return runner
+
+
+def _draft_model(settings: WorkerSettings, kernels: Kernels, positions: int) -> Decoder | None:
+    if not settings.draft_model:
+        return None
+    folder = Path(settings.draft_model)
+    with _naming_the_draft_model():
+        return Decoder(read_config(folder), _weights(folder, settings, kernels), kernels, positions)
+
+
+def _drafter(draft: Decoder, limits: Limits, buckets: tuple[int, ...]) -> DraftModel:
+    """Its runner has the target's slots and blocks, but checks no drafts and swaps nothing."""
+    limits = replace(limits, swap_blocks=0, max_draft_rows=0)
+    with _naming_the_draft_model():
+        runner = _warmed_up(draft, limits, decode_buckets_for(limits) if buckets else ())
+    return DraftModel(runner, limits, draft.config.vocab_size, draft.max_positions, time.monotonic)
+
+
+@contextmanager
+def _naming_the_draft_model() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        raise UnsupportedError(f"--draft-model: {error}") from None
 
 
 def _longest_context(config: ModelConfig, settings: WorkerSettings) -> int:

@@ -19,6 +19,7 @@ from ropeway.worker.health import Health
 from ropeway.worker.link_socket import LinkSocket
 from ropeway.worker.scheduling.sequence import Key
 from ropeway.worker.spans import Spans
+from ropeway.worker.speculation.scheduler import SpeculativeScheduler
 from ropeway.worker.startup import Worker
 from ropeway.worker.validation import validate
 
@@ -47,6 +48,8 @@ class Transport:
         self._compiler = Compiler(self._grammar_threads)
         self._masks = masks.GrammarMasks(self._scheduler.paused, self._grammar_threads)
         self._engine.masks = self._masks
+        if isinstance(self._scheduler, SpeculativeScheduler):
+            self._scheduler.speculator.grammars = self._masks
         self._health = health
         self._curve = curve
         self._metrics = metrics or WorkerMetrics()

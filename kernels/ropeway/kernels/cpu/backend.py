@@ -147,7 +147,7 @@ class CpuKernels(Kernels):
         out = self._new(tokens, width)
         group = width // head_dim // kv_heads
         filling = math.lcm(attention.QUERY_ROWS, group) // group  # The fewest tokens that fill tiles.
-        per_task = filling if batch.longest_chunk > 1 else 1
+        per_task = filling if batch.longest_chunk > 1 or batch.drafts else 1
         shape = tokens, per_task, width // head_dim, kv_heads, head_dim, window or _NO_WINDOW
         self._launch(
             attention.attention,

@@ -128,8 +128,11 @@ class CudaKernels(Kernels):
         norms: tuple[Norm, Norm] | None = None,
         window: int | None = None,
     ) -> Tensor:
-        """A batch of decodes takes one launch. An exact one cannot, as its norms must sum in prefill's order."""
-        if self.exact or batch.longest_chunk:
+        """A batch of decodes takes one launch.
+
+        An exact one cannot, as its norms must sum in prefill's order. Nor can drafts, which read each other's keys.
+        """
+        if self.exact or batch.longest_chunk or batch.drafts:
             return super().self_attention(qkv, rotary, cache, batch, norms, window)
         _, kv_heads, _, head_dim = cache.keys.shape
         out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * kv_heads * head_dim)

@@ -31,6 +31,11 @@ class Request:
     tenant: str | None = None
     shares_prefix: bool = False
 
+    @property
+    def speculate(self) -> bool:
+        """A random prompt makes a model loop, and drafts would turn that into a speed that no user sees."""
+        return bool(self.messages)
+
 
 @dataclass(frozen=True, slots=True)
 class Usage:

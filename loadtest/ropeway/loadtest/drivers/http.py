@@ -20,13 +20,14 @@ class Http:
 
     @asynccontextmanager
     async def call(
-        self, path: str, body: Any = None, tenant: str | None = None
+        self, path: str, body: Any = None, tenant: str | None = None, speculate: bool = True
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A missing key or a wrong type in the caller's block is the server's fault too."""
         method, url = "GET" if body is None else "POST", self._url + path
+        headers = self._headers(tenant) | ({} if speculate else {"x-speculate": "false"})
         try:
             async with self._session.request(
-                method, url, json=body, headers=self._headers(tenant), allow_redirects=False
+                method, url, json=body, headers=headers, allow_redirects=False
             ) as response:
                 if response.status != 200:
                     text = (await response.content.read(MAX_ERROR_BYTES)).decode(errors="replace")

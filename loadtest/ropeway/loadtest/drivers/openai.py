@@ -22,7 +22,7 @@ class OpenAiDriver:
     async def generate(self, request: Request, on_output: OnOutput) -> Usage:
         path = f"{self._root}/chat/completions" if request.messages else f"{self._root}/completions"
         usage, received, counted_messages = None, 0, False
-        async with self._http.call(path, self._body(request), request.tenant) as response:
+        async with self._http.call(path, self._body(request), request.tenant, request.speculate) as response:
             async for line in response.content:
                 if (event := self._http.event(line)) is None:
                     continue

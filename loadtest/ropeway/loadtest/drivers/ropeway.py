@@ -81,6 +81,7 @@ def _message(request: Request) -> pb.GenerateRequest:
         # Left unset, the penalty would come from the model's generation_config.json.
         sampling=pb.Sampling(temperature=0, repetition_penalty=1),
         stopping=pb.Stopping(max_tokens=request.max_tokens, ignore_eos=True),
+        speculate=request.speculate,
     )
     if request.messages:
         message.chat.MergeFrom(pb.Chat(messages=request.messages))

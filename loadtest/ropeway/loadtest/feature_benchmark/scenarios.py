@@ -56,6 +56,7 @@ class _Call:
             prompt_tokens=api.TokenIds(ids=prompt),
             sampling=api.Sampling(temperature=0, repetition_penalty=1),
             stopping=api.Stopping(max_tokens=tokens, ignore_eos=True),
+            speculate=False,  # The prompts are random.
         )
         async for response in stub.Generate(request):
             self.times.append(time.perf_counter())

@@ -2,7 +2,6 @@
 
 import json
 import random
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ropeway.loadtest.launch import served, started
+from ropeway.loadtest.launch import llama_cpp_served, served
 from ropeway.loadtest.target import TargetError
 
 Rows = Sequence[tuple[int, int]]  # Prompt and output tokens.
@@ -39,11 +38,8 @@ def ropeway(model: str, flags: Sequence[str]) -> Iterator[Contender]:
 
 @contextmanager
 def llama_cpp(program: Path, gguf: Path, flags: Sequence[str]) -> Iterator[Contender]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [str(program), "-m", str(gguf), "--host", "127.0.0.1", "--port", str(port), "--cache-ram", "0", *flags]
-    with started(command, ready="listening on"):
-        yield lambda rows, clients: _load_test(f"http://127.0.0.1:{port}", rows, clients)
+    with llama_cpp_served(program, gguf, flags) as address:
+        yield lambda rows, clients: _load_test(f"http://{address}", rows, clients)
 
 
 @contextmanager

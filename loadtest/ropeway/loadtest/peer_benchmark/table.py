@@ -62,7 +62,7 @@ def measure(cell: str, rig: Rig, rounds: int) -> Iterator[str]:
 
 def _field(cell: str, rig: Rig, rows: Rows, clients: int) -> Iterator[tuple[str, AbstractContextManager[Contender]]]:
     def ropeway(*flags: str) -> AbstractContextManager[Contender]:
-        return contenders.ropeway(rig.model, ["--device=cpu", f"--threads={rig.threads}", *flags])
+        return contenders.ropeway(rig.model, ["--device=cpu", f"--threads={rig.threads}", "--speculation=off", *flags])
 
     if cell == "batching":
         for policy in ("continuous", "dynamic", "static"):

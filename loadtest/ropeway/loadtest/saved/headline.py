@@ -32,6 +32,9 @@ THROUGHPUT: dict[str, Column] = {
     "Mean batch": lambda f: number(f.server.mean_batch_size) if f.server and f.server.mean_batch_size else None,
     "Peak KV use": lambda f: f"{f.server.peak_kv_usage:.0%}" if f.server else None,
     "Preempted": lambda f: f"{f.server.preemptions:,}" if f.server else None,
+    "Drafted / accepted": lambda f: (
+        f"{f.server.drafted_tokens:,} / {f.server.accepted_tokens:,}" if f.server and f.server.drafted_tokens else None
+    ),
 }
 LATENCY: dict[str, Column] = {
     "First token": lambda f: _milliseconds(f.first_token_seconds),

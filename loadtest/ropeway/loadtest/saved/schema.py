@@ -33,6 +33,8 @@ class ServerFigures(Struct, frozen=True):
     mean_batch_size: Amount | None
     peak_kv_usage: Amount
     preemptions: Count
+    drafted_tokens: Count = 0
+    accepted_tokens: Count = 0
 
 
 class Failure(Struct, frozen=True):

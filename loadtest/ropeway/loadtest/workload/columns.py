@@ -14,7 +14,7 @@ LENGTHS = {
     "prompt_tokens": ("prompttokens", "contexttokens", "inputlength"),
     "output_tokens": ("outputtokens", "generatedtokens", "outputlength"),
 }
-OTHERS = {"tenant": ("tenant",), "hash_ids": ("hashids",), "turns": ("turns",)}
+OTHERS = {"tenant": ("tenant",), "hash_ids": ("hashids",), "turns": ("turns",), "prompt": ("prompt",)}
 TIMES = {"timestamp": ("timestamp", "timestamps", "timestampseconds", "timestampms", "timestampdays")}
 
 # Exactly three decimals are left out: 1.000 is one in some countries and a thousand in others.
@@ -69,10 +69,12 @@ def prefix(value: Any, prompt_tokens: int) -> tuple[Segment, ...]:
     return tuple(Segment(int(each[1]), min(HASH_BLOCK_TOKENS, prompt_tokens - start)) for each, start in pairs)
 
 
-def turns(value: Any) -> list[str]:
+def turns(value: Any, column: str) -> list[str]:
     texts = [value] if isinstance(value, str) else value
     if not (isinstance(texts, list) and texts and all(isinstance(text, str) and text for text in texts)):
-        raise WorkloadError(f"turns is {shown(value)}, but must be a list of messages, none of them empty")
+        raise WorkloadError(
+            f"{column} is {shown(value)}, but must be a message or a list of messages, none of them empty"
+        )
     if any(re.search("[\ud800-\udfff]", text) for text in texts):
-        raise WorkloadError("turns holds bytes that are not UTF-8; save the file in UTF-8")
+        raise WorkloadError(f"{column} holds bytes that are not UTF-8; save the file in UTF-8")
     return texts

@@ -73,13 +73,14 @@ def _parse(text: str, suffix: str, timed: bool) -> list[Row]:
 
 def _rows(values: dict[str, Any]) -> list[Row]:
     tenant = None if values.get("tenant") in (None, "") else tenant_name(str(values["tenant"]))
-    if "turns" in values and "prompt_tokens" not in values:
+    text_column = "turns" if "turns" in values else "prompt"
+    if text_column in values and "prompt_tokens" not in values:
         return [
             Row(1 + len(text) // CHARACTERS_PER_TOKEN, TEXT_OUTPUT_TOKENS, tenant=tenant, turn=turn, text=text)
-            for turn, text in enumerate(columns.turns(values["turns"]))
+            for turn, text in enumerate(columns.turns(values[text_column], text_column))
         ]
     if not values.keys() >= columns.LENGTHS.keys():
-        raise WorkloadError("a row needs input_length and output_length, or turns")
+        raise WorkloadError("a row needs input_length and output_length, or turns, or a prompt")
     prompt, output = (columns.length(values[column], column) for column in columns.LENGTHS)
     return [Row(prompt, output, tenant=tenant, prefix=columns.prefix(values.get("hash_ids"), prompt))]
 

@@ -127,6 +127,7 @@ class Validator:
             seed=seed,
             logit_bias=sampling.logit_bias,
             top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
+            speculate=request.speculate or not request.HasField("speculate"),
             **numbers,
         )
         scoring = _apply_scoring(request, submit) if request.HasField("scoring") else None

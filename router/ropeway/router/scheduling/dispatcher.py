@@ -195,8 +195,11 @@ class Dispatcher:
             job.account.charge(1)
             self.admission.charge(job.scheduling, 1, now)
             stream = job.stream
+            token_logprobs = logprobs.get(attempt_id)
+            if token_logprobs is not None:
+                logprobs[attempt_id] = token_logprobs.next
             try:
-                stream.push(index, token, logprobs.get(attempt_id))
+                stream.push(index, token, token_logprobs)
             except Exception as error:  # A fault in one stream must not end the others.
                 stream.fail(InternalError(repr(error)))
             if stream.ended:

@@ -42,6 +42,7 @@ class _Shape(NamedTuple):
     longest_chunk: int
     samples: int
     padded: bool
+    drafts: bool = False
 
 
 class BatchBuilder:
@@ -63,15 +64,16 @@ class BatchBuilder:
         table_shape = slots + 1, -(-positions // BLOCK_TOKENS)
         self._tables = torch.full(table_shape, padding_block, dtype=torch.int32, device=device)
         self._usual_blocks = tokens // BLOCK_TOKENS + 2 * slots
+        samples = limits.max_samples
         sizes = _Sections(
             token_ids=tokens,
             positions=tokens,
             slots=tokens,
             counts=2,
-            query_starts=slots + MAX_PADDED_CHUNKS + 1,
+            query_starts=samples + MAX_PADDED_CHUNKS + 1,
             sample_rows=max(slots, tokens),
-            sample_slots=slots,
-            sample_positions=slots,
+            sample_slots=samples,
+            sample_positions=samples,
             table_cells=self._usual_blocks,
             new_blocks=self._usual_blocks,
         )
@@ -98,7 +100,8 @@ class BatchBuilder:
             cells, blocks = new_entries
             self._tables.view(-1)[cells] = blocks
         decodes = len(plan.decode_slots)
-        torch.index_select(last_tokens, 0, self._sections.slots[:decodes], out=self._sections.token_ids[:decodes])
+        sections = self._sections
+        torch.index_select(last_tokens, 0, sections.sample_slots[:decodes], out=sections.token_ids[:decodes])
         if self._last_sizes != (shape, samples):  # One decode usually follows another of its size.
             self._last_sizes = shape, samples
             self._last_views = self._views(shape, samples)
@@ -117,21 +120,23 @@ class BatchBuilder:
             decodes=shape.decodes,
             longest_chunk=shape.longest_chunk,
             padded=shape.padded,
+            drafts=shape.drafts,
         )
         padded = bool(self._decode_buckets)
         return batch, SampleBatch(sections.sample_slots[:samples], sections.sample_positions[:samples], padded)
 
     def _shape_of(self, plan: Plan) -> _Shape:
         tokens, decodes, chunks = plan.tokens, len(plan.decode_slots), len(plan.chunks)
-        if self._decode_buckets and not chunks:
-            rows = self._next_decode_bucket(decodes)
-            return _Shape(tokens=rows, decodes=rows, chunks=0, longest_chunk=0, samples=rows, padded=True)
+        if not chunks:
+            padded = bool(self._decode_buckets)
+            rows = self._next_decode_bucket(decodes) if padded else decodes
+            return _Shape(rows, rows, chunks=0, longest_chunk=0, samples=rows, padded=padded, drafts=bool(plan.drafts))
         scored = sum(len(span.token_ids) for span in plan.scored)
         for bucket in () if scored else self._prefill_buckets:  # No graph has room for scored rows.
             if bucket.holds(tokens, decodes, chunks):
                 sequences = bucket.sequences
                 return _Shape(bucket.tokens, sequences, bucket.chunks, bucket.tokens, samples=sequences, padded=True)
-        longest_chunk = max((len(chunk.token_ids) for chunk in plan.chunks), default=0)
+        longest_chunk = max(len(chunk.token_ids) for chunk in plan.chunks)
         samples = decodes + sum(chunk.samples for chunk in plan.chunks)
         return _Shape(tokens, decodes, chunks, longest_chunk, samples + scored, padded=False)
 
@@ -165,7 +170,7 @@ class BatchBuilder:
                 host.sample_rows[count] = host.query_starts[sequence + 1] - 1
                 count += 1
         rows = host.sample_rows[:count]
-        host.sample_slots[:count] = host.slots[rows]
+        host.sample_slots[:count] = plan.sampling_slots if plan.drafts else host.slots[rows]
         host.sample_positions[:count] = host.positions[rows]
         if not self._decode_buckets:
             return count

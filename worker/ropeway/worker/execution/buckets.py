@@ -21,6 +21,12 @@ def decode_buckets(limit: int) -> tuple[int, ...]:
     return (*sizes, limit)
 
 
+def decode_buckets_for(limits: Limits) -> tuple[int, ...]:
+    """Return those for the sequences, and then any larger ones that drafts need."""
+    for_drafts = [rows for rows in decode_buckets(limits.max_draft_rows) if rows > limits.max_num_seqs]
+    return (*decode_buckets(limits.max_num_seqs), *for_drafts)
+
+
 @dataclass(frozen=True, order=True)
 class PrefillBucket:
     """The most that a padded batch with prefill may hold. Any of its sequences may be a decode, and any may sample."""

@@ -7,6 +7,7 @@ from ropeway.kernels.interface import Batch, SampleBatch
 from ropeway.kernels.sampling import Sampled, SamplingTable
 from ropeway.worker.execution.batch import BatchBuilder
 from ropeway.worker.execution.buckets import prefill_buckets
+from ropeway.worker.execution.draft_slots import DraftSlots
 from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.execution.masks import MaskBuffer
 from ropeway.worker.execution.sampler import Result, load_sampling_settings
@@ -35,8 +36,9 @@ class ModelRunner:
         self._batches = BatchBuilder(limits, config.positions, decode_buckets, self.prefill_buckets, kernels.device)
         self._memory = KVMemory(config, kernels, limits.blocks + 1, limits.swap_blocks)
         self.caches = caches = self._memory.layers
-        self._table = table = SamplingTable.allocate(limits.max_num_seqs + 1, config.vocab_size, kernels.device)
-        self._masks = MaskBuffer(limits.max_num_seqs, config.vocab_size, kernels.device)
+        self._table = table = SamplingTable.allocate(limits.spare_slots.stop, config.vocab_size, kernels.device)
+        self._draft_slots = DraftSlots(table) if limits.max_draft_rows else None
+        self._masks = MaskBuffer(limits.max_samples, config.vocab_size, kernels.device)
         self._scorer = Scorer(model, table)
         self._launched: tuple[Plan, SampleBatch, ScoredRows | None]  # What the last forward pass left for sampling.
         rows = max(limits.max_num_seqs, limits.max_num_batched_tokens)  # Those that sample, then those that score.
@@ -66,6 +68,8 @@ class ModelRunner:
         """Start an iteration's forward pass, which needs no mask. `launch_sampling` must follow before the next."""
         for swap in plan.swaps:
             self._memory.swap(swap.to_host, swap.blocks, swap.host_blocks)
+        if self._draft_slots:
+            self._draft_slots.prepare(plan)
         if plan.admitted:
             load_sampling_settings(self._table, plan.admitted)
         batch, samples = self._batches.build(plan, self._table.last_tokens)

@@ -16,11 +16,17 @@ from ropeway.worker.settings import MAX_DEFAULT_SWAP_BYTES, WorkerSettings
 _GRAPH_BYTES_PER_LAYER = 128 << 10  # An allowance for the driver's own record of a graph's launches.
 
 
-def pool_blocks(model: Decoder, limits: Limits, buckets: tuple[int, ...], settings: WorkerSettings) -> int:
-    """What was asked for, or else the worker's share of memory, up to what its slots could ever fill."""
-    size = block_bytes(model.config, model.kernels)
+def pool_blocks(
+    model: Decoder, limits: Limits, buckets: tuple[int, ...], settings: WorkerSettings, draft: Decoder | None = None
+) -> int:
+    """What was asked for, or else the worker's share of memory, up to what its slots could ever fill.
+
+    A draft model has a pool of as many blocks.
+    """
+    models = [model] if draft is None else [model, draft]
+    size = sum(block_bytes(each.config, each.kernels) for each in models)
     if model.kernels.device.type == "cuda":
-        (free, total), flag = _gpu_memory_at_peak(model, limits, buckets), "--gpu-memory-utilization"
+        (free, total), flag = _gpu_memory_at_peak(models, limits, buckets), "--gpu-memory-utilization"
         if settings.preemption == "swap":
             free -= swap_buffer_bytes(model.config, model.kernels)
         share = free - int(total * (1 - settings.gpu_memory_utilization))
@@ -52,15 +58,16 @@ def swap_blocks(model: Decoder, blocks: int, settings: WorkerSettings) -> int:
     return wanted
 
 
-def _gpu_memory_at_peak(model: Decoder, limits: Limits, buckets: tuple[int, ...]) -> tuple[int, int]:
+def _gpu_memory_at_peak(models: list[Decoder], limits: Limits, buckets: tuple[int, ...]) -> tuple[int, int]:
     """Free and total bytes, while torch still holds what the largest graphs and the largest prefill needed."""
     torch.cuda.empty_cache()
-    runner = ModelRunner(model, limits, buckets)
-    warm_up_the_largest(runner)
+    runners = [ModelRunner(model, limits, buckets) for model in models]
+    for runner in runners:
+        warm_up_the_largest(runner)
     free, total = torch.cuda.mem_get_info()
-    graphs = len(runner.decode_buckets) + len(runner.prefill_buckets)
-    free -= graphs * model.config.layers * _GRAPH_BYTES_PER_LAYER
-    del runner
+    graphs = len(buckets) + len(runner.prefill_buckets) + sum(rows <= limits.max_draft_rows for rows in buckets)
+    free -= graphs * sum(model.config.layers for model in models) * _GRAPH_BYTES_PER_LAYER
+    del runner, runners
     gc.collect()
     torch.cuda.empty_cache()
     return free, total

@@ -23,7 +23,7 @@ def load_sampling_settings(table: SamplingTable, admitted: Sequence[tuple[int, R
     table.int_params[slots] = int_params
     table.float_params[slots] = float_params
     for slot, request in admitted:
-        if _adjusted(request):
+        if is_adjusted(request):
             vocab = table.token_stats.shape[1]
             token_stats = np.bincount(np.array(request.output, dtype=np.int64), minlength=vocab) * ONCE_IN_OUTPUT
             token_stats[list(request.prompt)] |= IN_PROMPT
@@ -34,7 +34,8 @@ def load_sampling_settings(table: SamplingTable, admitted: Sequence[tuple[int, R
             upload_into(table.bias[slot], bias)
 
 
-def _adjusted(request: Request) -> bool:
+def is_adjusted(request: Request) -> bool:
+    """Return whether the request's slot needs its `token_stats` and `bias`."""
     s = request.sampling
     penalised = s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty
     return bool(penalised or s.logit_bias or (request.stop_token_ids and request.min_tokens > len(request.output)))
@@ -53,7 +54,7 @@ def _int_params(request: Request) -> list[int]:
         IntParam.PROMPT_TOKENS: len(request.prompt),
         IntParam.MIN_TOKENS: request.min_tokens,
         IntParam.TOP_LOGPROBS: -1 if s.top_logprobs is None else s.top_logprobs,
-        IntParam.ADJUSTED: _adjusted(request),
+        IntParam.ADJUSTED: is_adjusted(request),
     }
     return [values[column] for column in IntParam]
 

@@ -8,7 +8,7 @@ from ropeway.kernels.sampling import NO_TOKEN
 from ropeway.worker.execution.buckets import PrefillBucket
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.execution.scorer import SLICE_ROWS
-from ropeway.worker.scheduling.plan import Chunk, NewBlock, Plan, ScoredSpan
+from ropeway.worker.scheduling.plan import Chunk, Draft, NewBlock, Plan, ScoredSpan
 
 _FIRST_TOKEN_ONLY = b"\1"  # A batch with masks has sampling kernels and graphs of its own.
 
@@ -39,8 +39,11 @@ def warm_up_every_size(runner: ModelRunner) -> None:
     limits = runner.limits
     for bucket in reversed(runner.prefill_buckets):
         _warm_up_bucket(runner, bucket)
-    for decodes in reversed(runner.decode_buckets or _powers_of_two(limits.max_num_seqs)):
-        warm_up(runner, decodes=decodes)
+    for rows in reversed(runner.decode_buckets or _powers_of_two(limits.max_samples)):
+        if rows // 2 < limits.max_draft_rows:  # No size is more than twice the one before it.
+            _warm_up_drafts(runner, min(rows, limits.max_draft_rows))
+        if rows <= limits.max_num_seqs:
+            warm_up(runner, decodes=rows)
         runner.launch_sampling({0: _FIRST_TOKEN_ONLY}).tokens()
     for rows in reversed(_powers_of_two(min(SLICE_ROWS, limits.max_num_batched_tokens))):
         runner.score((_span_of(rows),), first_row=0)
@@ -63,12 +66,19 @@ def _run_the_largest(runner: ModelRunner) -> None:
     if runner.prefill_buckets:
         _warm_up_bucket(runner, runner.prefill_buckets[-1])
     warm_up(runner, decodes=runner.limits.max_num_seqs)
+    if runner.limits.max_draft_rows:
+        _warm_up_drafts(runner, runner.limits.max_draft_rows)
     warm_up(runner, prefill_tokens=runner.limits.max_num_batched_tokens)
 
 
 def _warm_up_bucket(runner: ModelRunner, bucket: PrefillBucket) -> None:
     decodes = bucket.sequences - bucket.chunks
     warm_up(runner, decodes, bucket.tokens - decodes, bucket.chunks)
+
+
+def _warm_up_drafts(runner: ModelRunner, rows: int) -> None:
+    drafts = tuple(Draft(row, 0, runner.limits.spare_slots[row]) for row in range(1, rows))
+    runner.launch(Plan(decode_slots=(0,) * rows, decode_positions=(0,) * rows, drafts=drafts)).tokens()
 
 
 def _score_the_largest(runner: ModelRunner) -> None:

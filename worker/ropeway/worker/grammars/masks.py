@@ -1,5 +1,7 @@
 """Keeps a matcher for each request that has a grammar, and gives the engine their masks."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 
 from ropeway.worker.grammars.matcher import Matcher
@@ -23,6 +25,7 @@ class GrammarMasks:
         self._matchers: dict[Key, Matcher] = {}
         self._keys: dict[int, Key] = {}  # By slot.
         self._computing: dict[Key, Future[None]] = {}
+        self._draft_masks: dict[Key, Iterator[bytes | None]] = {}  # For the rows of the next plan's drafts.
 
     def __len__(self) -> int:
         return len(self._matchers)
@@ -43,6 +46,27 @@ class GrammarMasks:
     def wait(self) -> None:
         wait(self._computing.values(), POLL_SECONDS, FIRST_COMPLETED)
 
+    def forced_tokens(self, key: Key) -> list[int]:
+        matcher = self._matchers[key]
+        return [] if matcher.slow else matcher.forced_tokens()
+
+    def count_allowed(self, key: Key, tokens: list[int]) -> int:
+        """A slow matcher allows no drafts, as their masks would hold up the batch."""
+        matcher = self._matchers[key]
+        return 0 if matcher.slow else matcher.count_allowed(tokens)
+
+    def prepare_drafts(self, key: Key, tokens: list[int]) -> int:
+        """A copy of the matcher follows the drafts, so one that is rejected leaves no trace."""
+        matcher = self._matchers[key].fork()
+        masks = []
+        for token in tokens:
+            if matcher.slow:
+                break
+            matcher.advance([token])
+            masks.append(matcher.mask)
+        self._draft_masks[key] = iter(masks)
+        return len(masks)
+
     def constrains(self, plan: Plan) -> bool:
         for slot, request in plan.admitted:
             self._keys[slot] = request.key
@@ -58,19 +82,26 @@ class GrammarMasks:
                 masks[slot] = matcher.mask
             if matcher.slow:
                 self._paused.add(key)
+        for draft in plan.drafts:
+            key = self._keys.get(plan.decode_slots[draft.row])
+            if key in self._draft_masks and (mask := next(self._draft_masks[key])) is not None:
+                masks[draft.spare_slot] = mask
+        self._draft_masks.clear()
         return masks
 
     def advance(self, progress: Progress) -> dict[Key, str]:
         errors = {key: self._matchers[key].error for key in progress.failed if key in self._matchers}
         for key in progress.ended:
             self.remove(key)
+        new_tokens = defaultdict(list)
         for key, token in zip(progress.outputs.keys, progress.outputs.token_ids, strict=True):
-            if (matcher := self._matchers.get(key)) is None:
-                continue
+            if key in self._matchers:
+                new_tokens[key].append(token)
+        for key, tokens in new_tokens.items():
             if key in self._paused:
-                self._computing[key] = self._threads.submit(matcher.advance, [token])
+                self._computing[key] = self._threads.submit(self._matchers[key].advance, tokens)
             else:
-                matcher.advance([token])
+                self._matchers[key].advance(tokens)
         # One that was preempted after its sample was launched got no token, so its mask still holds.
         self._paused.intersection_update(self._computing)
         return {key: f"the grammar cannot be followed any further: {error}" for key, error in errors.items() if error}

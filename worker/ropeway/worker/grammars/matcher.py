@@ -1,5 +1,6 @@
 """Follows one request's output through its grammar."""
 
+import copy
 import time
 from collections.abc import Sequence
 
@@ -39,6 +40,24 @@ class Matcher:
         # In the middle of a character, the grammar does not allow the closing tag yet.
         if due is not None and (self.mask is None or self.mask[due // 8] >> due % 8 & 1):
             self.mask = self._vocabulary.mask_of(due)
+
+    def fork(self) -> "Matcher":
+        """Return a copy that advances on its own."""
+        fork = copy.copy(self)
+        fork._grammar = self._grammar and self._grammar.deep_copy()
+        fork._budget = copy.copy(self._budget)
+        return fork
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        """Return how many of the first tokens the grammar allows. The budget is not asked."""
+        return self._grammar.deep_copy().validate_tokens(tokens) if self._grammar else len(tokens)
+
+    def forced_tokens(self) -> list[int]:
+        """Return the longest tokens that spell the only text that can come next."""
+        if self._grammar is None:
+            return []
+        text = self._grammar.deep_copy().compute_ff_bytes()  # It would leave the grammar with other masks.
+        return self._vocabulary.tokenizer().greedy_tokenize(text.decode(errors="ignore")) if text else []
 
     def _grammar_mask(self, grammar: LLMatcher, tokens: Sequence[int]) -> bytes:
         began = started = time.thread_time()

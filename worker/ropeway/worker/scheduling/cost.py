@@ -34,7 +34,7 @@ class Work(NamedTuple):
 
 
 class Timing(NamedTuple):
-    work: Work
+    work: tuple[int, ...]  # A `Work`, or any other amounts that the time is linear in.
     seconds: float
 
 
@@ -49,6 +49,8 @@ class Totals:
     context_tokens: int = 0
     prefill_pairs: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     def add(self, work: Work, seconds: float, preemptions: int) -> None:
         self.iterations += 1
@@ -61,12 +63,12 @@ class Totals:
 
 
 class CostModel(NamedTuple):
-    """Predicts an iteration's time as a fixed cost plus a rate for each field of `Work`."""
+    """Predicts an iteration's time as a fixed cost plus a rate for each amount of work."""
 
     fixed: float
     rates: tuple[float, ...]  # In seconds for each unit.
 
-    def seconds(self, work: Work) -> float:
+    def seconds(self, work: tuple[int, ...]) -> float:
         return self.fixed + float(sum(map(mul, self.rates, work)))
 
     @classmethod
@@ -76,7 +78,7 @@ class CostModel(NamedTuple):
         rows = table[:, :-1] / table[:, -1:]  # Each row is divided by its time, so that it should predict 1.
         scales = np.maximum(np.linalg.norm(rows, axis=0), 1e-30)
         rows /= scales
-        gram = rows.T @ rows + np.diag([0.0] + [_RIDGE] * len(Work._fields))
+        gram = rows.T @ rows + np.diag([0.0] + [_RIDGE] * (len(scales) - 1))
         target = rows.sum(axis=0)
 
         # Drop the most negative term and solve again, until none is negative.

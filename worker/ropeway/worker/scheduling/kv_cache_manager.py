@@ -145,6 +145,16 @@ class KVCacheManager:
         self._append(sequence, self._pool.take())
         return True
 
+    def allocate_drafts(self, sequence: Sequence, tokens: int) -> bool:
+        """Let a sequence hold this many tokens, at most a block more than it can. Return False if none is available."""
+        return len(sequence.blocks) * self._block_tokens >= tokens or self.allocate_decode(sequence)
+
+    def release_unused(self, sequence: Sequence) -> None:
+        """Free the blocks past a sequence's computed tokens, so that nobody is preempted for want of them."""
+        while len(sequence.blocks) > self._blocks_for(sequence.computed_tokens):
+            self._pool.release([sequence.blocks.pop()])
+            self._new_blocks.pop((sequence.slot, len(sequence.blocks)), None)
+
     def cache_full_blocks(self, sequence: Sequence, tokens: int) -> None:
         """Add the full blocks among the sequence's first `tokens` to the prefix cache."""
         if not self._prefix_cache:

@@ -89,14 +89,13 @@ class LatencyController(BatchPolicy):
         return min(tokens, budget)
 
     def observe(self, work: Work, seconds: float, decodes: int) -> None:
-        timing = Timing(work, seconds)
-        self._history.add(timing)
+        self._history.add(work, seconds)
         timings = self._history.timings()
         self._max_timed = Work(*map(max, _MIN_TRUSTED, *(each.work for each in timings)))
         if decodes:
             self._gaps.append(seconds)
             correction = self._mixed_correction if work.prefill_tokens else self._decode_correction
-            correction.recent.append(timing)
+            correction.recent.append(Timing(work, seconds))
 
         self._model = CostModel.fit([*timings, *self._decode_correction.recent, *self._mixed_correction.recent])
         self._decode_correction.update(self._model)
@@ -133,10 +132,9 @@ class _TimingHistory:
         self._buckets: OrderedDict[tuple[int, ...], deque[Timing]] = OrderedDict()  # Least recently used first.
         self._last_used: dict[tuple[int, ...], int] = {}
 
-    def add(self, timing: Timing) -> None:
-        work = timing.work
+    def add(self, work: Work, seconds: float) -> None:
         bucket = (work.sequences.bit_length(), work.prefill_tokens.bit_length(), work.context_tokens.bit_length())
-        self._buckets.setdefault(bucket, deque(maxlen=_TIMINGS_PER_BUCKET)).append(timing)
+        self._buckets.setdefault(bucket, deque(maxlen=_TIMINGS_PER_BUCKET)).append(Timing(work, seconds))
         self._buckets.move_to_end(bucket)
         self._iterations += 1
         self._last_used[bucket] = self._iterations

@@ -11,6 +11,17 @@ class Limits:
     block_tokens: int
     swap_blocks: int = 0
     headroom_tokens: int = 64  # A request is admitted only if every sequence could then grow by this much.
+    max_draft_rows: int = 0  # The most rows, decodes included, in an iteration that has drafts. With 0, none has any.
 
     def __post_init__(self) -> None:
         assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode needs a token of the budget"
+        assert self.max_draft_rows <= self.max_num_batched_tokens, "so does every draft"
+
+    @property
+    def max_samples(self) -> int:
+        return max(self.max_num_seqs, self.max_draft_rows)
+
+    @property
+    def spare_slots(self) -> range:
+        """The slots in which drafts sample, by row. They follow those of the sequences, and the one for padding."""
+        return range(self.max_num_seqs + 1, self.max_num_seqs + 1 + self.max_draft_rows)

@@ -71,6 +71,7 @@ class Progress:
     failed: tuple[Key, ...]
     ended: tuple[Key, ...]  # These finished or failed.
     scores: tuple[Scores, ...] = ()
+    accepted_drafts: int = 0  # How many of the outputs came from the rows of drafts.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """What the scheduler tells the runner to do in one iteration. It is plain data, and shares no state with either."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from ropeway.worker.scheduling.cost import Work
@@ -27,6 +28,21 @@ class Start(NamedTuple):
 
     key: Key
     cached_tokens: int  # It did not have to compute these, because they were cached or swapped in.
+
+
+class Draft(NamedTuple):
+    """A decode row whose input is a guess of what the row before it samples. Both are of one sequence."""
+
+    row: int
+    token: int
+    spare_slot: int  # It samples here, so that a rejected draft leaves nothing in the slot of its sequence.
+
+
+class Accepted(NamedTuple):
+    """A sequence goes on from the sampling state of its last accepted draft."""
+
+    slot: int
+    spare_slot: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,12 +76,12 @@ class Swap:
     host_blocks: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Plan:
     """The work of one iteration.
 
     A decode's input is the token that its slot sampled last, which the runner reads on the device. So a plan can be
-    made before the result of the previous one is known.
+    made before the result of the previous one is known, unless that one has drafts.
     """
 
     admitted: tuple[Admission, ...] = ()
@@ -78,6 +94,8 @@ class Plan:
     sampling: tuple[int, ...] = ()
     started: tuple[Start, ...] = ()
     scored: tuple[ScoredSpan, ...] = ()
+    drafts: tuple[Draft, ...] = ()  # They are among the decodes. A plan that has any has no chunks.
+    accepted: tuple[Accepted, ...] = ()  # From the previous plan. The runner applies them before `admitted`.
 
     @property
     def tokens(self) -> int:
@@ -85,10 +103,20 @@ class Plan:
 
     @property
     def sampling_slots(self) -> tuple[int, ...]:
-        """The slot of the sequence in each row of the result."""
-        return (*self.decode_slots, *(chunk.slot for chunk in self.chunks if chunk.samples))
+        """The slot in which each row of the result samples."""
+        slots = [*self.decode_slots, *(chunk.slot for chunk in self.chunks if chunk.samples)]
+        for draft in self.drafts:
+            slots[draft.row] = draft.spare_slot
+        return tuple(slots)
+
+    @cached_property
+    def work(self) -> Work:
+        """The work apart from the drafts."""
+        chunks = ((chunk.start, len(chunk.token_ids)) for chunk in self.chunks)
+        decodes = len(self.decode_slots) - len(self.drafts)
+        return Work.of(decodes, sum(self.decode_positions) - self.draft_context, chunks)
 
     @property
-    def work(self) -> Work:
-        chunks = ((chunk.start, len(chunk.token_ids)) for chunk in self.chunks)
-        return Work.of(len(self.decode_slots), sum(self.decode_positions), chunks)
+    def draft_context(self) -> int:
+        """The number of keys that the drafts attend to."""
+        return sum(self.decode_positions[draft.row] for draft in self.drafts)

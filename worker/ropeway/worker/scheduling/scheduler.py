@@ -51,6 +51,11 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._running) + len(self._waiting)
 
+    @property
+    def can_plan_ahead(self) -> bool:
+        """Whether the next plan may be made before the last is committed."""
+        return True
+
     def load(self) -> Load:
         prefill_left = sum(sequence.prefill_left for sequence in self._prefilling.values())
         queued_tokens = self._waiting.prefill_tokens + prefill_left
@@ -143,6 +148,10 @@ class Scheduler:
         preempted = tuple(self._preempted)
         self._preempted.clear()
         return Progress(outputs, plan.started, preempted, tuple(failed), tuple(ended), tuple(scores))
+
+    def observe(self, plan: Plan, seconds: float) -> None:
+        """Learn from the time that a committed plan took."""
+        self.policy.observe(plan.work, seconds, len(plan.decode_slots) - len(plan.drafts))
 
     def _commit_scores(self, plan: Plan, result: Result) -> tuple[list[Scores], list[Key]]:
         """Return the scores of the sequences that still run, and the keys of those that fail for lack of any."""

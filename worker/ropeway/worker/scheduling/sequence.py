@@ -54,6 +54,7 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()
     scheduling: SchedulingInfo = field(default_factory=SchedulingInfo)
     scoring: Scoring | None = None
+    speculate: bool = False  # Whether it may be given drafts, and so several tokens in one iteration.
 
     @property
     def prefill_tokens(self) -> int:

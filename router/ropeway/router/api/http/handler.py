@@ -116,6 +116,7 @@ class CompletionHandler:
             return self._reply.write(index, call, response)
 
         request = self._asked.request(index, last_prompt, self._model.reasons)
+        request.speculate = self._incoming.speculate
         # A write raises ConnectionError if the caller has just left.
         with renaming(self._asked.parameters(index)), suppress(ConnectionError):
             while True:

@@ -17,6 +17,7 @@ class Incoming:
     certified: bool  # It came with a client certificate. The handshake would have failed on one that it cannot verify.
     id: str  # The caller's x-request-id, or else `answer_id`.
     answer_id: str  # Always our own, because clients merge messages that have the same id.
+    speculate: bool  # False if it asks for no drafts. It does so in a header, which any other server would ignore.
     response_headers: dict[str, str]  # Those that any response to it has.
 
     @classmethod
@@ -31,6 +32,7 @@ class Incoming:
             certified=bool(request.get_extra_info("peercert")),
             id=request_id,
             answer_id=answer_id,
+            speculate=request.headers.get("x-speculate", "").lower() != "false",
             # OpenAI's clients read the first, and Anthropic's the second.
             response_headers={"x-request-id": request_id, "request-id": request_id, **origin_headers},
         )

@@ -1,0 +1,92 @@
+"""Decides how many of an iteration's guesses are worth their rows."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ropeway.worker.speculation.costs import RowCosts
+from ropeway.worker.speculation.proposal import Proposal
+
+# The drafts may bring an iteration to this many rows more than have been timed, or to this share more.
+_UNTIMED_ROWS = 4
+_UNTIMED_SHARE = 0.25
+
+
+class _Row(NamedTuple):
+    gain: float
+    proposal: int
+    position: int
+
+
+class DraftBudget:
+    """Maximises the geometric mean of the speeds of an iteration's sequences, of which some may take no drafts.
+
+    A sequence's speed is its expected tokens over the iteration's time. The plain mean would let one sequence that
+    guesses well slow all the others.
+    """
+
+    def __init__(self, costs: RowCosts, decodes: int, context: int, max_rows: int, max_seconds: float) -> None:
+        self.drafter_seconds = 0.0  # A drafter adds the time that it has taken, if that is worth counting.
+        self._costs = costs
+        self._decodes = decodes
+        self._context = context
+        self._max_seconds = max_seconds
+        self._plain_seconds = costs.seconds(decodes, context)
+        timed_rows = max(decodes, costs.most_rows)
+        self._max_drafts = min(max_rows, timed_rows + max(_UNTIMED_ROWS, int(_UNTIMED_SHARE * timed_rows))) - decodes
+
+        # A guess with a lower chance cannot pay for its row. From 1 up, no guess can.
+        self.min_chance = 1.0
+        if self._max_drafts > 0 and 0 < self._plain_seconds < max_seconds:
+            slowdown = costs.seconds(decodes + 1, context, context // decodes) / self._plain_seconds
+            self.min_chance = min(slowdown, 2) ** decodes - 1
+
+    @property
+    def seconds_per_token(self) -> float:
+        """The time of a token without drafts."""
+        return self._plain_seconds / self._decodes
+
+    @property
+    def spare_seconds(self) -> float:
+        """The most that a drafter may take to catch up. It keeps within the target, and at most doubles the gap."""
+        return min(self._plain_seconds, self._max_seconds - self._plain_seconds)
+
+    def choose(self, proposals: list[Proposal]) -> list[int]:
+        """Return how many of each proposal's guesses to send as drafts."""
+        rows = _by_gain(proposals, {})
+        values = self._values(rows, self.drafter_seconds)
+        counts = [0] * len(proposals)
+        for row in rows[: values.index(max(values))]:
+            counts[row.proposal] += 1
+        return counts
+
+    def would_gain(self, proposals: list[Proposal], next_chances: Mapping[Proposal, float], seconds: float) -> bool:
+        """Return whether one more guess for some of the proposals, with these chances, is worth the time to make it."""
+        without = self._values(_by_gain(proposals, {}), self.drafter_seconds)
+        return max(self._values(_by_gain(proposals, next_chances), self.drafter_seconds + seconds)) > max(without)
+
+    def _values(self, rows: list[_Row], drafter_seconds: float) -> list[float]:
+        """Return the logarithm of the mean speed with none of the rows, with one, with two, and so on."""
+        values = [-math.log(self._plain_seconds + drafter_seconds)]
+        gain = 0.0
+        draft_context = 0
+        for count, row in enumerate(rows[: self._max_drafts], 1):
+            gain += row.gain
+            draft_context += row.position
+            seconds = drafter_seconds + self._costs.seconds(self._decodes + count, self._context, draft_context)
+            if seconds > self._max_seconds:
+                break
+            values.append(gain / self._decodes - math.log(seconds))
+        return values
+
+
+def _by_gain(proposals: list[Proposal], next_chances: Mapping[Proposal, float]) -> list[_Row]:
+    """A draft's gain is what it adds to the logarithm of its sequence's expected tokens. The next always gains less."""
+    rows = []
+    for number, proposal in enumerate(proposals):
+        chances = [*proposal.chances, next_chances[proposal]] if proposal in next_chances else proposal.chances
+        expected_tokens = 1.0
+        for position, chance in enumerate(chances, proposal.position + 1):
+            rows.append(_Row(math.log1p(chance / expected_tokens), number, position))
+            expected_tokens += chance
+    return sorted(rows, reverse=True)

@@ -1,0 +1,50 @@
+"""The guesses for one sequence's next tokens, as a drafter builds them up."""
+
+from collections.abc import Callable
+
+from ropeway.worker.scheduling.sequence import Sequence
+from ropeway.worker.speculation.acceptance import Acceptance, Guess
+
+MAX_DRAFTS = 31  # For one sequence in one iteration. With its decode, that makes a whole number of most tiles.
+
+
+class Proposal:
+    """Every token of the sequence is committed, and its last is the input of the decode that is being planned."""
+
+    def __init__(self, sequence: Sequence, acceptance: Acceptance, allocate: Callable[[Sequence, int], bool]) -> None:
+        """`allocate` gives a sequence blocks for a number of tokens, or returns False."""
+        self.sequence = sequence
+        self.acceptance = acceptance
+        self.position = sequence.computed_tokens - 1  # That of the decode.
+        self.tokens_left = sequence.last_position - sequence.computed_tokens  # Those that it may sample after that.
+        self.guesses: list[Guess] = []
+        self.chances: list[float] = []  # For each guess, the chance that it and all before it are right.
+        self._allocate = allocate
+
+    @property
+    def tokens(self) -> list[int]:
+        return [guess.token for guess in self.guesses]
+
+    @property
+    def chance(self) -> float:
+        """The chance that every guess so far is right."""
+        return self.chances[-1] if self.chances else 1.0
+
+    @property
+    def full(self) -> bool:
+        return len(self.guesses) >= min(MAX_DRAFTS, self.tokens_left)
+
+    def add(self, guess: Guess) -> bool:
+        """Append a guess. Return False if it cannot be a draft: nothing would follow it, or it has no block."""
+        length = self.position + len(self.guesses) + 2
+        if self.full or guess.token in self.sequence.request.stop_token_ids:
+            return False
+        if not self._allocate(self.sequence, length):
+            return False
+        self.chances.append(self.chance * self.acceptance.chance(guess.prior))
+        self.guesses.append(guess)
+        return True
+
+    def truncate(self, count: int) -> None:
+        del self.guesses[count:]
+        del self.chances[count:]

@@ -1,0 +1,53 @@
+"""Builds what speculation needs from a worker's settings."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from ropeway.kernels.errors import UnsupportedError
+from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.setup import batch_policy_for
+from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.speculation.lookup import Lookup
+from ropeway.worker.speculation.scheduler import SpeculativeScheduler
+from ropeway.worker.speculation.speculator import Drafter, Speculator
+
+# With more rows than these, an iteration is bound by arithmetic, and a draft costs as much as the token that it saves.
+_MAX_DRAFT_ROWS = {"cpu": 64, "cuda": 128}
+
+
+def with_draft_rows(limits: Limits, settings: WorkerSettings, device_type: str) -> Limits:
+    if settings.speculation_on(device_type) == "off":
+        return limits
+    return replace(limits, max_draft_rows=min(_MAX_DRAFT_ROWS[device_type], limits.max_num_batched_tokens))
+
+
+def speculative_scheduler(limits: Limits, settings: WorkerSettings, drafter: Drafter | None) -> SpeculativeScheduler:
+    target_seconds = settings.target_itl_ms / 1000 if settings.target_itl_ms else math.inf
+    speculator = Speculator(drafter or Lookup(), limits.max_draft_rows, target_seconds)
+    policy = batch_policy_for(settings)
+    return SpeculativeScheduler(limits, settings.priority_ageing, settings.prefix_cache, policy, speculator)
+
+
+def check_same_tokens(folder: Path, draft_folder: Path) -> None:
+    """Raise `UnsupportedError` unless every id is the same token to both models."""
+    tokens, draft_tokens = _tokens_by_id(folder), _tokens_by_id(draft_folder)
+    differing = [each for each in tokens.keys() | draft_tokens.keys() if tokens.get(each) != draft_tokens.get(each)]
+    if differing:
+        first = min(differing)
+        ours, theirs = (repr(each[first]) if first in each else "missing" for each in (tokens, draft_tokens))
+        raise UnsupportedError(
+            f"--draft-model must have the model's tokenizer, but {len(differing)} token ids differ: "
+            f"id {first} is {ours} in the model and {theirs} in the draft model"
+        )
+
+
+def _tokens_by_id(folder: Path) -> dict[int, str]:
+    from tokenizers import Tokenizer  # Only here does a worker need one.
+
+    path = folder / "tokenizer.json"
+    try:
+        vocabulary = Tokenizer.from_file(str(path)).get_vocab()
+    except Exception as error:  # The library raises nothing narrower.
+        raise UnsupportedError(f"--draft-model needs both tokenizers, but {path} cannot be read: {error}") from None
+    return {number: token for token, number in vocabulary.items()}

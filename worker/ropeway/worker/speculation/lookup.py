@@ -1,123 +1,82 @@
 """The drafter that guesses that a request goes on as its own prompt or output did before."""
 
-from array import array
-
-import numpy as np
+from collections import defaultdict
+from collections.abc import Iterator
 
 from ropeway.worker.scheduling.sequence import Sequence
 from ropeway.worker.speculation.acceptance import Guess
 from ropeway.worker.speculation.budget import DraftBudget
+from ropeway.worker.speculation.ngrams import LONGEST_MATCH, NgramIndex
 from ropeway.worker.speculation.proposal import Proposal
 
-_ORDERS = (1, 2, 3, 5, 8)  # The lengths of the n-grams that are indexed.
-# The chance that a match goes on, by its length so far. No match is followed back further than this table goes.
-_PRIORS = (0.0, 0.2, 0.4, 0.55, 0.65, 0.65, *[0.75] * 4, *[0.85] * 10, *[0.95] * 12, 0.98)
-_LONGEST_MATCH = len(_PRIORS) - 1
-_MIN_CHANCE = 0.05
-
-_MULTIPLIER = 0x9E3779B1
-_WORD = 0xFFFFFFFF
-_MAX_TABLE_BITS = 20  # 4 MiB.
-_EXPECTED_OUTPUT = 2048  # A longer output shares the table with what came before, and pushes some of that out.
-_BULK_TOKENS = 32  # From this many on, numpy indexes tokens faster than a loop does.
+# The chance that a match goes on, by its length so far, if no other match says otherwise.
+_PRIORS = (0.1, 0.3, 0.5, 0.65, 0.7, 0.75, *[0.8] * 4, *[0.85] * 10, *[0.95] * 12, 0.98)
+assert len(_PRIORS) == LONGEST_MATCH + 1
+_VOTE_GROWTH = 3.0  # A match's vote is multiplied by this for each token of its length.
+_NEARBY_TOKENS = 24
+_NEARBY_VOTES = 4.0
+_MIN_CHANCE = 0.03
 
 
 class Lookup:
     def __init__(self) -> None:
-        self._indexes: dict[int, NgramIndex] = {}  # By sequence id.
+        self._texts: defaultdict[int, _Text] = defaultdict(_Text)  # By sequence id.
 
     def propose(self, proposals: list[Proposal], budget: DraftBudget) -> None:
+        """A text is indexed only when it is searched, so a full batch pays for none."""
         min_chance = max(_MIN_CHANCE, budget.min_chance)
         for proposal in proposals:
-            index = self._index_of(proposal.sequence)
-            source, length = index.longest_match()
-            while length and proposal.chance >= min_chance:
-                # A match that reaches the end of the text goes on into its own guesses, as a repetition does.
-                past_the_end = source - len(index.tokens)
-                token = index.tokens[source] if past_the_end < 0 else proposal.guesses[past_the_end].token
-                if not proposal.add(Guess(token, _PRIORS[min(length, _LONGEST_MATCH)])):
+            text = self._texts[proposal.sequence.id]
+            for guess in text.guesses(proposal.sequence):
+                if not proposal.add(guess) or proposal.chance < min_chance:
                     break
-                source += 1
-                length += 1
 
     def forget(self, sequence: Sequence) -> None:
-        self._indexes.pop(sequence.id, None)
-
-    def _index_of(self, sequence: Sequence) -> "NgramIndex":
-        """An index is built, and brought up to date, only when it is asked. So a full batch pays for none."""
-        index = self._indexes.get(sequence.id)
-        if index is None:
-            expected_tokens = min(sequence.last_position, sequence.prefill_tokens + _EXPECTED_OUTPUT)
-            index = self._indexes[sequence.id] = NgramIndex(expected_tokens)
-        index.extend(sequence.tokens_from(len(index.tokens)))
-        return index
+        self._texts.pop(sequence.id, None)
 
 
-class NgramIndex:
-    """A hash table from each n-gram of a text to the position after its latest occurrence.
+class _Text:
+    """A sequence's tokens, and the place in them that its output last copied from.
 
-    A new entry overwrites whatever has its place, and a match is checked against the text. So a collision can only
-    lose a match, and neither adding a token nor a search takes longer as the text grows.
+    An output that has changed a word tends to go on from that place, or from soon after it.
     """
 
-    def __init__(self, expected_tokens: int) -> None:
-        self.tokens = array("I")
-        bits = min(_MAX_TABLE_BITS, (4 * len(_ORDERS) * expected_tokens).bit_length())
-        self._shift = 32 - bits
-        self._table = np.zeros(1 << bits, dtype=np.uint32)
-        self._entries = self._table.data  # The same memory. It is faster for one entry at a time.
-        self._places: list[int] = []  # Those of the n-grams that end the text. They are entered once a token follows.
-        self._last_source = 0  # Where the last match would have got to, had it gone on.
+    def __init__(self) -> None:
+        self._index = NgramIndex()
+        self._source = 0  # The position after the last match of several tokens.
+        self._copy_distance = 0  # How far that was behind the end of the text.
 
-    def extend(self, tokens: tuple[int, ...]) -> None:
-        if self._last_source:
-            self._last_source += len(tokens)
-        if len(tokens) >= _BULK_TOKENS:
-            self._extend_in_bulk(tokens)
-            return
-        for token in tokens:
-            for place in self._places:
-                self._entries[place] = len(self.tokens)
-            self.tokens.append(token)
-            self._places = self._places_at_end()
+    def guesses(self, sequence: Sequence) -> Iterator[Guess]:
+        """Let the matches vote on each token. Those that lose drop out."""
+        tokens = self._index.tokens
+        self._index.extend(sequence.tokens_from(len(tokens)))
+        in_step = len(tokens) - self._copy_distance if self._copy_distance else 0
+        lengths = self._index.matches(also=in_step) or {in_step: 0}
+        votes = {position: self._votes(position, length) for position, length in lengths.items()}
+        leader = max(votes, key=votes.__getitem__)
+        if lengths[leader] > 1:
+            self._source = leader
+            self._copy_distance = len(tokens) - leader
 
-    def longest_match(self) -> tuple[int, int]:
-        """Return the position after an earlier occurrence of the text's ending, and its length, which may be 0."""
-        best_source = best_length = 0
-        for source in (self._last_source, *(self._entries[place] for place in reversed(self._places))):
-            if source != best_source and (length := self._match_length(source)) > best_length:
-                best_source = source
-                best_length = length
-        self._last_source = best_source or self._last_source
-        return best_source, best_length
+        guessed: list[int] = []
+        while True:
+            ballots: defaultdict[int, dict[int, float]] = defaultdict(dict)
+            for position, weight in votes.items():
+                # A match that reaches the end of the text goes on into the guesses, as a repetition does.
+                source = position + len(guessed)
+                token = tokens[source] if source < len(tokens) else guessed[source - len(tokens)]
+                ballots[token][position] = weight
+            total = sum(votes.values())
+            token, votes = max(ballots.items(), key=lambda ballot: sum(ballot[1].values()))
+            length = max(map(lengths.__getitem__, votes)) + len(guessed)
+            yield Guess(token, _prior(length, share=sum(votes.values()) / total))
+            guessed.append(token)
 
-    def _match_length(self, source: int) -> int:
-        tokens = self.tokens
-        limit = min(source, _LONGEST_MATCH)
-        length = 0
-        while length < limit and tokens[source - 1 - length] == tokens[-1 - length]:
-            length += 1
-        return length
+    def _votes(self, position: int, length: int) -> float:
+        nearby = 0 <= position - self._source < _NEARBY_TOKENS
+        return _VOTE_GROWTH**length * (_NEARBY_VOTES if nearby else 1)
 
-    def _places_at_end(self) -> list[int]:
-        places = []
-        hashed = 0
-        for order, token in enumerate(reversed(self.tokens[-_ORDERS[-1] :]), 1):
-            hashed = (hashed + token + 1) * _MULTIPLIER & _WORD
-            if order in _ORDERS:
-                places.append(hashed >> self._shift)
-        return places
 
-    def _extend_in_bulk(self, tokens: tuple[int, ...]) -> None:
-        """Make the entries that the loop in `extend` would, with the hash of `_places_at_end`."""
-        first = max(0, len(self.tokens) - _ORDERS[-1])
-        self.tokens.extend(tokens)
-        text = np.frombuffer(self.tokens[first:-1], dtype=np.uint32)
-        ends = np.arange(first + 1, len(self.tokens), dtype=np.uint32)
-        hashes = np.zeros_like(text)  # Of the n-gram that ends with each token, among those that have one.
-        for order in range(1, _ORDERS[-1] + 1):
-            hashes[order - 1 :] += text[: len(text) - order + 1] + 1
-            hashes *= np.uint32(_MULTIPLIER)
-            if order in _ORDERS:
-                self._table[hashes[order - 1 :] >> self._shift] = ends[order - 1 :]
-        self._places = self._places_at_end()
+def _prior(length: int, share: float) -> float:
+    prior = _PRIORS[min(length, LONGEST_MATCH)]
+    return prior if share > 0.8 else 0.7 * prior

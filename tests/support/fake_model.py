@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ropeway.worker.engine import Engine
+from ropeway.worker.scheduling.batch_policy import BatchPolicy
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.outputs import Logprobs, SpanLogprobs
 from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling
+from ropeway.worker.speculation.scheduler import SpeculativeScheduler
+from ropeway.worker.speculation.speculator import Speculator
 
 VOCAB = 200
 
@@ -87,16 +90,20 @@ class FakeRunner:
                     self._host[host_block, offset] = self._cache.get((block, offset))
                 else:
                     self._cache[block, offset] = self._host[host_block, offset]
+        for slot, spare_slot in plan.accepted:
+            self._last[slot] = self._last[spare_slot]
         for slot, request in plan.admitted:
             self.requests[slot] = request
             self._tables[slot] = {}
         for slot, index, block in plan.new_blocks:
             assert 0 <= block < self.limits.blocks
             self._tables[slot][index] = block
-        decodes = zip(plan.decode_slots, plan.decode_positions, strict=True)
-        runs = [(slot, position, [self._last[slot]], True) for slot, position in decodes]
+        self._last |= {draft.spare_slot: draft.token for draft in plan.drafts}
+        decodes = zip(plan.decode_slots, plan.decode_positions, plan.sampling_slots, strict=False)
+        runs = [(slot, position, [self._last[source]], True) for slot, position, source in decodes]
         runs += [(chunk.slot, chunk.start, chunk.token_ids, chunk.samples) for chunk in plan.chunks]
-        assert len({slot for slot, *_ in runs}) == len(runs) <= self.limits.max_num_seqs
+        assert len({slot for slot, *_ in runs}) == len(runs) - len(plan.drafts) <= self.limits.max_num_seqs
+        assert not plan.drafts or len(runs) <= self.limits.max_draft_rows
         assert 0 < plan.tokens <= self.limits.max_num_batched_tokens
         for slot, start, tokens, _ in runs:
             assert tokens
@@ -108,10 +115,11 @@ class FakeRunner:
     def launch_sampling(self, masks):
         rows, self._unsampled = self._unsampled, None
         tokens, logprobs = [], []
-        for slot, length in rows:
-            token = self._sample(slot, length)
-            if slot in masks:
-                token = self._last[slot] = within_mask(token, masks[slot], self._context(slot, length))
+        for (slot, length), sampling_slot in zip(rows, self.plans[-1].sampling_slots, strict=True):
+            token = self.next_token(self._context(slot, length), self.requests[slot])
+            if sampling_slot in masks:
+                token = within_mask(token, masks[sampling_slot], self._context(slot, length))
+            self._last[sampling_slot] = token
             wanted = self.requests[slot].sampling.top_logprobs is not None
             tokens.append(token)
             logprobs.append(logprob_of([*self._context(slot, length), token]) if wanted else None)
@@ -133,10 +141,6 @@ class FakeRunner:
         top_ids = list(range(span.top_logprobs)) * len(logprobs)
         return SpanLogprobs(logprobs, top_ids, [-2.0] * len(top_ids))
 
-    def _sample(self, slot, length):
-        self._last[slot] = self.next_token(self._context(slot, length), self.requests[slot])
-        return self._last[slot]
-
 
 def fake_engine(
     max_num_seqs=8,
@@ -149,12 +153,22 @@ def fake_engine(
     swap_blocks=0,
     headroom=4,
     clock=None,
+    drafter=None,
     **policies,
 ):
     """Return an engine and its runner. The default clock advances by 1 at each reading, about twice an iteration."""
-    limits = Limits(max_num_seqs, max_num_batched_tokens, blocks, block_tokens, swap_blocks, headroom)
+    draft_rows = min(64, max_num_batched_tokens) if drafter else 0
+    limits = Limits(max_num_seqs, max_num_batched_tokens, blocks, block_tokens, swap_blocks, headroom, draft_rows)
     runner = FakeRunner(limits, next_token)
-    return Engine(Scheduler(limits, ageing, **policies), runner, clock or itertools.count().__next__, depth), runner
+    scheduler = scheduler_of(limits, drafter, ageing, **policies)
+    return Engine(scheduler, runner, clock or itertools.count().__next__, depth), runner
+
+
+def scheduler_of(limits, drafter, ageing=float("inf"), prefix_cache=True, policy=None, target_seconds=float("inf")):
+    if drafter is None:
+        return Scheduler(limits, ageing, prefix_cache, policy)
+    speculator = Speculator(drafter, limits.max_draft_rows, target_seconds)
+    return SpeculativeScheduler(limits, ageing, prefix_cache, policy or BatchPolicy(), speculator)
 
 
 def request(number, prompt=1, output=1, **more):

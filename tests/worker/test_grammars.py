@@ -7,9 +7,10 @@ import threading
 import pytest
 from agents import TOOLS, chat, pipelines, say, scripted
 from checkpoints import EOS
-from fake_model import History, fake_engine, request
+from fake_model import History, fake_engine, request, scheduler_of
 
 from ropeway.kernels.cpu.backend import CpuKernels
+from ropeway.loadtest.selftest.speculation import ScriptedDrafter
 from ropeway.protos.grammars import GrammarThreads
 from ropeway.worker import frames
 from ropeway.worker.engine import Engine
@@ -20,7 +21,7 @@ from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.scheduling.scheduler import Scheduler
+from ropeway.worker.speculation.lookup import Lookup
 
 LIST = json.dumps({"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "minItems": 20})
 FORMS = [
@@ -46,9 +47,9 @@ def pipeline(tmp_path_factory):
 def real_engine(tiny):
     model = Decoder(read_config(tiny), Safetensors(tiny), CpuKernels(1))
 
-    def make(slots=16, budget=64, blocks=400, swap=0, depth=1):
-        limits = Limits(slots, budget, blocks, 16, swap, headroom_tokens=16)
-        return Engine(Scheduler(limits), ModelRunner(model, limits, ()), itertools.count().__next__, depth)
+    def make(slots=16, budget=64, blocks=400, swap=0, depth=1, drafter=None):
+        limits = Limits(slots, budget, blocks, 16, swap, headroom_tokens=16, max_draft_rows=budget if drafter else 0)
+        return Engine(scheduler_of(limits, drafter), ModelRunner(model, limits, ()), itertools.count().__next__, depth)
 
     return make
 
@@ -71,6 +72,8 @@ def run(pipeline, engine, requests):
     history = History()
     with GrammarThreads() as threads:
         engine.masks = GrammarMasks(engine.scheduler.paused, threads)
+        if engine.scheduler.limits.max_draft_rows:
+            engine.scheduler.speculator.grammars = engine.masks
         for number, fields in enumerate(requests):
             submit(pipeline, engine, number, fields)
             history.resumed_from[number] = fields.get("resume_token_ids", ())
@@ -93,6 +96,34 @@ def test_company_overlap_preemption_and_pauses_change_nothing(
 
     assert bool(together.preempted) == ("blocks" in setting)
     assert (together.outputs, together.logprobs) == (alone.outputs, alone.logprobs)
+
+
+@pytest.mark.parametrize("wrong_share", [None, 0.2, 1], ids=["lookup", "often right", "always wrong"])
+@pytest.mark.parametrize("setting", [{"slots": 4}, {"blocks": 24, "depth": 2}], ids=str)
+def test_a_grammar_and_a_budget_follow_drafts_and_forget_the_rejected(
+    pipeline, real_engine, alone, setting, wrong_share
+):
+    outputs = {(b"", number): output for number, output in alone.outputs.items()}
+    engine = real_engine(drafter=ScriptedDrafter(outputs, wrong_share) if wrong_share else Lookup(), **setting)
+
+    drafted = run(pipeline, engine, CROWD)
+
+    assert 0 < engine.totals.accepted_tokens < engine.totals.drafted_tokens
+    assert (drafted.outputs, drafted.logprobs) == (alone.outputs, alone.logprobs)
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_text_that_a_grammar_forces_is_drafted_unless_its_masks_are_slow(pipeline, real_engine, slow, monkeypatch):
+    monkeypatch.setattr(matcher, "SLOW_MASK_SECONDS", -1 if slow else 1e9)
+    forced = "the quick brown fox, jumping over lazy dogs: "
+    fields = {"prompt": "a", "structured_output": {"regex": forced + "[0-9]"}, "stopping": {"max_tokens": 90}}
+    engine = real_engine(drafter=ScriptedDrafter({(b"", 0): []}, 0))
+
+    history = run(pipeline, engine, [fields])
+
+    assert bytes(history.outputs[0][:-2]).decode() == forced
+    assert engine.totals.accepted_tokens == engine.totals.drafted_tokens
+    assert history.count == len(forced) + 2 if slow else history.count < len(forced) / 2
 
 
 def test_a_random_model_keeps_to_each_form(pipeline, alone):

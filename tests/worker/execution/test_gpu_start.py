@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 
 import pytest
+from checkpoints import save_byte_tokenizer
 from fake_cuda import H100_BYTES, fake_cuda
 from fake_model import History
 from kernel_backends import HAS_GPU
@@ -163,3 +164,19 @@ def test_a_batch_that_one_launch_cannot_hold_is_refused_at_the_start(tmp_path):
 def test_a_gpu_that_the_weights_nearly_fill_is_refused_by_name(tmp_path):
     with pytest.raises(UnsupportedError, match="no memory is left for the KV cache"), started(tmp_path, 17 * GIB):
         pass
+
+
+def test_a_gpu_speculates_only_if_told_to(on_an_h100):
+    assert on_an_h100[0].max_draft_rows == 0
+
+
+def test_drafts_and_a_draft_model_run_from_graphs_of_the_warm_up_within_the_share_of_memory(tmp_path):
+    save_byte_tokenizer(tmp_path)
+    settings = {"draft_model": str(tmp_path), "max_num_seqs": 12, "max_num_batched_tokens": 128}
+    with started(tmp_path, 8 * GIB, layers=2, **settings) as (gpu, engine):
+        events = serve(gpu, engine, [(20, 60)] * 5, iterations=40, speculate=True)
+
+        assert engine.totals.drafted_tokens > 0
+        assert [event for event in events if event["what"] in ("capture", "stall")] == []
+        assert all(event["padded"] for event in events if event["what"] == "step")
+        assert gpu.used_bytes <= 0.901 * 8 * GIB

@@ -35,7 +35,7 @@ class Counters:
     def at_least(self, units: int) -> Tensor:
         if not self._buffers or len(self._buffers[-1]) < units:
             self._buffers.append(torch.zeros(triton.next_power_of_2(units), dtype=torch.int32, device=self._device))
-        return self._buffers[-1]
+        return next(buffer for buffer in self._buffers if len(buffer) >= units)
 
 
 def attend_decodes(

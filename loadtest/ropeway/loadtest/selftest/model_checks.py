@@ -4,6 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +43,6 @@ def check_model(bench: Bench) -> Iterator[Check]:
     config, device = bench.scale.small_model, torch.device(bench.device)
     requests = requests_of(config, _LENGTHS, *({**style, "top_logprobs": 10} for style in STYLES))
     requests.append(replace(requests[0], key=Key(b"twin", 0)))
-    reference = Decoder(read_config(folder_of(bench, config)), RandomWeights(device), ReferenceKernels())
     for exact in (False, True) if device.type == "cuda" else (True,):
         mode, engine = (
             "exact" if exact else "fast",
@@ -55,8 +55,7 @@ def check_model(bench: Bench) -> Iterator[Check]:
             yield Check(f"launches that waited for the GPU, {mode}", len(waits))
         yield Check(f"preemption was exercised, {mode}", not run.preemptions)
         yield Check(f"the prefix cache was exercised, {mode}", not run.cached_tokens)
-        errors = torch.stack([_error(reference, request, run.answers[request.key]) for request in requests])
-        yield Check(f"whole model, {mode}", float(errors.max()), TOLERANCE[device.type])
+        yield Check(f"whole model, {mode}", largest_error(bench, config, requests, run.answers), TOLERANCE[device.type])
 
     alone = engine_of(
         bench, config, exact=True, cuda_graphs=False, max_num_seqs=1, kv_cache_tokens=640, prefix_cache=False
@@ -70,13 +69,12 @@ def check_families(bench: Bench) -> Iterator[Check]:
     device = torch.device(bench.device)
     for config in bench.scale.families:
         family, requests = config["model_type"], requests_of(config, [(150, 8), (1, 8), (30, 20)], {"top_logprobs": 10})
-        reference = Decoder(read_config(folder_of(bench, config)), RandomWeights(device), ReferenceKernels())
         engine = engine_of(bench, config, **SQUEEZED)
         compiles = count_compiles(bench)
         run = run_to_end(engine, requests)
         yield Check(f"kernels compiled after ready, {family}", compiles())
-        errors = torch.stack([_error(reference, request, run.answers[request.key]) for request in requests])
-        yield Check(f"whole model, {family}", float(errors.max()), TOLERANCE[device.type])
+        error = largest_error(bench, config, requests, run.answers)
+        yield Check(f"whole model, {family}", error, TOLERANCE[device.type])
 
 
 def run_to_end(engine: Engine, requests: list[Request]) -> Run:
@@ -94,6 +92,14 @@ def run_to_end(engine: Engine, requests: list[Request]) -> Run:
                 assert logprobs is not None
                 run.answers[key].append((token, logprobs))
     return run
+
+
+def largest_error(
+    bench: Bench, config: dict[str, Any], requests: list[Request], answers: dict[Key, list[tuple[int, Logprobs]]]
+) -> float:
+    weights = RandomWeights(torch.device(bench.device))
+    reference = Decoder(read_config(folder_of(bench, config)), weights, ReferenceKernels())
+    return float(torch.stack([_error(reference, request, answers[request.key]) for request in requests]).max())
 
 
 def _error(reference: Decoder, request: Request, answer: list[tuple[int, Logprobs]]) -> Tensor:

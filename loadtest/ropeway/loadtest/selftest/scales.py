@@ -96,4 +96,5 @@ TARGETS = {
     "cost of --exact in throughput": ("at_most", 10.0),
     "start to ready, small model": ("at_most", 15.0),
     "host time for 256 decodes": ("at_most", 1.0),
+    "speed with lookup on noise, large model": ("at_least", 0.97),
 }

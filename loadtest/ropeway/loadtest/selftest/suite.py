@@ -26,6 +26,7 @@ from ropeway.loadtest.selftest import (
     mask_and_score_checks,
     model_checks,
     profiling,
+    speculation,
     swap,
 )
 from ropeway.loadtest.selftest.findings import Bench, Finding
@@ -47,6 +48,7 @@ PARTS: dict[str, dict[str, Step]] = {
         "model": model_checks.check_model,
         "graphs": graph_checks.check_graphs,
         "masks-and-scores": mask_and_score_checks.check_masks_and_scores,
+        "speculation": speculation.check_speculation,
         "swap": swap.check_swap,
         "eight-bit": kernel_checks.check_eight_bit,
         "families": model_checks.check_families,
@@ -58,6 +60,7 @@ PARTS: dict[str, dict[str, Step]] = {
         "load": load_speed.time_under_load,
         "start": engine_speed.time_start,
         "host": engine_speed.time_host,
+        "speculation-speed": speculation.time_speculation,
         "swap-speed": swap.time_swap,
         "int8-weights": engine_speed.time_int8_weights,
         "profile": profiling.write_profile,

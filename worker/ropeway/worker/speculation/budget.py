@@ -31,25 +31,25 @@ class DraftBudget:
         self._decodes = decodes
         self._context = context
         self._max_seconds = max_seconds
-        self._plain_seconds = costs.seconds(decodes, context)
+        self.plain_seconds = costs.seconds(decodes, context)  # The time of the iteration without drafts.
         timed_rows = max(decodes, costs.most_rows)
         self._max_drafts = min(max_rows, timed_rows + max(_UNTIMED_ROWS, int(_UNTIMED_SHARE * timed_rows))) - decodes
 
         # A guess with a lower chance cannot pay for its row. From 1 up, no guess can.
         self.min_chance = 1.0
-        if self._max_drafts > 0 and 0 < self._plain_seconds < max_seconds:
-            slowdown = costs.seconds(decodes + 1, context, context // decodes) / self._plain_seconds
+        if self._max_drafts > 0 and 0 < self.plain_seconds < max_seconds:
+            slowdown = costs.seconds(decodes + 1, context, context // decodes) / self.plain_seconds
             self.min_chance = min(slowdown, 2) ** decodes - 1
 
     @property
     def seconds_per_token(self) -> float:
         """The time of a token without drafts."""
-        return self._plain_seconds / self._decodes
+        return self.plain_seconds / self._decodes
 
     @property
     def spare_seconds(self) -> float:
         """The most that a drafter may take to catch up. It keeps within the target, and at most doubles the gap."""
-        return min(self._plain_seconds, self._max_seconds - self._plain_seconds)
+        return min(self.plain_seconds, self._max_seconds - self.plain_seconds)
 
     def choose(self, proposals: list[Proposal]) -> list[int]:
         """Return how many of each proposal's guesses to send as drafts."""
@@ -67,7 +67,7 @@ class DraftBudget:
 
     def _values(self, rows: list[_Row], drafter_seconds: float) -> list[float]:
         """Return the logarithm of the mean speed with none of the rows, with one, with two, and so on."""
-        values = [-math.log(self._plain_seconds + drafter_seconds)]
+        values = [-math.log(self.plain_seconds + drafter_seconds)]
         gain = 0.0
         draft_context = 0
         for count, row in enumerate(rows[: self._max_drafts], 1):

@@ -18,7 +18,8 @@ from ropeway.worker.speculation.proposal import Proposal
 _LOGPROB_BOUNDS = tuple(map(math.log, (0.15, 0.3, 0.5, 0.7, 0.9)))
 _PRIORS = (0.3, 0.45, 0.6, 0.75, 0.85, 0.95)
 _FIRST_CHUNK_TOKENS = 16
-_IDLE_ITERATIONS = 64  # After so many without a step, half the timings are dropped. In the end a step is tried again.
+# After going without a step for the time of so many, half the timings are dropped. In the end a step is tried again.
+_IDLE_STEPS = 500
 
 
 class DraftModel:
@@ -34,19 +35,20 @@ class DraftModel:
         self._clock = clock
         self._cache = DraftCache(limits.block_tokens)
         self._costs = RowCosts()
-        self._idle_iterations = 0
+        self._idle_seconds = 0.0
 
     def propose(self, proposals: list[Proposal], budget: DraftBudget) -> None:
         able = [each for each in proposals if each.sequence.request.sampling.vocab_size <= self._vocab_size]
         stepping = self._worth_a_step(able, proposals, budget)
         sizes = self._chunk_sizes(stepping, budget)
         if not sizes:
-            self._idle_iterations += 1
-            if self._idle_iterations % _IDLE_ITERATIONS == 0:
+            self._idle_seconds += budget.plain_seconds
+            if self._idle_seconds > _IDLE_STEPS * self._costs.seconds(1, 0):
+                self._idle_seconds = 0.0
                 self._costs.drop_older_half()
             return
 
-        self._idle_iterations = 0
+        self._idle_seconds = 0.0
         growing = self._step(self._cache.plan_chunks(sizes), stepping, budget)
         while stepping := self._worth_a_step(growing, proposals, budget):
             plan = self._cache.plan_decodes({each.sequence: each.guesses[-1].token for each in stepping})

@@ -40,7 +40,7 @@ class Grammars(Protocol):
 class Speculator:
     def __init__(self, drafter: Drafter, max_rows: int, target_seconds: float = math.inf) -> None:
         self.grammars: Grammars | None = None  # It must be set before a masked request is submitted.
-        self._drafter = drafter
+        self.drafter = drafter
         self._max_rows = max_rows
         self._max_seconds = _TARGET_SHARE * target_seconds
         self._costs = RowCosts()
@@ -57,7 +57,7 @@ class Speculator:
         if budget.min_chance >= 1:
             return {}
         proposals = [Proposal(sequence, self._acceptance[sequence.id], allocate) for sequence in sequences]
-        self._drafter.propose(proposals, budget)
+        self.drafter.propose(proposals, budget)
         for proposal in proposals:
             if proposal.sequence.request.sampling.masked:
                 self._apply_grammar(proposal)
@@ -94,7 +94,7 @@ class Speculator:
 
     def forget(self, sequence: Sequence) -> None:
         self._acceptance.pop(sequence.id, None)
-        self._drafter.forget(sequence)
+        self.drafter.forget(sequence)
 
     def _apply_grammar(self, proposal: Proposal) -> None:
         """Drop the guesses that the grammar rules out. Guess the text that it forces, if that promises more."""

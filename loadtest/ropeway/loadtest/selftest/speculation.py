@@ -1,0 +1,92 @@
+"""Checks that drafts change no answer, and measures what they cost on text that cannot be guessed."""
+
+import random
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ropeway.loadtest.selftest import model_checks, rig
+from ropeway.loadtest.selftest.findings import Bench, Check, Figure
+from ropeway.loadtest.selftest.kernel_checks import STYLES
+from ropeway.worker.engine import Engine
+from ropeway.worker.scheduling.sequence import Key, Request, Sequence
+from ropeway.worker.speculation.acceptance import Guess
+from ropeway.worker.speculation.budget import DraftBudget
+from ropeway.worker.speculation.proposal import Proposal
+from ropeway.worker.speculation.scheduler import SpeculativeScheduler
+
+_LENGTHS = [(1 + 7 * number, 90 - 9 * number) for number in range(5)]
+_CLIENTS = (1, 4, 16, 64)
+
+
+class ScriptedDrafter:
+    """Guesses each request's known output, but gets a share of the tokens wrong. It claims to be sure of them all."""
+
+    def __init__(self, outputs: Mapping[Key, list[int]], wrong_share: float) -> None:
+        self._outputs = outputs
+        self._wrong_share = wrong_share
+        self._random = random.Random(0)
+
+    def propose(self, proposals: list[Proposal], budget: DraftBudget) -> None:
+        for proposal in proposals:
+            request = proposal.sequence.request
+            for token in self._outputs[request.key][len(proposal.sequence.output) :][:8]:
+                wrong = self._random.random() < self._wrong_share
+                if not proposal.add(Guess((token + wrong) % request.sampling.vocab_size, prior=1 - 1e-6)):
+                    break
+
+    def forget(self, sequence: Sequence) -> None:
+        pass
+
+
+def check_speculation(bench: Bench) -> Iterator[Check]:
+    """Without --exact, a draft's row may differ in its last bits, so there the answers are held to the reference."""
+    config = bench.scale.small_model
+    plain = rig.requests_of(config, _LENGTHS, *({**style, "top_logprobs": 10} for style in STYLES))
+    requests = [replace(request, speculate=True) for request in plain]
+    for mode in ("exact",) if bench.device == "cpu" else ("fast", "exact"):
+        engine = rig.engine_of(bench, config, exact=mode == "exact", speculation="lookup", **model_checks.SQUEEZED)
+        compiles, waits = model_checks.count_compiles(bench), model_checks.count_waits(bench, engine)
+        expected = model_checks.run_to_end(engine, plain).answers
+        assert isinstance(engine.scheduler, SpeculativeScheduler)
+        outputs = {key: [token for token, _ in answer] for key, answer in expected.items()}
+        engine.scheduler.speculator.drafter = ScriptedDrafter(outputs, wrong_share=0.2)
+        answers = model_checks.run_to_end(engine, requests).answers
+
+        totals = engine.totals
+        yield Check(
+            f"drafts were accepted and rejected, {mode}", not 0 < totals.accepted_tokens < totals.drafted_tokens
+        )
+        yield Check(f"kernels compiled after ready, with drafts, {mode}", compiles())
+        if bench.device != "cpu":
+            yield Check(f"launches that waited for the GPU, with drafts, {mode}", len(waits))
+        if mode == "exact":
+            yield Check("drafts change no exact answer", sum(answers[key] != expected[key] for key in expected))
+        else:
+            error = model_checks.largest_error(bench, config, requests, answers)
+            yield Check("whole model with drafts, fast", error, model_checks.TOLERANCE["cuda"])
+
+
+def time_speculation(bench: Bench) -> Iterator[Figure]:
+    """Random weights at temperature 1 write noise, which is the worst case. One worker runs it both ways, in turns."""
+    config, iterations = bench.scale.large_model, bench.scale.iterations
+    engine = rig.engine_of(bench, config, max_num_seqs=max(_CLIENTS), speculation="lookup", prefix_cache=False)
+    shares = {}
+    for clients in _CLIENTS:
+        plain = rig.requests_of(config, [(bench.scale.mean_length, iterations)] * clients, {"temperature": 1.0})
+        requests = [replace(request, speculate=True) for request in plain]
+        ratios = [_decode_seconds(engine, plain) / _decode_seconds(engine, requests) for _ in range(3)]
+        shares[f"{clients}_clients"] = statistics.median(ratios)
+    yield Figure("speed with lookup on noise, large model", min(shares.values()), "of that without, at worst", shares)
+
+
+def _decode_seconds(engine: Engine, requests: list[Request]) -> float:
+    for request in requests:
+        engine.scheduler.submit(request)
+    while engine.scheduler.load().queued_tokens:
+        engine.step()
+    began = time.perf_counter()
+    while not engine.idle:
+        engine.step()
+    return time.perf_counter() - began

@@ -1,0 +1,139 @@
+"""Speculation through real routers and workers, on small random models."""
+
+import json
+import shutil
+import signal
+import subprocess
+
+import pytest
+from checkpoints import edit_json, edit_weights, save_sentencepiece_tokenizer
+from servers import ROPEWAY, Answer, eventually, free_port, launched, running
+
+from ropeway.client import Client
+from ropeway.kernels.errors import UnsupportedError
+from ropeway.loadtest.comparison import run_loadtest
+from ropeway.loadtest.settings import Settings
+from ropeway.loadtest.target import Target
+from ropeway.loadtest.workload import Recipe
+from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup import start
+
+ONE_THREAD = ("--device=cpu", "--threads=1")
+# Two letters, so that the answer has much to look up.
+REPEATING = {"ignore_eos": True, "logit_bias": {97: 30, 98: 30}, "top_logprobs": 2, "seed": 1}
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with running("serve", tiny, *ONE_THREAD) as server:
+        yield server
+
+
+def counts(server):
+    metrics = server.metrics()
+    return [sum(metrics[f"ropeway_{name}_tokens_total"].values()) for name in ("drafted", "accepted", "output")]
+
+
+def test_a_cpu_speculates_unless_a_request_says_not_to(server):
+    before = counts(server)
+    with Client(server.address) as client:
+        plain = client.generate("hi", max_tokens=300, temperature=0, speculate=False, **REPEATING)
+    unchanged = counts(server)
+    drafted = server.generate(max_tokens=300, temperature=0, **REPEATING)
+
+    assert drafted.tokens == list(plain.token_ids)
+    assert [each.logprob for each in drafted.logprobs] == [each.logprob for each in plain.logprobs]
+    assert unchanged[:2] == before[:2]
+    sent, accepted, output = (now - then for now, then in zip(counts(server), unchanged, strict=True))
+    assert sent >= accepted > 0
+    assert output == 300
+
+
+def test_a_stop_string_among_accepted_drafts_ends_the_answer_there(server):
+    fields = {"max_tokens": 400, "ignore_eos": True, "logit_bias": {97: 100}, "stop": ["a" * 150], "top_logprobs": 0}
+    server.generate(max_tokens=300, ignore_eos=True, speculate=False)  # The worker forgets what drafts cost.
+    before = counts(server)
+
+    answer = server.generate(**fields)
+
+    assert (answer.tokens, len(answer.logprobs), answer.finish.usage.output_tokens) == ([97] * 150, 150, 150)
+    _, accepted, output = (now - then for now, then in zip(counts(server), before, strict=True))
+    assert (accepted > 0, output) == (True, 150)
+
+
+@pytest.mark.parametrize("over_http", [False, True])
+def test_the_load_tester_asks_for_drafts_on_text_and_for_none_on_random_prompts(server, tmp_path, over_http):
+    target = Target.parse(f"http://{server.http_address}/v1" if over_http else server.address)
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text("".join(json.dumps({"id": n, "prompt": f"Say {n} again."}) + "\n" for n in range(4)))
+
+    def run(recipe):
+        before = counts(server)[0]
+        summary = run_loadtest([target], Settings(recipe, 1, seed=over_http, token_ids=range(256)))["targets"][0][
+            "summary"
+        ]
+        assert summary["completed_requests"] == 4
+        return counts(server)[0] - before, summary["server"]
+
+    on_random, _ = run(Recipe(rows=4, prompt_median=20, output_median=70))
+    on_text, figures = run(Recipe(workload=prompts))
+
+    assert on_random == 0 < on_text
+    assert over_http or figures["accepted_tokens"] < figures["drafted_tokens"] <= on_text
+
+
+def test_streams_move_unchanged_between_workers_that_differ_in_speculation(tiny, stack):
+    variants = [["--speculation=lookup"], ["--speculation=off"], [f"--draft-model={tiny}"]]
+    addresses = [f"127.0.0.1:{free_port()}" for _ in variants]
+    workers = [
+        stack.enter_context(launched("worker", tiny, *ONE_THREAD, f"--listen={address}", *flags))
+        for address, flags in zip(addresses, variants, strict=True)
+    ]
+    router = stack.enter_context(running("router", tiny, *(f"--worker-address={address}" for address in addresses)))
+    eventually(lambda: router.info().ready_workers == 3, seconds=100)
+    styles = [{"prompt": f"{n}", "max_tokens": 1500, "temperature": n % 2, **REPEATING} for n in range(6)]
+    expected = [Answer(list(call)) for call in [router.start(speculate=False, **style) for style in styles]]
+    calls = [router.start(**style) for style in styles]
+    firsts = [next(call) for call in calls]
+
+    for worker in workers[:2]:
+        worker.process.send_signal(signal.SIGKILL)
+        eventually(lambda worker=worker: worker.process.poll() is not None)
+
+    answers = [Answer([first, *call]) for first, call in zip(firsts, calls, strict=True)]
+    assert [(each.tokens, each.logprobs) for each in answers] == [(each.tokens, each.logprobs) for each in expected]
+    assert sum(bool(each.finish.timings.migrations) for each in answers) >= 3
+
+
+def test_a_draft_model_with_another_tokenizer_stops_the_start_with_the_reason(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    save_sentencepiece_tokenizer(tmp_path)
+
+    done = subprocess.run(
+        [*ROPEWAY, "serve", tiny, *ONE_THREAD, "--port=0", "--http-port=0", f"--draft-model={tmp_path}"],
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+
+    assert done.returncode == 1
+    assert "--draft-model must have the model's tokenizer" in done.stderr
+    assert "id 0 is 'Ā' in the model and '<unk>' in the draft model" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("damage", "flags", "message"),
+    [
+        (lambda folder: (folder / "tokenizer.json").unlink(), {}, "needs both tokenizers, but .* cannot be read"),
+        (lambda folder: edit_json(folder / "config.json", model_type="bert"), {}, "^--draft-model: .*bert"),
+        (lambda folder: edit_weights(folder, lambda all: all.pop("model.norm.weight")), {}, "^--draft-model: .*norm"),
+        (lambda folder: None, {"speculation": "lookup"}, "--draft-model needs --speculation draft"),
+        (lambda folder: None, {"speculation": "draft", "draft_model": None}, "--speculation draft needs --draft-model"),
+    ],
+)
+def test_any_other_fault_of_the_draft_model_is_named_as_its_own(tiny, tmp_path, damage, flags, message):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    damage(tmp_path)
+
+    with pytest.raises(UnsupportedError, match=message):
+        start(tiny, WorkerSettings("cpu", **{"draft_model": str(tmp_path)} | flags))

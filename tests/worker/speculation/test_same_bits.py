@@ -1,0 +1,159 @@
+"""With real kernels, tokens and log-probabilities are those of a worker that does not speculate."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+from checkpoints import save_llama, save_model
+from fake_cuda import fake_cuda
+from fake_gpu import CUDA
+from fake_model import run_to_end, scheduler_of
+from kernel_backends import HAS_GPU
+
+from ropeway.kernels.cpu.backend import CpuKernels
+from ropeway.kernels.cuda.backend import CudaKernels
+from ropeway.kernels.reference.backend import ReferenceKernels
+from ropeway.loadtest.selftest.speculation import ScriptedDrafter
+from ropeway.worker.engine import Engine
+from ropeway.worker.execution.buckets import decode_buckets_for
+from ropeway.worker.execution.model_runner import ModelRunner
+from ropeway.worker.loading.weights import Safetensors
+from ropeway.worker.models.config import read_config
+from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.sequence import Key, Request, Sampling
+from ropeway.worker.speculation.draft_model import DraftModel
+from ropeway.worker.speculation.lookup import Lookup
+
+VOCAB = 258
+FEW = dict.fromkeys(range(6), 8.0)  # A bias under which a random model repeats itself, and penalties matter.
+STYLES = [
+    {},
+    {"temperature": 1.0},
+    {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "min_p": 0.01},
+    {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.5},
+    {"temperature": 0.7, "frequency_penalty": 0.3, "logit_bias": FEW},
+    {"logit_bias": FEW},
+]
+
+
+def decoder_of(folder, kernels):
+    return Decoder(read_config(folder), Safetensors(folder), kernels)
+
+
+def engine_of(model, drafter=None, slots=1, budget=64, blocks=100, swap=0, depth=1, padded=False):
+    limits = Limits(slots, budget, blocks, 16, swap, headroom_tokens=1, max_draft_rows=budget if drafter else 0)
+    buckets = decode_buckets_for(limits) if padded else ()
+    if isinstance(drafter, Decoder):
+        drafter = DraftModel(ModelRunner(drafter, limits, buckets), limits, VOCAB, drafter.max_positions, lambda: 0)
+    runner = ModelRunner(model, limits, buckets)
+    for layer in runner.caches:
+        layer.keys.fill_(float("nan"))
+        layer.values.fill_(float("nan"))
+    return Engine(scheduler_of(limits, drafter), runner, itertools.count().__next__, depth)
+
+
+def random_requests(draw, count, longest_output):
+    """Half of them would stop within a few tokens, were it not for min_tokens."""
+    return [
+        Request(
+            Key(b"", number),
+            prompt=tuple(draw.choices(range(VOCAB), k=draw.randint(1, 30))),
+            max_tokens=draw.randint(longest_output // 2, longest_output),
+            sampling=Sampling(VOCAB, seed=draw.getrandbits(64), top_logprobs=3, **STYLES[number % len(STYLES)]),
+            min_tokens=draw.randint(longest_output // 4, longest_output // 2),
+            stop_token_ids=frozenset(draw.choice([(), range(0, VOCAB, 4)])),
+            speculate=True,
+        )
+        for number in range(count)
+    ]
+
+
+def scripted(history, wrong_share):
+    return ScriptedDrafter({Key(b"", number): output for number, output in history.outputs.items()}, wrong_share)
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return decoder_of(tiny, CpuKernels(2))
+
+
+@pytest.fixture(scope="module")
+def rounded(tiny):
+    """A draft model that mostly agrees."""
+    return decoder_of(tiny, CpuKernels(1, int8_weights=True))
+
+
+@pytest.mark.parametrize("kind", ["lookup", "draft model", "often right", "always wrong"])
+@pytest.mark.parametrize("seed", range(6))
+def test_no_drafter_changes_a_bit_alone_in_a_crowd_preempted_or_resumed(model, rounded, kind, seed):
+    draw = random.Random(seed)
+    requests = random_requests(draw, count=12, longest_output=60)
+    plain = run_to_end(engine_of(model), requests)
+    drafters = {"lookup": Lookup(), "draft model": rounded, "often right": scripted(plain, 0.2)}
+    schedule = {"slots": (1, 5, 12)[seed % 3], "blocks": 8, "swap": seed // 3 * 8, "depth": 1 + seed % 2}
+    engine = engine_of(model, drafters.get(kind) or scripted(plain, 1), padded=seed % 2, **schedule)
+    cuts = [draw.choice([0, len(plain.outputs[number]) // 2]) for number in range(len(requests))]
+    resumed = [replace(each, output=tuple(plain.outputs[each.key.id][: cuts[each.key.id]])) for each in requests]
+
+    drafted = run_to_end(engine, resumed)
+
+    assert drafted.outputs == plain.outputs
+    assert drafted.logprobs == {number: own[cuts[number] :] for number, own in plain.logprobs.items()}
+    assert bool(drafted.preempted) == (schedule["slots"] > 1)
+    assert engine.totals.drafted_tokens > engine.totals.accepted_tokens
+    assert (engine.totals.accepted_tokens == 0) == (kind == "always wrong")
+
+
+def test_a_draft_model_draws_with_the_targets_noise(model):
+    requests = [each for each in random_requests(random.Random(0), 18, 60) if each.key.id % len(STYLES) in (1, 2)]
+    engine = engine_of(model, drafter=model, slots=3)
+
+    run_to_end(engine, requests)
+
+    assert engine.totals.accepted_tokens == engine.totals.drafted_tokens > 50
+
+
+def test_drafts_change_nothing_past_a_sliding_window(tmp_path):
+    save_model(tmp_path, "mistral", sliding_window=9)
+    model, requests = decoder_of(tmp_path, CpuKernels(2)), random_requests(random.Random(0), 4, 60)
+    plain = run_to_end(engine_of(model), requests)
+
+    drafted = run_to_end(engine_of(model, scripted(plain, 0.1), slots=2), requests)
+
+    assert drafted.count < plain.count / 3
+    assert (drafted.outputs, drafted.logprobs) == (plain.outputs, plain.logprobs)
+
+
+def test_the_reference_back_end_checks_drafts(tiny):
+    model, requests = decoder_of(tiny, ReferenceKernels()), random_requests(random.Random(0), 6, 24)
+    plain = run_to_end(engine_of(model), requests)
+    engine = engine_of(model, scripted(plain, 0.2), slots=3)
+
+    assert run_to_end(engine, requests).outputs == plain.outputs
+    assert engine.totals.accepted_tokens > 10
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the stand-in needs Triton's interpreter")
+@pytest.mark.parametrize("exact", [False, True])
+def test_triton_checks_drafts_in_graphs(tmp_path, exact):
+    save_llama(tmp_path, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, max_position_embeddings=64)
+    sampling = Sampling(VOCAB, top_logprobs=1, temperature=0.7, frequency_penalty=0.5, logit_bias=FEW)
+    requests = [Request(Key(b"", 0), tuple(range(9)), 20, sampling, speculate=True)]
+    with fake_cuda(multiprocessors=1) as gpu:
+        model = decoder_of(tmp_path, CudaKernels(CUDA, exact=exact, graphs=True))
+        plain = run_to_end(engine_of(model, budget=4, blocks=2, depth=2, padded=True), requests)
+        engine = engine_of(model, scripted(plain, 0.2), budget=4, blocks=2, depth=2, padded=True)
+        gpu.history.clear()
+        drafted = run_to_end(engine, requests)
+        kinds = [event["what"] for event in gpu.history]
+
+    assert 4 < engine.totals.accepted_tokens < engine.totals.drafted_tokens
+    assert kinds.count("replay") > kinds.count("capture")
+    assert drafted.outputs == plain.outputs
+    if exact:
+        assert drafted.logprobs == plain.logprobs
+    else:
+        got, expected = ([each.logprob for each in history.logprobs[0]] for history in (drafted, plain))
+        assert got == pytest.approx(expected, abs=0.02)

@@ -1,0 +1,107 @@
+"""How many drafts are sent, on a virtual clock and a machine whose first rows are free."""
+
+import random
+
+import pytest
+from fake_model import VOCAB, FakeRunner, fake_engine, hashed, request, run_to_end, undisturbed
+
+from ropeway.loadtest.selftest.speculation import ScriptedDrafter
+from ropeway.worker.scheduling.latency_controller import LatencyController
+from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.speculation.draft_model import DraftModel
+from ropeway.worker.speculation.lookup import Lookup
+
+
+class Machine:
+    """An iteration takes 20 ms for up to 4 rows, and 5 ms for each beyond, give or take a tenth."""
+
+    def __init__(self):
+        self.now = 0.0
+        self.seconds = []
+        self._random = random.Random(0)
+
+    def charge(self, runner, scale=1.0):
+        launch = runner.launch
+
+        def timed(plan):
+            self.seconds.append(scale * 0.005 * max(4, plan.tokens))
+            self.now += self.seconds[-1] * self._random.uniform(0.9, 1.1)
+            return launch(plan)
+
+        runner.launch = timed
+
+
+def copying(context, request):
+    return context[-7] if len(context) > 7 else hashed(context, request)
+
+
+def run(drafter, clients, next_token=hashed, tokens=300, machine=None, speculating=None, **options):
+    machine = machine or Machine()
+    engine, runner = fake_engine(
+        64, 256, 9000, next_token=next_token, clock=lambda: machine.now, drafter=drafter, **options
+    )
+    machine.charge(runner)
+    requests = [request(n, 2, tokens, speculate=n < (speculating or clients)) for n in range(clients)]
+    run_to_end(engine, requests)
+    return machine.now, engine, machine
+
+
+def test_text_that_repeats_gets_most_of_the_speed_that_the_machine_has():
+    assert run(None, 1, copying)[0] / run(Lookup(), 1, copying)[0] > 3.3  # The machine allows 4.
+
+
+@pytest.mark.parametrize("clients", [1, 4, 16, 48])
+@pytest.mark.parametrize("next_token", [hashed, copying])
+def test_lookup_is_never_slower(clients, next_token):
+    without, with_lookup = (run(drafter, clients, next_token, tokens=150)[0] for drafter in (None, Lookup()))
+
+    assert without / with_lookup > 0.98
+
+
+def test_a_batch_that_is_bound_by_arithmetic_gets_next_to_no_drafts():
+    _, engine, _ = run(Lookup(), 32, copying, tokens=150)
+
+    assert engine.totals.drafted_tokens < 0.02 * 32 * 150
+
+
+def test_a_request_whose_guesses_fail_soon_gets_only_the_free_rows():
+    class Hopeful(ScriptedDrafter):
+        def propose(self, proposals, budget):
+            super().propose(proposals, budget)
+            for proposal in proposals:
+                guesses = list(proposal.guesses)
+                proposal.truncate(0)
+                assert all(proposal.add(guess._replace(prior=0.95)) for guess in guesses)
+
+    each = request(0, 2, 300)
+
+    assert run(None, 1)[0] / run(Hopeful({each.key: undisturbed(each)}, wrong_share=1), 1)[0] > 0.97
+
+
+def test_one_request_that_guesses_well_does_not_slow_the_others_much():
+    _, _, machine = run(Lookup(), 8, copying, speculating=1)
+
+    assert sorted(machine.seconds)[-30] <= 1.25 * 0.005 * 8
+
+
+def test_drafts_keep_within_the_latency_target():
+    free = run(Lookup(), 1, copying)[2]
+    _, engine, machine = run(Lookup(), 1, copying, policy=LatencyController(0.03), target_seconds=0.03)
+
+    assert max(free.seconds) > 0.03
+    assert sum(seconds > 0.03 for seconds in machine.seconds) <= 3
+    assert engine.totals.accepted_tokens > 200
+
+
+@pytest.mark.parametrize(
+    ("next_token", "scale", "least_speed"),
+    [(hashed, 0.08, 2.4), (lambda *_: 0, 0.08, 0.96), (hashed, 1.5, 0.93)],
+    ids=["good", "always wrong", "slower than the target"],
+)
+def test_a_draft_model_runs_only_while_it_pays(next_token, scale, least_speed):
+    machine, limits = Machine(), Limits(64, 256, 9000, 4)
+    runner = FakeRunner(limits, next_token)
+    machine.charge(runner, scale)
+    drafter = DraftModel(runner, limits, VOCAB, 10_000, lambda: machine.now)
+
+    assert run(None, 1, tokens=1000)[0] / run(drafter, 1, tokens=1000, machine=machine)[0] > least_speed

@@ -95,6 +95,7 @@ def test_streams_move_unchanged_between_workers_that_differ_in_speculation(tiny,
     expected = [Answer(list(call)) for call in [router.start(speculate=False, **style) for style in styles]]
     calls = [router.start(**style) for style in styles]
     firsts = [next(call) for call in calls]
+    eventually(lambda: sum(map(bool, router.metrics()["ropeway_accepted_tokens_total"].values())) >= 1)
 
     for worker in workers[:2]:
         worker.process.send_signal(signal.SIGKILL)

@@ -187,6 +187,7 @@ class History:
     preempted: list = field(default_factory=list)
     cached: dict = field(default_factory=dict)  # The cached tokens at each one's first start.
     failed: list = field(default_factory=list)
+    mask_errors: dict = field(default_factory=dict)
     resumed_from: dict = field(default_factory=dict)  # The output that each already had when it was submitted.
     count: int = 0
 
@@ -207,6 +208,7 @@ class History:
             self.cached.setdefault(number, tokens)
         self.preempted += [number for _, number in report.progress.preempted]
         self.failed += [number for _, number in report.progress.failed]
+        self.mask_errors |= report.mask_errors or {}
 
     def _add_scores(self, scores):
         (_, number), values = scores.key, scores.values

@@ -68,7 +68,7 @@ def submit(pipeline, engine, number, fields):
     engine.scheduler.submit(decoded)
 
 
-def run(pipeline, engine, requests):
+def run(pipeline, engine, requests, failing=()):
     history = History()
     with GrammarThreads() as threads:
         engine.masks = GrammarMasks(engine.scheduler.paused, threads)
@@ -79,7 +79,7 @@ def run(pipeline, engine, requests):
             history.resumed_from[number] = fields.get("resume_token_ids", ())
         while not engine.idle:
             history.step(engine)
-    assert (len(engine.masks), engine.scheduler.paused, history.failed) == (0, set(), [])
+    assert (len(engine.masks), engine.scheduler.paused, history.failed) == (0, set(), list(failing))
     return history
 
 
@@ -124,6 +124,31 @@ def test_text_that_a_grammar_forces_is_drafted_unless_its_masks_are_slow(pipelin
     assert bytes(history.outputs[0][:-2]).decode() == forced
     assert engine.totals.accepted_tokens == engine.totals.drafted_tokens
     assert history.count == len(forced) + 2 if slow else history.count < len(forced) / 2
+
+
+def test_a_dead_end_among_the_drafts_fails_the_request_as_it_does_without_them(tmp_path_factory, real_engine):
+    regex = "some forced text, and then a byte that no token has: ~ and more"
+    fields = {"prompt": "a", "structured_output": {"regex": regex}, "stopping": {"max_tokens": 90}}
+    with pipelines(tmp_path_factory) as make:
+        pipeline = make()
+        pipeline.validate(**fields).vocabulary.vocabulary.tokens[ord("~")] = b""
+
+        plain = run(pipeline, real_engine(), [fields], failing=[0])
+        drafted = run(pipeline, real_engine(drafter=Lookup()), [fields], failing=[0])
+
+    assert plain.mask_errors
+    assert (drafted.outputs, drafted.mask_errors) == (plain.outputs, plain.mask_errors)
+
+
+@pytest.mark.parametrize("form", [{"regex": "a{60000}"}, {"regex": "a{1000000}"}], ids=str)
+def test_only_the_start_of_a_long_forced_text_is_worked_out(pipeline, real_engine, form):
+    fields = {"prompt": "a", "structured_output": form, "stopping": {"max_tokens": 40}}
+    engine = real_engine(drafter=Lookup())
+
+    history = run(pipeline, engine, [fields, fields])
+
+    assert [bytes(output) for output in history.outputs.values()] == [b"a" * 40] * 2
+    assert engine.totals.accepted_tokens > 0
 
 
 def test_a_random_model_keeps_to_each_form(pipeline, alone):

@@ -113,7 +113,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "max_batch_delay_ms": (Number(0, 30_000), "Longest wait for a full batch, with --batching dynamic.", None),
     "speculation": (
         one_of("off", "lookup", "draft"),
-        "Check guesses of the next tokens, from the request's own text or from a small model. No token changes.",
+        "Check guesses of the next tokens, from the request's own text or a small model. No exact answer changes.",
         "draft with --draft-model, else lookup on a CPU and off on a GPU",
     ),
     "draft_model": (str, "A hub id or folder: the small model for --speculation draft, with MODEL's tokenizer.", None),

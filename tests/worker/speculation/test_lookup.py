@@ -41,6 +41,12 @@ def test_a_copy_goes_on_after_a_token_that_was_changed():
     assert guess("2", 3) == "ABC"
 
 
+def test_a_long_prompt_is_indexed_over_several_iterations():
+    guess = guesser("a red fox" + "." * 5000)
+
+    assert [guess(more, 3) for more in ("a r", "ed", " ")] == ["", "", "fox"]
+
+
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=12), st.integers(0, 12))
 def test_a_short_text_has_every_match_however_it_arrives(tokens, cut):
     index = NgramIndex()

@@ -69,8 +69,7 @@ def test_a_request_whose_guesses_fail_soon_gets_only_the_free_rows():
         def propose(self, proposals, budget):
             super().propose(proposals, budget)
             for proposal in proposals:
-                guesses = list(proposal.guesses)
-                proposal.truncate(0)
+                guesses = proposal.take_guesses()
                 assert all(proposal.add(guess._replace(prior=0.95)) for guess in guesses)
 
     each = request(0, 2, 300)

@@ -32,7 +32,7 @@ class WorkerSettings:
     speculation: str | None = None
     draft_model: str | None = None  # A worker is given a folder.
 
-    def speculation_on(self, device_type: str) -> str:
+    def speculation_method(self, device_type: str) -> str:
         """Return "off", "lookup" or "draft". No GPU has yet shown that speculation never makes it slower."""
         if self.speculation:
             return self.speculation

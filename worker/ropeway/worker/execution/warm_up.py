@@ -39,7 +39,8 @@ def warm_up_every_size(runner: ModelRunner) -> None:
     limits = runner.limits
     for bucket in reversed(runner.prefill_buckets):
         _warm_up_bucket(runner, bucket)
-    for rows in reversed(runner.decode_buckets or _powers_of_two(limits.max_samples)):
+    eager_sizes = sorted({*_powers_of_two(limits.max_samples), limits.max_num_seqs})
+    for rows in reversed(runner.decode_buckets or eager_sizes):
         if rows // 2 < limits.max_draft_rows:  # No size is more than twice the one before it.
             _warm_up_drafts(runner, min(rows, limits.max_draft_rows))
         if rows <= limits.max_num_seqs:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 
+from ropeway.worker.grammars.lookahead import Lookahead
 from ropeway.worker.grammars.matcher import Matcher
 from ropeway.worker.scheduling.outputs import Progress
 from ropeway.worker.scheduling.plan import Plan
@@ -46,26 +47,11 @@ class GrammarMasks:
     def wait(self) -> None:
         wait(self._computing.values(), POLL_SECONDS, FIRST_COMPLETED)
 
-    def forced_tokens(self, key: Key) -> list[int]:
-        matcher = self._matchers[key]
-        return [] if matcher.slow else matcher.forced_tokens()
-
-    def count_allowed(self, key: Key, tokens: list[int]) -> int:
-        """A slow matcher allows no drafts, as their masks would hold up the batch."""
-        matcher = self._matchers[key]
-        return 0 if matcher.slow else matcher.count_allowed(tokens)
-
-    def prepare_drafts(self, key: Key, tokens: list[int]) -> int:
-        """A copy of the matcher follows the drafts, so one that is rejected leaves no trace."""
-        matcher = self._matchers[key].fork()
-        masks = []
-        for token in tokens:
-            if matcher.slow:
-                break
-            matcher.advance([token])
-            masks.append(matcher.mask)
-        self._draft_masks[key] = iter(masks)
-        return len(masks)
+    def look_ahead(self, key: Key) -> Lookahead:
+        """The next plan's drafts for this request must be the first of the tokens that the lookahead takes."""
+        lookahead = Lookahead(self._matchers[key])
+        self._draft_masks[key] = iter(lookahead.masks)
+        return lookahead
 
     def constrains(self, plan: Plan) -> bool:
         for slot, request in plan.admitted:

@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Sequence
 
+import numpy as np
 from llguidance import LLMatcher
 
 from ropeway.worker.grammars.budget import Budget
@@ -12,6 +13,7 @@ from ropeway.worker.grammars.vocabulary import Vocabulary
 SLOW_MASK_SECONDS = 0.005  # A grammar whose masks take longer on average has them computed on a thread.
 MAX_REPLAY_SECONDS = 20.0
 _SMOOTHING = 0.25
+_MAX_PREFIXES = 32  # A mask that allows more tokens is taken to force none.
 
 
 class Matcher:
@@ -38,26 +40,28 @@ class Matcher:
             self._budget.count(token, self._vocabulary.tokens[token])
         due = self._budget.due
         # In the middle of a character, the grammar does not allow the closing tag yet.
-        if due is not None and (self.mask is None or self.mask[due // 8] >> due % 8 & 1):
+        if due is not None and self.allows(due):
             self.mask = self._vocabulary.mask_of(due)
 
     def fork(self) -> "Matcher":
-        """Return a copy that advances on its own."""
+        """Return a copy that advances on its own. Both go on adding to the same table of the lexer's states."""
         fork = copy.copy(self)
         fork._grammar = self._grammar and self._grammar.deep_copy()
         fork._budget = copy.copy(self._budget)
         return fork
 
-    def count_allowed(self, tokens: list[int]) -> int:
-        """Return how many of the first tokens the grammar allows. The budget is not asked."""
-        return self._grammar.deep_copy().validate_tokens(tokens) if self._grammar else len(tokens)
+    def allows(self, token: int) -> bool:
+        return self.mask is None or (token // 8 < len(self.mask) and bool(self.mask[token // 8] >> token % 8 & 1))
 
-    def forced_tokens(self) -> list[int]:
-        """Return the longest tokens that spell the only text that can come next."""
-        if self._grammar is None:
-            return []
-        text = self._grammar.deep_copy().compute_ff_bytes()  # It would leave the grammar with other masks.
-        return self._vocabulary.tokenizer().greedy_tokenize(text.decode(errors="ignore")) if text else []
+    def forced_token(self) -> int | None:
+        """Return the longest token that can come next, if every other that can is a prefix of it."""
+        if self.mask is None or not 0 < int.from_bytes(self.mask).bit_count() <= _MAX_PREFIXES:
+            return None
+        allowed = np.flatnonzero(np.unpackbits(np.frombuffer(self.mask, np.uint8), bitorder="little")).tolist()
+        pieces = {token: self._vocabulary.tokens[token] for token in allowed}
+        longest = max(pieces, key=lambda token: len(pieces[token]))
+        others = (piece for token, piece in pieces.items() if token != longest)
+        return int(longest) if all(piece and pieces[longest].startswith(piece) for piece in others) else None
 
     def _grammar_mask(self, grammar: LLMatcher, tokens: Sequence[int]) -> bytes:
         began = started = time.thread_time()

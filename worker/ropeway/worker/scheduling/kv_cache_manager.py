@@ -146,7 +146,7 @@ class KVCacheManager:
         return True
 
     def allocate_drafts(self, sequence: Sequence, tokens: int) -> bool:
-        """Let a sequence hold this many tokens, at most a block more than it can. Return False if none is available."""
+        """Add one block if the sequence's blocks cannot hold this many tokens. Return False if none is available."""
         return len(sequence.blocks) * self._block_tokens >= tokens or self.allocate_decode(sequence)
 
     def release_unused(self, sequence: Sequence) -> None:

@@ -136,3 +136,7 @@ class Sequence:
         prompt = self.request.prompt
         first_output = max(0, position - len(prompt))
         return (*prompt[position:], *self.output[first_output:])
+
+    def tokens_between(self, start: int, end: int) -> tuple[int, ...]:
+        prompt = self.request.prompt
+        return (*prompt[start:end], *self.output[max(0, start - len(prompt)) : max(0, end - len(prompt))])

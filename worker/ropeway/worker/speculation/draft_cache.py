@@ -58,7 +58,7 @@ class DraftCache:
             state.computed_tokens += size
             new_blocks += self._prepare_blocks(sequence, start, state.computed_tokens)
             samples = state.computed_tokens == sequence.computed_tokens
-            chunks.append(Chunk(sequence.slot, start, sequence.tokens_from(start)[:size], samples))
+            chunks.append(Chunk(sequence.slot, start, sequence.tokens_between(start, start + size), samples))
             if samples:
                 sampling.append(sequence.id)
         return Plan(tuple(admitted), tuple(new_blocks), chunks=tuple(chunks), sampling=tuple(sampling))

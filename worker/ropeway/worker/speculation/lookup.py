@@ -16,6 +16,7 @@ _VOTE_GROWTH = 3.0  # A match's vote is multiplied by this for each token of its
 _NEARBY_TOKENS = 24
 _NEARBY_VOTES = 4.0
 _MIN_CHANCE = 0.03
+_MAX_NEW_TOKENS = 2048  # A longer prompt is indexed over several iterations, and has no guesses until then.
 
 
 class Lookup:
@@ -49,7 +50,10 @@ class _Text:
     def guesses(self, sequence: Sequence) -> Iterator[Guess]:
         """Let the matches vote on each token. Those that lose drop out."""
         tokens = self._index.tokens
-        self._index.extend(sequence.tokens_from(len(tokens)))
+        new_tokens = sequence.tokens_between(len(tokens), len(tokens) + _MAX_NEW_TOKENS)
+        self._index.extend(new_tokens)
+        if len(new_tokens) == _MAX_NEW_TOKENS:
+            return
         in_step = len(tokens) - self._copy_distance if self._copy_distance else 0
         lengths = self._index.matches(also=in_step) or {in_step: 0}
         votes = {position: self._votes(position, length) for position, length in lengths.items()}

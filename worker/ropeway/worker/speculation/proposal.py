@@ -45,6 +45,7 @@ class Proposal:
         self.guesses.append(guess)
         return True
 
-    def truncate(self, count: int) -> None:
-        del self.guesses[count:]
-        del self.chances[count:]
+    def take_guesses(self) -> list[Guess]:
+        """Remove the guesses, and return them."""
+        guesses, self.guesses, self.chances = self.guesses, [], []
+        return guesses

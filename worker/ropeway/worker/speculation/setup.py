@@ -17,7 +17,7 @@ _MAX_DRAFT_ROWS = {"cpu": 64, "cuda": 128}
 
 
 def with_draft_rows(limits: Limits, settings: WorkerSettings, device_type: str) -> Limits:
-    if settings.speculation_on(device_type) == "off":
+    if settings.speculation_method(device_type) == "off":
         return limits
     return replace(limits, max_draft_rows=min(_MAX_DRAFT_ROWS[device_type], limits.max_num_batched_tokens))
 

@@ -24,17 +24,21 @@ class Drafter(Protocol):
         """Drop what is kept for a sequence that has left the batch."""
 
 
+class Lookahead(Protocol):
+    """A request's grammar, as it stands after the committed tokens and those that have been taken."""
+
+    def allows(self, token: int) -> bool: ...
+
+    def forced_token(self) -> int | None:
+        """Return the longest token of the only text that can come next, if there is such a text."""
+
+    def take(self, token: int) -> bool:
+        """Compute the mask that follows a token. Return False if it cannot be a draft, and then take no more."""
+
+
 class Grammars(Protocol):
-    """The grammars of the masked requests, each as it stands after the request's committed tokens."""
-
-    def forced_tokens(self, key: Key) -> list[int]:
-        """Return tokens for the only text that can come next."""
-
-    def count_allowed(self, key: Key, tokens: list[int]) -> int:
-        """Return how many of the first tokens can come next."""
-
-    def prepare_drafts(self, key: Key, tokens: list[int]) -> int:
-        """Compute the masks that follow each of these drafts, for the next plan. Return how many have one."""
+    def look_ahead(self, key: Key) -> Lookahead:
+        """Start on the masks for a masked request's drafts in the next plan."""
 
 
 class Speculator:
@@ -63,15 +67,8 @@ class Speculator:
                 self._apply_grammar(proposal)
         self._proposals = proposals
         self._drafter_seconds = budget.drafter_seconds
-
-        drafts = {}
-        for proposal, count in zip(proposals, budget.choose(proposals), strict=True):
-            request = proposal.sequence.request
-            if count and request.sampling.masked:
-                assert self.grammars is not None
-                count = self.grammars.prepare_drafts(request.key, proposal.tokens[:count])
-            drafts[proposal.sequence] = proposal.tokens[:count]
-        return drafts
+        counts = budget.choose(proposals)
+        return {proposal.sequence: proposal.tokens[:count] for proposal, count in zip(proposals, counts, strict=True)}
 
     def observe(self, plan: Plan, seconds: float) -> float:
         """Learn from a committed plan. Return the time that it would have taken without speculation."""
@@ -97,21 +94,16 @@ class Speculator:
         self.drafter.forget(sequence)
 
     def _apply_grammar(self, proposal: Proposal) -> None:
-        """Drop the guesses that the grammar rules out. Guess the text that it forces, if that promises more."""
+        """Keep the guesses as far as the grammar allows them, and go on with the text that it forces."""
         assert self.grammars is not None
-        key = proposal.sequence.request.key
-        if proposal.guesses:
-            proposal.truncate(self.grammars.count_allowed(key, proposal.tokens))
-        forced = self.grammars.forced_tokens(key)
-        if not forced:
-            return
-        if proposal.tokens[: len(forced)] == forced:  # The drafter agrees, and may know what comes after.
-            later = proposal.guesses[len(forced) :]
-        elif sum(proposal.chances) < len(forced):
-            later = []
-        else:
-            return
-        proposal.truncate(0)
-        for guess in [*(Guess(token, _FORCED_PRIOR) for token in forced), *later]:
-            if not proposal.add(guess):
+        grammar = self.grammars.look_ahead(proposal.sequence.request.key)
+        guesses = iter(proposal.take_guesses())
+        while not proposal.full:
+            guess = next(guesses, None)
+            if guess is None or not grammar.allows(guess.token):
+                guess, guesses = None, iter([])
+            forced = grammar.forced_token()
+            if forced is not None and (guess is None or guess.token == forced):
+                guess = Guess(forced, _FORCED_PRIOR)
+            if guess is None or not grammar.take(guess.token) or not proposal.add(guess):
                 break

@@ -95,7 +95,6 @@ def test_streams_move_unchanged_between_workers_that_differ_in_speculation(tiny,
     expected = [Answer(list(call)) for call in [router.start(speculate=False, **style) for style in styles]]
     calls = [router.start(**style) for style in styles]
     firsts = [next(call) for call in calls]
-    eventually(lambda: sum(map(bool, router.metrics()["ropeway_accepted_tokens_total"].values())) >= 1)
 
     for worker in workers[:2]:
         worker.process.send_signal(signal.SIGKILL)
@@ -104,6 +103,8 @@ def test_streams_move_unchanged_between_workers_that_differ_in_speculation(tiny,
     answers = [Answer([first, *call]) for first, call in zip(firsts, calls, strict=True)]
     assert [(each.tokens, each.logprobs) for each in answers] == [(each.tokens, each.logprobs) for each in expected]
     assert sum(bool(each.finish.timings.migrations) for each in answers) >= 3
+    with Client(router.address) as client:
+        assert any(worker.totals.accepted_tokens for worker in client.status().workers)
 
 
 def test_a_draft_model_with_another_tokenizer_stops_the_start_with_the_reason(tiny, tmp_path):

@@ -15,6 +15,7 @@ from ropeway.loadtest.comparison import run_loadtest
 from ropeway.loadtest.settings import Settings
 from ropeway.loadtest.target import Target
 from ropeway.loadtest.workload import Recipe
+from ropeway.protos import inference_pb2 as api
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup import start
 
@@ -103,8 +104,7 @@ def test_streams_move_unchanged_between_workers_that_differ_in_speculation(tiny,
     answers = [Answer([first, *call]) for first, call in zip(firsts, calls, strict=True)]
     assert [(each.tokens, each.logprobs) for each in answers] == [(each.tokens, each.logprobs) for each in expected]
     assert sum(bool(each.finish.timings.migrations) for each in answers) >= 3
-    with Client(router.address) as client:
-        assert any(worker.totals.accepted_tokens for worker in client.status().workers)
+    assert any(worker.totals.accepted_tokens for worker in router.stub.GetStatus(api.GetStatusRequest()).workers)
 
 
 def test_a_draft_model_with_another_tokenizer_stops_the_start_with_the_reason(tiny, tmp_path):

@@ -15,7 +15,7 @@ from ropeway.loadtest.selftest.attention_layer import Layer, Shape, Span, ints
 
 
 def int8(threads=2):
-    return CpuKernels(threads, kv_dtype=torch.int8, int8_weights=True)
+    return CpuKernels(threads, kv_dtype=torch.int8, quantize="int8")
 
 
 def linear(x, weight, bias=None, threads=2):

@@ -18,12 +18,12 @@ import triton
 from kernel_matrix import CHIPS, GPUS, KNOWN_SPILLS, TENSOR_MEMORY_COLUMNS, attention_cases
 
 from ropeway.kernels import cuda
-from ropeway.kernels.cuda import int8_matmul, matmul
+from ropeway.kernels.cuda import matmul, packed_matmul
 
 SCOPE = os.environ.get("KERNEL_BUILDS", "quick")
-LINEAR_KERNELS = {"_linear", "_int8_linear"}
+LINEAR_KERNELS = {"_linear", "_packed_linear"}
 ATTENTION_KERNELS = {"_attend_splits", "_attend_chunks"}
-STREAMING_KERNELS = {"_gather", "_normalize", "_silu_mul", "_gelu", "_rope_and_store", "_scan", "_weigh"}
+STREAMING_KERNELS = {"_gather", "_normalize", "_gated", "_gelu", "_rope_and_store", "_scan", "_weigh"}
 BEST_INSTRUCTION = {90: "wgmma", 100: "tcgen05"}
 
 
@@ -70,7 +70,9 @@ def test_every_kernel_that_the_back_end_launches_is_built(builds):
     assert {kernel["name"] for kernel in builds} == launched
 
 
-@pytest.mark.parametrize(("name", "module"), [("_linear", matmul), ("_int8_linear", int8_matmul)], ids=["bf16", "int8"])
+@pytest.mark.parametrize(
+    ("name", "module"), [("_linear", matmul), ("_packed_linear", packed_matmul)], ids=["bf16", "int8"]
+)
 def test_every_tiling_of_the_linear_layer_is_built(builds, capability, name, module):
     tilings = module.TILINGS if capability in BEST_INSTRUCTION else module.TILINGS[1:]
     options = [kernel["options"] for kernel in named(builds, {name})]
@@ -107,7 +109,8 @@ def test_no_kernel_writes_a_register_that_a_wgmma_is_reading(all_builds):
     builds = [kernel for kernel in all_builds[90] if kernel["stage"] != "planted fault"]
 
     assert labels(kernel for kernel in builds if kernel["early_writes"]) == []
-    assert all(kernel["wgmmas_from_registers"] for kernel in named(builds, {"_int8_linear"}))
+    widening = [each for each in named(builds, {"_packed_linear"}) if each["options"]["FORMAT"] in ("int8", "int4")]
+    assert all(kernel["wgmmas_from_registers"] for kernel in widening)
     assert any(kernel["wgmmas_from_registers"] for kernel in named(builds, {"_attend_chunks"}))
 
 
@@ -154,15 +157,17 @@ def test_the_last_program_of_a_decode_sees_the_splits_of_the_others(builds):
         )
 
 
-def test_every_int8_tiling_feeds_its_inputs_in_the_same_order(builds, capability):
+def test_every_tiling_of_a_format_feeds_its_inputs_in_the_same_order(builds, capability):
     """The compiler shuffles a register operand's inputs by its width, which would change how a sum rounds.
 
     `tcgen05` takes no operand from registers.
     """
-    widths = {dict(kernel["operand_widths"]).get("0") for kernel in named(builds, {"_int8_linear"})}
+    by_format = {}
+    for kernel in named(builds, {"_packed_linear"}):
+        by_format.setdefault(kernel["options"]["FORMAT"], set()).add(dict(kernel["operand_widths"]).get("0"))
 
-    assert len(widths) == 1
-    assert (None in widths) == (capability == 100)
+    assert {format: len(widths) for format, widths in by_format.items()} == dict.fromkeys(by_format, 1)
+    assert (None in by_format["int8"]) == (capability == 100)
 
 
 def test_streaming_kernels_load_16_bytes_at_a_time(builds):

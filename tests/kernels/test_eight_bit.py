@@ -26,7 +26,7 @@ def cached(request):
 
 @pytest.fixture(params=["cpu", "triton", "triton-fast"])
 def quantizing(request):
-    return backend(request.param, int8_weights=True)
+    return backend(request.param, quantize="int8")
 
 
 def rounding(kernels):
@@ -151,8 +151,8 @@ def test_a_row_of_a_linear_layer_is_the_same_in_any_batch(quantizing):
 
 
 def test_exact_int8_sums_are_never_split_and_fast_ones_are():
-    kernels = backend("triton", int8_weights=True)
-    from ropeway.kernels.cuda.int8_matmul import _choose_tiling
+    kernels = backend("triton", quantize="int8")
+    from ropeway.kernels.cuda.packed_matmul import _choose_tiling
 
     layer = kernels.pack(uneven_weight(64, 4096))
 
@@ -160,13 +160,13 @@ def test_exact_int8_sums_are_never_split_and_fast_ones_are():
 
 
 def test_every_tiling_of_the_int8_linear_layer_is_right(monkeypatch):
-    kernels = backend("triton", int8_weights=True)
-    from ropeway.kernels.cuda import int8_matmul
+    kernels = backend("triton", quantize="int8")
+    from ropeway.kernels.cuda import packed_matmul
 
     x, weight = randn(kernels, 260, 136), uneven_weight(70, 136)
 
-    for tiling in int8_matmul.TILINGS:
-        monkeypatch.setattr(int8_matmul, "_choose_tiling", lambda *_, tiling=tiling: (tiling, 1))
+    for tiling in packed_matmul.TILINGS:
+        monkeypatch.setattr(packed_matmul, "_choose_tiling", lambda *_, tiling=tiling: (tiling, 1))
         some = x[: tiling.rows + 4]
         expected = plain(some) @ restore(*quantize(weight)).T
         assert_close(kernels.linear(some, kernels.pack(weight)), expected, kernels.dtype)
@@ -183,8 +183,8 @@ def test_embed_restores_rows_of_a_quantized_matrix(quantizing, width):
 
 
 def test_a_large_matrix_is_quantized_a_few_rows_at_a_time(monkeypatch):
-    kernels, weight, seen = backend("triton", int8_weights=True), uneven_weight(101, 37), []
-    monkeypatch.setattr("ropeway.kernels.cuda.quantize._WEIGHTS_AT_ONCE", 40 * 37)
+    kernels, weight, seen = backend("triton", quantize="int8"), uneven_weight(101, 37), []
+    monkeypatch.setattr("ropeway.kernels.weight._SLICE_WEIGHTS", {kernels.device.type: 40 * 37})
     monkeypatch.setattr("ropeway.kernels.eight_bit.quantize", lambda x: seen.append(len(x)) or quantize(x))
 
     layer = kernels.pack(weight)

@@ -131,14 +131,14 @@ def test_a_norm_adds_to_the_residual_in_place(kernels, width, x_layout, add_layo
 
 
 @pytest.mark.parametrize("width", [1, 37, 1536, 2500])
-@pytest.mark.parametrize("layout", [torch.clone, strided])
-def test_silu_mul_matches_the_reference(kernels, width, layout):
-    gate_up = layout(randn(kernels, 4, 2 * width))
-    gate_up[:, 0] = torch.tensor([-200.0, 200.0, 0.0, -20.0])
+@pytest.mark.parametrize(("layout", "activation"), [(torch.clone, "silu"), (strided, "gelu"), (strided, "sigmoid")])
+def test_a_gate_matches_the_reference(kernels, width, layout, activation):
+    gate, up = layout(randn(kernels, 4, 2 * width)).chunk(2, dim=1)
+    gate[:, 0] = torch.tensor([-200.0, 200.0, 0.0, -20.0])
 
-    expected = oracle(kernels).silu_mul(plain(gate_up))
+    expected = oracle(kernels).gated(plain(up), plain(gate), activation)
 
-    assert_close(kernels.silu_mul(gate_up), expected, kernels.dtype)
+    assert_close(kernels.gated(up, gate, activation), expected, kernels.dtype)
 
 
 @pytest.mark.parametrize("width", [5, 1100])
@@ -149,12 +149,13 @@ def test_gelu_matches_the_reference(kernels, width):
     assert_close(kernels.gelu(x), oracle(kernels).gelu(plain(x)), kernels.dtype)
 
 
-@pytest.mark.parametrize(("biased", "activation"), [(False, "silu_mul"), (True, "gelu")])
-def test_norm_and_activation_of_a_row_are_the_same_in_any_batch(kernels, biased, activation):
+@pytest.mark.parametrize("biased", [False, True])
+def test_norm_and_activation_of_a_row_are_the_same_in_any_batch(kernels, biased):
     x, add, norm = randn(kernels, 21, 150), randn(kernels, 21, 150), random_norm(kernels, 150, biased)
 
     def run(rows):
-        return getattr(kernels, activation)(kernels.normalize(x[rows].clone(), norm, add[rows].clone())).clone()
+        normed = kernels.normalize(x[rows].clone(), norm, add[rows].clone())
+        return (kernels.gelu(normed) if biased else kernels.gated(*normed.chunk(2, dim=1), "silu")).clone()
 
     assert torch.equal(torch.cat([run(slice(*ends)) for ends in pairwise([0, 1, 4, 21])]), run(slice(None)))
 

@@ -62,9 +62,11 @@ def test_a_step_that_raises_dies_or_hangs_does_not_stop_the_rest(tmp_path):
 @pytest.mark.parametrize(
     ("step", "kernel"),
     [
-        ("rowwise", "silu_mul"),
+        ("rowwise", "gated"),
         ("rowwise", "gelu"),
         ("linear", "linear"),
+        ("int4-and-fp8", "linear"),
+        ("experts", "expert_linear"),
         ("attention", "attention"),
         ("crowd", "attention"),
         ("far-blocks", "attention"),

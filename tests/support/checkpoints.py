@@ -53,7 +53,9 @@ def save_model(folder, family, dtype=torch.bfloat16, max_shard_size="1GB", **cha
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | settings | changes))
     for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean=parameter.ndim == 1 and name.endswith("weight"), std=0.15)
+        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        is_stored_less_one = family.startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
+        torch.nn.init.normal_(parameter, mean=is_gain and not is_stored_less_one, std=0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     save_byte_tokenizer(folder)
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

@@ -51,8 +51,14 @@ def reseed():
 
 def _dot_alike_for_every_row(builder, a, b, sums, *precision):
     """Tensor cores round every row of a tile alike. The interpreter's float32 BLAS does not, so it works in float64."""
-    wide = a.data.astype("float64") @ b.data.astype("float64")
+    wide = _as_float64(a) @ _as_float64(b)
     return type(sums)(wide.astype(sums.data.dtype) + sums.data, sums.dtype.scalar)
+
+
+def _as_float64(operand):
+    if operand.dtype.scalar.name == "fp8e4nv":  # It is held as its bits.
+        return torch.tensor(operand.data).view(torch.float8_e4m3fn).double().numpy()
+    return operand.data.astype("float64")
 
 
 def _convert_fp8(builder, source, target, rounding):

@@ -37,7 +37,7 @@ def backend(name, **formats):
 
 
 def oracle(kernels):
-    return ReferenceKernels(kv_dtype=kernels.kv_dtype, int8_weights=kernels.int8_weights)
+    return ReferenceKernels(kv_dtype=kernels.kv_dtype, quantize=kernels.quantize)
 
 
 def randn(kernels, *shape):

@@ -6,6 +6,7 @@ compiled is what a real launch would compile.
 
 import json
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -16,8 +17,9 @@ from triton.runtime.jit import JITFunction
 
 from ropeway.kernels.cuda.backend import CudaKernels
 from ropeway.kernels.eight_bit import LIMITS
-from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache, Linear, Norm, SampleBatch
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Decay, KVCache, Linear, Norm, RecurrentState, SampleBatch
 from ropeway.kernels.sampling import SamplingTable, mask_words
+from ropeway.kernels.weight import as_weight
 
 META = torch.device("meta")
 VOCAB = 128256
@@ -115,7 +117,7 @@ def rest_of_a_llama_step(gpu, hidden=4096):
         x = kernels.embed(batch.token_ids, Linear(empty(VOCAB, hidden), None, VOCAB, hidden))
         norm = Norm(empty(hidden, dtype=torch.float32), 1e-5)
         x = kernels.normalize(x, norm, kernels.normalize(x, norm))
-        kernels.silu_mul(empty(len(x), 7 * hidden))
+        kernels.gated(*empty(len(x), 7 * hidden).chunk(2, dim=1), "silu")
         kernels.linear(x, Linear(empty(outputs, hidden), None, outputs, hidden))
         samples = len(kernels.take(x, batch.sample_rows))
         kernels.sample(empty(samples, VOCAB), table, SampleBatch(batch.sample_rows, batch.sample_rows))
@@ -138,7 +140,7 @@ def masks_and_scores_step(gpu, vocab):
 
 
 def int8_step(gpu):
-    fast, exact = (backend(gpu, int8_weights=True, exact=exact) for exact in (False, True))
+    fast, exact = (backend(gpu, quantize="int8", exact=exact) for exact in (False, True))
     layer = fast.pack(empty(4096, 4096))  # Every tiling has its turn, and short batches split.
 
     def step(batch):
@@ -148,13 +150,56 @@ def int8_step(gpu):
     return step
 
 
+def group_format_step(gpu, format):
+    """Exact builds differ only in splitting no sum, so they are those of the longer batches."""
+    kernels = backend(gpu, quantize=format)
+    layer = kernels.pack(empty(4096, 4096))
+
+    def step(batch):
+        kernels.linear(empty(len(batch.slots), 4096), layer)
+
+    return step
+
+
+def experts_step(gpu, formats):
+    """Qwen3-30B-A3B's sizes."""
+    kernels, hidden, experts = backend(gpu), 2048, 128
+    ones = [kernels.pack(as_weight(empty(1536, hidden), format, META)) for format in formats]
+    layers = [replace(one, weight=one.weight.expand(experts, -1, -1)) for one in ones]
+
+    def step(batch):
+        x, logits = empty(len(batch.slots), hidden), empty(len(batch.slots), experts + 1)
+        routing = kernels.route(logits[:, :experts], 8, renormalize=True)
+        rows = kernels.take(x, routing.tokens)
+        for layer in layers:
+            kernels.expert_linear(rows, layer, routing)
+        kernels.combine(rows, routing, x, logits[:, experts:])
+
+    return step
+
+
+def delta_net_step(gpu):
+    """Qwen3.5-27B's sizes."""
+    kernels, channels, heads = backend(gpu), 10240, 48
+    state = RecurrentState(empty(9, 3, channels, dtype=torch.float32), empty(9, heads, 128, 128, dtype=torch.float32))
+    weight, decay = empty(4, channels, dtype=torch.float32), Decay(*[empty(heads, dtype=torch.float32)] * 2)
+
+    def step(batch):
+        qkv = kernels.convolve(empty(len(batch.slots), channels), weight, state, batch)
+        kernels.delta_rule(qkv, empty(len(qkv), 2 * heads), decay, state, batch)
+
+    return step
+
+
 def run_other_layers(gpu):
     """Biases, and sizes that are no multiple of a tile."""
-    for int8_weights in (False, True):
-        kernels = backend(gpu, exact=True, int8_weights=int8_weights)
+    for quantize in (None, "int8"):
+        kernels = backend(gpu, exact=True, quantize=quantize)
         layer = kernels.pack(empty(4016, 576), empty(4016))
         for rows in (32, 2048):
             kernels.linear(empty(rows, 576), layer)
+    small_groups = replace(as_weight(empty(4096, 4096), "int4", META), order=empty(4096, dtype=torch.int32), group=32)
+    kernels.linear(empty(16, 4096), kernels.pack(small_groups))
     layer_norm = Norm(empty(768, dtype=torch.float32), 1e-5, empty(768, dtype=torch.float32))
     kernels.normalize(empty(2, 768), layer_norm, empty(2, 768))
     kernels.gelu(empty(2, 3072))
@@ -164,6 +209,9 @@ def main(capability, scope):
     compiler, gpu = Compiler(capability), GPUS[capability]
     steps = {str(case): attention_step(gpu, case) for case in attention_cases(scope, capability)}
     steps |= {"llama": rest_of_a_llama_step(gpu), "int8 weights": int8_step(gpu)}
+    steps |= {f"{format} weights": group_format_step(gpu, format) for format in ("int4", "fp8")}
+    expert_formats = (None, "int8", "int4", "fp8") if scope == "all" else (None,)
+    steps |= {"experts": experts_step(gpu, expert_formats), "delta net": delta_net_step(gpu)}
     vocabs = [VOCAB, ODD_VOCAB] if scope == "all" else [VOCAB]
     steps |= {f"masks and scores of {vocab}": masks_and_scores_step(gpu, vocab) for vocab in vocabs}
     stages = {"warm-up": warm_up_batches(), "serving": serving_batches()}
@@ -176,7 +224,7 @@ def main(capability, scope):
     compiler.report("other layers")
 
     if gpu.hopper:
-        kernels = backend(gpu, int8_weights=True, exact=True)
+        kernels = backend(gpu, quantize="int8", exact=True)
         compiler.overrides = {"WAIT": False}
         kernels.linear(empty(16, 4096), kernels.pack(empty(4096, 4096)))
         compiler.report("int8 weights without the wait", "planted fault")

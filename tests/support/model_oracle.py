@@ -1,8 +1,18 @@
 """Holds an engine's log-probabilities to transformers'."""
 
+from dataclasses import replace
+
 import torch
 from fake_model import run_to_end
 
+from ropeway.worker.engine import Engine
+from ropeway.worker.execution.model_runner import ModelRunner
+from ropeway.worker.loading.weights import Safetensors
+from ropeway.worker.models.cache_groups import cache_groups
+from ropeway.worker.models.config import read_config
+from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.scheduling.sequence import Request, Sampling
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup import start
@@ -12,9 +22,23 @@ def load(folder, **settings):
     return start(folder, WorkerSettings(**{"device": "cpu", "kv_cache_tokens": 4096, **settings}))
 
 
+def engine_of(folder, kernels, slots=1, budget=16, blocks=40, swap=0, **policies):
+    """`blocks` is for each group of layers."""
+    config = replace(read_config(folder), frees_windows=not swap)
+    windows = tuple(group.window for group in cache_groups(config))
+    limits = Limits(slots, budget, blocks * len(windows), 16, swap, headroom_tokens=1, windows=windows)
+    limits = replace(limits, snapshots=8 if config.delta_net else 0)
+    runner = ModelRunner(Decoder(config, Safetensors(folder), kernels), limits)
+    for part in (part for layer in runner.caches for part in vars(layer).values()):
+        if part is not None and part.is_floating_point():
+            part.fill_(torch.nan)
+    return Engine(Scheduler(limits, **policies), runner, lambda: 0.0, 1)
+
+
 def assert_matches(folder, oracle, prompt_tokens=40):
     """On the CPU, where keys and values are rounded to float16."""
-    assert largest_gap(load(folder, max_num_batched_tokens=33).engine, oracle, prompt_tokens) <= 5e-3
+    gap = largest_gap(load(folder, max_num_batched_tokens=33).engine, oracle, prompt_tokens)
+    assert gap <= 5e-3, gap
 
 
 def largest_gap(engine, oracle, prompt=40, steps=6):

@@ -15,3 +15,11 @@ def program(name):
         return path
     give_up = pytest.fail if os.environ.get("CI") else pytest.skip
     give_up(f"needs {name}, which .ci/install-programs installs")
+
+
+def format_libraries():
+    """The folder of the libraries that write quantised checkpoints. They are installed without their dependencies."""
+    if not (folder := _INSTALLED.parent / "formats").is_dir():
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("needs the libraries of the quantised formats, which .ci/install-programs installs")
+    return folder

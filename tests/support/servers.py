@@ -201,7 +201,7 @@ class FakeWorker:
             launch_forward(plan)
 
         self.runner.launch_forward = paced
-        pool = self.runner.limits.blocks * self.runner.limits.block_tokens
+        pool = self.runner.limits.pool_tokens
         self.health = Health(lambda: math.inf if self._stopping.is_set() else 0, stall_timeout=1, drain_timeout=1)
         worker = Worker(self.engine, 258, fingerprint, exact=True, max_context_tokens=pool)
         transport = Transport(address, worker, config_digest(folder), self.health, curve)

@@ -33,7 +33,7 @@ STYLES = [
 
 @cache
 def model_of(folder, threads, eight_bit):
-    formats = {"kv_dtype": torch.int8, "int8_weights": True} if eight_bit else {}
+    formats = {"kv_dtype": torch.int8, "quantize": "int8"} if eight_bit else {}
     return Decoder(read_config(folder), Safetensors(folder), CpuKernels(threads, **formats))
 
 

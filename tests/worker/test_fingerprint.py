@@ -18,6 +18,7 @@ from ropeway.worker.loading.weights import RandomWeights, Safetensors
 from ropeway.worker.models import architecture
 from ropeway.worker.models.config import parse_config
 from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.models.quantization import Quantization
 
 CPU = torch.device("cpu")
 SETTINGS = {
@@ -37,7 +38,7 @@ TENSORS = {"a": torch.arange(6.0).reshape(2, 3).bfloat16(), "b": torch.ones(2, 3
 
 
 def kernels(**changes):
-    usual = {"name": "cpu", "device": CPU, "exact": True, "int8_weights": False, "kv_dtype": torch.float16}
+    usual = {"name": "cpu", "device": CPU, "exact": True, "quantize": None, "kv_dtype": torch.float16}
     return SimpleNamespace(**usual | changes)
 
 
@@ -79,14 +80,14 @@ def test_renaming_the_config_class_and_a_field_and_adding_a_field_change_nothing
     def edited(module):
         source = re.sub(r"from ropeway.worker.models.architecture import .*", "", inspect.getsource(module))
         source = re.sub(r"\bkv_heads\b", "num_kv_heads", source).replace("ModelConfig", "Architecture")
-        return source.replace("    window: ", "    experts: int = 0\n    window: ")
+        return source.replace("    window: ", "    adapters: int = 0\n    window: ")
 
     copy = {"__name__": __name__}
     exec(edited(architecture), copy)
     exec(edited(fingerprint), copy)
     values = dict(vars(CONFIG))
     values["num_kv_heads"] = values.pop("kv_heads")
-    config = copy["Architecture"](**values, experts=0)
+    config = copy["Architecture"](**values, adapters=0)
 
     assert copy["worker_fingerprint"](config, "weights", kernels()) == fingerprint_of(CONFIG)
 
@@ -94,12 +95,20 @@ def test_renaming_the_config_class_and_a_field_and_adding_a_field_change_nothing
 def test_every_field_of_the_config_changes_the_fingerprint():
     """Fails for a new field until `fingerprint.py` has an entry for it. Skip here one that cannot change an answer."""
     variants = {"transposed": replace(CONFIG, names=replace(CONFIG.names, transposed=True))}
+    parts = {
+        "other_rope": CONFIG.rope,
+        "experts": architecture.Experts(4, 2, 8, (0,)),
+        "delta_net": architecture.DeltaNet(1, 1, 8, 8, 4, (0,)),
+        "quantization": Quantization("gptq", (128,)),
+    }
+    variants |= {name: replace(CONFIG, **{name: part}) for name, part in parts.items()}
     for field in fields(CONFIG):
-        if field.name not in ("rope", "names"):
+        if field.name not in ("rope", "names", "has_vision_tower", "frees_windows", *parts):
             variants[field.name] = replace(CONFIG, **{field.name: another(getattr(CONFIG, field.name))})
     for field in fields(CONFIG.rope):
         rope = replace(CONFIG.rope, **{field.name: another(getattr(CONFIG.rope, field.name))})
         variants[f"rope.{field.name}"] = replace(CONFIG, rope=rope)
+    del variants["rope.short_factors"]  # They count only once they have become the pair factors.
     variants["rope"] = replace(CONFIG, rope=None)
 
     assert [name for name, config in variants.items() if fingerprint_of(config) == fingerprint_of(CONFIG)] == []
@@ -114,6 +123,8 @@ def test_every_tensor_name_of_a_family_changes_the_fingerprint_even_with_random_
 
     changes = {field.name: another(getattr(CONFIG.names, field.name)) for field in fields(CONFIG.names)}
     changes |= {"qkv": ("fused",), "qk_norms": ("q_norm", "k_norm")}
+    for unread_here in ("other_prefixes", "experts", "shared_gate"):
+        del changes[unread_here]
     unchanged = loaded()
 
     assert [name for name, value in changes.items() if loaded(**{name: value}) == unchanged] == []
@@ -126,7 +137,7 @@ def test_key_order_unread_keys_and_explicit_defaults_in_config_json_change_nothi
 
 
 @pytest.mark.parametrize(
-    "change", [{"name": "cuda"}, {"exact": False}, {"int8_weights": True}, {"kv_dtype": torch.int8}], ids=str
+    "change", [{"name": "cuda"}, {"exact": False}, {"quantize": "int8"}, {"kv_dtype": torch.int8}], ids=str
 )
 def test_other_arithmetic_changes_the_fingerprint(change):
     assert worker_fingerprint(CONFIG, "weights", kernels(**change)) != fingerprint_of(CONFIG)

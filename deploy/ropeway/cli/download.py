@@ -1,6 +1,7 @@
 """From MODEL, a folder or a hub id, to a folder. Routers and workers only ever read folders."""
 
 import logging
+import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,6 +36,9 @@ def model_folder(model: str, *, text: bool, weights: bool, revision: str | None 
     path = Path(model).expanduser()
     if path.name == _CONFIG and path.is_file():
         path = path.parent
+    names = [path.name, *(each.name for each in path.glob("*"))] if os.path.exists(path) else []
+    if _CONFIG not in names and any(name.lower().endswith(".gguf") for name in names):
+        raise _is_gguf(model)
     try:
         if not path.is_dir():
             return _from_hub(model, revision or "main", _Needs(text, weights))
@@ -98,7 +102,7 @@ def _download(repository: "Repository", needs: _Needs) -> Path:
     """Every file comes from the commit that config.json had."""
     config = repository.fetch(_CONFIG)
     if config is None:
-        _refuse_an_adapter(repository)
+        _refuse_another_kind(repository)
         raise click.ClickException(f"{repository.no_such_model()}, or it has no {_CONFIG}")
     pinned = repository.at(config.parent.name)
     if needs.text:
@@ -120,13 +124,21 @@ def _download_weights(repository: "Repository") -> None:
             if missing is None and WHOLE not in shards and repository.commit_with(WHOLE):
                 _log.warning(SHARDS_AND_WHOLE, repository.model)
     if missing and not repository.fetch(WHOLE):
-        _refuse_an_adapter(repository)
+        _refuse_another_kind(repository)
         raise click.ClickException(f"{repository.model} has no {missing}")
 
 
-def _refuse_an_adapter(repository: "Repository") -> None:
+def _refuse_another_kind(repository: "Repository") -> None:
+    if "gguf" in repository.model.lower():
+        raise _is_gguf(repository.model)
     if config := repository.fetch(_ADAPTER):
         raise _is_an_adapter(repository.model, config)
+
+
+def _is_gguf(model: str) -> click.ClickException:
+    return click.ClickException(
+        f"{model}: GGUF is not supported. Use the model's safetensors with --quantize int4, or a GPTQ or AWQ checkpoint"
+    )
 
 
 def _is_an_adapter(model: str, config: Path) -> click.ClickException:

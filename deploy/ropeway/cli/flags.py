@@ -104,7 +104,11 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "cpu_memory_utilization": (_SHARE, "Share of free memory for the KV cache on a CPU.", None),
     "gpu_memory_utilization": (_SHARE, "Share of a GPU's memory to fill.", None),
     "kv_dtype": (one_of("auto", "int8", "fp8"), "Format of the KV cache; auto is 16 bits.", None),
-    "quantize": (one_of("int8"), "Quantise the weights as they load.", "no"),
+    "quantize": (
+        one_of("int8", "int4", "fp8"),
+        "Quantise the weights as they load. Those that are so already keep their format.",
+        "no",
+    ),
     "prefix_cache": (bool, "Compute every prompt in full.", None),
     "preemption": (one_of("recompute", "swap"), "What becomes of a preempted sequence's keys and values.", None),
     "swap_tokens": (COUNT, "Size of the host's pool, with --preemption swap.", "the KV cache's, up to 4 GiB"),

@@ -5,10 +5,10 @@ matrices in the back end's `dtype`. Their columns are contiguous, and their rows
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch import Tensor
 from ropeway.kernels.errors import UnsupportedError as UnsupportedError
 from ropeway.kernels.first_calls import make_first_calls
 from ropeway.kernels.sampling import Sampled, SamplingTable
+from ropeway.kernels.weight import Weight
 
 make_first_calls()  # Every model and back end imports this module before it computes anything.
 
@@ -23,6 +24,9 @@ BLOCK_TOKENS = 16
 # GELU's tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+DELTA_NORM_EPS = 1e-6  # Gated DeltaNet adds it to the squared length of each query and key.
+
+Activation = Literal["silu", "gelu", "sigmoid"]
 
 
 class StepInput:
@@ -89,13 +93,27 @@ class SampleBatch(StepInput):
 
 @dataclass(frozen=True)
 class Linear:
-    """A weight matrix as `Kernels.pack` laid it out. The weight's dtype is its format."""
+    """A `Weight` as `Kernels.pack` laid it out. From `pack_experts`, its weight, scales and order are by expert."""
 
     weight: Tensor
     bias: Tensor | None
     outputs: int
     inputs: int
-    scales: Tensor | None = None  # For int8, one for each output. See `eight_bit`.
+    scales: Tensor | None = None
+    format: str = "float"
+    group: int = 0
+    order: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each token has a row for each of its experts. The rows are sorted by expert. All but `weights` are int32."""
+
+    weights: Tensor  # float32 [tokens, top_k], the best expert first
+    rows: Tensor  # [tokens, top_k]
+    tokens: Tensor  # [tokens * top_k], each row's token
+    experts: Tensor  # [tokens * top_k], each row's expert
+    starts: Tensor  # [experts + 1], each expert's first row, then the number of rows
 
 
 @dataclass(frozen=True)
@@ -115,6 +133,23 @@ class KVCache:
     values: Tensor  # [blocks, kv_heads, BLOCK_TOKENS, head_dim]
     key_scales: Tensor | None = None  # For 8-bit formats: float32 [blocks, kv_heads, BLOCK_TOKENS]. See `eight_bit`.
     value_scales: Tensor | None = None
+    block_tables: Tensor | None = None  # If layers share this memory, the table that this one's batch must have.
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """One Gated DeltaNet layer's state, in float32, with a row for each slot. A sequence at position 0 reads none."""
+
+    inputs: Tensor  # [rows, taps - 1, channels], the convolution's last inputs, each at its position modulo taps - 1
+    memories: Tensor  # [rows, value_heads, key_dim, value_dim]
+
+
+@dataclass(frozen=True)
+class Decay:
+    """A token multiplies each head's memory by `exp(-rate * softplus(step + bias))`."""
+
+    rate: Tensor  # [value_heads], float32, on the device
+    bias: Tensor  # [value_heads], float32, on the device
 
 
 Input = TypeVar("Input", bound=StepInput)
@@ -126,7 +161,7 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype
     kv_dtype: torch.dtype
-    int8_weights: bool  # Whether `pack` quantises.
+    quantize: str | None  # The format that `pack` gives a matrix of floats: int8, int4 or fp8.
     exact: bool  # Whether a row's result is the same, bit for bit, in any batch and any chunking.
 
     def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
@@ -135,11 +170,14 @@ class Kernels(Protocol):
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Return uninitialised memory that outlives a step, such as the KV cache."""
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Copy an `[outputs, inputs]` matrix of float32, float16 or bfloat16 into the back end's own layout."""
+    def pack(self, weight: Tensor | Weight, bias: Tensor | None = None) -> Linear:
+        """Copy an `[outputs, inputs]` matrix into the back end's own layout. A `Weight` keeps its format."""
+
+    def pack_experts(self, weights: Iterable[Tensor | Weight], count: int) -> Linear:
+        """Pack a matrix for each of `count` experts. They must all come to have one format."""
 
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
-        """Return rows of a packed matrix. A tied head and embedding can thus share their memory."""
+        """Return rows of a packed matrix of floats or int8. A tied head and embedding can thus share their memory."""
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         """Return a copy of the given rows, of which there may be none."""
@@ -147,11 +185,23 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         """Return `x @ weight.T + bias`."""
 
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+        """Give each token its `top_k` experts, the lowest number first among equals.
+
+        The weights are a softmax over all the experts, or with `renormalize` over the chosen ones.
+        """
+
+    def expert_linear(self, x: Tensor, layer: Linear, routing: Routing) -> Tensor:
+        """Multiply each of the routing's rows by its expert's matrix. An expert that has no row is not read."""
+
+    def combine(self, x: Tensor, routing: Routing, shared: Tensor | None = None, gate: Tensor | None = None) -> Tensor:
+        """Return `shared * sigmoid(gate)` plus each token's weighted rows, best first. `gate` has one column."""
+
     def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Add `add` to `x` in place, then return `x` normalised. If `out` is given, it must be contiguous."""
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        """Return `silu(gate) * up`, where those are the two halves of each row."""
+    def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+        """Return `activation(gate) * x`."""
 
     def gelu(self, x: Tensor) -> Tensor:
         """Return GELU in its tanh form."""
@@ -183,6 +233,19 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Do `rope_and_store` and then `attention`. A back end may fuse the two."""
         return self.attention(self.rope_and_store(qkv, rotary, cache, batch, norms), cache, batch, window)
+
+    def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
+        """Return SiLU of each channel's causal convolution, and update `state.inputs`. The batch may have no drafts.
+
+        `weight` is float32 `[taps, channels]`, and its last row is for the token itself.
+        """
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, batch: Batch) -> Tensor:
+        """Run the gated delta rule on `state.memories`, and return `[tokens, value_heads * value_dim]`.
+
+        A row of `qkv` is its query heads, then as many key heads, then the value heads, which share those in equal
+        groups. A row of `gates` is each value head's write strength, as a logit, and then each one's step for `decay`.
+        """
 
     def sample(self, logits: Tensor, table: SamplingTable, samples: SampleBatch) -> Sampled:
         """Choose a token for each row, and record it in the table. `logits` may be overwritten."""

@@ -1,4 +1,4 @@
-"""What the 8-bit formats cost in quality: a model's perplexity on a text, with each of them off and on."""
+"""What the quantised formats cost in quality: a model's perplexity on a text, with each of them off and on."""
 
 import math
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def formats(plain: WorkerSettings) -> dict[str, WorkerSettings]:
     """By the flags that choose them."""
     caches = ["int8"] if resolve_device(plain.device) == "cpu" else ["int8", "fp8"]
     return {
-        "--quantize int8": replace(plain, quantize="int8"),
+        **{f"--quantize {format}": replace(plain, quantize=format) for format in ("int8", "fp8", "int4")},
         **{f"--kv-dtype {cache}": replace(plain, kv_dtype=cache) for cache in caches},
         "--quantize int8 --kv-dtype int8": replace(plain, quantize="int8", kv_dtype="int8"),
     }
@@ -57,7 +57,7 @@ def formats(plain: WorkerSettings) -> dict[str, WorkerSettings]:
 @click.option("--context", type=click.IntRange(1), default=1024, show_default=True, help="Tokens in a window.")
 @click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 def main(model_folder: Path, text_file: Path, context: int, device: str) -> None:
-    """Print a model's perplexity on a text in each 8-bit format, and its ratio to that with none."""
+    """Print a model's perplexity on a text in each quantised format, and its ratio to that with none."""
     tokenizer = Tokenizer.from_file(str(model_folder / "tokenizer.json"))
     tokenizer.no_truncation()
     ids, plain = tokenizer.encode(text_file.read_text(encoding="utf-8")).ids, WorkerSettings(device=device)

@@ -83,7 +83,7 @@ def test_a_decode_has_one_launch_between_matrix_products_and_one_download(on_an_
     last_step = max(at for at, event in enumerate(events) if event["what"] == "step")
     forward, sample, *after = (event for event in events[last_step:] if event["what"] in ("replay", "launch"))
     product = "aten.mm.default"
-    layer = ["_normalize", product, "_attend_splits", product, "_normalize", product, "_silu_mul", product]
+    layer = ["_normalize", product, "_attend_splits", product, "_normalize", product, "_gated", product]
 
     assert forward["launches"] == ["_gather", *layer * 32, "_normalize"]
     assert sample["launches"] == [product, "_scan", "_weigh", "_choose"]

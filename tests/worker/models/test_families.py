@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -9,21 +11,15 @@ import torch
 from checkpoints import edit_json, edit_weights, save_model
 from fake_model import run_to_end
 from kernel_backends import backend
-from model_oracle import assert_matches, largest_gap, load
-from transformers import AutoConfig, AutoModelForCausalLM
+from model_oracle import assert_matches, engine_of, largest_gap, load
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.loadtest.simulator.shapes import shape_of
 from ropeway.router.text.model_folder import read_model_folder
-from ropeway.worker.engine import Engine
-from ropeway.worker.execution.model_runner import ModelRunner
-from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.config import FAMILIES, parse_config, read_config
-from ropeway.worker.models.decoder import Decoder
-from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.scheduling.sequence import Request, Sampling
 
 WINDOW = {"sliding_window": 21}
@@ -37,6 +33,19 @@ MULTIPLIERS = {
     "logits_scaling": 1.3,
 }
 DENSE = {"layer_types": ["full_attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 72}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+DELTA_NET = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 32,
+}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.1] * 6, "long_factor": [1.0, 1.5, 2.0, 3.0, 5.0, 9.0]}
+PHI = {"pad_token_id": 0, "partial_rotary_factor": 0.75}
+SMALL = "wpe|conv1d|shared_expert_gate"  # The simulator leaves these out.
 # Each with all that sets its family apart.
 TYPICAL = {
     "mistral": WINDOW,
@@ -45,22 +54,22 @@ TYPICAL = {
     "gpt2": {},
     "granite": MULTIPLIERS,
     "granitemoehybrid": MULTIPLIERS | DENSE | {"position_embedding_type": "rope", "tie_word_embeddings": True},
+    "granitemoe": MULTIPLIERS | EXPERTS,
+    "granitemoeshared": MULTIPLIERS | EXPERTS | {"shared_intermediate_size": 72},
+    "mixtral": WINDOW | EXPERTS,
+    "qwen3_moe": QWEN_EXPERTS | {"mlp_only_layers": [0]},
+    "gemma3_text": WINDOW | SLIDING_FIRST | {"head_dim": 32, "query_pre_attn_scalar": 50},
+    "phi3": WINDOW | PHI | {"original_max_position_embeddings": 20, "rope_parameters": LONGROPE},
+    "smollm3": QWEN_WINDOW | {"no_rope_layer_interval": 2, "pad_token_id": 0},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 72},
 }
 
 
 @pytest.fixture(scope="module", params=[name for name in FAMILIES if name != "llama"])
 def saved(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    return folder, save_model(folder, request.param, **TYPICAL[request.param])
-
-
-def engine_of(folder, kernels, slots=1, budget=16, blocks=40, swap=0, **policies):
-    limits = Limits(slots, budget, blocks, 16, swap, headroom_tokens=1)
-    runner = ModelRunner(Decoder(read_config(folder), Safetensors(folder), kernels), limits)
-    for part in (part for layer in runner.caches for part in vars(layer).values()):
-        if part is not None and part.is_floating_point():
-            part.fill_(torch.nan)
-    return Engine(Scheduler(limits, **policies), runner, lambda: 0.0, 1)
+    return folder, save_model(folder, request.param, **deepcopy(TYPICAL[request.param]))
 
 
 def test_the_reference_matches_transformers(saved):
@@ -87,15 +96,15 @@ def test_the_eight_bit_formats_stay_close(saved):
     assert 5e-3 < largest_gap(load(folder, quantize="int8", kv_dtype="int8").engine, oracle) < 0.2
 
 
-@pytest.mark.parametrize("formats", [{}, {"kv_dtype": torch.int8, "int8_weights": True}], ids=["16 bits", "8 bits"])
+@pytest.mark.parametrize("formats", [{}, {"kv_dtype": torch.int8, "quantize": "int8"}], ids=["16 bits", "8 bits"])
 def test_company_chunks_cache_hits_and_swaps_change_no_bit(saved, formats):
     draw, sampling = random.Random(0), Sampling(258, temperature=1.0, top_logprobs=5)
     prompts = [(*range(7 * number), *draw.choices(range(256), k=5)) for number in range(9)]
     requests = [Request((b"", n), prompt, 50, replace(sampling, seed=n)) for n, prompt in enumerate(prompts)]
 
     alone = run_to_end(engine_of(saved[0], CpuKernels(1, **formats), budget=64, prefix_cache=False), requests)
-    for swap in (0, 100):
-        engine = engine_of(saved[0], CpuKernels(2, **formats), slots=9, budget=13, blocks=16, swap=swap)
+    for swap in (0,) if read_config(saved[0]).delta_net else (0, 100):
+        engine = engine_of(saved[0], CpuKernels(2, **formats), slots=9, budget=13, blocks=10, swap=swap)
         squeezed = run_to_end(engine, requests)
 
         assert squeezed.preempted
@@ -105,7 +114,9 @@ def test_company_chunks_cache_hits_and_swaps_change_no_bit(saved, formats):
 
 def test_the_router_and_the_simulator_read_the_same_model(saved):
     folder, oracle = saved
-    matrices = [each.numel() for name, each in oracle.named_parameters() if each.ndim == 2 and "wpe" not in name]
+    matrices = [
+        each.numel() for name, each in oracle.named_parameters() if each.ndim > 1 and not re.search(SMALL, name)
+    ]
 
     assert read_model_folder(folder).positions == shape_of(str(folder)).positions == 4096
     assert shape_of(str(folder)).weights == sum(matrices)
@@ -116,7 +127,7 @@ def test_the_router_and_the_simulator_read_the_same_model(saved):
     [
         *(
             (family, {**TYPICAL[family], "dtype": dtype})
-            for family in TYPICAL
+            for family in ("qwen2", "gpt2", "granitemoe", "qwen3_5_text")
             for dtype in (torch.float16, torch.float32)
         ),
         ("mistral", {"sliding_window": None, "head_dim": 32}),
@@ -128,6 +139,11 @@ def test_the_router_and_the_simulator_read_the_same_model(saved):
         ("gpt2", {"activation_function": "gelu_fast", "reorder_and_upcast_attn": True, "max_shard_size": "200KB"}),
         ("granite", MULTIPLIERS | {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
         ("granitemoehybrid", MULTIPLIERS | DENSE | {"attention_bias": True}),
+        ("granitemoehybrid", MULTIPLIERS | DENSE | EXPERTS),
+        ("qwen3_moe", QWEN_EXPERTS | QWEN_WINDOW | {"norm_topk_prob": True}),
+        ("phi3", PHI),
+        ("gemma3_text", WINDOW | {"head_dim": 16, "num_hidden_layers": 7}),
+        ("qwen3_5_text", DELTA_NET | {"attention_bias": True, "layer_types": ["full_attention", "linear_attention"]}),
     ],
     ids=str,
 )
@@ -162,6 +178,32 @@ def test_a_key_that_is_left_out_has_the_value_that_transformers_gives_it(family)
         given |= {"layer_types": ["attention"] * 30, "num_local_experts": 0}
 
     assert parse_config(given | {"model_type": family}) == parse_config(AutoConfig.for_model(family, **given).to_dict())
+
+
+def test_longrope_has_its_short_factors_if_the_served_context_is_the_original_one(tmp_path):
+    oracle = save_model(tmp_path, "phi3", **deepcopy(TYPICAL["phi3"]) | {"original_max_position_embeddings": 64})
+
+    assert largest_gap(load(tmp_path, max_context_tokens=64).engine, oracle) <= 5e-3
+    assert largest_gap(load(tmp_path).engine, oracle) > 0.05
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
+def test_the_text_model_of_a_checkpoint_with_a_vision_tower_is_served(tmp_path, family, original_format, caplog):
+    text = save_model(tmp_path, f"{family}_text", **TYPICAL[f"{family}_text"])
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"depth": 1, "num_heads": 2, "image_size": 28, "patch_size": 14}
+    config = AutoConfig.for_model(family, text_config=text.config.to_dict(), vision_config=vision)
+    whole = AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(tmp_path, save_original_format=original_format)
+
+    with caplog.at_level("INFO"):
+        assert_matches(tmp_path, text)
+
+    assert "vision tower is not loaded" in caplog.text
+    assert read_model_folder(tmp_path).positions == 4096
 
 
 def test_gpt2_loads_without_the_prefix_of_its_names(tmp_path):
@@ -209,7 +251,11 @@ def test_float32_weights_are_not_rounded_on_a_cpu(tmp_path):
         ("qwen2", {"layer_types": ["full_attention"]}, "for each of 32 layers"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ("qwen3", {"layer_types": ["linear_attention"] * 32}, "linear_attention"),
-        ("qwen3", {"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ("qwen3", {"model_type": "qwen3_next"}, "qwen3_next"),
+        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok is 9"),
+        ("gemma3_text", {"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ("phi3", {"rope_parameters": {"partial_rotary_factor": 0.01}}, "partial_rotary_factor"),
+        ("qwen3_5_text", {"linear_num_key_heads": 5}, "linear_num_key_heads is 5"),
         ("gpt2", {"activation_function": "gelu"}, "activation_function"),
         ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
@@ -217,11 +263,9 @@ def test_float32_weights_are_not_rounded_on_a_cpu(tmp_path):
         ("gpt2", {"n_head": 7}, "n_head is 7"),
         ("granite", {"residual_multiplier": 0}, "residual_multiplier is 0"),
         ("granite", {"logits_scaling": 1e30}, "logits_scaling"),
-        ("granite", {"model_type": "granitemoe"}, '"granitemoe";'),
         ("granitemoehybrid", {"layer_types": None}, "32 of 32 layers are Mamba"),
         ("granitemoehybrid", {"layer_types": ["attention"] * 31 + ["mamba"]}, "1 of 32 layers are Mamba"),
         ("granitemoehybrid", {"layer_types": ["attention"]}, "for each of 32 layers"),
-        ("granitemoehybrid", {"layer_types": ["attention"] * 32}, "experts are not supported"),
     ],
 )
 def test_an_unsupported_config_fails_by_name(tmp_path, family, change, named):

@@ -82,7 +82,7 @@ def model(tiny):
 @pytest.fixture(scope="module")
 def rounded(tiny):
     """A draft model that mostly agrees."""
-    return decoder_of(tiny, CpuKernels(1, int8_weights=True))
+    return decoder_of(tiny, CpuKernels(1, quantize="int8"))
 
 
 @pytest.mark.parametrize("kind", ["lookup", "draft model", "often right", "always wrong"])

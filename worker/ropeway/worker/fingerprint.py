@@ -19,11 +19,13 @@ from ropeway.worker.models.rope import Rope
 
 
 def worker_fingerprint(config: ModelConfig, weights_digest: str, kernels: Kernels) -> str:
-    entries = {"weights": weights_digest} | _architecture(config) | _arithmetic(kernels)
+    entries = {"weights": weights_digest} | _architecture(config) | _parts(config) | _arithmetic(kernels)
     # The version decides which tokens a schema allows. The self-test runs on machines that lack the package.
     entries["llguidance version"] = next((each.version for each in metadata.distributions(name="llguidance")), None)
     if config.rope:
         entries |= _rope(config.rope)
+    if config.other_rope:
+        entries |= {f"other {key}": value for key, value in _rope(config.other_rope).items()}
     present = {key: value for key, value in entries.items() if value is not None}
     return xxhash.xxh3_128_hexdigest(json.dumps(present, sort_keys=True).encode())
 
@@ -41,7 +43,7 @@ def _architecture(config: ModelConfig) -> dict[str, Any]:
         "context length": config.positions,
         "norm type": "layer" if config.layer_norm else "rms",
         "norm epsilon": config.norm_eps,
-        "mlp type": "swiglu" if config.gated else "gelu",
+        "mlp type": "gelu" if not config.gated else "swiglu" if config.gate_activation == "silu" else "geglu",
         "tied embeddings": config.tied_embeddings,
         "qkv bias": config.qkv_bias,
         "attention output bias": config.attention_out_bias,
@@ -52,6 +54,20 @@ def _architecture(config: ModelConfig) -> dict[str, Any]:
         "residual multiplier": None if config.residual_multiplier == 1 else config.residual_multiplier,
         "attention multiplier": config.attention_multiplier,
         "logits divisor": None if config.logits_divisor == 1 else config.logits_divisor,
+        "norm offset": config.norm_offset or None,
+        "layers with the other rope": config.other_rope_layers or None,
+        "attention gate": config.attention_gate or None,
+    }
+
+
+def _parts(config: ModelConfig) -> dict[str, Any]:
+    """The tensors' names and shapes say the rest about these."""
+    experts, delta_net, stored = config.experts, config.delta_net, config.quantization
+    return {
+        "experts for each token": experts and experts.top_k,
+        "expert weights renormalized": experts and experts.renormalize,
+        "delta net key size": delta_net and delta_net.key_dim,
+        "checkpoint quantization": stored and [stored.method, stored.groups, stored.fp8_block],
     }
 
 
@@ -64,6 +80,8 @@ def _rope(rope: Rope) -> dict[str, Any]:
         "rope ramp": [rope.low_turns, rope.high_turns],
         "rope ramp rounded": rope.truncate,
         "rope attention scale": rope.amplitude,
+        "rope share": None if rope.share == 1 else rope.share,
+        "rope pair factors": rope.pair_factors or None,
     }
 
 
@@ -72,7 +90,7 @@ def _arithmetic(kernels: Kernels) -> dict[str, Any]:
         "back end": kernels.name,
         "back end version": ARITHMETIC_VERSIONS[kernels.name],
         "batch invariant": kernels.exact,
-        "weight quantization": "int8" if kernels.int8_weights else None,
+        "weight quantization": kernels.quantize,
         "kv cache format": str(kernels.kv_dtype).removeprefix("torch."),
     }
     # Without --exact a GPU does not promise equal tokens, so one fleet may mix chips and Triton versions.

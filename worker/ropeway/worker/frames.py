@@ -57,7 +57,7 @@ def encode_welcome(instance: str, limits: Limits, max_context_tokens: int) -> li
         max_context_tokens=max_context_tokens,
         max_num_seqs=limits.max_num_seqs,
         max_num_batched_tokens=limits.max_num_batched_tokens,
-        kv_cache_tokens=limits.blocks * limits.block_tokens,
+        kv_cache_tokens=limits.pool_tokens,
     )
 
 

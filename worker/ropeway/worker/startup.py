@@ -13,16 +13,18 @@ import torch
 from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, UnsupportedError
 from ropeway.telemetry.logs import phase
 from ropeway.worker import host
+from ropeway.worker.cache_setup import for_recurrent_layers, frees_windows, with_state_rows
 from ropeway.worker.devices import resolve_device
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.buckets import decode_buckets_for
 from ropeway.worker.execution.kv_cache import block_bytes
 from ropeway.worker.execution.model_runner import ModelRunner
-from ropeway.worker.execution.pool_size import pool_blocks, swap_blocks
+from ropeway.worker.execution.pool_size import pool_blocks, spare_memory, swap_blocks
 from ropeway.worker.execution.warm_up import check_logits, warm_up_every_size
 from ropeway.worker.fingerprint import worker_fingerprint
 from ropeway.worker.loading.weights import RandomWeights, Safetensors
 from ropeway.worker.models.architecture import ModelConfig
+from ropeway.worker.models.cache_groups import cache_groups
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.limits import Limits
@@ -48,7 +50,7 @@ class Worker:
 def start(folder: Path, settings: WorkerSettings) -> Worker:
     if conflict := settings.conflict():
         raise UnsupportedError(conflict)
-    config = read_config(folder)
+    config, settings = _model_and_settings(folder, settings)
     context = _longest_context(config, settings)
     if settings.draft_model:
         check_same_tokens(folder, Path(settings.draft_model))
@@ -57,6 +59,7 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
     gpu_bytes = _gpu_memory(kernels.device)[1] if on_gpu else 0
     limits = caps(settings, kernels.device.type, BLOCK_TOKENS, gpu_bytes)
     limits = with_draft_rows(limits, settings, kernels.device.type)
+    limits = replace(limits, windows=tuple(group.window for group in cache_groups(config)))
     positions = max(
         context, limits.max_num_batched_tokens
     )  # The warm-up may run an iteration's tokens as one sequence.
@@ -64,13 +67,15 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
         weights = _weights(folder, settings, kernels)
         model = Decoder(config, weights, kernels, positions)
         draft = _draft_model(settings, kernels, positions)
+    if config.delta_net:
+        limits = with_state_rows(limits, config.delta_net.state_bytes, spare_memory(kernels.device, settings), settings)
     with phase("Prepared the kernels"):
         buckets = decode_buckets_for(limits) if on_gpu and settings.cuda_graphs else ()
         blocks = pool_blocks(model, limits, buckets, settings, draft)
         limits = replace(limits, blocks=blocks, swap_blocks=swap_blocks(model, blocks, settings))
         runner = _warmed_up(model, limits, buckets)
         drafter = _drafter(draft, limits, buckets) if draft else None
-    pool_tokens = limits.blocks * BLOCK_TOKENS
+    pool_tokens = limits.pool_tokens
     _log.info(
         "%s: up to %d sequences and %d tokens an iteration; a KV cache of %d tokens (%d MiB)",
         kernels.device,
@@ -79,6 +84,8 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
         pool_tokens,
         limits.blocks * block_bytes(config, kernels) >> 20,
     )
+    if limits.snapshots:
+        _log.info("There is room for %d snapshots of recurrent state", limits.snapshots)
     if settings.preemption == "swap":
         _log.info("The host's pool holds %d swapped tokens", limits.swap_blocks * BLOCK_TOKENS)
     scheduler = (
@@ -88,6 +95,19 @@ def start(folder: Path, settings: WorkerSettings) -> Worker:
     fingerprint = worker_fingerprint(config, weights.digest(), kernels)
     memory = partial(_gpu_memory, kernels.device) if on_gpu else host.memory
     return Worker(engine, config.vocab_size, fingerprint, kernels.exact, min(context, pool_tokens), memory)
+
+
+def _model_and_settings(folder: Path, settings: WorkerSettings) -> tuple[ModelConfig, WorkerSettings]:
+    config = read_config(folder)
+    if config.has_vision_tower:
+        _log.info("Serving the text model of this checkpoint. Its vision tower is not loaded, and images are refused")
+    if config.rope and settings.max_context_tokens:
+        config = replace(config, rope=config.rope.for_context(settings.max_context_tokens))
+    if settings.random_weights and config.quantization and not settings.quantize:
+        settings = replace(settings, quantize=config.quantization.format)
+    if config.delta_net:
+        settings = for_recurrent_layers(settings)
+    return replace(config, frees_windows=frees_windows(settings)), settings
 
 
 def _weights(folder: Path, settings: WorkerSettings, kernels: Kernels) -> RandomWeights | Safetensors:
@@ -107,7 +127,10 @@ def _draft_model(settings: WorkerSettings, kernels: Kernels, positions: int) -> 
         return None
     folder = Path(settings.draft_model)
     with _naming_the_draft_model():
-        return Decoder(read_config(folder), _weights(folder, settings, kernels), kernels, positions)
+        config = read_config(folder)
+        if config.delta_net:
+            raise UnsupportedError("recurrent layers cannot take back a wrong draft")
+        return Decoder(config, _weights(folder, settings, kernels), kernels, positions)
 
 
 def _drafter(draft: Decoder, limits: Limits, buckets: tuple[int, ...]) -> DraftModel:
@@ -140,17 +163,18 @@ def choose_kernels(settings: WorkerSettings) -> Kernels:
     """Each back end is imported only if chosen: one needs numba, the other Triton."""
     device = torch.device(resolve_device(settings.device))
     kv_dtype = _KV_DTYPES[settings.kv_dtype]
-    int8 = settings.quantize == "int8"
     if device.type == "cpu":
         from ropeway.kernels.cpu.backend import CpuKernels
 
         torch.set_num_threads(1)  # torch's idle threads spin, on the cores that the kernels need.
-        return CpuKernels(settings.threads or host.cores(), kv_dtype=kv_dtype, int8_weights=int8)
+        return CpuKernels(settings.threads or host.cores(), kv_dtype=kv_dtype, quantize=settings.quantize)
 
     from ropeway.kernels.cuda.backend import CudaKernels
 
     torch.cuda.set_device(device)
-    return CudaKernels(device, exact=settings.exact, graphs=settings.cuda_graphs, kv_dtype=kv_dtype, int8_weights=int8)
+    return CudaKernels(
+        device, exact=settings.exact, graphs=settings.cuda_graphs, kv_dtype=kv_dtype, quantize=settings.quantize
+    )
 
 
 def _gpu_memory(device: torch.device) -> tuple[int, int]:

@@ -2,35 +2,42 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ropeway.kernels.cpu import attention, linear, rowwise, sampler
+from ropeway.kernels.cpu import attention, experts, linear, packing, recurrent, rowwise, sampler
 from ropeway.kernels.cpu.memory import Arena, Buffers
 from ropeway.kernels.cpu.only_kernels import Guard
 from ropeway.kernels.cpu.program import Program, ThreadPool
 from ropeway.kernels.cpu.tile import TILE_ROWS
 from ropeway.kernels.cpu.vector import LANES
+from ropeway.kernels.expert_stack import stack_experts
 from ropeway.kernels.interface import (
+    Activation,
     Batch,
+    Decay,
     Input,
     Kernels,
     KVCache,
     Linear,
     Norm,
     Output,
+    RecurrentState,
+    Routing,
     SampleBatch,
     UnsupportedError,
 )
 from ropeway.kernels.sampling import Sampled, SamplingTable
+from ropeway.kernels.weight import Weight, as_weight
 
 _MAX_PROGRAMS = 256
 _NO_WINDOW = 1 << 40
 _INPUT_BYTES_PER_TASK = 192 << 10  # A task's rows stay in the second-level cache while its panels pass over them.
 _NO_SCALES = torch.empty(0)  # For the formats that have none, whose kernels never read it.
+_NO_EXPERTS = torch.empty(0, dtype=torch.int32)
 
 
 class CpuKernels(Kernels):
@@ -39,10 +46,10 @@ class CpuKernels(Kernels):
     dtype = torch.float32
     exact = True
 
-    def __init__(self, threads: int, *, kv_dtype: torch.dtype | None = None, int8_weights: bool = False) -> None:
+    def __init__(self, threads: int, *, kv_dtype: torch.dtype | None = None, quantize: str | None = None) -> None:
         if kv_dtype == torch.float8_e4m3fn:
             raise UnsupportedError("--kv-dtype fp8 needs a GPU: on a CPU, use --kv-dtype int8")
-        self.kv_dtype, self.int8_weights = kv_dtype or torch.float16, int8_weights
+        self.kv_dtype, self.quantize = kv_dtype or torch.float16, quantize
         self._threads = threads
         self._pool = ThreadPool(threads)
         self._weights = Arena()
@@ -57,22 +64,13 @@ class CpuKernels(Kernels):
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return Arena().take(shape, dtype)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        outputs, inputs = weight.shape
-        panels = -(-outputs // LANES)
-        start = torch.zeros(panels * LANES)
-        if bias is not None:
-            start[:outputs] = bias
-        if self.int8_weights:
-            packed, scales = (
-                self._weights.take((panels, -(-inputs // 2), 2 * LANES), torch.int8),
-                torch.zeros_like(start),
-            )
-            linear.pack_pairs(weight, packed, scales)
-            return Linear(packed, start, outputs, inputs, scales)
-        packed = self._weights.take((panels, inputs, LANES), weight.dtype)
-        linear.pack_panels(weight, packed)
-        return Linear(packed, start, outputs, inputs)
+    def pack(self, weight: Tensor | Weight, bias: Tensor | None = None) -> Linear:
+        return packing.pack(as_weight(weight, self.quantize, self.device, self._threads), bias, self._weights.take)
+
+    def pack_experts(self, weights: Iterable[Tensor | Weight], count: int) -> Linear:
+        quantized = (as_weight(weight, self.quantize, self.device, self._threads) for weight in weights)
+        packed = (packing.pack(each, None, lambda shape, dtype: torch.empty(shape, dtype=dtype)) for each in quantized)
+        return stack_experts(packed, count, self._weights.take)
 
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
         out, source = self._new(len(ids), table.inputs), (table.weight, _scales(table.scales), table.inputs)
@@ -85,44 +83,47 @@ class CpuKernels(Kernels):
         return out
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        rows, (panels, depth, _) = x.shape[0], layer.weight.shape
-        out, x_scales = self._new(rows, panels * LANES), _NO_SCALES
-        if layer.scales is not None:
-            pairs, x_scales = self._new(rows, depth), self._new(rows, 1)
-            self._by_rows(rowwise.round_rows, *x.shape, *_matrix(pairs), x_scales, *_matrix(x))
-            x = pairs
-        tiles = -(-rows // TILE_ROWS)
-        row_parts = -(-tiles // max(4, _INPUT_BYTES_PER_TASK // (4 * TILE_ROWS * depth)))
+        x, x_scales = self._tile_inputs(x, layer, _NO_EXPERTS)
+        tiles = -(-x.shape[0] // TILE_ROWS)
+        row_parts = -(-tiles // max(4, _INPUT_BYTES_PER_TASK // (4 * TILE_ROWS * x.shape[1])))
         # One tile is bound by memory, which likes long runs. More are bound by arithmetic, which likes an even load.
-        column_parts = min(panels, self._threads * (1 if tiles == 1 else 8))
-        operands = (
-            *_matrix(out),
-            *_matrix(x),
-            x_scales,
-            layer.weight,
-            _scales(layer.scales),
-            layer.bias,
-            rows,
-            depth,
-            panels,
-        )
-        self._launch(linear.linear, row_parts * column_parts, *operands, row_parts, column_parts)
-        return out[:, : layer.outputs]
+        return self._multiply(x, x_scales, layer, row_parts, self._threads * (1 if tiles == 1 else 8), _NO_EXPERTS)
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+        tokens, count = logits.shape
+        chosen, rows, row_tokens, row_experts = (self._new(tokens, top_k).view(torch.int32) for _ in range(4))
+        weights, starts = self._new(tokens, top_k), self._new(1, count + 1).view(torch.int32)[0]
+        choice = chosen, weights, *_matrix(logits), count, top_k, int(renormalize)
+        self._launch(experts.choose, tokens, *choice, scratch_floats=2 * count)
+        self._launch(experts.sort, 1, rows, row_tokens, row_experts, starts, chosen, tokens * top_k, count, top_k)
+        return Routing(weights, rows, row_tokens.view(-1), row_experts.view(-1), starts)
+
+    def expert_linear(self, x: Tensor, layer: Linear, routing: Routing) -> Tensor:
+        x, x_scales = self._tile_inputs(x, layer, routing.experts)
+        most_used = min(x.shape[0], layer.weight.shape[0])
+        column_parts = -(-4 * self._threads // max(1, routing.rows.shape[1]))
+        return self._multiply(x, x_scales, layer, most_used, column_parts, routing.starts)
+
+    def combine(self, x: Tensor, routing: Routing, shared: Tensor | None = None, gate: Tensor | None = None) -> Tensor:
+        (tokens, top_k), width = routing.rows.shape, x.shape[1]
+        out = self._new(tokens, width)
+        routed = *_matrix(x), routing.rows, routing.weights, top_k
+        self._launch(experts.combine, tokens, out, width, *routed, *_optional(shared, x), *_optional(gate, x))
+        return out
 
     def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = self._new(*x.shape)
-        update = *_matrix(x if add is None else add), int(add is not None)
-        operands = *_matrix(out), *_matrix(x), *update, norm.weight, float(norm.eps)
+        operands = *_matrix(out), *_matrix(x), *_optional(add, x), norm.weight, float(norm.eps)
         if norm.bias is None:
             self._by_rows(rowwise.rms_norm, *x.shape, *operands)
         else:
             self._by_rows(rowwise.layer_norm, *x.shape, *operands, norm.bias)
         return out
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        out = self._new(gate_up.shape[0], gate_up.shape[1] // 2)
-        self._by_rows(rowwise.silu_mul, *out.shape, *_matrix(out), *_matrix(gate_up))
+    def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+        out = self._new(*x.shape)
+        self._by_rows(rowwise.gated, *out.shape, out, *_matrix(x), *_matrix(gate), rowwise.ACTIVATIONS[activation])
         return out
 
     def gelu(self, x: Tensor) -> Tensor:
@@ -154,6 +155,26 @@ class CpuKernels(Kernels):
             kv_heads * -(-tokens // per_task),
             *(*shape, out, *_matrix(queries), *_paging(cache, batch)),
             scratch_floats=attention.scratch_floats(head_dim, batch.block_tables.shape[1]),
+        )
+        return out
+
+    def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
+        out, (taps, channels) = self._new(*x.shape), weight.shape
+        tasks = (batch.decodes + batch.chunks) * -(-channels // recurrent.CHANNELS_PER_TASK)
+        operands = out, *_matrix(x), weight, *_matrix(state.inputs), channels, taps
+        self._launch(recurrent.convolve, tasks, *operands, batch.query_starts, batch.positions, batch.slots)
+        return out
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, batch: Batch) -> Tensor:
+        _, heads, key_dim, value_dim = state.memories.shape
+        out = self._new(qkv.shape[0], heads * value_dim)
+        self._launch(
+            recurrent.delta_rule,
+            (batch.decodes + batch.chunks) * heads,
+            *(out, *_matrix(qkv), *_matrix(gates), decay.rate, decay.bias, *_matrix(state.memories)),
+            *((qkv.shape[1] - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim),
+            *(batch.query_starts, batch.positions, batch.slots),
+            scratch_floats=value_dim,
         )
         return out
 
@@ -195,6 +216,37 @@ class CpuKernels(Kernels):
 
         return replay
 
+    def _tile_inputs(self, x: Tensor, layer: Linear, row_experts: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the activations as the layer's tile takes them, and for int8 the scale of each row."""
+        (rows, width), depth = x.shape, layer.weight.shape[-2]
+        if layer.order is not None:
+            ordered, orders = self._new(rows, width), (layer.order, row_experts, row_experts.shape[0])
+            self._by_rows(rowwise.reorder, rows, width, ordered, *_matrix(x), *orders)
+            x = ordered
+        if layer.format == "int8":
+            pairs, scales = self._new(rows, depth), self._new(rows, 1)
+            self._by_rows(rowwise.round_rows, rows, width, *_matrix(pairs), scales, *_matrix(x))
+            return pairs, scales
+        if layer.format == "int4":
+            groups = self._new(rows, depth * (2 + layer.group // 4))
+            self._by_rows(rowwise.round_groups, rows, width, *_matrix(groups), *_matrix(x), layer.group)
+            return groups, _NO_SCALES
+        if layer.format == "fp8" and width % layer.group:
+            padded = self._new(rows, depth * layer.group)
+            self._by_rows(rowwise.pad, rows, width, *_matrix(padded), *_matrix(x))
+            return padded, _NO_SCALES
+        return x, _NO_SCALES
+
+    def _multiply(
+        self, x: Tensor, x_scales: Tensor, layer: Linear, row_parts: int, column_parts: int, starts: Tensor
+    ) -> Tensor:
+        rows, (panels, depth, step) = x.shape[0], layer.weight.shape[-3:]
+        out, column_parts = self._new(rows, panels * LANES), min(panels, column_parts)
+        weights = layer.weight, _scales(layer.scales), layer.bias, panels, depth, step
+        parts = column_parts, rows, row_parts, starts, max(0, starts.shape[0] - 1)
+        self._launch(linear.linear, row_parts * column_parts, *_matrix(out), *_matrix(x), x_scales, *weights, *parts)
+        return out[:, : layer.outputs]
+
     def _write_logprobs(
         self, out: Sampled, logits: Tensor, table: SamplingTable, slots: Tensor, tokens: Tensor
     ) -> None:
@@ -232,6 +284,11 @@ class CpuKernels(Kernels):
 
 def _matrix(x: Tensor) -> tuple[Tensor, int]:
     return x, x.stride(0)
+
+
+def _optional(x: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int, int]:
+    """Return a matrix, and whether there is one."""
+    return *_matrix(stand_in if x is None else x), int(x is not None)
 
 
 def _scales(scales: Tensor | None) -> Tensor:

@@ -1,37 +1,49 @@
-"""Linear layers and embeddings, on weights packed into panels, in the checkpoint's format or as int8."""
+"""Linear layers, experts and embeddings, on the panels that `packing` makes."""
 
-import torch
-from torch import Tensor
-from torch.nn import functional
-
-from ropeway.kernels.cpu.native import Pointer, is_int8
+from ropeway.kernels.cpu.native import Pointer, has_groups, inline, is_int8
 from ropeway.kernels.cpu.tile import CACHE_LINE, TILE_PANELS, TILE_ROWS, multiply, widen
 from ropeway.kernels.cpu.vector import LANES
-from ropeway.kernels.eight_bit import quantize
 
-_QUANTIZED_AT_ONCE = 1 << 17  # Weights. Their float32 copy stays in the second-level cache.
-
-
-def pack_panels(weight: Tensor, out: Tensor) -> None:
-    """[outputs, inputs] -> [panels, inputs, LANES], so that a tile reads its weights in one straight run."""
-    outputs, inputs = weight.shape
-    if outputs % LANES:
-        weight = functional.pad(weight, (0, 0, 0, -outputs % LANES))
-    halves = 2 if weight.dtype == torch.bfloat16 else 1  # Columns j and j + 8 share a word: see the tile.
-    out.view(-1, inputs, LANES // halves, halves).copy_(
-        weight.reshape(-1, halves, LANES // halves, inputs).transpose(1, 3)
-    )
+Matrix = tuple[Pointer, int]  # With its row stride.
 
 
-def pack_pairs(weight: Tensor, out: Tensor, scales: Tensor) -> None:
-    """Quantise [outputs, inputs] into [panels, pairs of inputs, 2 * LANES], where a column's pair is adjacent."""
-    outputs, inputs = weight.shape
-    panels = max(1, _QUANTIZED_AT_ONCE // (LANES * inputs))
-    parts = weight.split(panels * LANES), out.split(panels), scales[:outputs].split(panels * LANES)
-    for rows, target, target_scales in zip(*parts, strict=True):
-        values, target_scales[:] = quantize(rows)
-        pairs = (functional.pad(values, (0, 1)) if inputs % 2 else values).flatten().view(torch.int16)
-        pack_panels(pairs.view(len(rows), -1), target.view(torch.int16))
+@inline
+def _rectangle(
+    out: Matrix,
+    x: Matrix,
+    x_scales: Pointer,
+    layer: tuple[Pointer, Pointer, Pointer, int, int],
+    rows: tuple[int, int],
+    panels: tuple[int, int],
+) -> None:
+    """Some rows of some panels. Each group of panels is used by all of the rows while it is in cache."""
+    weights, scales, bias, depth, group_step = layer
+    step = group_step if has_groups(weights) else 2 * LANES if is_int8(weights) else LANES  # A constant is faster.
+    height, panel_size = rows[1] - rows[0], depth * step
+    tiles = -(-height // TILE_ROWS)
+    for panel in range(panels[0], panels[1], TILE_PANELS):
+        count = min(TILE_PANELS, panels[1] - panel)
+        w = weights + panel * panel_size
+        for tile in range(tiles):
+            row, end = rows[0] + height * tile // tiles, rows[0] + height * (tile + 1) // tiles
+            # The tiles share out the fetching of the next group, so that memory is busy throughout.
+            ahead = w + count * panel_size + count * panel_size * tile // tiles
+            multiply(
+                end - row,
+                count,
+                (out[0] + row * out[1] + panel * LANES, out[1]),
+                (bias + panel * LANES, 0),
+                (x[0] + row * x[1], x[1]),
+                (w, step, panel_size),
+                depth,
+                (ahead, -(-CACHE_LINE // tiles)),
+                (x_scales + row, scales + panel * LANES),
+            )
+
+
+@inline
+def _share(count: int, part: int, parts: int) -> tuple[int, int]:
+    return count * part // parts, count * (part + 1) // parts
 
 
 def linear(
@@ -45,37 +57,39 @@ def linear(
     weights: Pointer,
     scales: Pointer,
     bias: Pointer,
-    rows: int,
-    depth: int,
     panels: int,
-    row_parts: int,
+    depth: int,
+    step: int,
     column_parts: int,
+    rows: int,
+    row_parts: int,
+    starts: Pointer,
+    experts: int,
 ) -> None:
-    """One rectangle of the output. Each group of panels is used by all of the rectangle's rows while it is in cache."""
+    """One rectangle of the output. With `experts`, a part of the rows is all those of one expert that has any."""
     row_part, column_part = divmod(task, column_parts)
-    all_tiles = -(-rows // TILE_ROWS)
-    first_tile, end_tile = all_tiles * row_part // row_parts, all_tiles * (row_part + 1) // row_parts
-    first_panel, end_panel = panels * column_part // column_parts, panels * (column_part + 1) // column_parts
-    step = 2 * LANES if is_int8(weights) else LANES
-    tiles, panel_size = end_tile - first_tile, depth * step
-    for panel in range(first_panel, end_panel, TILE_PANELS):
-        count = min(TILE_PANELS, end_panel - panel)
-        w = weights + panel * panel_size
-        for tile in range(first_tile, end_tile):
-            row, end = rows * tile // all_tiles, rows * (tile + 1) // all_tiles
-            # The tiles share out the fetching of the next group, so that memory is busy throughout.
-            ahead = w + count * panel_size + count * panel_size * (tile - first_tile) // tiles
-            multiply(
-                end - row,
-                count,
-                (out + row * out_stride + panel * LANES, out_stride),
-                (bias + panel * LANES, 0),
-                (x + row * x_stride, x_stride),
-                (w, step, panel_size),
-                depth,
-                (ahead, -(-CACHE_LINE // tiles)),
-                (x_scales + row, scales + panel * LANES),
-            )
+    if experts:
+        expert = _used_expert(starts, experts, row_part)
+        if expert == experts:
+            return
+        own_rows = starts[expert] + 0, starts[expert + 1] + 0
+        weights, scales = weights + expert * panels * depth * step, scales + expert * panels * LANES
+    else:
+        tiles = -(-rows // TILE_ROWS)
+        first_tile, end_tile = _share(tiles, row_part, row_parts)
+        own_rows = rows * first_tile // tiles, rows * end_tile // tiles
+    layer = weights, scales, bias, depth, step
+    _rectangle((out, out_stride), (x, x_stride), x_scales, layer, own_rows, _share(panels, column_part, column_parts))
+
+
+@inline
+def _used_expert(starts: Pointer, experts: int, number: int) -> int:
+    """Return the expert that has this number among those that have rows, or `experts` if they are too few."""
+    for expert in range(experts):
+        number -= starts[expert + 1] > starts[expert]
+        if number < 0:
+            return expert
+    return experts
 
 
 def embed(

@@ -37,6 +37,7 @@ _ELEMENTS = {
     torch.float16: FLOAT16,
     torch.bfloat16: BFLOAT16,
     torch.int8: types.int8,
+    torch.uint8: types.uint8,
     torch.int32: types.int32,
     torch.int64: types.int64,
 }
@@ -131,6 +132,12 @@ def pointer_to(element: Any) -> Any:
 
 as_doubles = pointer_to(types.float64)
 prefetch = instruction(types.void, None)(emit_prefetch)
+
+
+@intrinsic
+def has_groups(_: Any, pointer: Any) -> Any:
+    """Whether it points to int4 or fp8 weights. It is a constant, like `is_int8`."""
+    return types.boolean(pointer), lambda *_: ir.IntType(1)(pointer.dtype in (types.int32, types.uint8))
 
 
 @intrinsic

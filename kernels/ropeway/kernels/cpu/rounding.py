@@ -1,4 +1,4 @@
-"""Rows of floats as whole numbers with a scale: int8 for the cache, and int16 for whatever multiplies int8."""
+"""Rows of floats as whole numbers with a scale: int8 for the cache and for int4 weights, int16 for int8 weights."""
 
 from typing import Any
 
@@ -10,13 +10,18 @@ from ropeway.kernels.cpu.native import Float, Pointer, from_bits, inline, instru
 from ropeway.kernels.eight_bit import LIMITS, SMALLEST_SCALE
 
 INT8_LIMIT, INT16_LIMIT = LIMITS[torch.int8], 32767.0
-_as_shorts = pointer_to(types.int16)
+_as_shorts, _as_bytes = pointer_to(types.int16), pointer_to(types.int8)
 
 
 @instruction(types.int32, types.int32, types.int32)
 def _larger(builder: Any, a: Any, b: Any) -> Any:
     """numba's own arithmetic widens to 64 bits, which would halve the vectors."""
     return builder.select(builder.icmp_signed(">", a, b), a, b)
+
+
+@instruction(types.int32, types.int32, types.int32)
+def _plus(builder: Any, a: Any, b: Any) -> Any:
+    return builder.add(a, b)
 
 
 @inline
@@ -43,3 +48,20 @@ def round_to_pairs(out: Pointer, x: Pointer, width: int) -> Float:
     for i in range(width):
         shorts[i] = nearest(x[i] * inverse)
     return scale
+
+
+@inline
+def round_to_groups(out: Pointer, x: Pointer, width: int, group: int) -> None:
+    """Write `x` as the int4 tile takes it. A short last group is filled with zeros."""
+    for first in range(0, width, group):
+        target, source, count = out + first // group * (2 + group // 4), x + first, min(group, width - first)
+        scale, values = scale_of(source, count, INT8_LIMIT), _as_bytes(target + 2)
+        inverse = float32(1) / scale
+        for i in range(count):
+            values[i] = nearest(source[i] * inverse)
+        for i in range(count, group):
+            values[i] = 0
+        total = np.int32(0)
+        for i in range(count):
+            total = _plus(total, values[i])
+        target[0], target[1] = scale, total

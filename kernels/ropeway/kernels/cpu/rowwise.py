@@ -5,11 +5,13 @@ import math
 from numba import float32
 
 from ropeway.kernels.cpu.native import Float, Pointer, from_bits, inline, is_int8, to_float16
-from ropeway.kernels.cpu.rounding import INT8_LIMIT, nearest, round_to_pairs, scale_of
-from ropeway.kernels.cpu.vector import exp, total, total_of_squares
+from ropeway.kernels.cpu.rounding import INT8_LIMIT, nearest, round_to_groups, round_to_pairs, scale_of
+from ropeway.kernels.cpu.vector import times_sigmoid, total, total_of_squares
 from ropeway.kernels.interface import BLOCK_TOKENS, GELU_CUBIC, GELU_LINEAR
 
 ROWS_PER_TASK = 4
+_SILU, _GELU, _SIGMOID = range(3)
+ACTIVATIONS = {"silu": _SILU, "gelu": _GELU, "sigmoid": _SIGMOID}
 
 
 @inline
@@ -25,9 +27,8 @@ def _normalise(out: Pointer, x: Pointer, weight: Pointer, width: int, eps: Float
 
 
 @inline
-def _times_sigmoid(x: Float, of: Float) -> Float:
-    small = exp(-abs(of))
-    return x * (float32(1) if of >= 0 else small) / (float32(1) + small)
+def _gelu(x: Float) -> Float:
+    return times_sigmoid(x, x * (float32(GELU_LINEAR) + float32(GELU_CUBIC) * x * x))
 
 
 def take(
@@ -52,6 +53,37 @@ def round_rows(
 ) -> None:
     for row in _rows_of(task, rows):
         scales[row] = round_to_pairs(out + row * out_stride, x + row * x_stride, width)
+
+
+def round_groups(
+    task: int, _: Pointer, rows: int, width: int, out: Pointer, out_stride: int, x: Pointer, x_stride: int, group: int
+) -> None:
+    for row in _rows_of(task, rows):
+        round_to_groups(out + row * out_stride, x + row * x_stride, width, group)
+
+
+def pad(task: int, _: Pointer, rows: int, width: int, out: Pointer, out_width: int, x: Pointer, x_stride: int) -> None:
+    for row in _rows_of(task, rows):
+        for i in range(out_width):
+            out[row * out_width + i] = x[row * x_stride + i] if i < width else float32(0)
+
+
+def reorder(
+    task: int,
+    _: Pointer,
+    rows: int,
+    width: int,
+    out: Pointer,
+    x: Pointer,
+    x_stride: int,
+    orders: Pointer,
+    experts: Pointer,
+    has_experts: int,
+) -> None:
+    for row in _rows_of(task, rows):
+        order = orders + (experts[row] if has_experts else 0) * width
+        for i in range(width):
+            out[row * width + i] = x[row * x_stride + order[i]]
 
 
 def rms_norm(
@@ -113,13 +145,29 @@ def norm_heads(
             _normalise(values, values, weight, head_dim, from_bits(eps))
 
 
-def silu_mul(
-    task: int, _: Pointer, rows: int, width: int, out: Pointer, out_stride: int, x: Pointer, x_stride: int
+def gated(
+    task: int,
+    _: Pointer,
+    rows: int,
+    width: int,
+    out: Pointer,
+    x: Pointer,
+    x_stride: int,
+    gates: Pointer,
+    gates_stride: int,
+    activation: int,
 ) -> None:
     for row in _rows_of(task, rows):
-        target, gate, up = out + row * out_stride, x + row * x_stride, x + row * x_stride + width
-        for i in range(width):
-            target[i] = _times_sigmoid(gate[i], gate[i]) * up[i]
+        target, source, gate = out + row * width, x + row * x_stride, gates + row * gates_stride
+        if activation == _SILU:
+            for i in range(width):
+                target[i] = times_sigmoid(gate[i], gate[i]) * source[i]
+        elif activation == _GELU:
+            for i in range(width):
+                target[i] = _gelu(gate[i]) * source[i]
+        else:
+            for i in range(width):
+                target[i] = times_sigmoid(source[i], gate[i])
 
 
 def gelu(
@@ -128,8 +176,7 @@ def gelu(
     for row in _rows_of(task, rows):
         target, source = out + row * out_stride, x + row * x_stride
         for i in range(width):
-            value = source[i]
-            target[i] = _times_sigmoid(value, value * (float32(GELU_LINEAR) + float32(GELU_CUBIC) * value * value))
+            target[i] = _gelu(source[i])
 
 
 def rope_and_store(

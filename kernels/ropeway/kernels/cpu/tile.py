@@ -12,17 +12,17 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from ropeway.kernels.cpu.native import BFLOAT16, FLOAT16, I32, I64, call, emit_prefetch
+from ropeway.kernels.cpu.group_tile import GroupTile
+from ropeway.kernels.cpu.native import BFLOAT16, FLOAT16, I32, I64, call
 from ropeway.kernels.cpu.rounding import INT8_LIMIT, INT16_LIMIT
+from ropeway.kernels.cpu.tile_frame import FEATURES, TileFrame
 from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_shuffle, emit_spread, emit_store
 
-_FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))  # What numba compiles for.
 # A full tile, with a row of weights for each panel, takes 14 of AVX2's 16 registers, or 18 of AVX-512's 32 wider ones.
 # With 24 sums, LLVM spills.
-TILE_ROWS, TILE_PANELS = (8, 2) if "+avx512f" in _FEATURES else (6, 1)
+TILE_ROWS, TILE_PANELS = (8, 2) if "+avx512f" in FEATURES else (6, 1)
 CACHE_LINE = 64
 
 _WHOLES = ir.VectorType(I32, LANES)
@@ -50,7 +50,7 @@ def _emit_widen(builder: Any, pointer: Any, element: Any) -> Any:
         # Each 32-bit word holds columns j and j + 8, so a shift and a mask widen both with no shuffle.
         words = ir.VectorType(I32, LANES // 2)
         pairs = emit_load(builder, pointer, words)
-        if "+avx512bw" in _FEATURES:
+        if "+avx512bw" in FEATURES:
             return _emit_unpacked(builder, pairs)
         low, high = builder.shl(pairs, words([16] * words.count)), builder.and_(pairs, words([-65536] * words.count))
         return builder.bitcast(emit_shuffle(builder, low, high, list(range(LANES))), VECTOR)
@@ -83,7 +83,7 @@ def _emit_pinned(builder: Any, wholes: Any) -> Any:
     Zen 3 runs two products and then two sums faster than LLVM's order, which alternates them. Units that fuse a product
     with its sum must be left free to.
     """
-    if "+avx2" not in _FEATURES or _FEATURES & {"+avx512f", "+avxvnni"}:
+    if "+avx2" not in FEATURES or FEATURES & {"+avx512f", "+avxvnni"}:
         return wholes
     halves = [emit_shuffle(builder, wholes, wholes, list(range(i, i + LANES // 2))) for i in (0, LANES // 2)]
     kinds = [half.type for half in halves]
@@ -91,17 +91,7 @@ def _emit_pinned(builder: Any, wholes: Any) -> Any:
     return emit_shuffle(builder, builder.extract_value(both, 0), builder.extract_value(both, 1), list(range(LANES)))
 
 
-class _Tile:
-    """Emits the code for a fixed number of rows and panels, from panel `first` on."""
-
-    def __init__(self, builder: Any, rows: int, panels: int, first: Any, operands: list[Any]) -> None:
-        self._builder, self._first, self._panels = builder, first, panels
-        self._out, self._start, (x, x_stride), (w, self._w_stride, panel_stride), self._depth, self._ahead = operands
-        self._cells = [(row, panel) for row in range(rows) for panel in range(panels)]
-        self._inputs = [builder.gep(x, [builder.mul(x_stride, I64(row))]) for row in range(rows)]
-        starts = [builder.mul(panel_stride, builder.add(first, I64(panel))) for panel in range(panels)]
-        self._columns = [builder.gep(w, [start]) for start in starts]
-
+class _Tile(TileFrame):
     def in_floats(self, element: Any) -> None:
         builder = self._builder
         starts = {at: emit_load(builder, self._cell(self._start, *at)) for at in self._cells}
@@ -144,23 +134,13 @@ class _Tile:
                 result = emit_fma(builder, whole, scale, emit_load(builder, self._cell(so_far, row, panel)))
                 emit_store(builder, result, self._cell(self._out, row, panel))
 
-    def _cell(self, matrix: Any, row: int, panel: int) -> Any:
-        builder, (base, stride) = self._builder, matrix
-        column = builder.mul(builder.add(self._first, I64(panel)), I64(LANES))
-        return builder.gep(base, [builder.add(builder.mul(stride, I64(row)), column)])
-
-    def _weights(self, k: Any) -> list[Any]:
-        return [self._builder.gep(column, [self._builder.mul(k, self._w_stride)]) for column in self._columns]
-
     def _sweep(self, begin: Any, steps: Any, step_bytes: int, accumulate: Callable[[Any], None]) -> None:
         """Go down the depth, with a prefetch for each cache line of weights."""
-        builder, (cursor, ahead_step) = self._builder, self._ahead
+        builder = self._builder
         unrolled = max(2, CACHE_LINE // step_bytes)
         rounds = builder.udiv(steps, I64(unrolled))
         with cgutils.for_range(builder, rounds) as loop:
-            for _ in range(self._panels * unrolled * step_bytes // CACHE_LINE):
-                emit_prefetch(builder, builder.load(cursor))
-                builder.store(builder.gep(builder.load(cursor), [ahead_step]), cursor)
+            self._prefetch(self._panels * unrolled * step_bytes // CACHE_LINE)
             k = builder.add(begin, builder.mul(loop.index, I64(unrolled)))
             for i in range(unrolled):
                 accumulate(builder.add(k, I64(i)))
@@ -180,9 +160,11 @@ def multiply(
 
     `scales` is None or (the rows', the columns'). With them an int8 `w` takes the integer tile, where a step of the
     depth is a pair: two int16 in a word of `x`, and two adjacent int8 for each column. Other formats ignore them.
+    A `w` of int32 or uint8 holds the int4 or fp8 groups of `group_tile`.
     """
     element = w[0].dtype
     in_integers = element == types.int8 and scales != types.none
+    widths = (1, TILE_PANELS) if element in (types.int32, types.uint8) else (1, 2, 4)  # Only attention passes more.
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         rows, panels, *matrices, depth, ahead, scales = arguments
@@ -193,16 +175,20 @@ def multiply(
             with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
                 # Few rows take several panels at once, or each sum would wait on its own last result.
                 done = I64(0)
-                widest = max(wide for wide in (1, 2, 4) if wide * (height + 1) <= TILE_PANELS * (TILE_ROWS + 1))
+                widest = max(wide for wide in widths if wide * (height + 1) <= TILE_PANELS * (TILE_ROWS + 1))
                 for width in sorted({widest, TILE_PANELS, 1}, reverse=True):
                     count = builder.sdiv(builder.sub(panels, done), I64(width))
                     with cgutils.for_range(builder, count) as loop:
                         first = builder.add(done, builder.mul(loop.index, I64(width)))
-                        tile = _Tile(builder, height, width, first, operands)
-                        if in_integers:
-                            tile.in_integers(*cgutils.unpack_tuple(builder, scales))
+                        frame = builder, height, width, first, operands
+                        if element == types.int32:
+                            GroupTile(*frame).in_int4()
+                        elif element == types.uint8:
+                            GroupTile(*frame).in_fp8()
+                        elif in_integers:
+                            _Tile(*frame).in_integers(*cgutils.unpack_tuple(builder, scales))
                         else:
-                            tile.in_floats(element)
+                            _Tile(*frame).in_floats(element)
                     done = builder.add(done, builder.mul(count, I64(width)))
 
     def strided(matrix: Any) -> Any:

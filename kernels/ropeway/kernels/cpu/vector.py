@@ -110,3 +110,9 @@ def exp(x: Float) -> Float:
     r = fma(n, 1.9046542121259336e-09, fma(n, -0.6931471824645996, x))
     series = fma(fma(fma(fma(fma(fma(r, 1 / 720, 1 / 120), r, 1 / 24), r, 1 / 6), r, 0.5), r, 1.0), r, 1.0)
     return float32(0) if x < float32(-87) else series * from_bits((to_bits(shifted) + 127) << 23)
+
+
+@inline
+def times_sigmoid(x: Float, of: Float) -> Float:
+    small = exp(-abs(of))
+    return x * (float32(1) if of >= 0 else small) / (float32(1) + small)

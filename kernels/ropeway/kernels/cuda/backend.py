@@ -1,29 +1,35 @@
 """The kernel interface on an NVIDIA GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 import triton
 from torch import Tensor
 from torch.nn import functional
 
-from ropeway.kernels.cuda import decode, int8_matmul, matmul, prefill, rope, rowwise, sampler
+from ropeway.kernels.cuda import decode, experts, matmul, packed_matmul, prefill, recurrent, rope, rowwise, sampler
 from ropeway.kernels.cuda.attention_tiles import Tiles, choose_tiles
 from ropeway.kernels.cuda.gpu import Gpu
 from ropeway.kernels.cuda.graphs import Graphs
-from ropeway.kernels.cuda.quantize import quantize_weight
+from ropeway.kernels.cuda.packing import pack_quantized
+from ropeway.kernels.expert_stack import stack_experts
 from ropeway.kernels.interface import (
+    Activation,
     Batch,
+    Decay,
     Input,
     Kernels,
     KVCache,
     Linear,
     Norm,
     Output,
+    RecurrentState,
+    Routing,
     SampleBatch,
     UnsupportedError,
 )
 from ropeway.kernels.sampling import Sampled, SamplingTable
+from ropeway.kernels.weight import Weight, as_weight
 
 HEAD_DIMS = range(16, 257, 16)
 # Past this, widening a whole int8 matrix for cuBLAS is a small part of the product. A power of two, for the warm-up.
@@ -46,7 +52,7 @@ class CudaKernels(Kernels):
         graphs: bool = False,
         dtype: torch.dtype = torch.bfloat16,
         kv_dtype: torch.dtype | None = None,
-        int8_weights: bool = False,
+        quantize: str | None = None,
     ) -> None:
         if dtype == torch.bfloat16 and triton.knobs.runtime.interpret:
             raise UnsupportedError("Triton's interpreter multiplies bfloat16 matrices wrongly; use float16 or float32")
@@ -55,10 +61,10 @@ class CudaKernels(Kernels):
         self.device = device
         self.exact = exact
         self._graphs = graphs
-        self.dtype, self.kv_dtype, self.int8_weights = dtype, kv_dtype or dtype, int8_weights
+        self.dtype, self.kv_dtype, self.quantize = dtype, kv_dtype or dtype, quantize
         self.gpu = Gpu.of(device)
         self._counters = decode.Counters(device)
-        if kv_dtype == torch.float8_e4m3fn and self.gpu.capability < (8, 9):
+        if kv_dtype == torch.float8_e4m3fn and not self.gpu.has_fp8:
             major, minor = self.gpu.capability
             raise UnsupportedError(
                 f"--kv-dtype fp8 needs compute capability 8.9, but this GPU has {major}.{minor}; use --kv-dtype int8"
@@ -73,12 +79,15 @@ class CudaKernels(Kernels):
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def pack(self, weight: Tensor | Weight, bias: Tensor | None = None) -> Linear:
         bias = None if bias is None else self._upload(bias)
-        if self.int8_weights:
-            values, scales = quantize_weight(weight, self.device)
-            return Linear(values, bias, weight.shape[0], weight.shape[1], scales)
-        return Linear(self._upload(weight), bias, *weight.shape)
+        weight = as_weight(weight, self.quantize, self.device)
+        if weight.format == "float":
+            return Linear(self._upload(weight.values), bias, *weight.values.shape)
+        return pack_quantized(weight, bias, self.device)
+
+    def pack_experts(self, weights: Iterable[Tensor | Weight], count: int) -> Linear:
+        return stack_experts(map(self.pack, weights), count, self.allocate)
 
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
         return rowwise.gather(table.weight, ids, self.dtype, table.scales)
@@ -87,20 +96,29 @@ class CudaKernels(Kernels):
         return rowwise.gather(x, rows, x.dtype)
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        if layer.scales is not None:
-            if self.exact or len(x) <= MAX_INT8_ROWS:
-                return int8_matmul.linear(x, layer, self.gpu, exact=self.exact)
+        if layer.format != "float":
+            if self.exact or layer.format != "int8" or len(x) <= MAX_INT8_ROWS:
+                return packed_matmul.linear(x, layer, self.gpu, exact=self.exact)
             every_row = torch.arange(layer.outputs, dtype=torch.int32, device=self.device)
             return functional.linear(x, self.embed(every_row, layer), layer.bias)
         if self.exact:
             return matmul.linear(x, layer, self.gpu)
         return functional.linear(x, layer.weight, layer.bias)
 
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+        return experts.route(logits, top_k, renormalize)
+
+    def expert_linear(self, x: Tensor, layer: Linear, routing: Routing) -> Tensor:
+        return packed_matmul.linear(x, layer, self.gpu, exact=self.exact, routing=routing)
+
+    def combine(self, x: Tensor, routing: Routing, shared: Tensor | None = None, gate: Tensor | None = None) -> Tensor:
+        return experts.combine(x, routing, shared, gate)
+
     def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         return rowwise.normalize(x, norm, add, out)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        return rowwise.silu_mul(gate_up)
+    def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+        return rowwise.gated(x, gate, activation)
 
     def gelu(self, x: Tensor) -> Tensor:
         return rowwise.gelu(x)
@@ -139,6 +157,12 @@ class CudaKernels(Kernels):
         tiles = self._tiles(cache)
         decode.attend_decodes(out, qkv, cache, batch, window, tiles, self.gpu, self._counters, rotary, norms)
         return out
+
+    def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
+        return recurrent.convolve(x, weight, state, batch)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, batch: Batch) -> Tensor:
+        return recurrent.delta_rule(qkv, gates, decay, state, batch)
 
     def sample(self, logits: Tensor, table: SamplingTable, samples: SampleBatch) -> Sampled:
         return sampler.sample(logits, table, samples)

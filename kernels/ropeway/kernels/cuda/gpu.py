@@ -24,6 +24,10 @@ class Gpu:
         return self.capability[0] == 9
 
     @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+    @property
     def tensor_memory(self) -> bool:
         """Whether tensor cores keep their sums outside the registers, as data-centre Blackwell's `tcgen05` does."""
         return self.capability[0] in (10, 11)

@@ -9,21 +9,20 @@ from torch import Tensor
 from ropeway.kernels import eight_bit
 from ropeway.kernels.interface import KVCache
 
-_WEIGHTS_AT_ONCE = 1 << 24  # 64 MiB in float32, where a whole head would take 2 GiB.
 _INT8_LIMIT = tl.constexpr(eight_bit.LIMITS[torch.int8])
 _FP8_LIMIT = tl.constexpr(eight_bit.LIMITS[torch.float8_e4m3fn])
 _SMALLEST_SCALE = tl.constexpr(eight_bit.SMALLEST_SCALE)
 _NO_FRACTION = tl.constexpr(1.5 * 2**23)  # A float32 this large is a whole number, so adding it rounds, ties to even.
 
 
-def quantize_weight(weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-    values = torch.empty(weight.shape, dtype=torch.int8, device=device)
-    scales = torch.empty(len(weight), dtype=torch.float32, device=device)
-    step = max(_WEIGHTS_AT_ONCE // weight.shape[1], 1)
-    for start in range(0, len(weight), step):
-        rows = slice(start, start + step)
-        values[rows], scales[rows] = eight_bit.quantize(weight[rows].to(device))
-    return values, scales
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row as fp8, and its scale."""
+    rows, width = x.shape
+    out, scales = x.new_empty(rows, width, dtype=torch.float8_e4m3fn), x.new_empty(rows, dtype=torch.float32)
+    half = triton.next_power_of_2(max(width, 2)) // 2
+    warps = min(max(half // 512, 1), 16)
+    _quantize_rows[(rows,)](out, scales, x, x.stride(0), width, half, num_warps=warps, enable_fp_fusion=False)
+    return out, scales
 
 
 def scales_of(cache: KVCache) -> tuple[Tensor, Tensor, int] | None:
@@ -45,3 +44,16 @@ def quantize_halves(low: tl.tensor, high: tl.tensor, FORMAT: tl.constexpr) -> tl
         low, high = (low + _NO_FRACTION) - _NO_FRACTION, (high + _NO_FRACTION) - _NO_FRACTION
     # A maximum skips NaN and an integer cannot hold it, so the scale has to carry it.
     return low.to(FORMAT), high.to(FORMAT), tl.where(largest < float("inf"), scale, float("nan"))
+
+
+@triton.jit
+def _quantize_rows(
+    out: tl.tensor, scales: tl.tensor, x: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, HALF: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, HALF)[None, :]
+    low = tl.load(x + row * stride + columns, columns < WIDTH, 0.0).to(tl.float32)
+    high = tl.load(x + row * stride + HALF + columns, columns < WIDTH - HALF, 0.0).to(tl.float32)
+    low, high, scale = quantize_halves(low, high, tl.float8e4nv)
+    tl.store(out + row * WIDTH + columns, low, columns < WIDTH)
+    tl.store(out + row * WIDTH + HALF + columns, high, columns < WIDTH - HALF)
+    tl.store(scales + row + tl.zeros((1, 1), tl.int32), scale)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ropeway.kernels.interface import GELU_CUBIC, GELU_LINEAR, Norm
+from ropeway.kernels.interface import GELU_CUBIC, GELU_LINEAR, Activation, Norm
 
 _COLUMNS = 1024  # One 16-byte access for each thread of four warps.
 _GELU_LINEAR, _GELU_CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
@@ -45,11 +45,19 @@ def normalize(x: Tensor, norm: Norm, add: Tensor | None, out: Tensor | None) -> 
     return out
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty(rows, width)
-    _silu_mul[rows, triton.cdiv(width, _COLUMNS)](
-        out, gate_up, gate_up.stride(0), width, _COLUMNS, enable_fp_fusion=False
+def reorder(x: Tensor, orders: Tensor, experts: Tensor | None) -> Tensor:
+    """Put each row's columns in the order given, or in that of the row's expert."""
+    rows, width = x.shape
+    out = x.new_empty(rows, width)
+    _reorder[rows, triton.cdiv(width, _COLUMNS)](out, x, x.stride(0), orders, experts, width, _COLUMNS)
+    return out
+
+
+def gated(x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+    rows, width = x.shape
+    out = x.new_empty(rows, width)
+    _gated[rows, triton.cdiv(width, _COLUMNS)](
+        out, x, x.stride(0), gate, gate.stride(0), activation, width, _COLUMNS, enable_fp_fusion=False
     )
     return out
 
@@ -113,15 +121,42 @@ def _normalize(
 
 
 @triton.jit
-def _silu_mul(
-    out: tl.tensor, gate_up: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+def _reorder(
+    out: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    orders: tl.tensor,
+    experts: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
-    gate = tl.load(gate_up + row * stride + columns, inside).to(tl.float32)
-    up = tl.load(gate_up + row * stride + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate / (1 + tl.exp(-gate)) * up, inside)
+    if experts is not None:
+        orders += tl.load(experts + row) * WIDTH
+    tl.store(out + row * WIDTH + columns, tl.load(x + row * stride + tl.load(orders + columns, inside), inside), inside)
+
+
+@triton.jit
+def _gated(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    gates: tl.tensor,
+    gates_stride: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    gate = tl.load(gates + row * gates_stride + columns, inside).to(tl.float32)
+    value = tl.load(x + row * x_stride + columns, inside).to(tl.float32)
+    logit = gate * (gate * gate * _GELU_CUBIC + _GELU_LINEAR) if ACTIVATION == "gelu" else gate
+    activated = (1.0 if ACTIVATION == "sigmoid" else gate) / (1 + tl.exp(-logit))
+    tl.store(out + row * WIDTH + columns, activated * value, inside)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """The kernel interface in plain torch, computing in float32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 
 import torch
@@ -8,9 +8,25 @@ from torch import Tensor
 from torch.nn import functional
 
 from ropeway.kernels.eight_bit import quantize, restore
-from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Input, Kernels, KVCache, Linear, Norm, Output, SampleBatch
-from ropeway.kernels.reference import sampler
+from ropeway.kernels.expert_stack import stack_experts
+from ropeway.kernels.interface import (
+    BLOCK_TOKENS,
+    Activation,
+    Batch,
+    Decay,
+    Input,
+    Kernels,
+    KVCache,
+    Linear,
+    Norm,
+    Output,
+    RecurrentState,
+    Routing,
+    SampleBatch,
+)
+from ropeway.kernels.reference import recurrent, sampler
 from ropeway.kernels.sampling import Sampled, SamplingTable
+from ropeway.kernels.weight import Weight, as_weight
 
 
 class ReferenceKernels(Kernels):
@@ -19,10 +35,10 @@ class ReferenceKernels(Kernels):
     exact = False
 
     def __init__(
-        self, device: str | torch.device = "cpu", kv_dtype: torch.dtype = torch.float32, int8_weights: bool = False
+        self, device: str | torch.device = "cpu", kv_dtype: torch.dtype = torch.float32, quantize: str | None = None
     ) -> None:
         self.device = torch.device(device)
-        self.kv_dtype, self.int8_weights = kv_dtype, int8_weights
+        self.kv_dtype, self.quantize = kv_dtype, quantize
 
     def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
         pass
@@ -30,10 +46,13 @@ class ReferenceKernels(Kernels):
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def pack(self, weight: Tensor | Weight, bias: Tensor | None = None) -> Linear:
         bias = None if bias is None else bias.to(self.device, self.dtype)
-        weight = restore(*quantize(weight)) if self.int8_weights else weight
-        return Linear(weight.to(self.device, self.dtype), bias, *weight.shape)
+        matrix = as_weight(weight, self.quantize, self.device).restore()
+        return Linear(matrix.to(self.device), bias, *matrix.shape)
+
+    def pack_experts(self, weights: Iterable[Tensor | Weight], count: int) -> Linear:
+        return stack_experts(map(self.pack, weights), count, self.allocate)
 
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
         return table.weight[ids]
@@ -44,6 +63,22 @@ class ReferenceKernels(Kernels):
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return functional.linear(x, layer.weight, layer.bias)
 
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        weights = logits.gather(1, chosen).softmax(1) if renormalize else logits.softmax(1).gather(1, chosen)
+        experts, pairs = chosen.flatten().sort(stable=True)
+        starts = torch.searchsorted(experts, torch.arange(logits.shape[1] + 1, device=self.device))
+        rows = pairs.argsort().view(-1, top_k)
+        return Routing(weights, rows.int(), (pairs // top_k).int(), experts.int(), starts.int())
+
+    def expert_linear(self, x: Tensor, layer: Linear, routing: Routing) -> Tensor:
+        parts = x.split(routing.starts.diff().tolist())
+        return torch.cat([part @ weight.T for part, weight in zip(parts, layer.weight, strict=True)])
+
+    def combine(self, x: Tensor, routing: Routing, shared: Tensor | None = None, gate: Tensor | None = None) -> Tensor:
+        out = (x[routing.rows] * routing.weights[..., None]).sum(1)
+        return out if shared is None else out + shared * (1 if gate is None else gate.sigmoid())
+
     def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         if add is not None:
             x += add
@@ -53,9 +88,10 @@ class ReferenceKernels(Kernels):
             normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
         return normed if out is None else out.copy_(normed)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        return functional.silu(gate) * up
+    def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+        if activation == "gelu":
+            return x * self.gelu(gate)
+        return x * (functional.silu(gate) if activation == "silu" else gate.sigmoid())
 
     def gelu(self, x: Tensor) -> Tensor:
         return functional.gelu(x, approximate="tanh")
@@ -104,6 +140,12 @@ class ReferenceKernels(Kernels):
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             out[start:end] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
         return out
+
+    def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
+        return recurrent.convolve(x, weight, state, batch)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, batch: Batch) -> Tensor:
+        return recurrent.delta_rule(qkv, gates, decay, state, batch)
 
     def sample(self, logits: Tensor, table: SamplingTable, samples: SampleBatch) -> Sampled:
         return sampler.sample(logits, table, samples)

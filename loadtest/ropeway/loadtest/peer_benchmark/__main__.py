@@ -20,6 +20,7 @@ _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Pat
 @click.option("--llama-server", type=_FILE, help="llama.cpp's server. Without it, llama.cpp is left out.")
 @click.option("--gguf", type=_FILE, help="The model in 16 bits, for llama.cpp and OpenVINO.")
 @click.option("--gguf-q8", type=_FILE, help="The model as q8_0.")
+@click.option("--gguf-q4", type=_FILE, help="The model as q4_0.")
 @click.option("--llama-flags", default="", help="More flags for llama.cpp's server.")
 @click.option("--openvino", is_flag=True, help="Include OpenVINO GenAI, which must be installed.")
 def main(cells: tuple[str, ...], workload: Path | None, rounds: int, llama_flags: str, **options: Any) -> None:

@@ -23,6 +23,8 @@ CELLS = {
     "batching": ("short", 16, 32),
     "int8-1": ("short", 1, 12),
     "int8-16": ("short", 16, 64),
+    "int4-1": ("short", 1, 4),
+    "int4-8": ("short", 8, 16),
 }
 HEADER = (
     "| Cell | Contender | Output tokens/s | The first ÷ this | Between tokens, p99, ms | Each round |\n"
@@ -38,6 +40,7 @@ class Rig:
     llama_server: Path | None
     gguf: Path | None
     gguf_q8: Path | None
+    gguf_q4: Path | None
     llama_flags: tuple[str, ...]
     openvino: bool
 
@@ -69,11 +72,12 @@ def _field(cell: str, rig: Rig, rows: Rows, clients: int) -> Iterator[tuple[str,
             yield f"ropeway, {policy}", ropeway(f"--batching={policy}", f"--max-num-seqs={clients}")
         yield "transformers `generate`", contenders.transformers(rig.model, rig.threads)
         return
-    int8 = cell.startswith("int8")
-    yield ("ropeway, int8", ropeway("--quantize=int8")) if int8 else ("ropeway", ropeway())
-    if rig.llama_server and (gguf := rig.gguf_q8 if int8 else rig.gguf):
+    format = cell.partition("-")[0]
+    peer, gguf = {"int8": (", q8_0", rig.gguf_q8), "int4": (", q4_0", rig.gguf_q4)}.get(format, ("", rig.gguf))
+    yield (f"ropeway, {format}", ropeway(f"--quantize={format}")) if peer else ("ropeway", ropeway())
+    if rig.llama_server and gguf:
         slot = 256 * (max(map(sum, rows)) // 256 + 1)
         flags = ["-t", str(rig.threads), "-np", str(clients), "-c", str(clients * slot), *rig.llama_flags]
-        yield "llama.cpp, q8_0" if int8 else "llama.cpp", contenders.llama_cpp(rig.llama_server, gguf, flags)
+        yield f"llama.cpp{peer}", contenders.llama_cpp(rig.llama_server, gguf, flags)
     if cell == "short-16" and rig.openvino and rig.gguf:
         yield "OpenVINO GenAI", contenders.openvino(rig.gguf, rig.threads)

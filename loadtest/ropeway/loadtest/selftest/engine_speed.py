@@ -53,6 +53,19 @@ def time_int8_weights(bench: Bench) -> Iterator[Figure]:
     yield Figure("throughput, large model, int8 weights", _throughput(bench, engine, config), "output tokens/s")
 
 
+def time_int4_and_fp8(bench: Bench) -> Iterator[Figure]:
+    """Each format where it should gain most, against 16 bits in the same process."""
+    config = bench.scale.large_model
+    engine = rig.engine_of(bench, config, max_num_seqs=bench.scale.slots)
+    gap, rate = _one_stream(bench, engine, config), _throughput(bench, engine, config)
+    del engine
+    own_gap = _one_stream(bench, rig.engine_of(bench, config, max_num_seqs=1, quantize="int4"), config)
+    yield Figure("gain of int4 in one stream", gap / own_gap, "times", {"ms_a_token": 1000 * own_gap})
+    engine = rig.engine_of(bench, config, max_num_seqs=bench.scale.slots, quantize="fp8")
+    own_rate = _throughput(bench, engine, config)
+    yield Figure("gain of fp8 in throughput", own_rate / rate, "times", {"tokens_a_second": own_rate})
+
+
 def time_small_model(bench: Bench) -> Iterator[Figure]:
     config = bench.scale.small_model
     engine = rig.engine_of(bench, config, max_num_seqs=bench.scale.crowd)

@@ -2,11 +2,11 @@
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch
 from ropeway.loadtest.selftest import rig
 from ropeway.loadtest.selftest.findings import Bench, Check
 from ropeway.loadtest.selftest.kernel_checks import STYLES
@@ -18,6 +18,7 @@ from ropeway.worker.execution.warm_up import warm_up_every_size
 from ropeway.worker.loading.weights import RandomWeights
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.models.layers.decoder_layer import Cache
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.scheduler import Scheduler
 
@@ -57,7 +58,7 @@ class _CountingDecoder(Decoder):
 
     passes = 0
 
-    def forward(self, batch: Batch, caches: list[KVCache], out: Tensor | None = None) -> Tensor:
+    def forward(self, batch: Batch, caches: Sequence[Cache], out: Tensor | None = None) -> Tensor:
         self.passes += 1
         return super().forward(batch, caches, out)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, Norm, SampleBatch
+from ropeway.kernels.interface import BLOCK_TOKENS, Activation, Kernels, Norm, SampleBatch
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.kernels.sampling import NO_MASK, Sampled, SamplingTable, mask_words
 from ropeway.loadtest.selftest.attention_layer import Layer, Shape, Span, ints
@@ -38,7 +38,10 @@ def check_rowwise(bench: Bench) -> Iterator[Check]:
 
     yield _close("embed", kernels.embed(rows.to(device), kernels.pack(table)), table[rows].float(), dtype)
     yield _close("take", kernels.take(x, rows.to(device)), _plain(x)[rows], dtype)
-    yield _close("silu_mul", kernels.silu_mul(gate_up), reference.silu_mul(_plain(gate_up)), dtype)
+    gate, up = gate_up.chunk(2, dim=1)
+    for activation in get_args(Activation):
+        expected = reference.gated(_plain(up), _plain(gate), activation)
+        yield _close(f"{activation}_mul", kernels.gated(up, gate, activation), expected, dtype)
     residual = _plain(x)
     expected = reference.normalize(residual, Norm(gain, 1e-5), _plain(add))
     yield _close("rms_norm", kernels.normalize(x, Norm(gain.to(device), 1e-5), add), expected, dtype)
@@ -50,7 +53,7 @@ def check_rowwise(bench: Bench) -> Iterator[Check]:
 
 
 def check_linear(bench: Bench, quantize: str | None = None) -> Iterator[Check]:
-    hidden, reference = bench.scale.large_model["hidden_size"], ReferenceKernels(int8_weights=bool(quantize))
+    hidden, reference = bench.scale.large_model["hidden_size"], ReferenceKernels(quantize=quantize)
     weight, bias = (
         (torch.randn(hidden * 3 // 2, hidden) * hidden**-0.5).bfloat16(),
         torch.randn(hidden * 3 // 2).bfloat16(),
@@ -101,7 +104,7 @@ def check_eight_bit(bench: Bench) -> Iterator[Check]:
         yield from (replace(check, name=f"{check.name}, {cache} cache") for check in check_attention(bench, cache))
     yield from (replace(check, name=f"{check.name}, int8 weights") for check in check_linear(bench, "int8"))
 
-    kernels, reference = kernels_of(bench, quantize="int8"), ReferenceKernels(int8_weights=True)
+    kernels, reference = kernels_of(bench, quantize="int8"), ReferenceKernels(quantize="int8")
     table, ids = torch.randn(77, bench.scale.large_model["hidden_size"]), torch.randint(77, [33], dtype=torch.int32)
     rows = kernels.embed(ids.to(kernels.device), kernels.pack(table))
     yield _close("embed, int8 weights", rows, reference.embed(ids, reference.pack(table)), kernels.dtype)

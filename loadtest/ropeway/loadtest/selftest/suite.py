@@ -20,6 +20,7 @@ from ropeway.loadtest.selftest import (
     attention_speed,
     crowded_decodes,
     engine_speed,
+    format_checks,
     graph_checks,
     kernel_checks,
     load_speed,
@@ -51,6 +52,8 @@ PARTS: dict[str, dict[str, Step]] = {
         "speculation": speculation.check_speculation,
         "swap": swap.check_swap,
         "eight-bit": kernel_checks.check_eight_bit,
+        "int4-and-fp8": format_checks.check_int4_and_fp8,
+        "experts": format_checks.check_experts,
         "families": model_checks.check_families,
     },
     "speed": {
@@ -63,6 +66,7 @@ PARTS: dict[str, dict[str, Step]] = {
         "speculation-speed": speculation.time_speculation,
         "swap-speed": swap.time_swap,
         "int8-weights": engine_speed.time_int8_weights,
+        "int4-and-fp8-speed": engine_speed.time_int4_and_fp8,
         "profile": profiling.write_profile,
     },
 }

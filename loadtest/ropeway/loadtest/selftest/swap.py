@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from ropeway.kernels.interface import BLOCK_TOKENS
+from ropeway.kernels.interface import BLOCK_TOKENS, KVCache
 from ropeway.loadtest.selftest import rig
 from ropeway.loadtest.selftest.attention_layer import ints
 from ropeway.loadtest.selftest.findings import Bench, Check, Figure
@@ -22,7 +22,7 @@ def check_swap(bench: Bench) -> Iterator[Check]:
     """The sequence returns to other blocks, and no other block may change. The host does not wait between copies."""
     memory, _ = _memory(bench)
     sources, targets = _scattered_blocks()
-    parts = [part for layer in memory.layers for part in (layer.keys, layer.values)]
+    parts = [part for layer in memory.layers if isinstance(layer, KVCache) for part in (layer.keys, layer.values)]
     expected = [part.normal_().clone() for part in parts]
     moves = ints([sources, targets], parts[0].device)
     for part in expected:

@@ -26,7 +26,7 @@ class Machine:
 
     @property
     def context_tokens(self) -> int:
-        return min(self.positions, self.limits.blocks * BLOCK_TOKENS)
+        return min(self.positions, self.limits.pool_tokens)
 
 
 def blocks_for(tokens: int) -> int:

@@ -1,4 +1,4 @@
-"""The sizes of a model, which are all that the roofline needs. It ignores sliding windows."""
+"""The sizes of a model, which are all that the roofline needs."""
 
 import json
 from dataclasses import dataclass, fields
@@ -6,7 +6,9 @@ from pathlib import Path
 
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.loadtest.simulator.errors import SimulationError
+from ropeway.worker.models.architecture import DeltaNet, Experts
 from ropeway.worker.models.config import parse_config
+from ropeway.worker.models.quantization import Quantization
 
 
 @dataclass(frozen=True)
@@ -21,12 +23,34 @@ class Shape:
     positions: int
     tied_embeddings: bool = False
     gated: bool = True
+    attention_gate: bool = False
+    window: int | None = None
+    windowed_layers: tuple[int, ...] = ()
+    frees_windows: bool = False
+    experts: Experts | None = None
+    delta_net: DeltaNet | None = None
+    quantization: Quantization | None = None
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers - (len(self.delta_net.layers) if self.delta_net else 0)
 
     @property
     def layer_weights(self) -> int:
-        """The number of weights in the matrices of all layers."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.layers * self.hidden_size * (attention + (3 if self.gated else 2) * self.intermediate_size)
+        """The number of weights in the layers' matrices that every token uses."""
+        width = self.attention_layers * ((2 + self.attention_gate) * self.heads + 2 * self.kv_heads) * self.head_dim
+        if net := self.delta_net:
+            width += len(net.layers) * (net.channels + 2 * net.value_heads * (net.value_dim + 1))
+        dense_layers = self.layers
+        if experts := self.experts:
+            width += len(experts.layers) * experts.count
+            dense_layers -= 0 if experts.shared else len(experts.layers)
+        return self.hidden_size * (width + dense_layers * (3 if self.gated else 2) * self.intermediate_size)
+
+    @property
+    def expert_weights(self) -> int:
+        experts = self.experts
+        return len(experts.layers) * experts.count * 3 * self.hidden_size * experts.intermediate_size if experts else 0
 
     @property
     def head_weights(self) -> int:
@@ -34,12 +58,17 @@ class Shape:
 
     @property
     def weights(self) -> int:
-        return self.layer_weights + self.head_weights * (1 if self.tied_embeddings else 2)
+        return self.layer_weights + self.expert_weights + self.table_weights
+
+    @property
+    def table_weights(self) -> int:
+        """The number of weights in the head and the embedding."""
+        return self.head_weights * (1 if self.tied_embeddings else 2)
 
     def kv_bytes(self, kv_dtype: str) -> int:
-        """Return the bytes of one token's keys and values. An 8-bit format has a 4-byte scale for each head."""
+        """Return the bytes of one token's keys and values in a layer. An 8-bit format has a scale for each head."""
         head_bytes = 2 * self.head_dim if kv_dtype == "auto" else self.head_dim + 4
-        return 2 * self.layers * self.kv_heads * head_bytes
+        return 2 * self.kv_heads * head_bytes
 
 
 SHAPES = {

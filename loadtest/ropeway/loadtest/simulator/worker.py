@@ -64,7 +64,7 @@ class VirtualWorker:
             self.address,
             limits.max_num_seqs,
             limits.max_num_batched_tokens,
-            limits.blocks * limits.block_tokens,
+            limits.pool_tokens,
             load.running,
             load.waiting,
             load.kv_usage,

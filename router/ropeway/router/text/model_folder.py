@@ -38,6 +38,8 @@ def read_model_folder(folder: Path, tokenizer_optional: bool = False, chat_templ
     stand_in = tokenizer_optional and not tokenizer_file.exists()
     tokenizer = _byte_tokenizer() if stand_in else _read_tokenizer(tokenizer_file)
     config = _read(folder / "config.json")
+    if isinstance(text_config := config.get("text_config"), dict):  # The model has a vision tower, which is not served.
+        config = text_config | {key: value for key, value in config.items() if value is not None}
     generation = _read(folder / "generation_config.json")
     tokenizer_config = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
 

@@ -61,9 +61,9 @@ class BatchBuilder:
         self._prefill_buckets = prefill_buckets
         self._padding_slot = slots
         padding_block = limits.blocks
-        table_shape = slots + 1, -(-positions // BLOCK_TOKENS)
-        self._tables = torch.full(table_shape, padding_block, dtype=torch.int32, device=device)
-        self._usual_blocks = tokens // BLOCK_TOKENS + 2 * slots
+        table_shape = len(limits.windows), slots + 1, -(-positions // BLOCK_TOKENS)
+        self.tables = torch.full(table_shape, padding_block, dtype=torch.int32, device=device)
+        self._usual_blocks = len(limits.windows) * (tokens // BLOCK_TOKENS + 2 * slots)
         samples = limits.max_samples
         sizes = _Sections(
             token_ids=tokens,
@@ -98,7 +98,7 @@ class BatchBuilder:
         self._buffer.copy_(host, non_blocking=True)
         if new_entries is not None:
             cells, blocks = new_entries
-            self._tables.view(-1)[cells] = blocks
+            self.tables.view(-1)[cells] = blocks
         decodes = len(plan.decode_slots)
         sections = self._sections
         torch.index_select(last_tokens, 0, sections.sample_slots[:decodes], out=sections.token_ids[:decodes])
@@ -116,7 +116,7 @@ class BatchBuilder:
             counts=sections.counts[:2],
             query_starts=sections.query_starts[: shape.decodes + shape.chunks + 1],
             sample_rows=sections.sample_rows[: shape.samples],
-            block_tables=self._tables,
+            block_tables=self.tables[0],
             decodes=shape.decodes,
             longest_chunk=shape.longest_chunk,
             padded=shape.padded,
@@ -186,7 +186,7 @@ class BatchBuilder:
 
     def _write_new_blocks(self, host: _Sections[NDArray[np.int32]], plan: Plan) -> tuple[Tensor, Tensor]:
         """Return the cells of the block tables that change, and their blocks, as they will be on the device."""
-        count, width = len(plan.new_blocks), self._tables.shape[1]
+        count, width = len(plan.new_blocks), self.tables.shape[2]
         cells = [slot * width + index for slot, index, _ in plan.new_blocks]
         blocks = [block for _, _, block in plan.new_blocks]
         if count > self._usual_blocks:  # Cache hits and swaps bring any number at once.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,8 +10,11 @@ from torch import Tensor
 
 from ropeway.kernels.eight_bit import LIMITS
 from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, KVCache
+from ropeway.worker.execution.state_memory import StateMemory
 from ropeway.worker.execution.transfer import staging, upload
 from ropeway.worker.models.architecture import ModelConfig
+from ropeway.worker.models.cache_groups import cache_groups
+from ropeway.worker.models.layers.decoder_layer import Cache
 from ropeway.worker.scheduling.host_pool import runs_of
 
 _SLAB_BYTES = 256 << 20
@@ -25,7 +29,8 @@ def _parts(config: ModelConfig, kernels: Kernels) -> list[tuple[tuple[int, ...],
 
 
 def block_bytes(config: ModelConfig, kernels: Kernels) -> int:
-    return 2 * config.layers * sum(math.prod(shape) * dtype.itemsize for shape, dtype in _parts(config, kernels))
+    layers = len(cache_groups(config)[0].layers)
+    return 2 * layers * sum(math.prod(shape) * dtype.itemsize for shape, dtype in _parts(config, kernels))
 
 
 def swap_buffer_bytes(config: ModelConfig, kernels: Kernels) -> int:
@@ -41,14 +46,31 @@ def _swap_buffer_blocks(config: ModelConfig, kernels: Kernels) -> int:
 class KVMemory:
     """It is not initialised: no kernel uses an unwritten position, and on a CPU untouched pages are free."""
 
-    def __init__(self, config: ModelConfig, kernels: Kernels, blocks: int, swap_blocks: int = 0) -> None:
-        parts = _parts(config, kernels)
-        pools = [kernels.allocate((config.layers, 2, blocks, *shape), dtype) for shape, dtype in parts]
-        self.layers = [KVCache(*(half for pool in pools for half in pool[at])) for at in range(config.layers)]
+    def __init__(
+        self,
+        config: ModelConfig,
+        kernels: Kernels,
+        blocks: int,
+        swap_blocks: int = 0,
+        state_rows: int = 1,
+        block_tables: Tensor | None = None,
+    ) -> None:
+        """A model with several groups of layers needs `block_tables`, which has one for each."""
+        groups = cache_groups(config)
+        depth = len(groups[0].layers)
+        pools = [kernels.allocate((depth, 2, blocks, *shape), dtype) for shape, dtype in _parts(config, kernels)]
+        self.states = StateMemory(config.delta_net, kernels, state_rows) if config.delta_net else None
+        caches: dict[int, Cache] = dict(self.states.layers) if self.states else {}
+        for number, group in enumerate(groups):
+            assert block_tables is not None or number == 0
+            table = block_tables[number] if number and block_tables is not None else None
+            for at, layer in enumerate(group.layers):
+                caches[layer] = replace(KVCache(*(half for pool in pools for half in pool[at])), block_tables=table)
+        self.layers = [caches[layer] for layer in range(config.layers)]
         self._device = kernels.device
         self._buffer_blocks = min(swap_blocks, _swap_buffer_blocks(config, kernels))
         self._swappers = [_Swapper(pool, swap_blocks, self._buffer_blocks) for pool in pools if swap_blocks]
-        self._rows_of_block_0 = np.arange(2 * config.layers) * blocks
+        self._rows_of_block_0 = np.arange(2 * depth) * blocks
 
     def swap(self, to_host: bool, blocks: tuple[int, ...], host_blocks: tuple[int, ...]) -> None:
         """A GPU copies in its stream's order, after the iterations launched so far, and the host does not wait."""

@@ -34,7 +34,9 @@ class ModelRunner:
         self.decode_buckets = decode_buckets
         self.prefill_buckets = prefill_buckets(limits) if decode_buckets else ()
         self._batches = BatchBuilder(limits, config.positions, decode_buckets, self.prefill_buckets, kernels.device)
-        self._memory = KVMemory(config, kernels, limits.blocks + 1, limits.swap_blocks)
+        self._memory = KVMemory(
+            config, kernels, limits.blocks + 1, limits.swap_blocks, limits.snapshot_rows.stop, self._batches.tables
+        )
         self.caches = caches = self._memory.layers
         self._table = table = SamplingTable.allocate(limits.spare_slots.stop, config.vocab_size, kernels.device)
         self._draft_slots = DraftSlots(table) if limits.max_draft_rows else None
@@ -68,6 +70,9 @@ class ModelRunner:
         """Start an iteration's forward pass, which needs no mask. `launch_sampling` must follow before the next."""
         for swap in plan.swaps:
             self._memory.swap(swap.to_host, swap.blocks, swap.host_blocks)
+        if states := self._memory.states:
+            for source, target in plan.state_copies:
+                states.copy(source, target)
         if self._draft_slots:
             self._draft_slots.prepare(plan)
         if plan.admitted:

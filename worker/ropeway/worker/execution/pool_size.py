@@ -24,7 +24,7 @@ def pool_blocks(
     A draft model has a pool of as many blocks.
     """
     models = [model] if draft is None else [model, draft]
-    size = sum(block_bytes(each.config, each.kernels) for each in models)
+    size, groups = sum(block_bytes(each.config, each.kernels) for each in models), len(limits.windows)
     if model.kernels.device.type == "cuda":
         (free, total), flag = _gpu_memory_at_peak(models, limits, buckets), "--gpu-memory-utilization"
         if settings.preemption == "swap":
@@ -32,16 +32,26 @@ def pool_blocks(
         share = free - int(total * (1 - settings.gpu_memory_utilization))
     else:
         free, flag = host.free_memory(), "--cpu-memory-utilization"
-        share = int(free * settings.cpu_memory_utilization)
+        states = limits.snapshot_rows.stop * model.config.delta_net.state_bytes if model.config.delta_net else 0
+        share, free = int(free * settings.cpu_memory_utilization) - states, free - states
     if settings.kv_cache_tokens:
-        blocks = -(-settings.kv_cache_tokens // BLOCK_TOKENS)
+        blocks = groups * -(-settings.kv_cache_tokens // BLOCK_TOKENS)
         if blocks * size > free:
-            room = max(0, free) // size * BLOCK_TOKENS
+            room = max(0, free) // size // groups * BLOCK_TOKENS
             raise UnsupportedError(f"--kv-cache-tokens is {settings.kv_cache_tokens}, but free memory holds {room}")
         return blocks
-    if share < size:
+    if share < groups * size:
         raise UnsupportedError(f"no memory is left for the KV cache: raise {flag}, or lower --max-num-batched-tokens")
-    return min(share // size, limits.max_num_seqs * -(-model.config.positions // BLOCK_TOKENS))
+    return min(share // size, groups * limits.max_num_seqs * -(-model.config.positions // BLOCK_TOKENS))
+
+
+def spare_memory(device: torch.device, settings: WorkerSettings) -> int:
+    """Return the bytes of the worker's share that nothing has taken yet."""
+    if device.type != "cuda":
+        return int(host.free_memory() * settings.cpu_memory_utilization)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return free - int(total * (1 - settings.gpu_memory_utilization))
 
 
 def swap_blocks(model: Decoder, blocks: int, settings: WorkerSettings) -> int:

@@ -24,8 +24,9 @@ def warm_up(runner: ModelRunner, decodes: int = 0, prefill_tokens: int = 0, max_
 
 def check_logits(runner: ModelRunner) -> None:
     """Refuse a model that can sample nothing. The token gets a block of its own, where padding cannot disturb it."""
-    block = NewBlock(slot=0, table_index=0, block=0)
-    plan = Plan(new_blocks=(block,), chunks=(Chunk(0, 0, (0,), samples=True),), sampling=(0,))
+    rows = runner.limits.max_num_seqs + 1
+    blocks = tuple(NewBlock(group * rows, table_index=0, block=group) for group in range(len(runner.limits.windows)))
+    plan = Plan(new_blocks=blocks, chunks=(Chunk(0, 0, (0,), samples=True),), sampling=(0,))
     [token] = runner.launch(plan).tokens()
     if token == NO_TOKEN:
         raise UnsupportedError(

@@ -1,5 +1,7 @@
 """Reads a module's tensors by name, and hands them to a back end."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -7,33 +9,55 @@ import torch
 from torch import Tensor
 
 from ropeway.kernels.interface import Kernels, Linear, Norm
+from ropeway.kernels.weight import Weight, as_weight, stack
+from ropeway.worker.loading.formats import read_quantized
 from ropeway.worker.loading.weights import Weights
+from ropeway.worker.models.quantization import Quantization
+
+_log = logging.getLogger(__name__)
+
+Matrix = Tensor | Weight  # In floats, which `--quantize` applies to, or in a format that it keeps.
 
 
 @dataclass(frozen=True)
 class Loader:
-    """Names are relative to `prefix`, and are given without `.weight` or `.bias`."""
+    """Names are relative to `prefix`. Those of modules are given without `.weight` or `.bias`."""
 
     weights: Weights
     kernels: Kernels
+    quantization: Quantization | None = None
     prefix: str = ""
-    transposed: bool = False  # Whether matrices are stored as [inputs, outputs].
+    transposed: bool = False  # Whether matrices of floats are stored as [inputs, outputs].
 
     def within(self, prefix: str, *, transposed: bool = False) -> Self:
         return replace(self, prefix=self.prefix + prefix, transposed=transposed)
 
     def has(self, name: str) -> bool:
-        return f"{self.prefix}{name}.weight" in self.weights
+        return any(self.has_tensor(f"{name}.{part}") for part in ("weight", "qweight", "weight_packed"))
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Tensor:
+    def has_tensor(self, name: str) -> bool:
+        return self.prefix + name in self.weights
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self.weights.read(self.prefix + name, *shape)
+
+    def floats(self, name: str, *shape: int) -> Tensor:
+        """Return a small tensor as float32, on the device."""
+        return self.tensor(name, *shape).to(self.kernels.device, torch.float32, copy=True)
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
         """Return an `[outputs, inputs]` matrix, however it is stored."""
+        if self.quantization:
+            quantized = read_quantized(self.weights, self.prefix + name, outputs, inputs, self.quantization)
+            if quantized is not None:
+                return quantized
         if self.transposed:
-            return self._read(f"{name}.weight", inputs, outputs).T.contiguous()
-        return self._read(f"{name}.weight", outputs, inputs)
+            return self.tensor(f"{name}.weight", inputs, outputs).T.contiguous()
+        return self.tensor(f"{name}.weight", outputs, inputs)
 
     def stacked(
-        self, names: tuple[str, ...], widths: list[int], inputs: int, *, bias: bool
-    ) -> tuple[Tensor, Tensor | None]:
+        self, names: tuple[str, ...], widths: list[int], inputs: int, *, bias: bool = False
+    ) -> tuple[Matrix, Tensor | None]:
         """Return several matrices as one, with their biases, so that one product serves them all.
 
         A single name means that the checkpoint stores them stacked already.
@@ -41,20 +65,37 @@ class Loader:
         stored_widths = widths if len(names) > 1 else [sum(widths)]
         parts = list(zip(names, stored_widths, strict=True))
         matrices = [self.matrix(name, width, inputs) for name, width in parts]
-        matrix = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+        matrix = self._joined(matrices, names) if len(matrices) > 1 else matrices[0]
         if not bias:
             return matrix, None
-        return matrix, torch.cat([self._read(f"{name}.bias", width) for name, width in parts])
+        return matrix, torch.cat([self.tensor(f"{name}.bias", width) for name, width in parts])
 
-    def linear(self, names: tuple[str, ...], widths: list[int], inputs: int, *, bias: bool) -> Linear:
+    def linear(self, names: tuple[str, ...], widths: list[int], inputs: int, *, bias: bool = False) -> Linear:
         return self.kernels.pack(*self.stacked(names, widths, inputs, bias=bias))
 
-    def norm(self, name: str, width: int, eps: float, *, bias: bool = False) -> Norm:
-        weight = self._vector(f"{name}.weight", width)
-        return Norm(weight, eps, self._vector(f"{name}.bias", width) if bias else None)
+    def unquantized_linear(self, names: tuple[str, ...], widths: list[int], inputs: int) -> Linear:
+        """Load small matrices whose errors would matter most, such as a router's, whatever `--quantize` is."""
+        parts = [as_floats(self.matrix(name, width, inputs)) for name, width in zip(names, widths, strict=True)]
+        return self.kernels.pack(Weight(torch.cat(parts)))
 
-    def _vector(self, name: str, width: int) -> Tensor:
-        return self._read(name, width).to(self.kernels.device, torch.float32, copy=True)
+    def table(self, matrix: Matrix) -> Linear:
+        """Pack a head or an embedding. With any `--quantize` it is int8, as fewer bits would cost the most here."""
+        format = "int8" if self.kernels.quantize else None
+        return self.kernels.pack(as_weight(as_floats(matrix), format, self.kernels.device))
 
-    def _read(self, name: str, *shape: int) -> Tensor:
-        return self.weights.read(self.prefix + name, *shape)
+    def norm(self, name: str, width: int, eps: float, *, bias: bool = False, offset: float = 0) -> Norm:
+        """`offset` is added to the stored gains."""
+        weight = self.floats(f"{name}.weight", width)
+        return Norm(weight + offset if offset else weight, eps, self.floats(f"{name}.bias", width) if bias else None)
+
+    def _joined(self, matrices: Sequence[Matrix], names: tuple[str, ...]) -> Matrix:
+        quantized = [each for each in matrices if isinstance(each, Weight)]
+        if len(quantized) == len(matrices) and all(each.stacks_with(quantized[0]) for each in quantized):
+            return stack(quantized)
+        if quantized:
+            _log.warning("%s%s differ in format, so they are kept as floats", self.prefix, ", ".join(names))
+        return torch.cat([as_floats(each) for each in matrices])
+
+
+def as_floats(matrix: Matrix) -> Tensor:
+    return matrix.restore() if isinstance(matrix, Weight) else matrix

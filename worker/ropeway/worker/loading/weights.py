@@ -15,13 +15,24 @@ from ropeway.worker.loading.checkpoint_files import INDEX, SHARDS_AND_WHOLE, WHO
 
 _log = logging.getLogger(__name__)
 _COMPILED = "_orig_mod."  # torch.compile adds this to the name of each tensor in the module that it wraps.
-_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}  # As safetensors names them.
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_FORMATS = {  # As safetensors names them.
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.int8: "I8",
+    torch.int32: "I32",
+    torch.int64: "I64",
+}
 
 
 class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, *shape: int) -> Tensor: ...
+    def shape(self, name: str) -> tuple[int, ...]: ...
+
+    def read(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor: ...
 
     def digest(self) -> str:
         """A hash of the tensors read so far, whatever the order and however often each was read."""
@@ -42,7 +53,23 @@ class Safetensors:
     def __contains__(self, name: str) -> bool:
         return name in self._stored_names
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._tensor(name).shape)
+
+    def read(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor:
+        tensor = self._tensor(name)
+        if tensor.shape != shape:
+            raise UnsupportedError(f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}")
+        if tensor.dtype not in dtypes:
+            raise UnsupportedError(f"{name} is {tensor.dtype}; supported: {', '.join(map(str, dtypes))}")
+        content = xxhash.xxh3_128_hexdigest(tensor.view(-1).view(torch.uint8).numpy().data)
+        self._tensors_read[name] = [_FORMATS[tensor.dtype], shape, content]
+        return tensor
+
+    def digest(self) -> str:
+        return _digest(self._tensors_read)
+
+    def _tensor(self, name: str) -> Tensor:
         if name not in self._stored_names:
             raise UnsupportedError(f"the checkpoint has no tensor {name}")
         stored_name = self._stored_names[name]
@@ -52,16 +79,7 @@ class Safetensors:
             tensor: Tensor = self._open(file).get_tensor(stored_name)
         except SafetensorError as error:
             raise UnsupportedError(f"cannot read the tensor {name} from {file}: {error}") from error
-        if tensor.shape != shape:
-            raise UnsupportedError(f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}")
-        if tensor.dtype not in _FORMATS:
-            raise UnsupportedError(f"{name} is {tensor.dtype}; supported: {', '.join(map(str, _FORMATS))}")
-        content = xxhash.xxh3_128_hexdigest(tensor.view(torch.uint8).numpy().data)
-        self._tensors_read[name] = [_FORMATS[tensor.dtype], shape, content]
         return tensor
-
-    def digest(self) -> str:
-        return _digest(self._tensors_read)
 
     def _find_files(self) -> dict[str, str]:
         """Return the file of each tensor. Saving a model whole removes its earlier shards, but not their index."""
@@ -91,15 +109,18 @@ class RandomWeights:
         self._tensors_read: dict[str, Any] = {}
 
     def __contains__(self, name: str) -> bool:
-        """Lists the tensors of a tied checkpoint. An untied model can still read a head."""
-        return not name.startswith("lm_head")
+        """Lists the modules of a tied checkpoint of floats. An untied model can still read a head."""
+        return name.endswith(".weight") and "lm_head" not in name
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def shape(self, name: str) -> tuple[int, ...]:
+        raise NotImplementedError("only quantised checkpoints are asked for shapes")
+
+    def read(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor:
         """The values are scaled so that activations stay near 1, as a trained model's do."""
         self._tensors_read[name] = ["random", shape]
         is_vector = len(shape) == 1
         mean = 1.0 if is_vector and name.endswith("weight") else 0.0
-        spread = 0.1 if is_vector else shape[1] ** -0.5
+        spread = 0.1 if is_vector else shape[-1] ** -0.5
         self._generator.manual_seed(xxhash.xxh32_intdigest(name.encode()))
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
         return tensor.normal_(mean, spread, generator=self._generator)

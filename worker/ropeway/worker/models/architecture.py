@@ -1,8 +1,19 @@
 """All that can differ between the models that `Decoder` runs."""
 
 from dataclasses import dataclass
+from typing import Literal
 
+from ropeway.worker.models.quantization import Quantization
 from ropeway.worker.models.rope import Rope
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    """With `{}` for an expert's number, `up` and `down` name modules. Without, each is one tensor for all experts."""
+
+    router: str
+    up: tuple[str, str] | tuple[str]  # A gate comes first.
+    down: str
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,47 @@ class TensorNames:
     qk_norms: tuple[str, str] | None = None  # In a layer: RMSNorms of each query head and each key head.
     position_embedding: str | None = None
     transposed: bool = False  # Whether a layer's matrices are stored as [inputs, outputs].
+    other_prefixes: tuple[str, ...] = ()  # Those that a checkpoint with a vision tower has in place of `prefix`.
+    attention_out_norm: str | None = None  # In a layer: norms of the two updates to the residual stream.
+    mlp_out_norm: str | None = None
+    experts: tuple[ExpertNames, ...] = ()  # In a layer: each way that checkpoints store them, the usual one first.
+    shared_gate: str | None = None  # In a layer: the gate of the shared expert.
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    top_k: int
+    intermediate_size: int
+    layers: tuple[int, ...]
+    renormalize: bool = True  # Whether the chosen experts' weights add up to 1.
+    shared: bool = False  # Whether every token goes through the model's dense MLP too.
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """The layers that have Gated DeltaNet in place of attention."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # Of the convolution.
+    layers: tuple[int, ...]
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def state_floats(self) -> int:
+        """For one sequence in one layer."""
+        return (self.taps - 1) * self.channels + self.value_heads * self.key_dim * self.value_dim
+
+    @property
+    def state_bytes(self) -> int:
+        """For one sequence."""
+        return 4 * self.state_floats * len(self.layers)
 
 
 @dataclass(frozen=True)
@@ -43,10 +95,20 @@ class ModelConfig:
     attention_out_bias: bool = False
     mlp_bias: bool = False
     layer_norm: bool = False  # In place of RMSNorm.
-    gated: bool = True  # SwiGLU, or else GELU with no gate.
+    gated: bool = True  # Whether the MLP has a gate. Without one, its activation is GELU.
     window: int | None = None
     windowed_layers: tuple[int, ...] = ()
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0  # Of each update to the residual stream.
     attention_multiplier: float | None = None  # Of the scores, in place of `head_dim ** -0.5`.
     logits_divisor: float = 1.0
+    gate_activation: Literal["silu", "gelu"] = "silu"
+    norm_offset: float = 0.0  # It is added to the stored gain of each RMSNorm outside a DeltaNet.
+    other_rope: Rope | None = None
+    other_rope_layers: tuple[int, ...] = ()  # These have `other_rope` in place of `rope`.
+    attention_gate: bool = False  # Whether the query projection also gives a sigmoid gate for attention's output.
+    experts: Experts | None = None
+    delta_net: DeltaNet | None = None
+    quantization: Quantization | None = None
+    has_vision_tower: bool = False  # It is not loaded.
+    frees_windows: bool = False  # The worker's choice, and not the checkpoint's: see `cache_groups`.

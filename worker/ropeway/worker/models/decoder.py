@@ -1,14 +1,19 @@
 """The forward pass of every family: an embedding, a stack of layers, a norm and a head."""
 
+from collections.abc import Sequence
+from functools import cache
+
 import torch
 from torch import Tensor
 
-from ropeway.kernels.interface import Batch, Kernels, KVCache, Linear
-from ropeway.worker.loading.loader import Loader
+from ropeway.kernels.interface import Batch, Kernels, Linear
+from ropeway.kernels.weight import Weight
+from ropeway.worker.loading.loader import Loader, as_floats
 from ropeway.worker.loading.weights import Weights
 from ropeway.worker.models import multipliers
 from ropeway.worker.models.architecture import ModelConfig
-from ropeway.worker.models.layers.decoder_layer import build_layer
+from ropeway.worker.models.layers.decoder_layer import Cache, build_layer
+from ropeway.worker.models.rope import Rope
 from ropeway.worker.models.rotary import rotary_table
 
 
@@ -22,16 +27,20 @@ class Decoder:
         self.kernels = kernels
         self.max_positions = min(config.positions, max_positions or config.positions)
         names = config.names
-        root = Loader(weights, kernels)
-        body = root.within(names.prefix)
-        if root.has(names.final_norm) and not body.has(names.final_norm):  # It was saved from the bare model.
-            body = root
+        root = Loader(weights, kernels, config.quantization)
+        bodies = [root.within(prefix) for prefix in (names.prefix, *names.other_prefixes, "")]
+        body = next((each for each in bodies if each.has(names.final_norm)), bodies[0])
 
-        rotary = rotary_table(config.rope, self.max_positions, config.head_dim)
-        rotary = rotary.mul_(multipliers.rotary_gain(config)).to(kernels.device)
-        self._layers = [build_layer(config, body, index, rotary) for index in range(config.layers)]
+        @cache
+        def rotary(rope: Rope | None) -> Tensor:
+            table = rotary_table(rope, self.max_positions, config.head_dim)
+            return table.mul_(multipliers.rotary_gain(config)).to(kernels.device)
+
+        ropes = [config.other_rope if i in config.other_rope_layers else config.rope for i in range(config.layers)]
+        self._layers = [build_layer(config, body, index, rotary(rope)) for index, rope in enumerate(ropes)]
+        eps = multipliers.residual_eps(config)
         final_norm = body.norm(
-            names.final_norm, config.hidden_size, multipliers.residual_eps(config), bias=config.layer_norm
+            names.final_norm, config.hidden_size, eps, bias=config.layer_norm, offset=config.norm_offset
         )
         self._final_norm = multipliers.with_logits_divisor(final_norm, config)
         self._head, self._embedding = _head_and_embedding(config, root, body)
@@ -39,9 +48,9 @@ class Decoder:
         self._position_embedding = None
         if names.position_embedding:
             positions = body.matrix(names.position_embedding, config.positions, config.hidden_size)
-            self._position_embedding = kernels.pack(positions)
+            self._position_embedding = body.table(positions)
 
-    def forward(self, batch: Batch, caches: list[KVCache], out: Tensor | None = None) -> Tensor:
+    def forward(self, batch: Batch, caches: Sequence[Cache], out: Tensor | None = None) -> Tensor:
         """Add the batch to the caches, and return the final hidden states of `batch.sample_rows`, in `out` if given."""
         kernels = self.kernels
         residual = kernels.embed(batch.token_ids, self._embedding)
@@ -50,10 +59,10 @@ class Decoder:
         update = None
         if self._position_embedding:
             update = kernels.embed(batch.positions, self._position_embedding)
-        for layer, cache in zip(self._layers, caches, strict=True):
+        for layer, own_cache in zip(self._layers, caches, strict=True):
             # Once the last layer has stored its keys and values, only the rows that sample are needed.
             drops_rows = layer is self._layers[-1] and batch.longest_chunk > 0
-            residual, update = layer(residual, update, cache, batch, batch.sample_rows if drops_rows else None)
+            residual, update = layer(residual, update, own_cache, batch, batch.sample_rows if drops_rows else None)
         return kernels.normalize(residual, self._final_norm, update, out)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
@@ -63,13 +72,15 @@ class Decoder:
 
 def _head_and_embedding(config: ModelConfig, root: Loader, body: Loader) -> tuple[Linear, Linear]:
     """Tied weights are packed once. A checkpoint may store either copy of them, or both."""
-    pack = root.kernels.pack
+    pack = root.table
+    if root.within("language_model.").has(config.names.head):
+        root = root.within("language_model.")
 
     def head() -> Tensor:
-        return root.matrix(config.names.head, config.vocab_size, config.hidden_size)
+        return as_floats(root.matrix(config.names.head, config.vocab_size, config.hidden_size))
 
     def embedding() -> Tensor:
-        return body.matrix(config.names.embedding, config.vocab_size, config.hidden_size)
+        return as_floats(body.matrix(config.names.embedding, config.vocab_size, config.hidden_size))
 
     if config.tied_embeddings:
         if not root.has(config.names.head):
@@ -79,4 +90,5 @@ def _head_and_embedding(config: ModelConfig, root: Loader, body: Loader) -> tupl
         if not body.has(config.names.embedding) or torch.equal(head(), embedding()):
             shared = pack(head())
             return shared, shared
-    return pack(head()), pack(embedding())
+    stored = root.matrix(config.names.head, config.vocab_size, config.hidden_size)
+    return root.kernels.pack(stored) if isinstance(stored, Weight) else pack(stored), pack(embedding())

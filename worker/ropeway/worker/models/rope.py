@@ -1,13 +1,13 @@
 """The settings of rotary position embeddings. `rotary` turns them into a table."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from ropeway.kernels.errors import UnsupportedError
-from ropeway.worker.models.values import Settings, flag, number, refuse, require, size, table
+from ropeway.worker.models.values import Settings, flag, listed, number, refuse, require, size, table
 
-_KINDS = ("default", "linear", "llama3", "yarn")
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,29 @@ class Rope:
     high_turns: float = 1.0
     amplitude: float = 1.0
     truncate: bool = False  # Whether yarn's ramp begins and ends on whole pairs.
+    share: float = 1.0  # Of a head's channels, the first so many rotate.
+    pair_factors: tuple[float, ...] = ()  # Under longrope, each pair's own factor.
+    short_factors: tuple[float, ...] = ()  # Those that it has within the original context.
+
+    def width(self, head_dim: int) -> int:
+        return int(head_dim * self.share)
+
+    def for_context(self, tokens: int) -> Self:
+        """transformers changes factors as a sequence passes the original context, which would void its cached keys."""
+        return replace(self, pair_factors=self.short_factors) if tokens <= self.original_positions else self
+
+    def check(self, head_dim: int) -> None:
+        width = self.width(head_dim)
+        if self.share != 1 and (width % 2 or not 0 < width <= head_dim):
+            refuse("partial_rotary_factor", self.share, f"a share of {head_dim} channels that is an even number")
+        for key, factors in (("long_factor", self.pair_factors), ("short_factor", self.short_factors)):
+            if self.kind == "longrope" and len(factors) != width // 2:
+                refuse(key, factors, f"a list of {width // 2} numbers")
 
     @classmethod
-    def from_config(cls, config: Settings, positions: int) -> Self:
+    def from_config(
+        cls, config: Settings, positions: int, default_theta: float = 10_000, partial: bool = False
+    ) -> Self:
         """Older checkpoints have `rope_theta` beside `rope_scaling`; newer ones put both in `rope_parameters`."""
         key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
         given = table(config, key)
@@ -36,13 +56,27 @@ class Rope:
         if any(isinstance(value, dict) for value in given.values()):
             raise UnsupportedError(f"config.json: {key} is set for each type of layer, which is not supported")
         for settings in (config, given):
-            require(settings, partial_rotary_factor=[1], rope_interleaved=[False], mrope_section=[])
-        theta = number({**table(config, "rope_parameters"), **config, **given}, "rope_theta", 10_000)
+            require(settings, rope_interleaved=[False], mrope_section=[])
+            if not partial:
+                require(settings, partial_rotary_factor=[1])
+        merged = {**table(config, "rope_parameters"), **config, **given}
         original = size({**given, **config}, "original_max_position_embeddings", positions)
+        rope = cls(kind, number(merged, "rope_theta", default_theta), original)
+        return replace(rope, share=number(merged, "partial_rotary_factor", 1))._scaled(given, positions)
+
+    def _scaled(self, given: Settings, positions: int) -> Self:
+        kind, theta = self.kind, self.theta
+        if kind == "longrope":
+            require(given, short_mscale=[], long_mscale=[])
+            stretch = max(1, number(given, "factor", positions / self.original_positions))
+            usual = math.sqrt(1 + math.log(stretch, max(2, self.original_positions)))
+            long, short = (_factors(given, key) for key in ("long_factor", "short_factor"))
+            amplitude = number(given, "attention_factor", usual)
+            return replace(self, amplitude=amplitude, pair_factors=long, short_factors=short).for_context(positions)
         factor = 1.0 if kind == "default" else number(given, "factor")
         if kind == "llama3":
             low, high = number(given, "low_freq_factor"), number(given, "high_freq_factor")
-            return cls(kind, theta, original, factor, low, high)
+            return replace(self, factor=factor, low_turns=low, high_turns=high)
         if kind == "yarn":
             require(given, mscale=[], mscale_all_dim=[])
             if theta <= 1:
@@ -51,5 +85,10 @@ class Rope:
             # vLLM's attn_factor multiplies the usual amplitude, and transformers' attention_factor replaces it.
             usual = 1 + 0.1 * math.log(max(factor, 1))
             amplitude = number(given, "attention_factor", usual * number(given, "attn_factor", 1))
-            return cls(kind, theta, original, factor, low, high, amplitude, flag(given, "truncate", True))
-        return cls(kind, theta, original, factor)
+            truncate = flag(given, "truncate", True)
+            return replace(self, factor=factor, low_turns=low, high_turns=high, amplitude=amplitude, truncate=truncate)
+        return replace(self, factor=factor)
+
+
+def _factors(given: Settings, key: str) -> tuple[float, ...]:
+    return tuple(number({key: value}, key) for value in listed(given, key))

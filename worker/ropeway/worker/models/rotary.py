@@ -16,22 +16,38 @@ def rotary_table(rope: Rope | None, positions: int, head_dim: int) -> Tensor:
     With no rope every angle is zero, and such a rotation changes no bit. The table is computed in slices of one size,
     so its length changes none of its values, and the work in float64 takes little memory.
     """
-    frequencies = torch.zeros(head_dim // 2) if rope is None else _frequencies(rope, head_dim)
+    frequencies, amplitudes = torch.zeros(head_dim // 2), torch.ones(head_dim // 2)
+    if rope:
+        width = rope.width(head_dim)
+        frequencies[: width // 2], amplitudes[: width // 2] = _frequencies(rope, width), rope.amplitude
     table = torch.empty(positions, head_dim, dtype=torch.float32)
     for start in range(0, positions, _SLICE_POSITIONS):
         angles = torch.outer(torch.arange(start, start + _SLICE_POSITIONS).float(), frequencies).double()
         rows = table[start : start + _SLICE_POSITIONS]
         rows.copy_(torch.cat([angles.cos(), angles.sin()], dim=1)[: len(rows)])
-    return table.mul_(rope.amplitude if rope else 1)
+    return table.mul_(amplitudes.repeat(2))
+
+
+def channel_order(rope: Rope | None, head_dim: int) -> list[int]:
+    """The kernels pair a head's two halves. Return the order of channels that makes a partial rotation's pairs such.
+
+    Queries and keys get the same order, so no score changes.
+    """
+    width = rope.width(head_dim) if rope else head_dim
+    middle = (width + head_dim) // 2
+    return [*range(width // 2), *range(width, middle), *range(width // 2, width), *range(middle, head_dim)]
 
 
 def _frequencies(rope: Rope, head_dim: int) -> Tensor:
-    frequencies: Tensor = 1 / (rope.theta ** (torch.arange(0, head_dim, 2).float() / head_dim).double()).float()
+    powers: Tensor = (rope.theta ** (torch.arange(0, head_dim, 2).float() / head_dim).double()).float()
+    frequencies: Tensor = 1 / powers
     if rope.kind == "llama3":
         turns = rope.original_positions / (2 * math.pi / frequencies)
         kept = ((turns - rope.low_turns) / (rope.high_turns - rope.low_turns)).clamp(0, 1)
     elif rope.kind == "yarn":
         kept = 1 - _yarn_ramp(rope, head_dim)
+    elif rope.kind == "longrope":
+        return (torch.tensor(rope.pair_factors) * powers).reciprocal()
     else:
         return frequencies / rope.factor
     return (1 - kept) * frequencies / rope.factor + kept * frequencies

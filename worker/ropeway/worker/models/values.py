@@ -46,6 +46,12 @@ def flag(settings: Settings, key: str, default: bool = False) -> bool:
     return bool(value)
 
 
+def listed(settings: Settings, key: str) -> list[Any]:
+    if not isinstance(value := settings.get(key, []), list):
+        refuse(key, value, "a list")
+    return value
+
+
 def table(settings: Settings, key: str) -> dict[str, Any]:
     """Without its nulls."""
     if not isinstance(value := settings.get(key, {}), dict):

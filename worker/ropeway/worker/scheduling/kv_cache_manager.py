@@ -6,6 +6,7 @@ as written as soon as the write is planned, even if its writer is then cancelled
 
 from array import array
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import chain, islice, takewhile
@@ -13,8 +14,10 @@ from itertools import chain, islice, takewhile
 from ropeway.worker.scheduling.block_pool import BlockPool
 from ropeway.worker.scheduling.host_pool import HostPool
 from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.scheduling.plan import NewBlock, Swap
+from ropeway.worker.scheduling.plan import NewBlock, StateCopy, Swap
 from ropeway.worker.scheduling.sequence import Request, Sequence
+
+NO_BLOCK = -1  # In a sequence's blocks, it stands for one that is out of its layers' window.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,7 @@ class KVCacheManager:
     def __init__(self, limits: Limits, prefix_cache: bool) -> None:
         self._prefix_cache = prefix_cache
         self._block_tokens = limits.block_tokens
+        self._groups = len(limits.windows)  # So many blocks hold each `block_tokens` tokens.
         self._headroom_tokens = limits.headroom_tokens
         self._pool = BlockPool(limits.blocks)
         self._host_pool = HostPool(limits.swap_blocks)
@@ -52,6 +56,16 @@ class KVCacheManager:
         self._swaps.clear()
         return new_blocks, swaps
 
+    def take_state_copies(self) -> tuple[StateCopy, ...]:
+        return ()
+
+    def begin_plan(self, running: Collection[Sequence]) -> None:
+        """Act on where the last plan left the sequences."""
+
+    def cut_chunks(self, sizes: dict[Sequence, int]) -> dict[Sequence, int]:
+        """Return the sizes of a plan's chunks, shortened where the cache needs one to end."""
+        return sizes
+
     def initial_state(self, request: Request) -> WaitingKVState:
         """Hash a new request's blocks once, since they are looked up at every attempt to admit it."""
         block_hashes: list[bytes] = []
@@ -71,13 +85,13 @@ class KVCacheManager:
         The request and the sequences that stay must also have room to grow, or one of them would soon be preempted.
         """
         ref_counts = self._pool.ref_counts
-        victim_refs = Counter(chain.from_iterable(victim.blocks for victim in victims))
+        victim_refs = Counter(chain.from_iterable(map(self._held_blocks, victims)))
         freed = sum(count == ref_counts[block] for block, count in victim_refs.items())
         freed += sum(victim.reserved_blocks for victim in victims)
 
         # A cache hit takes no block from the pool only if a sequence that stays holds it already.
         hits = self._cache_hits(kv_state.block_hashes, 0, request)
-        shared = sum(ref_counts.get(block, 0) > victim_refs[block] for block in hits)
+        shared = sum(block == NO_BLOCK or ref_counts.get(block, 0) > victim_refs[block] for block in hits)
         max_length = len(request.prompt) + request.max_tokens - 1
         length = min(request.prefill_tokens + self._headroom_tokens, max_length)
         needed = self._blocks_for(length) - shared
@@ -107,14 +121,19 @@ class KVCacheManager:
         """Skip the next blocks of a prefill for as long as the prefix cache has them."""
         if sequence.computed_tokens % self._block_tokens:
             return  # It is partway through a block of its own.
-        for block in self._cache_hits(sequence.block_hashes, len(sequence.blocks), sequence.request):
+        first = sequence.computed_tokens // self._block_tokens
+        hits = self._cache_hits(sequence.block_hashes, first, sequence.request)
+        for block in hits:
             if sequence.reserved_blocks:
                 sequence.reserved_blocks -= 1
                 self._pool.release([], reserved=1)
-            self._pool.share(block)
-            self._append(sequence, block)
-            sequence.computed_tokens += self._block_tokens
-            sequence.num_cached_blocks += 1
+            if block == NO_BLOCK:
+                sequence.blocks.append(block)
+            else:
+                self._pool.share(block)
+                self._append(sequence, block)
+        sequence.computed_tokens += len(hits) // self._groups * self._block_tokens
+        sequence.num_cached_blocks += len(hits) // self._groups
 
     def without_duplicates(self, prefills: list[Sequence]) -> list[Sequence]:
         """Leave out each prefill whose next block an earlier one will compute. It gets that block from the cache."""
@@ -139,21 +158,22 @@ class KVCacheManager:
         self.cache_full_blocks(sequence, sequence.computed_tokens)
 
     def allocate_decode(self, sequence: Sequence) -> bool:
-        """Give a decoding sequence one more block. Return False if none is available."""
-        if not self._pool.reserve(1):
+        """Give a decoding sequence one more block in each table. Return False if too few are available."""
+        if not self._pool.reserve(self._groups):
             return False
-        self._append(sequence, self._pool.take())
+        for _ in range(self._groups):
+            self._append(sequence, self._pool.take())
         return True
 
     def allocate_drafts(self, sequence: Sequence, tokens: int) -> bool:
         """Add one block if the sequence's blocks cannot hold this many tokens. Return False if none is available."""
-        return len(sequence.blocks) * self._block_tokens >= tokens or self.allocate_decode(sequence)
+        return len(sequence.blocks) >= self._blocks_for(tokens) or self.allocate_decode(sequence)
 
     def release_unused(self, sequence: Sequence) -> None:
         """Free the blocks past a sequence's computed tokens, so that nobody is preempted for want of them."""
         while len(sequence.blocks) > self._blocks_for(sequence.computed_tokens):
             self._pool.release([sequence.blocks.pop()])
-            self._new_blocks.pop((sequence.slot, len(sequence.blocks)), None)
+            self._new_blocks.pop(self._table_entry(sequence, len(sequence.blocks)), None)
 
     def cache_full_blocks(self, sequence: Sequence, tokens: int) -> None:
         """Add the full blocks among the sequence's first `tokens` to the prefix cache."""
@@ -165,7 +185,7 @@ class KVCacheManager:
             unhashed = sequence.tokens_from(len(block_hashes) * self._block_tokens)
             self._extend_hashes(block_hashes, sequence.request, unhashed)
         for index in range(sequence.num_cached_blocks, full_blocks):
-            self._pool.cache_block(sequence.blocks[index], block_hashes[index])
+            self._cache_block(sequence, index)
         sequence.num_cached_blocks = max(sequence.num_cached_blocks, full_blocks)
 
     def swap_out(self, sequence: Sequence, remainder: Request) -> WaitingKVState:
@@ -182,7 +202,17 @@ class KVCacheManager:
         return WaitingKVState(sequence.block_hashes, tokens, host_blocks)
 
     def release(self, sequence: Sequence) -> None:
-        self._pool.release(sequence.blocks, sequence.reserved_blocks)
+        self._pool.release(self._held_blocks(sequence), sequence.reserved_blocks)
+
+    def _held_blocks(self, sequence: Sequence) -> list[int]:
+        return sequence.blocks
+
+    def _cache_block(self, sequence: Sequence, index: int) -> None:
+        self._pool.cache_block(sequence.blocks[index], sequence.block_hashes[index])
+
+    def _table_entry(self, sequence: Sequence, at: int) -> tuple[int, int]:
+        """Return the row and the column in the block tables of one of the sequence's blocks."""
+        return sequence.slot, at
 
     def _cache_hits(self, block_hashes: list[bytes], first: int, request: Request) -> list[int]:
         """Return the cached blocks of a prefill, from the index `first` up to the first miss."""
@@ -217,9 +247,9 @@ class KVCacheManager:
         return needed - len(sequence.blocks) - sequence.reserved_blocks
 
     def _append(self, sequence: Sequence, block: int) -> None:
-        index = len(sequence.blocks)
-        self._new_blocks[sequence.slot, index] = NewBlock(sequence.slot, index, block)
+        entry = self._table_entry(sequence, len(sequence.blocks))
+        self._new_blocks[entry] = NewBlock(*entry, block)
         sequence.blocks.append(block)
 
     def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_tokens)
+        return -(-tokens // self._block_tokens) * self._groups

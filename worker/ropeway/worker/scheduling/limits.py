@@ -12,10 +12,22 @@ class Limits:
     swap_blocks: int = 0
     headroom_tokens: int = 64  # A request is admitted only if every sequence could then grow by this much.
     max_draft_rows: int = 0  # The most rows, decodes included, in an iteration that has drafts. With 0, none has any.
+    windows: tuple[int | None, ...] = (None,)  # For each group of layers that has a block table.
+    snapshots: int = 0  # Of recurrent state. A model that has such state needs at least one.
 
     def __post_init__(self) -> None:
         assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode needs a token of the budget"
         assert self.max_draft_rows <= self.max_num_batched_tokens, "so does every draft"
+
+    @property
+    def pool_tokens(self) -> int:
+        """The most tokens that the pool holds with none of their blocks freed."""
+        return self.blocks // len(self.windows) * self.block_tokens
+
+    @property
+    def snapshot_rows(self) -> range:
+        """The rows of state that follow those of the slots, and the one for padding."""
+        return range(self.max_num_seqs + 1, self.max_num_seqs + 1 + self.snapshots)
 
     @property
     def max_samples(self) -> int:

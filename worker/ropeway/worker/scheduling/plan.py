@@ -16,11 +16,18 @@ class Admission(NamedTuple):
 
 
 class NewBlock(NamedTuple):
-    """One entry to write into a slot's block table."""
+    """One entry to write into a slot's block table. With several tables, `slot` counts the rows of those before."""
 
     slot: int
     table_index: int
     block: int
+
+
+class StateCopy(NamedTuple):
+    """A copy between two rows of recurrent state: a slot's and a snapshot's."""
+
+    source: int
+    target: int
 
 
 class Start(NamedTuple):
@@ -87,6 +94,7 @@ class Plan:
     admitted: tuple[Admission, ...] = ()
     new_blocks: tuple[NewBlock, ...] = ()
     swaps: tuple[Swap, ...] = ()  # The runner makes them in this order, before it computes anything.
+    state_copies: tuple[StateCopy, ...] = ()  # So are these.
     decode_slots: tuple[int, ...] = ()
     decode_positions: tuple[int, ...] = ()
     chunks: tuple[Chunk, ...] = ()

@@ -12,7 +12,9 @@ from ropeway.worker.scheduling.outputs import Load, Outputs, Progress, Result, S
 from ropeway.worker.scheduling.plan import Admission, Chunk, Plan, Start
 from ropeway.worker.scheduling.scoring import commit_span, scored_spans
 from ropeway.worker.scheduling.sequence import Key, Request, Sequence
+from ropeway.worker.scheduling.state_manager import StateManager
 from ropeway.worker.scheduling.waiting import WaitingQueue, WaitingRequest
+from ropeway.worker.scheduling.window_manager import WindowManager
 
 
 class Scheduler:
@@ -34,7 +36,8 @@ class Scheduler:
         self.evictions = 0  # It counts the preemptions for lack of blocks, and not those for priority.
         # These are left out of new plans, but may be admitted or preempted. The caller adds and removes them.
         self.paused: set[Key] = set()
-        self._kv_cache = KVCacheManager(limits, prefix_cache)
+        manager = StateManager if limits.snapshots else WindowManager if any(limits.windows) else KVCacheManager
+        self._kv_cache = manager(limits, prefix_cache)
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
         self._waiting = WaitingQueue(ageing_seconds)
         self._running: dict[int, Sequence] = {}  # By sequence id, oldest first.
@@ -66,7 +69,7 @@ class Scheduler:
         return -math.inf if self._running else self._admits_at()
 
     def submit(self, request: Request) -> None:
-        assert len(request.prompt) + request.max_tokens <= self.limits.blocks * self.limits.block_tokens
+        assert len(request.prompt) + request.max_tokens <= self.limits.pool_tokens
         self._waiting.push(request, self._kv_cache.initial_state(request), preempted=False)
 
     def cancel(self, key: Key) -> None:
@@ -83,6 +86,7 @@ class Scheduler:
         The scheduler counts planned tokens as computed, so a plan that has any must be run. One that has none is
         `Plan()`, and need not be.
         """
+        self._kv_cache.begin_plan(self._running.values())
         self._allocate_decode_blocks()
         for sequence in self._prefilling.values():
             self._kv_cache.reuse_cached_blocks(sequence)
@@ -106,6 +110,7 @@ class Scheduler:
             admitted=admitted,
             new_blocks=new_blocks,
             swaps=swaps,
+            state_copies=self._kv_cache.take_state_copies(),
             decode_slots=tuple([sequence.slot for sequence in decodes]),
             decode_positions=tuple(positions),
             chunks=tuple(chunks),
@@ -251,7 +256,7 @@ class Scheduler:
         prefills = self._kv_cache.without_duplicates(list(unpaused))
         spare_tokens = self.limits.max_num_batched_tokens - len(decode_positions)
         budget = self.policy.prefill_budget(spare_tokens, decode_positions, prefills)
-        return split_budget(budget, prefills)
+        return self._kv_cache.cut_chunks(split_budget(budget, prefills))
 
     def _next_chunk(self, sequence: Sequence, size: int) -> Chunk:
         start = sequence.computed_tokens

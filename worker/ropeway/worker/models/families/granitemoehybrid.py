@@ -1,28 +1,29 @@
-"""Granite 4's dense models, in which every layer is attention and the shared MLP has no experts beside it."""
+"""Those of Granite 4's models in which every layer is attention. The shared MLP may have experts beside it."""
 
 from dataclasses import replace
 
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.worker.models.architecture import ModelConfig
-from ropeway.worker.models.families import granite, llama
+from ropeway.worker.models.families import granite, granitemoe
 from ropeway.worker.models.values import Settings, refuse, require, size
 
 ARCHITECTURE = "GraniteMoeHybridForCausalLM"
-DEFAULTS = granite.DEFAULTS | {"num_local_experts": 8, "shared_intermediate_size": 1024}
-NAMES = replace(llama.NAMES, up=("shared_mlp.input_linear",), down="shared_mlp.output_linear")
+DEFAULTS = granitemoe.DEFAULTS | {"shared_intermediate_size": 1024}
 # transformers has renamed both kinds of layer. The second names are the older ones.
 _ATTENTION = ("full_attention", "attention")
 _MAMBA = ("linear_attention", "mamba")
 
 
 def read(settings: Settings) -> ModelConfig:
-    config = granite.read({**settings, "intermediate_size": size(settings, "shared_intermediate_size")})
+    shared_size = size(settings, "shared_intermediate_size")
+    if size(settings, "num_local_experts", 0, minimum=0):
+        config = granitemoe.read(settings, shared_size)
+    else:
+        config = granite.read({**settings, "intermediate_size": shared_size})
     _require_only_attention(settings, config.layers)
-    if experts := size(settings, "num_local_experts", 0, minimum=0):
-        raise UnsupportedError(f"config.json: num_local_experts is {experts}, but experts are not supported")
     require(settings, position_embedding_type=["rope", "nope"])
     rope = config.rope if settings.get("position_embedding_type") == "rope" else None
-    return replace(config, names=NAMES, rope=rope, mlp_bias=False)
+    return replace(config, names=granitemoe.NAMES, rope=rope, mlp_bias=False)
 
 
 def _require_only_attention(settings: Settings, layers: int) -> None:

@@ -21,13 +21,16 @@ NAMES = TensorNames(
 )
 
 
-def read(settings: Settings) -> ModelConfig:
+def read(settings: Settings, *, default_theta: float = 10_000, partial_rotary: bool = False) -> ModelConfig:
     require(settings, hidden_act=["silu", "swish"])
     heads, hidden_size = size(settings, "num_attention_heads"), size(settings, "hidden_size")
     kv_heads = size(settings, "num_key_value_heads", heads)
     if heads % kv_heads:
         raise UnsupportedError(f"config.json: num_key_value_heads is {kv_heads}, which does not divide {heads} heads")
     positions = size(settings, "max_position_embeddings")
+    head_dim = size(settings, "head_dim", hidden_size // heads)
+    rope = Rope.from_config(settings, positions, default_theta, partial_rotary)
+    rope.check(head_dim)
     return ModelConfig(
         vocab_size=size(settings, "vocab_size"),
         hidden_size=hidden_size,
@@ -35,10 +38,10 @@ def read(settings: Settings) -> ModelConfig:
         layers=size(settings, "num_hidden_layers", maximum=MAX_LAYERS),
         heads=heads,
         kv_heads=kv_heads,
-        head_dim=size(settings, "head_dim", hidden_size // heads),
+        head_dim=head_dim,
         positions=positions,
         norm_eps=number(settings, "rms_norm_eps", 1e-6),
-        rope=Rope.from_config(settings, positions),
+        rope=rope,
         tied_embeddings=flag(settings, "tie_word_embeddings"),
         names=NAMES,
         qkv_bias=flag(settings, "attention_bias"),

@@ -9,6 +9,6 @@ ARCHITECTURE = "MistralForCausalLM"
 DEFAULTS = {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}
 
 
-def read(settings: Settings) -> ModelConfig:
+def read(settings: Settings, *, default_theta: float = 10_000) -> ModelConfig:
     require(settings, attention_bias=[False], mlp_bias=[False])
-    return with_window(llama.read(settings), settings)
+    return with_window(llama.read(settings, default_theta=default_theta), settings)

@@ -1,12 +1,16 @@
 """Self-attention over the paged KV cache, with grouped queries."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from ropeway.kernels.interface import Batch, KVCache, Norm
+from ropeway.kernels.interface import Batch, KVCache, Norm, RecurrentState
+from ropeway.kernels.weight import Weight
 from ropeway.worker.loading.loader import Loader
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.layers.key_balance import balance_keys
+from ropeway.worker.models.rotary import channel_order
 
 
 class Attention:
@@ -22,11 +26,20 @@ class Attention:
         names = config.names
         query_width = config.heads * config.head_dim
         kv_width = config.kv_heads * config.head_dim
-        widths = [query_width, kv_width, kv_width]
+        self._gate_start = query_width + 2 * kv_width if config.attention_gate else None
+        widths = [query_width * (1 + config.attention_gate), kv_width, kv_width]
         qkv, qkv_bias = loader.stacked(names.qkv, widths, config.hidden_size, bias=config.qkv_bias)
+        channels = channel_order(config.rope, config.head_dim)
+        if (rows := _row_order(config, channels)) is not None:
+            qkv = qkv.rows(rows) if isinstance(qkv, Weight) else qkv[rows]
+            qkv_bias = None if qkv_bias is None else qkv_bias[rows]
         self._qk_norms = None
         if names.qk_norms:
-            query_norm, key_norm = (loader.norm(name, config.head_dim, config.norm_eps) for name in names.qk_norms)
+            norms = (
+                loader.norm(name, config.head_dim, config.norm_eps, offset=config.norm_offset)
+                for name in names.qk_norms
+            )
+            query_norm, key_norm = (replace(norm, weight=norm.weight[channels]) for norm in norms)
             self._qk_norms = query_norm, key_norm
         elif qkv_bias is not None and self._kernels.kv_dtype == torch.int8:
             qkv, qkv_bias = balance_keys(config, qkv, qkv_bias, input_norm.weight)
@@ -35,10 +48,31 @@ class Attention:
             (names.attention_out,), [config.hidden_size], query_width, bias=config.attention_out_bias
         )
 
-    def __call__(self, x: Tensor, cache: KVCache, batch: Batch, rows: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, cache: KVCache | RecurrentState, batch: Batch, rows: Tensor | None) -> Tensor:
+        assert isinstance(cache, KVCache)
         kernels = self._kernels
-        qkv = kernels.linear(x, self._qkv)
+        if cache.block_tables is not None:
+            batch = replace(batch, block_tables=cache.block_tables)
+        qkv, gate = kernels.linear(x, self._qkv), None
+        if self._gate_start:
+            qkv, gate = qkv[:, : self._gate_start], qkv[:, self._gate_start :]
         attended = kernels.self_attention(qkv, self._rotary, cache, batch, self._qk_norms, self._window)
+        if gate is not None:
+            attended = kernels.gated(attended, gate, "sigmoid")
         if rows is not None:
             attended = kernels.take(attended, rows)
         return kernels.linear(attended, self._out)
+
+
+def _row_order(config: ModelConfig, channels: list[int]) -> Tensor | None:
+    """Return the stored rows as queries, keys, values and any gates, or None if they are stored so.
+
+    A checkpoint stores each head's gate after its query.
+    """
+    if not config.attention_gate and channels == sorted(channels):
+        return None
+    query_heads = config.heads * (1 + config.attention_gate)
+    heads = torch.arange((query_heads + 2 * config.kv_heads) * config.head_dim).view(-1, config.head_dim)
+    queries, keys, values = heads.split([query_heads, config.kv_heads, config.kv_heads])
+    queries, gates = (queries[::2], queries[1::2]) if config.attention_gate else (queries, queries[:0])
+    return torch.cat([queries[:, channels], keys[:, channels], values, gates]).flatten()

@@ -5,18 +5,22 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ropeway.kernels.interface import Batch, Kernels, KVCache, Norm
+from ropeway.kernels.interface import Batch, Kernels, KVCache, Norm, RecurrentState
 from ropeway.worker.loading.loader import Loader
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.layers.attention import Attention
+from ropeway.worker.models.layers.delta_net import GatedDeltaNet
+from ropeway.worker.models.layers.experts import MixtureOfExperts
 from ropeway.worker.models.layers.mlp import DenseMLP
 from ropeway.worker.models.multipliers import residual_eps
+
+Cache = KVCache | RecurrentState
 
 
 class Mixer(Protocol):
     """The part of a layer that passes information between a sequence's tokens."""
 
-    def __call__(self, x: Tensor, cache: KVCache, batch: Batch, rows: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, cache: Cache, batch: Batch, rows: Tensor | None) -> Tensor:
         """Add every token to the cache, and return the output for `rows`, or for every token if that is None."""
 
 
@@ -33,20 +37,25 @@ class DecoderLayer:
     mixer: Mixer
     mlp_norm: Norm
     mlp: MLP
+    mixer_out_norm: Norm | None = None
+    mlp_out_norm: Norm | None = None
 
     def __call__(
-        self, residual: Tensor, update: Tensor | None, cache: KVCache, batch: Batch, rows: Tensor | None
+        self, residual: Tensor, update: Tensor | None, cache: Cache, batch: Batch, rows: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Return the residual stream and the next update to it, for `rows` or for every token.
 
         An update is not added at once, because the next norm adds it in the same launch.
         """
         normed = self.kernels.normalize(residual, self.mixer_norm, update)
-        update = self.mixer(normed, cache, batch, rows)
+        update = self._normed(self.mixer(normed, cache, batch, rows), self.mixer_out_norm)
         if rows is not None:
             residual = self.kernels.take(residual, rows)
         normed = self.kernels.normalize(residual, self.mlp_norm, update)
-        return residual, self.mlp(normed)
+        return residual, self._normed(self.mlp(normed), self.mlp_out_norm)
+
+    def _normed(self, update: Tensor, norm: Norm | None) -> Tensor:
+        return update if norm is None else self.kernels.normalize(update, norm)
 
 
 def build_layer(config: ModelConfig, loader: Loader, index: int, rotary: Tensor) -> DecoderLayer:
@@ -54,12 +63,25 @@ def build_layer(config: ModelConfig, loader: Loader, index: int, rotary: Tensor)
     names = config.names
     loader = loader.within(f"{names.layers}.{index}.", transposed=names.transposed)
     window = config.window if index in config.windowed_layers else None
-    eps = residual_eps(config)
-    mixer_norm = loader.norm(names.attention_norm, config.hidden_size, eps, bias=config.layer_norm)
+
+    def norm(name: str) -> Norm:
+        eps = residual_eps(config)
+        return loader.norm(name, config.hidden_size, eps, bias=config.layer_norm, offset=config.norm_offset)
+
+    mixer_norm = norm(names.attention_norm)
+    delta_net, experts = config.delta_net, config.experts
+    mixer: Mixer
+    if delta_net and index in delta_net.layers:
+        mixer = GatedDeltaNet(config, delta_net, loader)
+    else:
+        mixer = Attention(config, loader, rotary, window, mixer_norm)
+    mlp = MixtureOfExperts(config, experts, loader) if experts and index in experts.layers else DenseMLP(config, loader)
     return DecoderLayer(
         kernels=loader.kernels,
         mixer_norm=mixer_norm,
-        mixer=Attention(config, loader, rotary, window, mixer_norm),
-        mlp_norm=loader.norm(names.mlp_norm, config.hidden_size, eps, bias=config.layer_norm),
-        mlp=DenseMLP(config, loader),
+        mixer=mixer,
+        mlp_norm=norm(names.mlp_norm),
+        mlp=mlp,
+        mixer_out_norm=norm(names.attention_out_norm) if names.attention_out_norm else None,
+        mlp_out_norm=norm(names.mlp_out_norm) if names.mlp_out_norm else None,
     )

@@ -2,16 +2,16 @@
 
 from torch import Tensor
 
+from ropeway.kernels.interface import Kernels
 from ropeway.worker.loading.loader import Loader
 from ropeway.worker.models.architecture import ModelConfig
 
 
 class DenseMLP:
-    """An `MLP`: SwiGLU if the model is gated, and otherwise GELU. The gate and the up projection are one matrix."""
+    """An `MLP`. If it has a gate, that and the up projection are one matrix."""
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
-        self._kernels = loader.kernels
-        self._activate = self._kernels.silu_mul if config.gated else self._kernels.gelu
+        self._config, self._kernels = config, loader.kernels
         up_widths = [config.intermediate_size] * (2 if config.gated else 1)
         self._up = loader.linear(config.names.up, up_widths, config.hidden_size, bias=config.mlp_bias)
         self._down = loader.linear(
@@ -19,5 +19,12 @@ class DenseMLP:
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        activations = self._activate(self._kernels.linear(x, self._up))
-        return self._kernels.linear(activations, self._down)
+        kernels = self._kernels
+        return kernels.linear(activate(self._config, kernels, kernels.linear(x, self._up)), self._down)
+
+
+def activate(config: ModelConfig, kernels: Kernels, x: Tensor) -> Tensor:
+    if not config.gated:
+        return kernels.gelu(x)
+    width = x.shape[1] // 2
+    return kernels.gated(x[:, width:], x[:, :width], config.gate_activation)

@@ -1,4 +1,6 @@
-"""A linear layer that reads int8 weights, widens them in registers, and scales each output once its sum is whole.
+"""A linear layer for quantised weights, and for experts in any format.
+
+Weights are widened in registers. The exception is fp8 on a chip with fp8 tensor cores, where activations become fp8.
 
 It computes the transpose, weights times activations: Hopper's tensor cores take only their left operand from registers,
 and only their right operand may be narrow. Unless the inputs are split, rows are batch-invariant just as in `matmul`.
@@ -10,9 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ropeway.kernels.cuda import rowwise
+from ropeway.kernels.cuda.experts import expert_rows
 from ropeway.kernels.cuda.gpu import Gpu
 from ropeway.kernels.cuda.matmul import Tiling, programs, register_limit, stages_within, tile_corner
-from ropeway.kernels.interface import Linear
+from ropeway.kernels.cuda.packing import STEP_INPUTS
+from ropeway.kernels.cuda.quantize import quantize_rows
+from ropeway.kernels.cuda.widen import widen_fp8, widen_int4
+from ropeway.kernels.interface import Linear, Routing
 
 # Largest first. On Hopper a warp takes 16 outputs for all of the tile's rows, so no weight is widened twice.
 TILINGS = (
@@ -22,35 +29,53 @@ TILINGS = (
     Tiling(rows=32, outputs=64, inputs=128, warps=4, stages=5),
     Tiling(rows=16, outputs=64, inputs=128, warps=4, stages=7),
 )
+# For int4 and fp8, whose steps have one size, and which need registers for more than their sums.
+GROUP_TILINGS = tuple(tiling._replace(inputs=STEP_INPUTS) for tiling in TILINGS[1:])
 _SMALL_PROGRAMS = 2  # Programs of a small tiling on each multiprocessor, so one widens while another multiplies.
 _MAX_SPLITS = 8
 _MIN_STEPS = 4  # For each split, to fill its pipeline.
 _COLUMNS = 512
 
 
-def linear(x: Tensor, layer: Linear, gpu: Gpu, *, exact: bool) -> Tensor:
+def linear(x: Tensor, layer: Linear, gpu: Gpu, *, exact: bool, routing: Routing | None = None) -> Tensor:
     rows = len(x)
     out = x.new_empty(rows, layer.outputs)
-    tiling, splits = _choose_tiling(rows, layer, gpu, exact)
+    if routing is None:
+        tiling, splits = _choose_tiling(rows, layer, gpu, exact)
+        tiles = programs(tiling, rows, layer.outputs)
+    else:
+        tiling, splits = _expert_tiling(routing, layer), 1
+        tiles = min(rows, len(layer.weight) + rows // tiling.rows) * programs(tiling, 1, layer.outputs)
     partials = x.new_empty(rows, splits, layer.outputs, dtype=torch.float32) if splits > 1 else out
-    stage_bytes = (tiling.rows * x.element_size() + tiling.outputs) * tiling.inputs
+
+    weight, x_scales = layer.weight, None
+    if layer.order is not None:
+        x = rowwise.reorder(x, layer.order, None if routing is None else routing.experts)
+    if layer.format == "fp8" and gpu.has_fp8:
+        weight, (x, x_scales) = weight.view(torch.float8_e4m3fn), quantize_rows(x)
+    stage_bytes = (tiling.rows * x.element_size() + tiling.outputs * weight.element_size()) * tiling.inputs
     is_small = tiling.outputs == TILINGS[-1].outputs
     shared_bytes = gpu.shared_bytes // _SMALL_PROGRAMS if is_small else gpu.shared_bytes
-    _int8_linear[programs(tiling, rows, layer.outputs), splits](
+    _packed_linear[tiles, splits](
         partials,
         x,
         x.stride(0),
-        layer.weight,
+        x_scales,
+        weight,
         layer.scales,
         layer.bias,
+        None if routing is None else routing.starts,
         rows,
+        FORMAT=layer.format,
+        GROUP=layer.group,
+        EXPERTS=0 if routing is None else len(weight),
         OUTPUTS=layer.outputs,
         INPUTS=layer.inputs,
         TILE_ROWS=tiling.rows,
         TILE_OUTPUTS=tiling.outputs,
         TILE_INPUTS=tiling.inputs,
         SPLITS=splits,
-        WAIT=gpu.hopper,
+        WAIT=gpu.hopper and layer.format != "float" and x_scales is None,
         num_warps=tiling.warps,
         num_stages=min(tiling.stages, stages_within(shared_bytes, stage_bytes, gpu)),
         maxnreg=register_limit(tiling),
@@ -69,8 +94,8 @@ def _choose_tiling(rows: int, layer: Linear, gpu: Gpu, exact: bool) -> tuple[Til
     Rows round up to a power of two, so that a warm-up can meet every case.
     """
     rows = max(triton.next_power_of_2(rows), TILINGS[-1].rows)
-    usable = [tiling for tiling in (TILINGS if gpu.asynchronous_mma else TILINGS[1:]) if tiling.rows <= rows]
-    for tiling in usable:
+    tilings = GROUP_TILINGS if layer.format != "int8" else TILINGS if gpu.asynchronous_mma else TILINGS[1:]
+    for tiling in (each for each in tilings if each.rows <= rows):
         if programs(tiling, rows, layer.outputs) >= 0.9 * gpu.multiprocessors:
             return tiling, 1
         if tiling.outputs == TILINGS[-1].outputs:  # Those that follow would only read the weights more often.
@@ -82,15 +107,28 @@ def _choose_tiling(rows: int, layer: Linear, gpu: Gpu, exact: bool) -> tuple[Til
     return tiling, max(min(room, layer.inputs // (_MIN_STEPS * tiling.inputs), _MAX_SPLITS), 1)
 
 
+def _expert_tiling(routing: Routing, layer: Linear) -> Tiling:
+    """The largest that an expert with twice the mean number of rows would fill. Tokens round up to a power of two."""
+    tokens, top_k = routing.rows.shape
+    rows = 2 * triton.next_power_of_2(tokens) * top_k // len(layer.weight)
+    tilings = GROUP_TILINGS if layer.format in ("int4", "fp8") else TILINGS[1:]
+    return next((tiling for tiling in tilings if tiling.rows <= rows), tilings[-1])
+
+
 @triton.jit(do_not_specialize=["row_count"])
-def _int8_linear(
+def _packed_linear(
     out: tl.tensor,  # [rows, SPLITS, OUTPUTS]
     x: tl.tensor,
     x_stride: tl.tensor,
+    x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
+    starts: tl.tensor,
     row_count: tl.tensor,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -99,26 +137,58 @@ def _int8_linear(
     SPLITS: tl.constexpr,
     WAIT: tl.constexpr,
 ) -> None:
-    first_row, first_output = tile_corner(row_count, OUTPUTS, TILE_ROWS, TILE_OUTPUTS)
+    STEPS: tl.constexpr = (INPUTS + TILE_INPUTS - 1) // TILE_INPUTS
+    PARTS: tl.constexpr = 2 if FORMAT == "int4" else 1  # The weights in each element.
+    PART: tl.constexpr = TILE_INPUTS // PARTS
+    ROW: tl.constexpr = STEPS * PART if FORMAT == "int4" else INPUTS  # The elements in a row of `weight`.
+    if starts is None:
+        first_row, first_output = tile_corner(row_count, OUTPUTS, TILE_ROWS, TILE_OUTPUTS)
+    else:
+        ACROSS: tl.constexpr = (OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS
+        expert, first_row, row_count = expert_rows(starts, tl.program_id(0) // ACROSS, EXPERTS, TILE_ROWS)
+        if row_count == 0:
+            return
+        first_output = (tl.program_id(0) % ACROSS).to(tl.int64) * TILE_OUTPUTS
+        weight += expert * OUTPUTS * ROW
+        if scales is not None:
+            scales += expert * OUTPUTS * (1 if FORMAT == "int8" else STEPS * TILE_INPUTS // GROUP)
     split = tl.program_id(1) if SPLITS > 1 else 0
     x += first_row * x_stride
-    weight += first_output * INPUTS
+    weight += first_output * ROW
     out += (first_row * SPLITS + split) * OUTPUTS + first_output
     rows, outputs = tl.arange(0, TILE_ROWS)[None, :], tl.arange(0, TILE_OUTPUTS)[:, None]
-    inputs = tl.arange(0, TILE_INPUTS)
+    inputs = tl.arange(0, PART)
     real_rows = rows < (row_count - first_row).to(tl.int32)
     real_outputs = (outputs < (OUTPUTS - first_output).to(tl.int32)) | (OUTPUTS % TILE_OUTPUTS == 0)
+    if scales is not None:
+        scales += first_output + outputs
 
     sums = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
-    for step in range(split, (INPUTS + TILE_INPUTS - 1) // TILE_INPUTS, SPLITS):
-        start = step * TILE_INPUTS
-        real_inputs = (inputs < INPUTS - start) | (INPUTS % TILE_INPUTS == 0)
-        left = tl.load(weight + start + (outputs * INPUTS + inputs[None, :]), real_outputs & real_inputs[None, :], 0)
-        right = tl.load(x + start + (rows * x_stride + inputs[:, None]), real_rows & real_inputs[:, None], 0.0)
-        sums = tl.dot(left.to(right.dtype), right, sums)
+    for step in range(split, STEPS, SPLITS):
+        real = real_outputs & ((inputs < ROW - step * PART) | (ROW % PART == 0))[None, :]
+        packed = tl.load(weight + step * PART + (outputs * ROW + inputs[None, :]), real, 0.0)
+        for part in tl.static_range(PARTS):
+            start = step * TILE_INPUTS + part * PART
+            real_inputs = (inputs < INPUTS - start) | (INPUTS % TILE_INPUTS == 0)
+            right = tl.load(x + start + (rows * x_stride + inputs[:, None]), real_rows & real_inputs[:, None], 0.0)
+            left = packed
+            if FORMAT == "int4" or FORMAT == "fp8":
+                scale = tl.load(scales + start // GROUP * OUTPUTS, real_outputs, 0)
+                if GROUP < PART:
+                    second = tl.load(scales + (start // GROUP + 1) * OUTPUTS, real_outputs, 0)
+                    scale = tl.where(inputs[None, :] < GROUP, scale, second)
+                if x_scales is None:
+                    left = widen_int4(packed, scale, part) if FORMAT == "int4" else widen_fp8(packed, scale)
+            if x_scales is None:
+                sums = tl.dot(left.to(right.dtype), right, sums)
+            else:  # Hopper sums fp8 products with few bits, so each step's sum is added outside its tensor cores.
+                sums += tl.dot(left, right) * scale
         if WAIT:
             sums = _wait_for(sums)
-    sums *= tl.load(scales + first_output + outputs, real_outputs)
+    if FORMAT == "int8":
+        sums *= tl.load(scales, real_outputs)
+    if x_scales is not None:
+        sums *= tl.load(x_scales + first_row + rows, real_rows)
     if bias is not None:
         sums += tl.where(split == 0, tl.load(bias + first_output + outputs, real_outputs).to(tl.float32), 0.0)
     tl.store(out + (rows * (SPLITS * OUTPUTS) + outputs), sums, real_rows & real_outputs)

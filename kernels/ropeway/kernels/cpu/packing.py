@@ -1,0 +1,70 @@
+"""Lays weights out in panels of 16 outputs, so that a tile reads its weights in one straight run."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ropeway.kernels.cpu.group_tile import FP8_SCALE_FACTOR
+from ropeway.kernels.cpu.vector import LANES
+from ropeway.kernels.four_bit import group_words
+from ropeway.kernels.interface import Linear
+from ropeway.kernels.weight import Weight
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+_SLICE_WEIGHTS = 1 << 20
+
+
+def pack(weight: Weight, bias: Tensor | None, allocate: Allocate) -> Linear:
+    """The packed weight is `[panels, depth, step]`, and its dtype tells the tile its format."""
+    outputs, inputs = weight.values.shape
+    panels = -(-outputs // LANES)
+    lay_out = {"float": _floats, "int8": _int8_pairs, "fp8": _fp8_groups, "int4": _int4_groups}[weight.format]
+    slice_panels = max(1, _SLICE_WEIGHTS // (LANES * inputs))
+    packed = None
+    for first in range(0, panels, slice_panels):
+        part = lay_out(weight.rows(slice(first * LANES, (first + slice_panels) * LANES)))
+        if packed is None:
+            packed = allocate((panels, part.shape[1], part[0, 0].numel()), part.dtype)
+        packed[first : first + slice_panels].view(part.shape).copy_(part)
+    assert packed is not None
+    start = torch.zeros(panels * LANES)
+    if bias is not None:
+        start[:outputs] = bias
+    scales = _in_panels(weight.scales).flatten() if weight.scales is not None and weight.format == "int8" else None
+    return Linear(packed, start, outputs, inputs, scales, weight.format, weight.group, weight.order)
+
+
+def _in_panels(x: Tensor, multiple: int = 1) -> Tensor:
+    """[rows, columns] -> [panels, LANES, columns], with zeros up to whole panels and a multiple of columns."""
+    rows, columns = x.shape
+    if rows % LANES or columns % multiple:
+        x = functional.pad(x, (0, -columns % multiple, 0, -rows % LANES))
+    return x.contiguous().view(-1, LANES, x.shape[1])
+
+
+def _floats(weight: Weight) -> Tensor:
+    halves = 2 if weight.values.dtype == torch.bfloat16 else 1  # Columns j and j + 8 share a word: see the tile.
+    return _in_panels(weight.values).view(-1, halves, LANES // halves, weight.values.shape[1]).transpose(1, 3)
+
+
+def _int8_pairs(weight: Weight) -> Tensor:
+    """A step is a pair of inputs, and a column's pair is adjacent."""
+    return _in_panels(weight.values, 2).view(torch.int16).transpose(1, 2).contiguous().view(torch.int8)
+
+
+def _fp8_groups(weight: Weight) -> Tensor:
+    assert weight.scales is not None
+    scales = _in_panels(weight.scales * FP8_SCALE_FACTOR).transpose(1, 2).contiguous().view(torch.uint8)
+    values = _in_panels(weight.values.view(torch.uint8), weight.group).transpose(1, 2)
+    return torch.cat([scales, values.reshape(len(values), -1, weight.group * LANES)], dim=2)
+
+
+def _int4_groups(weight: Weight) -> Tensor:
+    assert weight.scales is not None
+    assert weight.zeros is not None
+    heads = _in_panels(group_words(weight.scales, weight.zeros)).transpose(1, 2)
+    quads = _in_panels(weight.values, weight.group).view(torch.int32)
+    words = (quads[..., ::2] | quads[..., 1::2] << 4).transpose(1, 2)
+    return torch.cat([heads, words.reshape(*heads.shape[:2], -1)], dim=2)

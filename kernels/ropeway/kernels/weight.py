@@ -1,0 +1,97 @@
+"""A weight matrix in any format, as a back end is given it."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ropeway.kernels import eight_bit, four_bit
+
+FP8_GROUP = 128
+_FORMATS = {torch.uint8: "int4", torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
+# So many weights are quantised at once. Their float32 copies stay in a CPU's second-level cache, or keep a GPU busy.
+_SLICE_WEIGHTS = {"cpu": 1 << 17, "cuda": 1 << 24}
+
+
+@dataclass(frozen=True)
+class Weight:
+    """The matrix is `(values - zeros) * scales`, where each group of adjacent inputs has a scale for each output.
+
+    A row's last group may be short. An int8 row is one group, an fp8 group is `FP8_GROUP` inputs, and an int4 group is
+    one of `four_bit.GROUPS`. int4 values take a byte each here.
+    """
+
+    values: Tensor  # [outputs, inputs]. The dtype is the format.
+    scales: Tensor | None = None  # float32 [outputs, groups]
+    zeros: Tensor | None = None  # For int4: float32 [outputs, groups], in steps of `four_bit.ZERO_STEP`
+    group: int = 0
+    order: Tensor | None = None  # For int4: int32 [inputs], the input that each column multiplies, if not its own
+
+    @property
+    def format(self) -> str:
+        return _FORMATS.get(self.values.dtype, "float")
+
+    def restore(self) -> Tensor:
+        """Return the matrix as float32."""
+        matrix = self.values.float()
+        groups = torch.arange(matrix.shape[1], device=matrix.device) // (self.group or 1)
+        if self.zeros is not None:
+            matrix = matrix - self.zeros[:, groups]
+        if self.scales is not None:
+            matrix = matrix * self.scales[:, groups]
+        return matrix if self.order is None else matrix[:, self.order.argsort()]
+
+    def rows(self, index: Tensor | slice) -> Self:
+        scales, zeros = (None if each is None else each[index] for each in (self.scales, self.zeros))
+        return replace(self, values=self.values[index], scales=scales, zeros=zeros)
+
+    def stacks_with(self, other: "Weight") -> bool:
+        if self.order is not None and other.order is not None:
+            return self.group == other.group and torch.equal(self.order, other.order)
+        return (self.group, self.values.dtype) == (other.group, other.values.dtype) and self.order is other.order
+
+
+def stack(parts: Sequence[Weight]) -> Weight:
+    """Return the parts' rows as one matrix. Each must stack with the first."""
+
+    def joined(tensors: list[Tensor | None]) -> Tensor | None:
+        return None if tensors[0] is None else torch.cat([each for each in tensors if each is not None])
+
+    scales, zeros = joined([part.scales for part in parts]), joined([part.zeros for part in parts])
+    return replace(parts[0], values=torch.cat([part.values for part in parts]), scales=scales, zeros=zeros)
+
+
+def as_weight(matrix: Tensor | Weight, format: str | None, device: torch.device, threads: int = 1) -> Weight:
+    """Quantise a matrix of floats to `format`, if there is one, on the device. A `Weight` is returned as it is."""
+    if isinstance(matrix, Weight):
+        return matrix
+    if format is None:
+        return Weight(matrix)
+    step = max(1, _SLICE_WEIGHTS.get(device.type, matrix.numel()) // matrix.shape[1])
+    first = _quantize(matrix[:step].to(device), format)
+    whole = first.rows(torch.zeros(len(matrix), dtype=torch.int64, device=device))
+
+    def fill(start: int) -> None:
+        part = _quantize(matrix[start : start + step].to(device), format) if start else first
+        for target, source in ((whole.values, part.values), (whole.scales, part.scales), (whole.zeros, part.zeros)):
+            if target is not None and source is not None:
+                target[start : start + step] = source
+
+    starts = range(0, len(matrix), step)
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(fill, starts) if threads > 1 else map(fill, starts))
+    return whole
+
+
+def _quantize(rows: Tensor, format: str) -> Weight:
+    inputs = rows.shape[1]
+    if format == "int4":
+        return Weight(*four_bit.quantize(rows), four_bit.GROUP)
+    if format == "int8":
+        values, scales = eight_bit.quantize(rows)
+        return Weight(values, scales[:, None], group=inputs)
+    values, scales = eight_bit.quantize(rows, torch.float8_e4m3fn)
+    return Weight(values, scales[:, None].repeat(1, -(-inputs // FP8_GROUP)), group=FP8_GROUP)

@@ -1,0 +1,76 @@
+"""The kernels for int4 and fp8 weights, and for experts, against `reference` on the same weights."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ropeway.kernels.interface import Kernels
+from ropeway.kernels.reference.backend import ReferenceKernels
+from ropeway.kernels.weight import Weight, as_weight
+from ropeway.loadtest.selftest.findings import Bench, Check
+from ropeway.loadtest.selftest.kernel_checks import close_by_row, equal, modes, sixteen_bits
+
+_CPU = torch.device("cpu")
+_EXPERTS, _TOP_K = 12, 3
+
+
+def unrounded_noise(format: str | None, rows: int, width: int) -> Tensor:
+    """Return activations that lose nothing when a kernel rounds them to 8 bits, so its tolerance can stay tight."""
+    noise = torch.randn(rows, width).clamp(-3.5, 3.5)
+    if format == "fp8":
+        noise[:, ::32] = 3.5
+        return (noise * 128).to(torch.float8_e4m3fn).float() / 128
+    noise[:, ::32] = 127 / 32
+    return (noise * 32).round() / 32
+
+
+def check_int4_and_fp8(bench: Bench) -> Iterator[Check]:
+    hidden = bench.scale.small_model["hidden_size"]
+    int4 = _weight("int4", hidden * 3 // 2, hidden)
+    weights = {
+        "int4": int4,
+        "int4 in activation order": replace(int4, order=torch.randperm(hidden).int()),
+        "fp8": _weight("fp8", hidden * 3 // 2, hidden),
+    }
+    for name, weight in weights.items():
+        x = unrounded_noise(weight.format, 1500, hidden)
+        x = x if weight.order is None else x[:, weight.order.argsort()]
+        expected = x @ weight.restore().T
+        for kernels, mode in modes(bench):
+            layer, inputs = kernels.pack(weight), x.to(kernels.device, kernels.dtype)
+            parts = [kernels.linear(inputs[:rows], layer) for rows in (1500, 300, 130, 17, 1)]
+            wanted = torch.cat([expected[: len(part)] for part in parts])
+            yield close_by_row(f"linear, {name}, {mode}", torch.cat(parts), wanted, sixteen_bits(kernels))
+            if kernels.exact:
+                together = torch.cat([parts[0][: len(part)] for part in parts])
+                yield equal(f"linear is the same in any batch, {name}", torch.cat(parts), together)
+
+
+def check_experts(bench: Bench) -> Iterator[Check]:
+    hidden, kernels = bench.scale.small_model["hidden_size"], modes(bench)[-1][0]
+    logits = torch.randn(300, _EXPERTS).mul(4).round().div(4)  # Many of them tie.
+    for format in (None, "int8", "int4", "fp8"):
+        weights = [_weight(format, hidden // 2, hidden) for _ in range(_EXPERTS)]
+        x = unrounded_noise(format, len(logits), hidden)
+        (expected,) = _mixtures(ReferenceKernels(), weights, x, logits, (len(x),))
+        whole, *parts = _mixtures(kernels, weights, x, logits, (len(x), 40, 1))
+        name = f"{format or 'float'} weights"
+        yield close_by_row(f"experts, {name}", whole, expected, sixteen_bits(kernels))
+        together = torch.cat([whole[: len(part)] for part in parts])
+        yield equal(f"experts are the same in any batch, {name}", torch.cat(parts), together)
+
+
+def _mixtures(
+    kernels: Kernels, weights: list[Weight], x: Tensor, logits: Tensor, sizes: tuple[int, ...]
+) -> Iterator[Tensor]:
+    layer = kernels.pack_experts(weights, len(weights))
+    x, logits = x.to(kernels.device, kernels.dtype), logits.to(kernels.device, kernels.dtype)
+    for tokens in sizes:
+        routing = kernels.route(logits[:tokens], _TOP_K, renormalize=True)
+        yield kernels.combine(kernels.expert_linear(kernels.take(x, routing.tokens), layer, routing), routing)
+
+
+def _weight(format: str | None, outputs: int, inputs: int) -> Weight:
+    return as_weight((torch.randn(outputs, inputs) * inputs**-0.5).bfloat16(), format, _CPU)

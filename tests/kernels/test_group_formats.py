@@ -1,0 +1,140 @@
+"""int4 and fp8 weights in every back end, against the same weights as floats."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import torch
+from kernel_backends import assert_close, backend, plain, randn, strided
+
+from ropeway.kernels import four_bit
+from ropeway.kernels.weight import Weight, as_weight
+from ropeway.loadtest.selftest.format_checks import unrounded_noise
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=["cpu", "triton", "triton-fast", "triton-without-fp8"])
+def kernels(request):
+    kernels = backend(request.param)
+    if request.param == "triton-without-fp8":
+        kernels.gpu = replace(kernels.gpu, capability=(8, 0))
+    return kernels
+
+
+def weight_of(format, outputs, inputs):
+    """Every group has a scale of its own. `format` is fp8, or the size of int4's groups."""
+    group = 128 if format == "fp8" else format
+    scales = (0.5 + torch.rand(outputs, -(-inputs // group))) * inputs**-0.5
+    if format == "fp8":
+        return Weight((torch.randn(outputs, inputs) * 64).to(torch.float8_e4m3fn), scales / 64, group=group)
+    zeros = torch.randint(129, scales.shape) * four_bit.ZERO_STEP
+    return Weight(torch.randint(16, (outputs, inputs), dtype=torch.uint8), scales.half().float() / 8, zeros, group)
+
+
+def rounding(kernels):
+    return torch.float32 if kernels.name == "cpu" else kernels.dtype
+
+
+@pytest.mark.parametrize("format", [32, 64, 128, "fp8"])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(0, 21, 48), (1, 70, 1100), (19, 37, 200)])
+def test_linear_matches_the_weights_as_floats(kernels, format, rows, outputs, inputs):
+    weight, bias = weight_of(format, outputs, inputs), torch.randn(outputs).bfloat16()
+    x = unrounded_noise(weight.format, rows, inputs)
+
+    out = kernels.linear(strided(x.to(kernels.device, kernels.dtype)), kernels.pack(weight, bias))
+
+    assert_close(out, x @ weight.restore().T + bias, rounding(kernels))
+
+
+def test_activation_order_is_followed(kernels):
+    weight = replace(weight_of(32, 20, 100), order=torch.randperm(100).int())
+    x = unrounded_noise("int4", 3, 100)[:, weight.order.argsort()]
+
+    out = kernels.linear(x.to(kernels.device, kernels.dtype), kernels.pack(weight))
+
+    assert_close(out, x[:, weight.order] @ replace(weight, order=None).restore().T, rounding(kernels))
+
+
+def test_the_largest_sums_of_int4_do_not_overflow(kernels):
+    weight = Weight(torch.full((16, 128), 15, dtype=torch.uint8), torch.full((16, 1), 2**-11), torch.zeros(16, 1), 128)
+    x = torch.tensor([[1.0], [-1.0]]).expand(2, 128).contiguous()
+
+    assert_close(
+        kernels.linear(x.to(kernels.device, kernels.dtype), kernels.pack(weight)),
+        x[:, :16] * 15 / 16,
+        rounding(kernels),
+    )
+
+
+def test_every_fp8_value_is_read_as_itself(kernels):
+    values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    values = values[values.float().isfinite()][:, None]
+    layer = kernels.pack(Weight(values, torch.ones(len(values), 1), group=128))
+
+    out = kernels.linear(torch.full((1, 1), 1.75, dtype=kernels.dtype, device=kernels.device), layer)
+
+    assert torch.equal(plain(out), 1.75 * values.float().T)
+
+
+@pytest.mark.parametrize(("format", "limit"), [(128, 0.01), ("fp8", 0.04)])
+@pytest.mark.parametrize("kernels", ["cpu", "triton"], indirect=True)
+def test_any_row_is_close_and_the_same_in_any_batch(kernels, format, limit):
+    weight, x = weight_of(format, 60, 300), randn(kernels, 70, 300)
+    x[5, 7] = torch.nan
+    layer = kernels.pack(weight)
+
+    together = plain(kernels.linear(x, layer))
+
+    expected = plain(x) @ weight.restore().T
+    assert torch.equal(together.isnan(), expected.isnan())
+    assert (together - expected).nan_to_num().norm() < limit * expected.nan_to_num().norm()
+    for start, end in pairwise([0, 1, 4, 27, 70]):
+        assert torch.equal(plain(kernels.linear(x[start:end], layer)).nan_to_num(), together[start:end].nan_to_num())
+
+
+@pytest.mark.parametrize("format", [64, "fp8"])
+def test_every_triton_tiling_is_right(monkeypatch, format):
+    kernels, weight = backend("triton"), weight_of(format, 70, 136)
+    from ropeway.kernels.cuda import packed_matmul
+
+    for tiling in packed_matmul.GROUP_TILINGS:
+        monkeypatch.setattr(packed_matmul, "_choose_tiling", lambda *_, tiling=tiling: (tiling, 1))
+        x = unrounded_noise(weight.format, tiling.rows + 4, 136)
+        out = kernels.linear(x.to(kernels.device, kernels.dtype), kernels.pack(weight))
+        assert_close(out, x @ weight.restore().T, kernels.dtype)
+
+
+def test_the_search_beats_levels_that_span_each_group():
+    matrix = torch.randn(300, 2 * four_bit.GROUP) * torch.rand(300, 1)
+    groups = matrix.view(-1, four_bit.GROUP)
+    low, step = groups.amin(1, keepdim=True), (groups.amax(1, keepdim=True) - groups.amin(1, keepdim=True)) / 15
+
+    error = (as_weight(matrix, "int4", CPU).restore() - matrix).square().sum()
+
+    assert error < 0.92 * (((groups - low) / step).round() * step + low - groups).square().sum()
+
+
+@pytest.mark.parametrize("value", [0.0, 0.3, -0.3, 1e-20])
+def test_a_group_of_equal_weights_keeps_its_value(value):
+    matrix = torch.full((2, 200), value)
+
+    torch.testing.assert_close(as_weight(matrix, "int4", CPU).restore(), matrix, rtol=0.01, atol=1e-29)
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_weight_that_is_not_finite_spoils_its_own_output_alone(format, value):
+    matrix = torch.randn(3, 200)
+    matrix[1, 150] = value
+
+    assert as_weight(matrix, format, CPU).restore().isfinite().all(1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+def test_slices_and_threads_change_no_quantised_weight(format):
+    matrix = torch.randn(700, 500)
+
+    whole = as_weight(matrix, format, CPU, threads=2).restore()
+
+    assert torch.equal(whole[600:], as_weight(matrix[600:], format, CPU).restore())

@@ -1,0 +1,142 @@
+"""Checkpoints that are quantised already, against transformers on the floats that the format's library reads."""
+
+import json
+
+import pytest
+import quantizers
+import torch
+from checkpoints import edit_json, edit_weights, save_model
+from kernel_backends import backend
+from model_oracle import engine_of, largest_gap, load
+from quantizers import awq, compressed_tensors, fp8_blocks, gptq
+from transformers import AutoModelForCausalLM
+
+from ropeway.cli.download import model_folder
+from ropeway.kernels.errors import UnsupportedError
+from ropeway.kernels.reference.backend import ReferenceKernels
+from ropeway.worker.models.config import parse_config
+
+INT4, FP8 = {"type": "int", "num_bits": 4}, {"type": "float", "num_bits": 8}
+FORMATS = {
+    "gptq": lambda: gptq(64),
+    "gptq, whole rows": lambda: gptq(-1),
+    "gptq, desc_act": lambda: gptq(64, desc_act=True),
+    "gptq v2": lambda: gptq(128, v2=True),
+    "awq": lambda: awq(32),
+    "w4a16": lambda: compressed_tensors("pack-quantized", **INT4, strategy="group", group_size=32),
+    "w4a16, zeros": lambda: compressed_tensors("pack-quantized", **INT4, strategy="channel", symmetric=False),
+    "fp8, tensors": lambda: compressed_tensors("float-quantized", **FP8, strategy="tensor"),
+    "fp8, channels": lambda: compressed_tensors("float-quantized", **FP8, strategy="channel"),
+    "fp8, partial blocks": lambda: compressed_tensors(
+        "float-quantized", **FP8, strategy="block", block_structure=[48, 128]
+    ),
+    "fp8, blocks": lambda: fp8_blocks(32, 128),
+}
+SIZES = {"hidden_size": 128, "intermediate_size": 160}  # The second is no multiple of most groups.
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 128, "head_dim": 32}
+
+
+def quantized(tmp_path, format, family="llama", skip=(), **settings):
+    """Returns the checkpoint's folder, and transformers' model of the same weights in floats."""
+    folder, floats = tmp_path / "quantized", tmp_path / "floats"
+    save_model(folder, family, **SIZES | settings)
+    quantizers.quantize_checkpoint(folder, floats, *FORMATS[format](), skip)
+    return folder, AutoModelForCausalLM.from_pretrained(floats, dtype=torch.float32)
+
+
+def reference_gap(folder, oracle):
+    return largest_gap(engine_of(folder, ReferenceKernels()), oracle)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_checkpoint_matches_the_same_weights_in_floats(tmp_path, format):
+    folder, oracle = quantized(tmp_path, format)
+
+    assert reference_gap(folder, oracle) <= 5e-5
+    # A CPU rounds the activations of int4 weights to 8 bits.
+    assert largest_gap(load(folder).engine, oracle) <= (0.01 if "fp8" in format else 0.25)
+
+
+@pytest.mark.parametrize("format", ["gptq, desc_act", "fp8, blocks"])
+def test_quantised_experts_match_on_the_reference_and_in_triton(tmp_path, format):
+    folder, oracle = quantized(tmp_path, format, "qwen3_moe", **EXPERTS, num_hidden_layers=1)
+    kernels = backend("triton-fast")
+
+    assert reference_gap(folder, oracle) <= 5e-5
+    # A GPU rounds the activations of fp8 weights to fp8.
+    limit = 0.5 if "fp8" in format else 16 * torch.finfo(kernels.dtype).eps
+    assert largest_gap(engine_of(folder, kernels), oracle, prompt=5, steps=1) <= limit
+
+
+def test_layers_and_parts_of_a_stack_may_be_left_in_floats(tmp_path, caplog):
+    folder, oracle = quantized(tmp_path, "gptq", skip=["layers.0.mlp", "layers.1.self_attn.k_proj"])
+
+    assert reference_gap(folder, oracle) <= 5e-5
+    assert caplog.text.count("differ in format, so they are kept as floats") == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("phi3", {"pad_token_id": 0, "partial_rotary_factor": 0.5}), ("qwen2", {})]
+)
+def test_quantised_rows_can_be_reordered_and_rescaled(tmp_path, family, settings):
+    """A partial rotation reorders them, and key biases rescale them for an int8 cache."""
+    folder, oracle = quantized(tmp_path, "fp8, channels", family, **settings)
+
+    assert reference_gap(folder, oracle) <= 5e-5
+    assert largest_gap(load(folder, kv_dtype="int8").engine, oracle) <= 0.25
+
+
+def test_the_convention_for_zero_points_is_part_of_the_fingerprint(tmp_path):
+    folder, _ = quantized(tmp_path, "gptq v2")
+    before = load(folder).fingerprint
+    edit_json(folder / "config.json", quantization_config=gptq(128)[1])
+
+    assert load(folder).fingerprint != before
+
+
+@pytest.mark.parametrize(
+    ("format", "tensor", "damage", "message"),
+    [
+        ("gptq", "g_idx", lambda tensor: tensor.zero_(), "g_idx does not put the inputs into groups of 64"),
+        ("gptq", "scales", lambda tensor: tensor[:1], r"scales has the shape \[1, 128\]"),
+        ("awq", "qweight", lambda tensor: tensor.float(), "qweight is torch.float32"),
+        ("fp8, channels", "weight", lambda tensor: (tensor.float() / 0).mul(0).to(tensor.dtype), "weight holds NaN"),
+    ],
+)
+def test_a_damaged_tensor_is_named(tmp_path, format, tensor, damage, message):
+    folder, _ = quantized(tmp_path, format)
+    name = f"model.layers.0.self_attn.q_proj.{tensor}"
+    edit_weights(folder, lambda tensors: tensors.update({name: damage(tensors[name])}))
+
+    with pytest.raises(UnsupportedError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"quant_method": "gptq", "bits": 3}, "3-bit GPTQ"),
+        ({"quant_method": "gptq", "group_size": 16}, "group_size of 16"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "awq", "version": "gemv"}, "gemv"),
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "fp8", "weight_block_size": [32, 32]}, r"\[32, 32\]"),
+        (compressed_tensors("int-quantized")[1], "int-quantized"),
+        (compressed_tensors("pack-quantized", num_bits=8)[1], "8-bit int weights"),
+        (compressed_tensors("pack-quantized")[1] | {"transform_config": {"config_groups": {"u": {}}}}, "transform"),
+    ],
+    ids=str,
+)
+def test_another_format_is_refused_by_name_with_what_to_use(tiny, config, named):
+    settings = json.loads((tiny / "config.json").read_text()) | {"quantization_config": config}
+
+    with pytest.raises(UnsupportedError, match=f"{named}.* Use a 4-bit GPTQ"):
+        parse_config(settings)
+
+
+@pytest.mark.parametrize("given", ["model.GGUF", "."])
+def test_gguf_is_refused_by_name_with_what_to_use(tmp_path, given):
+    (tmp_path / "model.GGUF").touch()
+
+    with pytest.raises(Exception, match=r"GGUF is not supported.*--quantize int4"):
+        model_folder(str(tmp_path / given), text=True, weights=True)

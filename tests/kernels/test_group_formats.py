@@ -132,9 +132,19 @@ def test_a_weight_that_is_not_finite_spoils_its_own_output_alone(format, value):
 
 
 @pytest.mark.parametrize("format", ["int4", "fp8"])
-def test_slices_and_threads_change_no_quantised_weight(format):
+def test_slices_change_no_quantised_weight(format):
     matrix = torch.randn(700, 500)
 
-    whole = as_weight(matrix, format, CPU, threads=2).restore()
+    whole = as_weight(matrix, format, CPU).restore()
 
     assert torch.equal(whole[600:], as_weight(matrix[600:], format, CPU).restore())
+
+
+def test_the_cpu_kernel_finds_the_same_levels_as_torch():
+    kernels, matrix = backend("cpu", quantize="int4"), (torch.randn(900, 1200) * torch.randn(900, 1).exp()).bfloat16()
+    matrix[:4] = torch.tensor([0, 0.3, -0.3, 1e-20])[:, None]
+    matrix[4:6, 70] = torch.tensor([torch.nan, torch.inf])
+
+    ours, theirs = kernels._as_weight(matrix), as_weight(matrix, "int4", CPU)
+
+    torch.testing.assert_close(ours.restore(), theirs.restore(), rtol=0, atol=0, equal_nan=True)

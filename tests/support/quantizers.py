@@ -17,7 +17,7 @@ def quantize_checkpoint(folder, floats_folder, convert, config, skip=()):
     def edit(tensors):
         floats.update({name: tensor.float() for name, tensor in tensors.items()})
         for name in [name for name in tensors if "_proj.weight" in name and not any(part in name for part in skip)]:
-            stored, floats[name] = convert(tensors.pop(name).float())
+            stored, floats[name] = convert(tensors.pop(name).float() / 2)
             tensors.update({name.replace(".weight", f".{key}"): each.contiguous() for key, each in stored.items()})
 
     floats_folder.mkdir()
@@ -40,7 +40,7 @@ def gptq(group, *, desc_act=False, v2=False):
         )
         count = -(-inputs // size)
         scales, zeros = (
-            (0.02 + 0.02 * torch.rand(outputs, count)).half().float(),
+            (0.01 + 0.01 * torch.rand(outputs, count)).half().float(),
             torch.randint(6, 10, (outputs, count)),
         )
         linear, index = torch.nn.Linear(inputs, outputs, bias=False), (order // size).int()

@@ -1,7 +1,6 @@
 """A weight matrix in any format, as a back end is given it."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -64,7 +63,7 @@ def stack(parts: Sequence[Weight]) -> Weight:
     return replace(parts[0], values=torch.cat([part.values for part in parts]), scales=scales, zeros=zeros)
 
 
-def as_weight(matrix: Tensor | Weight, format: str | None, device: torch.device, threads: int = 1) -> Weight:
+def as_weight(matrix: Tensor | Weight, format: str | None, device: torch.device) -> Weight:
     """Quantise a matrix of floats to `format`, if there is one, on the device. A `Weight` is returned as it is."""
     if isinstance(matrix, Weight):
         return matrix
@@ -72,17 +71,12 @@ def as_weight(matrix: Tensor | Weight, format: str | None, device: torch.device,
         return Weight(matrix)
     step = max(1, _SLICE_WEIGHTS.get(device.type, matrix.numel()) // matrix.shape[1])
     first = _quantize(matrix[:step].to(device), format)
-    whole = first.rows(torch.zeros(len(matrix), dtype=torch.int64, device=device))
-
-    def fill(start: int) -> None:
-        part = _quantize(matrix[start : start + step].to(device), format) if start else first
+    whole = first.rows(torch.arange(len(matrix), device=device) % step)  # Later slices overwrite the repeats.
+    for start in range(step, len(matrix), step):
+        part = _quantize(matrix[start : start + step].to(device), format)
         for target, source in ((whole.values, part.values), (whole.scales, part.scales), (whole.zeros, part.zeros)):
             if target is not None and source is not None:
                 target[start : start + step] = source
-
-    starts = range(0, len(matrix), step)
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(fill, starts) if threads > 1 else map(fill, starts))
     return whole
 
 

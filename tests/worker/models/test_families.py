@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 from copy import deepcopy
 from dataclasses import replace
 
@@ -59,10 +60,10 @@ TYPICAL = {
     "mixtral": WINDOW | EXPERTS,
     "qwen3_moe": QWEN_EXPERTS | {"mlp_only_layers": [0]},
     "gemma3_text": WINDOW | SLIDING_FIRST | {"head_dim": 32, "query_pre_attn_scalar": 50},
-    "phi3": WINDOW | PHI | {"original_max_position_embeddings": 20, "rope_parameters": LONGROPE},
+    "phi3": WINDOW | PHI | {"original_max_position_embeddings": 20, "rope_parameters": LONGROPE | {"factor": 2.0}},
     "smollm3": QWEN_WINDOW | {"no_rope_layer_interval": 2, "pad_token_id": 0},
     "qwen3_5_text": DELTA_NET,
-    "qwen3_5_moe_text": DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 72},
+    "qwen3_5_moe_text": DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 24},
 }
 
 
@@ -90,8 +91,12 @@ def test_triton_matches_transformers_past_the_window(saved):
     assert gap <= 16 * torch.finfo(kernels.dtype).eps
 
 
-def test_the_eight_bit_formats_stay_close(saved):
+def test_the_eight_bit_formats_stay_close(saved, tmp_path):
     folder, oracle = saved
+    if experts := read_config(folder).experts:  # With all of them chosen, no near tie can go another way.
+        folder = shutil.copytree(folder, tmp_path / "model")
+        edit_json(folder / "config.json", num_experts_per_tok=experts.count)
+        oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     assert 5e-3 < largest_gap(load(folder, quantize="int8", kv_dtype="int8").engine, oracle) < 0.2
 
@@ -181,9 +186,9 @@ def test_a_key_that_is_left_out_has_the_value_that_transformers_gives_it(family)
 
 
 def test_longrope_has_its_short_factors_if_the_served_context_is_the_original_one(tmp_path):
-    oracle = save_model(tmp_path, "phi3", **deepcopy(TYPICAL["phi3"]) | {"original_max_position_embeddings": 64})
+    oracle = save_model(tmp_path, "phi3", **PHI, rope_parameters=dict(LONGROPE), original_max_position_embeddings=512)
 
-    assert largest_gap(load(tmp_path, max_context_tokens=64).engine, oracle) <= 5e-3
+    assert largest_gap(load(tmp_path, max_context_tokens=512).engine, oracle) <= 5e-3
     assert largest_gap(load(tmp_path).engine, oracle) > 0.05
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ropeway.kernels.cpu import attention, experts, linear, packing, recurrent, rowwise, sampler
+from ropeway.kernels import four_bit
+from ropeway.kernels.cpu import attention, experts, linear, packing, quantize, recurrent, rowwise, sampler
 from ropeway.kernels.cpu.memory import Arena, Buffers
 from ropeway.kernels.cpu.only_kernels import Guard
 from ropeway.kernels.cpu.program import Program, ThreadPool
@@ -36,6 +37,7 @@ from ropeway.kernels.weight import Weight, as_weight
 _MAX_PROGRAMS = 256
 _NO_WINDOW = 1 << 40
 _INPUT_BYTES_PER_TASK = 192 << 10  # A task's rows stay in the second-level cache while its panels pass over them.
+_QUANTIZED_AT_ONCE = 1 << 20  # Weights, of which a float32 copy is made.
 _NO_SCALES = torch.empty(0)  # For the formats that have none, whose kernels never read it.
 _NO_EXPERTS = torch.empty(0, dtype=torch.int32)
 
@@ -65,10 +67,10 @@ class CpuKernels(Kernels):
         return Arena().take(shape, dtype)
 
     def pack(self, weight: Tensor | Weight, bias: Tensor | None = None) -> Linear:
-        return packing.pack(as_weight(weight, self.quantize, self.device, self._threads), bias, self._weights.take)
+        return packing.pack(self._as_weight(weight), bias, self._weights.take)
 
     def pack_experts(self, weights: Iterable[Tensor | Weight], count: int) -> Linear:
-        quantized = (as_weight(weight, self.quantize, self.device, self._threads) for weight in weights)
+        quantized = map(self._as_weight, weights)
         packed = (packing.pack(each, None, lambda shape, dtype: torch.empty(shape, dtype=dtype)) for each in quantized)
         return stack_experts(packed, count, self._weights.take)
 
@@ -215,6 +217,17 @@ class CpuKernels(Kernels):
             return result
 
         return replay
+
+    def _as_weight(self, matrix: Tensor | Weight) -> Weight:
+        if isinstance(matrix, Weight) or self.quantize != "int4":
+            return as_weight(matrix, self.quantize, self.device)
+        (outputs, inputs), values = matrix.shape, torch.empty(matrix.shape, dtype=torch.uint8)
+        scales, zeros = torch.empty(2, outputs, -(-inputs // four_bit.GROUP))
+        step = max(1, _QUANTIZED_AT_ONCE // inputs)
+        for *results, rows in zip(*(each.split(step) for each in (values, scales, zeros, matrix)), strict=True):
+            operands = *results, rows.float().contiguous(), inputs
+            self._launch(quantize.quantize_int4, len(rows), *operands, scratch_floats=quantize.SCRATCH_FLOATS)
+        return Weight(values, scales, zeros, four_bit.GROUP)
 
     def _tile_inputs(self, x: Tensor, layer: Linear, row_experts: Tensor) -> tuple[Tensor, Tensor]:
         """Return the activations as the layer's tile takes them, and for int8 the scale of each row."""

@@ -9,7 +9,7 @@ from statistics import median
 from ropeway.loadtest.peer_benchmark import contenders
 from ropeway.loadtest.peer_benchmark.contenders import Contender, Rows, Score
 
-_LONG = 1000, 32
+_FIXED = {"long": (1000, 32), "one-line": (24, 48), "two-line": (48, 40)}  # Tokens in and out.
 # The workload, the clients, and how many rows. Few clients get few rows, since they take longer over each.
 CELLS = {
     "short-1": ("short", 1, 12),
@@ -23,8 +23,8 @@ CELLS = {
     "batching": ("short", 16, 32),
     "int8-1": ("short", 1, 12),
     "int8-16": ("short", 16, 64),
-    "int4-1": ("short", 1, 4),
-    "int4-8": ("short", 8, 16),
+    "int4-1": ("one-line", 1, 2),
+    "int4-8": ("two-line", 8, 8),
 }
 HEADER = (
     "| Cell | Contender | Output tokens/s | The first ÷ this | Between tokens, p99, ms | Each round |\n"
@@ -48,7 +48,7 @@ class Rig:
 def measure(cell: str, rig: Rig, rounds: int) -> Iterator[str]:
     """The contenders take turns. Yields a line of Markdown for each."""
     workload, clients, count = CELLS[cell]
-    rows = rig.short[:count] if workload == "short" else [_LONG] * count
+    rows = rig.short[:count] if workload == "short" else [_FIXED[workload]] * count
     with ExitStack() as stack:
         entered = {name: stack.enter_context(each) for name, each in _field(cell, rig, rows, clients)}
         scores: dict[str, list[Score]] = {name: [] for name in entered}

@@ -51,7 +51,7 @@ def test_an_expert_with_every_token_and_one_with_none_give_the_same_bits_in_any_
     """The unused expert is NaN, so the result shows that it is not read."""
     matrices = [(torch.randn(70, 150) / 12).bfloat16() for _ in range(5)]
     matrices[1].fill_(torch.nan)
-    weights = [as_weight(matrix, format, CPU) for matrix in matrices]
+    weights = [replace(as_weight(matrix, format, CPU), input_scales=None) for matrix in matrices]
     x, logits = unrounded_noise(format, 37, 150), torch.randn(37, 5).bfloat16()
     logits[:, 1], logits[:, 3] = -9, 3.5
     layer, reference = kernels.pack_experts(iter(weights), 5), ReferenceKernels()
@@ -64,11 +64,12 @@ def test_an_expert_with_every_token_and_one_with_none_give_the_same_bits_in_any_
         assert torch.equal(mixture(kernels, layer, x[rows], logits[rows]), together[rows])
 
 
-def test_each_expert_has_its_own_activation_order(kernels):
+def test_each_expert_has_its_own_order_and_scales_of_inputs(kernels):
     weights = [
-        replace(as_weight(torch.randn(20, 96) / 10, "int4", CPU), order=torch.randperm(96).int()) for _ in range(3)
+        replace(as_weight(torch.randn(20, 96) / 10, "int4", CPU), order=order, input_scales=torch.full([96], 2.0**-n))
+        for n, order in enumerate(torch.rand(3, 96).argsort().int())
     ]
-    x, logits, reference = unrounded_noise("int4", 5, 96), torch.randn(5, 3).bfloat16(), ReferenceKernels()
+    x, logits, reference = torch.randn(5, 96).sign(), torch.randn(5, 3).bfloat16(), ReferenceKernels()
 
     actual = mixture(kernels, kernels.pack_experts(weights, 3), x, logits)
 

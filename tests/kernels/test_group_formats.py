@@ -28,7 +28,7 @@ def weight_of(format, outputs, inputs):
     scales = (0.5 + torch.rand(outputs, -(-inputs // group))) * inputs**-0.5
     if format == "fp8":
         return Weight((torch.randn(outputs, inputs) * 64).to(torch.float8_e4m3fn), scales / 64, group=group)
-    zeros = torch.randint(129, scales.shape) * four_bit.ZERO_STEP
+    zeros = torch.randint(16, scales.shape).float()
     return Weight(torch.randint(16, (outputs, inputs), dtype=torch.uint8), scales.half().float() / 8, zeros, group)
 
 
@@ -47,13 +47,14 @@ def test_linear_matches_the_weights_as_floats(kernels, format, rows, outputs, in
     assert_close(out, x @ weight.restore().T + bias, rounding(kernels))
 
 
-def test_activation_order_is_followed(kernels):
-    weight = replace(weight_of(32, 20, 100), order=torch.randperm(100).int())
-    x = unrounded_noise("int4", 3, 100)[:, weight.order.argsort()]
+def test_inputs_are_ordered_and_scaled(kernels):
+    unmapped, order, factors = weight_of(32, 20, 100), torch.randperm(100).int(), torch.randint(-2, 3, [100]).exp2()
+    x = unrounded_noise("int4", 3, 100)
+    layer = kernels.pack(replace(unmapped, order=order, input_scales=factors))
 
-    out = kernels.linear(x.to(kernels.device, kernels.dtype), kernels.pack(weight))
+    out = kernels.linear((x / factors)[:, order.argsort()].to(kernels.device, kernels.dtype), layer)
 
-    assert_close(out, x[:, weight.order] @ replace(weight, order=None).restore().T, rounding(kernels))
+    assert_close(out, x @ unmapped.restore().T, rounding(kernels))
 
 
 def test_the_largest_sums_of_int4_do_not_overflow(kernels):
@@ -108,11 +109,20 @@ def test_every_triton_tiling_is_right(monkeypatch, format):
 def test_the_search_beats_levels_that_span_each_group():
     matrix = torch.randn(300, 2 * four_bit.GROUP) * torch.rand(300, 1)
     groups = matrix.view(-1, four_bit.GROUP)
-    low, step = groups.amin(1, keepdim=True), (groups.amax(1, keepdim=True) - groups.amin(1, keepdim=True)) / 15
+    step = (groups.amax(1, keepdim=True) - groups.amin(1, keepdim=True)) / 15
 
     error = (as_weight(matrix, "int4", CPU).restore() - matrix).square().sum()
 
-    assert error < 0.92 * (((groups - low) / step).round() * step + low - groups).square().sum()
+    assert error < 0.95 * ((groups / step).round() * step - groups).square().sum()
+
+
+def test_a_column_of_small_weights_gets_small_errors():
+    matrix = torch.randn(300, 128)
+    matrix[:, 5] /= 10
+
+    errors = (as_weight(matrix, "int4", CPU).restore() - matrix).norm(dim=0)
+
+    assert errors[5] < errors.median() / 5
 
 
 @pytest.mark.parametrize("value", [0.0, 0.3, -0.3, 1e-20])
@@ -132,12 +142,12 @@ def test_a_weight_that_is_not_finite_spoils_its_own_output_alone(format, value):
 
 
 @pytest.mark.parametrize("format", ["int4", "fp8"])
-def test_slices_change_no_quantised_weight(format):
+def test_slices_change_no_quantised_weight(format, monkeypatch):
     matrix = torch.randn(700, 500)
+    sliced = as_weight(matrix, format, CPU).restore()
+    monkeypatch.setattr("ropeway.kernels.weight._SLICE_WEIGHTS", {})
 
-    whole = as_weight(matrix, format, CPU).restore()
-
-    assert torch.equal(whole[600:], as_weight(matrix[600:], format, CPU).restore())
+    assert torch.equal(sliced, as_weight(matrix, format, CPU).restore())
 
 
 def test_the_cpu_kernel_finds_the_same_levels_as_torch():

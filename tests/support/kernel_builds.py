@@ -198,7 +198,7 @@ def run_other_layers(gpu):
         layer = kernels.pack(empty(4016, 576), empty(4016))
         for rows in (32, 2048):
             kernels.linear(empty(rows, 576), layer)
-    small_groups = replace(as_weight(empty(4096, 4096), "int4", META), order=empty(4096, dtype=torch.int32), group=32)
+    small_groups = replace(as_weight(empty(4096, 4096), "int4", META), group=32)
     kernels.linear(empty(16, 4096), kernels.pack(small_groups))
     layer_norm = Norm(empty(768, dtype=torch.float32), 1e-5, empty(768, dtype=torch.float32))
     kernels.normalize(empty(2, 768), layer_norm, empty(2, 768))

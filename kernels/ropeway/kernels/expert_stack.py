@@ -9,7 +9,7 @@ from torch import Tensor
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.kernels.interface import Linear
 
-_STACKED = ("weight", "scales", "order")
+_STACKED = ("weight", "scales", "order", "input_scales")
 
 
 def stack_experts(

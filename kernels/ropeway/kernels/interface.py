@@ -93,7 +93,7 @@ class SampleBatch(StepInput):
 
 @dataclass(frozen=True)
 class Linear:
-    """A `Weight` as `Kernels.pack` laid it out. From `pack_experts`, its weight, scales and order are by expert."""
+    """A `Weight` as `Kernels.pack` laid it out. From `pack_experts`, its tensors but the bias are by expert."""
 
     weight: Tensor
     bias: Tensor | None
@@ -102,7 +102,8 @@ class Linear:
     scales: Tensor | None = None
     format: str = "float"
     group: int = 0
-    order: Tensor | None = None
+    order: Tensor | None = None  # This and the next are `Weight.input_map`.
+    input_scales: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,10 @@ class Weight:
 
     values: Tensor  # [outputs, inputs]. The dtype is the format.
     scales: Tensor | None = None  # float32 [outputs, groups]
-    zeros: Tensor | None = None  # For int4: float32 [outputs, groups], in steps of `four_bit.ZERO_STEP`
+    zeros: Tensor | None = None  # For int4: float32 [outputs, groups], whole numbers
     group: int = 0
     order: Tensor | None = None  # For int4: int32 [inputs], the input that each column multiplies, if not its own
+    input_scales: Tensor | None = None  # For int4: float32 [inputs], one more factor of each column
 
     @property
     def format(self) -> str:
@@ -41,13 +42,25 @@ class Weight:
             matrix = matrix - self.zeros[:, groups]
         if self.scales is not None:
             matrix = matrix * self.scales[:, groups]
+        if self.input_scales is not None:
+            matrix = matrix * self.input_scales
         return matrix if self.order is None else matrix[:, self.order.argsort()]
 
     def rows(self, index: Tensor | slice) -> Self:
         scales, zeros = (None if each is None else each[index] for each in (self.scales, self.zeros))
         return replace(self, values=self.values[index], scales=scales, zeros=zeros)
 
+    def input_map(self, device: torch.device) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """Return both the order and the scales of the inputs, or neither if the columns take them as they are."""
+        if self.order is None and self.input_scales is None:
+            return None, None
+        inputs = self.values.shape[1]
+        order = torch.arange(inputs, dtype=torch.int32) if self.order is None else self.order
+        return order.to(device), (torch.ones(inputs) if self.input_scales is None else self.input_scales).to(device)
+
     def stacks_with(self, other: "Weight") -> bool:
+        if self.input_scales is not None or other.input_scales is not None:
+            return False
         if self.order is not None and other.order is not None:
             return self.group == other.group and torch.equal(self.order, other.order)
         return (self.group, self.values.dtype) == (other.group, other.values.dtype) and self.order is other.order
@@ -70,20 +83,21 @@ def as_weight(matrix: Tensor | Weight, format: str | None, device: torch.device)
     if format is None:
         return Weight(matrix)
     step = max(1, _SLICE_WEIGHTS.get(device.type, matrix.numel()) // matrix.shape[1])
-    first = _quantize(matrix[:step].to(device), format)
+    input_scales = four_bit.input_scales(matrix).to(device) if format == "int4" else None
+    first = _quantize(matrix[:step].to(device), format, input_scales)
     whole = first.rows(torch.arange(len(matrix), device=device) % step)  # Later slices overwrite the repeats.
     for start in range(step, len(matrix), step):
-        part = _quantize(matrix[start : start + step].to(device), format)
+        part = _quantize(matrix[start : start + step].to(device), format, input_scales)
         for target, source in ((whole.values, part.values), (whole.scales, part.scales), (whole.zeros, part.zeros)):
             if target is not None and source is not None:
                 target[start : start + step] = source
     return whole
 
 
-def _quantize(rows: Tensor, format: str) -> Weight:
+def _quantize(rows: Tensor, format: str, input_scales: Tensor | None) -> Weight:
     inputs = rows.shape[1]
-    if format == "int4":
-        return Weight(*four_bit.quantize(rows), four_bit.GROUP)
+    if input_scales is not None:
+        return Weight(*four_bit.quantize(rows.float() / input_scales), four_bit.GROUP, input_scales=input_scales)
     if format == "int8":
         values, scales = eight_bit.quantize(rows)
         return Weight(values, scales[:, None], group=inputs)

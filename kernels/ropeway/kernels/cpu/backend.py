@@ -223,18 +223,21 @@ class CpuKernels(Kernels):
             return as_weight(matrix, self.quantize, self.device)
         (outputs, inputs), values = matrix.shape, torch.empty(matrix.shape, dtype=torch.uint8)
         scales, zeros = torch.empty(2, outputs, -(-inputs // four_bit.GROUP))
-        step = max(1, _QUANTIZED_AT_ONCE // inputs)
+        input_scales, step = four_bit.input_scales(matrix), max(1, _QUANTIZED_AT_ONCE // inputs)
         for *results, rows in zip(*(each.split(step) for each in (values, scales, zeros, matrix)), strict=True):
-            operands = *results, rows.float().contiguous(), inputs
+            operands = *results, rows.float().contiguous(), input_scales, inputs
             self._launch(quantize.quantize_int4, len(rows), *operands, scratch_floats=quantize.SCRATCH_FLOATS)
-        return Weight(values, scales, zeros, four_bit.GROUP)
+        return Weight(values, scales, zeros, four_bit.GROUP, input_scales=input_scales)
 
     def _tile_inputs(self, x: Tensor, layer: Linear, row_experts: Tensor) -> tuple[Tensor, Tensor]:
         """Return the activations as the layer's tile takes them, and for int8 the scale of each row."""
         (rows, width), depth = x.shape, layer.weight.shape[-2]
         if layer.order is not None:
-            ordered, orders = self._new(rows, width), (layer.order, row_experts, row_experts.shape[0])
-            self._by_rows(rowwise.reorder, rows, width, ordered, *_matrix(x), *orders)
+            ordered, orders = (
+                self._new(rows, width),
+                (layer.order, layer.input_scales, row_experts, row_experts.shape[0]),
+            )
+            self._by_rows(rowwise.map_inputs, rows, width, ordered, *_matrix(x), *orders)
             x = ordered
         if layer.format == "int8":
             pairs, scales = self._new(rows, depth), self._new(rows, 1)

@@ -13,7 +13,6 @@ from numba.core import cgutils
 from ropeway.kernels.cpu.native import I32, I64, call
 from ropeway.kernels.cpu.tile_frame import FEATURES, TileFrame
 from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_shuffle, emit_spread, emit_store
-from ropeway.kernels.four_bit import ZERO_STEP
 from ropeway.kernels.weight import FP8_GROUP
 
 FP8_SCALE_FACTOR = 256  # fp8's bits are read as float16, whose exponent has a bias that is 8 larger.
@@ -115,8 +114,7 @@ def _emit_scale_and_minus_zero(builder: Any, pointer: Any) -> tuple[Any, Any]:
     """See `four_bit.group_words`."""
     words = emit_load(builder, pointer, _WORDS)
     scale = builder.bitcast(builder.and_(words, _WORDS([-256] * LANES)), VECTOR)
-    steps = builder.sitofp(builder.and_(words, _WORDS([255] * LANES)), VECTOR)
-    return scale, builder.fmul(steps, VECTOR([-ZERO_STEP] * LANES))
+    return scale, builder.fneg(builder.sitofp(builder.and_(words, _WORDS([255] * LANES)), VECTOR))
 
 
 def _emit_nibbles(builder: Any, pointer: Any, half: int) -> list[Any]:

@@ -33,7 +33,7 @@ def pack(weight: Weight, bias: Tensor | None, allocate: Allocate) -> Linear:
     if bias is not None:
         start[:outputs] = bias
     scales = _in_panels(weight.scales).flatten() if weight.scales is not None and weight.format == "int8" else None
-    return Linear(packed, start, outputs, inputs, scales, weight.format, weight.group, weight.order)
+    return Linear(packed, start, outputs, inputs, scales, weight.format, weight.group, *weight.input_map(packed.device))
 
 
 def _in_panels(x: Tensor, multiple: int = 1) -> Tensor:

@@ -7,7 +7,7 @@ from numba import float32
 from ropeway.kernels.cpu.native import Float, Pointer, from_bits, inline, to_bits
 from ropeway.kernels.cpu.vector import largest, total, total_of_squares
 from ropeway.kernels.eight_bit import SMALLEST_SCALE
-from ropeway.kernels.four_bit import CLIPPINGS, GRID, GROUP, TOP, ZERO_STEP
+from ropeway.kernels.four_bit import CLIPPINGS, GRID, GROUP, TOP
 
 SCRATCH_FLOATS = 3 * GROUP
 
@@ -20,32 +20,34 @@ def _rounded(x: Float) -> Float:
 @inline
 def _level(x: Float) -> Float:
     x = x if x > float32(0) else float32(0)
-    return _rounded(x if x < float32(TOP) else float32(TOP))
+    return x if x < float32(TOP) else float32(TOP)
 
 
 @inline
-def _best_fit(whole: Pointer, low: Float, high: Float, levels: Pointer, products: Pointer) -> tuple[Float, Float]:
-    of_weights = total(whole, GROUP) + 0.0
-    best_gain, step, best_levels = -math.inf, 1.0, 0.0
-    for low_share, high_share in CLIPPINGS:
-        bottom = float32(low_share) * low
-        inverse = float32(1) / max(float32(high_share) * high - bottom, float32(1)) * float32(TOP)
+def _best_step(whole: Pointer, zero: Float, levels: Pointer, products: Pointer) -> Float:
+    best_gain, step = 0.0, 1.0
+    for share in CLIPPINGS:
+        inverse = float32(TOP / GRID / share)
         for i in range(GROUP):
-            levels[i] = _level((whole[i] - bottom) * inverse)
+            levels[i] = _level(_rounded(whole[i] * inverse) + zero) - zero
         for i in range(GROUP):
             products[i] = levels[i] * whole[i]
-        of_levels = total(levels, GROUP) + 0.0
-        covariance = GROUP * (total(products, GROUP) + 0.0) - of_levels * of_weights
-        variance = GROUP * (total_of_squares(levels, GROUP) + 0.0) - of_levels * of_levels
-        slope = covariance / variance if variance > 0 else abs(of_weights) / (GROUP * TOP)
-        if slope * covariance > best_gain:
-            best_gain, step, best_levels = slope * covariance, max(slope, 1.0), of_levels
-    zero = (best_levels - of_weights / step) * (1 / GROUP / ZERO_STEP)
-    return float32(step), float32(round(min(max(0.0, zero), (TOP + 1) / ZERO_STEP)) * ZERO_STEP)
+        of_products = total(products, GROUP) + 0.0
+        slope = of_products / max(total_of_squares(levels, GROUP) + 0.0, 1.0)
+        if slope * of_products > best_gain:
+            best_gain, step = slope * of_products, slope
+    return float32(step)
 
 
 def quantize_int4(
-    row: int, scratch: Pointer, values: Pointer, scales: Pointer, zeros: Pointer, matrix: Pointer, inputs: int
+    row: int,
+    scratch: Pointer,
+    values: Pointer,
+    scales: Pointer,
+    zeros: Pointer,
+    matrix: Pointer,
+    input_scales: Pointer,
+    inputs: int,
 ) -> None:
     whole, levels, products = scratch, scratch + GROUP, scratch + 2 * GROUP
     groups = -(-inputs // GROUP)
@@ -53,7 +55,7 @@ def quantize_int4(
         first, count = row * inputs + group * GROUP, min(GROUP, inputs - group * GROUP)
         source, target = matrix + first, values + first
         for i in range(count):
-            whole[i] = source[i]
+            whole[i] = source[i] / input_scales[group * GROUP + i]
         for i in range(count, GROUP):
             whole[i] = 0
         for i in range(GROUP):
@@ -62,9 +64,10 @@ def quantize_int4(
         unit = max(float32((high - low) * (1 / GRID)), float32(SMALLEST_SCALE))
         for i in range(GROUP):
             whole[i] = _rounded(whole[i] / unit)
-        step, zero = _best_fit(whole, low / unit, high / unit, levels, products)
+        zero = _level(_rounded(low / unit * float32(-TOP / GRID)))
+        step = _best_step(whole, zero, levels, products)
         for i in range(count):
-            target[i] = to_bits(_level(whole[i] / step + zero) + float32(2**23))
+            target[i] = to_bits(_level(_rounded(whole[i] / step) + zero) + float32(2**23))
         is_finite = math.isfinite(total(whole, GROUP))
         scales[row * groups + group] = from_bits(to_bits(step * unit) & -256) if is_finite else float32(math.nan)
         zeros[row * groups + group] = zero

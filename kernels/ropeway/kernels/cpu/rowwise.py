@@ -68,7 +68,7 @@ def pad(task: int, _: Pointer, rows: int, width: int, out: Pointer, out_width: i
             out[row * out_width + i] = x[row * x_stride + i] if i < width else float32(0)
 
 
-def reorder(
+def map_inputs(
     task: int,
     _: Pointer,
     rows: int,
@@ -77,13 +77,14 @@ def reorder(
     x: Pointer,
     x_stride: int,
     orders: Pointer,
+    scales: Pointer,
     experts: Pointer,
     has_experts: int,
 ) -> None:
     for row in _rows_of(task, rows):
-        order = orders + (experts[row] if has_experts else 0) * width
+        first = (experts[row] if has_experts else 0) * width
         for i in range(width):
-            out[row * width + i] = x[row * x_stride + order[i]]
+            out[row * width + i] = x[row * x_stride + orders[first + i]] * scales[first + i]
 
 
 def rms_norm(

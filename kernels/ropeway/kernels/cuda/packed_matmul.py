@@ -50,7 +50,7 @@ def linear(x: Tensor, layer: Linear, gpu: Gpu, *, exact: bool, routing: Routing 
 
     weight, x_scales = layer.weight, None
     if layer.order is not None:
-        x = rowwise.reorder(x, layer.order, None if routing is None else routing.experts)
+        x = rowwise.map_inputs(x, layer, None if routing is None else routing.experts)
     if layer.format == "fp8" and gpu.has_fp8:
         weight, (x, x_scales) = weight.view(torch.float8_e4m3fn), quantize_rows(x)
     stage_bytes = (tiling.rows * x.element_size() + tiling.outputs * weight.element_size()) * tiling.inputs

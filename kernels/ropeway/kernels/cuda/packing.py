@@ -28,5 +28,6 @@ def pack_quantized(weight: Weight, bias: Tensor | None, device: torch.device) ->
     elif weight.format == "fp8":
         values = values.view(torch.uint8)
     scales = scales.flatten() if weight.format == "int8" else scales.T.contiguous()
-    order = None if weight.order is None else weight.order.to(device)
-    return Linear(values.contiguous(), bias, outputs, inputs, scales, weight.format, weight.group, order)
+    return Linear(
+        values.contiguous(), bias, outputs, inputs, scales, weight.format, weight.group, *weight.input_map(device)
+    )

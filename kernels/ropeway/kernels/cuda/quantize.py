@@ -19,7 +19,7 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row as fp8, and its scale."""
     rows, width = x.shape
     out, scales = x.new_empty(rows, width, dtype=torch.float8_e4m3fn), x.new_empty(rows, dtype=torch.float32)
-    half = triton.next_power_of_2(max(width, 2)) // 2
+    half = triton.next_power_of_2(max(width, 32)) // 2
     warps = min(max(half // 512, 1), 16)
     _quantize_rows[(rows,)](out, scales, x, x.stride(0), width, half, num_warps=warps, enable_fp_fusion=False)
     return out, scales

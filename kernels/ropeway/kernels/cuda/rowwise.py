@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ropeway.kernels.interface import GELU_CUBIC, GELU_LINEAR, Activation, Norm
+from ropeway.kernels.interface import GELU_CUBIC, GELU_LINEAR, Activation, Linear, Norm
 
 _COLUMNS = 1024  # One 16-byte access for each thread of four warps.
 _GELU_LINEAR, _GELU_CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
@@ -45,11 +45,13 @@ def normalize(x: Tensor, norm: Norm, add: Tensor | None, out: Tensor | None) -> 
     return out
 
 
-def reorder(x: Tensor, orders: Tensor, experts: Tensor | None) -> Tensor:
-    """Put each row's columns in the order given, or in that of the row's expert."""
+def map_inputs(x: Tensor, layer: Linear, experts: Tensor | None) -> Tensor:
+    """Order and scale each row's columns as the layer, or the row's expert in it, takes them."""
     rows, width = x.shape
     out = x.new_empty(rows, width)
-    _reorder[rows, triton.cdiv(width, _COLUMNS)](out, x, x.stride(0), orders, experts, width, _COLUMNS)
+    _map_inputs[rows, triton.cdiv(width, _COLUMNS)](
+        out, x, x.stride(0), layer.order, layer.input_scales, experts, width, _COLUMNS
+    )
     return out
 
 
@@ -121,11 +123,12 @@ def _normalize(
 
 
 @triton.jit
-def _reorder(
+def _map_inputs(
     out: tl.tensor,
     x: tl.tensor,
     stride: tl.tensor,
     orders: tl.tensor,
+    scales: tl.tensor,
     experts: tl.tensor,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -133,9 +136,9 @@ def _reorder(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
-    if experts is not None:
-        orders += tl.load(experts + row) * WIDTH
-    tl.store(out + row * WIDTH + columns, tl.load(x + row * stride + tl.load(orders + columns, inside), inside), inside)
+    own = columns if experts is None else tl.load(experts + row) * WIDTH + columns
+    values = tl.load(x + row * stride + tl.load(orders + own, inside), inside).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, values * tl.load(scales + own, inside), inside)
 
 
 @triton.jit

@@ -4,9 +4,6 @@
 import triton
 import triton.language as tl
 
-from ropeway.kernels.four_bit import ZERO_STEP
-
-_ZERO_STEP = tl.constexpr(ZERO_STEP)
 _SIXTEEN = tl.constexpr(0x41800000)  # The bits of 16.0, whose mantissa counts whole numbers from its bit 19.
 
 
@@ -14,7 +11,7 @@ _SIXTEEN = tl.constexpr(0x41800000)  # The bits of 16.0, whose mantissa counts w
 def widen_int4(packed: tl.tensor, words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """Return the weights in the low or high halves of the bytes. `words` are `four_bit.group_words`."""
     scale = (words & -256).to(tl.float32, bitcast=True)
-    offset = ((words & 255).to(tl.float32) * -_ZERO_STEP - 16.0) * scale
+    offset = (-16.0 - (words & 255).to(tl.float32)) * scale
     plus_sixteen = ((packed.to(tl.int32) << (19 - 4 * HALF)) & (15 << 19) | _SIXTEEN).to(tl.float32, bitcast=True)
     scale, offset = tl.broadcast_to(scale, packed.shape), tl.broadcast_to(offset, packed.shape)
     return tl.fma(plus_sixteen, scale, offset)

@@ -29,14 +29,15 @@ def unrounded_noise(format: str | None, rows: int, width: int) -> Tensor:
 def check_int4_and_fp8(bench: Bench) -> Iterator[Check]:
     hidden = bench.scale.small_model["hidden_size"]
     int4 = _weight("int4", hidden * 3 // 2, hidden)
+    factors = torch.randint(-2, 3, [hidden]).exp2()
     weights = {
         "int4": int4,
-        "int4 in activation order": replace(int4, order=torch.randperm(hidden).int()),
+        "int4 with ordered and scaled inputs": replace(int4, order=torch.randperm(hidden).int(), input_scales=factors),
         "fp8": _weight("fp8", hidden * 3 // 2, hidden),
     }
     for name, weight in weights.items():
         x = unrounded_noise(weight.format, 1500, hidden)
-        x = x if weight.order is None else x[:, weight.order.argsort()]
+        x = x if weight.order is None else (x / factors)[:, weight.order.argsort()]
         expected = x @ weight.restore().T
         for kernels, mode in modes(bench):
             layer, inputs = kernels.pack(weight), x.to(kernels.device, kernels.dtype)
@@ -73,4 +74,5 @@ def _mixtures(
 
 
 def _weight(format: str | None, outputs: int, inputs: int) -> Weight:
-    return as_weight((torch.randn(outputs, inputs) * inputs**-0.5).bfloat16(), format, _CPU)
+    weight = as_weight((torch.randn(outputs, inputs) * inputs**-0.5).bfloat16(), format, _CPU)
+    return replace(weight, input_scales=None)  # They would make the noise round.

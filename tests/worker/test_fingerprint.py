@@ -14,11 +14,11 @@ from ropeway.kernels import ARITHMETIC_VERSIONS
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.worker import fingerprint
 from ropeway.worker.fingerprint import worker_fingerprint
+from ropeway.worker.loading.quantization import Quantization
 from ropeway.worker.loading.weights import RandomWeights, Safetensors
 from ropeway.worker.models import architecture
 from ropeway.worker.models.config import parse_config
 from ropeway.worker.models.decoder import Decoder
-from ropeway.worker.models.quantization import Quantization
 
 CPU = torch.device("cpu")
 SETTINGS = {

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.loadtest.simulator.errors import SimulationError
+from ropeway.worker.loading.quantization import Quantization
 from ropeway.worker.models.architecture import DeltaNet, Experts
 from ropeway.worker.models.config import parse_config
-from ropeway.worker.models.quantization import Quantization
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from torch import Tensor
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.kernels.four_bit import GROUPS
 from ropeway.kernels.weight import FP8_GROUP, Weight
+from ropeway.worker.loading.quantization import Quantization
 from ropeway.worker.loading.weights import Weights
-from ropeway.worker.models.quantization import Quantization
 
 _INT32, _FP8 = (torch.int32,), (torch.float8_e4m3fn,)
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # The place in a word of each of its eight outputs.

@@ -11,8 +11,8 @@ from torch import Tensor
 from ropeway.kernels.interface import Kernels, Linear, Norm
 from ropeway.kernels.weight import Weight, as_weight, stack
 from ropeway.worker.loading.formats import read_quantized
+from ropeway.worker.loading.quantization import Quantization
 from ropeway.worker.loading.weights import Weights
-from ropeway.worker.models.quantization import Quantization
 
 _log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ropeway.worker.models.quantization import Quantization
+from ropeway.worker.loading.quantization import Quantization
 from ropeway.worker.models.rope import Rope
 
 

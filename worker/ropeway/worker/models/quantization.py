@@ -1,10 +1,10 @@
 """Reads the `quantization_config` of a checkpoint that is quantised already."""
 
 import json
-from dataclasses import dataclass
 from typing import NoReturn
 
 from ropeway.kernels.errors import UnsupportedError
+from ropeway.worker.loading.quantization import Quantization
 from ropeway.worker.models.values import Settings, size, table
 
 _ADVICE = (
@@ -12,19 +12,6 @@ _ADVICE = (
 )
 _GROUP_MULTIPLE = 32
 _FP8_BLOCK_MULTIPLE = 128
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """A matrix that the checkpoint stores in floats stays so, whatever its config lists."""
-
-    method: str  # gptq, gptq_v2, awq, compressed-tensors or fp8
-    groups: tuple[int, ...] = ()  # The sizes that groups of 4-bit weights have. 0 is a whole row.
-    fp8_block: tuple[int, int] | None = None  # The outputs and inputs that share a scale.
-
-    @property
-    def format(self) -> str:
-        return "int4" if self.groups else "fp8"
 
 
 def read_quantization(settings: Settings) -> Quantization | None:

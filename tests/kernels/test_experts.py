@@ -9,7 +9,7 @@ from kernel_backends import assert_close, backend, plain, randn, strided
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.kernels.weight import as_weight
-from ropeway.loadtest.selftest.format_checks import unrounded_noise
+from ropeway.loadtest.selftest.noise import unrounded_noise
 
 CPU = torch.device("cpu")
 
@@ -69,6 +69,7 @@ def test_each_expert_has_its_own_order_and_scales_of_inputs(kernels):
         replace(as_weight(torch.randn(20, 96) / 10, "int4", CPU), order=order, input_scales=torch.full([96], 2.0**-n))
         for n, order in enumerate(torch.rand(3, 96).argsort().int())
     ]
+    weights[0] = replace(weights[0], order=None, input_scales=None)
     x, logits, reference = torch.randn(5, 96).sign(), torch.randn(5, 3).bfloat16(), ReferenceKernels()
 
     actual = mixture(kernels, kernels.pack_experts(weights, 3), x, logits)

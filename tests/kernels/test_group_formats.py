@@ -9,7 +9,7 @@ from kernel_backends import assert_close, backend, plain, randn, strided
 
 from ropeway.kernels import four_bit
 from ropeway.kernels.weight import Weight, as_weight
-from ropeway.loadtest.selftest.format_checks import unrounded_noise
+from ropeway.loadtest.selftest.noise import unrounded_noise
 
 CPU = torch.device("cpu")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.kernels.interface import Linear
 
-_STACKED = ("weight", "scales", "order", "input_scales")
+_STACKED = ("weight", "scales")
 
 
 def stack_experts(
@@ -17,16 +17,25 @@ def stack_experts(
 ) -> Linear:
     """Copy each as it comes, so that only one is ever held twice."""
     stacks: dict[str, Tensor] = {}
+    input_maps = {}
     first = None
     for number, expert in enumerate(experts):
         parts = {name: part for name in _STACKED if (part := getattr(expert, name)) is not None}
         if first is None:
             stacks = {name: allocate((count, *part.shape), part.dtype) for name, part in parts.items()}
             first = replace(expert, **stacks)  # type: ignore[arg-type]
-        stored = expert.format, expert.group, expert.weight.dtype, parts.keys()
-        if stored != (first.format, first.group, first.weight.dtype, stacks.keys()):
+        if (expert.format, expert.group, expert.weight.dtype) != (first.format, first.group, first.weight.dtype):
             raise UnsupportedError(f"a layer's experts must have one format, but expert {number} differs from expert 0")
         for name, part in parts.items():
             stacks[name][number] = part
+        if expert.order is not None and expert.input_scales is not None:
+            input_maps[number] = expert.order, expert.input_scales
     assert first is not None
-    return first
+    if not input_maps:
+        return first
+    device = first.weight.device  # An expert that has no map takes its inputs as they are.
+    orders = torch.arange(first.inputs, dtype=torch.int32, device=device).repeat(count, 1)
+    input_scales = torch.ones(count, first.inputs, device=device)
+    for number, (order, scales) in input_maps.items():
+        orders[number], input_scales[number] = order, scales
+    return replace(first, order=orders, input_scales=input_scales)

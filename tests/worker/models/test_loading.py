@@ -12,6 +12,7 @@ from model_oracle import load
 from safetensors.torch import load_file, save_file
 
 from ropeway.kernels.interface import UnsupportedError
+from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models import decoder
 from ropeway.worker.models.rope import Rope
 from ropeway.worker.models.rotary import rotary_table
@@ -134,3 +135,12 @@ def test_a_shorter_context_has_a_shorter_table_and_the_same_answers(tiny, monkey
 def test_a_context_beyond_the_models_positions_is_refused(tiny):
     with pytest.raises(UnsupportedError, match="--max-context-tokens is 4097, but the model has 4096 positions"):
         load(tiny, max_context_tokens=4097)
+
+
+def test_a_file_of_many_small_tensors_is_not_opened_for_each(tmp_path, monkeypatch):
+    save_file({f"expert.{n}": torch.full([8], float(n)) for n in range(500)}, tmp_path / "model.safetensors")
+    weights, opened = Safetensors(tmp_path), []
+    monkeypatch.setattr(weights, "_open", lambda file, real=weights._open: opened.append(file) or real(file))
+
+    assert [int(weights.read(f"expert.{n}", 8)[0]) for n in range(500)] == list(range(500))
+    assert len(opened) == 1

@@ -86,6 +86,13 @@ def test_quantised_rows_can_be_reordered_and_rescaled(tmp_path, family, settings
     assert largest_gap(load(folder, kv_dtype="int8").engine, oracle) <= 0.25
 
 
+def test_the_older_status_of_a_compressed_checkpoint_is_accepted(tiny):
+    config = FORMATS["fp8, tensors"]()[1] | {"format": "naive-quantized", "quantization_status": "frozen"}
+    settings = json.loads((tiny / "config.json").read_text()) | {"quantization_config": config}
+
+    assert parse_config(settings).quantization.format == "fp8"
+
+
 def test_the_convention_for_zero_points_is_part_of_the_fingerprint(tmp_path):
     folder, _ = quantized(tmp_path, "gptq v2")
     before = load(folder).fingerprint

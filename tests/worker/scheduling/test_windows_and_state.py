@@ -127,6 +127,12 @@ def test_a_shared_prefix_gets_a_snapshot_from_its_second_user():
     assert hits == [0, 0, 28]
 
 
+def test_requests_that_arrive_together_compute_their_shared_prefix_once():
+    history = run_to_end(engine_of(snapshots=9, budget=20), [request(n, [*range(50), *[n] * 9], 1) for n in range(4)])
+
+    assert history.cached == {0: 0, 1: 48, 2: 48, 3: 48}
+
+
 def test_state_limits_the_default_slots_and_refuses_too_many_that_are_asked_for():
     limits, default = Limits(256, 512, 1, 16), WorkerSettings()
 

@@ -11,19 +11,10 @@ from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.kernels.weight import Weight, as_weight
 from ropeway.loadtest.selftest.findings import Bench, Check
 from ropeway.loadtest.selftest.kernel_checks import close_by_row, equal, modes, sixteen_bits
+from ropeway.loadtest.selftest.noise import unrounded_noise
 
 _CPU = torch.device("cpu")
 _EXPERTS, _TOP_K = 12, 3
-
-
-def unrounded_noise(format: str | None, rows: int, width: int) -> Tensor:
-    """Return activations that lose nothing when a kernel rounds them to 8 bits, so its tolerance can stay tight."""
-    noise = torch.randn(rows, width).clamp(-3.5, 3.5)
-    if format == "fp8":
-        noise[:, ::32] = 3.5
-        return (noise * 128).to(torch.float8_e4m3fn).float() / 128
-    noise[:, ::32] = 127 / 32
-    return (noise * 32).round() / 32
 
 
 def check_int4_and_fp8(bench: Bench) -> Iterator[Check]:

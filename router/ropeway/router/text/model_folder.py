@@ -13,6 +13,7 @@ from ropeway.protos.errors import StartupError
 from ropeway.router.text.added_tokens import add_configured_tokens
 
 _SAMPLING_DEFAULTS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
+_GEMMA_DEFAULTS = {"vocab_size": 262_208, "max_position_embeddings": 131_072}  # Its checkpoints leave them out.
 _LLAMA_TOKENIZERS = ("LlamaTokenizer", "LlamaTokenizerFast")
 _UNUSED_TOKENIZER_KEYS = ("version", "truncation", "padding")
 
@@ -40,6 +41,8 @@ def read_model_folder(folder: Path, tokenizer_optional: bool = False, chat_templ
     config = _read(folder / "config.json")
     if isinstance(text_config := config.get("text_config"), dict):  # The model has a vision tower, which is not served.
         config = text_config | {key: value for key, value in config.items() if value is not None}
+    if config.get("model_type") in ("gemma3", "gemma3_text"):
+        config = _GEMMA_DEFAULTS | config
     generation = _read(folder / "generation_config.json")
     tokenizer_config = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import Counter
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +16,8 @@ from ropeway.worker.loading.checkpoint_files import INDEX, SHARDS_AND_WHOLE, WHO
 
 _log = logging.getLogger(__name__)
 _COMPILED = "_orig_mod."  # torch.compile adds this to the name of each tensor in the module that it wraps.
+# A file stays open for so many bytes for each tensor that it lists, since opening it parses the whole list.
+_BYTES_FOR_A_LISTING = 4096
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _FORMATS = {  # As safetensors names them.
     torch.float32: "F32",
@@ -45,6 +48,8 @@ class Safetensors:
         self._folder = folder
         self._tensors_read: dict[str, Any] = {}
         self._files = self._find_files()
+        self._listed = Counter(self._files.values())
+        self._mapping: tuple[str, Any, int] | None = None  # A file, its handle, and the bytes until it is closed.
         self._stored_names = {name.replace(_COMPILED, ""): name for name in self._files}
         self._stored_names |= {name: name for name in self._files if _COMPILED not in name}
         for file in set(self._files.values()):
@@ -74,11 +79,15 @@ class Safetensors:
             raise UnsupportedError(f"the checkpoint has no tensor {name}")
         stored_name = self._stored_names[name]
         file = self._files[stored_name]
+        if self._mapping is None or self._mapping[0] != file:
+            self._mapping = file, self._open(file), _BYTES_FOR_A_LISTING * self._listed[file]
+        _, handle, bytes_left = self._mapping
         try:
-            # A mapping for each tensor: its pages leave our resident memory as soon as it has been packed.
-            tensor: Tensor = self._open(file).get_tensor(stored_name)
+            tensor: Tensor = handle.get_tensor(stored_name)
         except SafetensorError as error:
             raise UnsupportedError(f"cannot read the tensor {name} from {file}: {error}") from error
+        # Once a mapping is closed, a tensor's pages leave our resident memory as soon as it has been packed.
+        self._mapping = (file, handle, bytes_left - tensor.nbytes) if tensor.nbytes < bytes_left else None
         return tensor
 
     def _find_files(self) -> dict[str, str]:

@@ -72,8 +72,8 @@ def _compressed_tensors(given: Settings) -> Quantization | None:
             groups.add(0 if weights.get("strategy") == "channel" else _group(weights))
         else:
             _refuse(f"{bits}-bit {kind} weights")
-    if (groups or blocks) and given.get("quantization_status", "compressed") != "compressed":
-        _refuse(f"quantization_status {json.dumps(given['quantization_status'])}")
+    if (groups or blocks) and given.get("format") == "dense":
+        _refuse('format "dense", in which the weights are not yet rounded')
     if len(blocks - {None}) > 1:
         _refuse("FP8 blocks of several sizes")
     block = next(iter(blocks - {None}), None)

@@ -1,5 +1,6 @@
 """The KV cache of a model with recurrent layers, where a prefix hit also needs a snapshot of their state."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,12 +11,15 @@ from ropeway.worker.scheduling.plan import StateCopy
 from ropeway.worker.scheduling.sequence import Request, Sequence
 
 OUTPUT_INTERVAL_BLOCKS = 8
+_MIN_SHARED_BLOCKS = 4  # A request waits for another's snapshot only if that saves it so many.
 _REWRITTEN_TOKENS = 8  # A chat's next turn may lack the last few tokens of this one's prompt, such as "<think>".
 
 
 @dataclass(slots=True)
 class _Progress:
-    stops: list[int]  # The positions at which its prefill is still to be cut for a snapshot, in order.
+    sequence: Sequence
+    stops: set[int]  # The positions at which its prefill is still to be cut for a snapshot.
+    awaited: tuple[Sequence, int] | None  # An older sequence, and the end of the prefix that it is computing for both.
     output_hash: bytes | None = None  # That of its latest snapshot in the output.
 
 
@@ -64,8 +68,16 @@ class StateManager(KVCacheManager):
         known = len(super()._cache_hits(kv_state.block_hashes, 0, sequence.request))
         super().admit(sequence, kv_state)
         near_end = (sequence.prefill_tokens - _REWRITTEN_TOKENS) // self._block_tokens if self._prefix_cache else 0
-        stops = sorted({known * self._block_tokens, near_end * self._block_tokens})
-        self._progress[sequence.id] = _Progress([stop for stop in stops if stop > sequence.computed_tokens])
+        stops = {known * self._block_tokens, near_end * self._block_tokens}
+        ahead = {stop for stop in stops if stop > sequence.computed_tokens}
+        self._progress[sequence.id] = _Progress(sequence, ahead, self._ask_for_snapshot(sequence))
+
+    def without_duplicates(self, prefills: list[Sequence]) -> list[Sequence]:
+        def waits(sequence: Sequence) -> bool:
+            awaited = self._progress[sequence.id].awaited
+            return awaited is not None and awaited[0] in prefills and awaited[0].computed_tokens < awaited[1]
+
+        return super().without_duplicates([sequence for sequence in prefills if not waits(sequence)])
 
     def reuse_cached_blocks(self, sequence: Sequence) -> None:
         before = sequence.computed_tokens
@@ -84,6 +96,21 @@ class StateManager(KVCacheManager):
         while hits and block_hashes[first + len(hits) - 1] not in self._snapshots:
             hits.pop()
         return hits
+
+    def _ask_for_snapshot(self, sequence: Sequence) -> tuple[Sequence, int] | None:
+        """Find the running prefill that shares the most with a new one, and have it stop where they part."""
+        hashes = sequence.block_hashes[: self._shareable_blocks(sequence.request)]
+        best, best_end = None, sequence.computed_tokens + (_MIN_SHARED_BLOCKS - 1) * self._block_tokens
+        for progress in self._progress.values():
+            other = progress.sequence
+            if other.prefill_left > 0:
+                end = _common_blocks(hashes, other.block_hashes) * self._block_tokens
+                if end > max(best_end, other.computed_tokens):
+                    best, best_end = progress, end
+        if best is None:
+            return None
+        best.stops.add(best_end)
+        return best.sequence, best_end
 
     def _save(self, sequence: Sequence) -> bytes:
         block_hash = self._last_hash(sequence)
@@ -104,3 +131,8 @@ class StateManager(KVCacheManager):
 
 def _committed_tokens(sequence: Sequence) -> int:
     return len(sequence.request.prompt) + len(sequence.output)
+
+
+def _common_blocks(first: list[bytes], second: list[bytes]) -> int:
+    """A hash covers every block before its own, so a search by halves finds where two prompts part."""
+    return bisect_left(range(min(len(first), len(second))), True, key=lambda index: first[index] != second[index])

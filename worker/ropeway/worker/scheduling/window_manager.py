@@ -49,20 +49,24 @@ class WindowManager(KVCacheManager):
     def _cache_hits(self, block_hashes: list[bytes], first: int, request: Request) -> list[int]:
         """A windowed group needs only the blocks that the token after the hit can see."""
         cached = self._pool.cached_blocks
-        end = run_start = first  # The windowed groups have every block from `run_start` up to the one being tried.
-        for index in range(first, min(len(block_hashes), self._shareable_blocks(request))):
-            if not all(_group_hash(block_hashes[index], group) in cached for group in self._full):
-                break
-            if not all(_group_hash(block_hashes[index], group) in cached for group in self._windowed):
-                run_start = index + 1
-            if run_start <= max(first, self._first_visible((index + 1) * self._block_tokens)):
-                end = index + 1
-        visible = self._first_visible(end * self._block_tokens)
-        return [
-            cached[_group_hash(block_hashes[index], group)] if index >= visible or group in self._full else NO_BLOCK
-            for index in range(first, end)
-            for group in range(self._groups)
-        ]
+
+        def has(index: int, groups: list[int]) -> bool:
+            return all(_group_hash(block_hashes[index], group) in cached for group in groups)
+
+        limit = max(first, min(len(block_hashes), self._shareable_blocks(request)))
+        end = next((index for index in range(first, limit) if not has(index, self._full)), limit)
+        visible = end
+        while visible > max(first, self._first_visible(end * self._block_tokens)):
+            visible -= 1
+            if not has(visible, self._windowed):
+                end = visible
+
+        hits = [NO_BLOCK] * ((end - first) * self._groups)
+        for group in range(self._groups):
+            start = first if group in self._full else visible
+            blocks = [cached[_group_hash(block_hash, group)] for block_hash in block_hashes[start:end]]
+            hits[(start - first) * self._groups + group :: self._groups] = blocks
+        return hits
 
     def _table_entry(self, sequence: Sequence, at: int) -> tuple[int, int]:
         index, group = divmod(at, self._groups)

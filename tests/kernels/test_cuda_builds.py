@@ -63,11 +63,13 @@ def labels(kernels):
     return [label(kernel) for kernel in kernels]
 
 
-def test_every_kernel_that_the_back_end_launches_is_built(builds):
+def test_every_kernel_that_the_back_end_launches_is_built(builds, capability):
     source = "\n".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
     launched = set(re.findall(r"^ +(\w+)\[.*\]\(", source, re.MULTILINE))
 
-    assert {kernel["name"] for kernel in builds} == launched
+    assert {kernel["name"] for kernel in builds} == launched - (
+        set() if GPUS[capability].has_fp8 else {"_quantize_rows"}
+    )
 
 
 @pytest.mark.parametrize(

@@ -157,8 +157,11 @@ def test_goodput_needs_every_limit_met_counts_failures_as_misses_and_leaves_out_
 def test_server_figures_are_differences_of_totals_within_each_instance():
     def sample(instance, iterations, sequences, preemptions, kv_usage=0.0):
         totals = Totals(iterations=iterations, sequences=sequences, preemptions=preemptions)
+        totals.drafted_tokens, totals.accepted_tokens = 3 * iterations, iterations
         return Sample(0, 2, (WorkerSample(instance, 8, 64, 1000, 1, 3, kv_usage, totals),))
 
     timeline = [sample("a", 100, 100, 7), sample("a", 110, 150, 8, 0.5), sample("b", 1, 1, 0), sample("b", 11, 31, 2)]
 
-    assert summarize([Round(1, [], timeline)]).server == ServerFigures(4, 0.5, peak_waiting=5, preemptions=3)
+    assert summarize([Round(1, [], timeline)]).server == ServerFigures(
+        4, 0.5, peak_waiting=5, preemptions=3, drafted_tokens=60, accepted_tokens=20
+    )

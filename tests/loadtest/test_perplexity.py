@@ -24,7 +24,7 @@ def test_the_command_agrees_with_transformers_over_several_windows(tmp_path):
 
     baseline, *others = (line.split() for line in result.output.splitlines())
     assert float(baseline[-1]) == pytest.approx(expected, rel=1e-4)
-    assert len({baseline[-1], *(words[-2] for words in others)}) == 4
+    assert len({baseline[-1], *(words[-2] for words in others)}) == 6
     for *_, measured, ratio in others:
         assert float(ratio[1:]) == pytest.approx(float(measured) / expected, abs=2e-4)
 

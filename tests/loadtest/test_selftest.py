@@ -137,7 +137,7 @@ def test_a_lost_window_or_a_wrong_gelu_is_caught_in_the_families_that_have_one(m
 
     wrong = [check.name for check in STEPS["families"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
 
-    assert wrong == ["whole model, mistral", "whole model, qwen2", "whole model, gpt2"]
+    assert wrong == [f"whole model, {each}" for each in ("mistral", "qwen2", "gpt2", "gemma3_text", "phi3", "mixtral")]
 
 
 def test_a_graph_with_prefill_that_keeps_its_first_inputs_is_caught(monkeypatch, tmp_path):

@@ -56,6 +56,8 @@ def save_model(folder, family, dtype=torch.bfloat16, max_shard_size="1GB", **cha
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         is_stored_less_one = family.startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
         torch.nn.init.normal_(parameter, mean=is_gain and not is_stored_less_one, std=0.15)
+        if name.endswith("A_log"):  # A recurrent state then lasts for tens of tokens, as a trained one does.
+            parameter.data -= 3
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     save_byte_tokenizer(folder)
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

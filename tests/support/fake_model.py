@@ -116,7 +116,7 @@ class FakeRunner:
         rows, self._unsampled = self._unsampled, None
         tokens, logprobs = [], []
         for (slot, length), sampling_slot in zip(rows, self.plans[-1].sampling_slots, strict=True):
-            token = self.next_token(self._context(slot, length), self.requests[slot])
+            token = self._sample(slot, length)
             if sampling_slot in masks:
                 token = within_mask(token, masks[sampling_slot], self._context(slot, length))
             self._last[sampling_slot] = token
@@ -124,6 +124,10 @@ class FakeRunner:
             tokens.append(token)
             logprobs.append(logprob_of([*self._context(slot, length), token]) if wanted else None)
         return FakeResult(tokens, logprobs, self._scored)
+
+    def _sample(self, slot, length):
+        """Some tests replace it, to skip reading the whole context."""
+        return self.next_token(self._context(slot, length), self.requests[slot])
 
     def _cache_offset(self, slot, position):
         index, offset = divmod(position, self.limits.block_tokens)

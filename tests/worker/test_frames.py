@@ -33,11 +33,12 @@ def test_each_router_gets_only_its_own_requests_with_any_number_of_tokens():
     assert frames[b"c"] == link_pb2.Iteration()
 
 
-def test_log_probabilities_that_a_frame_has_no_room_for_are_not_silently_lost():
-    outputs = Outputs(keys=[A1, A1], indexes=[0, 1], token_ids=[70, 71], logprobs=[LOGPROBS, LOGPROBS])
+def test_several_tokens_of_one_request_each_keep_their_log_probabilities():
+    outputs = Outputs(keys=[A1, A1], indexes=[0, 1], token_ids=[70, 71], logprobs=[LOGPROBS, Logprobs(-2.0, [], [])])
 
-    with pytest.raises(AssertionError, match="only one token"):
-        encode_iterations(report_of(outputs))
+    first = encode_iterations(report_of(outputs))[b"a"].logprobs[1]
+
+    assert (first.logprob, first.next.logprob, first.next.HasField("next")) == (-0.5, -2.0, False)
 
 
 def test_scores_reach_their_router_in_an_iteration_that_samples_nothing():

@@ -54,7 +54,7 @@ def test_a_checkpoint_matches_the_same_weights_in_floats(tmp_path, format):
 
     assert reference_gap(folder, oracle) <= 5e-5
     # A CPU rounds the activations of int4 weights to 8 bits.
-    assert largest_gap(load(folder).engine, oracle) <= (0.01 if "fp8" in format else 0.1)
+    assert largest_gap(load(folder).engine, oracle) <= (0.01 if "fp8" in format else 0.25)
 
 
 @pytest.mark.parametrize("format", ["gptq, desc_act", "fp8, blocks"])

@@ -27,6 +27,7 @@ def _families(llama: dict[str, Any], gpt2_vocab: int) -> tuple[dict[str, Any], .
     # Every token takes every expert, since a near tie could go another way in 16 bits. `experts` checks the choice.
     experts = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
     delta_net = {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    # Gemma's random gains are near 2, so its scores need a larger divisor to stay near 1.
     return (
         base | {"model_type": "mistral"},
         base | {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1, "rope_scaling": yarn},
@@ -34,7 +35,7 @@ def _families(llama: dict[str, Any], gpt2_vocab: int) -> tuple[dict[str, Any], .
         base | {"model_type": "gpt2", "vocab_size": gpt2_vocab},
         base | {"model_type": "granite", "residual_multiplier": 0.7, "attention_multiplier": 0.1},
         base
-        | {"model_type": "gemma3_text", "head_dim": 128, "query_pre_attn_scalar": 128, "sliding_window_pattern": 2},
+        | {"model_type": "gemma3_text", "head_dim": 128, "query_pre_attn_scalar": 2048, "sliding_window_pattern": 2},
         base | {"model_type": "phi3", "partial_rotary_factor": 0.75},
         base | {"model_type": "smollm3", "no_rope_layer_interval": 2},
         base | {"model_type": "mixtral"} | experts,

@@ -73,6 +73,16 @@ def saved(request, tmp_path_factory):
     return folder, save_model(folder, request.param, **deepcopy(TYPICAL[request.param]))
 
 
+@pytest.fixture
+def without_choice(saved, tmp_path):
+    """Every token takes every expert, since with fewer bits a near tie can go another way."""
+    if not (experts := read_config(saved[0]).experts):
+        return saved
+    folder = shutil.copytree(saved[0], tmp_path / "model")
+    edit_json(folder / "config.json", num_experts_per_tok=experts.count)
+    return folder, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
 def test_the_reference_matches_transformers(saved):
     folder, oracle = saved
 
@@ -83,20 +93,16 @@ def test_the_cpu_matches_transformers_at_far_positions(saved):
     assert_matches(*saved, prompt_tokens=3000)
 
 
-def test_triton_matches_transformers_past_the_window(saved):
-    (folder, oracle), kernels = saved, backend("triton-fast")
+def test_triton_matches_transformers_past_the_window(without_choice):
+    (folder, oracle), kernels = without_choice, backend("triton-fast")
 
     gap = largest_gap(engine_of(folder, kernels, budget=24), oracle, prompt=24, steps=2)
 
     assert gap <= 16 * torch.finfo(kernels.dtype).eps
 
 
-def test_the_eight_bit_formats_stay_close(saved, tmp_path):
-    folder, oracle = saved
-    if experts := read_config(folder).experts:  # With all of them chosen, no near tie can go another way.
-        folder = shutil.copytree(folder, tmp_path / "model")
-        edit_json(folder / "config.json", num_experts_per_tok=experts.count)
-        oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def test_the_eight_bit_formats_stay_close(without_choice):
+    folder, oracle = without_choice
 
     assert 5e-3 < largest_gap(load(folder, quantize="int8", kv_dtype="int8").engine, oracle) < 0.2
 

@@ -8,6 +8,7 @@ from fake_model import VOCAB, FakeRunner, fake_engine, hashed, request, run_to_e
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
 from ropeway.worker.scheduling.latency_controller import LatencyController
 from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.speculation.costs import RowCosts
 from ropeway.worker.speculation.draft_model import DraftModel
 from ropeway.worker.speculation.lookup import Lookup
 
@@ -104,3 +105,11 @@ def test_a_draft_model_runs_only_while_it_pays(next_token, scale, least_speed):
     drafter = DraftModel(runner, limits, VOCAB, 10_000, lambda: machine.now)
 
     assert run(None, 1, tokens=1000)[0] / run(drafter, 1, tokens=1000, machine=machine)[0] > least_speed
+
+
+def test_one_stall_in_a_trial_of_more_rows_does_not_make_them_look_dear():
+    costs = RowCosts()
+    for rows, seconds in [(1, 1.0)] * 20 + [(4, 1.0), (4, 9.0), (4, 1.1)]:
+        costs.observe(rows, 0, 0, seconds)
+
+    assert (costs.most_rows, costs.seconds(4, 0)) == (4, pytest.approx(1.1, rel=0.05))

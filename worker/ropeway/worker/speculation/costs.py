@@ -22,6 +22,7 @@ class RowCosts:
         self._timings: deque[Timing] = deque(maxlen=_TIMINGS)
         self._model = CostModel(0.0, ())
         self._rows_seen: set[int] = set()
+        self._first_trials: dict[int, Timing] = {}  # By rows.
         self._until_refit = 0
 
     def seconds(self, rows: int, context: int, draft_context: int = 0) -> float:
@@ -32,7 +33,14 @@ class RowCosts:
         if rows not in self._rows_seen:  # The first run of a size also records it, which later runs do not.
             self._rows_seen.add(rows)
             return
-        self._timings.append(Timing(_amounts(rows, context, draft_context), seconds))
+        timing = Timing(_amounts(rows, context, draft_context), seconds)
+        if rows > self.most_rows > 0:  # One stall would make drafts look dear, so a trial is the faster of two.
+            first = self._first_trials.pop(rows, None)
+            if first is None:
+                self._first_trials[rows] = timing
+                return
+            timing = min(first, timing, key=lambda each: each.seconds)
+        self._timings.append(timing)
         self._until_refit -= 1
         if self._until_refit <= 0 or rows > self.most_rows:
             self._refit()

@@ -180,3 +180,17 @@ def test_drafts_and_a_draft_model_run_from_graphs_of_the_warm_up_within_the_shar
         assert [event for event in events if event["what"] in ("capture", "stall")] == []
         assert all(event["padded"] for event in events if event["what"] == "step")
         assert gpu.used_bytes <= 0.901 * 8 * GIB
+
+
+@pytest.mark.parametrize(
+    ("family", "quantize"), [("gemma3_text", "fp8"), ("qwen3_5_moe_text", "int4"), ("mixtral", None)]
+)
+def test_windows_experts_and_recurrent_layers_run_from_graphs_within_their_memory(tmp_path, family, quantize):
+    config = next(each for each in FULL.families if each["model_type"] == family)
+    limits = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "quantize": quantize}
+    with started(tmp_path, 8 * GIB, config, layers=2, **limits) as (gpu, engine):
+        kinds = Counter(event["what"] for event in serve(gpu, engine, busy_lengths(20), iterations=30))
+
+        assert (kinds["replay"], kinds["capture"], kinds["stall"]) == (2 * kinds["step"], 0, 0)
+        assert kinds["step"] >= 30
+        assert gpu.used_bytes <= 0.91 * gpu.memory_bytes

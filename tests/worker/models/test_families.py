@@ -123,6 +123,16 @@ def test_company_chunks_cache_hits_and_swaps_change_no_bit(saved, formats):
         assert (squeezed.outputs, squeezed.logprobs) == (alone.outputs, alone.logprobs)
 
 
+def test_a_stream_goes_on_with_the_same_bits_in_another_worker_in_int4(saved):
+    request = Request((b"", 0), tuple(range(30)), 40, Sampling(258, temperature=1.0, top_logprobs=2))
+    whole = run_to_end(load(saved[0], quantize="int4").engine, [request])
+
+    moved = replace(request, output=tuple(whole.outputs[0][:25]))
+    rest = run_to_end(load(saved[0], quantize="int4", max_num_batched_tokens=7).engine, [moved])
+
+    assert (rest.outputs, rest.logprobs[0]) == (whole.outputs, whole.logprobs[0][25:])
+
+
 def test_the_router_and_the_simulator_read_the_same_model(saved):
     folder, oracle = saved
     matrices = [

@@ -29,8 +29,9 @@ class Attention:
         self._gate_start = query_width + 2 * kv_width if config.attention_gate else None
         widths = [query_width * (1 + config.attention_gate), kv_width, kv_width]
         qkv, qkv_bias = loader.stacked(names.qkv, widths, config.hidden_size, bias=config.qkv_bias)
-        channels = channel_order(config.rope, config.head_dim)
+        channels = torch.tensor(channel_order(config.rope, config.head_dim))
         if (rows := _row_order(config, channels)) is not None:
+            rows = rows.to((qkv.values if isinstance(qkv, Weight) else qkv).device)
             qkv = qkv.rows(rows) if isinstance(qkv, Weight) else qkv[rows]
             qkv_bias = None if qkv_bias is None else qkv_bias[rows]
         self._qk_norms = None
@@ -39,7 +40,9 @@ class Attention:
                 loader.norm(name, config.head_dim, config.norm_eps, offset=config.norm_offset)
                 for name in names.qk_norms
             )
-            query_norm, key_norm = (replace(norm, weight=norm.weight[channels]) for norm in norms)
+            query_norm, key_norm = (
+                replace(norm, weight=norm.weight[channels.to(norm.weight.device)]) for norm in norms
+            )
             self._qk_norms = query_norm, key_norm
         elif qkv_bias is not None and self._kernels.kv_dtype == torch.int8:
             qkv, qkv_bias = balance_keys(config, qkv, qkv_bias, input_norm.weight)
@@ -64,12 +67,12 @@ class Attention:
         return kernels.linear(attended, self._out)
 
 
-def _row_order(config: ModelConfig, channels: list[int]) -> Tensor | None:
+def _row_order(config: ModelConfig, channels: Tensor) -> Tensor | None:
     """Return the stored rows as queries, keys, values and any gates, or None if they are stored so.
 
     A checkpoint stores each head's gate after its query.
     """
-    if not config.attention_gate and channels == sorted(channels):
+    if not config.attention_gate and torch.equal(channels, torch.arange(config.head_dim)):
         return None
     query_heads = config.heads * (1 + config.attention_gate)
     heads = torch.arange((query_heads + 2 * config.kv_heads) * config.head_dim).view(-1, config.head_dim)

@@ -1,5 +1,6 @@
 """A worker's start and its launches at the shape of Llama-3.1-8B, on a stand-in for the GPU that holds no data."""
 
+import itertools
 import json
 import random
 from collections import Counter
@@ -174,6 +175,8 @@ def test_drafts_and_a_draft_model_run_from_graphs_of_the_warm_up_within_the_shar
     save_byte_tokenizer(tmp_path)
     settings = {"draft_model": str(tmp_path), "max_num_seqs": 12, "max_num_batched_tokens": 128}
     with started(tmp_path, 8 * GIB, layers=2, **settings) as (gpu, engine):
+        # Every iteration takes as long as any other, and guesses are free, so drafts are always worth their rows.
+        engine._clock, engine.scheduler.speculator.drafter._clock = itertools.count().__next__, lambda: 0.0
         events = serve(gpu, engine, [(20, 60)] * 5, iterations=40, speculate=True)
 
         assert engine.totals.drafted_tokens > 0

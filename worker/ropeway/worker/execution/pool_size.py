@@ -29,7 +29,7 @@ def pool_blocks(
         (free, total), flag = _gpu_memory_at_peak(models, limits, buckets), "--gpu-memory-utilization"
         if settings.preemption == "swap":
             free -= swap_buffer_bytes(model.config, model.kernels)
-        share = free - int(total * (1 - settings.gpu_memory_utilization))
+        share = _gpu_share(free, total, settings)
     else:
         free, flag = host.free_memory(), "--cpu-memory-utilization"
         states = limits.snapshot_rows.stop * model.config.delta_net.state_bytes if model.config.delta_net else 0
@@ -50,7 +50,10 @@ def spare_memory(device: torch.device, settings: WorkerSettings) -> int:
     if device.type != "cuda":
         return int(host.free_memory() * settings.cpu_memory_utilization)
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
+    return _gpu_share(*torch.cuda.mem_get_info(), settings)
+
+
+def _gpu_share(free: int, total: int, settings: WorkerSettings) -> int:
     return free - int(total * (1 - settings.gpu_memory_utilization))
 
 

@@ -33,7 +33,7 @@ def read_quantization(settings: Settings) -> Quantization | None:
 
 
 def _gptq(given: Settings) -> Quantization:
-    _require_four_bits(given, "bits", "GPTQ")
+    _require_four_bits(given, "GPTQ")
     _allow(given, "pack_dtype", "int32")
     _allow(given, "is_marlin_format", False)
     key = "checkpoint_format" if "checkpoint_format" in given else "format"
@@ -42,7 +42,7 @@ def _gptq(given: Settings) -> Quantization:
 
 
 def _awq(given: Settings) -> Quantization:
-    _require_four_bits(given, "bits", "AWQ")
+    _require_four_bits(given, "AWQ")
     for key in ("version", "format"):
         _allow(given, key, "gemm")
     _allow(given, "zero_point", True)
@@ -80,9 +80,9 @@ def _compressed_tensors(given: Settings) -> Quantization | None:
     return Quantization("compressed-tensors", tuple(sorted(groups)), block) if groups or blocks else None
 
 
-def _require_four_bits(given: Settings, key: str, method: str) -> None:
-    if given.get(key, 4) != 4:
-        _refuse(f"{given[key]}-bit {method}")
+def _require_four_bits(given: Settings, method: str) -> None:
+    if (bits := given.get("bits", 4)) != 4:
+        _refuse(f"{bits}-bit {method}")
 
 
 def _group(given: Settings) -> int:

@@ -12,6 +12,7 @@ import click
 from ropeway.router.settings import RouterSettings, SecuritySettings
 from ropeway.router.text.markup import TOOL_FORMATS
 from ropeway.telemetry.settings import TelemetrySettings
+from ropeway.worker.models.split import MAX_RANKS
 from ropeway.worker.settings import WorkerSettings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -41,8 +42,8 @@ class Number(click.FloatRange):
         return float(number)
 
 
-class Endpoint(Pattern):
-    """Its case is kept, since it may be compared with the variable that it came from."""
+class CasedPattern(Pattern):
+    """Its case is kept."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         super().convert(value, param, ctx)
@@ -59,7 +60,9 @@ ORIGIN = Pattern("http[s]://HOST[:PORT]|*", r"\*|[A-Za-z][\w+.-]*://[^\s/]+/?")
 PORT = click.IntRange(0, 65535)
 COUNT = click.IntRange(min=1)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_ENDPOINT = Endpoint("[http[s]://]HOST:PORT", r"(https?://|(?!.*://))[^\s/]+(/\S*)?")
+_ADAPTER = CasedPattern("NAME=FOLDER_OR_HUB_ID", r"[^=]+=.+")
+# An endpoint may be compared with the variable that it came from.
+_ENDPOINT = CasedPattern("[http[s]://]HOST:PORT", r"(https?://|(?!.*://))[^\s/]+(/\S*)?")
 _SHARE = Number(0, 1, min_open=True)
 _SECONDS, _SECONDS_OR_ZERO = Number(0, 86_400, min_open=True), Number(0, 86_400)
 
@@ -121,6 +124,18 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
         "draft with --draft-model, else lookup on a CPU and off on a GPU",
     ),
     "draft_model": (str, "A hub id or folder: the small model for --speculation draft, with MODEL's tokenizer.", None),
+    "tensor_parallel_size": (
+        click.IntRange(1, MAX_RANKS),
+        "GPUs, or processes on a CPU, that share each worker's model. A worker takes the GPUs from --device on.",
+        None,
+    ),
+    "lora": (_ADAPTER, "A PEFT adapter that requests may choose by NAME. Repeat it for more.", None),
+    "lora_file": (_FILE, 'TOML file of more adapters, as NAME = "FOLDER_OR_HUB_ID". Changes need no restart.', None),
+    "max_loras": (
+        click.IntRange(1, 1024),
+        "Adapters in an iteration. The device keeps room for this many of rank 16, and pages the rest in.",
+        None,
+    ),
     "exact": (bool, "On a GPU, give the same tokens in any batch. A CPU always does.", None),
     "cuda_graphs": (bool, "On a GPU, launch each decode's kernels one by one.", None),
     "random_weights": (bool, "Run MODEL's config.json on random weights, to measure speed.", None),
@@ -172,6 +187,8 @@ def to_arguments(settings: WorkerSettings | TelemetrySettings) -> list[str]:
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             arguments.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, tuple):
+            arguments += [f"--{flag}={each}" for each in value]
         elif value is not None:
             arguments.append(f"--{flag}={value}")
     return arguments

@@ -1,6 +1,7 @@
 """A worker's settings. None means that it decides from its device and model."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 MAX_DEFAULT_SWAP_BYTES = 4 << 30
 
@@ -31,6 +32,14 @@ class WorkerSettings:
     max_context_tokens: int | None = None
     speculation: str | None = None
     draft_model: str | None = None  # A worker is given a folder.
+    tensor_parallel_size: int = 1
+    lora: tuple[str, ...] = ()  # Each is NAME=FOLDER_OR_HUB_ID.
+    lora_file: Path | None = None
+    max_loras: int = 32
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.lora or self.lora_file)
 
     def speculation_method(self, device_type: str) -> str:
         """Return "off", "lookup" or "draft". No GPU has yet shown that speculation never makes it slower."""

@@ -10,6 +10,7 @@ class Quantization:
     method: str  # gptq, gptq_v2, awq, compressed-tensors or fp8
     groups: tuple[int, ...] = ()  # The sizes that groups of 4-bit weights have. 0 is a whole row.
     fp8_block: tuple[int, int] | None = None  # The outputs and inputs that share a scale.
+    activation_order: bool = False  # Whether a group's inputs may be scattered over the row.
 
     @property
     def format(self) -> str:

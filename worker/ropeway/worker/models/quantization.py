@@ -38,7 +38,8 @@ def _gptq(given: Settings) -> Quantization:
     _allow(given, "is_marlin_format", False)
     key = "checkpoint_format" if "checkpoint_format" in given else "format"
     _allow(given, key, "gptq", "gptq_v2")
-    return Quantization(str(given.get(key, "gptq")).lower(), (_group(given),))
+    ordered = bool(given.get("desc_act")) and not given.get("static_groups")
+    return Quantization(str(given.get(key, "gptq")).lower(), (_group(given),), activation_order=ordered)
 
 
 def _awq(given: Settings) -> Quantization:
@@ -56,6 +57,7 @@ def _compressed_tensors(given: Settings) -> Quantization | None:
     if table(table(given, "transform_config"), "config_groups"):
         _refuse("a transform_config")
     groups, blocks = set(), set()
+    ordered = False
     schemes = table(given, "config_groups")
     for name in schemes:
         scheme = table(schemes, name)
@@ -70,6 +72,7 @@ def _compressed_tensors(given: Settings) -> Quantization | None:
         elif (kind, bits) == ("int", 4):
             _allow(weights, "strategy", "group", "channel")
             groups.add(0 if weights.get("strategy") == "channel" else _group(weights))
+            ordered |= str(weights.get("actorder")).lower() in ("true", "group", "dynamic")
         else:
             _refuse(f"{bits}-bit {kind} weights")
     if (groups or blocks) and given.get("format") == "dense":
@@ -77,7 +80,7 @@ def _compressed_tensors(given: Settings) -> Quantization | None:
     if len(blocks - {None}) > 1:
         _refuse("FP8 blocks of several sizes")
     block = next(iter(blocks - {None}), None)
-    return Quantization("compressed-tensors", tuple(sorted(groups)), block) if groups or blocks else None
+    return Quantization("compressed-tensors", tuple(sorted(groups)), block, ordered) if groups or blocks else None
 
 
 def _require_four_bits(given: Settings, method: str) -> None:

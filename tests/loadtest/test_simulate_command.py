@@ -79,6 +79,23 @@ def test_a_machine_that_cannot_exist_gets_a_warning(simulate, tmp_path, flags, c
     assert ("cannot exist" in (tmp_path / "out.html").read_text()) == bool(cause)
 
 
+def test_a_model_too_large_for_one_gpu_runs_on_several(simulate):
+    flags = "--model=70b", "--tensor-parallel-size=4", "--kv-cache-tokens=2000"
+
+    plain, exact, slow = (
+        simulate(*flags, each, rows=[(1000, 2)]) for each in ("--no-exact", "--exact", "--interconnect-gbs=32")
+    )
+
+    assert (plain["targets"][0]["server"]["model"], plain["targets"][0]["warnings"]) == ("70b on 4 x h100", [])
+    assert plain["mean_iteration_seconds"] < exact["mean_iteration_seconds"] < slow["mean_iteration_seconds"]
+    assert "only in the collectives" in exact["targets"][0]["warnings"][0]
+
+
+@pytest.mark.parametrize("flag", ["--lora=a=b", "--lora-file=a.toml", "--max-loras=2"])
+def test_adapters_are_not_simulated(flag):
+    assert "No such option" in CliRunner().invoke(main, ["simulate", flag]).stderr
+
+
 def test_of_a_hub_model_only_the_config_is_fetched(simulate, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
     config = json.dumps({"model_type": "llama", "vocab_size": 50_000, "max_position_embeddings": 4096, **sizes})
@@ -130,7 +147,9 @@ def test_the_routers_bounds_refuse_and_expire_requests(simulate):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--model=70b"], "leave no room for a KV cache"),
+        (["--model=70b"], "no room for a KV cache in 72.0 GiB of a GPU: raise --tensor-parallel-size"),
+        (["--tensor-parallel-size=3"], "attention heads, 32. The sizes that work are: 1, 2, 4, 8, 16, 32"),
+        (["--fit=list.json", "--tensor-parallel-size=2"], "--tensor-parallel-size sets a roofline"),
         (["--model=9b"], "or one of 135m"),
         (["--model=list.json"], "model_type"),
         (["--fit=list.json"], "not a run saved by"),

@@ -9,6 +9,7 @@ from ropeway.kernels.interface import BLOCK_TOKENS
 from ropeway.loadtest.document import to_json
 from ropeway.loadtest.settings import Settings
 from ropeway.loadtest.simulator import machine
+from ropeway.loadtest.simulator.collectives import Collectives
 from ropeway.loadtest.simulator.devices import GPUS
 from ropeway.loadtest.simulator.errors import SimulationError
 from ropeway.loadtest.simulator.fitted import fitted_machine
@@ -17,6 +18,8 @@ from ropeway.loadtest.simulator.run import Deployment, simulate
 from ropeway.loadtest.simulator.shapes import SHAPES, shape_of
 from ropeway.loadtest.workload import Recipe
 from ropeway.router.settings import RouterSettings
+from ropeway.worker.loading.quantization import Quantization
+from ropeway.worker.models.architecture import DeltaNet, Experts
 from ropeway.worker.scheduling.plan import Chunk, Plan
 from ropeway.worker.settings import WorkerSettings
 
@@ -64,6 +67,57 @@ def test_the_roofline_follows_bandwidth_for_decodes_and_arithmetic_for_prefill()
     assert eight_bit.seconds(prefill) == pytest.approx(full.seconds(prefill), rel=0.01)
     assert full.limits.blocks * 16 == pytest.approx((72 * 2**30 - 16.06e9) / 131_072, rel=0.001)
     assert eight_bit.limits.blocks * 16 == pytest.approx((72 * 2**30 - 8.03e9) / 67_584, rel=0.001)
+
+
+LLAMA_70B = SHAPES["70b"]
+WITH_EXPERTS = replace(LLAMA_70B, experts=Experts(8, 2, 1024, tuple(range(80))))
+RECURRENT = replace(LLAMA_70B, delta_net=DeltaNet(16, 32, 128, 128, 4, tuple(range(60))))
+ONE_DECODE = Plan(decode_slots=(0,), decode_positions=(0,), sampling=(0,))
+PREFILL = Plan(chunks=(Chunk(0, 0, (0,) * 8192, False),))
+
+
+def on_ranks(ranks, shape=LLAMA_70B):
+    return roofline_machine("70b", shape, GPUS["h100"], WorkerSettings(tensor_parallel_size=ranks))
+
+
+def test_ranks_divide_the_weights_and_the_cache_until_kv_heads_repeat():
+    assert on_ranks(4).limits.pool_tokens == pytest.approx((72 * 2**30 - 141.1e9 / 4) / (327_680 / 4), rel=0.001)
+    # Each of the 8 KV heads is on two ranks, and so are its 2.7 GB of weights in all.
+    assert on_ranks(16).limits.pool_tokens == pytest.approx((72 * 2**30 - 143.8e9 / 16) / (327_680 / 8), rel=0.001)
+    assert 4 * RECURRENT.of_rank(4).delta_net.state_bytes == RECURRENT.delta_net.state_bytes
+    assert 4 * WITH_EXPERTS.of_rank(4).weights - WITH_EXPERTS.weights == 3 * 80 * 8 * 8192  # The routers are whole.
+
+
+def test_ranks_divide_the_time_and_add_their_all_reduces():
+    latency = 161 * (7e-6 + 6 * 0.6e-6) + 2 * (7e-6 + 3 * 0.6e-6)
+    transfer = 161 * 2 * 3 / 4 * 8192 * 8192 * 2 / 450e9
+    alone = roofline_machine("70b", LLAMA_70B, GPUS["h100"], WorkerSettings(kv_cache_tokens=16))
+
+    assert on_ranks(4).seconds(ONE_DECODE) == pytest.approx(alone.seconds(ONE_DECODE) / 4 + latency, rel=0.001)
+    assert on_ranks(4).seconds(PREFILL) == pytest.approx(alone.seconds(PREFILL) / 4 + latency + transfer, rel=0.001)
+
+
+@pytest.mark.parametrize(
+    ("shape", "exact", "mean_widths"),
+    [
+        (LLAMA_70B, True, 8192 + 28_672),
+        (replace(LLAMA_70B, quantization=Quantization("gptq", (128,), activation_order=True)), False, 8192 + 28_672),
+        (WITH_EXPERTS, True, 8192 + 2 * 1024),
+        (RECURRENT, True, (60 * 4096 + 20 * 8192) / 80 + 28_672),
+    ],
+)
+def test_ranks_that_cannot_sum_gather_four_times_a_layer(shape, exact, mean_widths):
+    latency = 322 * (7e-6 + 3 * 1e-6) + (7e-6 + 6 * 1e-6)
+    values = 80 * (mean_widths + 2 * 8192) + 2 * 8192 + 128_256
+
+    seconds = Collectives(shape, GPUS["l40s"], 4, exact).seconds(ONE_DECODE)
+
+    assert seconds == pytest.approx(latency + 3 / 4 * values * 2 / 32e9)
+
+
+def test_a_recurrent_model_that_does_not_fit_is_told_of_ranks_too():
+    with pytest.raises(SimulationError, match="raise --tensor-parallel-size"):
+        on_ranks(1, RECURRENT)
 
 
 def test_a_fit_on_one_workload_predicts_another_when_the_cost_has_a_knee(tmp_path):

@@ -23,17 +23,18 @@ if TYPE_CHECKING:
     from ropeway.loadtest.settings import Settings
     from ropeway.loadtest.simulator.machine import Machine
 
-# What a simulation has none of: sockets, processes, faults and kernels.
+# What a simulation has none of: sockets, processes, faults, kernels and adapters.
 _NOT_SIMULATED = (
     *("host", "port", "http_port", "stall_timeout", "failover_timeout", "drain_delay", "drain_timeout"),
-    *("device", "threads", "cpu_memory_utilization", "exact", "cuda_graphs", "random_weights"),
+    *("device", "threads", "cpu_memory_utilization", "cuda_graphs", "random_weights"),
     *("tool_format", "separate_reasoning", "chat_template", "trust_message_tokens"),
     *("served_model_name", "allow_origin", "stream_keep_alive"),
     *("speculation", "draft_model"),
+    *("lora", "lora_file", "max_loras"),
 )
 _ROOFLINE_ONLY = (
-    *("model", "gpu", "bandwidth_tbs", "tflops", "memory_gib"),
-    *("quantize", "kv_dtype", "gpu_memory_utilization"),
+    *("model", "gpu", "bandwidth_tbs", "tflops", "memory_gib", "interconnect_gbs"),
+    *("quantize", "kv_dtype", "gpu_memory_utilization", "tensor_parallel_size", "exact"),
 )
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SIZE_OR_FILE = re.compile(r"[\d.]+[mb]|.*\.json", re.IGNORECASE)
@@ -49,10 +50,11 @@ _AMOUNT = Number(1e-6, 1e6)
     envvar="ROPEWAY_SIMULATED_MODEL",  # ROPEWAY_MODEL names weights to serve, and this is only a shape.
     help="135m, 1b, 3b, 8b, 70b, a hub id, or a config.json or its folder. Its variable is ROPEWAY_SIMULATED_MODEL.",
 )
-@click.option("--gpu", type=one_of(*GPUS), default="h100", help="Each worker's device.")
+@click.option("--gpu", type=one_of(*GPUS), default="h100", help="The kind of every GPU.")
 @click.option("--bandwidth-tbs", type=_AMOUNT, help="Memory bandwidth, in TB/s.", show_default="the GPU's")
 @click.option("--tflops", type=_AMOUNT, help="Arithmetic, in TFLOP/s.", show_default="the GPU's")
 @click.option("--memory-gib", type=_AMOUNT, help="Device memory, in GiB.", show_default="the GPU's")
+@click.option("--interconnect-gbs", type=_AMOUNT, help="GB/s between GPUs, each way.", show_default="the GPU's")
 @click.option("--fit", type=FILE, help="Take the cost from a saved load test, and not from a model and a GPU.")
 @flags_of(RouterSettings, WorkerSettings, without=_NOT_SIMULATED)
 @click.option("--json", type=FILE, help="Also write the settings and results to this file.")
@@ -114,10 +116,14 @@ def _machine(values: dict[str, Any], worker: WorkerSettings) -> "Machine":
         "bandwidth_tbs": ("bytes_per_second", 1e12),
         "tflops": ("flops", 1e12),
         "memory_gib": ("memory_bytes", 2**30),
+        "interconnect_gbs": ("peer_bytes_per_second", 1e9),
     }
     changes = {field: values[name] * unit for name, (field, unit) in units.items() if values[name]}
     model, source = _name_and_source(values["model"])
-    name = f"{model} on {'a custom device' if changes else values['gpu']}"
+    if (ranks := worker.tensor_parallel_size) > 1:
+        name = f"{model} on {ranks} x {'custom device' if changes else values['gpu']}"
+    else:
+        name = f"{model} on {'a custom device' if changes else values['gpu']}"
     return roofline_machine(name, shape_of(source), replace(GPUS[values["gpu"]], **changes), worker)
 
 

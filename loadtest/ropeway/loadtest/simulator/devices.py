@@ -9,13 +9,15 @@ class Device:
     flops: float  # For dense 16-bit matrices.
     memory_bytes: float
     host_bytes_per_second: float = 64e9  # The speed of a swap.
+    peer_bytes_per_second: float = 450e9  # To other GPUs, in one direction.
+    peer_seconds: float = 0.6e-6  # The latency of one step from a GPU to the next.
 
 
-# These are the makers' peak figures.
+# These are the makers' peak figures, except for the latencies, which are assumed. The first three have NVLink.
 GPUS = {
     "h100": Device(3.35e12, 989e12, 80 << 30),
     "h200": Device(4.8e12, 989e12, 140 << 30),
-    "a100": Device(2.039e12, 312e12, 80 << 30, 32e9),
-    "l40s": Device(864e9, 362e12, 45 << 30, 32e9),
-    "l4": Device(300e9, 121e12, 22 << 30, 32e9),
+    "a100": Device(2.039e12, 312e12, 80 << 30, 32e9, 300e9),
+    "l40s": Device(864e9, 362e12, 45 << 30, 32e9, 32e9, 1e-6),
+    "l4": Device(300e9, 121e12, 22 << 30, 32e9, 32e9, 1e-6),
 }

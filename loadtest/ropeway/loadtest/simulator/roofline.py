@@ -3,17 +3,21 @@
 from dataclasses import asdict, replace
 
 from ropeway.kernels.errors import UnsupportedError
+from ropeway.loadtest.simulator.collectives import Collectives
 from ropeway.loadtest.simulator.devices import Device
 from ropeway.loadtest.simulator.errors import SimulationError
 from ropeway.loadtest.simulator.machine import BLOCK_TOKENS, Machine, blocks_for
 from ropeway.loadtest.simulator.shapes import Shape
 from ropeway.worker.cache_setup import for_recurrent_layers, frees_windows, with_state_rows
 from ropeway.worker.models.cache_groups import cache_groups
+from ropeway.worker.models.split import check_size
+from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
 from ropeway.worker.scheduling.setup import caps
 from ropeway.worker.settings import MAX_DEFAULT_SWAP_BYTES, WorkerSettings
 
 _WEIGHT_BYTES = {None: 2, "int8": 1, "fp8": 1 + 4 / 128, "int4": 1 / 2 + 4 / 128}  # With their scales.
+_EXACT_WARNING = "--exact is priced only in the collectives between ranks; what it costs in the kernels is left out"
 
 
 class _Matrices:
@@ -81,7 +85,28 @@ def _weight_bytes(shape: Shape, quantize: str | None) -> tuple[float, int]:
 
 
 def roofline_machine(name: str, shape: Shape, device: Device, settings: WorkerSettings) -> Machine:
-    """Size the pools as a worker would.
+    """Describe a worker that has a device for each rank. The ranks run in step, so any one of them sets the pace."""
+    ranks = settings.tensor_parallel_size
+    try:
+        check_size(shape.to_config(), ranks)
+    except UnsupportedError as error:
+        raise SimulationError(str(error)) from None
+    part = shape.of_rank(ranks)
+    limits, warnings = _limits_and_warnings(part, device, settings)
+    roofline = Roofline(part, device, settings.quantize, settings.kv_dtype)
+    collectives = Collectives(shape, device, ranks, settings.exact)
+    return Machine(
+        name,
+        limits,
+        shape.positions,
+        lambda plan: roofline.seconds(plan) + collectives.seconds(plan),
+        {"kind": "roofline", "shape": asdict(shape), "device": asdict(device)},
+        warnings=(*warnings, _EXACT_WARNING) if settings.exact else warnings,
+    )
+
+
+def _limits_and_warnings(shape: Shape, device: Device, settings: WorkerSettings) -> tuple[Limits, tuple[str, ...]]:
+    """Size the pools as a worker would, for the part of the model that is on one device.
 
     A `--kv-cache-tokens` that does not fit gets only a warning, so that a model can be tried on too small a device.
     """
@@ -98,27 +123,20 @@ def roofline_machine(name: str, shape: Shape, device: Device, settings: WorkerSe
                 limits, shape.delta_net.state_bytes, usable - weights, for_recurrent_layers(settings)
             )
         except UnsupportedError as error:
-            raise SimulationError(str(error)) from None
+            raise SimulationError(f"{error}, or raise --tensor-parallel-size") from None
         weights += limits.snapshot_rows.stop * shape.delta_net.state_bytes
     blocks = min(int(usable - weights) // block_bytes, len(groups) * limits.max_num_seqs * blocks_for(shape.positions))
     if settings.kv_cache_tokens:
         blocks = len(groups) * blocks_for(settings.kv_cache_tokens)
     elif blocks < len(groups):
         raise SimulationError(
-            f"{weights / 2**30:.1f} GiB of weights leave no room for a KV cache in {usable / 2**30:.1f} GiB: "
-            "raise --memory-gib, use --quantize int8, or give --kv-cache-tokens"
+            f"{weights / 2**30:.1f} GiB of weights leave no room for a KV cache in {usable / 2**30:.1f} GiB of a GPU: "
+            "raise --tensor-parallel-size or --memory-gib, use --quantize int8, or give --kv-cache-tokens"
         )
     swap_blocks = blocks_for(settings.swap_tokens or 0) or min(blocks, MAX_DEFAULT_SWAP_BYTES // block_bytes)
-    return Machine(
-        name,
-        replace(limits, blocks=blocks, swap_blocks=swap_blocks if settings.preemption == "swap" else 0),
-        shape.positions,
-        Roofline(shape, device, settings.quantize, settings.kv_dtype).seconds,
-        {"kind": "roofline", "shape": asdict(shape), "device": asdict(device)},
-        warnings=_memory_warnings(
-            weights, blocks // len(groups), block_bytes * len(groups), device.memory_bytes, usable
-        ),
-    )
+    limits = replace(limits, blocks=blocks, swap_blocks=swap_blocks if settings.preemption == "swap" else 0)
+    warnings = _memory_warnings(weights, blocks // len(groups), block_bytes * len(groups), device.memory_bytes, usable)
+    return limits, warnings
 
 
 def _memory_warnings(weights: int, blocks: int, block_bytes: int, memory: float, usable: float) -> tuple[str, ...]:

@@ -1,14 +1,16 @@
 """The sizes of a model, which are all that the roofline needs."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.loadtest.simulator.errors import SimulationError
 from ropeway.worker.loading.quantization import Quantization
-from ropeway.worker.models.architecture import DeltaNet, Experts
+from ropeway.worker.models.architecture import DeltaNet, Experts, ModelConfig
 from ropeway.worker.models.config import parse_config
+from ropeway.worker.models.families import llama
+from ropeway.worker.models.split import rank_config
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,24 @@ class Shape:
         """Return the bytes of one token's keys and values in a layer. An 8-bit format has a scale for each head."""
         head_bytes = 2 * self.head_dim if kv_dtype == "auto" else self.head_dim + 4
         return 2 * self.kv_heads * head_bytes
+
+    def to_config(self) -> ModelConfig:
+        """Return a model of these sizes, for the worker's rules on how one is split. The rest of it is arbitrary."""
+        return ModelConfig(**vars(self), norm_eps=0, rope=None, names=llama.NAMES)
+
+    def of_rank(self, ranks: int) -> "Shape":
+        """Return the part of the model that each of that many ranks holds."""
+        config = rank_config(self.to_config(), ranks)
+        experts = self.experts
+        return replace(
+            self,
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            delta_net=config.delta_net,
+            intermediate_size=self.intermediate_size // ranks,
+            experts=experts and replace(experts, intermediate_size=experts.intermediate_size // ranks),
+            vocab_size=-(-self.vocab_size // ranks),
+        )
 
 
 SHAPES = {

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import tomllib
 
 import click
 import pytest
@@ -15,10 +16,14 @@ from ropeway.cli.main import main
 
 ROLES = ["router", "worker"]
 ON = {"enabled": True}
+GPU = "nvidia.com/gpu"
+TWO_RANKS = {"tensorParallelSize": 2}
+ADAPTERS = {"sql-v1.2": "example/sql-lora", "Support": '/cache/"naïve" <a\\b> {{ 100% }}'}
 EVERYTHING = {
     "image": {"repository": "registry.example/ropeway", "tag": "1", "pullSecrets": ["registry"]},
     "secrets": SECRETS,
     "tenants": '[tenants."{{ naïve }}"]\nweight = 3\n',
+    "lora": {"enabled": True, "adapters": ADAPTERS},
     "flags": {"log-level": "debug", "stall-timeout": 90},
     "env": [{"name": "OTEL_SERVICE_NAME", "value": "both"}],
     "router": {
@@ -28,6 +33,7 @@ EVERYTHING = {
         "podAnnotations": {"a": "b"},
     },
     "worker": {
+        "tensorParallelSize": 4,
         "flags": {"exact": True, "prefix-cache": False},
         "env": [{"name": "OTEL_SERVICE_NAME", "value": "worker"}],
         "podLabels": {"a": "b"},
@@ -75,7 +81,7 @@ def test_a_restricted_namespace_accepts_every_object_and_pod_for_gpus(api, every
 
     assert [reason for thing in things if (reason := api.create(thing, "llm", dry_run=True))] == []
     assert len({thing["kind"] for thing in things}) == 10
-    assert pod_of(everything, "worker")["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 1
+    assert pod_of(everything, "worker")["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 4
 
 
 def test_helm_installs_for_cpus_and_the_pods_are_accepted(api):
@@ -118,6 +124,12 @@ def test_a_planted_mistake_is_refused(api, everything, planted, reason):
         ({"secrets": SECRETS, "worker": {"replica": 3}}, "'replica' not allowed"),
         ({"secrets": SECRETS, "worker": {"flags": {"revision": "v1"}}}, "use revision"),
         ({"secrets": SECRETS, "model": "/cache/model", "revision": "v1"}, "model is a folder"),
+        ({"secrets": SECRETS, "worker": {"flags": {"tensor-parallel-size": 2}}}, "use worker.tensorParallelSize"),
+        ({"secrets": SECRETS, "env": [{"name": "ROPEWAY_TENSOR_PARALLEL_SIZE"}]}, "use worker.tensorParallelSize"),
+        ({"secrets": SECRETS, "worker": TWO_RANKS | {"resources": {"limits": {GPU: 1}}}}, "is 2, but .*limits has 1"),
+        ({"secrets": SECRETS, "worker": TWO_RANKS | {"resources": {"requests": {GPU: "4"}}}}, "requests has 4"),
+        ({"secrets": SECRETS, "worker": {"flags": {"lora-file": "a.toml"}}}, "use lora.adapters"),
+        ({"secrets": SECRETS, "lora": {"adapters": ADAPTERS}}, "needs lora.enabled"),
         ({"insecure": "false"}, "want boolean"),
     ],
 )
@@ -157,6 +169,50 @@ def test_the_revision_and_the_context_reach_both_roles(values, contexts):
         command = main.commands[role]
         flags, _, _ = command.make_parser(click.Context(command)).parse_args(arguments)
         assert (flags["revision"], flags["max_context_tokens"]) == ("1.0", str(context))
+
+
+def volume_at(pod, path):
+    names = [mount["name"] for mount in pod["containers"][0]["volumeMounts"] if mount["mountPath"] == path]
+    return next((volume for volume in pod["volumes"] if volume["name"] in names), None)
+
+
+def worker_flags(pod):
+    command = main.commands["worker"]
+    return command.make_parser(click.Context(command)).parse_args(pod["containers"][0]["args"][1:])[0]
+
+
+@pytest.mark.parametrize(
+    ("worker", "size", "gpus"),
+    [
+        ({}, None, 1),
+        ({"resources": {"limits": {GPU: 2}}}, None, 2),
+        (TWO_RANKS | {"resources": {"limits": {GPU: "2"}}}, "2", "2"),
+        (TWO_RANKS | {"device": "cpu"}, "2", None),
+    ],
+)
+def test_ranks_get_their_flag_gpus_and_shared_memory(worker, size, gpus):
+    pod = pod_of(render(secrets=SECRETS, worker=worker), "worker")["spec"]
+
+    assert worker_flags(pod).get("tensor_parallel_size") == size
+    assert pod["containers"][0]["resources"]["limits"].get(GPU) == gpus
+    assert volume_at(pod, "/dev/shm") == (
+        size and {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}}
+    )
+
+
+def test_adapters_come_and_go_with_no_change_to_any_pod(everything):
+    def adapters(objects):
+        pod = pod_of(objects, "worker")["spec"]
+        folder, _, name = worker_flags(pod)["lora_file"].rpartition("/")
+        return tomllib.loads(objects["ConfigMap", volume_at(pod, folder)["configMap"]["name"]]["data"][name])
+
+    none = render(**EVERYTHING | {"lora": ON})
+    one_removed = render("--set=lora.adapters.Support=", **EVERYTHING)
+
+    assert adapters(none) == {}
+    assert adapters(everything) == ADAPTERS
+    assert adapters(one_removed) == {"sql-v1.2": "example/sql-lora"}
+    assert [key for key in everything if everything[key] != none[key]] == [("ConfigMap", "ropeway-lora")]
 
 
 @pytest.mark.parametrize("role", ROLES)

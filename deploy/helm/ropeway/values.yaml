@@ -25,6 +25,11 @@ insecure: false
 # The text of a tenants file. Routers take up a change with no restart.
 tenants: ""
 
+# LoRA adapters. Changing enabled restarts the workers, and changing adapters does not, even from or to none.
+lora:
+  enabled: false
+  adapters: {} # For each name, a hub id or a folder under /cache on a claim. Such as sql: example/sql-lora
+
 # Flags and environment variables for both roles. A role's own outrank them.
 flags: {} # Such as log-level: debug
 env: []
@@ -53,15 +58,16 @@ router:
   priorityClassName: ""
 
 worker:
-  device: cuda # Each worker asks for one of gpuResource. Or cpu.
+  device: cuda # Or cpu.
   gpuResource: nvidia.com/gpu
+  tensorParallelSize: 1 # The ranks that share each worker's model. With cuda, a pod asks for this many of gpuResource.
   replicas: 2 # Unused with autoscaling.
   drainTimeoutSeconds: 60
   startupSeconds: 1800 # To download, load and warm up.
   minReadySeconds: 35 # Above the time that DNS caches an answer: routers must find a new worker before the next one goes.
   flags: {} # Such as kv-dtype: fp8
   env: []
-  resources:
+  resources: # For all of a worker's ranks together.
     requests: {cpu: 4, memory: 24Gi}
     limits: {memory: 48Gi}
   podLabels: {}

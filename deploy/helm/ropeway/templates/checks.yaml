@@ -24,12 +24,32 @@
 {{- if gt (len (include "ropeway.name" .)) 56 }}
   {{- fail "the release's name is too long for its Services' names: use at most 48 characters" }}
 {{- end }}
+{{- $lora := .Values.lora | default dict }}
+{{- if and (compact (values ($lora.adapters | default dict))) (not $lora.enabled) }}
+  {{- fail "lora.adapters needs lora.enabled=true" }}
+{{- end }}
+
+{{- $worker := .Values.worker }}
+{{- $ranks := int ($worker.tensorParallelSize | default 1) }}
+{{- if and (eq $worker.device "cuda") (gt $ranks 1) }}
+  {{- range $kind, $amounts := $worker.resources }}
+    {{- if and (hasKey $amounts $worker.gpuResource) (ne (int (get $amounts $worker.gpuResource)) $ranks) }}
+      {{- fail (printf "worker.tensorParallelSize is %d, but worker.resources.%s has %v of %s: take that out, and the chart asks for %d" $ranks $kind (get $amounts $worker.gpuResource) $worker.gpuResource $ranks) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- range concat .Values.env $worker.env }}
+  {{- if eq .name "ROPEWAY_TENSOR_PARALLEL_SIZE" }}
+    {{- fail "the chart must ask for the GPUs too: take ROPEWAY_TENSOR_PARALLEL_SIZE out of env, and use worker.tensorParallelSize" }}
+  {{- end }}
+{{- end }}
 
 {{- $owned := dict
   "host" "ipv6" "listen" "ipv6" "port" "router.service.port" "http-port" "the port named http"
   "worker-address" "clusterDomain" "device" "worker.device" "tenants" "tenants" "insecure" "insecure"
   "tls-cert" "secrets.tls" "tls-key" "secrets.tls" "tls-client-ca" "secrets.clientCA"
   "api-keys" "secrets.apiKeys" "curve-keys" "secrets.curve" "revision" "revision"
+  "tensor-parallel-size" "worker.tensorParallelSize" "lora-file" "lora.adapters"
   "drain-delay" "router.drainDelaySeconds" "drain-timeout" "a role's drainTimeoutSeconds" }}
 {{- range $flag := keys .Values.flags .Values.router.flags .Values.worker.flags }}
   {{- with get $owned $flag }}

@@ -1,10 +1,12 @@
 {{- $role := list . "worker" }}
 {{- $worker := .Values.worker }}
 {{- $gpu := eq $worker.device "cuda" }}
+{{- $ranks := int ($worker.tensorParallelSize | default 1) }}
+{{- $lora := .Values.lora | default dict }}
 {{- $resources := deepCopy $worker.resources }}
 {{- $tolerations := $worker.tolerations }}
 {{- if $gpu }}
-  {{- $resources = merge $resources (dict "limits" (dict $worker.gpuResource 1)) }}
+  {{- $resources = merge $resources (dict "limits" (dict $worker.gpuResource $ranks)) }}
   {{- $tolerations = append $tolerations (dict "key" $worker.gpuResource "operator" "Exists" "effect" "NoSchedule") }}
 {{- end -}}
 apiVersion: apps/v1
@@ -42,6 +44,12 @@ spec:
             - {{ printf "--host=%s" (include "ropeway.host" .) | quote }}
             - --http-port=8000
             - --drain-timeout={{ int $worker.drainTimeoutSeconds }}
+            {{- if gt $ranks 1 }}
+            - --tensor-parallel-size={{ $ranks }}
+            {{- end }}
+            {{- if $lora.enabled }}
+            - --lora-file=/etc/ropeway/lora/adapters.toml
+            {{- end }}
             {{- if .Values.secrets.curve }}
             - --curve-keys=/etc/ropeway/curve/worker.toml
             {{- else }}
@@ -55,4 +63,19 @@ spec:
           {{- include "ropeway.probes" (list . "worker" "/readyz" "HTTP") | nindent 10 }}
           resources: {{- toYaml $resources | nindent 12 }}
           volumeMounts: {{- include "ropeway.mounts" $role | nindent 12 }}
+            {{- if gt $ranks 1 }}
+            - {name: shm, mountPath: /dev/shm}
+            {{- end }}
+            {{- if $lora.enabled }}
+            - {name: lora, mountPath: /etc/ropeway/lora, readOnly: true}
+            {{- end }}
       volumes: {{- include "ropeway.volumes" $role | nindent 8 }}
+        {{- if gt $ranks 1 }}
+        # NCCL's guide suggests 1 GiB, and a container has 64 MiB. Only what is used takes memory.
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ $ranks }}Gi}
+        {{- end }}
+        {{- if $lora.enabled }}
+        - name: lora
+          configMap: {name: {{ include "ropeway.name" . }}-lora}
+        {{- end }}

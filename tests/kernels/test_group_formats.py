@@ -155,6 +155,6 @@ def test_the_cpu_kernel_finds_the_same_levels_as_torch():
     matrix[:4] = torch.tensor([0, 0.3, -0.3, 1e-20])[:, None]
     matrix[4:6, 70] = torch.tensor([torch.nan, torch.inf])
 
-    ours, theirs = kernels._as_weight(matrix), as_weight(matrix, "int4", CPU)
+    ours, theirs = kernels.quantized(matrix), as_weight(matrix, "int4", CPU)
 
     torch.testing.assert_close(ours.restore(), theirs.restore(), rtol=0, atol=0, equal_nan=True)

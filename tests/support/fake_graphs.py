@@ -78,7 +78,7 @@ class Graph:
         self._launches = None
 
     @contextmanager
-    def capturing(self, pool=None, stream=None):
+    def capturing(self, pool=None, stream=None, capture_error_mode="global"):
         """`torch.cuda.graph`."""
         gpu = self._gpu
         gpu.synchronize()

@@ -5,15 +5,18 @@ from dataclasses import replace
 import torch
 from fake_model import run_to_end
 
+from ropeway.worker.adapters.packing import load_adapter
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.cache_groups import cache_groups
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.ranks import ALONE
+from ropeway.worker.scheduling.batch_policy import AdapterPolicy, BatchPolicy
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.scheduler import Scheduler
-from ropeway.worker.scheduling.sequence import Request, Sampling
+from ropeway.worker.scheduling.sequence import Adapter, Request, Sampling
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup import start
 
@@ -22,17 +25,27 @@ def load(folder, **settings):
     return start(folder, WorkerSettings(**{"device": "cpu", "kv_cache_tokens": 4096, **settings}))
 
 
-def engine_of(folder, kernels, slots=1, budget=16, blocks=40, swap=0, **policies):
-    """`blocks` is for each group of layers."""
+def engine_of(folder, kernels, slots=1, budget=16, blocks=40, swap=0, ranks=ALONE, adapters=(), room=None, **policies):
+    """`blocks` is for each group of layers. `engine.adapters` has an `Adapter` for each folder; `room` of them fit."""
     config = replace(read_config(folder), frees_windows=not swap)
     windows = tuple(group.window for group in cache_groups(config))
     limits = Limits(slots, budget, blocks * len(windows), 16, swap, headroom_tokens=1, windows=windows)
     limits = replace(limits, snapshots=8 if config.delta_net else 0)
-    runner = ModelRunner(Decoder(config, Safetensors(folder), kernels), limits)
+    model = Decoder(config, Safetensors(folder, ranks), kernels, ranks=ranks)
+    packed = [load_adapter(each, model) for each in adapters]
+    if packed:
+        sizes = sorted((len(parts[0]) for _, parts in packed), reverse=True)
+        limits = replace(limits, max_loras=len(packed), lora_elements=sum(sizes[:room]))
+        policies["policy"] = AdapterPolicy(BatchPolicy(), limits)
+    runner = ModelRunner(model, limits)
+    for digest, parts in packed:
+        runner.adapters.weights[digest] = [parts[ranks.rank]]
     for part in (part for layer in runner.caches for part in vars(layer).values()):
         if part is not None and part.is_floating_point():
             part.fill_(torch.nan)
-    return Engine(Scheduler(limits, **policies), runner, lambda: 0.0, 1)
+    engine = Engine(Scheduler(limits, **policies), runner, lambda: 0.0, 1)
+    engine.adapters = [Adapter(digest, len(parts[0])) for digest, parts in packed]
+    return engine
 
 
 def assert_matches(folder, oracle, prompt_tokens=40):
@@ -41,12 +54,13 @@ def assert_matches(folder, oracle, prompt_tokens=40):
     assert gap <= 5e-3, gap
 
 
-def largest_gap(engine, oracle, prompt=40, steps=6):
+def largest_gap(engine, oracle, prompt=40, steps=6, adapter=None):
     """Prefill in chunks, then decode, and compare the 20 likeliest at each step. A number means a random prompt."""
     vocab = oracle.config.vocab_size
     if isinstance(prompt, int):
         prompt = torch.randint(256, [prompt], generator=torch.Generator().manual_seed(1)).tolist()
-    history = run_to_end(engine, [Request((b"", 0), tuple(prompt), steps, Sampling(vocab, top_logprobs=20))])
+    request = Request((b"", 0), tuple(prompt), steps, Sampling(vocab, top_logprobs=20), adapter=adapter)
+    history = run_to_end(engine, [request])
     with torch.no_grad():
         logits = oracle(torch.tensor([prompt + history.outputs[0][:-1]]), logits_to_keep=steps).logits[0]
     pairs = zip(history.logprobs[0], logits.log_softmax(-1), strict=True)

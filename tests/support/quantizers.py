@@ -128,3 +128,21 @@ def _module(path):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+INT4, FP8 = {"type": "int", "num_bits": 4}, {"type": "float", "num_bits": 8}
+FORMATS = {
+    "gptq": lambda: gptq(64),
+    "gptq, whole rows": lambda: gptq(-1),
+    "gptq, desc_act": lambda: gptq(64, desc_act=True),
+    "gptq v2": lambda: gptq(128, v2=True),
+    "awq": lambda: awq(32),
+    "w4a16": lambda: compressed_tensors("pack-quantized", **INT4, strategy="group", group_size=32),
+    "w4a16, zeros": lambda: compressed_tensors("pack-quantized", **INT4, strategy="channel", symmetric=False),
+    "fp8, tensors": lambda: compressed_tensors("float-quantized", **FP8, strategy="tensor"),
+    "fp8, channels": lambda: compressed_tensors("float-quantized", **FP8, strategy="channel"),
+    "fp8, partial blocks": lambda: compressed_tensors(
+        "float-quantized", **FP8, strategy="block", block_structure=[48, 128]
+    ),
+    "fp8, blocks": lambda: fp8_blocks(32, 128),
+}

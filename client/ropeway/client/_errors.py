@@ -43,7 +43,7 @@ class InvalidAnswer(RopewayError):
 
 def from_status(error: grpc.RpcError, target: str) -> RopewayError:
     code, details, codes = error.code(), error.details() or "", grpc.StatusCode
-    if code == codes.INVALID_ARGUMENT:
+    if code in (codes.INVALID_ARGUMENT, codes.NOT_FOUND):
         return InvalidRequest(details)
     if code in (codes.UNAUTHENTICATED, codes.PERMISSION_DENIED):
         return AccessDenied(details)

@@ -72,6 +72,8 @@ class Answer:
         if response.index != len(received):
             raise ServerError(f"{self._attempts.target} sent token {response.index} in place of token {len(received)}")
         if response.HasField("seed"):
+            if response.adapter != self.request.adapter:
+                raise ServerError(f"{self._attempts.target} is too old for adapters, and would use the base model")
             # Another model would go on from these ids with nonsense.
             self.request.sampling.seed, self.request.fingerprint = response.seed, response.fingerprint
         chunk = _results.chunk(response, self._next_position)

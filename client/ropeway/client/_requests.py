@@ -79,6 +79,7 @@ class Options(CallOptions, total=False):
     skip_special_tokens: bool | None
     cache_salt: str | None
     speculate: bool | None  # False asks for no drafts, which changes only the speed.
+    adapter: str | None  # The name of a LoRA adapter.
 
 
 def check_names(options: Mapping[str, Any], kind: Any) -> None:

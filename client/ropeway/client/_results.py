@@ -146,6 +146,7 @@ class ModelInfo:
     tool_format: str = ""  # How the model writes calls. Empty if it takes no tools.
     reasons: bool = False  # Whether its chat template has tags for reasoning.
     served_model_names: tuple[str, ...] = ()  # Every --served-model-name.
+    adapters: tuple[str, ...] = ()  # The names of those that the caller may use.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,7 +237,10 @@ def completion(chunks: list[Chunk], finish: api.Finish, seed: int, request_id: s
 
 
 def model_info(response: api.GetModelInfoResponse) -> ModelInfo:
-    return replace(_copied(ModelInfo, response), served_model_names=tuple(response.served_model_names))
+    adapters = tuple(adapter.name for adapter in response.adapters)
+    return replace(
+        _copied(ModelInfo, response), served_model_names=tuple(response.served_model_names), adapters=adapters
+    )
 
 
 def status(response: api.GetStatusResponse) -> Status:

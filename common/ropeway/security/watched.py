@@ -23,7 +23,7 @@ class Watched(Generic[Value]):
     def __init__(self, name: str, paths: Sequence[Path], read: Callable[[], Value]) -> None:
         self._name, self._paths, self._read = name, paths, read
         self._seen = self._tried = self._contents()
-        self._good = True
+        self.good = True
         try:
             self.value = read()
         except Exception as error:
@@ -36,15 +36,15 @@ class Watched(Generic[Value]):
             return False
         self._tried = self._seen
         try:
-            self.value, self._good = self._read(), True
+            self.value, self.good = self._read(), True
             _log.info("Reloaded %s", self._files())
         except Exception as error:
-            self._good = False
+            self.good = False
             _log.error("Keeping the old settings. %s", self._blame(error))
-        return self._good
+        return self.good
 
     def write(self, page: Page) -> None:
-        page.gauge("config_reload_successful", "0 while a bad file is being ignored.", self._good, file=self._name)
+        page.gauge("config_reload_successful", "0 while a bad file is being ignored.", self.good, file=self._name)
 
     def _contents(self) -> list[bytes] | None:
         try:

@@ -4,6 +4,7 @@ from ropeway.protos import link_pb2
 from ropeway.telemetry.metrics import COUNTS, SECONDS, Histogram, Page
 
 WAITING = "Requests that wait in this router, or in this worker. No request waits in both."
+_ADAPTERS = "Adapters that are served, that are on the device, or that failed to load."
 
 
 class WorkerMetrics:
@@ -12,10 +13,19 @@ class WorkerMetrics:
     def __init__(self) -> None:
         self._welcome, self._load = link_pb2.Welcome(), link_pb2.Load()
         self._preemptions = self._drafted = self._accepted = 0
+        self._adapters: dict[str, int] = {}
         self._sequences, self._tokens, self._seconds = Histogram(COUNTS[:13]), Histogram(COUNTS), Histogram(SECONDS)
 
     def joined(self, welcome: link_pb2.Welcome) -> None:
         self._welcome, self._load = welcome, welcome.load
+        self._adapters.clear()
+        self.heard_of_adapters(welcome)
+
+    def heard_of_adapters(self, message: link_pb2.Welcome | link_pb2.Iteration) -> None:
+        if message.HasField("adapters"):
+            self._adapters.update(served=len(message.adapters.digests), failed=message.adapters.failed)
+        if message.HasField("resident"):
+            self._adapters["resident"] = len(message.resident.digests)
 
     def left(self) -> None:
         self.joined(link_pb2.Welcome())
@@ -44,6 +54,14 @@ class WorkerMetrics:
             ("device_memory_limit_bytes", "The GPU's memory, or the container's.", load.memory_limit),
         ):
             page.gauge(name, text, value, **labels)
+        for state, count in self._adapters.items():
+            page.gauge(
+                "adapters",
+                _ADAPTERS,
+                count,
+                state=state,
+                **labels,
+            )
         page.counter("preemptions", "Sequences taken out of the batch before their end.", self._preemptions, **labels)
         page.counter("drafted_tokens", "Guesses of a next token that were checked.", self._drafted, **labels)
         page.counter("accepted_tokens", "Drafted tokens that were right.", self._accepted, **labels)

@@ -4,6 +4,7 @@ The router's own translators read a body and build its answer, so a row gets wha
 in between go over gRPC, so they reach every --target and outlive a router.
 """
 
+import asyncio
 import json
 import re
 import secrets
@@ -13,7 +14,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from ropeway.cli.batch_openai_input import OpenAIRow
-from ropeway.client import AsyncClient, Chunk, DeadlineExceeded, InvalidRequest, ServerError
+from ropeway.client import AsyncClient, Chunk, DeadlineExceeded, InvalidRequest, ServerError, Unavailable
 from ropeway.client._policy import Answer
 from ropeway.client._requests import PRIORITIES, CallOptions
 from ropeway.protos import inference_pb2 as api
@@ -23,7 +24,7 @@ from ropeway.router.api.http.completions.logprobs import Vocabulary
 from ropeway.router.api.http.completions.parameters import CompletionRequest, read_completion_request
 from ropeway.router.api.http.dialect import HttpRequest
 from ropeway.router.api.http.failures import Refusal, TooLong, openai_error, renaming
-from ropeway.router.api.http.models import check_model
+from ropeway.router.api.http.models import adapter_named
 from ropeway.router.api.http.reply import MAX_ANSWER_BYTES
 from ropeway.router.api.http.responses.answer import ResponsesAnswer
 from ropeway.router.api.http.responses.parameters import read_responses_request
@@ -67,6 +68,15 @@ class MessageClient(AsyncClient):
         async for _ in self._chunks(answer, attempts, metadata):
             pass
         return answer.responses
+
+    async def ready_model_info(self) -> api.GetModelInfoResponse:
+        """Retry until a worker is ready, since only then does the router know which names are adapters'."""
+        attempts, _ = self._begin({})
+        while True:
+            info: api.GetModelInfoResponse = await self.call("GetModelInfo", api.GetModelInfoRequest())
+            if info.ready_workers:
+                return info
+            await asyncio.sleep(attempts.pause_after(Unavailable(f"{attempts.target} has no worker that is ready")))
 
     async def call(self, method: str, request: Any) -> Any:
         return await self._call(method, request, {})
@@ -119,15 +129,17 @@ class OpenAIAnswers:
             asked = _READERS[row.url](bytearray(row.body.encode()))
         except TooLong as error:
             raise error.as_overflow(model.max_context_tokens) from None
-        check_model(asked.model, model)
+        adapter = adapter_named(asked.model, model)
         vocabulary = Vocabulary(self._pieces, self._spellings.get)
         build = partial(CompletionAnswer, vocabulary) if isinstance(asked, CompletionRequest) else ResponsesAnswer
-        answer = build(asked, request_id, model)
+        named = copy(model)
+        named.model = adapter or model.model
+        answer = build(asked, request_id, named)
         size = 0
         for index in range(asked.choices):
             with renaming(asked.parameters(index)):
                 try:
-                    call, responses = await self._choice(asked, index, model)
+                    call, responses = await self._choice(asked, index, adapter, model)
                 except InvalidRequest as error:
                     raise _as_the_router_raised(error) from None
             size += sum(answer.buffer(index, call, response) for response in responses)
@@ -136,14 +148,15 @@ class OpenAIAnswers:
         return answer.whole()
 
     async def _model_info(self) -> api.GetModelInfoResponse:
-        if self._model is None or not self._model.fingerprint:  # That is empty until a worker is ready.
-            self._model = await self._client.call("GetModelInfo", api.GetModelInfoRequest())
+        if self._model is None:
+            self._model = await self._client.ready_model_info()
         return self._model
 
     async def _choice(
-        self, asked: HttpRequest, index: int, model: api.GetModelInfoResponse
+        self, asked: HttpRequest, index: int, adapter: str, model: api.GetModelInfoResponse
     ) -> tuple[Call, list[api.GenerateResponse]]:
         request = self._request(asked, index)
+        request.adapter = adapter
         responses = await self._patiently(partial(self._client.responses, request, {"timeout": self._flags["timeout"]}))
         usage = responses[-1].finish.usage
         prompt: list[int] = []

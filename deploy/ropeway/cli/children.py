@@ -83,3 +83,11 @@ async def child(*arguments: str, seconds_to_finish: float) -> AsyncIterator[asyn
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await process.wait()
+        await asyncio.to_thread(_reap_group, process.pid)
+
+
+def _reap_group(group: int) -> None:
+    """A killed worker's ranks die with it. A container's first process inherits them, and must reap them."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-group, 0)

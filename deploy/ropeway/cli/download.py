@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING
 import click
 
 from ropeway.kernels.errors import UnsupportedError
-from ropeway.worker.loading.checkpoint_files import INDEX, SHARDS_AND_WHOLE, WHOLE, has_weights, weight_map
+from ropeway.worker.adapters.sources import from_flags
+from ropeway.worker.loading.checkpoint_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    INDEX,
+    SHARDS_AND_WHOLE,
+    WHOLE,
+    has_weights,
+    weight_map,
+)
 from ropeway.worker.loading.json_file import read_json
 from ropeway.worker.settings import WorkerSettings
 
@@ -18,7 +27,7 @@ if TYPE_CHECKING:
     from ropeway.cli.hub import Repository
 
 _log = logging.getLogger(__name__)
-_CONFIG, _TOKENIZER, _ADAPTER = "config.json", "tokenizer.json", "adapter_config.json"
+_CONFIG, _TOKENIZER = "config.json", "tokenizer.json"
 _OPTIONAL_TEXT = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
@@ -44,9 +53,9 @@ def model_folder(model: str, *, text: bool, weights: bool, revision: str | None 
             return _from_hub(model, revision or "main", _Needs(text, weights))
         if revision:
             raise click.ClickException(f"--revision is for a model on the hub, but {model} is a folder")
-        if (path / _ADAPTER).exists():
+        if (path / ADAPTER_CONFIG).exists():
             if not (path / _CONFIG).exists() or (weights and not has_weights(path)):
-                raise _is_an_adapter(model, path / _ADAPTER)
+                raise _is_an_adapter(model, path / ADAPTER_CONFIG)
             _log.warning("%s also holds a PEFT adapter, which is not applied", model)
         return path
     except UnsupportedError as error:
@@ -59,6 +68,33 @@ def with_draft_folder(settings: WorkerSettings) -> WorkerSettings:
         return settings
     folder = model_folder(settings.draft_model, text=True, weights=not settings.random_weights)
     return replace(settings, draft_model=str(folder))
+
+
+def adapter_folder(source: str) -> Path:
+    """From an adapter's folder or hub id to its folder."""
+    path = Path(source).expanduser()
+    if path.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) and path.is_file():
+        return path.parent
+    if path.is_dir():
+        return path
+    from ropeway.cli.hub import Repository
+
+    repository = Repository(source, "main")
+    config = repository.fetch(ADAPTER_CONFIG)
+    if config is None:
+        raise click.ClickException(f"{repository.no_such_model()}, or it has no {ADAPTER_CONFIG}")
+    if not repository.at(config.parent.name).fetch(ADAPTER_WEIGHTS):
+        raise click.ClickException(f"{source} has no {ADAPTER_WEIGHTS}")
+    return config.parent
+
+
+def with_adapter_folders(settings: WorkerSettings) -> WorkerSettings:
+    """Replace each source in --lora by its folder, so that every worker gets the same files."""
+    try:
+        sources = from_flags(settings.lora)
+    except UnsupportedError as error:
+        raise click.ClickException(str(error)) from None
+    return replace(settings, lora=tuple(f"{name}={adapter_folder(source)}" for name, source in sources.items()))
 
 
 def _from_hub(model: str, revision: str, needs: _Needs) -> Path:
@@ -131,7 +167,7 @@ def _download_weights(repository: "Repository") -> None:
 def _refuse_another_kind(repository: "Repository") -> None:
     if "gguf" in repository.model.lower():
         raise _is_gguf(repository.model)
-    if config := repository.fetch(_ADAPTER):
+    if config := repository.fetch(ADAPTER_CONFIG):
         raise _is_an_adapter(repository.model, config)
 
 
@@ -144,6 +180,5 @@ def _is_gguf(model: str) -> click.ClickException:
 def _is_an_adapter(model: str, config: Path) -> click.ClickException:
     base = read_json(config).get("base_model_name_or_path") or "another model"
     return click.ClickException(
-        f"{model} is a PEFT adapter for {base}, not a whole model. Merge the two with PEFT's merge_and_unload(), "
-        "save the result and its tokenizer with save_pretrained(), and serve that folder"
+        f"{model} is a PEFT adapter for {base}, not a whole model. Serve that model with --lora NAME={model}"
     )

@@ -46,6 +46,7 @@ def request_options(command: Command) -> Command:
 
     option = click.option
     return together(
+        option("--adapter", metavar="NAME", help="A LoRA adapter of the server's.", show_default="the base model"),
         option("--system", metavar="TEXT", help="A system message to go before the prompt."),
         option("--no-thinking", is_flag=True, help="Ask a model that reasons first, such as Qwen3, to answer at once."),
         option("--max-tokens", type=_ID, help="Longest answer.", show_default="the server's"),

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ropeway.cli.download import model_folder, with_draft_folder
+from ropeway.cli.download import model_folder, with_adapter_folders, with_draft_folder
 from ropeway.cli.flags import ADDRESS, DEFAULT_MODEL, flags_of, revision_flag, settings_from
 from ropeway.cli.signals import run_loop, until_signalled
 from ropeway.router.settings import RouterSettings, SecuritySettings
 from ropeway.telemetry.logs import log_to_stderr, phase
 from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.telemetry.traces import tracing
+from ropeway.worker.adapters.sources import from_flags
 from ropeway.worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
@@ -31,7 +32,9 @@ _router_processes = click.option(
 
 @click.command()
 @click.argument("model", default=DEFAULT_MODEL)
-@click.option("--workers", type=click.IntRange(1, 256), help="Worker processes.", show_default="one for each GPU, or 1")
+@click.option(
+    "--workers", type=click.IntRange(1, 256), help="Worker processes.", show_default="as many as the GPUs hold, or 1"
+)
 @revision_flag
 @_router_processes
 @flags_of(RouterSettings, WorkerSettings, SecuritySettings, TelemetrySettings, without=["curve_keys"])
@@ -40,7 +43,8 @@ def serve(model: str, workers: int | None, **flags: Any) -> None:
     from ropeway.cli.supervisor import spread, supervised
 
     access, folder = _prepare(model, flags, weights=not flags["random_weights"])
-    worker_settings = with_draft_folder(settings_from(WorkerSettings, flags))
+    worker_settings = with_adapter_folders(with_draft_folder(settings_from(WorkerSettings, flags)))
+    _check_adapter_names(worker_settings, flags["served_model_name"] or (model,))
 
     async def run() -> None:
         settings = spread(worker_settings, workers)
@@ -72,6 +76,11 @@ def router(model: str, worker_address: tuple[str, ...], **flags: Any) -> None:
             await until_signalled(router.serving(worker_address))
 
     run_loop(run())
+
+
+def _check_adapter_names(settings: WorkerSettings, model_names: tuple[str, ...]) -> None:
+    for name in from_flags(settings.lora).keys() & model_names:
+        raise click.ClickException(f"--lora has the name {name}, which means the base model")
 
 
 def _prepare(model: str, flags: dict[str, Any], weights: bool) -> tuple["Access", Path]:

@@ -34,6 +34,8 @@ def _table(info: "ModelInfo", load: "Status") -> str:
         f"{one_line(info.model)}, with a context of {info.max_context_tokens:,} tokens\n"
         f"Ready workers: {info.ready_workers}. Requests waiting in the router: {load.waiting}."
     )
+    if info.adapters:
+        summary += f"\nAdapters: {one_line(', '.join(info.adapters))}"
     if not load.workers:
         return summary
     rows = [_COLUMNS, *map(_row, load.workers)]

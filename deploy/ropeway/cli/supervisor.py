@@ -27,16 +27,20 @@ _RELINK_SECONDS = _FLUSH_SECONDS = 3.0
 
 
 def spread(settings: WorkerSettings, workers: int | None) -> list[WorkerSettings]:
-    """Settings for each worker. Workers on the CPU share out its cores and memory."""
+    """Settings for each worker. Each takes the GPUs from its device on, or a share of the CPU and its memory."""
     try:
         wanted = check_driver(settings.device)
     except UnsupportedError as error:
         raise click.ClickException(str(error)) from None
     gpus = _count_gpus() if wanted == "auto" else 0
     if gpus or wanted.startswith("cuda"):
-        devices = [f"cuda:{index}" for index in range(gpus)] or [wanted]
+        size = settings.tensor_parallel_size
+        if 0 < gpus < size:
+            raise click.ClickException(f"--tensor-parallel-size is {size}, but there are {gpus} GPUs")
+        devices = [f"cuda:{first}" for first in range(0, gpus - size + 1, size)] or [wanted]
         if workers and workers > len(devices):
-            raise click.ClickException(f"--workers is {workers}, but each needs a GPU, and there are {len(devices)}")
+            needed = "a GPU" if size == 1 else f"{size} GPUs"
+            raise click.ClickException(f"--workers is {workers}, but each needs {needed}, and there are {gpus or size}")
         return [replace(settings, device=device) for device in devices[:workers]]
     workers = workers or 1
     threads, memory = settings.threads or max(1, host.cores() // workers), settings.cpu_memory_utilization / workers

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ropeway.cli.download import model_folder, with_draft_folder
+from ropeway.cli.download import adapter_folder, model_folder, with_draft_folder
 from ropeway.cli.flags import ADDRESS, PORT, flags_of, revision_flag, settings_from
 from ropeway.cli.progress import waiting
 from ropeway.cli.worker_exit import drain_on_signal, exit_with_stdin
@@ -74,12 +74,15 @@ def worker(
     with tracing("ropeway-worker", telemetry) as traces:
         try:
             with waiting("Loading the model. A first start also compiles its kernels"):
-                started = start(folder, settings)
+                started = start(folder, settings, adapter_folder)
             transport = Transport(listen, started, config_digest(folder), health, curve, metrics, traces)
         except UnsupportedError as error:
             raise click.ClickException(str(error)) from None
         except OutOfMemoryError as error:
-            advice = "use a smaller model, or lower --max-num-batched-tokens or --gpu-memory-utilization"
+            advice = (
+                "use a smaller model, raise --tensor-parallel-size, "
+                "or lower --max-num-batched-tokens or --gpu-memory-utilization"
+            )
             raise click.ClickException(f"the GPU ran out of memory: {advice}. {error}") from None
         gc.freeze()  # Or each full collection would stall an iteration to walk all of torch.
         transport.serve()

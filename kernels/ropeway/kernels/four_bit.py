@@ -17,12 +17,17 @@ _SAMPLED_ROWS = 512
 _MAX_INPUT_SCALE = 16
 
 
+def sampled_rows(outputs: int) -> slice:
+    """Return the rows that decide a matrix's `input_scales`. Of a matrix of only those, it returns every row."""
+    return slice(None, None, max(1, outputs // _SAMPLED_ROWS))
+
+
 def input_scales(matrix: Tensor) -> Tensor:
     """Return the size of each column against the mean. The columns are divided by it, and the inputs multiplied.
 
     A model gives its largest inputs small weights, which would otherwise get the same errors as their neighbours.
     """
-    sizes = matrix[:: max(1, len(matrix) // _SAMPLED_ROWS)].abs().nan_to_num(0, 0).double()
+    sizes = matrix[sampled_rows(len(matrix))].abs().nan_to_num(0, 0).double()
     sums = (sizes / sizes.max().clamp(min=SMALLEST_SCALE) * 2**20).round_().sum(0) + 1  # They are exact.
     return (sums * len(sums) / sums.sum()).clamp(1 / _MAX_INPUT_SCALE, _MAX_INPUT_SCALE).float()
 

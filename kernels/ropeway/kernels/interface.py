@@ -8,15 +8,16 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from ropeway.kernels.errors import UnsupportedError as UnsupportedError
 from ropeway.kernels.first_calls import make_first_calls
+from ropeway.kernels.lora import Segments
 from ropeway.kernels.sampling import Sampled, SamplingTable
-from ropeway.kernels.weight import Weight
+from ropeway.kernels.weight import Weight, as_weight
 
 make_first_calls()  # Every model and back end imports this module before it computes anything.
 
@@ -44,10 +45,20 @@ class StepInput:
 
     @cached_property
     def _layout(self) -> tuple[object, ...]:
-        return tuple(
-            (value.data_ptr(), value.shape, value.stride()) if isinstance(value, Tensor) else value
-            for value in vars(self).values()
-        )
+        return tuple(map(_layout_of, vars(self).values()))
+
+
+class LoraRows(NamedTuple):
+    """Says which rows of a matrix have which adapter. See `lora`."""
+
+    pool: Tensor  # [elements] in the back end's `lora_dtype`: the adapters that are on the device
+    tiles: Tensor  # int32 [tiles, TILE_WORDS]
+
+
+def _layout_of(value: object) -> object:
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.shape, value.stride()
+    return tuple(map(_layout_of, value)) if isinstance(value, LoraRows) else value
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,9 @@ class Batch(StepInput):
     longest_chunk: int  # The number of tokens in the longest prefill chunk, or 0.
     padded: bool = False
     drafts: bool = False
+    # A batch has both of these or neither.
+    lora: LoraRows | None = None  # Of the tokens.
+    sample_lora: LoraRows | None = None  # Of `sample_rows`.
 
     @property
     def chunks(self) -> int:
@@ -162,6 +176,7 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype
     kv_dtype: torch.dtype
+    lora_dtype: torch.dtype
     quantize: str | None  # The format that `pack` gives a matrix of floats: int8, int4 or fp8.
     exact: bool  # Whether a row's result is the same, bit for bit, in any batch and any chunking.
 
@@ -170,6 +185,10 @@ class Kernels(Protocol):
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Return uninitialised memory that outlives a step, such as the KV cache."""
+
+    def quantized(self, matrix: Tensor, sample: Tensor | None = None) -> Weight:
+        """Return a matrix of floats in the format that `pack` would give it. See `as_weight` for `sample`."""
+        return as_weight(matrix, self.quantize, self.device, sample)
 
     def pack(self, weight: Tensor | Weight, bias: Tensor | None = None) -> Linear:
         """Copy an `[outputs, inputs]` matrix into the back end's own layout. A `Weight` keeps its format."""
@@ -185,6 +204,9 @@ class Kernels(Protocol):
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         """Return `x @ weight.T + bias`."""
+
+    def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
+        """Add to `out`, a linear layer's result for `x`, the update of each row's adapter."""
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         """Give each token its `top_k` experts, the lowest number first among equals.
@@ -257,6 +279,16 @@ class Kernels(Protocol):
         The slots must ask for log-probabilities and have no adjustments. The table is left as it is, and the result's
         `tokens` mean nothing. A row that holds NaN or +inf, or nothing finite, has a log-probability of NaN.
         """
+
+    def collective(self, operation: Callable[[Tensor, Tensor], None], x: Tensor, width: int | None = None) -> Tensor:
+        """Call `operation(out, x)`, which talks to other ranks, after the kernels so far. Return `out`.
+
+        `out` is a new matrix with `width` columns, or without a width, `x` itself. A compiled step may do this too.
+        """
+        out = x if width is None else x.new_empty(len(x), width)
+        if len(x):
+            operation(out, x)
+        return out
 
     def compile(self, step: Callable[[Input], Output]) -> Callable[[Input], Output]:
         """Return a faster equivalent of `step`. Its result holds until any compiled step is next called.

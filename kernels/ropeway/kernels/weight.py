@@ -76,14 +76,19 @@ def stack(parts: Sequence[Weight]) -> Weight:
     return replace(parts[0], values=torch.cat([part.values for part in parts]), scales=scales, zeros=zeros)
 
 
-def as_weight(matrix: Tensor | Weight, format: str | None, device: torch.device) -> Weight:
-    """Quantise a matrix of floats to `format`, if there is one, on the device. A `Weight` is returned as it is."""
+def as_weight(
+    matrix: Tensor | Weight, format: str | None, device: torch.device, sample: Tensor | None = None
+) -> Weight:
+    """Quantise a matrix of floats to `format`, if there is one, on the device. A `Weight` is returned as it is.
+
+    Rows of a larger matrix get the values that they have in it, given its `four_bit.sampled_rows` as `sample`.
+    """
     if isinstance(matrix, Weight):
         return matrix
     if format is None:
         return Weight(matrix)
     step = max(1, _SLICE_WEIGHTS.get(device.type, matrix.numel()) // matrix.shape[1])
-    input_scales = four_bit.input_scales(matrix).to(device) if format == "int4" else None
+    input_scales = four_bit.input_scales(matrix if sample is None else sample).to(device) if format == "int4" else None
     first = _quantize(matrix[:step].to(device), format, input_scales)
     whole = first.rows(torch.arange(len(matrix), device=device) % step)  # Later slices overwrite the repeats.
     for start in range(step, len(matrix), step):

@@ -16,8 +16,8 @@ from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.preparation import choose_kernels
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup import choose_kernels
 
 _CHUNK_TOKENS = 256  # Bounds the memory that logits take.
 

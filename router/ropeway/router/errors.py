@@ -34,6 +34,10 @@ class InvalidRequest(RequestError):
         self.code = code or (INVALID_VALUE if field else None)
 
 
+class UnknownAdapter(InvalidRequest):
+    """No worker has an adapter of that name, or the tenant may not use it. The caller is not told which."""
+
+
 class Unauthenticated(RequestError):
     """The caller is not known."""
 

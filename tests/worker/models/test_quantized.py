@@ -8,7 +8,7 @@ import torch
 from checkpoints import edit_json, edit_weights, save_model
 from kernel_backends import backend
 from model_oracle import engine_of, largest_gap, load
-from quantizers import awq, compressed_tensors, fp8_blocks, gptq
+from quantizers import FORMATS, compressed_tensors, gptq
 from transformers import AutoModelForCausalLM
 
 from ropeway.cli.download import model_folder
@@ -16,22 +16,6 @@ from ropeway.kernels.errors import UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.worker.models.config import parse_config
 
-INT4, FP8 = {"type": "int", "num_bits": 4}, {"type": "float", "num_bits": 8}
-FORMATS = {
-    "gptq": lambda: gptq(64),
-    "gptq, whole rows": lambda: gptq(-1),
-    "gptq, desc_act": lambda: gptq(64, desc_act=True),
-    "gptq v2": lambda: gptq(128, v2=True),
-    "awq": lambda: awq(32),
-    "w4a16": lambda: compressed_tensors("pack-quantized", **INT4, strategy="group", group_size=32),
-    "w4a16, zeros": lambda: compressed_tensors("pack-quantized", **INT4, strategy="channel", symmetric=False),
-    "fp8, tensors": lambda: compressed_tensors("float-quantized", **FP8, strategy="tensor"),
-    "fp8, channels": lambda: compressed_tensors("float-quantized", **FP8, strategy="channel"),
-    "fp8, partial blocks": lambda: compressed_tensors(
-        "float-quantized", **FP8, strategy="block", block_structure=[48, 128]
-    ),
-    "fp8, blocks": lambda: fp8_blocks(32, 128),
-}
 SIZES = {"hidden_size": 128, "intermediate_size": 160}  # The second is no multiple of most groups.
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 128, "head_dim": 32}
 

@@ -4,6 +4,7 @@ import logging
 import time
 import uuid
 from collections import defaultdict
+from dataclasses import replace
 
 from ropeway.protos import link_pb2
 from ropeway.protos.grammars import GrammarThreads
@@ -50,6 +51,7 @@ class Transport:
         self._engine.masks = self._masks
         if isinstance(self._scheduler, SpeculativeScheduler):
             self._scheduler.speculator.grammars = self._masks
+        self._adapters = worker.adapters
         self._health = health
         self._curve = curve
         self._metrics = metrics or WorkerMetrics()
@@ -105,7 +107,7 @@ class Transport:
                 self._send_iteration(report)
 
     def _refresh_if_due(self) -> None:
-        """Read the device's memory and the key file again. Both are too slow to read in every iteration."""
+        """Look again at the device's memory, the key file and the adapters. That is too slow for every iteration."""
         now = time.monotonic()
         if now < self._refresh_at:
             return
@@ -114,6 +116,10 @@ class Transport:
         self._metrics.reported(self._load())
         if self._curve:
             self._curve.poll()
+        if self._adapters:
+            self._adapters.refresh(live=[*self._scheduler, *self._compiler])
+            if self._adapters.has_news:
+                self._send_iteration(None)
 
     def _receive(self) -> None:
         for router, message in self._socket.receive(_MAX_FRAMES_PER_ITERATION):
@@ -135,6 +141,12 @@ class Transport:
         if self._scheduler.load().waiting + len(self._compiler) >= MAX_WAITING:
             self._fail(request.key, link_pb2.Failure.OVERLOADED, f"the worker has {MAX_WAITING} requests waiting")
             return
+        if submit.adapter:
+            adapter = self._adapters.take(request.key, submit.adapter) if self._adapters else None
+            if adapter is None:
+                self._fail(request.key, link_pb2.Failure.NO_ADAPTER, "")
+                return
+            request = replace(request, adapter=adapter)
         try:
             validate(request, submit.waited_seconds, self._welcome.max_context_tokens)
             if submit.HasField("grammar"):
@@ -177,6 +189,8 @@ class Transport:
 
     def _send_welcome(self, router: bytes) -> None:
         message = link_pb2.ToRouter(welcome=self._welcome)
+        if self._adapters:
+            self._adapters.write_all(message.welcome)
         message.welcome.load.CopyFrom(self._load())
         message.welcome.load.received = self._last_ids.setdefault(router, 0)
         self._send(router, message)
@@ -188,9 +202,12 @@ class Transport:
                 self._fail_unsampled(key, report)
         iterations = frames.encode_iterations(report)
         load = self._load()
+        news = self._adapters.take_news() if self._adapters else None
         routers = list(self._last_ids)
         for router in routers:
             iteration = iterations[router]
+            if news is not None:
+                iteration.MergeFrom(news)
             iteration.load.CopyFrom(load)
             iteration.load.received = self._last_ids[router]
             iteration.failures.extend(self._failures[router])
@@ -198,6 +215,8 @@ class Transport:
         self._failures.clear()
 
         self._metrics.reported(load)
+        if news is not None:
+            self._metrics.heard_of_adapters(news)
         if self._spans and report:
             self._spans.iterated(report)
         if len(self._last_ids) < len(routers):

@@ -3,14 +3,15 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ropeway.kernels import four_bit
-from ropeway.kernels.cpu import attention, experts, linear, packing, quantize, recurrent, rowwise, sampler
-from ropeway.kernels.cpu.memory import Arena, Buffers
+from ropeway.kernels.cpu import attention, experts, linear, lora, packing, quantize, recurrent, rowwise, sampler
+from ropeway.kernels.cpu.memory import Arena, Buffers, borrowed
 from ropeway.kernels.cpu.only_kernels import Guard
 from ropeway.kernels.cpu.program import Program, ThreadPool
 from ropeway.kernels.cpu.tile import TILE_ROWS
@@ -24,6 +25,7 @@ from ropeway.kernels.interface import (
     Kernels,
     KVCache,
     Linear,
+    LoraRows,
     Norm,
     Output,
     RecurrentState,
@@ -31,6 +33,7 @@ from ropeway.kernels.interface import (
     SampleBatch,
     UnsupportedError,
 )
+from ropeway.kernels.lora import Segments
 from ropeway.kernels.sampling import Sampled, SamplingTable
 from ropeway.kernels.weight import Weight, as_weight
 
@@ -46,6 +49,7 @@ class CpuKernels(Kernels):
     name = "cpu"
     device = torch.device("cpu")
     dtype = torch.float32
+    lora_dtype = torch.float16
     exact = True
 
     def __init__(self, threads: int, *, kv_dtype: torch.dtype | None = None, quantize: str | None = None) -> None:
@@ -66,6 +70,18 @@ class CpuKernels(Kernels):
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return Arena().take(shape, dtype)
 
+    def quantized(self, matrix: Tensor, sample: Tensor | None = None) -> Weight:
+        if self.quantize != "int4":
+            return as_weight(matrix, self.quantize, self.device)
+        (outputs, inputs), values = matrix.shape, torch.empty(matrix.shape, dtype=torch.uint8)
+        scales, zeros = torch.empty(2, outputs, -(-inputs // four_bit.GROUP))
+        input_scales = four_bit.input_scales(matrix if sample is None else sample)
+        step = max(1, _QUANTIZED_AT_ONCE // inputs)
+        for *results, rows in zip(*(each.split(step) for each in (values, scales, zeros, matrix)), strict=True):
+            operands = *results, rows.float().contiguous(), input_scales, inputs
+            self._launch(quantize.quantize_int4, len(rows), *operands, scratch_floats=quantize.SCRATCH_FLOATS)
+        return Weight(values, scales, zeros, four_bit.GROUP, input_scales=input_scales)
+
     def pack(self, weight: Tensor | Weight, bias: Tensor | None = None) -> Linear:
         return packing.pack(self._as_weight(weight), bias, self._weights.take)
 
@@ -80,7 +96,7 @@ class CpuKernels(Kernels):
         return out
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
-        out = self._new(len(rows), x.shape[1])
+        out = self._new(len(rows), x.shape[1]).view(x.dtype)
         self._by_rows(rowwise.take, *out.shape, *_matrix(out), *_matrix(x), rows)
         return out
 
@@ -90,6 +106,15 @@ class CpuKernels(Kernels):
         row_parts = -(-tiles // max(4, _INPUT_BYTES_PER_TASK // (4 * TILE_ROWS * x.shape[1])))
         # One tile is bound by memory, which likes long runs. More are bound by arithmetic, which likes an even load.
         return self._multiply(x, x_scales, layer, row_parts, self._threads * (1 if tiles == 1 else 8), _NO_EXPERTS)
+
+    def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
+        inputs, adapters = x.shape[1], (rows.pool, rows.pool.view(torch.int32), rows.tiles)
+        self._launch(
+            lora.add_lora,
+            len(rows.tiles) * segments.total,
+            *(*_matrix(out), *_matrix(x), inputs, *adapters, segments.first, segments.total),
+            scratch_floats=lora.scratch_floats(inputs, segments.widest),
+        )
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         tokens, count = logits.shape
@@ -196,6 +221,16 @@ class CpuKernels(Kernels):
         self._write_logprobs(out, logits, table, slots, tokens)
         return out
 
+    def collective(self, operation: Callable[[Tensor, Tensor], None], x: Tensor, width: int | None = None) -> Tensor:
+        out = x if width is None else self._new(len(x), width)
+        if not len(x):
+            return out
+        program = self._recording or Program()
+        program.call(partial(operation, borrowed(out), borrowed(x)))
+        if self._recording is None:
+            self._run(program)
+        return out
+
     def compile(self, step: Callable[[Input], Output]) -> Callable[[Input], Output]:
         """Record the step's launches once for each layout, and replay them in native code.
 
@@ -219,15 +254,7 @@ class CpuKernels(Kernels):
         return replay
 
     def _as_weight(self, matrix: Tensor | Weight) -> Weight:
-        if isinstance(matrix, Weight) or self.quantize != "int4":
-            return as_weight(matrix, self.quantize, self.device)
-        (outputs, inputs), values = matrix.shape, torch.empty(matrix.shape, dtype=torch.uint8)
-        scales, zeros = torch.empty(2, outputs, -(-inputs // four_bit.GROUP))
-        input_scales, step = four_bit.input_scales(matrix), max(1, _QUANTIZED_AT_ONCE // inputs)
-        for *results, rows in zip(*(each.split(step) for each in (values, scales, zeros, matrix)), strict=True):
-            operands = *results, rows.float().contiguous(), input_scales, inputs
-            self._launch(quantize.quantize_int4, len(rows), *operands, scratch_floats=quantize.SCRATCH_FLOATS)
-        return Weight(values, scales, zeros, four_bit.GROUP, input_scales=input_scales)
+        return matrix if isinstance(matrix, Weight) else self.quantized(matrix)
 
     def _tile_inputs(self, x: Tensor, layer: Linear, row_experts: Tensor) -> tuple[Tensor, Tensor]:
         """Return the activations as the layer's tile takes them, and for int8 the scale of each row."""

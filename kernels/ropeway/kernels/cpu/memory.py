@@ -1,6 +1,7 @@
 """Where the CPU back end's tensors live."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import weakref
@@ -22,6 +23,13 @@ def _map(size: int) -> NDArray[np.uint8]:
     with contextlib.suppress(AttributeError, OSError):  # Only Linux has them, and not every build.
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, dtype=np.uint8)
+
+
+def borrowed(x: Tensor) -> Tensor:
+    """Return a tensor on the same memory that does not keep it from being lent again. It must not be empty."""
+    elements = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    memory = (ctypes.c_char * (elements * x.element_size())).from_address(x.data_ptr())
+    return torch.frombuffer(memory, dtype=x.dtype).as_strided(x.shape, x.stride())
 
 
 class Arena:

@@ -12,7 +12,7 @@ _MAKE_TENSORS = (torch.ops.aten.empty, torch.ops.aten.lift_fresh)
 
 
 class Guard:
-    """Watches one step's first recording for each kind of batch: decodes, prefill, and both.
+    """Watches one step's first recording for each kind of batch: decodes, prefill, with adapters, and so on.
 
     Watching them all would be slow, since nearly every batch with prefill needs a new recording.
     """
@@ -21,7 +21,7 @@ class Guard:
         self._kinds_seen: set[tuple[bool, ...]] = set()
 
     def watching(self, batch: StepInput) -> AbstractContextManager[Any]:
-        kind = tuple(value > 0 for value in vars(batch).values() if isinstance(value, int))
+        kind = tuple(value > 0 if isinstance(value, int) else value is None for value in vars(batch).values())
         if kind in self._kinds_seen:
             return nullcontext()
         self._kinds_seen.add(kind)

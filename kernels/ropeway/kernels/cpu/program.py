@@ -32,6 +32,7 @@ class Program:
         self._table: Any = None
         self.launches = self.tasks = 0
         self.scratch_floats = 0
+        self.calls: list[tuple[int, int, Callable[[], None]]] = []  # Each with the launches and tasks before it.
         self._joined: tuple[Program, Program] | None = None  # The last argument and result of `followed_by`.
 
     def launch(
@@ -45,6 +46,10 @@ class Program:
         self.tasks += tasks
         self.scratch_floats = max(self.scratch_floats, scratch_floats)
 
+    def call(self, function: Callable[[], None]) -> None:
+        """Append a call to Python, such as a collective. The threads stop before it and start again after it."""
+        self.calls.append((self.launches, self.tasks, function))
+
     def followed_by(self, other: "Program") -> "Program":
         """Return one program with the launches of both. Neither may be given more launches afterwards."""
         if self._joined is None or self._joined[0] is not other:
@@ -54,11 +59,13 @@ class Program:
             joined.launches = self.launches + other.launches
             joined.tasks = self.tasks + other.tasks
             joined.scratch_floats = max(self.scratch_floats, other.scratch_floats)
+            later_calls = [(self.launches + at, self.tasks + tasks, function) for at, tasks, function in other.calls]
+            joined.calls = self.calls + later_calls
             self._joined = other, joined
         return self._joined[1]
 
-    def address(self) -> int:
-        return int(self._finished_table().ctypes.data)
+    def address(self, launch: int) -> int:
+        return int(self._finished_table()[launch:].ctypes.data)
 
     def _finished_table(self) -> Any:
         if self._table is None:
@@ -83,13 +90,22 @@ class ThreadPool:
         self._work = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(self._compiled.address)  # Releases the GIL.
 
     def run(self, program: Program) -> None:
-        if not program.tasks:
-            return
         if program.scratch_floats > self._scratch.shape[1]:
             self._scratch = torch.empty(len(self._scratch), -(-program.scratch_floats // 1024) * 1024)
+        first_launch = first_task = 0
+        for launches, tasks, function in program.calls:
+            if tasks > first_task:
+                self._run_launches(program, range(first_launch, launches), first_task)
+            function()
+            first_launch, first_task = launches, tasks
+        if program.tasks > first_task:
+            self._run_launches(program, range(first_launch, program.launches), first_task)
+
+    def _run_launches(self, program: Program, launches: range, tasks_done: int) -> None:
         threads = len(self._scratch)
-        counters = np.zeros(_APART + threads * (_APART + program.launches), dtype=np.int64)
-        shared = threads, program.launches, program.address(), counters.ctypes.data
+        counters = np.zeros(_APART + threads * (_APART + len(launches)), dtype=np.int64)
+        counters[0] = tasks_done
+        shared = threads, len(launches), program.address(launches.start), counters.ctypes.data
         own, *others = enumerate(row.data_ptr() for row in self._scratch)
         helpers = [self._helpers.submit(self._work, *other, *shared) for other in others]
         self._work(*own, *shared)

@@ -7,7 +7,18 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from ropeway.kernels.cuda import decode, experts, matmul, packed_matmul, prefill, recurrent, rope, rowwise, sampler
+from ropeway.kernels.cuda import (
+    decode,
+    experts,
+    lora,
+    matmul,
+    packed_matmul,
+    prefill,
+    recurrent,
+    rope,
+    rowwise,
+    sampler,
+)
 from ropeway.kernels.cuda.attention_tiles import Tiles, choose_tiles
 from ropeway.kernels.cuda.gpu import Gpu
 from ropeway.kernels.cuda.graphs import Graphs
@@ -21,6 +32,7 @@ from ropeway.kernels.interface import (
     Kernels,
     KVCache,
     Linear,
+    LoraRows,
     Norm,
     Output,
     RecurrentState,
@@ -28,6 +40,7 @@ from ropeway.kernels.interface import (
     SampleBatch,
     UnsupportedError,
 )
+from ropeway.kernels.lora import Segments
 from ropeway.kernels.sampling import Sampled, SamplingTable
 from ropeway.kernels.weight import Weight, as_weight
 
@@ -62,6 +75,7 @@ class CudaKernels(Kernels):
         self.exact = exact
         self._graphs = graphs
         self.dtype, self.kv_dtype, self.quantize = dtype, kv_dtype or dtype, quantize
+        self.lora_dtype = dtype
         self.gpu = Gpu.of(device)
         self._counters = decode.Counters(device)
         if kv_dtype == torch.float8_e4m3fn and not self.gpu.has_fp8:
@@ -104,6 +118,9 @@ class CudaKernels(Kernels):
         if self.exact:
             return matmul.linear(x, layer, self.gpu)
         return functional.linear(x, layer.weight, layer.bias)
+
+    def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
+        lora.add_lora(out, x, segments, rows)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         return experts.route(logits, top_k, renormalize)

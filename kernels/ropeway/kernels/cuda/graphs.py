@@ -41,8 +41,9 @@ class Graphs(Generic[Input, Output]):
         with torch.cuda.stream(self._stream):
             result = self._step(batch)
         graph = torch.cuda.CUDAGraph()
-        # A capture begins by waiting for the device.
-        with _no_garbage_collection(), torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+        # A capture begins by waiting for the device. Other threads may go on: torch has one that polls NCCL's events.
+        capture = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
+        with _no_garbage_collection(), capture:
             self._graphs[layout] = graph, self._step(batch)
         return result
 

@@ -18,12 +18,14 @@ from ropeway.kernels.interface import (
     Kernels,
     KVCache,
     Linear,
+    LoraRows,
     Norm,
     Output,
     RecurrentState,
     Routing,
     SampleBatch,
 )
+from ropeway.kernels.lora import PANEL, Entry, Segments, Tile
 from ropeway.kernels.reference import recurrent, sampler
 from ropeway.kernels.sampling import Sampled, SamplingTable
 from ropeway.kernels.weight import Weight, as_weight
@@ -31,7 +33,7 @@ from ropeway.kernels.weight import Weight, as_weight
 
 class ReferenceKernels(Kernels):
     name = "reference"
-    dtype = torch.float32
+    dtype = lora_dtype = torch.float32
     exact = False
 
     def __init__(
@@ -62,6 +64,15 @@ class ReferenceKernels(Kernels):
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return functional.linear(x, layer.weight, layer.bias)
+
+    def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
+        for tile in rows.tiles[rows.tiles[:, Tile.COUNT] > 0]:
+            own_rows, adapter = tile[Tile.ROWS :][: tile[Tile.COUNT]], rows.pool[int(tile[Tile.ADAPTER]) * PANEL :]
+            entries = adapter.view(torch.int32).view(-1, len(Entry))[segments.first :][: segments.total]
+            for offset, rank, first, outputs in entries[entries[:, Entry.RANK] > 0].tolist():
+                a = _from_panels(adapter[offset * PANEL :], rank, x.shape[1])
+                b = _from_panels(adapter[offset * PANEL + a.numel() :], outputs, rank)
+                out[own_rows, first : first + outputs] += x[own_rows] @ a.T @ b.T
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
@@ -155,6 +166,11 @@ class ReferenceKernels(Kernels):
 
     def compile(self, step: Callable[[Input], Output]) -> Callable[[Input], Output]:
         return step
+
+
+def _from_panels(memory: Tensor, outputs: int, inputs: int) -> Tensor:
+    panels = memory[: -(-outputs // PANEL) * inputs * PANEL].view(-1, inputs, PANEL)
+    return panels.transpose(1, 2).flatten(0, 1)[:outputs]
 
 
 def _halves(cache: KVCache) -> list[tuple[Tensor, Tensor | None]]:

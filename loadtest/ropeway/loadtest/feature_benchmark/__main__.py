@@ -4,6 +4,7 @@ import click
 import uvloop
 
 from ropeway.loadtest.feature_benchmark import scenarios
+from ropeway.loadtest.feature_benchmark.adapters import adapters
 from ropeway.loadtest.feature_benchmark.grammars import grammars
 from ropeway.loadtest.feature_benchmark.overhead import overhead
 from ropeway.loadtest.feature_benchmark.packing import packing
@@ -17,13 +18,14 @@ _ON_SERVERS = {
     "target": scenarios.target,
     "telemetry": telemetry,
     "grammars": grammars,
+    "adapters": adapters,
 }
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("name", type=click.Choice([*_ON_SERVERS, "overhead", "packing", "tool-calls"]))
 @click.argument("flags", nargs=-1)
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="For overhead, a folder.")
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="For overhead and adapters, a folder.")
 @click.option("--rounds", type=click.IntRange(min=1), default=3)
 @click.option("--scale", type=click.FloatRange(0.01, 1), default=1.0, help="Shrinks the prompts, for a quick look.")
 @click.option("--workload", type=click.Path(exists=True, path_type=Path), help="Lengths, or tasks for tool-calls.")

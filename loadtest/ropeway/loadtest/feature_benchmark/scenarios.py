@@ -39,24 +39,25 @@ class Bench:
             for flags in variants:
                 address = stack.enter_context(served(self.model, [*self.flags, *flags]))
                 stubs.append(InferenceStub(await stack.enter_async_context(grpc.aio.insecure_channel(address))))
-                await _Call().run(stubs[-1], self.prompt(32), 8)
+                await Call().run(stubs[-1], self.prompt(32), 8)
             yield stubs
 
 
 @dataclass
-class _Call:
+class Call:
     sent: float = 0.0
     times: list[float] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     preemptions: int = 0
 
-    async def run(self, stub: InferenceStub, prompt: list[int], tokens: int) -> "_Call":
+    async def run(self, stub: InferenceStub, prompt: list[int], tokens: int, adapter: str = "") -> "Call":
         self.sent = time.perf_counter()
         request = api.GenerateRequest(
             prompt_tokens=api.TokenIds(ids=prompt),
             sampling=api.Sampling(temperature=0, repetition_penalty=1),
             stopping=api.Stopping(max_tokens=tokens, ignore_eos=True),
             speculate=False,  # The prompts are random.
+            adapter=adapter,
         )
         async for response in stub.Generate(request):
             self.times.append(time.perf_counter())
@@ -69,9 +70,9 @@ class _Call:
         return self.times[0] - self.sent
 
 
-async def together(stub: InferenceStub, prompts: list[list[int]], tokens: int) -> tuple[float, list[_Call]]:
+async def together(stub: InferenceStub, prompts: list[list[int]], tokens: int) -> tuple[float, list[Call]]:
     began = time.perf_counter()
-    calls = await asyncio.gather(*(_Call().run(stub, prompt, tokens) for prompt in prompts))
+    calls = await asyncio.gather(*(Call().run(stub, prompt, tokens) for prompt in prompts))
     return time.perf_counter() - began, calls
 
 
@@ -83,8 +84,8 @@ async def prefix(bench: Bench) -> Figures:
             once, common = bench.prompt(1000), bench.prompt(1000)
             alike = [common + bench.prompt(16) for _ in range(8)]
             for side in (0, 1) if turn % 2 else (1, 0):
-                await _Call().run(stubs[side], once, 1)
-                again[side, turn] = (await _Call().run(stubs[side], once, 1)).first_token
+                await Call().run(stubs[side], once, 1)
+                again[side, turn] = (await Call().run(stubs[side], once, 1)).first_token
                 shared[side, turn], _ = await together(stubs[side], alike, 1)
     figures: Figures = {}
     for name, (on, off) in {"repeated prompt": again, "one prefix": shared}.items():
@@ -147,7 +148,7 @@ class _Disturbance(NamedTuple):
 
 
 async def _disturb(bench: Bench, stub: InferenceStub) -> _Disturbance:
-    streams, prompt = [_Call() for _ in range(8)], bench.prompt(4000)
+    streams, prompt = [Call() for _ in range(8)], bench.prompt(4000)
     room = (await stub.GetModelInfo(api.GetModelInfoRequest())).max_context_tokens - 64
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(stream.run(stub, bench.prompt(64), room)) for stream in streams]
@@ -157,7 +158,7 @@ async def _disturb(bench: Bench, stub: InferenceStub) -> _Disturbance:
                 await asyncio.sleep(0.05)
 
         await until(120, since=0.0)
-        long = await _Call().run(stub, prompt, 1)
+        long = await Call().run(stub, prompt, 1)
         await until(1, since=long.times[0])
         for task in tasks:
             task.cancel()

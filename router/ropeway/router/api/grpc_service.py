@@ -22,6 +22,7 @@ Request = TypeVar("Request", bound=Message)
 SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
 _CODES = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.UnknownAdapter: grpc.StatusCode.NOT_FOUND,
     errors.Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
     errors.Forbidden: grpc.StatusCode.PERMISSION_DENIED,
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -72,8 +73,8 @@ class InferenceService:
             return await self._inference.detokenize(_parse(api.DetokenizeRequest, request), tenant)
 
     async def GetModelInfo(self, request: bytes, context: Context) -> api.GetModelInfoResponse:
-        async with self._authenticated(context):
-            return self._inference.info()
+        async with self._authenticated(context) as tenant:
+            return self._inference.info(tenant)
 
     async def GetStatus(self, request: bytes, context: Context) -> api.GetStatusResponse:
         async with self._authenticated(context):

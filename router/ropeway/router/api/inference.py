@@ -17,7 +17,7 @@ from ropeway.protos.errors import StartupError
 from ropeway.protos.grammars import GRAMMAR_THREADS, GrammarThreads
 from ropeway.router.api.fair_threads import FairThreads
 from ropeway.router.api.sender import Sender
-from ropeway.router.errors import Unavailable
+from ropeway.router.errors import Unavailable, UnknownAdapter
 from ropeway.router.monitoring.request_tracker import RequestTracker
 from ropeway.router.processes.board import Board
 from ropeway.router.requests.answer_form import needs_masks
@@ -51,6 +51,7 @@ class Inference:
     ) -> None:
         _check_limits(settings, model)
         self._name = settings.served_model_name[0] if settings.served_model_name else name
+        self._own_names = settings.served_model_name or (name,)
         self._model = model
         self._settings = settings
         self._dispatcher = dispatcher
@@ -92,20 +93,20 @@ class Inference:
             await self._wait_for_a_worker()
         limits = self._limits(self._ready_workers())
 
-        def check_fingerprint() -> None:
-            if not self._fingerprints.matches(request.fingerprint, fleet.fingerprint):
-                raise Unavailable(f"this router's model, {self._name}, has another fingerprint than the request's")
-
         def validate() -> Stream:
-            return stream_for(call.id, self._validator.validate(request, limits), self.pieces, call.arrived)
+            valid = self._validator.validate(request, limits)
+            return stream_for(call.id, replace(valid, adapter=adapter) if adapter else valid, self.pieces, call.arrived)
 
         def track_and_write(response: api.GenerateResponse) -> Awaitable[None]:
             if response.request_id:  # Only the first response has one.
-                response.fingerprint = self._fingerprints.public(fleet.fingerprint) + stream.request.fingerprint_suffix
+                fingerprint = self._fingerprints.public(fleet.fingerprint, stream.request.submit.adapter)
+                response.fingerprint = fingerprint + stream.request.fingerprint_suffix
+                response.adapter = request.adapter
             self._tracker.sending(call, response)
             return write(response)
 
-        check_fingerprint()
+        adapter = "" if request.adapter in self._own_names else request.adapter
+        self._version_for(adapter, request.fingerprint, call.tenant)
         priority = priority_of(request)
         with self._dispatcher.admitted(call.tenant, priority, call.seconds_left(), call.is_later_choice) as scheduling:
             if needs_masks(request):
@@ -113,7 +114,8 @@ class Inference:
             else:
                 stream = await self._run(validate, request.ByteSize(), scheduling)
             call.stream = stream
-            check_fingerprint()  # The workers may have changed meanwhile.
+            # The workers may have changed meanwhile.
+            stream.request.submit.adapter = self._version_for(adapter, request.fingerprint, call.tenant)
             stream.request.submit.traceparent = self._tracker.traceparent(call)
             salted = _salted(scheduling, request.cache_salt)
             with self._dispatcher.running(stream, salted, pinned=bool(request.fingerprint)):
@@ -148,8 +150,11 @@ class Inference:
         """Return each token as the vocabulary spells it."""
         return [self._model.tokenizer.id_to_token(token) or "" for token in token_ids]
 
-    def info(self) -> api.GetModelInfoResponse:
-        """Describe the model. With no worker there is no fingerprint, and only the model and the flags set limits."""
+    def info(self, tenant: str | None = None, only: str | None = None) -> api.GetModelInfoResponse:
+        """Describe the model, with the adapters that `tenant` may use, or `only` the one of that name.
+
+        With no worker there is no fingerprint, and only the model and the flags set limits.
+        """
         workers = self._dispatcher.fleet.welcomes()
         limits = self._limits(workers)
         chats = self._prompts.chats
@@ -165,11 +170,39 @@ class Inference:
             has_chat_template=self._model.chat_template is not None,
             tool_format=chats.tool_format.name if chats and chats.tool_format else "",
             reasons=bool(chats and chats.reasoning_tags),
+            adapters=[] if tenant is None else self._adapters_of(tenant, only),
+            serves_adapters=self._dispatcher.fleet.serves_adapters,
         )
 
     def status(self) -> api.GetStatusResponse:
         waiting = self._dispatcher.unplaced() + (self._board.waiting_elsewhere() if self._board else 0)
         return api.GetStatusResponse(waiting=waiting, workers=self._dispatcher.fleet.statuses())
+
+    def _adapters_of(self, tenant: str, only: str | None) -> list[api.AdapterInfo]:
+        fleet = self._dispatcher.fleet
+        return [
+            api.AdapterInfo(name=name, fingerprint=self._fingerprints.public(fleet.fingerprint, versions[0]))
+            for name in (fleet.adapters() if only is None else [only])
+            if (versions := self._versions_of(name, tenant))
+        ]
+
+    def _versions_of(self, adapter: str, tenant: str) -> list[str]:
+        versions = self._dispatcher.fleet.adapters().get(adapter)
+        if not versions or adapter in self._own_names:
+            return []
+        return versions if self._dispatcher.admission.limits_of(tenant).may_use(adapter) else []
+
+    def _version_for(self, adapter: str, pinned: str, tenant: str) -> str:
+        """Return the digest of the adapter that a request must run with, or "" for the base model."""
+        versions = self._versions_of(adapter, tenant) if adapter else [""]
+        if not versions:
+            self._ready_workers()
+            raise UnknownAdapter(f'the adapter "{adapter[:60]}" is not served; GetModelInfo lists those that are')
+        for digest in versions:
+            if self._fingerprints.matches(pinned, self._dispatcher.fleet.fingerprint, digest):
+                return digest
+        what = f"adapter, {adapter}" if adapter else f"model, {self._name}"
+        raise Unavailable(f"this router's {what}, has another fingerprint than the request's")
 
     async def _wait_for_a_worker(self) -> None:
         deadline = time.monotonic() + self._settings.failover_timeout

@@ -16,6 +16,10 @@ class TenantLimits:
     max_queued_requests: int | None = None
     max_queued_tokens: int | None = None
     cache_group: str = ""
+    adapters: frozenset[str] | None = None  # The names that it may use.
+
+    def may_use(self, adapter: str) -> bool:
+        return self.adapters is None or adapter in self.adapters
 
     @property
     def has_quotas(self) -> bool:

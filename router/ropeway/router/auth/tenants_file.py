@@ -54,8 +54,13 @@ def _value(where: str, key: str, value: Any) -> Any:
         if not isinstance(value, str) or len(value) > 256:
             raise ValueError(f"{where} {name} is {value!r}; it takes a name of up to 256 characters")
         return value
+    if key == "adapters":
+        names = [value] if isinstance(value, str) else value
+        if not isinstance(names, list) or not all(isinstance(each, str) for each in names):
+            raise ValueError(f'{where} {name} is {value!r}; it takes a list of names, or "*" for all')
+        return None if "*" in names else frozenset(names)
     if key not in _NUMBERS:
-        known = ", ".join(each.replace("_", "-") for each in ("max_priority", "cache_group", *_NUMBERS))
+        known = ", ".join(each.replace("_", "-") for each in ("max_priority", "cache_group", "adapters", *_NUMBERS))
         raise ValueError(f"{where} has no setting {name!r}; it takes {known}")
     kind, low, high = _NUMBERS[key]
     if type(value) not in (int, float) or not low <= value <= high or kind(value) != value:

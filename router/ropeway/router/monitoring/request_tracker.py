@@ -121,6 +121,7 @@ def _usage_record(call: Call, now: float) -> dict[str, Any]:
         "request_id": call.id,
         "tenant": call.tenant,
         "method": call.method,
+        **({"adapter": call.stream.request.adapter} if call.stream and call.stream.request.adapter else {}),
         "outcome": call.outcome,
         "prompt_tokens": call.prompt_tokens,
         "cached_tokens": call.cached_tokens,

@@ -61,6 +61,7 @@ class ValidRequest:
     scoring: api.Scoring | None = None  # What the caller asked for. `submit` has what is left for a worker to do.
     scores_only: bool = False  # The caller asked for no tokens.
     fingerprint_suffix: str = ""  # What was chosen for the prompt, for a caller that resumes to bring back.
+    adapter: str = ""  # Its name. `submit` has the digest of its version.
 
     @property
     def revision(self) -> link_pb2.Revision:

@@ -49,7 +49,7 @@ class Admission(Generic[Item]):
         self.live = 0
         self._shared = shared
         self._now = 0.0  # The latest time that it has been given.
-        self._limits_of = tenants.limits_of
+        self.limits_of = tenants.limits_of
         self._max_requests = max_requests
         self._max_tokens = max_tokens
         self._tenants: dict[str, _Tenant[Item]] = {}
@@ -63,7 +63,7 @@ class Admission(Generic[Item]):
 
     def set_tenants(self, tenants: Tenants) -> None:
         """Apply new limits. No live request fails: a tighter limit holds from the tenant's next request."""
-        self._limits_of = tenants.limits_of
+        self.limits_of = tenants.limits_of
         for name, tenant in self._tenants.items():
             tenant.limits = tenants.limits_of(name)
             self._share(tenant)
@@ -74,7 +74,7 @@ class Admission(Generic[Item]):
         """Count a new request of this tenant as live, or refuse it if the router or the tenant is at a limit."""
         if self.live >= MAX_LIVE_REQUESTS:
             raise Overloaded(f"the router has {MAX_LIVE_REQUESTS} live requests")
-        tenant = self._tenants.get(name) or _Tenant(name, self._limits_of(name), self._idle_paid_until.get(name, now))
+        tenant = self._tenants.get(name) or _Tenant(name, self.limits_of(name), self._idle_paid_until.get(name, now))
         limits = tenant.limits
         self._now = now
         self._share(tenant, claimed=1)

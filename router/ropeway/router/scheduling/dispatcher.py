@@ -20,6 +20,7 @@ from ropeway.protos import link_pb2
 from ropeway.router.auth.tenants import Tenants
 from ropeway.router.errors import InternalError, InvalidRequest, Overloaded, RequestError, Unavailable
 from ropeway.router.requests.scored_stream import ScoredStream
+from ropeway.router.scheduling.adapter_jobs import AdapterJobs
 from ropeway.router.scheduling.admission import Admission
 from ropeway.router.scheduling.clock import Clock, LoopClock, Timer
 from ropeway.router.scheduling.job import Job, Recipient
@@ -55,6 +56,7 @@ class Dispatcher:
             RoundRobin() if settings.placement == "round-robin" else CacheAware(random.Random(seed))
         )
         self._suspects = Suspects(self._clock, self._begin_trial, shared)
+        self._adapter_jobs = AdapterJobs(self.fleet, self._clock, settings.failover_timeout, self._fail)
         self._jobs: set[Job] = set()
         self._placed: defaultdict[Worker, dict[int, Job]] = defaultdict(dict)  # Each worker's jobs, by attempt id.
         self._attempt_ids = itertools.count(1)
@@ -89,8 +91,8 @@ class Dispatcher:
         if (revision := stream.request.revision) and any(worker.welcome.revision < revision for worker in ready):
             raise Unavailable("the workers are of a version that has no structured output, tools or scoring")
         must_wait = not self._has_slot_for(scheduling)
-        affinity = affinity_of(scheduling, stream.request.submit.prompt, ready)
-        job = Job(stream, scheduling, self._queue.open(scheduling), affinity, stream.prefill_tokens)
+        affinity = affinity_of(scheduling, stream.request.submit.prompt, ready, stream.request.submit.adapter)
+        job = Job(stream, scheduling, self._queue.open(scheduling), affinity, stream.prefill_tokens, pinned=pinned)
         job.fingerprint = self.fleet.fingerprint if pinned or revision else None
         self._jobs.add(job)
         with ExitStack() as on_exit:
@@ -125,6 +127,8 @@ class Dispatcher:
             unstarted = [job for job in self._placed[worker].values() if not job.started]
             for job in reversed(unstarted):  # Each goes to the front of the queue, so this keeps their order.
                 self._requeue(job)
+        for job in reversed(self._adapter_jobs.take_placeable()):
+            self._enqueue(job, front=True)
         if self._failover_timer:
             self._failover_timer.cancel()
         if not ready:
@@ -157,7 +161,10 @@ class Dispatcher:
                 self._deliver_scores(job, scores)
         self._deliver_tokens(jobs, iteration, now)
         for failure in iteration.failures:
-            if job := jobs.get(failure.id):
+            job = jobs.get(failure.id)
+            if job and failure.kind == link_pb2.Failure.NO_ADAPTER:
+                self._requeue(job)
+            elif job:
                 error_type = _FAILURES.get(failure.kind, InternalError)
                 self._fail(job, error_type(failure.message))
         newly_received = worker.hear(iteration.load)
@@ -225,6 +232,13 @@ class Dispatcher:
         if not workers:
             return False
         job, worker = self._placement.choose(first.account.waiting, workers)
+        if not job.can_run_on(worker):
+            workers = self._adapter_jobs.workers_for(job)
+            if not workers:
+                self._queue.remove(job.account, job)
+                self._adapter_jobs.set_aside(job)
+                return True
+            _, worker = self._placement.choose([job], workers)
         if self._fit(job, worker):
             self._send(job, worker, now)
         return True
@@ -256,6 +270,8 @@ class Dispatcher:
         if vocabulary := job.stream.request.vocabulary:
             worker.send_vocabulary_once(vocabulary)
         worker.send(job.submit_frame(now))
+        if adapter := job.stream.request.submit.adapter:
+            worker.resident_adapters.add(adapter)
         worker.sent(job.attempt_id, job.stream.prefill_tokens)
         worker.hold(job.scheduling, job.affinity.prefix)
         self._placed[worker][job.attempt_id] = job
@@ -320,6 +336,7 @@ class Dispatcher:
         self._queue.remove(job.account, job)
         self._queue.close(job.account)
         self._suspects.remove(job)
+        self._adapter_jobs.remove(job)
 
     def _unplace(self, job: Job, cancel: bool) -> None:
         """End the job's attempt, if it has one. `cancel` is false if the worker has already ended it."""

@@ -48,12 +48,17 @@ class Job:
     queue_timer: Timer | None = None  # It runs while the request has no slot.
     counted_as_queued: bool = False  # Whether admission has been told that the request waits.
     fingerprint: str | None = None  # Set if it may run only on workers with this one, even before it has any output.
+    pinned: bool = False  # Whether its caller gave a fingerprint.
     lost_workers: int = 0
     lost_at: float = 0.0  # When it last lost one.
     # These describe the present attempt.
     worker: Worker | None = None
     attempt_id: int = 0
     started: bool = False
+
+    def can_run_on(self, worker: Worker) -> bool:
+        request = self.stream.request
+        return not request.adapter or worker.adapters.get(request.adapter) == request.submit.adapter
 
     def submit_frame(self, now: float) -> link_pb2.ToWorker:
         """Build the frame that begins the present attempt. It carries the output so far, for the worker to continue."""

@@ -1,4 +1,4 @@
-"""Chooses the worker for the next request, by its load and by the prefixes that it is likely to have cached."""
+"""Chooses the worker for the next request, by its load and by the prefixes and adapters that it is likely to hold."""
 
 import itertools
 import random
@@ -75,7 +75,7 @@ class CacheAware:
             preferred = by_address.get(address)
             if preferred is None:
                 continue
-            share = preferred.share_of(prefix)
+            share = 0 if prefix is None else preferred.share_of(prefix)
             # A request gives up a free slot only for a sure cache hit that the free slot would not give.
             worth_a_wait = share > 0 and not other.share_of(prefix)
             # The margin shrinks as the prefix becomes more of the worker's load, so a popular prefix is copied.
@@ -85,14 +85,25 @@ class CacheAware:
         return request, other
 
 
-def affinity_of(scheduling: SchedulingInfo, prompt: Sequence[int], fleet: Sequence[WorkerLoad]) -> Affinity:
-    """Find a prompt's preferred workers by rendezvous hashing, so routers agree without talking or remembering."""
-    length = next((length for length in _PREFIX_LENGTHS if length <= len(prompt)), None)
-    if length is None:
+def affinity_of(
+    scheduling: SchedulingInfo, prompt: Sequence[int], fleet: Sequence[WorkerLoad], adapter: str = ""
+) -> Affinity:
+    """Find a prompt's preferred workers by rendezvous hashing, so routers agree without talking or remembering.
+
+    With the digest of an adapter, the workers that have it on their devices come first.
+    """
+    length = next((length for length in _PREFIX_LENGTHS if length <= len(prompt)), 0)
+    if not length and not adapter:
         return Affinity()
-    prefix = xxhash.xxh3_64_intdigest(array("I", prompt[:length]).tobytes() + scheduling.cache_scope.encode())
-    addresses = [worker.address for worker in fleet]
-    addresses.sort(key=lambda address: xxhash.xxh3_64_intdigest(address.encode(), seed=prefix))
+    scope = scheduling.cache_scope if length else ""
+    prefix = xxhash.xxh3_64_intdigest(array("I", prompt[:length]).tobytes() + (scope + adapter).encode())
+
+    def rank(worker: WorkerLoad) -> tuple[bool, int]:
+        return adapter not in worker.resident_adapters, xxhash.xxh3_64_intdigest(worker.address.encode(), seed=prefix)
+
+    addresses = [worker.address for worker in sorted(fleet, key=rank)]
+    if not length:  # Paging an adapter in takes too little time to be worth any wait.
+        return Affinity(preferred_workers=tuple(addresses[:_PREFERRED_WORKERS]))
     slots = sum(worker.slots for worker in fleet)
     max_skips = min(_MAX_SKIPS, int(_SKIPS_PER_SLOT * slots))
     return Affinity(prefix, tuple(addresses[:_PREFERRED_WORKERS]), max_skips)

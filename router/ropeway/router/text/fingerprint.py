@@ -38,17 +38,19 @@ class Fingerprints:
             | {key: value for key, value in optional.items() if value}
         )
 
-    def public(self, worker_fingerprint: str) -> str:
-        return _digest([worker_fingerprint, self._text_digest])
+    def public(self, worker_fingerprint: str, adapter_digest: str = "") -> str:
+        return _digest([worker_fingerprint, self._text_digest, *filter(None, [adapter_digest])])
 
-    def matches(self, pinned: str, worker_fingerprint: str) -> bool:
+    def matches(self, pinned: str, worker_fingerprint: str, adapter_digest: str = "") -> bool:
         """Whether a request that pins a fingerprint, or none, may run on these workers.
 
         A router of an older version gives callers the workers' fingerprint alone. Accepting that lets its answers
         be resumed here during an upgrade.
         """
         pinned = pinned.partition("+")[0]  # What follows is for `PromptChoices`.
-        return pinned in ("", worker_fingerprint) or pinned == self.public(worker_fingerprint)
+        if not pinned or (pinned == worker_fingerprint and not adapter_digest):
+            return True
+        return pinned == self.public(worker_fingerprint, adapter_digest)
 
 
 def _digest(value: Any) -> str:

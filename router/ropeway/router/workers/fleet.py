@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Set
 from typing import Protocol
 
@@ -32,7 +33,15 @@ class Worker(WorkerLoad):
         self.draining = False
         self.silent_since: float | None = None  # Set while the router expects a frame from it.
         self._has_vocabulary = False
+        self.adapters: dict[str, str] = {}  # The digest of each name.
         self.hear(welcome.load)
+        self.hear_of_adapters(welcome)
+
+    def hear_of_adapters(self, message: link_pb2.Welcome | link_pb2.Iteration) -> None:
+        if message.HasField("adapters"):
+            self.adapters = dict(message.adapters.digests)
+        if message.HasField("resident"):
+            self.resident_adapters = set(message.resident.digests)
 
     def hear(self, load: link_pb2.Load) -> list[int]:
         """Returns the requests that this report is the first to include."""
@@ -86,9 +95,21 @@ class Fleet:
         self._refused: dict[Link, link_pb2.Welcome] = {}
         self.fingerprint = ""  # That of the workers in use. Callers see it hashed with the tokenizer and template.
         self._listed: Set[Link] = set()
+        # It stays set, so that the base model never comes to answer to what was an adapter's name.
+        self.serves_adapters = False
+        self._adapters: dict[str, list[str]] | None = None
 
     def ready(self) -> list[Worker]:
         return [worker for link, worker in self._workers.items() if not worker.draining and link in self._listed]
+
+    def adapters(self) -> dict[str, list[str]]:
+        """Return the digests that the ready workers have for each name, the commonest first."""
+        if self._adapters is None:
+            counts = Counter(entry for worker in self.ready() for entry in worker.adapters.items())
+            self._adapters = {}
+            for name, digest in sorted(counts, key=lambda entry: (entry[0], -counts[entry], entry[1])):
+                self._adapters.setdefault(name, []).append(digest)
+        return self._adapters
 
     def welcomes(self) -> list[link_pb2.Welcome]:
         return [worker.welcome for worker in self.ready()]
@@ -106,7 +127,7 @@ class Fleet:
         """A worker whose address has left DNS keeps its running streams, but gets no more."""
         if links != self._listed:
             self._listed = links
-            self._streams.fleet_changed()
+            self._changed()
 
     def joined(self, link: Link, welcome: link_pb2.Welcome) -> None:
         reason = self._reason_to_refuse(welcome)
@@ -115,9 +136,10 @@ class Fleet:
             self._refused.pop(link, None)
             self._workers[link] = Worker(link, welcome)
             self.fingerprint = welcome.fingerprint
+            self.serves_adapters |= welcome.HasField("adapters")
             if meter := self.meters.get(link.address):
                 meter.joined(welcome)
-            self._streams.fleet_changed()
+            self._changed()
         elif link not in self._refused:
             _log.error("Not using %s: %s", link.address, reason)
             self._refused[link] = welcome
@@ -125,12 +147,14 @@ class Fleet:
     def iterated(self, link: Link, iteration: link_pb2.Iteration) -> None:
         if worker := self._workers.get(link):
             was_draining = worker.draining
+            if self.serves_adapters:
+                self._hear_of_adapters(worker, iteration)
             self._streams.iterated(worker, iteration)
             if meter := self.meters.get(link.address):
                 meter.reported(iteration.load)
             if worker.draining != was_draining:
                 _log.info("%s is draining", link.address)
-                self._streams.fleet_changed()
+                self._changed()
 
     def left(self, link: Link) -> None:
         self._refused.pop(link, None)
@@ -139,7 +163,7 @@ class Fleet:
             if meter := self.meters.get(link.address):
                 meter.left()
             self._streams.lost(worker)
-            self._streams.fleet_changed()
+            self._changed()
 
     async def watch(self) -> None:
         """Disconnects stalled workers, and reconsiders refused ones.
@@ -161,6 +185,17 @@ class Fleet:
                     link.drop()
             for link, welcome in list(self._refused.items()):
                 self.joined(link, welcome)  # The workers that it differed from may be gone.
+
+    def _hear_of_adapters(self, worker: Worker, iteration: link_pb2.Iteration) -> None:
+        worker.hear_of_adapters(iteration)
+        if meter := self.meters.get(worker.address):
+            meter.heard_of_adapters(iteration)
+        if iteration.HasField("adapters"):
+            self._changed()
+
+    def _changed(self) -> None:
+        self._adapters = None
+        self._streams.fleet_changed()
 
     def _reason_to_refuse(self, welcome: link_pb2.Welcome) -> str | None:
         if welcome.protocol != link_pb2.PROTOCOL_VERSION:

@@ -14,6 +14,7 @@ class WorkerLoad:
         self.address = address
         self.slots = slots
         self.held = [0 for _ in PRIORITIES]  # This router's live requests there, by class.
+        self.resident_adapters: set[str] = set()  # The digests of those on its device, or on their way there.
         self._unstarted: Counter[tuple[str, int]] = Counter()  # Of those, by tenant and class.
         self._prefixes: Counter[int | None] = Counter()  # Of those held, by prefix.
         self._requests = 0

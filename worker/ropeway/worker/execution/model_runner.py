@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from ropeway.kernels.interface import Batch, SampleBatch
 from ropeway.kernels.sampling import Sampled, SamplingTable
+from ropeway.worker.execution.adapter_pool import AdapterPool
 from ropeway.worker.execution.batch import BatchBuilder
 from ropeway.worker.execution.buckets import prefill_buckets
 from ropeway.worker.execution.draft_slots import DraftSlots
@@ -41,6 +42,7 @@ class ModelRunner:
         self._table = table = SamplingTable.allocate(limits.spare_slots.stop, config.vocab_size, kernels.device)
         self._draft_slots = DraftSlots(table) if limits.max_draft_rows else None
         self._masks = MaskBuffer(limits.max_samples, config.vocab_size, kernels.device)
+        self.adapters = AdapterPool(kernels, limits) if limits.max_loras else None
         self._scorer = Scorer(model, table)
         self._launched: tuple[Plan, SampleBatch, ScoredRows | None]  # What the last forward pass left for sampling.
         rows = max(limits.max_num_seqs, limits.max_num_batched_tokens)  # Those that sample, then those that score.
@@ -55,7 +57,9 @@ class ModelRunner:
 
         def sample(samples: SampleBatch) -> Sampled:
             logits = model.logits(hidden_states[: len(samples.slots)])
-            return kernels.sample(logits, table, samples)
+            sampled = kernels.sample(logits, table, samples)
+            model.shard.take_from_rank_0(table.last_tokens)
+            return sampled
 
         self._eager_steps = forward, sample
         self.forward = kernels.compile(forward)
@@ -78,7 +82,7 @@ class ModelRunner:
         if plan.admitted:
             load_sampling_settings(self._table, plan.admitted)
         batch, samples = self._batches.build(plan, self._table.last_tokens)
-        self.forward(batch)
+        self.forward(self.adapters.attach(batch, plan) if self.adapters else batch)
         scored = self.score(plan.scored, first_row=len(plan.sampling_slots)) if plan.scored else None
         self._launched = plan, samples, scored
 

@@ -1,19 +1,22 @@
-"""How many blocks the KV pool gets."""
+"""How much memory the KV pool and the adapters get. The ranks of a worker all take the least that any can have."""
 
 import gc
 
 import torch
 
 from ropeway.kernels.interface import BLOCK_TOKENS, UnsupportedError
+from ropeway.kernels.lora import adapter_elements
 from ropeway.worker import host
 from ropeway.worker.execution.kv_cache import block_bytes, swap_buffer_bytes
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.execution.warm_up import warm_up_the_largest
 from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.ranks import Ranks
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.settings import MAX_DEFAULT_SWAP_BYTES, WorkerSettings
 
 _GRAPH_BYTES_PER_LAYER = 128 << 10  # An allowance for the driver's own record of a graph's launches.
+_USUAL_RANK = 16
 
 
 def pool_blocks(
@@ -31,9 +34,10 @@ def pool_blocks(
             free -= swap_buffer_bytes(model.config, model.kernels)
         share = _gpu_share(free, total, settings)
     else:
-        free, flag = host.free_memory(), "--cpu-memory-utilization"
+        free, flag = _host_memory(model.ranks), "--cpu-memory-utilization"
         states = limits.snapshot_rows.stop * model.config.delta_net.state_bytes if model.config.delta_net else 0
-        share, free = int(free * settings.cpu_memory_utilization) - states, free - states
+        taken = states + limits.lora_elements * model.kernels.lora_dtype.itemsize
+        share, free = int(free * settings.cpu_memory_utilization) - taken, free - taken
     if settings.kv_cache_tokens:
         blocks = groups * -(-settings.kv_cache_tokens // BLOCK_TOKENS)
         if blocks * size > free:
@@ -42,15 +46,32 @@ def pool_blocks(
         return blocks
     if share < groups * size:
         raise UnsupportedError(f"no memory is left for the KV cache: raise {flag}, or lower --max-num-batched-tokens")
-    return min(share // size, groups * limits.max_num_seqs * -(-model.config.positions // BLOCK_TOKENS))
+    fillable = groups * limits.max_num_seqs * -(-model.config.positions // BLOCK_TOKENS)
+    return model.ranks.least(min(share // size, fillable))
 
 
-def spare_memory(device: torch.device, settings: WorkerSettings) -> int:
-    """Return the bytes of the worker's share that nothing has taken yet."""
-    if device.type != "cuda":
-        return int(host.free_memory() * settings.cpu_memory_utilization)
+def lora_elements(model: Decoder, sizes: list[int], settings: WorkerSettings) -> int:
+    """Return the size of the pool of adapters, given those that there are at the start. The largest always fits."""
+    usual = adapter_elements(model.shard.segment_shapes, _USUAL_RANK, model.kernels.lora_dtype)
+    wanted = settings.max_loras * usual
+    if not settings.lora_file:  # No more can come.
+        wanted = min(wanted, sum(max(size, usual) for size in sizes))
+    return max([wanted, *sizes])
+
+
+def spare_memory(model: Decoder, settings: WorkerSettings) -> int:
+    """Return the bytes of a rank's share that nothing has taken yet."""
+    if model.kernels.device.type != "cuda":
+        return int(_host_memory(model.ranks) * settings.cpu_memory_utilization)
     torch.cuda.empty_cache()
-    return _gpu_share(*torch.cuda.mem_get_info(), settings)
+    return model.ranks.least(_gpu_share(*torch.cuda.mem_get_info(), settings))
+
+
+def _host_memory(ranks: Ranks) -> int:
+    """Return each rank's part of what is free."""
+    used, limit = host.memory()
+    all_used: int = sum(ranks.collect(used))
+    return min(ranks.least(host.free_memory()), limit - all_used) // ranks.size
 
 
 def _gpu_share(free: int, total: int, settings: WorkerSettings) -> int:
@@ -62,7 +83,7 @@ def swap_blocks(model: Decoder, blocks: int, settings: WorkerSettings) -> int:
     if settings.preemption != "swap":
         return 0
     size = block_bytes(model.config, model.kernels)
-    free = host.free_memory() - (blocks * size if model.kernels.device.type == "cpu" else 0)
+    free = _host_memory(model.ranks) - (blocks * size if model.kernels.device.type == "cpu" else 0)
     if settings.swap_tokens is None:
         return max(0, min(blocks, min(free // 4, MAX_DEFAULT_SWAP_BYTES) // size))
     if (wanted := -(-settings.swap_tokens // BLOCK_TOKENS)) * size > free:
@@ -79,6 +100,7 @@ def _gpu_memory_at_peak(models: list[Decoder], limits: Limits, buckets: tuple[in
         warm_up_the_largest(runner)
     free, total = torch.cuda.mem_get_info()
     graphs = len(buckets) + len(runner.prefill_buckets) + sum(rows <= limits.max_draft_rows for rows in buckets)
+    graphs *= 2 if limits.max_loras else 1
     free -= graphs * sum(model.config.layers for model in models) * _GRAPH_BYTES_PER_LAYER
     del runner, runners
     gc.collect()

@@ -3,6 +3,8 @@
 No slot has a block yet, so all but the last check write only to the padding block.
 """
 
+from collections.abc import Iterator
+
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.kernels.sampling import NO_TOKEN
 from ropeway.worker.execution.buckets import PrefillBucket
@@ -11,6 +13,14 @@ from ropeway.worker.execution.scorer import SLICE_ROWS
 from ropeway.worker.scheduling.plan import Chunk, Draft, NewBlock, Plan, ScoredSpan
 
 _FIRST_TOKEN_ONLY = b"\1"  # A batch with masks has sampling kernels and graphs of its own.
+
+
+def forms_of_batch(runner: ModelRunner) -> Iterator[None]:
+    """Yield once for each form of forward pass that the runner has: with adapters, if it has any, and without."""
+    if runner.adapters:
+        with runner.adapters.warming_up():
+            yield
+    yield
 
 
 def warm_up(runner: ModelRunner, decodes: int = 0, prefill_tokens: int = 0, max_chunks: int | None = None) -> None:
@@ -58,9 +68,11 @@ def warm_up_every_size(runner: ModelRunner) -> None:
 
 def warm_up_the_largest(runner: ModelRunner) -> None:
     """Run the batches that need the most memory, as graphs and then eagerly, since a capture empties torch's cache."""
-    _run_the_largest(runner)
-    with runner.eagerly():
+    for _ in forms_of_batch(runner):
         _run_the_largest(runner)
+    with runner.eagerly():
+        for _ in forms_of_batch(runner):
+            _run_the_largest(runner)
         _score_the_largest(runner)
 
 

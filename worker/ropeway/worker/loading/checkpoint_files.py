@@ -7,6 +7,8 @@ from ropeway.worker.loading.json_file import read_json
 
 WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SHARDS_AND_WHOLE = (
     f"%s has both shards and {WHOLE}. Serving the shards, though transformers would load {WHOLE}; remove the stale one"
 )

@@ -1,6 +1,7 @@
 """Reads a matrix of a quantised checkpoint. GPTQ, AWQ and compressed-tensors all become one 4-bit `Weight`."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.kernels.four_bit import GROUPS
 from ropeway.kernels.weight import FP8_GROUP, Weight
+from ropeway.worker.loading.part import WHOLE_MATRIX, Part
 from ropeway.worker.loading.quantization import Quantization
 from ropeway.worker.loading.weights import Weights
 
@@ -17,19 +19,39 @@ _ONE_IN_EACH_NIBBLE = 0x11111111
 _SYMMETRIC_ZERO = 8
 
 
-def read_quantized(weights: Weights, name: str, outputs: int, inputs: int, config: Quantization) -> Weight | None:
-    """Return None if the checkpoint leaves this matrix in floats."""
+def read_quantized(
+    weights: Weights, name: str, outputs: int, inputs: int, config: Quantization, part: Part = WHOLE_MATRIX
+) -> Weight | None:
+    """Return None if the checkpoint leaves this matrix in floats. Only the values of `part` are unpacked."""
+    matrix = _Matrix(weights, name, outputs, inputs, part.row_index, range(inputs)[part.columns])
     if f"{name}.qweight" in weights and config.method in ("gptq", "gptq_v2", "awq"):
-        return (_awq if config.method == "awq" else _gptq)(weights, name, outputs, inputs, config)
+        return (_awq if config.method == "awq" else _gptq)(matrix, config)
     if f"{name}.weight_packed" in weights:
-        return _compressed_tensors(weights, name, outputs, inputs, config)
+        return _compressed_tensors(matrix, config)
     for scales in (f"{name}.weight_scale_inv", f"{name}.weight_scale"):  # Despite its name, the first multiplies too.
         if scales in weights:
-            return _fp8(weights, name, scales, outputs, inputs, config)
+            return _fp8(matrix, scales, config)
     return None
 
 
-def _gptq(weights: Weights, name: str, outputs: int, inputs: int, config: Quantization) -> Weight:
+class _Matrix(NamedTuple):
+    """A stored matrix, and the part of it that is wanted. Its first column must begin a group."""
+
+    weights: Weights
+    name: str
+    outputs: int
+    inputs: int
+    rows: Tensor | slice
+    columns: range
+
+    def unpacked(self, words: Tensor) -> Tensor:
+        """Return the part's values, given a row of words for each output."""
+        own_words = words[:, self.columns.start // 8 : -(-self.columns.stop // 8)]
+        return _nibbles(own_words[self.rows])[:, : len(self.columns)]
+
+
+def _gptq(matrix: _Matrix, config: Quantization) -> Weight:
+    weights, name, outputs, inputs, _, _ = matrix
     group = config.groups[0] or inputs
     count = -(-inputs // group)
     packed = weights.read(f"{name}.qweight", -(-inputs // 8), outputs, dtypes=_INT32)
@@ -38,23 +60,29 @@ def _gptq(weights: Weights, name: str, outputs: int, inputs: int, config: Quanti
         zeros = zeros + _ONE_IN_EACH_NIBBLE
     scales = weights.read(f"{name}.scales", count, outputs)
     order = _order(weights, f"{name}.g_idx", inputs, group)
-    return _int4(_nibbles(packed.T)[:, :inputs], scales.T, _nibbles(zeros)[:, :outputs].T, group, order)
+    return _int4(matrix, matrix.unpacked(packed.T), scales.T, _nibbles(zeros)[:, :outputs].T, group, order)
 
 
-def _awq(weights: Weights, name: str, outputs: int, inputs: int, config: Quantization) -> Weight:
+def _awq(matrix: _Matrix, config: Quantization) -> Weight:
+    weights, name, outputs, inputs, rows, columns = matrix
     group = config.groups[0] or inputs
     count = -(-inputs // group)
 
-    def by_output(part: str, rows: int) -> Tensor:
-        words = weights.read(f"{name}.{part}", rows, -(-outputs // 8), dtypes=_INT32)
-        return _nibbles(words).view(rows, -1, 8)[..., _AWQ_NIBBLES].flatten(1)[:, :outputs].T
+    def by_output(words: Tensor, wanted: Tensor) -> Tensor:
+        own_words, places = (wanted // 8).unique(return_inverse=True)
+        return _nibbles(words[:, own_words])[:, 8 * places + torch.tensor(_AWQ_NIBBLES)[wanted % 8]].T
 
+    every_output = torch.arange(outputs)
+    packed = weights.read(f"{name}.qweight", inputs, -(-outputs // 8), dtypes=_INT32)
+    zeros = weights.read(f"{name}.qzeros", count, -(-outputs // 8), dtypes=_INT32)
     scales = weights.read(f"{name}.scales", count, outputs)
-    return _int4(by_output("qweight", inputs), scales.T, by_output("qzeros", count), group, None)
+    values = by_output(packed[columns.start : columns.stop], every_output[rows])
+    return _int4(matrix, values, scales.T, by_output(zeros, every_output), group, None)
 
 
-def _compressed_tensors(weights: Weights, name: str, outputs: int, inputs: int, config: Quantization) -> Weight:
+def _compressed_tensors(matrix: _Matrix, config: Quantization) -> Weight:
     """Its signed values and zero points are stored plus 8. Its matrices may differ in the size of their groups."""
+    weights, name, outputs, inputs, _, _ = matrix
     scales_name, zeros_name = f"{name}.weight_scale", f"{name}.weight_zero_point"
     sizes = [each or inputs for each in config.groups or (0,)]
     group = next((each for each in sizes if weights.shape(scales_name) == (outputs, -(-inputs // each))), sizes[0])
@@ -67,12 +95,14 @@ def _compressed_tensors(weights: Weights, name: str, outputs: int, inputs: int, 
     else:
         zeros = _nibbles(weights.read(zeros_name, -(-outputs // 8), scales.shape[1], dtypes=_INT32).T)[:, :outputs].T
     order = _order(weights, f"{name}.weight_g_idx", inputs, group)
-    return _int4(_nibbles(packed)[:, :inputs], scales, zeros, group, order)
+    return _int4(matrix, matrix.unpacked(packed), scales, zeros, group, order)
 
 
-def _fp8(weights: Weights, name: str, scales_name: str, outputs: int, inputs: int, config: Quantization) -> Weight:
-    values = weights.read(f"{name}.weight", outputs, inputs, dtypes=_FP8)
-    if (values.view(torch.uint8) & 0x7F).amax() == 0x7F:  # The kernels would read it as a number.
+def _fp8(matrix: _Matrix, scales_name: str, config: Quantization) -> Weight:
+    weights, name, outputs, inputs, rows, columns = matrix
+    stored = weights.read(f"{name}.weight", outputs, inputs, dtypes=_FP8)
+    octets = stored.view(torch.uint8)[:, columns.start : columns.stop][rows]
+    if (octets & 0x7F == 0x7F).any():  # The kernels would read it as a number.
         raise UnsupportedError(f"{name}.weight holds NaN")
     shape = weights.shape(scales_name)
     if math.prod(shape) == 1:
@@ -84,14 +114,15 @@ def _fp8(weights: Weights, name: str, scales_name: str, outputs: int, inputs: in
         height, width = config.fp8_block
         shape = -(-outputs // height), -(-inputs // width)
     scales = weights.read(scales_name, *shape).float().view(-(-outputs // height), -1)
-    scales = scales[torch.arange(outputs) // height][:, torch.arange(0, inputs, FP8_GROUP) // width]
-    return Weight(values, scales, group=FP8_GROUP)
+    group_starts = torch.arange(columns.start, columns.stop, FP8_GROUP)
+    scales = scales[torch.arange(outputs)[rows] // height][:, group_starts // width]
+    return Weight(octets.view(stored.dtype), scales, group=FP8_GROUP)
 
 
 def _nibbles(words: Tensor) -> Tensor:
     """Return each word of a row as its eight 4-bit values, the lowest first."""
     octets = words.flatten().view(torch.uint8)
-    return torch.stack([octets & 15, octets >> 4], dim=1).view(len(words), -1)
+    return torch.stack([octets & 15, octets >> 4], dim=1).view(len(words), 8 * words.shape[1])
 
 
 def _order(weights: Weights, name: str, inputs: int, group: int) -> Tensor | None:
@@ -104,10 +135,18 @@ def _order(weights: Weights, name: str, inputs: int, group: int) -> Tensor | Non
     return None if torch.equal(order, torch.arange(inputs)) else order.int()
 
 
-def _int4(values: Tensor, scales: Tensor, zeros: Tensor, group: int, order: Tensor | None) -> Weight:
-    """A larger group than the kernels take becomes several, with the same scale and zero point."""
-    inputs = values.shape[1]
-    size = GROUPS[-1] if group >= inputs else math.gcd(group, GROUPS[-1])
-    sources = torch.arange(0, inputs, size) // group
+def _int4(matrix: _Matrix, values: Tensor, scales: Tensor, zeros: Tensor, group: int, order: Tensor | None) -> Weight:
+    """`values` are the part's, and the rest are the whole matrix's.
+
+    A larger group than the kernels take becomes several, with the same scale and zero point.
+    """
+    rows, columns = matrix.rows, matrix.columns
+    if order is not None and len(columns) < matrix.inputs:
+        raise UnsupportedError(
+            f"{matrix.name} is stored in activation order, which quantization_config does not say, "
+            "so tensor parallelism cannot split its inputs: use --exact"
+        )
+    size = GROUPS[-1] if group >= matrix.inputs else math.gcd(group, GROUPS[-1])
+    sources = torch.arange(columns.start, columns.stop, size) // group
     values = values if order is None else values[:, order]
-    return Weight(values, scales.float()[:, sources], zeros.float()[:, sources], size, order)
+    return Weight(values, scales[rows].float()[:, sources], zeros[rows].float()[:, sources], size, order)

@@ -11,12 +11,28 @@ from torch import Tensor
 from ropeway.kernels.interface import Kernels, Linear, Norm
 from ropeway.kernels.weight import Weight, as_weight, stack
 from ropeway.worker.loading.formats import read_quantized
+from ropeway.worker.loading.part import WHOLE_MATRIX, Part
 from ropeway.worker.loading.quantization import Quantization
 from ropeway.worker.loading.weights import Weights
 
 _log = logging.getLogger(__name__)
 
 Matrix = Tensor | Weight  # In floats, which `--quantize` applies to, or in a format that it keeps.
+
+
+@dataclass(frozen=True)
+class Modules:
+    """Linear modules with one input. Their matrices are stacked, so that one product serves them all."""
+
+    names: tuple[str, ...]
+    widths: tuple[int, ...]  # The outputs of each.
+    inputs: int
+    bias: bool = False
+
+    @classmethod
+    def of(cls, names: tuple[str, ...], widths: Sequence[int], inputs: int, *, bias: bool = False) -> Self:
+        """A single name for several widths means that the checkpoint stores them stacked already."""
+        return cls(names, tuple(widths) if len(names) > 1 else (sum(widths),), inputs, bias)
 
 
 @dataclass(frozen=True)
@@ -45,38 +61,26 @@ class Loader:
         """Return a small tensor as float32, on the device."""
         return self.tensor(name, *shape).to(self.kernels.device, torch.float32, copy=True)
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
-        """Return an `[outputs, inputs]` matrix, however it is stored."""
+    def matrix(self, name: str, outputs: int, inputs: int, part: Part = WHOLE_MATRIX) -> Matrix:
+        """Return a part of an `[outputs, inputs]` matrix, however it is stored."""
         if self.quantization:
-            quantized = read_quantized(self.weights, self.prefix + name, outputs, inputs, self.quantization)
+            quantized = read_quantized(self.weights, self.prefix + name, outputs, inputs, self.quantization, part)
             if quantized is not None:
                 return quantized
         if self.transposed:
-            return self.tensor(f"{name}.weight", inputs, outputs).T.contiguous()
-        return self.tensor(f"{name}.weight", outputs, inputs)
+            return part.of(self.tensor(f"{name}.weight", inputs, outputs).T).contiguous()
+        return part.of(self.tensor(f"{name}.weight", outputs, inputs))
 
-    def stacked(
-        self, names: tuple[str, ...], widths: list[int], inputs: int, *, bias: bool = False
-    ) -> tuple[Matrix, Tensor | None]:
-        """Return several matrices as one, with their biases, so that one product serves them all.
+    def stacked(self, modules: Modules, part: Part = WHOLE_MATRIX) -> Matrix:
+        names, widths = modules.names, modules.widths
+        matrices = [self.matrix(names[at], widths[at], modules.inputs, run) for at, run in part.runs(widths)]
+        return self._joined(matrices, names) if len(matrices) > 1 else matrices[0]
 
-        A single name means that the checkpoint stores them stacked already.
-        """
-        stored_widths = widths if len(names) > 1 else [sum(widths)]
-        parts = list(zip(names, stored_widths, strict=True))
-        matrices = [self.matrix(name, width, inputs) for name, width in parts]
-        matrix = self._joined(matrices, names) if len(matrices) > 1 else matrices[0]
-        if not bias:
-            return matrix, None
-        return matrix, torch.cat([self.tensor(f"{name}.bias", width) for name, width in parts])
-
-    def linear(self, names: tuple[str, ...], widths: list[int], inputs: int, *, bias: bool = False) -> Linear:
-        return self.kernels.pack(*self.stacked(names, widths, inputs, bias=bias))
-
-    def unquantized_linear(self, names: tuple[str, ...], widths: list[int], inputs: int) -> Linear:
-        """Load small matrices whose errors would matter most, such as a router's, whatever `--quantize` is."""
-        parts = [as_floats(self.matrix(name, width, inputs)) for name, width in zip(names, widths, strict=True)]
-        return self.kernels.pack(Weight(torch.cat(parts)))
+    def biases(self, modules: Modules) -> Tensor | None:
+        if not modules.bias:
+            return None
+        stored = zip(modules.names, modules.widths, strict=True)
+        return torch.cat([self.tensor(f"{name}.bias", width) for name, width in stored])
 
     def table(self, matrix: Matrix) -> Linear:
         """Pack a head or an embedding. With any `--quantize` it is int8, as fewer bits would cost the most here."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.worker.loading.checkpoint_files import INDEX, SHARDS_AND_WHOLE, WHOLE, has_every_shard, weight_map
+from ropeway.worker.ranks import ALONE, Ranks
 
 _log = logging.getLogger(__name__)
 _COMPILED = "_orig_mod."  # torch.compile adds this to the name of each tensor in the module that it wraps.
@@ -42,10 +43,17 @@ class Weights(Protocol):
 
 
 class Safetensors:
-    """`model.safetensors`, or the shards that its index names. Other files in the folder are ignored."""
+    """`model.safetensors`, or the shards that its index names. Other files in the folder are ignored.
 
-    def __init__(self, folder: Path) -> None:
+    A tensor is mapped from its file, so a rank reads only what it takes of it. The digest needs every byte, so the
+    ranks take turns to hash the tensors. They must all ask for the same ones, in the same order, and for the digest.
+    """
+
+    def __init__(self, folder: Path, ranks: Ranks = ALONE) -> None:
         self._folder = folder
+        self._ranks = ranks
+        self._hashed_bytes = [0] * ranks.size
+        self._names_read: set[str] = set()
         self._tensors_read: dict[str, Any] = {}
         self._files = self._find_files()
         self._listed = Counter(self._files.values())
@@ -67,12 +75,21 @@ class Safetensors:
             raise UnsupportedError(f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         if tensor.dtype not in dtypes:
             raise UnsupportedError(f"{name} is {tensor.dtype}; supported: {', '.join(map(str, dtypes))}")
-        content = xxhash.xxh3_128_hexdigest(tensor.view(-1).view(torch.uint8).numpy().data)
-        self._tensors_read[name] = [_FORMATS[tensor.dtype], shape, content]
+        if name not in self._names_read:
+            self._names_read.add(name)
+            self._hash_in_turn(name, tensor)
         return tensor
 
     def digest(self) -> str:
-        return _digest(self._tensors_read)
+        by_rank = self._ranks.collect(self._tensors_read)
+        return _digest({name: entry for tensors in by_rank for name, entry in tensors.items()})
+
+    def _hash_in_turn(self, name: str, tensor: Tensor) -> None:
+        rank = self._hashed_bytes.index(min(self._hashed_bytes))
+        self._hashed_bytes[rank] += tensor.nbytes
+        if rank == self._ranks.rank:
+            content = xxhash.xxh3_128_hexdigest(tensor.view(-1).view(torch.uint8).numpy().data)
+            self._tensors_read[name] = [_FORMATS[tensor.dtype], tensor.shape, content]
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self._stored_names:

@@ -3,28 +3,38 @@
 from collections.abc import Sequence
 from functools import cache
 
-import torch
 from torch import Tensor
 
-from ropeway.kernels.interface import Batch, Kernels, Linear
-from ropeway.kernels.weight import Weight
-from ropeway.worker.loading.loader import Loader, as_floats
+from ropeway.kernels.interface import Batch, Kernels
+from ropeway.worker.loading.loader import Loader
 from ropeway.worker.loading.weights import Weights
 from ropeway.worker.models import multipliers
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.layers.decoder_layer import Cache, build_layer
+from ropeway.worker.models.layers.projection import Shard
+from ropeway.worker.models.layers.vocabulary import Vocabulary
 from ropeway.worker.models.rope import Rope
 from ropeway.worker.models.rotary import rotary_table
+from ropeway.worker.models.split import can_split_inputs, check_size, rank_config
+from ropeway.worker.ranks import ALONE, Ranks
 
 
 class Decoder:
     def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels, max_positions: int | None = None
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        kernels: Kernels,
+        max_positions: int | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
         """`max_positions` shortens the rotary table, for a caller whose sequences never fill the model's context."""
         kernels.check_attention(config.heads, config.kv_heads, config.head_dim)
-        self.config = config
+        check_size(config, ranks.size)
+        self.config = rank_config(config, ranks.size)  # It has only the heads whose cache this rank holds.
         self.kernels = kernels
+        self.ranks = ranks
+        self.shard = shard = Shard(kernels, ranks, sums=not kernels.exact and can_split_inputs(config, ranks.size))
         self.max_positions = min(config.positions, max_positions or config.positions)
         names = config.names
         root = Loader(weights, kernels, config.quantization)
@@ -37,13 +47,13 @@ class Decoder:
             return table.mul_(multipliers.rotary_gain(config)).to(kernels.device)
 
         ropes = [config.other_rope if i in config.other_rope_layers else config.rope for i in range(config.layers)]
-        self._layers = [build_layer(config, body, index, rotary(rope)) for index, rope in enumerate(ropes)]
+        self._layers = [build_layer(config, body, shard, index, rotary(rope)) for index, rope in enumerate(ropes)]
         eps = multipliers.residual_eps(config)
         final_norm = body.norm(
             names.final_norm, config.hidden_size, eps, bias=config.layer_norm, offset=config.norm_offset
         )
         self._final_norm = multipliers.with_logits_divisor(final_norm, config)
-        self._head, self._embedding = _head_and_embedding(config, root, body)
+        self._vocabulary = Vocabulary(config, root, body, shard)
         self._embedding_scaler = multipliers.embedding_scaler(config, kernels.device)
         self._position_embedding = None
         if names.position_embedding:
@@ -53,7 +63,7 @@ class Decoder:
     def forward(self, batch: Batch, caches: Sequence[Cache], out: Tensor | None = None) -> Tensor:
         """Add the batch to the caches, and return the final hidden states of `batch.sample_rows`, in `out` if given."""
         kernels = self.kernels
-        residual = kernels.embed(batch.token_ids, self._embedding)
+        residual = self._vocabulary.embed(batch.token_ids)
         if self._embedding_scaler:
             residual = kernels.normalize(residual, self._embedding_scaler)
         update = None
@@ -67,28 +77,4 @@ class Decoder:
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """Return `[rows, vocab]`."""
-        return self.kernels.linear(hidden_states, self._head)
-
-
-def _head_and_embedding(config: ModelConfig, root: Loader, body: Loader) -> tuple[Linear, Linear]:
-    """Tied weights are packed once. A checkpoint may store either copy of them, or both."""
-    pack = root.table
-    if root.within("language_model.").has(config.names.head):
-        root = root.within("language_model.")
-
-    def head() -> Tensor:
-        return as_floats(root.matrix(config.names.head, config.vocab_size, config.hidden_size))
-
-    def embedding() -> Tensor:
-        return as_floats(body.matrix(config.names.embedding, config.vocab_size, config.hidden_size))
-
-    if config.tied_embeddings:
-        if not root.has(config.names.head):
-            shared = pack(embedding())
-            return shared, shared
-        # A fine-tune may have trained its head and kept the flag. Then the stored head counts, as in transformers.
-        if not body.has(config.names.embedding) or torch.equal(head(), embedding()):
-            shared = pack(head())
-            return shared, shared
-    stored = root.matrix(config.names.head, config.vocab_size, config.hidden_size)
-    return root.kernels.pack(stored) if isinstance(stored, Weight) else pack(stored), pack(embedding())
+        return self._vocabulary.logits(hidden_states)

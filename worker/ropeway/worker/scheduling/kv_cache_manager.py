@@ -228,13 +228,15 @@ class KVCacheManager:
     def _extend_hashes(self, block_hashes: list[bytes], request: Request, tokens: tuple[int, ...]) -> None:
         """Append a hash for each full block of `tokens`, which follow the blocks that are hashed already.
 
-        A hash covers the block's tokens and the hash before it, and the chain starts from the request's cache scope.
-        It is cryptographic, so that a tenant cannot forge a collision with another's block.
+        A hash covers the block's tokens and the hash before it, and the chain starts from the request's cache scope
+        and adapter. It is cryptographic, so that a tenant cannot forge a collision with another's block.
         """
         if block_hashes:
             block_hash = block_hashes[-1]
         else:
             block_hash = blake2b(request.scheduling.cache_scope.encode(), digest_size=32).digest()
+            if request.adapter:
+                block_hash = blake2b(request.adapter.digest.encode(), key=block_hash, digest_size=32).digest()
         data = array("I", tokens).tobytes()
         block_bytes = 4 * self._block_tokens
         for end in range(block_bytes, len(data) + 1, block_bytes):

@@ -14,6 +14,8 @@ class Limits:
     max_draft_rows: int = 0  # The most rows, decodes included, in an iteration that has drafts. With 0, none has any.
     windows: tuple[int | None, ...] = (None,)  # For each group of layers that has a block table.
     snapshots: int = 0  # Of recurrent state. A model that has such state needs at least one.
+    max_loras: int = 0  # The most adapters that the running sequences may have. With 0, none has any.
+    lora_elements: int = 0  # The most that their sizes may add up to.
 
     def __post_init__(self) -> None:
         assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode needs a token of the budget"

@@ -14,6 +14,11 @@ class Key(NamedTuple):
     id: int
 
 
+class Adapter(NamedTuple):
+    digest: str
+    size: int  # What it takes of `Limits.lora_elements`.
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
     vocab_size: int
@@ -55,6 +60,7 @@ class Request:
     scheduling: SchedulingInfo = field(default_factory=SchedulingInfo)
     scoring: Scoring | None = None
     speculate: bool = False  # Whether it may be given drafts, and so several tokens in one iteration.
+    adapter: Adapter | None = None
 
     @property
     def prefill_tokens(self) -> int:

@@ -1,6 +1,6 @@
 """Builds a scheduler from a worker's settings."""
 
-from ropeway.worker.scheduling.batch_policy import BatchPolicy, WholeBatchPolicy
+from ropeway.worker.scheduling.batch_policy import AdapterPolicy, BatchPolicy, WholeBatchPolicy
 from ropeway.worker.scheduling.latency_controller import LatencyController
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.scheduler import Scheduler
@@ -23,7 +23,12 @@ def caps(settings: WorkerSettings, device_type: str, block_tokens: int, gpu_byte
 
 
 def scheduler_for(limits: Limits, settings: WorkerSettings) -> Scheduler:
-    return Scheduler(limits, settings.priority_ageing, settings.prefix_cache, batch_policy_for(settings))
+    return Scheduler(limits, settings.priority_ageing, settings.prefix_cache, policy_within(limits, settings))
+
+
+def policy_within(limits: Limits, settings: WorkerSettings) -> BatchPolicy:
+    policy = batch_policy_for(settings)
+    return AdapterPolicy(policy, limits) if limits.max_loras else policy
 
 
 def batch_policy_for(settings: WorkerSettings) -> BatchPolicy:

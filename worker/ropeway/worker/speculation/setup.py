@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.scheduling.setup import batch_policy_for
+from ropeway.worker.scheduling.setup import policy_within
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.speculation.lookup import Lookup
 from ropeway.worker.speculation.scheduler import SpeculativeScheduler
@@ -25,7 +25,7 @@ def with_draft_rows(limits: Limits, settings: WorkerSettings, device_type: str) 
 def speculative_scheduler(limits: Limits, settings: WorkerSettings, drafter: Drafter | None) -> SpeculativeScheduler:
     target_seconds = settings.target_itl_ms / 1000 if settings.target_itl_ms else math.inf
     speculator = Speculator(drafter or Lookup(), limits.max_draft_rows, target_seconds)
-    policy = batch_policy_for(settings)
+    policy = policy_within(limits, settings)
     return SpeculativeScheduler(limits, settings.priority_ageing, settings.prefix_cache, policy, speculator)
 
 

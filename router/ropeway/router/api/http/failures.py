@@ -22,6 +22,7 @@ class _Kind(NamedTuple):
 
 
 _KINDS: dict[type[errors.RequestError], _Kind] = {
+    errors.UnknownAdapter: _Kind(404, "invalid_request_error", "model_not_found"),
     errors.InvalidRequest: _Kind(400, "invalid_request_error", None),
     errors.Unauthenticated: _Kind(401, "authentication_error", "invalid_api_key"),
     errors.Forbidden: _Kind(403, "permission_error", None),

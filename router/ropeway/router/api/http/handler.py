@@ -14,7 +14,7 @@ from ropeway.router.api.http.body import Body
 from ropeway.router.api.http.dialect import Dialect, HttpRequest
 from ropeway.router.api.http.failures import renaming
 from ropeway.router.api.http.incoming import Incoming
-from ropeway.router.api.http.models import check_model
+from ropeway.router.api.http.models import adapter_named
 from ropeway.router.api.http.reply import Reply
 from ropeway.router.api.inference import Inference
 from ropeway.router.errors import InvalidRequest, Overloaded, RequestError
@@ -42,6 +42,7 @@ class CompletionHandler:
     # These are set once the body has been read.
     _asked: HttpRequest
     _model: api.GetModelInfoResponse
+    _adapter: str
     _reply: Reply
 
     def __init__(self, context: CompletionContext, incoming: Incoming, body: Body, dialect: Dialect[Any]) -> None:
@@ -92,8 +93,9 @@ class CompletionHandler:
     async def _read_body(self, tenant: str) -> None:
         context = self._context
         self._asked = await self._body.read(self._dialect.read, self._dialect.input_name, tenant)
-        self._model = context.inference.info()
-        check_model(self._asked.model, self._model)
+        self._model = context.inference.info(tenant, only=self._asked.model)
+        self._adapter = adapter_named(self._asked.model, self._model)
+        self._model.model = self._adapter or self._model.model  # The answer names the weights that gave it.
         answer = self._dialect.answer(self._asked, self._incoming.answer_id, self._model)
         self._reply = Reply(self._incoming, self._asked.stream, answer)
         if self._asked.stream and context.stream_keep_alive:
@@ -117,6 +119,7 @@ class CompletionHandler:
 
         request = self._asked.request(index, last_prompt, self._model.reasons)
         request.speculate = self._incoming.speculate
+        request.adapter = self._adapter
         # A write raises ConnectionError if the caller has just left.
         with renaming(self._asked.parameters(index)), suppress(ConnectionError):
             while True:

@@ -1,18 +1,28 @@
-"""The names by which the model may be asked for, and what /v1/models says of it."""
+"""The names by which the model and its adapters may be asked for, and what /v1/models says of them."""
 
 import time
 from typing import Any
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.router.api.http.failures import Refusal
+from ropeway.router.errors import Unavailable
 
 
-def check_model(name: str, info: api.GetModelInfoResponse) -> None:
-    """Refuse a request for another model. Without `--served-model-name`, every name is this model's."""
-    served = info.served_model_names
-    if name and served and name not in served:
-        message = f'model is "{name[:60]}", which is not served; the names are {", ".join(served)}'
-        raise Refusal(message, "model", "model_not_found", status=404)
+def adapter_named(name: str, info: api.GetModelInfoResponse) -> str:
+    """Return the adapter that `model` asks for, or "" for the base model. Refuse a request for another model.
+
+    Without `--served-model-name` and without adapters, every name is the base model's.
+    """
+    if any(adapter.name == name for adapter in info.adapters):
+        return name
+    served = info.served_model_names or [info.model]
+    if not name or name in served or not (info.served_model_names or info.serves_adapters):
+        return ""
+    if not info.ready_workers:  # Only a worker can say whether it is an adapter's name.
+        raise Unavailable("no worker is ready")
+    others = ", and the adapters that /v1/models lists" if info.serves_adapters else ""
+    message = f'model is "{name[:60]}", which is not served; the names are {", ".join(served)}{others}'
+    raise Refusal(message, "model", "model_not_found", status=404)
 
 
 class ModelList:
@@ -21,12 +31,18 @@ class ModelList:
 
     def all(self, info: api.GetModelInfoResponse) -> dict[str, Any]:
         names = dict.fromkeys(info.served_model_names or [info.model])
-        return {"object": "list", "data": [self.one(name, info) for name in names]}
+        bases = [self._entry(name, info) for name in names]
+        adapters = [self._entry(adapter.name, info) | {"parent": info.model} for adapter in info.adapters]
+        return {"object": "list", "data": bases + adapters}
 
     def one(self, name: str, info: api.GetModelInfoResponse) -> dict[str, Any]:
-        check_model(name, info)
+        if adapter_named(name, info):
+            return self._entry(name, info) | {"parent": info.model}
+        return self._entry(name if info.served_model_names else info.model, info)
+
+    def _entry(self, name: str, info: api.GetModelInfoResponse) -> dict[str, Any]:
         return {
-            "id": name if info.served_model_names else info.model,
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "ropeway",

@@ -104,7 +104,7 @@ class HttpService:
         self._check_route(incoming)
         if route := self._tokenizer_routes.get(incoming.path):
             return await send_json(incoming, await route(body, tenant))
-        info = self._inference.info()
+        info = self._inference.info(tenant)
         name = incoming.path.removeprefix(_MODELS).removeprefix("/")
         return await send_json(incoming, encode(self._models.one(name, info) if name else self._models.all(info)))
 

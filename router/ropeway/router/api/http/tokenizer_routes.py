@@ -14,7 +14,7 @@ from ropeway.router.api.http.completions.structure import add_tools
 from ropeway.router.api.http.failures import Refusal, renaming
 from ropeway.router.api.http.fields import BodyParser, Count, Fields
 from ropeway.router.api.http.messages.parameters import read_count_request
-from ropeway.router.api.http.models import check_model
+from ropeway.router.api.http.models import adapter_named
 from ropeway.router.api.http.prompt_options import CHAT_OPTION_NAMES, CHAT_OPTIONS
 from ropeway.router.api.inference import Inference
 
@@ -56,13 +56,13 @@ class TokenizerRoutes:
 
     async def detokenize(self, body: Body, tenant: str) -> bytes:
         model, request = await body.read(_read_detokenize, "tokens", tenant)
-        check_model(model, self._inference.info())
+        adapter_named(model, self._inference.info(tenant, only=model))
         with renaming({"token_ids": "tokens"}):
             response = await self._inference.detokenize(request, tenant)
         return encode({"prompt": response.text})
 
     async def _token_ids(self, asked: _Asked, tenant: str) -> list[int]:
-        check_model(asked.model, self._inference.info())
+        adapter_named(asked.model, self._inference.info(tenant, only=asked.model))
         with renaming(asked.names):
             return await self._inference.tokenize(asked.request, tenant)
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ropeway.kernels.interface import Batch, KVCache, Norm, RecurrentState
-from ropeway.kernels.weight import Weight
-from ropeway.worker.loading.loader import Loader
+from ropeway.worker.loading.loader import Loader, Modules
 from ropeway.worker.models.architecture import ModelConfig
-from ropeway.worker.models.layers.key_balance import balance_keys
+from ropeway.worker.models.layers.key_balance import balancing_gains
+from ropeway.worker.models.layers.projection import Heads, Layout, Shard, close_mixer
 from ropeway.worker.models.rotary import channel_order
 
 
@@ -17,23 +17,24 @@ class Attention:
     """A `Mixer`. `input_norm` is the norm that precedes it, whose gain tells how large its inputs are."""
 
     def __init__(
-        self, config: ModelConfig, loader: Loader, rotary: Tensor, window: int | None, input_norm: Norm
+        self, config: ModelConfig, loader: Loader, shard: Shard, rotary: Tensor, window: int | None, input_norm: Norm
     ) -> None:
-        self._kernels = loader.kernels
+        self._shard = shard
         self._rotary = rotary
         self._window = window
 
         names = config.names
         query_width = config.heads * config.head_dim
         kv_width = config.kv_heads * config.head_dim
-        self._gate_start = query_width + 2 * kv_width if config.attention_gate else None
+        self._gate_width = query_width // shard.ranks.size if config.attention_gate else 0
         widths = [query_width * (1 + config.attention_gate), kv_width, kv_width]
-        qkv, qkv_bias = loader.stacked(names.qkv, widths, config.hidden_size, bias=config.qkv_bias)
+        queries, keys = Heads(config.heads, config.head_dim), Heads(config.kv_heads, config.head_dim)
         channels = torch.tensor(channel_order(config.rope, config.head_dim))
-        if (rows := _row_order(config, channels)) is not None:
-            rows = rows.to((qkv.values if isinstance(qkv, Weight) else qkv).device)
-            qkv = qkv.rows(rows) if isinstance(qkv, Weight) else qkv[rows]
-            qkv_bias = None if qkv_bias is None else qkv_bias[rows]
+        qkv = Layout(
+            Modules.of(names.qkv, widths, config.hidden_size, bias=config.qkv_bias),
+            sections=(queries, keys, keys, *[queries] * config.attention_gate),
+            order=_row_order(config, channels),
+        )
         self._qk_norms = None
         if names.qk_norms:
             norms = (
@@ -44,27 +45,24 @@ class Attention:
                 replace(norm, weight=norm.weight[channels.to(norm.weight.device)]) for norm in norms
             )
             self._qk_norms = query_norm, key_norm
-        elif qkv_bias is not None and self._kernels.kv_dtype == torch.int8:
-            qkv, qkv_bias = balance_keys(config, qkv, qkv_bias, input_norm.weight)
-        self._qkv = self._kernels.pack(qkv, qkv_bias)
-        self._out = loader.linear(
-            (names.attention_out,), [config.hidden_size], query_width, bias=config.attention_out_bias
-        )
+        elif config.qkv_bias and shard.kernels.kv_dtype == torch.int8:
+            qkv = replace(qkv, gains=balancing_gains(config, loader, qkv, input_norm.weight))
+        self._qkv = shard.load(loader, qkv)
+        out = Modules((names.attention_out,), (config.hidden_size,), query_width, config.attention_out_bias)
+        self._out = shard.load(loader, shard.closing(out))
 
     def __call__(self, x: Tensor, cache: KVCache | RecurrentState, batch: Batch, rows: Tensor | None) -> Tensor:
         assert isinstance(cache, KVCache)
-        kernels = self._kernels
+        kernels = self._shard.kernels
         if cache.block_tables is not None:
             batch = replace(batch, block_tables=cache.block_tables)
-        qkv, gate = kernels.linear(x, self._qkv), None
-        if self._gate_start:
-            qkv, gate = qkv[:, : self._gate_start], qkv[:, self._gate_start :]
+        qkv, gate = self._qkv(x, batch.lora), None
+        if self._gate_width:
+            qkv, gate = qkv[:, : -self._gate_width], qkv[:, -self._gate_width :]
         attended = kernels.self_attention(qkv, self._rotary, cache, batch, self._qk_norms, self._window)
         if gate is not None:
             attended = kernels.gated(attended, gate, "sigmoid")
-        if rows is not None:
-            attended = kernels.take(attended, rows)
-        return kernels.linear(attended, self._out)
+        return close_mixer(self._shard, self._out, attended, batch, rows)
 
 
 def _row_order(config: ModelConfig, channels: Tensor) -> Tensor | None:

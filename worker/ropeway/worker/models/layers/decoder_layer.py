@@ -5,14 +5,16 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ropeway.kernels.interface import Batch, Kernels, KVCache, Norm, RecurrentState
+from ropeway.kernels.interface import Batch, Kernels, KVCache, LoraRows, Norm, RecurrentState
 from ropeway.worker.loading.loader import Loader
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.layers.attention import Attention
 from ropeway.worker.models.layers.delta_net import GatedDeltaNet
 from ropeway.worker.models.layers.experts import MixtureOfExperts
 from ropeway.worker.models.layers.mlp import DenseMLP
+from ropeway.worker.models.layers.projection import Shard
 from ropeway.worker.models.multipliers import residual_eps
+from ropeway.worker.models.split import rank_config
 
 Cache = KVCache | RecurrentState
 
@@ -27,7 +29,7 @@ class Mixer(Protocol):
 class MLP(Protocol):
     """The part of a layer that works on each token alone."""
 
-    def __call__(self, x: Tensor) -> Tensor: ...
+    def __call__(self, x: Tensor, lora: LoraRows | None) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -49,16 +51,17 @@ class DecoderLayer:
         """
         normed = self.kernels.normalize(residual, self.mixer_norm, update)
         update = self._normed(self.mixer(normed, cache, batch, rows), self.mixer_out_norm)
+        lora = batch.lora
         if rows is not None:
-            residual = self.kernels.take(residual, rows)
+            residual, lora = self.kernels.take(residual, rows), batch.sample_lora
         normed = self.kernels.normalize(residual, self.mlp_norm, update)
-        return residual, self._normed(self.mlp(normed), self.mlp_out_norm)
+        return residual, self._normed(self.mlp(normed, lora), self.mlp_out_norm)
 
     def _normed(self, update: Tensor, norm: Norm | None) -> Tensor:
         return update if norm is None else self.kernels.normalize(update, norm)
 
 
-def build_layer(config: ModelConfig, loader: Loader, index: int, rotary: Tensor) -> DecoderLayer:
+def build_layer(config: ModelConfig, loader: Loader, shard: Shard, index: int, rotary: Tensor) -> DecoderLayer:
     """Load a layer with the parts that its family's `ModelConfig` calls for."""
     names = config.names
     loader = loader.within(f"{names.layers}.{index}.", transposed=names.transposed)
@@ -69,13 +72,17 @@ def build_layer(config: ModelConfig, loader: Loader, index: int, rotary: Tensor)
         return loader.norm(name, config.hidden_size, eps, bias=config.layer_norm, offset=config.norm_offset)
 
     mixer_norm = norm(names.attention_norm)
-    delta_net, experts = config.delta_net, config.experts
+    delta_net, experts = rank_config(config, shard.ranks.size).delta_net, config.experts
     mixer: Mixer
     if delta_net and index in delta_net.layers:
-        mixer = GatedDeltaNet(config, delta_net, loader)
+        mixer = GatedDeltaNet(config, delta_net, loader, shard)
     else:
-        mixer = Attention(config, loader, rotary, window, mixer_norm)
-    mlp = MixtureOfExperts(config, experts, loader) if experts and index in experts.layers else DenseMLP(config, loader)
+        mixer = Attention(config, loader, shard, rotary, window, mixer_norm)
+    mlp: MLP
+    if experts and index in experts.layers:
+        mlp = MixtureOfExperts(config, experts, loader, shard)
+    else:
+        mlp = DenseMLP(config, loader, shard)
     return DecoderLayer(
         kernels=loader.kernels,
         mixer_norm=mixer_norm,

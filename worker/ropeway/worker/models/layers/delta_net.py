@@ -3,33 +3,43 @@
 from torch import Tensor
 
 from ropeway.kernels.interface import Batch, Decay, KVCache, RecurrentState
-from ropeway.worker.loading.loader import Loader
+from ropeway.worker.loading.loader import Loader, Modules
+from ropeway.worker.loading.part import Part
 from ropeway.worker.models.architecture import DeltaNet, ModelConfig
+from ropeway.worker.models.layers.projection import Heads, Layout, Shard, close_mixer, own_outputs
 
 
 class GatedDeltaNet:
     """A `Mixer`, with Qwen3.5's tensor names."""
 
-    def __init__(self, config: ModelConfig, shape: DeltaNet, loader: Loader) -> None:
-        self._kernels, self._shape = loader.kernels, shape
+    def __init__(self, config: ModelConfig, own: DeltaNet, loader: Loader, shard: Shard) -> None:
+        """`own` has this rank's heads."""
+        self._shard, self._own = shard, own
+        shape = config.delta_net
+        assert shape is not None
         loader = loader.within("linear_attn.")
         hidden, heads, width = config.hidden_size, shape.value_heads, shape.value_heads * shape.value_dim
-        self._in = loader.linear(("in_proj_qkv", "in_proj_z"), [shape.channels, width], hidden)
-        self._gates = loader.unquantized_linear(("in_proj_b", "in_proj_a"), [heads, heads], hidden)
-        self._convolution = loader.floats("conv1d.weight", shape.channels, 1, shape.taps)[:, 0].T.contiguous()
-        rate = (
-            loader.floats("A_log", heads).double().exp().float()
-        )  # In float32, processors would round it differently.
-        self._decay = Decay(rate, loader.floats("dt_bias", heads))
+        keys, values = Heads(shape.key_heads, shape.key_dim), Heads(heads, shape.value_dim)
+        inputs = Modules(("in_proj_qkv", "in_proj_z"), (shape.channels, width), hidden)
+        self._in = shard.load(loader, Layout(inputs, (keys, keys, values, values)))
+        gates = Modules(("in_proj_b", "in_proj_a"), (heads, heads), hidden)
+        self._gates = shard.load(loader, Layout(gates, (Heads(heads),) * 2), quantize=False)
+
+        channels = Part(own_outputs((keys, keys, values), shard.ranks))
+        convolution = loader.floats("conv1d.weight", shape.channels, 1, shape.taps)[:, 0]
+        self._convolution = channels.of(convolution).T.contiguous()
+        rate = loader.floats("A_log", heads).double().exp().float()  # In float32, processors would differ.
+        own_heads = shard.ranks.share(heads)
+        self._decay = Decay(rate[own_heads].clone(), loader.floats("dt_bias", heads)[own_heads].clone())
         self._norm = loader.norm("norm", shape.value_dim, config.norm_eps)
-        self._out = loader.linear(("out_proj",), [hidden], width)
+        self._out = shard.load(loader, shard.closing(Modules(("out_proj",), (hidden,), width)))
 
     def __call__(self, x: Tensor, cache: KVCache | RecurrentState, batch: Batch, rows: Tensor | None) -> Tensor:
         assert isinstance(cache, RecurrentState)
-        kernels, channels = self._kernels, self._shape.channels
-        projected = kernels.linear(x, self._in)
+        kernels, channels = self._shard.kernels, self._own.channels
+        projected = self._in(x, batch.lora)
         qkv = kernels.convolve(projected[:, :channels], self._convolution, cache, batch)
-        mixed = kernels.delta_rule(qkv, kernels.linear(x, self._gates), self._decay, cache, batch)
-        normed = kernels.normalize(mixed.view(-1, self._shape.value_dim), self._norm).view(mixed.shape)
+        mixed = kernels.delta_rule(qkv, self._gates(x, batch.lora), self._decay, cache, batch)
+        normed = kernels.normalize(mixed.view(-1, self._own.value_dim), self._norm).view(mixed.shape)
         gated = kernels.gated(normed, projected[:, channels:], "silu")
-        return kernels.linear(gated if rows is None else kernels.take(gated, rows), self._out)
+        return close_mixer(self._shard, self._out, gated, batch, rows)

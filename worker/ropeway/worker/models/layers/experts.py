@@ -1,39 +1,49 @@
 """A mixture of experts."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
-from ropeway.worker.loading.loader import Loader, Matrix
+from ropeway.kernels.interface import LoraRows
+from ropeway.worker.loading.loader import Loader, Matrix, Modules
+from ropeway.worker.loading.part import Part
 from ropeway.worker.models.architecture import ExpertNames, Experts, ModelConfig
 from ropeway.worker.models.layers.mlp import DenseMLP, activate
+from ropeway.worker.models.layers.projection import Heads, Layout, Shard
 
 
 class MixtureOfExperts:
-    """An `MLP`. Each token's experts are added in the order of their scores, so the batch changes no bit."""
+    """An `MLP`. Each token's experts are added in the order of their scores, so the batch changes no bit.
 
-    def __init__(self, config: ModelConfig, experts: Experts, loader: Loader) -> None:
-        self._config, self._experts, self._kernels = config, experts, loader.kernels
+    Every rank has a part of every expert, so the ranks' loads are equal wherever the tokens go.
+    """
+
+    def __init__(self, config: ModelConfig, experts: Experts, loader: Loader, shard: Shard) -> None:
+        self._config, self._experts, self._shard = config, experts, shard
         hidden, inner = config.hidden_size, experts.intermediate_size
         names = _stored_names(config, loader)
         routers = {names.router: experts.count}
         if config.names.shared_gate:  # It is one more column of the router's logits.
             routers[config.names.shared_gate] = 1
-        self._router = loader.unquantized_linear(tuple(routers), list(routers.values()), hidden)
-        ups = _matrices(loader, names.up, experts.count, [inner] * 2, hidden)
-        self._up = self._kernels.pack_experts(ups, experts.count)
-        downs = _matrices(loader, (names.down,), experts.count, [hidden], inner)
-        self._down = self._kernels.pack_experts(downs, experts.count)
-        self._shared = DenseMLP(config, loader) if experts.shared else None
+        router = Modules(tuple(routers), tuple(routers.values()), hidden)
+        self._router = shard.load(loader, Layout(router), quantize=False)
+        up = Layout(Modules.of(names.up, [inner] * 2, hidden), (Heads(inner),) * 2)
+        self._up = shard.kernels.pack_experts(_matrices(loader, shard, up, experts.count), experts.count)
+        down = shard.closing(Modules((names.down,), (hidden,), inner))
+        self._down = shard.kernels.pack_experts(_matrices(loader, shard, down, experts.count), experts.count)
+        self._shared = DenseMLP(config, loader, shard) if experts.shared else None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        kernels, experts = self._kernels, self._experts
-        logits = kernels.linear(x, self._router)
+    def __call__(self, x: Tensor, lora: LoraRows | None) -> Tensor:
+        shard, kernels, experts = self._shard, self._shard.kernels, self._experts
+        logits = self._router(x, lora)
         routing = kernels.route(logits[:, : experts.count], experts.top_k, experts.renormalize)
         rows = kernels.expert_linear(kernels.take(x, routing.tokens), self._up, routing)
-        rows = kernels.expert_linear(activate(self._config, kernels, rows), self._down, routing)
+        rows = kernels.expert_linear(shard.block_inputs(activate(self._config, kernels, rows)), self._down, routing)
         gate = logits[:, experts.count :] if self._config.names.shared_gate else None
-        return kernels.combine(rows, routing, self._shared(x) if self._shared else None, gate)
+        shared = self._shared.own_part(x, lora) if self._shared else None
+        return shard.block_outputs(kernels.combine(rows, routing, shared, gate))
 
 
 def _stored_names(config: ModelConfig, loader: Loader) -> ExpertNames:
@@ -43,9 +53,13 @@ def _stored_names(config: ModelConfig, loader: Loader) -> ExpertNames:
     return next(stored, layouts[0])
 
 
-def _matrices(loader: Loader, names: tuple[str, ...], count: int, widths: list[int], inputs: int) -> Iterator[Matrix]:
-    if "{}" not in names[0]:
-        yield from loader.tensor(names[0], count, sum(widths), inputs)
+def _matrices(loader: Loader, shard: Shard, layout: Layout, count: int) -> Iterator[Matrix]:
+    """`layout` has the names that `ExpertNames` has."""
+    modules = layout.modules
+    if "{}" not in modules.names[0]:
+        for matrix in loader.tensor(modules.names[0], count, sum(modules.widths), modules.inputs):
+            yield shard.matrix(layout, partial(Part.of, matrix=matrix))
         return
     for expert in range(count):
-        yield loader.stacked(tuple(name.format(expert) for name in names), widths, inputs)[0]
+        own_modules = replace(modules, names=tuple(name.format(expert) for name in modules.names))
+        yield shard.matrix(layout, partial(loader.stacked, own_modules))

@@ -2,25 +2,30 @@
 
 from torch import Tensor
 
-from ropeway.kernels.interface import Kernels
-from ropeway.worker.loading.loader import Loader
+from ropeway.kernels.interface import Kernels, LoraRows
+from ropeway.worker.loading.loader import Loader, Modules
 from ropeway.worker.models.architecture import ModelConfig
+from ropeway.worker.models.layers.projection import Heads, Layout, Shard
 
 
 class DenseMLP:
     """An `MLP`. If it has a gate, that and the up projection are one matrix."""
 
-    def __init__(self, config: ModelConfig, loader: Loader) -> None:
-        self._config, self._kernels = config, loader.kernels
-        up_widths = [config.intermediate_size] * (2 if config.gated else 1)
-        self._up = loader.linear(config.names.up, up_widths, config.hidden_size, bias=config.mlp_bias)
-        self._down = loader.linear(
-            (config.names.down,), [config.hidden_size], config.intermediate_size, bias=config.mlp_bias
-        )
+    def __init__(self, config: ModelConfig, loader: Loader, shard: Shard) -> None:
+        self._config, self._shard = config, shard
+        names, hidden, inner = config.names, config.hidden_size, config.intermediate_size
+        widths = [inner] * (2 if config.gated else 1)
+        up = Modules.of(names.up, widths, hidden, bias=config.mlp_bias)
+        self._up = shard.load(loader, Layout(up, tuple(map(Heads, widths))))
+        self._down = shard.load(loader, shard.closing(Modules((names.down,), (hidden,), inner, config.mlp_bias)))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        kernels = self._kernels
-        return kernels.linear(activate(self._config, kernels, kernels.linear(x, self._up)), self._down)
+    def __call__(self, x: Tensor, lora: LoraRows | None) -> Tensor:
+        return self._shard.block_outputs(self.own_part(x, lora))
+
+    def own_part(self, x: Tensor, lora: LoraRows | None) -> Tensor:
+        """Return this rank's result, before it is joined to the others'."""
+        activated = activate(self._config, self._shard.kernels, self._up(x, lora))
+        return self._down(self._shard.block_inputs(activated), lora)
 
 
 def activate(config: ModelConfig, kernels: Kernels, x: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Finds, reads and follows the LoRA adapters that a worker serves."""

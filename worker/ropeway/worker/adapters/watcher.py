@@ -1,0 +1,126 @@
+"""Loads adapters, and loads them again when --lora-file or their own files change."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ropeway.kernels.errors import UnsupportedError
+from ropeway.security.watched import POLL_SECONDS, Watched
+from ropeway.worker.adapters import sources
+from ropeway.worker.adapters.packing import PackedAdapter
+from ropeway.worker.loading.checkpoint_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from ropeway.worker.settings import WorkerSettings
+
+_log = logging.getLogger(__name__)
+_RETRY_SECONDS = 30.0  # A failure may pass with no change to any file: the hub may come back, or memory be freed.
+
+FindFolder = Callable[[str], Path]
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The adapters at one moment. It is replaced and never changed, so another thread may read it."""
+
+    adapters: Mapping[str, PackedAdapter] = field(default_factory=dict)
+    failed: int = 0
+
+
+@dataclass
+class _Entry:
+    source: str
+    folder: Path | None = None
+    seen: object = None  # The state of its files at the last poll.
+    tried: object = None  # Their state when they were last read.
+    error: str | None = None
+    retry_at: float = 0.0
+
+
+class Watcher:
+    """An adapter that fails to load is logged, and any earlier version of it stays. Only one from --lora is fatal."""
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        find: FindFolder,
+        load: Callable[[Path], PackedAdapter],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.catalog = Catalog()
+        self.max_size: float = math.inf  # Of the device's pool, once that is known.
+        self._find, self._load, self._clock = find, load, clock
+        self._flags = sources.from_flags(settings.lora)
+        self._file = None
+        if path := settings.lora_file:
+            self._file = Watched("adapters", [path], lambda: sources.from_file(path, taken=self._flags))
+        self._entries = {name: _Entry(source) for name, source in self._wanted().items()}
+        for name, entry in self._entries.items():
+            self._try_to_load(name, entry, fatal=name in self._flags)
+        self._publish(self.catalog.adapters)
+
+    def start(self) -> None:
+        def watch() -> None:
+            while True:
+                time.sleep(POLL_SECONDS)
+                self.poll()
+
+        threading.Thread(target=watch, name="adapters", daemon=True).start()
+
+    def poll(self) -> None:
+        if self._file and self._file.poll():
+            self._follow(self._wanted())
+        for name, entry in self._entries.items():
+            before, entry.seen = entry.seen, _state_of(entry.folder)
+            is_retry_due = self._clock() >= entry.retry_at
+            # Files must be the same on two polls, or they may be half written.
+            if before == entry.seen and (entry.seen != entry.tried or is_retry_due):
+                self._try_to_load(name, entry)
+        self._publish(self.catalog.adapters)
+
+    def _wanted(self) -> dict[str, str]:
+        return self._flags | (self._file.value if self._file else {})
+
+    def _follow(self, wanted: dict[str, str]) -> None:
+        for name in self.catalog.adapters.keys() - wanted:
+            _log.info("Removed the adapter %s", name)
+        unchanged = {name: entry for name, entry in self._entries.items() if wanted.get(name) == entry.source}
+        self._entries = {name: unchanged.get(name) or _Entry(source) for name, source in wanted.items()}
+        self._publish({name: adapter for name, adapter in self.catalog.adapters.items() if name in wanted})
+
+    def _try_to_load(self, name: str, entry: _Entry, fatal: bool = False) -> None:
+        try:
+            entry.folder = entry.folder or self._find(entry.source)
+            entry.seen = entry.tried = _state_of(entry.folder)
+            adapter = self._load(entry.folder)
+            if len(adapter.parts[0]) > self.max_size:
+                raise UnsupportedError("it is larger than the device's room for all adapters: restart the worker")
+        except Exception as error:  # Whatever is wrong with one adapter, the others must be served.
+            if fatal:
+                raise UnsupportedError(f"--lora {name}: {error}") from error
+            if str(error) != entry.error:
+                outcome = "keeps its old weights" if name in self.catalog.adapters else "is not served"
+                _log.error("The adapter %s %s: %s", name, outcome, error)
+            entry.error, entry.retry_at = str(error), self._clock() + _RETRY_SECONDS
+            return
+        entry.error, entry.retry_at = None, math.inf
+        _log.info("Loaded the adapter %s (%.1f MiB)", name, adapter.parts[0].nbytes / 2**20)
+        self._publish({**self.catalog.adapters, name: adapter})
+
+    def _publish(self, adapters: Mapping[str, PackedAdapter]) -> None:
+        failed = sum(entry.error is not None for entry in self._entries.values())
+        failed += bool(self._file and not self._file.good)
+        if adapters is not self.catalog.adapters or failed != self.catalog.failed:
+            self.catalog = Catalog(adapters, failed)
+
+
+def _state_of(folder: Path | None) -> object:
+    if folder is None:
+        return None
+    try:
+        states = [(folder / name).stat() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+    except OSError:
+        return None
+    return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in states]

@@ -1,0 +1,110 @@
+"""The processes of ranks 1 and up, as rank 0 keeps them. If one ends or hangs, the whole worker ends."""
+
+import atexit
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from ropeway.worker.settings import WorkerSettings
+
+_log = logging.getLogger(__name__)
+HEARTBEAT_SECONDS = 0.1
+_EXIT_SECONDS = 0.2  # A process closes its files a moment before it has a status.
+
+
+class Assignment(NamedTuple):
+    """The first message to a follower. It answers with "" as a heartbeat, or with the text of a fatal error."""
+
+    rank: int
+    folder: Path
+    settings: WorkerSettings
+    store_port: int
+
+
+class Followers:
+    """Make it on the main thread: Linux kills the followers when the thread that started them ends."""
+
+    def __init__(self, assignments: Sequence[Assignment], stall_timeout: float) -> None:
+        self.connections: list[Connection] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._stall_timeout = stall_timeout
+        self._stopping = threading.Lock()  # Whoever takes it keeps it, so a stop is not mistaken for a failure.
+        atexit.register(self._stop_at_exit)
+        for assignment in assignments:
+            ours, theirs = Pipe()
+            with theirs:
+                command = [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "ropeway.worker.follower",
+                    str(theirs.fileno()),
+                    str(os.getpid()),
+                ]
+                process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            self._processes.append(process)
+            self.connections.append(ours)
+            ours.send(assignment)
+        threading.Thread(target=self._watch, name="ranks", daemon=True).start()
+
+    def resident_bytes(self) -> int:
+        with suppress(psutil.Error):  # The watching thread deals with one that has ended.
+            return sum(psutil.Process(process.pid).memory_info().rss for process in self._processes)
+        return 0
+
+    def _watch(self) -> None:
+        """The main thread may wait for ever in a collective, so this one ends the process."""
+        failure = self._first_failure()
+        self._stopping.acquire()
+        _log.error("%s, so the worker is stopping", self._first_death() or failure)
+        self._kill()
+        os._exit(1)
+
+    def _first_failure(self) -> str:
+        """A follower's silence counts from its first heartbeat, since it may load for any time."""
+        silences: dict[int, float] = {}
+        while True:
+            began = time.monotonic()
+            ready = wait(self.connections, HEARTBEAT_SECONDS)
+            # Time for which this process was itself delayed does not count.
+            waited = min(time.monotonic() - began, 2 * HEARTBEAT_SECONDS)
+            silences = {rank: seconds + waited for rank, seconds in silences.items()}
+            for rank, connection in enumerate(self.connections, 1):
+                if connection in ready:
+                    silences[rank] = 0.0
+                    try:
+                        if error := connection.recv():
+                            return f"Rank {rank} failed: {error}"
+                    except (EOFError, OSError):
+                        return f"Rank {rank} ended"
+            if silences and max(silences.values()) > self._stall_timeout:
+                # The others fall silent too, once they wait for the one that hangs.
+                return f"A rank has hung for {self._stall_timeout:g} s"
+
+    def _first_death(self) -> str | None:
+        """Name a rank that a signal has killed. The others may have reported its loss first."""
+        time.sleep(_EXIT_SECONDS)
+        for rank, process in enumerate(self._processes, 1):
+            if (status := process.poll()) and status < 0:
+                return f"Rank {rank} died of signal {-status}"
+        return None
+
+    def _stop_at_exit(self) -> None:
+        self._stopping.acquire()
+        self._kill()
+
+    def _kill(self) -> None:
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.wait()

@@ -1,0 +1,90 @@
+"""Rank 0 schedules, and sends each step to the followers. Every rank then launches it on its own runner."""
+
+import pickle
+import time
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import torch
+
+from ropeway.worker.execution.model_runner import ModelRunner
+from ropeway.worker.execution.sampler import Result
+from ropeway.worker.parallel.followers import HEARTBEAT_SECONDS
+from ropeway.worker.scheduling.plan import Plan
+
+
+class _Step(NamedTuple):
+    """A forward pass, the sampling of the last one, or both.
+
+    Only rank 0's tokens count, so the masks are not sent. Their slots are, so that every rank uses the same graph.
+    """
+
+    plan: Plan | None
+    masked_slots: tuple[int, ...] | None
+
+
+class _AdapterPart(NamedTuple):
+    """A follower keeps its part of an adapter until it is sent None."""
+
+    digest: str
+    content: bytes | None
+
+
+class BroadcastingRunner:
+    """Rank 0's runner."""
+
+    def __init__(self, runner: ModelRunner, followers: Sequence[Connection]) -> None:
+        self._runner = runner
+        self._followers = followers
+        self._adapters_sent: set[str] = set()
+
+    def launch(self, plan: Plan) -> Result:
+        self._send(_Step(plan, ()))
+        return self._runner.launch(plan)
+
+    def launch_forward(self, plan: Plan) -> None:
+        self._send(_Step(plan, None))
+        self._runner.launch_forward(plan)
+
+    def launch_sampling(self, masks: Mapping[int, bytes]) -> Result:
+        self._send(_Step(None, tuple(masks)))
+        return self._runner.launch_sampling(masks)
+
+    def _send(self, step: _Step) -> None:
+        if step.plan and step.plan.admitted and self._runner.adapters:
+            self._send_adapters(step.plan, self._runner.adapters.weights)
+        message = pickle.dumps(step)
+        for follower in self._followers:
+            follower.send_bytes(message)
+
+    def _send_adapters(self, plan: Plan, weights: Mapping[str, Sequence[torch.Tensor]]) -> None:
+        for digest in self._adapters_sent - weights.keys():
+            self._adapters_sent.remove(digest)
+            for follower in self._followers:
+                follower.send(_AdapterPart(digest, None))
+        for digest in {request.adapter.digest for _, request in plan.admitted if request.adapter} - self._adapters_sent:
+            self._adapters_sent.add(digest)
+            for follower, part in zip(self._followers, weights[digest][1:], strict=True):
+                follower.send(_AdapterPart(digest, part.view(torch.uint8).numpy().tobytes()))
+
+
+def follow(runner: ModelRunner, leader: Connection, lora_dtype: torch.dtype) -> None:
+    """Launch rank 0's steps until it closes the connection, which raises EOFError."""
+    heartbeat_at = 0.0
+    while True:
+        if time.monotonic() >= heartbeat_at:
+            leader.send("")
+            heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS
+        match leader.recv() if leader.poll(HEARTBEAT_SECONDS) else None:
+            case _Step(plan, masked_slots):
+                if plan is not None:
+                    runner.launch_forward(plan)
+                if masked_slots is not None:
+                    runner.launch_sampling(dict.fromkeys(masked_slots, b"\1"))
+            case _AdapterPart(digest, content):
+                assert runner.adapters is not None
+                if content is None:
+                    del runner.adapters.weights[digest]
+                else:
+                    runner.adapters.weights[digest] = [torch.frombuffer(bytearray(content), dtype=lora_dtype)]

@@ -1,0 +1,174 @@
+"""Loads a rank's part of a model, sizes its KV cache and warms up its runner. Every rank of a worker runs this."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, UnsupportedError
+from ropeway.telemetry.logs import phase
+from ropeway.worker import host
+from ropeway.worker.adapters.packing import load_adapter
+from ropeway.worker.adapters.watcher import FindFolder, Watcher
+from ropeway.worker.cache_setup import for_recurrent_layers, frees_windows, with_state_rows
+from ropeway.worker.devices import resolve_device
+from ropeway.worker.execution.buckets import decode_buckets_for
+from ropeway.worker.execution.model_runner import ModelRunner
+from ropeway.worker.execution.pool_size import lora_elements, pool_blocks, spare_memory, swap_blocks
+from ropeway.worker.execution.warm_up import check_logits, forms_of_batch, warm_up_every_size
+from ropeway.worker.fingerprint import worker_fingerprint
+from ropeway.worker.loading.weights import RandomWeights, Safetensors
+from ropeway.worker.models.architecture import ModelConfig
+from ropeway.worker.models.cache_groups import cache_groups
+from ropeway.worker.models.config import read_config
+from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.ranks import ALONE, Ranks
+from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.setup import caps
+from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.speculation.draft_model import DraftModel
+from ropeway.worker.speculation.setup import check_same_tokens, with_draft_rows
+
+_log = logging.getLogger(__name__)
+_KV_DTYPES = {"auto": None, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    settings: WorkerSettings  # As the model has narrowed them.
+    model: Decoder
+    runner: ModelRunner
+    fingerprint: str
+    max_context_tokens: int
+    # Only rank 0 has these.
+    drafter: DraftModel | None
+    adapters: Watcher | None
+
+
+def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, find_adapter: FindFolder = Path) -> Prepared:
+    config, settings = _model_and_settings(folder, settings)
+    context = _longest_context(config, settings)
+    if settings.draft_model and ranks.rank == 0:
+        check_same_tokens(folder, Path(settings.draft_model))
+    kernels = choose_kernels(settings)
+    on_gpu = kernels.device.type == "cuda"
+    gpu_bytes = ranks.least(torch.cuda.mem_get_info(kernels.device)[1]) if on_gpu else 0
+    limits = caps(settings, kernels.device.type, BLOCK_TOKENS, gpu_bytes)
+    limits = with_draft_rows(limits, settings, kernels.device.type)
+    limits = replace(limits, windows=tuple(group.window for group in cache_groups(config)))
+    # The warm-up may run an iteration's tokens as one sequence.
+    positions = max(context, limits.max_num_batched_tokens)
+    with phase("Loaded the weights"):
+        weights = _weights(folder, settings, kernels, ranks)
+        model = Decoder(config, weights, kernels, positions, ranks)
+        draft = _draft_model(settings, kernels, positions) if ranks.rank == 0 else None
+    adapters = None
+    if settings.has_adapters:
+        adapters = _adapters(model, settings, find_adapter) if ranks.rank == 0 else None
+        elements = ranks.collect(adapters and adapters.max_size)[0]
+        limits = replace(limits, max_loras=settings.max_loras, lora_elements=elements)
+    if model.config.delta_net:
+        limits = with_state_rows(limits, model.config.delta_net.state_bytes, spare_memory(model, settings), settings)
+    with phase("Prepared the kernels"):
+        buckets = decode_buckets_for(limits) if on_gpu and settings.cuda_graphs else ()
+        blocks = pool_blocks(model, limits, buckets, settings, draft)
+        limits = replace(limits, blocks=blocks, swap_blocks=swap_blocks(model, blocks, settings))
+        runner = _warmed_up(model, limits, buckets)
+        drafter = _drafter(draft, limits, buckets) if draft else None
+    fingerprint = worker_fingerprint(config, weights.digest(), kernels)
+    return Prepared(settings, model, runner, fingerprint, min(context, limits.pool_tokens), drafter, adapters)
+
+
+def _model_and_settings(folder: Path, settings: WorkerSettings) -> tuple[ModelConfig, WorkerSettings]:
+    config = read_config(folder)
+    if config.has_vision_tower:
+        _log.info("Serving the text model of this checkpoint. Its vision tower is not loaded, and images are refused")
+    if config.rope and settings.max_context_tokens:
+        config = replace(config, rope=config.rope.for_context(settings.max_context_tokens))
+    if settings.random_weights and config.quantization and not settings.quantize:
+        settings = replace(settings, quantize=config.quantization.format)
+    if config.delta_net:
+        settings = for_recurrent_layers(settings)
+    return replace(config, frees_windows=frees_windows(settings)), settings
+
+
+def _weights(
+    folder: Path, settings: WorkerSettings, kernels: Kernels, ranks: Ranks = ALONE
+) -> RandomWeights | Safetensors:
+    return RandomWeights(kernels.device) if settings.random_weights else Safetensors(folder, ranks)
+
+
+def _adapters(model: Decoder, settings: WorkerSettings, find: FindFolder) -> Watcher:
+    watcher = Watcher(settings, find, partial(load_adapter, model=model))
+    sizes = [len(adapter.parts[0]) for adapter in watcher.catalog.adapters.values()]
+    watcher.max_size = lora_elements(model, sizes, settings)
+    return watcher
+
+
+def _warmed_up(model: Decoder, limits: Limits, buckets: tuple[int, ...]) -> ModelRunner:
+    runner = ModelRunner(model, limits, buckets)
+    for _ in forms_of_batch(runner):
+        if model.kernels.device.type == "cuda":
+            warm_up_every_size(runner)
+        check_logits(runner)  # On a CPU this is the whole warm-up, since each kernel serves every size.
+    return runner
+
+
+def _draft_model(settings: WorkerSettings, kernels: Kernels, positions: int) -> Decoder | None:
+    if not settings.draft_model:
+        return None
+    folder = Path(settings.draft_model)
+    with _naming_the_draft_model():
+        config = read_config(folder)
+        if config.delta_net:
+            raise UnsupportedError("recurrent layers cannot take back a wrong draft")
+        return Decoder(config, _weights(folder, settings, kernels), kernels, positions)
+
+
+def _drafter(draft: Decoder, limits: Limits, buckets: tuple[int, ...]) -> DraftModel:
+    """Its runner has the target's slots and blocks, but checks no drafts, swaps nothing and has no adapters."""
+    limits = replace(limits, swap_blocks=0, max_draft_rows=0, max_loras=0)
+    with _naming_the_draft_model():
+        runner = _warmed_up(draft, limits, decode_buckets_for(limits) if buckets else ())
+    return DraftModel(runner, limits, draft.config.vocab_size, draft.max_positions, time.monotonic)
+
+
+@contextmanager
+def _naming_the_draft_model() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        raise UnsupportedError(f"--draft-model: {error}") from None
+
+
+def _longest_context(config: ModelConfig, settings: WorkerSettings) -> int:
+    """Return the most tokens that a sequence can have, as far as is known before the KV cache is sized."""
+    context = settings.max_context_tokens or config.positions
+    if context > config.positions:
+        raise UnsupportedError(f"--max-context-tokens is {context}, but the model has {config.positions} positions")
+    if settings.kv_cache_tokens:
+        return min(context, -(-settings.kv_cache_tokens // BLOCK_TOKENS) * BLOCK_TOKENS)
+    return context
+
+
+def choose_kernels(settings: WorkerSettings) -> Kernels:
+    """Each back end is imported only if chosen: one needs numba, the other Triton."""
+    device = torch.device(resolve_device(settings.device))
+    kv_dtype = _KV_DTYPES[settings.kv_dtype]
+    if device.type == "cpu":
+        from ropeway.kernels.cpu.backend import CpuKernels
+
+        torch.set_num_threads(1)  # torch's idle threads spin, on the cores that the kernels need.
+        return CpuKernels(settings.threads or host.cores(), kv_dtype=kv_dtype, quantize=settings.quantize)
+
+    from ropeway.kernels.cuda.backend import CudaKernels
+
+    torch.cuda.set_device(device)
+    return CudaKernels(
+        device, exact=settings.exact, graphs=settings.cuda_graphs, kv_dtype=kv_dtype, quantize=settings.quantize
+    )

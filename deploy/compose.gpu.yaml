@@ -4,6 +4,7 @@ services:
     build:
       args:
         TORCH_INDEX_URL: ""
+    shm_size: 8gb  # With --tensor-parallel-size, NCCL needs more than Docker's 64 MiB. Only what it uses is taken.
     deploy:
       resources:
         reservations:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import click
 import pytest
 from click.testing import CliRunner
@@ -7,6 +9,7 @@ from ropeway.cli.flags import settings_from, to_arguments
 from ropeway.cli.main import main
 from ropeway.cli.supervisor import spread
 from ropeway.worker import host
+from ropeway.worker.parallel.group import settings_by_rank
 from ropeway.worker.settings import WorkerSettings
 
 
@@ -68,6 +71,7 @@ def test_a_flag_that_turns_something_off_has_that_name_everywhere(parse, monkeyp
 
 def test_a_supervised_worker_gets_every_setting(parse):
     settings = WorkerSettings(device="cuda:1", threads=3, kv_cache_tokens=64, cpu_memory_utilization=0.125, exact=True)
+    settings = replace(settings, lora=("A=x y", "b=-z="))
 
     assert settings_from(WorkerSettings, parse(main.commands["worker"], "m", *to_arguments(settings))) == settings
 
@@ -76,6 +80,22 @@ def test_workers_on_one_cpu_share_its_cores_and_memory():
     workers = spread(WorkerSettings(device="cpu"), workers=2)
 
     assert [(w.threads, w.cpu_memory_utilization) for w in workers] == [(max(1, host.cores() // 2), 0.25)] * 2
+
+
+def test_each_worker_takes_as_many_gpus_as_it_has_ranks(monkeypatch):
+    monkeypatch.setattr("ropeway.cli.supervisor._count_gpus", lambda: 8)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
+
+    def devices(size, workers=None):
+        workers = spread(WorkerSettings(tensor_parallel_size=size), workers)
+        return [[int(rank.device.removeprefix("cuda:")) for rank in settings_by_rank(each)] for each in workers]
+
+    assert devices(4) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert devices(3) == [[0, 1, 2], [3, 4, 5]]
+    with pytest.raises(click.ClickException, match="each needs 4 GPUs, and there are 8"):
+        devices(4, workers=3)
+    with pytest.raises(click.ClickException, match="is 16, but there are 8 GPUs"):
+        devices(16)
 
 
 def test_a_model_that_is_nowhere_gets_one_clear_line(tmp_path):

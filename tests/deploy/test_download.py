@@ -18,7 +18,7 @@ from huggingface_hub.utils import _http
 from servers import ROPEWAY, eventually
 
 from ropeway.cli import progress, servers, worker
-from ropeway.cli.download import model_folder
+from ropeway.cli.download import adapter_folder, model_folder
 from ropeway.cli.main import main
 
 TEXT = {"config.json": "{}", "tokenizer.json": "tokens", "tokenizer_config.json": "{ }"}
@@ -205,7 +205,20 @@ def test_an_adapter_is_named_as_one_with_what_to_do(hub, tmp_path, files):
 
     for message in failure(MODEL), failure(tmp_path):
         assert "PEFT adapter for org/base" in message
-        assert "merge_and_unload" in message
+        assert "--lora NAME=" in message
+
+
+def test_an_adapter_comes_from_the_hub_and_then_from_the_cache(hub):
+    hub.push(WHOLE)
+    with pytest.raises(click.ClickException, match=r"has no adapter_config\.json"):
+        adapter_folder(MODEL)
+    hub.push(ADAPTER | {"README.md": "It is not fetched."})
+
+    folder = adapter_folder(MODEL)
+    hub.refusal = lambda *_: (503, "")
+
+    assert {path.name: path.read_text() for path in folder.iterdir()} == ADAPTER
+    assert adapter_folder(MODEL) == adapter_folder(str(folder / "adapter_config.json")) == folder
 
 
 def test_a_revision_is_a_branch_or_a_commit_and_is_cached_apart(hub, tmp_path):

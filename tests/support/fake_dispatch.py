@@ -129,10 +129,12 @@ class FakeLink:
 class Caller:
     """Holds a request open as a front end does, until `leave`."""
 
-    def __init__(self, prompt, max_tokens, stops):
+    def __init__(self, prompt, max_tokens, stops, adapter):
         self.prompt = prompt
         self.max_tokens = max_tokens
-        request = ValidRequest(link_pb2.Submit(prompt=prompt.encode(), max_tokens=max_tokens), stops, {})
+        name, digest = adapter
+        submit = link_pb2.Submit(prompt=prompt.encode(), max_tokens=max_tokens, adapter=digest)
+        request = ValidRequest(submit, stops, {}, adapter=name)
         self.stream = Stream("id", request, PIECES, arrived=0.0)
         self.contexts = ExitStack()
 
@@ -164,8 +166,10 @@ class Rig:
         fleet.joined(link, link_pb2.Welcome(**welcome))
         return link
 
-    def call(self, prompt="hi", max_tokens=4, tenant="a", priority=NORMAL, seconds_left=None, stops=()):
-        caller = Caller(prompt, max_tokens, stops)
+    def call(
+        self, prompt="hi", max_tokens=4, tenant="a", priority=NORMAL, seconds_left=None, stops=(), adapter=("", "")
+    ):
+        caller = Caller(prompt, max_tokens, stops, adapter)
         self._callers.append(caller)
         try:
             scheduling = caller.contexts.enter_context(self.dispatcher.admitted(tenant, priority, seconds_left))

@@ -17,7 +17,18 @@ from triton.runtime.jit import JITFunction
 
 from ropeway.kernels.cuda.backend import CudaKernels
 from ropeway.kernels.eight_bit import LIMITS
-from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Decay, KVCache, Linear, Norm, RecurrentState, SampleBatch
+from ropeway.kernels.interface import (
+    BLOCK_TOKENS,
+    Batch,
+    Decay,
+    KVCache,
+    Linear,
+    LoraRows,
+    Norm,
+    RecurrentState,
+    SampleBatch,
+)
+from ropeway.kernels.lora import TILE_WORDS, Segments
 from ropeway.kernels.sampling import SamplingTable, mask_words
 from ropeway.kernels.weight import as_weight
 
@@ -191,6 +202,17 @@ def delta_net_step(gpu):
     return step
 
 
+def lora_step(gpu):
+    kernels, pool, tiles = backend(gpu), empty(1 << 20), empty(2, 99, TILE_WORDS, dtype=torch.int32)
+
+    def step(batch):
+        rows = len(batch.slots)
+        segments = Segments(first=rows, total=3, widest=4096)
+        kernels.add_lora(empty(rows, 6144), empty(rows, 4096), segments, LoraRows(pool, tiles[rows % 2, :rows]))
+
+    return step
+
+
 def run_other_layers(gpu):
     """Biases, and sizes that are no multiple of a tile."""
     for quantize in (None, "int8"):
@@ -211,7 +233,7 @@ def main(capability, scope):
     steps |= {"llama": rest_of_a_llama_step(gpu), "int8 weights": int8_step(gpu)}
     steps |= {f"{format} weights": group_format_step(gpu, format) for format in ("int4", "fp8")}
     expert_formats = (None, "int8", "int4", "fp8") if scope == "all" else (None,)
-    steps |= {"experts": experts_step(gpu, expert_formats), "delta net": delta_net_step(gpu)}
+    steps |= {"experts": experts_step(gpu, expert_formats), "delta net": delta_net_step(gpu), "lora": lora_step(gpu)}
     vocabs = [VOCAB, ODD_VOCAB] if scope == "all" else [VOCAB]
     steps |= {f"masks and scores of {vocab}": masks_and_scores_step(gpu, vocab) for vocab in vocabs}
     stages = {"warm-up": warm_up_batches(), "serving": serving_batches()}

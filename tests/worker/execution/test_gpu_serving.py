@@ -4,26 +4,33 @@ import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
+from adapters import save_adapter
 from checkpoints import save_llama
 from fake_cuda import fake_cuda, worker_environment
 from fake_gpu import CUDA
 from fake_model import run_to_end
 from kernel_backends import HAS_GPU
 from servers import running
+from transformers import AutoModelForCausalLM
 
 from ropeway.kernels.cuda.backend import CudaKernels
 from ropeway.kernels.reference.backend import ReferenceKernels
+from ropeway.worker.adapters.packing import load_adapter
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.model_runner import ModelRunner
+from ropeway.worker.execution.warm_up import forms_of_batch, warm_up
 from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.ranks import Ranks
+from ropeway.worker.scheduling.batch_policy import AdapterPolicy, BatchPolicy
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.scheduler import Scheduler
-from ropeway.worker.scheduling.sequence import Request, Sampling
+from ropeway.worker.scheduling.sequence import Adapter, Request, Sampling
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the stand-in needs Triton's interpreter")
 _DRAW = random.Random(0)
@@ -127,3 +134,48 @@ def test_an_exact_gpu_gives_the_same_bits_alone_in_a_crowd_and_resumed(model, re
     assert most_decodes > 1
     assert alone.logprobs == together[0].logprobs
     assert (resumed.tokens, resumed.logprobs) == (together[1].tokens[6:], together[1].logprobs[6:])
+
+
+def test_adapters_are_paged_in_and_collectives_run_inside_graphs_with_no_wait_by_the_host(model, tmp_path):
+    """The other rank is a twin of this one, made by operations that the stand-in records as it would NCCL's."""
+
+    class Twins(Ranks):
+        def all_reduce(self, out, x):
+            out.mul_(2)
+
+        def broadcast(self, out, x):
+            out.bitwise_or_(x)
+
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    for seed in range(2):
+        save_adapter(tmp_path / str(seed), oracle, seed)
+
+    def run(kernels, buckets, depth, gpu=None):
+        ranks = Twins(0, 2)
+        decoder = Decoder(read_config(model), Safetensors(model), kernels, ranks=ranks)
+        packed = [load_adapter(tmp_path / str(seed), decoder) for seed in range(2)]
+        size = len(packed[0].parts[0])
+        limits = Limits(2, 16, 8, 16, max_loras=1, lora_elements=size)
+        runner = ModelRunner(decoder, limits, buckets)
+        runner.adapters.weights.update(packed)
+        adapters = [Adapter(packed[0].digest, size), None, Adapter(packed[1].digest, size)]
+        requests = [replace(REQUESTS[n], max_tokens=3, adapter=each) for n, each in enumerate(adapters, 1)]
+        for _ in forms_of_batch(runner) if gpu else ():
+            warm_up(runner, prefill_tokens=2)
+            warm_up(runner, decodes=2)
+        if gpu:
+            gpu.note = lambda what, **details: events.append((what, details))
+        scheduler = Scheduler(limits, policy=AdapterPolicy(BatchPolicy(), limits))
+        return run_to_end(Engine(scheduler, runner, lambda: 0.0, depth), requests).outputs
+
+    events = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Ranks, "_from_each", lambda self, x: torch.stack([x, x]))
+        expected = run(ReferenceKernels(), (), depth=1)
+        with fake_cuda(multiprocessors=1) as gpu:
+            assert run(CudaKernels(CUDA, graphs=True), (2,), depth=2, gpu=gpu) == expected
+
+    assert not [what for what, _ in events if what in ("capture", "stall")]
+    forwards = [" ".join(map(str, each["launches"])) for what, each in events if what == "replay"][::2]
+    assert {each.count("mul_") for each in forwards} == {5}, "one for the embedding, and two for each layer"
+    assert any("_shrink" in each for each in forwards)

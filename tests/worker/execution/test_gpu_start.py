@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 
 import pytest
+import torch
 from checkpoints import save_byte_tokenizer
 from fake_cuda import H100_BYTES, fake_cuda
 from fake_model import History
@@ -19,7 +20,7 @@ from ropeway.loadtest.selftest.masking import ScriptedMaskRunner
 from ropeway.loadtest.selftest.scales import FULL
 from ropeway.worker.execution import pool_size
 from ropeway.worker.execution.warm_up import warm_up
-from ropeway.worker.scheduling.sequence import Request, Sampling, Scoring
+from ropeway.worker.scheduling.sequence import Adapter, Request, Sampling, Scoring
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup import start
 
@@ -103,6 +104,19 @@ def test_every_mode_stays_within_its_share_of_a_small_gpu(tmp_path, settings):
         assert engine.scheduler.limits.max_num_seqs == 256
         assert 0.88 <= gpu.used_bytes / gpu.memory_bytes <= 0.91
         assert [event for event in events if event["what"] in ("capture", "stall")] == []
+
+
+def test_room_for_adapters_is_within_the_share_and_their_graphs_are_captured_at_the_start(tmp_path, monkeypatch):
+    monkeypatch.setattr("ropeway.worker.adapters.watcher.Watcher.start", lambda self: None)
+    (tmp_path / "none").touch()
+    settings = {"max_num_seqs": 8, "max_num_batched_tokens": 32, "lora_file": tmp_path / "none", "max_loras": 200}
+    with started(tmp_path, 8 * GIB, layers=1, **settings) as (gpu, engine):
+        engine.runner.adapters.weights["digest"] = [torch.zeros(64, dtype=torch.float16)]
+        events = serve(gpu, engine, busy_lengths(20), iterations=20, adapter=Adapter("digest", 64))
+
+        assert 0.88 <= gpu.used_bytes / gpu.memory_bytes <= 0.91
+        assert [event for event in events if event["what"] in ("capture", "stall")] == []
+        assert {event["launches"].count("_expand") for event in events if event["what"] == "replay"} == {0, 4}
 
 
 def test_masks_cost_one_upload_and_only_the_batches_that_have_them(tmp_path):

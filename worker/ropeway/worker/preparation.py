@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,7 +15,7 @@ from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, UnsupportedError
 from ropeway.telemetry.logs import phase
 from ropeway.worker import host
 from ropeway.worker.adapters.packing import load_adapter
-from ropeway.worker.adapters.watcher import FindFolder, Watcher
+from ropeway.worker.adapters.sources import FindFolder
 from ropeway.worker.cache_setup import for_recurrent_layers, frees_windows, with_state_rows
 from ropeway.worker.devices import resolve_device
 from ropeway.worker.execution.buckets import decode_buckets_for
@@ -34,6 +35,9 @@ from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.speculation.draft_model import DraftModel
 from ropeway.worker.speculation.setup import check_same_tokens, with_draft_rows
 
+if TYPE_CHECKING:
+    from ropeway.worker.adapters.watcher import Watcher
+
 _log = logging.getLogger(__name__)
 _KV_DTYPES = {"auto": None, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
@@ -47,7 +51,7 @@ class Prepared:
     max_context_tokens: int
     # Only rank 0 has these.
     drafter: DraftModel | None
-    adapters: Watcher | None
+    adapters: "Watcher | None"
 
 
 def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, find_adapter: FindFolder = Path) -> Prepared:
@@ -103,7 +107,9 @@ def _weights(
     return RandomWeights(kernels.device) if settings.random_weights else Safetensors(folder, ranks)
 
 
-def _adapters(model: Decoder, settings: WorkerSettings, find: FindFolder) -> Watcher:
+def _adapters(model: Decoder, settings: WorkerSettings, find: FindFolder) -> "Watcher":
+    from ropeway.worker.adapters.watcher import Watcher  # The self-test runs where its imports are missing.
+
     watcher = Watcher(settings, find, partial(load_adapter, model=model))
     sizes = [len(adapter.parts[0]) for adapter in watcher.catalog.adapters.values()]
     watcher.max_size = lora_elements(model, sizes, settings)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from ropeway.kernels.interface import BLOCK_TOKENS, UnsupportedError
 from ropeway.telemetry.logs import phase
 from ropeway.worker import host
-from ropeway.worker.adapters.registry import Registry
-from ropeway.worker.adapters.watcher import FindFolder
+from ropeway.worker.adapters.sources import FindFolder
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.kv_cache import block_bytes
 from ropeway.worker.models.config import read_config
@@ -28,6 +28,9 @@ from ropeway.worker.scheduling.setup import scheduler_for
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.speculation.setup import speculative_scheduler
 
+if TYPE_CHECKING:
+    from ropeway.worker.adapters.registry import Registry
+
 _log = logging.getLogger(__name__)
 
 
@@ -39,7 +42,7 @@ class Worker:
     exact: bool
     max_context_tokens: int
     memory: Callable[[], tuple[int, int]] = host.memory  # Bytes in use on its device, and the limit.
-    adapters: Registry | None = None
+    adapters: "Registry | None" = None
 
 
 def start(folder: Path, settings: WorkerSettings, find_adapter: FindFolder = Path) -> Worker:
@@ -70,6 +73,8 @@ def worker_of(prepared: Prepared, followers: Sequence[Connection] = ()) -> Worke
         scheduler = scheduler_for(limits, settings)
     adapters = None
     if prepared.adapters and runner.adapters:
+        from ropeway.worker.adapters.registry import Registry  # The self-test runs where its imports are missing.
+
         adapters = Registry(prepared.adapters, runner.adapters)
         prepared.adapters.start()
     on_gpu = kernels.device.type == "cuda"

@@ -24,6 +24,7 @@ from ropeway.loadtest.selftest import (
     graph_checks,
     kernel_checks,
     load_speed,
+    lora_checks,
     mask_and_score_checks,
     model_checks,
     profiling,
@@ -54,6 +55,7 @@ PARTS: dict[str, dict[str, Step]] = {
         "eight-bit": kernel_checks.check_eight_bit,
         "int4-and-fp8": format_checks.check_int4_and_fp8,
         "experts": format_checks.check_experts,
+        "lora": lora_checks.check_lora,
         "families": model_checks.check_families,
     },
     "speed": {

@@ -2,13 +2,15 @@
 
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ropeway.kernels.errors import UnsupportedError
 
 MAX_ADAPTERS = 4096
 _NAME = re.compile(r"\w[\w.:/@+-]{0,127}", re.ASCII)
+
+FindFolder = Callable[[str], Path]  # Given a folder or a hub id.
 
 
 def from_flags(values: Iterable[str]) -> dict[str, str]:

@@ -18,8 +18,6 @@ from ropeway.worker.settings import WorkerSettings
 _log = logging.getLogger(__name__)
 _RETRY_SECONDS = 30.0  # A failure may pass with no change to any file: the hub may come back, or memory be freed.
 
-FindFolder = Callable[[str], Path]
-
 
 @dataclass(frozen=True)
 class Catalog:
@@ -45,7 +43,7 @@ class Watcher:
     def __init__(
         self,
         settings: WorkerSettings,
-        find: FindFolder,
+        find: sources.FindFolder,
         load: Callable[[Path], PackedAdapter],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:

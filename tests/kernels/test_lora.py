@@ -1,0 +1,67 @@
+"""`add_lora`, against the plain products."""
+
+import pytest
+import torch
+from kernel_backends import assert_close, backend, plain, randn, strided
+
+from ropeway.kernels.interface import LoraRows
+from ropeway.kernels.lora import PANEL, TILE_ROWS, TILE_WORDS, Segments, Update, adapter_elements, pack_adapter
+from ropeway.kernels.reference.backend import ReferenceKernels
+
+INPUTS, WIDTHS = 300, (270, 5, 32)  # The first is wider than a GPU's program, and the others start off a panel.
+RANKS = [(16, 16, 16), (1, 0, 100), (0, 0, 0)]  # Of each adapter, by segment.
+SEGMENTS = Segments(first=1, total=3, widest=270)
+
+
+@pytest.fixture(params=["reference", "cpu", "triton"])
+def kernels(request):
+    torch.manual_seed(0)
+    return ReferenceKernels() if request.param == "reference" else backend(request.param)
+
+
+def updates_of(ranks, dtype):
+    def matrix(outputs, inputs):
+        return (torch.randn(outputs, inputs) / inputs**0.5).to(dtype).float()
+
+    return [
+        Update(sum(WIDTHS[:at]), matrix(rank, INPUTS), matrix(WIDTHS[at], rank)) if rank else None
+        for at, rank in enumerate(ranks)
+    ]
+
+
+def added(kernels, adapters, out, x, chosen):
+    """`chosen` has each row's adapter, or None. The pool has NaN between them, and the last tile is not used."""
+    gap = torch.full([3 * PANEL], torch.nan, dtype=kernels.lora_dtype)
+    pool, tiles = gap, []
+    for number, updates in enumerate(adapters):
+        rows = [row for row, each in enumerate(chosen) if each == number]
+        for first in range(0, len(rows), TILE_ROWS):
+            own = rows[first : first + TILE_ROWS]
+            tiles.append([len(pool) // PANEL, len(own), *own, *[0] * (TILE_ROWS - len(own))])
+        pool = torch.cat([pool, pack_adapter([None, *updates], kernels.lora_dtype), gap])
+    tiles = torch.tensor([*tiles, [0] * TILE_WORDS], dtype=torch.int32)
+    out = strided(out)
+    kernels.add_lora(out, strided(x), SEGMENTS, LoraRows(pool.to(kernels.device), tiles.to(kernels.device)))
+    return out
+
+
+def test_each_row_gets_its_own_adapters_update_with_the_same_bits_alone(kernels):
+    adapters = [updates_of(ranks, kernels.lora_dtype) for ranks in RANKS]
+    chosen = [None, 1, 2, *[0] * 9, 1, None, *[0] * 10]
+    out, x = randn(kernels, len(chosen), sum(WIDTHS)), randn(kernels, len(chosen), INPUTS)
+    expected = plain(out)
+    for row, number in enumerate(chosen):
+        for first, a, b in filter(None, [] if number is None else adapters[number]):
+            expected[row, first : first + len(b)] += b @ (a @ plain(x[row]))
+
+    together = added(kernels, adapters, out, x, chosen)
+
+    assert_close(together, expected, kernels.dtype)
+    for row in (8, 12, 23) if kernels.exact else ():
+        assert torch.equal(added(kernels, adapters, out[row, None], x[row, None], [chosen[row]])[0], together[row])
+
+
+def test_the_size_of_an_adapter_is_known_without_packing_it():
+    packed = pack_adapter(updates_of((9, 9, 9), torch.float16), torch.float16)
+
+    assert len(packed) == adapter_elements([(width, INPUTS) for width in WIDTHS], 9, torch.float16)

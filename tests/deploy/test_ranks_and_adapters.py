@@ -138,7 +138,11 @@ def test_http_chooses_an_adapter_by_model_and_refuses_any_other_name(server, roo
     for model, adapter in {"sql": "sql", base: "", "": ""}.items():
         status, body = complete(model)
         assert (status, body["model"]) == (200, adapter or base)
-        assert body["choices"][0]["text"] == ask(server, adapter, temperature=0, ignore_eos=False).text
+        answer = ask(server, adapter, temperature=0, ignore_eos=False)
+        assert (body["choices"][0]["text"], body["system_fingerprint"]) == (
+            answer.text,
+            answer.responses[0].fingerprint,
+        )
     assert [(status, body["error"]["code"]) for status, body in map(complete, ["sqll", "SQL"])] == [
         (404, "model_not_found")
     ] * 2

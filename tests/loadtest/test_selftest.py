@@ -79,6 +79,13 @@ def test_a_kernel_that_is_one_percent_off_is_caught(monkeypatch, tmp_path, step,
     assert not all(check.passed for check in STEPS[step](Bench("cpu", SMALL, tmp_path, tmp_path)))
 
 
+def test_an_adapters_update_that_is_one_percent_off_is_caught(monkeypatch, tmp_path):
+    right = CpuKernels.add_lora
+    monkeypatch.setattr(CpuKernels, "add_lora", lambda self, out, x, *rest: right(self, out, x * 1.01, *rest))
+
+    assert not all(check.passed for check in STEPS["lora"](Bench("cpu", SMALL, tmp_path, tmp_path)))
+
+
 def test_every_eight_bit_kernel_that_is_one_percent_off_is_caught(monkeypatch, tmp_path):
     for kernel in ("attention", "linear", "embed"):
         right = getattr(CpuKernels, kernel)

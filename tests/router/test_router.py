@@ -195,7 +195,7 @@ def test_a_caller_that_never_reads_its_last_tokens_is_let_go(fake_worker, text_o
     def stall(router):
         with grpc.insecure_channel(router.address, SMALL_WINDOW) as channel:
             request = api.GenerateRequest(prompt="a", top_logprobs=20, stopping={"max_tokens": 1000})
-            stalled = InferenceStub(channel).Generate(request)
+            stalled = InferenceStub(channel).Generate(request, timeout=60)
             eventually(
                 lambda: worker.runner.plans and not router._dispatcher._jobs and not router._dispatcher.admission.live
             )

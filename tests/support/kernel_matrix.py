@@ -19,7 +19,8 @@ GPUS = {
     120: Gpu(multiprocessors=170, shared_bytes=99 * KIB, capability=(12, 0)),  # RTX 5090
 }
 TENSOR_MEMORY_COLUMNS = 512
-CHIPS = {"quick": (90, 86), "matrix": tuple(GPUS), "all": tuple(GPUS)}
+# sm_89 has the instructions and the shared memory of sm_86, and fp8 besides.
+CHIPS = {"quick": (90, 89), "matrix": (80, 89, 90, 100, 120), "all": tuple(GPUS)}
 
 
 class Attention(NamedTuple):

@@ -13,7 +13,8 @@ from ropeway.worker.models.cache_groups import cache_groups
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.ranks import ALONE
-from ropeway.worker.scheduling.batch_policy import AdapterPolicy, BatchPolicy
+from ropeway.worker.scheduling.adapter_policy import AdapterPolicy
+from ropeway.worker.scheduling.batch_policy import BatchPolicy
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.scheduling.sequence import Adapter, Request, Sampling

@@ -24,7 +24,7 @@ from ropeway.router.api.http.completions.logprobs import Vocabulary
 from ropeway.router.api.http.completions.parameters import CompletionRequest, read_completion_request
 from ropeway.router.api.http.dialect import HttpRequest
 from ropeway.router.api.http.failures import Refusal, TooLong, openai_error, renaming
-from ropeway.router.api.http.models import adapter_named
+from ropeway.router.api.http.models import adapter_named, as_answered_by
 from ropeway.router.api.http.reply import MAX_ANSWER_BYTES
 from ropeway.router.api.http.responses.answer import ResponsesAnswer
 from ropeway.router.api.http.responses.parameters import read_responses_request
@@ -74,7 +74,7 @@ class MessageClient(AsyncClient):
         attempts, _ = self._begin({})
         while True:
             info: api.GetModelInfoResponse = await self.call("GetModelInfo", api.GetModelInfoRequest())
-            if info.ready_workers:
+            if info.fingerprint:  # It is empty until then.
                 return info
             await asyncio.sleep(attempts.pause_after(Unavailable(f"{attempts.target} has no worker that is ready")))
 
@@ -132,9 +132,7 @@ class OpenAIAnswers:
         adapter = adapter_named(asked.model, model)
         vocabulary = Vocabulary(self._pieces, self._spellings.get)
         build = partial(CompletionAnswer, vocabulary) if isinstance(asked, CompletionRequest) else ResponsesAnswer
-        named = copy(model)
-        named.model = adapter or model.model
-        answer = build(asked, request_id, named)
+        answer = build(asked, request_id, as_answered_by(adapter, model))
         size = 0
         for index in range(asked.choices):
             with renaming(asked.parameters(index)):

@@ -99,6 +99,7 @@ async def _worker(
 
     async with children.child(
         *("ropeway.cli", "worker", "--supervised", "--listen", address),
+        *["--restarted"] * router.opened.is_set(),
         *(*to_arguments(settings), *to_arguments(telemetry), "--", str(folder)),
         seconds_to_finish=_FLUSH_SECONDS if telemetry.otlp_endpoint else 0,  # It has its last spans to send.
     ) as process:

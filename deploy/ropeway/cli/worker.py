@@ -2,6 +2,7 @@
 
 import gc
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ import click
 from ropeway.cli.download import adapter_folder, model_folder, with_draft_folder
 from ropeway.cli.flags import ADDRESS, PORT, flags_of, revision_flag, settings_from
 from ropeway.cli.progress import waiting
-from ropeway.cli.worker_exit import drain_on_signal, exit_with_stdin
+from ropeway.cli.worker_exit import drain_on_signal, exit_with_stdin, skipping_teardown
 from ropeway.router.settings import SecuritySettings
 from ropeway.security.exposure import is_local_link
 from ropeway.telemetry.logs import log_to_stderr, phase
 from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.telemetry.traces import tracing
+from ropeway.worker.adapters.sources import Finder
 from ropeway.worker.health import Health
 from ropeway.worker.settings import WorkerSettings
 
@@ -29,10 +31,18 @@ _FOR_ROUTERS = "tls_cert", "tls_key", "tls_client_ca", "api_keys"
 @click.option("--port", type=PORT, help="Port of gRPC health.", show_default="none")
 @click.option("--http-port", type=PORT, help="Port of /metrics, /healthz and /readyz.", show_default="none")
 @click.option("--supervised", is_flag=True, hidden=True, help="Internal: exit when standard input closes.")
+@click.option("--restarted", is_flag=True, hidden=True, help="Internal: start without any adapter that does not load.")
 @revision_flag
 @flags_of(WorkerSettings, SecuritySettings, TelemetrySettings, without=_FOR_ROUTERS)
 def worker(
-    model: str, listen: str, host: str, port: int | None, http_port: int | None, supervised: bool, **flags: Any
+    model: str,
+    listen: str,
+    host: str,
+    port: int | None,
+    http_port: int | None,
+    supervised: bool,
+    restarted: bool,
+    **flags: Any,
 ) -> None:
     """Run a worker alone."""
     from ropeway.telemetry.metrics import Page
@@ -71,10 +81,11 @@ def worker(
             model, text=bool(settings.draft_model), weights=not settings.random_weights, revision=revision
         )
         settings = with_draft_folder(settings)
-    with tracing("ropeway-worker", telemetry) as traces:
+    ending = skipping_teardown() if settings.tensor_parallel_size > 1 else nullcontext()
+    with ending, tracing("ropeway-worker", telemetry) as traces:
         try:
             with waiting("Loading the model. A first start also compiles its kernels"):
-                started = start(folder, settings, adapter_folder)
+                started = start(folder, settings, Finder(adapter_folder, requires_flags=not restarted))
             transport = Transport(listen, started, config_digest(folder), health, curve, metrics, traces)
         except UnsupportedError as error:
             raise click.ClickException(str(error)) from None

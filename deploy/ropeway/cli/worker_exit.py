@@ -1,12 +1,18 @@
-"""The ways a worker's process is told to end. Each has a thread, because the main one may be stuck in native code."""
+"""The ways a worker's process is told to end. Most have a thread, because the main one may be stuck in native code."""
 
+import logging
 import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
 
 from ropeway.worker.health import Health
 
+_log = logging.getLogger(__name__)
 _LAST_ITERATION_SECONDS = 2.0
 
 
@@ -33,6 +39,24 @@ def drain_on_signal(health: Health, supervised: bool) -> None:
         os._exit(0)
 
     threading.Thread(target=watch, name="signals", daemon=True).start()
+
+
+@contextmanager
+def skipping_teardown() -> Iterator[None]:
+    """End the process as soon as the block ends. Its other ranks then end too.
+
+    NCCL's teardown waits for the other ranks, and for every graph that holds one of its collectives.
+    """
+    status = 1
+    try:
+        yield
+        status = 0
+    except click.ClickException as error:
+        error.show()
+    except Exception:
+        _log.exception("The worker failed")
+    finally:
+        os._exit(status)
 
 
 def exit_with_stdin() -> None:

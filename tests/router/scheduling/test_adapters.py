@@ -52,6 +52,29 @@ def test_a_stream_whose_adapter_does_not_come_back_fails_and_says_why():
     assert (rig.clock.timers, rig.dispatcher.unplaced()) == ([], 0)
 
 
+def test_a_request_that_waited_for_a_full_worker_gets_the_whole_failover_timeout():
+    rig = Rig(failover_timeout=5)
+    only, _ = rig.worker(adapters=V1), rig.worker(adapters={})
+    last = [rig.call(str(number), adapter=SQL) for number in range(5)][-1]
+
+    rig.clock.advance(4)
+    only.drop()
+    rig.clock.advance(4)
+    rig.worker(adapters=V1).step(20)
+
+    assert last.completed
+
+
+def test_an_adapter_that_has_the_models_name_is_reported(caplog):
+    rig = Rig()
+    rig.dispatcher.fleet.model_names = ("sql",)
+
+    rig.worker(adapters=V1)
+
+    assert rig.dispatcher.fleet.adapters == {}
+    assert "The adapter sql is not served" in caplog.text
+
+
 def test_a_request_that_crosses_a_change_of_its_adapter_starts_with_the_new_one():
     rig = Rig()
     worker = rig.worker(adapters=V1)
@@ -65,13 +88,16 @@ def test_a_request_that_crosses_a_change_of_its_adapter_starts_with_the_new_one(
 
 
 def test_requests_for_a_full_workers_adapter_do_not_keep_the_other_workers_idle():
-    rig = Rig()
+    rig = Rig(failover_timeout=5)
     only, other = rig.worker(adapters=V1), rig.worker(adapters={})
-    callers = [rig.call(adapter=SQL) for _ in range(8)] + [rig.call()]
+    callers = [rig.call(str(number), adapter=SQL) for number in range(8)] + [rig.call()]
 
     other.step(4)
     assert callers[-1].completed
+    assert len(only.submits) == 2, "its window holds"
+    rig.clock.advance(20)
     only.step(32)
+    assert only.prompts() == list("01234567")
     assert all(caller.completed for caller in callers)
 
 

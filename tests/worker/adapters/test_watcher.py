@@ -1,5 +1,7 @@
 """How a worker follows its adapters' files, and how long it keeps an adapter."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from adapters import save_adapter
@@ -31,9 +33,9 @@ class Files:
     def list(self, text):
         (self.root / "adapters.toml").write_text(text)
 
-    def watch(self, *flags):
+    def watch(self, *flags, requires_flags=True):
         settings = WorkerSettings(lora=flags, lora_file=self.root / "adapters.toml")
-        self.watcher = Watcher(settings, self._find, self._load, lambda: self.now)
+        self.watcher = Watcher(settings, sources.Finder(self._find, requires_flags), self._load, lambda: self.now)
         return self.polled(0)
 
     def polled(self, times=2):
@@ -70,6 +72,7 @@ def test_one_that_fails_to_load_harms_no_other_and_is_fatal_only_as_a_flag(files
     assert caplog.text.count("The adapter bad is not served: it is damaged") == 1
     with pytest.raises(UnsupportedError, match="--lora x: it is damaged"):
         files.watch("x=bad")
+    assert files.watch("x=bad", requires_flags=False) == ({"b": "two"}, 3), "a restart serves the rest"
 
 
 def test_changed_files_are_loaded_once_they_are_still_and_bad_ones_leave_the_old_weights(files):
@@ -97,6 +100,16 @@ def test_the_file_adds_repoints_and_removes_and_a_bad_one_changes_nothing(files)
     ]:
         files.list(text)
         assert files.polled() == wanted
+
+
+def test_a_folder_beside_the_file_may_come_after_its_line(files):
+    files.list('x = "./late"')
+    files._find = lambda source: Path(source).resolve(strict=True)
+    assert files.watch() == ({}, 1)
+
+    files.write(late="three")
+    files.now += 30
+    assert files.polled() == ({"x": "three"}, 0)
 
 
 def test_a_download_that_failed_is_tried_again(files):
@@ -129,10 +142,9 @@ def test_a_bad_file_at_the_start_names_its_fault(files, text, message):
 
 
 def test_a_file_as_people_save_it_is_read(tmp_path):
-    (tmp_path / "Sql").mkdir()
     (tmp_path / "f").write_bytes(b"\xef\xbb\xbf# ours\r\n\r\n  'Team/SQL-1.5' = 'Sql' # new\r\nhub=\"org/name\"")
 
-    assert sources.from_file(tmp_path / "f") == {"Team/SQL-1.5": str(tmp_path / "Sql"), "hub": "org/name"}
+    assert sources.from_file(tmp_path / "f") == {"Team/SQL-1.5": "Sql", "hub": "org/name"}
     with pytest.raises(UnsupportedError, match="twice"):
         sources.from_flags(["a=x", "a=y"])
 

@@ -55,8 +55,8 @@ def busy_lengths(requests):
 
 @pytest.fixture(scope="module")
 def on_an_h100(tmp_path_factory):
-    """The limits that a worker chooses, its peak memory, and what a busy stretch asks of the GPU."""
-    with started(tmp_path_factory.mktemp("model"), H100_BYTES) as (gpu, engine):
+    """The limits that a worker chooses, its peak memory, and what a busy stretch asks of the GPU, with four layers."""
+    with started(tmp_path_factory.mktemp("model"), H100_BYTES, layers=4) as (gpu, engine):
         events = serve(gpu, engine, busy_lengths(700), iterations=30)
         return engine.scheduler.limits, gpu.used_bytes, events
 
@@ -66,7 +66,9 @@ def test_an_h100_gets_512_slots_and_fills_its_share_of_memory(on_an_h100):
 
     assert limits.max_num_seqs == 512
     assert 0.89 <= used_bytes / H100_BYTES <= 0.901
-    assert limits.blocks * limits.block_tokens > 400_000
+    assert limits.blocks * limits.block_tokens > 60 * GIB // (4 * 4096), (
+        "with 3.6 GiB of weights, all else takes under 8"
+    )
 
 
 def test_after_the_warm_up_all_but_the_largest_batches_are_replays_and_the_host_never_stalls(on_an_h100):
@@ -87,7 +89,7 @@ def test_a_decode_has_one_launch_between_matrix_products_and_one_download(on_an_
     product = "aten.mm.default"
     layer = ["_normalize", product, "_attend_splits", product, "_normalize", product, "_gated", product]
 
-    assert forward["launches"] == ["_gather", *layer * 32, "_normalize"]
+    assert forward["launches"] == ["_gather", *layer * 4, "_normalize"]
     assert sample["launches"] == [product, "_scan", "_weigh", "_choose"]
     assert [event["name"] for event in after] == ["download"]
 
@@ -109,7 +111,7 @@ def test_every_mode_stays_within_its_share_of_a_small_gpu(tmp_path, settings):
 def test_room_for_adapters_is_within_the_share_and_their_graphs_are_captured_at_the_start(tmp_path, monkeypatch):
     monkeypatch.setattr("ropeway.worker.adapters.watcher.Watcher.start", lambda self: None)
     (tmp_path / "none").touch()
-    settings = {"max_num_seqs": 8, "max_num_batched_tokens": 32, "lora_file": tmp_path / "none", "max_loras": 200}
+    settings = {"max_num_seqs": 16, "max_num_batched_tokens": 32, "lora_file": tmp_path / "none", "max_loras": 200}
     with started(tmp_path, 8 * GIB, layers=1, **settings) as (gpu, engine):
         engine.runner.adapters.weights["digest"] = [torch.zeros(64, dtype=torch.float16)]
         events = serve(gpu, engine, busy_lengths(20), iterations=20, adapter=Adapter("digest", 64))

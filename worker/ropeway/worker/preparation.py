@@ -15,7 +15,7 @@ from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, UnsupportedError
 from ropeway.telemetry.logs import phase
 from ropeway.worker import host
 from ropeway.worker.adapters.packing import load_adapter
-from ropeway.worker.adapters.sources import FindFolder
+from ropeway.worker.adapters.sources import FOLDERS_ONLY, Finder
 from ropeway.worker.cache_setup import for_recurrent_layers, frees_windows, with_state_rows
 from ropeway.worker.devices import resolve_device
 from ropeway.worker.execution.buckets import decode_buckets_for
@@ -54,7 +54,7 @@ class Prepared:
     adapters: "Watcher | None"
 
 
-def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, find_adapter: FindFolder = Path) -> Prepared:
+def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder: Finder = FOLDERS_ONLY) -> Prepared:
     config, settings = _model_and_settings(folder, settings)
     context = _longest_context(config, settings)
     if settings.draft_model and ranks.rank == 0:
@@ -73,7 +73,7 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, find_a
         draft = _draft_model(settings, kernels, positions) if ranks.rank == 0 else None
     adapters = None
     if settings.has_adapters:
-        adapters = _adapters(model, settings, find_adapter) if ranks.rank == 0 else None
+        adapters = _adapters(model, settings, finder) if ranks.rank == 0 else None
         elements = ranks.collect(adapters and adapters.max_size)[0]
         limits = replace(limits, max_loras=settings.max_loras, lora_elements=elements)
     if model.config.delta_net:
@@ -107,10 +107,10 @@ def _weights(
     return RandomWeights(kernels.device) if settings.random_weights else Safetensors(folder, ranks)
 
 
-def _adapters(model: Decoder, settings: WorkerSettings, find: FindFolder) -> "Watcher":
+def _adapters(model: Decoder, settings: WorkerSettings, finder: Finder) -> "Watcher":
     from ropeway.worker.adapters.watcher import Watcher  # The self-test runs where its imports are missing.
 
-    watcher = Watcher(settings, find, partial(load_adapter, model=model))
+    watcher = Watcher(settings, finder, partial(load_adapter, model=model))
     sizes = [len(adapter.parts[0]) for adapter in watcher.catalog.adapters.values()]
     watcher.max_size = lora_elements(model, sizes, settings)
     return watcher

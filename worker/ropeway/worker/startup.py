@@ -14,7 +14,7 @@ import torch
 from ropeway.kernels.interface import BLOCK_TOKENS, UnsupportedError
 from ropeway.telemetry.logs import phase
 from ropeway.worker import host
-from ropeway.worker.adapters.sources import FindFolder
+from ropeway.worker.adapters.sources import FOLDERS_ONLY, Finder
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.kv_cache import block_bytes
 from ropeway.worker.models.config import read_config
@@ -45,12 +45,12 @@ class Worker:
     adapters: "Registry | None" = None
 
 
-def start(folder: Path, settings: WorkerSettings, find_adapter: FindFolder = Path) -> Worker:
+def start(folder: Path, settings: WorkerSettings, finder: Finder = FOLDERS_ONLY) -> Worker:
     """With tensor parallelism this process becomes rank 0, and ends if any other rank does."""
     if conflict := settings.conflict():
         raise UnsupportedError(conflict)
     if settings.tensor_parallel_size == 1:
-        return worker_of(prepare(folder, settings, find_adapter=find_adapter))
+        return worker_of(prepare(folder, settings, finder=finder))
 
     check_size(read_config(folder), settings.tensor_parallel_size)
     own, *others = group.settings_by_rank(settings)
@@ -59,7 +59,7 @@ def start(folder: Path, settings: WorkerSettings, find_adapter: FindFolder = Pat
         assignments = [Assignment(rank, folder, each, store.port) for rank, each in enumerate(others, 1)]
         followers = Followers(assignments, settings.stall_timeout)
         ranks = group.join(store, 0, own)
-    worker = worker_of(prepare(folder, own, ranks, find_adapter), followers.connections)
+    worker = worker_of(prepare(folder, own, ranks, finder), followers.connections)
     return replace(worker, memory=partial(_with_followers, followers)) if own.device == "cpu" else worker
 
 

@@ -30,7 +30,7 @@ def check_lora(bench: Bench) -> Iterator[Check]:
 
 
 def _matrix(outputs: int, inputs: int) -> Tensor:
-    return (torch.randn(outputs, inputs) * inputs**-0.5).bfloat16().float()
+    return torch.randn(outputs, inputs).mul(inputs**-0.5).bfloat16().float()
 
 
 def _updates(kernels: Kernels, adapters: list[list[Update]], x: Tensor) -> Tensor:

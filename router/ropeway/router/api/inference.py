@@ -51,7 +51,7 @@ class Inference:
     ) -> None:
         _check_limits(settings, model)
         self._name = settings.served_model_name[0] if settings.served_model_name else name
-        self._own_names = settings.served_model_name or (name,)
+        dispatcher.fleet.model_names = settings.served_model_name or (name,)
         self._model = model
         self._settings = settings
         self._dispatcher = dispatcher
@@ -105,7 +105,7 @@ class Inference:
             self._tracker.sending(call, response)
             return write(response)
 
-        adapter = "" if request.adapter in self._own_names else request.adapter
+        adapter = "" if request.adapter in fleet.model_names else request.adapter
         self._version_for(adapter, request.fingerprint, call.tenant)
         priority = priority_of(request)
         with self._dispatcher.admitted(call.tenant, priority, call.seconds_left(), call.is_later_choice) as scheduling:
@@ -182,14 +182,12 @@ class Inference:
         fleet = self._dispatcher.fleet
         return [
             api.AdapterInfo(name=name, fingerprint=self._fingerprints.public(fleet.fingerprint, versions[0]))
-            for name in (fleet.adapters() if only is None else [only])
+            for name in (fleet.adapters if only is None else [only])
             if (versions := self._versions_of(name, tenant))
         ]
 
     def _versions_of(self, adapter: str, tenant: str) -> list[str]:
-        versions = self._dispatcher.fleet.adapters().get(adapter)
-        if not versions or adapter in self._own_names:
-            return []
+        versions = self._dispatcher.fleet.adapters.get(adapter, [])
         return versions if self._dispatcher.admission.limits_of(tenant).may_use(adapter) else []
 
     def _version_for(self, adapter: str, pinned: str, tenant: str) -> str:

@@ -1,6 +1,7 @@
-"""Keeps a request on workers that have its version of its adapter, and sets it aside while none has."""
+"""Keeps a request on workers that have its version of its adapter, and sets it aside while none of them has room."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from ropeway.router.errors import RequestError, Unavailable
@@ -10,42 +11,62 @@ from ropeway.router.workers.fleet import Fleet, Worker
 
 
 class AdapterJobs:
-    """A job that is set aside is not in the fair queue, where it would hold up those behind it."""
+    """A job that is set aside is not in the fair queue, where it would keep the other workers from those behind it."""
 
     def __init__(self, fleet: Fleet, clock: Clock, timeout: float, fail: Callable[[Job, RequestError], None]) -> None:
+        self.aside: dict[Job, Timer | None] = {}  # Its timer runs while no worker has its adapter at all.
         self._fleet = fleet
         self._clock = clock
         self._timeout = timeout
         self._fail = fail
-        self._aside: dict[Job, Timer] = {}
 
     def workers_for(self, job: Job) -> list[Worker]:
-        """Return the workers that may take a job, preferring those with room.
+        """Return those that can take the job now."""
+        self._follow_new_version(job)
+        return [each for each in self._fleet.ready() if job.can_run_on(each) and each.has_room_for(job.scheduling)]
 
-        If they are all full, one takes it all the same. It then waits in that worker's fair queue.
-        """
+    def set_aside(self, job: Job) -> None:
+        self.aside[job] = None
+        self._set_timer(job)
+
+    def fleet_changed(self) -> None:
+        for job in self.aside:
+            self._follow_new_version(job)
+            self._set_timer(job)
+
+    def take_placeable(self, workers: Sequence[Worker]) -> list[Job]:
+        """Return each tenant's oldest jobs, as many as the workers can now take."""
+        taken: list[Job] = []
+        for worker in workers:
+            counts: Counter[object] = Counter()
+            for job in sorted(self.aside, key=lambda each: each.scheduling.since):
+                if job.can_run_on(worker) and counts[job.account] < worker.room_for(job.scheduling):
+                    counts[job.account] += 1
+                    self.remove(job)
+                    taken.append(job)
+        return taken
+
+    def remove(self, job: Job) -> None:
+        if timer := self.aside.pop(job, None):
+            timer.cancel()
+
+    def _follow_new_version(self, job: Job) -> None:
+        """If the job's version has gone, and nothing depends on it yet, the job takes the present one."""
         request = job.stream.request
-        versions = self._fleet.adapters().get(request.adapter)
+        versions = self._fleet.adapters.get(request.adapter)
         is_bound = job.pinned or job.stream.output or job.stream.started is not None
         if versions and request.submit.adapter not in versions and not is_bound:
             request.submit.adapter = versions[0]
-        workers = [worker for worker in self._fleet.ready() if job.can_run_on(worker)]
-        return [worker for worker in workers if worker.has_room_for(job.scheduling)] or workers
 
-    def set_aside(self, job: Job) -> None:
-        message = (
-            f"no worker had the same adapter {job.stream.request.adapter} within --failover-timeout, "
-            f"{self._timeout:g} s: it was removed or changed, or its workers have gone"
-        )
-        self._aside[job] = self._clock.after(self._timeout, partial(self._fail, job, Unavailable(message)))
-
-    def take_placeable(self) -> list[Job]:
-        """Return the jobs that a worker can now take, oldest first."""
-        jobs = [job for job in self._aside if self.workers_for(job)]
-        for job in jobs:
-            self.remove(job)
-        return jobs
-
-    def remove(self, job: Job) -> None:
-        if timer := self._aside.pop(job, None):
+    def _set_timer(self, job: Job) -> None:
+        timer, request = self.aside[job], job.stream.request
+        is_served = request.submit.adapter in self._fleet.adapters.get(request.adapter, ())
+        if is_served and timer:
             timer.cancel()
+            self.aside[job] = None
+        elif not is_served and not timer:
+            message = (
+                f"no worker had the same adapter {request.adapter} within --failover-timeout, "
+                f"{self._timeout:g} s: it was removed or changed, or its workers have gone"
+            )
+            self.aside[job] = self._clock.after(self._timeout, partial(self._fail, job, Unavailable(message)))

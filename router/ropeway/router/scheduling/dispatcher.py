@@ -127,8 +127,8 @@ class Dispatcher:
             unstarted = [job for job in self._placed[worker].values() if not job.started]
             for job in reversed(unstarted):  # Each goes to the front of the queue, so this keeps their order.
                 self._requeue(job)
-        for job in reversed(self._adapter_jobs.take_placeable()):
-            self._enqueue(job, front=True)
+        self._adapter_jobs.fleet_changed()
+        self._return_from_aside(ready)
         if self._failover_timer:
             self._failover_timer.cancel()
         if not ready:
@@ -176,7 +176,13 @@ class Dispatcher:
             for attempt_id in newly_received:
                 if (job := jobs.get(attempt_id)) and job.stream.started is None and not job.counted_as_queued:
                     self._count_as_queued(job)
+        if self._adapter_jobs.aside and worker in self.fleet.ready():
+            self._return_from_aside([worker])
         self._dispatch()
+
+    def _return_from_aside(self, workers: list[Worker]) -> None:
+        for job in reversed(self._adapter_jobs.take_placeable(workers)):
+            self._enqueue(job, front=True)
 
     def _start(self, job: Job, worker: Worker, cached_tokens: int, started_at: float) -> None:
         job.started = True

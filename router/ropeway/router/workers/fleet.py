@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Collection, Set
 from typing import Protocol
 
 from ropeway.protos import inference_pb2 as api
@@ -97,19 +97,11 @@ class Fleet:
         self._listed: Set[Link] = set()
         # It stays set, so that the base model never comes to answer to what was an adapter's name.
         self.serves_adapters = False
-        self._adapters: dict[str, list[str]] | None = None
+        self.model_names: Collection[str] = ()  # They mean the base model, and so hide any adapter that has one.
+        self.adapters: dict[str, list[str]] = {}  # The ready workers' digests for each name, the commonest first.
 
     def ready(self) -> list[Worker]:
         return [worker for link, worker in self._workers.items() if not worker.draining and link in self._listed]
-
-    def adapters(self) -> dict[str, list[str]]:
-        """Return the digests that the ready workers have for each name, the commonest first."""
-        if self._adapters is None:
-            counts = Counter(entry for worker in self.ready() for entry in worker.adapters.items())
-            self._adapters = {}
-            for name, digest in sorted(counts, key=lambda entry: (entry[0], -counts[entry], entry[1])):
-                self._adapters.setdefault(name, []).append(digest)
-        return self._adapters
 
     def welcomes(self) -> list[link_pb2.Welcome]:
         return [worker.welcome for worker in self.ready()]
@@ -194,7 +186,13 @@ class Fleet:
             self._changed()
 
     def _changed(self) -> None:
-        self._adapters = None
+        counts = Counter(entry for worker in self.ready() for entry in worker.adapters.items())
+        self.adapters = {}
+        for name, digest in sorted(counts, key=lambda entry: (entry[0], -counts[entry], entry[1])):
+            if name in self.model_names:
+                _log.error("The adapter %s is not served, because that is the model's own name", name)
+            else:
+                self.adapters.setdefault(name, []).append(digest)
         self._streams.fleet_changed()
 
     def _reason_to_refuse(self, welcome: link_pb2.Welcome) -> str | None:

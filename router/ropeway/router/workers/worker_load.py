@@ -61,15 +61,19 @@ class WorkerLoad:
         return sum(self.held[scheduling.priority :]) < self.slots
 
     def has_room_for(self, scheduling: SchedulingInfo) -> bool:
+        return self.room_for(scheduling) > 0
+
+    def room_for(self, scheduling: SchedulingInfo) -> int:
         """A worker is sent a quarter more requests than it has slots, so that a freed slot is filled at once.
 
         A tenant with nothing waiting there may exceed that window, up to double. Otherwise it would lose the next
         slot to the requests that were sent ahead.
         """
         window = self.slots + -(-self.slots // 4)
-        if not self._unstarted[scheduling.tenant, scheduling.priority]:
-            window *= 2
-        return sum(self.held[scheduling.priority :]) < window
+        held = sum(self.held[scheduling.priority :])
+        if held >= window and not self._unstarted[scheduling.tenant, scheduling.priority]:
+            return int(held < 2 * window)
+        return window - held
 
     def share_of(self, prefix: int | None) -> float:
         """The share of this router's requests at the worker that begin with `prefix`."""

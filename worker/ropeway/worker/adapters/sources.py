@@ -4,13 +4,22 @@ import re
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from ropeway.kernels.errors import UnsupportedError
 
 MAX_ADAPTERS = 4096
 _NAME = re.compile(r"\w[\w.:/@+-]{0,127}", re.ASCII)
 
-FindFolder = Callable[[str], Path]  # Given a folder or a hub id.
+
+class Finder(NamedTuple):
+    """What the command that starts a worker knows about its adapters."""
+
+    folder_of: Callable[[str], Path] = Path  # Given a folder or a hub id.
+    requires_flags: bool = True  # Whether an adapter from --lora that does not load stops the start.
+
+
+FOLDERS_ONLY = Finder()
 
 
 def from_flags(values: Iterable[str]) -> dict[str, str]:
@@ -24,7 +33,7 @@ def from_flags(values: Iterable[str]) -> dict[str, str]:
 
 
 def from_file(path: Path, taken: Iterable[str] = ()) -> dict[str, str]:
-    """A relative folder is looked for beside the file first. `taken` has the names from --lora."""
+    """`taken` has the names from --lora."""
     sources = {}
     for name, source in tomllib.loads(path.read_text(encoding="utf-8-sig")).items():
         if not isinstance(source, str) or not source:
@@ -34,8 +43,7 @@ def from_file(path: Path, taken: Iterable[str] = ()) -> dict[str, str]:
             )
         if name in taken:
             raise UnsupportedError(f"--lora has the name {name} already")
-        beside = path.parent / source
-        sources[name] = str(beside) if beside.exists() else source
+        sources[name] = source
     return _checked(sources)
 
 

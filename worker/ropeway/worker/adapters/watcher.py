@@ -38,25 +38,26 @@ class _Entry:
 
 
 class Watcher:
-    """An adapter that fails to load is logged, and any earlier version of it stays. Only one from --lora is fatal."""
+    """An adapter that fails to load is logged, and any earlier version of it stays."""
 
     def __init__(
         self,
         settings: WorkerSettings,
-        find: sources.FindFolder,
+        finder: sources.Finder,
         load: Callable[[Path], PackedAdapter],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.catalog = Catalog()
         self.max_size: float = math.inf  # Of the device's pool, once that is known.
-        self._find, self._load, self._clock = find, load, clock
+        self._finder, self._load, self._clock = finder, load, clock
+        self._file_path = settings.lora_file
         self._flags = sources.from_flags(settings.lora)
         self._file = None
         if path := settings.lora_file:
             self._file = Watched("adapters", [path], lambda: sources.from_file(path, taken=self._flags))
         self._entries = {name: _Entry(source) for name, source in self._wanted().items()}
         for name, entry in self._entries.items():
-            self._try_to_load(name, entry, fatal=name in self._flags)
+            self._try_to_load(name, entry, fatal=finder.requires_flags and name in self._flags)
         self._publish(self.catalog.adapters)
 
     def start(self) -> None:
@@ -90,7 +91,7 @@ class Watcher:
 
     def _try_to_load(self, name: str, entry: _Entry, fatal: bool = False) -> None:
         try:
-            entry.folder = entry.folder or self._find(entry.source)
+            entry.folder = entry.folder or self._find(name, entry.source)
             entry.seen = entry.tried = _state_of(entry.folder)
             adapter = self._load(entry.folder)
             if len(adapter.parts[0]) > self.max_size:
@@ -106,6 +107,12 @@ class Watcher:
         entry.error, entry.retry_at = None, math.inf
         _log.info("Loaded the adapter %s (%.1f MiB)", name, adapter.parts[0].nbytes / 2**20)
         self._publish({**self.catalog.adapters, name: adapter})
+
+    def _find(self, name: str, source: str) -> Path:
+        """A relative folder in the file is looked for beside it first."""
+        if self._file_path and name not in self._flags and (beside := self._file_path.parent / source).exists():
+            source = str(beside)
+        return self._finder.folder_of(source)
 
     def _publish(self, adapters: Mapping[str, PackedAdapter]) -> None:
         failed = sum(entry.error is not None for entry in self._entries.values())

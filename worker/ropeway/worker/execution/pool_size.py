@@ -1,6 +1,7 @@
 """How much memory the KV pool and the adapters get. The ranks of a worker all take the least that any can have."""
 
 import gc
+from dataclasses import replace
 
 import torch
 
@@ -95,7 +96,9 @@ def swap_blocks(model: Decoder, blocks: int, settings: WorkerSettings) -> int:
 def _gpu_memory_at_peak(models: list[Decoder], limits: Limits, buckets: tuple[int, ...]) -> tuple[int, int]:
     """Free and total bytes, while torch still holds what the largest graphs and the largest prefill needed."""
     torch.cuda.empty_cache()
-    runners = [ModelRunner(model, limits, buckets) for model in models]
+    target, *drafts = models
+    runners = [ModelRunner(target, limits, buckets)]
+    runners += [ModelRunner(draft, replace(limits, max_loras=0), buckets) for draft in drafts]
     for runner in runners:
         warm_up_the_largest(runner)
     free, total = torch.cuda.mem_get_info()

@@ -1,6 +1,5 @@
 """The processes of ranks 1 and up, as rank 0 keeps them. If one ends or hangs, the whole worker ends."""
 
-import atexit
 import logging
 import os
 import subprocess
@@ -38,8 +37,6 @@ class Followers:
         self.connections: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         self._stall_timeout = stall_timeout
-        self._stopping = threading.Lock()  # Whoever takes it keeps it, so a stop is not mistaken for a failure.
-        atexit.register(self._stop_at_exit)
         for assignment in assignments:
             ours, theirs = Pipe()
             with theirs:
@@ -65,9 +62,11 @@ class Followers:
     def _watch(self) -> None:
         """The main thread may wait for ever in a collective, so this one ends the process."""
         failure = self._first_failure()
-        self._stopping.acquire()
         _log.error("%s, so the worker is stopping", self._first_death() or failure)
-        self._kill()
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.wait()
         os._exit(1)
 
     def _first_failure(self) -> str:
@@ -98,13 +97,3 @@ class Followers:
             if (status := process.poll()) and status < 0:
                 return f"Rank {rank} died of signal {-status}"
         return None
-
-    def _stop_at_exit(self) -> None:
-        self._stopping.acquire()
-        self._kill()
-
-    def _kill(self) -> None:
-        for process in self._processes:
-            process.kill()
-        for process in self._processes:
-            process.wait()

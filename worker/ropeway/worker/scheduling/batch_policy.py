@@ -1,11 +1,11 @@
 """When requests may join the batch, and how much prefill an iteration may have."""
 
 import math
+from collections.abc import Collection
 
 from ropeway.worker.scheduling.cost import Work
-from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.sequence import Request, Sequence
-from ropeway.worker.scheduling.waiting import WaitingQueue
+from ropeway.worker.scheduling.waiting import WaitingQueue, WaitingRequest
 
 
 class BatchPolicy:
@@ -21,6 +21,12 @@ class BatchPolicy:
     def can_admit(self, request: Request, running: list[Sequence]) -> bool:
         """Return whether the request may run beside these sequences."""
         return True
+
+    def next_past(
+        self, blocked: Request, waiting: WaitingQueue, running: Collection[Sequence]
+    ) -> WaitingRequest | None:
+        """Return a request that may be admitted ahead of the one whose turn it is, which does not fit."""
+        return None
 
     def prefill_budget(self, budget: int, decode_positions: list[int], prefills: list[Sequence]) -> int:
         """Return how many of the `budget` tokens that the decodes leave may go to the prefills."""
@@ -52,34 +58,6 @@ class WholeBatchPolicy(BatchPolicy):
             return -math.inf
         arrivals = waiting.arrival_times()
         return min(min(arrivals) + self._max_delay, max(arrivals) + self._max_quiet)
-
-
-class AdapterPolicy(BatchPolicy):
-    """Adds to another policy that a request waits until its adapter fits on the device beside those in use."""
-
-    def __init__(self, inner: BatchPolicy, limits: Limits) -> None:
-        self._inner = inner
-        self._limits = limits
-
-    def can_admit(self, request: Request, running: list[Sequence]) -> bool:
-        if request.adapter:
-            adapters = {request.adapter, *(each.request.adapter for each in running if each.request.adapter)}
-            limits = self._limits
-            if len(adapters) > limits.max_loras or sum(each.size for each in adapters) > limits.lora_elements:
-                return False
-        return self._inner.can_admit(request, running)
-
-    def ready_at(self, waiting: WaitingQueue, running: int, max_num_seqs: int) -> float:
-        return self._inner.ready_at(waiting, running, max_num_seqs)
-
-    def prefill_budget(self, budget: int, decode_positions: list[int], prefills: list[Sequence]) -> int:
-        return self._inner.prefill_budget(budget, decode_positions, prefills)
-
-    def observe(self, work: Work, seconds: float, decodes: int) -> None:
-        self._inner.observe(work, seconds, decodes)
-
-    def warning(self) -> str | None:
-        return self._inner.warning()
 
 
 def split_budget(budget: int, prefills: list[Sequence]) -> dict[Sequence, int]:

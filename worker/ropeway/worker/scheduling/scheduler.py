@@ -208,11 +208,18 @@ class Scheduler:
             if not self._fits(candidate, victims=[]):
                 victims = self._victims_for(top)
                 if victims is None:
+                    self._admit_past(candidate)
                     break
                 for victim in victims:
                     self._preempt(victim)
                 candidate = top
             self._admit(candidate, protected=candidate is not top)
+
+    def _admit_past(self, blocked: WaitingRequest) -> None:
+        while waiting := self.policy.next_past(blocked.request, self._waiting, self._running.values()):
+            if not self._fits(waiting, victims=[]):
+                return
+            self._admit(waiting, protected=False)
 
     def _admit(self, waiting: WaitingRequest, protected: bool) -> None:
         request = waiting.request
@@ -280,6 +287,7 @@ class Scheduler:
         del self._running[sequence.id]
         del self._running_by_key[sequence.request.key]
         self._prefilling.pop(sequence.id, None)
+        self._admitted.pop(sequence.slot, None)
         self._waiting.close(sequence.account)
         self._kv_cache.release(sequence)
         self._free_slots.append(sequence.slot)

@@ -1,6 +1,7 @@
 """Builds a scheduler from a worker's settings."""
 
-from ropeway.worker.scheduling.batch_policy import AdapterPolicy, BatchPolicy, WholeBatchPolicy
+from ropeway.worker.scheduling.adapter_policy import AdapterPolicy
+from ropeway.worker.scheduling.batch_policy import BatchPolicy, WholeBatchPolicy
 from ropeway.worker.scheduling.latency_controller import LatencyController
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.scheduler import Scheduler

@@ -33,6 +33,9 @@ class WaitingQueue:
     def __contains__(self, key: Key) -> bool:
         return key in self._requests
 
+    def requests(self) -> Iterator[WaitingRequest]:
+        return iter(self._requests.values())
+
     def arrival_times(self) -> list[float]:
         return [waiting.request.scheduling.since for waiting in self._requests.values()]
 

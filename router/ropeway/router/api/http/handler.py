@@ -14,7 +14,7 @@ from ropeway.router.api.http.body import Body
 from ropeway.router.api.http.dialect import Dialect, HttpRequest
 from ropeway.router.api.http.failures import renaming
 from ropeway.router.api.http.incoming import Incoming
-from ropeway.router.api.http.models import adapter_named
+from ropeway.router.api.http.models import adapter_named, as_answered_by
 from ropeway.router.api.http.reply import Reply
 from ropeway.router.api.inference import Inference
 from ropeway.router.errors import InvalidRequest, Overloaded, RequestError
@@ -93,9 +93,9 @@ class CompletionHandler:
     async def _read_body(self, tenant: str) -> None:
         context = self._context
         self._asked = await self._body.read(self._dialect.read, self._dialect.input_name, tenant)
-        self._model = context.inference.info(tenant, only=self._asked.model)
-        self._adapter = adapter_named(self._asked.model, self._model)
-        self._model.model = self._adapter or self._model.model  # The answer names the weights that gave it.
+        info = context.inference.info(tenant, only=self._asked.model)
+        self._adapter = adapter_named(self._asked.model, info)
+        self._model = as_answered_by(self._adapter, info)
         answer = self._dialect.answer(self._asked, self._incoming.answer_id, self._model)
         self._reply = Reply(self._incoming, self._asked.stream, answer)
         if self._asked.stream and context.stream_keep_alive:

@@ -1,6 +1,7 @@
 """The names by which the model and its adapters may be asked for, and what /v1/models says of them."""
 
 import time
+from copy import copy
 from typing import Any
 
 from ropeway.protos import inference_pb2 as api
@@ -23,6 +24,15 @@ def adapter_named(name: str, info: api.GetModelInfoResponse) -> str:
     others = ", and the adapters that /v1/models lists" if info.serves_adapters else ""
     message = f'model is "{name[:60]}", which is not served; the names are {", ".join(served)}{others}'
     raise Refusal(message, "model", "model_not_found", status=404)
+
+
+def as_answered_by(adapter: str, info: api.GetModelInfoResponse) -> api.GetModelInfoResponse:
+    """Return the model's description with the name and fingerprint of the adapter, if there is one."""
+    for each in info.adapters:
+        if each.name == adapter:
+            info = copy(info)
+            info.model, info.fingerprint = each.name, each.fingerprint
+    return info
 
 
 class ModelList:

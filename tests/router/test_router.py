@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 
 import grpc
+import pytest
 from checkpoints import EOS
 from grpc import StatusCode
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
@@ -175,6 +176,7 @@ def test_three_thousand_calls_at_once_each_end_in_a_result_or_an_overload(router
 def test_a_caller_that_stops_reading_gets_an_error_and_no_gap(router, fake_worker):
     worker = fake_worker(blocks=25_000)
     worker.runner._sample = lambda slot, length: worker.runner._last.setdefault(slot, 97)
+    worker.runner._context = lambda slot, length: []  # Reading it for each log-probability would take half a minute.
     server = router(worker)
     with grpc.insecure_channel(server.address, SMALL_WINDOW) as channel:
         stalled = InferenceStub(channel).Generate(api.GenerateRequest(prompt="a", top_logprobs=5))
@@ -188,14 +190,21 @@ def test_a_caller_that_stops_reading_gets_an_error_and_no_gap(router, fake_worke
     assert error.answer.text == "a" * len(error.answer.tokens)
 
 
-def test_a_caller_that_never_reads_its_last_tokens_is_let_go(fake_worker, text_only, monkeypatch):
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": "a", "top_logprobs": 20, "stopping": {"max_tokens": 1000}},
+        {"prompt": "a" * 60, "scoring": {"top_logprobs": 20}, "stopping": {"max_tokens": 1000}},
+    ],
+    ids=["last tokens", "first message"],
+)
+def test_a_caller_that_never_reads_is_let_go(fake_worker, text_only, monkeypatch, fields):
     worker = fake_worker()
     monkeypatch.setattr(sender, "WRITE_TIMEOUT_SECONDS", 0.3)
 
     def stall(router):
         with grpc.insecure_channel(router.address, SMALL_WINDOW) as channel:
-            request = api.GenerateRequest(prompt="a", top_logprobs=20, stopping={"max_tokens": 1000})
-            stalled = InferenceStub(channel).Generate(request, timeout=60)
+            stalled = InferenceStub(channel).Generate(api.GenerateRequest(**fields), timeout=20)
             eventually(
                 lambda: worker.runner.plans and not router._dispatcher._jobs and not router._dispatcher.admission.live
             )

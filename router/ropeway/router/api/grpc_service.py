@@ -1,8 +1,9 @@
 """The gRPC front end."""
 
+import asyncio
 import math
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeAlias, TypeVar
 
@@ -11,7 +12,7 @@ from google.protobuf.message import DecodeError, Message
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.router import errors
-from ropeway.router.api.inference import Inference
+from ropeway.router.api.inference import Inference, Write
 from ropeway.router.auth.access import Access
 from ropeway.router.auth.callers import Headers, callers_request_id
 from ropeway.router.monitoring.request_tracker import RequestTracker, drop_tracebacks, hiding_faults
@@ -56,12 +57,12 @@ class InferenceService:
     async def Generate(self, request: bytes, context: Context) -> None:
         headers = _headers(context)
         request_id = _returned_request_id(context, headers)
-        async with _errors_as_statuses(context):
+        async with _errors_as_statuses(context), _writing(context) as write:
             with (
                 self._tracker.call(f"{SERVICE}/Generate", headers, context.time_remaining(), request_id) as call,
                 suppress(grpc.aio.InternalError),  # A write raises this if the caller has just left.
             ):
-                await self._inference.generate(_parse(api.GenerateRequest, request), call, context.write)
+                await self._inference.generate(_parse(api.GenerateRequest, request), call, write)
 
     async def Tokenize(self, request: bytes, context: Context) -> api.TokenizeResponse:
         async with self._authenticated(context) as tenant:
@@ -106,6 +107,32 @@ def _returned_request_id(context: Context, headers: Headers) -> str:
     if request_id:
         context.set_trailing_metadata((("x-request-id", request_id),))
     return request_id
+
+
+@asynccontextmanager
+async def _writing(context: Context) -> AsyncIterator[Write]:
+    """Yield a function that writes responses. An error that leaves the block first waits for the first write to end.
+
+    That write carries the headers. If it were cancelled, grpc.aio would send them again with the error's status, and
+    fail, and the call would never end.
+    """
+    first: asyncio.Future[None] | None = None
+
+    def write(response: api.GenerateResponse) -> Awaitable[None]:
+        nonlocal first
+        if first is not None:
+            return context.write(response)
+        first = asyncio.ensure_future(context.write(response))
+        first.add_done_callback(lambda done: done.cancelled() or done.exception())  # Nobody may be left to read it.
+        return asyncio.shield(first)
+
+    try:
+        yield write
+    except errors.RequestError as error:
+        if first is not None:
+            drop_tracebacks(error)
+            await asyncio.wait([first])
+        raise
 
 
 @asynccontextmanager

@@ -13,7 +13,7 @@ import click
 from ropeway.worker.health import Health
 
 _log = logging.getLogger(__name__)
-_LAST_ITERATION_SECONDS = 2.0
+_LAST_ITERATION_SECONDS = _NAMING_SECONDS = 2.0
 
 
 def drain_on_signal(health: Health, supervised: bool) -> None:
@@ -54,6 +54,8 @@ def skipping_teardown() -> Iterator[None]:
     except click.ClickException as error:
         error.show()
     except Exception:
+        # A collective fails when another rank ends. The thread that watches the ranks then names it, and exits.
+        time.sleep(_NAMING_SECONDS)
         _log.exception("The worker failed")
     finally:
         os._exit(status)

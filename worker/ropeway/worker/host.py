@@ -1,5 +1,6 @@
 """The processors and memory that this process may use: the share of its container, service or job, if it has one."""
 
+import ctypes
 import os
 from functools import cache
 from pathlib import Path
@@ -35,6 +36,12 @@ def memory(cgroup: Path = _CGROUP) -> tuple[int, int]:
 def free_memory(cgroup: Path = _CGROUP) -> int:
     used, limit = memory(cgroup)
     return min(psutil.virtual_memory().available, limit - used)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what is freed in the middle of its heap until it is asked. Other C libraries lack the call."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @cache

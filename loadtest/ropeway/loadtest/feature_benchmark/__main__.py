@@ -19,6 +19,7 @@ _ON_SERVERS = {
     "telemetry": telemetry,
     "grammars": grammars,
     "adapters": adapters,
+    "ranks": scenarios.ranks,
 }
 
 

@@ -115,6 +115,21 @@ async def preemption(bench: Bench) -> Figures:
     return figures
 
 
+async def ranks(bench: Bench) -> Figures:
+    """One request of 32 tokens in and 32 out, with the model split among 1, 2 and 4 ranks."""
+    sizes, tokens = (1, 2, 4), 32
+    seconds, changed = np.zeros((2, len(sizes), bench.rounds))
+    async with bench.servers(*([f"--tensor-parallel-size={size}"] for size in sizes)) as stubs:
+        for turn in range(bench.rounds):
+            prompt, answers = bench.prompt(tokens), []
+            for side, stub in enumerate(stubs):
+                seconds[side, turn], (call,) = await together(stub, [prompt], tokens)
+                answers.append(call.tokens)
+                changed[side, turn] = answers[-1] != answers[0]
+    figures: Figures = {"1 rank, tokens/s": tokens / median(seconds[0]), "changed answers": changed.sum()}
+    return figures | {f"{size} ranks / 1": median(seconds[0] / seconds[sizes.index(size)]) for size in sizes[1:]}
+
+
 async def target(bench: Bench) -> Figures:
     """A 4,000-token prompt arrives while 8 streams decode. The target is twice their undisturbed gap."""
     rounds = []

@@ -71,8 +71,7 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder
         weights = _weights(folder, settings, kernels, ranks)
         model = Decoder(config, weights, kernels, positions, ranks)
         draft = _draft_model(settings, kernels, positions) if ranks.rank == 0 else None
-    if ranks.size > 1:  # Each part of a matrix was copied before it was packed.
-        host.return_freed_memory()
+    host.return_freed_memory()  # Matrices were copied and stacked before they were packed.
     adapters = None
     if settings.has_adapters:
         adapters = _adapters(model, settings, finder) if ranks.rank == 0 else None

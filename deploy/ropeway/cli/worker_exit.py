@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import click
 
+from ropeway.protos.errors import StartupError
 from ropeway.worker.health import Health
 
 _log = logging.getLogger(__name__)
@@ -51,8 +52,8 @@ def skipping_teardown() -> Iterator[None]:
     try:
         yield
         status = 0
-    except click.ClickException as error:
-        error.show()
+    except (click.ClickException, StartupError) as error:
+        click.ClickException(str(error)).show()
     except Exception:
         # A collective fails when another rank ends. The thread that watches the ranks then names it, and exits.
         time.sleep(_NAMING_SECONDS)

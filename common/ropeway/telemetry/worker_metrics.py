@@ -55,13 +55,7 @@ class WorkerMetrics:
         ):
             page.gauge(name, text, value, **labels)
         for state, count in self._adapters.items():
-            page.gauge(
-                "adapters",
-                _ADAPTERS,
-                count,
-                state=state,
-                **labels,
-            )
+            page.gauge("adapters", _ADAPTERS, count, state=state, **labels)
         page.counter("preemptions", "Sequences taken out of the batch before their end.", self._preemptions, **labels)
         page.counter("drafted_tokens", "Guesses of a next token that were checked.", self._drafted, **labels)
         page.counter("accepted_tokens", "Drafted tokens that were right.", self._accepted, **labels)

@@ -14,7 +14,8 @@ from ropeway.protos.errors import StartupError
 from ropeway.worker.health import Health
 
 _log = logging.getLogger(__name__)
-_LAST_ITERATION_SECONDS = _NAMING_SECONDS = 2.0
+_LAST_ITERATION_SECONDS = 2.0
+_NAMING_SECONDS = 2.0
 
 
 def drain_on_signal(health: Health, supervised: bool) -> None:

@@ -8,7 +8,7 @@ matrices follow in panels of 16 outputs: A as `[rank / 16, inputs, 16]`, and the
 Zeros pad the rank and the outputs to whole panels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -70,6 +70,13 @@ def pack_adapter(updates: Sequence[Update | None], dtype: torch.dtype) -> Tensor
             parts.append(panels.transpose(1, 2).flatten())
             size += len(parts[-1])
     return torch.cat(parts)
+
+
+def tiles_of(start: int, rows: Sequence[int]) -> Iterator[list[int]]:
+    """Yield the tiles for the rows that have the adapter at this element of the pool."""
+    for first in range(0, len(rows), TILE_ROWS):
+        own_rows = rows[first : first + TILE_ROWS]
+        yield [start // PANEL, len(own_rows), *own_rows, *[0] * (TILE_ROWS - len(own_rows))]
 
 
 def adapter_elements(shapes: Sequence[tuple[int, int]], rank: int, dtype: torch.dtype) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ropeway.kernels.interface import Kernels, LoraRows
-from ropeway.kernels.lora import PANEL, TILE_ROWS, TILE_WORDS, Segments, Update, pack_adapter
+from ropeway.kernels.lora import Segments, Update, pack_adapter, tiles_of
 from ropeway.loadtest.selftest.findings import Bench, Check
 from ropeway.loadtest.selftest.kernel_checks import close_by_row, equal, modes, sixteen_bits
 
@@ -35,12 +35,9 @@ def _matrix(outputs: int, inputs: int) -> Tensor:
 
 def _updates(kernels: Kernels, adapters: list[list[Update]], x: Tensor) -> Tensor:
     buffers = [pack_adapter(updates, kernels.lora_dtype) for updates in adapters]
-    tiles = []
+    tiles: list[list[int]] = []
     for number in range(len(adapters)):
-        offset = sum(map(len, buffers[:number])) // PANEL
-        for rows in torch.arange(number, len(x), len(adapters)).split(TILE_ROWS):
-            words = [offset, len(rows), *rows.tolist()]
-            tiles.append(words + [0] * (TILE_WORDS - len(words)))
+        tiles += tiles_of(sum(map(len, buffers[:number])), range(number, len(x), len(adapters)))
     lora = LoraRows(
         torch.cat(buffers).to(kernels.device), torch.tensor(tiles, dtype=torch.int32, device=kernels.device)
     )

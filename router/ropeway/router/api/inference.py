@@ -194,7 +194,7 @@ class Inference:
         """Return the digest of the adapter that a request must run with, or "" for the base model."""
         versions = self._versions_of(adapter, tenant) if adapter else [""]
         if not versions:
-            self._ready_workers()
+            self._ready_workers()  # With none, the name may well exist, and the error must be a different one.
             raise UnknownAdapter(f'the adapter "{adapter[:60]}" is not served; GetModelInfo lists those that are')
         for digest in versions:
             if self._fingerprints.matches(pinned, self._dispatcher.fleet.fingerprint, digest):

@@ -67,15 +67,13 @@ def _without_prefix(module: str, model: Decoder) -> str:
 def _updates(pairs: dict[str, Pair], model: Decoder, ranks: Ranks) -> Iterator[Update | None]:
     """Yield what the adapter adds to each of a rank's segments. B's rows go wherever the base matrix's have gone."""
     for prefix, layout in model.shard.layouts:
-        own, first = layout.part_of(ranks), 0
-        for at, run in layout.stored(own).runs(layout.modules.widths):
-            outputs = layout.modules.widths[at] if run.rows is None else len(run.rows)
-            pair = pairs.get(_without_prefix(prefix + layout.modules.names[at], model))
+        gains = None if layout.gains is None else layout.part_of(ranks).of_rows(layout.gains).cpu()
+        for module, part, outputs in layout.segments_of(ranks):
+            pair = pairs.get(_without_prefix(prefix + module, model))
             if pair is None:
                 yield None
-            else:
-                b = run.of_rows(pair.b)
-                if layout.gains is not None:
-                    b = b * own.of_rows(layout.gains)[first : first + outputs, None].cpu()
-                yield Update(first, pair.a[:, run.columns], b)
-            first += outputs
+                continue
+            b = part.of_rows(pair.b)
+            if gains is not None:
+                b = b * gains[outputs.start : outputs.stop, None]
+            yield Update(outputs.start, pair.a[:, part.columns], b)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ropeway.kernels.interface import Batch, Kernels, LoraRows
-from ropeway.kernels.lora import PANEL, TILE_ROWS, TILE_WORDS
+from ropeway.kernels.lora import TILE_ROWS, TILE_WORDS, tiles_of
 from ropeway.worker.execution.transfer import staging, upload_into
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
@@ -98,13 +98,11 @@ class AdapterPool:
         for row, digest in enumerate(digests):
             if digest:
                 rows_by_adapter[digest].append(row)
-        count = 0
-        for digest, rows in rows_by_adapter.items():
-            for first in range(0, len(rows), TILE_ROWS):
-                own_rows = rows[first : first + TILE_ROWS]
-                words = [self.resident[digest].start // PANEL, len(own_rows), *own_rows]
-                tiles[count, : len(words)] = words
-                count += 1
+        used = (
+            tile for digest, rows in rows_by_adapter.items() for tile in tiles_of(self.resident[digest].start, rows)
+        )
+        for number, tile in enumerate(used):
+            tiles[number] = tile
 
     def _max_tiles(self, rows: int) -> int:
         """It depends only on the batch's shape, so that a recorded step serves any mix of adapters."""

@@ -8,7 +8,7 @@ the MLP's width. The projection that ends the block has one of two forms:
 - It is split by its inputs, and the ranks add up their results. That is one collective in place of two.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -32,6 +32,12 @@ class Heads(NamedTuple):
     width: int = 1
 
 
+class Segment(NamedTuple):
+    module: str
+    part: Part  # Of that module's matrix.
+    outputs: range  # Of the rank's projection.
+
+
 @dataclass(frozen=True)
 class Layout:
     """Says how a projection's matrix is made of the stored ones, and how the ranks divide it."""
@@ -52,6 +58,14 @@ class Layout:
     def stored(self, part: Part) -> Part:
         """Return where a part of the projection's matrix lies in the stacked modules."""
         return part if self.order is None else Part(part.of_rows(self.order), part.columns)
+
+    def segments_of(self, ranks: Ranks) -> Iterator[Segment]:
+        """Yield each run of a rank's outputs that belong to one module."""
+        first, widths = 0, self.modules.widths
+        for at, part in self.stored(self.part_of(ranks)).runs(widths):
+            end = first + (widths[at] if part.rows is None else len(part.rows))
+            yield Segment(self.modules.names[at], part, range(first, end))
+            first = end
 
 
 def own_outputs(sections: Sequence[Heads], ranks: Ranks) -> Tensor:
@@ -118,11 +132,10 @@ class Shard:
                 bias = None
         linear = self.kernels.pack(matrix, bias)
 
-        widths = layout.modules.widths
-        runs = [widths[at] if run.rows is None else len(run.rows) for at, run in layout.stored(own).runs(widths)]
-        segments = Segments(len(self.segment_shapes), len(runs), max(runs))
+        widths = [len(segment.outputs) for segment in layout.segments_of(self.ranks)]
+        segments = Segments(len(self.segment_shapes), len(widths), max(widths))
         self.layouts.append((loader.prefix, layout))
-        self.segment_shapes += [(outputs, linear.inputs) for outputs in runs]
+        self.segment_shapes += [(outputs, linear.inputs) for outputs in widths]
         return Projection(self.kernels, linear, segments)
 
     def matrix(self, layout: Layout, read: Callable[[Part], Matrix]) -> Matrix:

@@ -8,8 +8,9 @@ pytest.importorskip("triton")
 
 from kernel_matrix import GPUS
 
+from ropeway.kernels.check.batches import Span
 from ropeway.kernels.cuda.attention_tiles import choose_tiles
-from ropeway.loadtest.selftest.attention_layer import Layer, Shape, Span
+from ropeway.loadtest.selftest.attention_layer import Layer, Shape
 
 
 def one_case_for_each_choice_of_tiles():

@@ -8,10 +8,11 @@ from packages import package
 
 package("numba")
 
+from ropeway.kernels.check.batches import Span, ints
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.eight_bit import quantize, restore
 from ropeway.kernels.interface import UnsupportedError
-from ropeway.loadtest.selftest.attention_layer import Layer, Shape, Span, ints
+from ropeway.loadtest.selftest.attention_layer import Layer, Shape
 
 
 def int8(threads=2):

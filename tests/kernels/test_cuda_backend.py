@@ -6,8 +6,9 @@ import pytest
 import torch
 from kernel_backends import HAS_GPU, assert_close, backend, oracle
 
+from ropeway.kernels.check.batches import Span
 from ropeway.kernels.interface import UnsupportedError
-from ropeway.loadtest.selftest.attention_layer import Layer, Shape, Span
+from ropeway.loadtest.selftest.attention_layer import Layer, Shape
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ import pytest
 import torch
 from kernel_backends import HAS_GPU, assert_close, backend, oracle, plain, randn, strided
 
+from ropeway.kernels.check.batches import Span, ints
 from ropeway.kernels.eight_bit import quantize, restore
 from ropeway.kernels.interface import UnsupportedError
-from ropeway.loadtest.selftest.attention_layer import Layer, Shape, Span, ints
+from ropeway.loadtest.selftest.attention_layer import Layer, Shape
 
 CACHES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 EXACT_CACHES = ["cpu int8", "triton int8", "triton fp8"]

@@ -7,8 +7,9 @@ import pytest
 import torch
 from kernel_backends import assert_close, oracle, plain, randn, strided
 
+from ropeway.kernels.check.batches import Span, ints
 from ropeway.kernels.interface import BLOCK_TOKENS, Norm
-from ropeway.loadtest.selftest.attention_layer import Layer, Shape, Span, ints
+from ropeway.loadtest.selftest.attention_layer import Layer, Shape
 
 FORMATS = [torch.float32, torch.float16, torch.bfloat16]
 SHAPES = [Shape(2, 2, 64), Shape(9, 3, 64), Shape(8, 2, 128), Shape(7, 1, 128), Shape(3, 1, 80), Shape(4, 1, 96)]

@@ -7,9 +7,9 @@ import pytest
 import torch
 from kernel_backends import assert_close, backend, plain, strided
 
+from ropeway.kernels.check.batches import Span, ints, make_batch
 from ropeway.kernels.interface import Decay, RecurrentState
 from ropeway.kernels.reference.backend import ReferenceKernels
-from ropeway.loadtest.selftest.attention_layer import Span, ints, make_batch
 
 KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TAPS, SLOTS = 2, 4, 24, 32, 4, 4
 CHANNELS = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM

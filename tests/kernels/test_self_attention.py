@@ -6,7 +6,8 @@ import pytest
 import torch
 from kernel_backends import assert_close, backend, oracle, plain
 
-from ropeway.loadtest.selftest.attention_layer import Layer, Shape, Span, ints, make_batch
+from ropeway.kernels.check.batches import Span, ints, make_batch
+from ropeway.loadtest.selftest.attention_layer import Layer, Shape
 
 
 def layer_before(kernels, shape, spans, dtype, **options):

@@ -69,10 +69,14 @@ class Stream:
         self._queue.append(work)
         self._launched += 1
 
+    @property
+    def finished(self):
+        return self._launched - len(self._queue)
+
     def run(self, until=None):
         """Run the first `until` pieces of work that were ever launched, or all of them."""
         with plain_torch():
-            while self._queue and (until is None or self._launched - len(self._queue) < until):
+            while self._queue and (until is None or self.finished < until):
                 self._queue.popleft()()
 
     def record_event(self):
@@ -85,6 +89,10 @@ class Event:
     gpu: "FakeGpu"
     stream: Stream
     position: int
+
+    def query(self):
+        """Work runs only while the host waits, so an event that nobody has waited for is like one on a hung GPU."""
+        return self.stream.finished >= self.position
 
     def synchronize(self):
         self.gpu.refuse_in_capture("waiting for an event")

@@ -10,6 +10,7 @@ from bisect import bisect_right
 from dataclasses import replace
 from functools import cache, wraps
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ ALLOCATORS = (
 )
 _GPU_MODULES = ("ropeway.kernels.cuda", "ropeway.kernels.sampling")
 _ORDER = random.Random(0)
+_LIBRARY = torch.library.Library("aten", "IMPL")
 
 
 @cache
@@ -37,6 +39,8 @@ def prepare():
 
     interpreter.InterpreterBuilder.create_dot = _dot_alike_for_every_row
     interpreter.InterpreterBuilder.create_fp_to_fp = _convert_fp8
+    interpreter.InterpreterBuilder.create_inline_asm = _run_ptx
+    _add_what_only_cuda_has()
     _skip_repeated_work(interpreter)
     _shuffle_programs(interpreter)
     _poison_allocations()
@@ -66,6 +70,36 @@ def _convert_fp8(builder, source, target, rounding):
     formats = {"fp8e4nv": torch.float8_e4m3fn, "fp16": torch.float16, "fp32": torch.float32}
     converted = torch.tensor(source.data).view(formats[source.dtype.scalar.name]).to(formats[target.scalar.name])
     return type(source)((converted.view(torch.uint8) if converted.itemsize == 1 else converted).numpy(), target.scalar)
+
+
+def _run_ptx(builder, text, constraints, operands, types, is_pure, pack):
+    """The interpreter has no inline assembly. This runs the two instructions that we use, on whole 32-bit registers."""
+    shape, handle = operands[0].data.shape, type(operands[0])
+    assert all(each.data.itemsize * pack == 4 for each in operands)
+    words = [np.ascontiguousarray(np.broadcast_to(each.data, shape)).view(np.uint32) for each in operands]
+    registers = {f"${number}": value for number, value in enumerate(words, len(types))}
+    for line in filter(str.strip, text.split(";")):
+        name, target, *sources = line.replace(",", " ").split()
+        values = [registers[each] if each in registers else np.uint32(int(each, 0)) for each in sources]
+        registers[target] = {"shr.u32": np.right_shift, "lop3.b32": _lop3}[name](*values)
+    return SimpleNamespace(
+        get_result=lambda number: handle(registers[f"${number}"].view(np.float16), operands[1].dtype)
+    )
+
+
+def _lop3(a, b, c, table):
+    """Bit 4a + 2b + c of the table is the result for those three bits."""
+    terms = [
+        (a if at & 4 else ~a) & (b if at & 2 else ~b) & (c if at & 1 else ~c) for at in range(8) if table >> at & 1
+    ]
+    return np.bitwise_or.reduce(terms)
+
+
+def _add_what_only_cuda_has():
+    def mm(left, right, out_dtype):
+        return left.to(out_dtype) @ right.to(out_dtype)
+
+    _LIBRARY.impl("mm.dtype", mm, "CPU")
 
 
 def _skip_repeated_work(interpreter):

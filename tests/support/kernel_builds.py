@@ -15,6 +15,7 @@ from kernel_matrix import GPUS, attention_cases
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from ropeway.kernels.cuda.assembler import use_best_assembler
 from ropeway.kernels.cuda.backend import CudaKernels
 from ropeway.kernels.eight_bit import LIMITS
 from ropeway.kernels.interface import (
@@ -229,6 +230,7 @@ def run_other_layers(gpu):
 
 def main(capability, scope):
     compiler, gpu = Compiler(capability), GPUS[capability]
+    assert use_best_assembler(gpu.capability).sound
     steps = {str(case): attention_step(gpu, case) for case in attention_cases(scope, capability)}
     steps |= {"llama": rest_of_a_llama_step(gpu), "int8 weights": int8_step(gpu)}
     steps |= {f"{format} weights": group_format_step(gpu, format) for format in ("int4", "fp8")}
@@ -245,7 +247,7 @@ def main(capability, scope):
     run_other_layers(gpu)
     compiler.report("other layers")
 
-    if gpu.hopper:
+    if gpu.wgmma:
         kernels = backend(gpu, quantize="int8", exact=True)
         compiler.overrides = {"WAIT": False}
         kernels.linear(empty(16, 4096), kernels.pack(empty(4096, 4096)))

@@ -5,10 +5,11 @@ from hashlib import sha256
 
 import torch
 
+from ropeway.kernels.check.batches import Span
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.cpu.tile import TILE_PANELS, TILE_ROWS
 from ropeway.kernels.weight import as_weight
-from ropeway.loadtest.selftest.attention_layer import Layer, Shape, Span
+from ropeway.loadtest.selftest.attention_layer import Layer, Shape
 
 
 def digests():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from kernel_backends import oracle, plain
 
+from ropeway.kernels.check.batches import ints
 from ropeway.kernels.interface import SampleBatch
 from ropeway.kernels.sampling import (
     IN_PROMPT,
@@ -17,7 +18,6 @@ from ropeway.kernels.sampling import (
     SamplingTable,
     mask_words,
 )
-from ropeway.loadtest.selftest.attention_layer import ints
 
 PROMPT_TOKENS = 7
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeVar
 
 from ropeway.client._errors import InvalidAnswer
@@ -162,6 +162,7 @@ class WorkerStatus:
     max_num_seqs: int
     max_num_batched_tokens: int
     kv_cache_tokens: int
+    fallbacks: dict[str, str] = field(default_factory=dict, hash=False)  # By the kernel that failed its check.
     iterations: int
     busy_seconds: float
     preemptions: int
@@ -244,11 +245,13 @@ def model_info(response: api.GetModelInfoResponse) -> ModelInfo:
 
 
 def status(response: api.GetStatusResponse) -> Status:
-    workers = (_copied(WorkerStatus, each, each.totals) for each in response.workers)
+    workers = (
+        replace(_copied(WorkerStatus, each, each.totals), fallbacks=dict(each.fallbacks)) for each in response.workers
+    )
     return Status(waiting=response.waiting, workers=tuple(workers))
 
 
 def _copied(kind: type[_Result], *messages: Any) -> _Result:
     """Each field comes from the first message that has one of its name."""
-    names = [field.name for field in fields(kind)]
+    names = [each.name for each in fields(kind)]
     return kind(**{name: getattr(each, name) for each in reversed(messages) for name in names if hasattr(each, name)})

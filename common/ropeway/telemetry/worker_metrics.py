@@ -4,6 +4,7 @@ from ropeway.protos import link_pb2
 from ropeway.telemetry.metrics import COUNTS, SECONDS, Histogram, Page
 
 WAITING = "Requests that wait in this router, or in this worker. No request waits in both."
+_FALLBACKS = "Kernels that failed their check at the start, and were replaced by slower ones."
 _ADAPTERS = "Adapters that are served, that are on the device, or that failed to load."
 
 
@@ -54,6 +55,7 @@ class WorkerMetrics:
             ("device_memory_limit_bytes", "The GPU's memory, or the container's.", load.memory_limit),
         ):
             page.gauge(name, text, value, **labels)
+        page.gauge("kernel_fallbacks", _FALLBACKS, len(welcome.fallbacks), **labels)
         for state, count in self._adapters.items():
             page.gauge("adapters", _ADAPTERS, count, state=state, **labels)
         page.counter("preemptions", "Sequences taken out of the batch before their end.", self._preemptions, **labels)

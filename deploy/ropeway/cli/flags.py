@@ -129,6 +129,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
         "GPUs, or processes on a CPU, that share each worker's model. A worker takes the GPUs from --device on.",
         None,
     ),
+    "symmetric_memory": (bool, "Among GPUs, use NCCL for small all-reduces too.", None),
     "lora": (_ADAPTER, "A PEFT adapter that requests may choose by NAME. Repeat it for more.", None),
     "lora_file": (_FILE, 'TOML file of more adapters, as NAME = "FOLDER_OR_HUB_ID". Changes need no restart.', None),
     "max_loras": (

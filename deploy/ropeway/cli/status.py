@@ -44,12 +44,21 @@ def _table(info: "ModelInfo", load: "Status") -> str:
         "  ".join(cell.ljust(widths[at]) if at < 2 else cell.rjust(widths[at]) for at, cell in enumerate(row))
         for row in rows
     ]
-    return "\n".join([summary, "", *lines])
+    notes = [
+        one_line(f"On {_name(worker)}, {kernel} failed its check, and is replaced by {fallback}, which is slower.")
+        for worker in load.workers
+        for kernel, fallback in sorted(worker.fallbacks.items())
+    ]
+    return "\n".join([summary, "", *lines, *([""] if notes else []), *notes])
+
+
+def _name(worker: "WorkerStatus") -> str:
+    return worker.address.rpartition("/")[2]
 
 
 def _row(worker: "WorkerStatus") -> tuple[str, ...]:
     return (
-        one_line(worker.address.rpartition("/")[2]),
+        one_line(_name(worker)),
         "draining" if worker.draining else "serving",
         f"{worker.running}/{worker.max_num_seqs}",
         f"{worker.waiting:,}",

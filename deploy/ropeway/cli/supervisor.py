@@ -17,10 +17,11 @@ import click
 
 from ropeway.cli import children
 from ropeway.cli.flags import to_arguments
+from ropeway.kernels.driver import driver_cuda_version
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.worker import host
-from ropeway.worker.devices import check_driver, driver_cuda_version
+from ropeway.worker.devices import check_driver
 from ropeway.worker.settings import WorkerSettings
 
 _RELINK_SECONDS = _FLUSH_SECONDS = 3.0

@@ -39,3 +39,9 @@ def stack_experts(
     for number, (order, scales) in input_maps.items():
         orders[number], input_scales[number] = order, scales
     return replace(first, order=orders, input_scales=input_scales)
+
+
+def one_expert(layer: Linear, number: int) -> Linear:
+    """Return a view of one expert of a stack, as `Kernels.pack` would have laid it out alone."""
+    stacks = {name: getattr(layer, name) for name in (*_STACKED, "order", "input_scales")}
+    return replace(layer, **{name: stack[number] for name, stack in stacks.items() if stack is not None})

@@ -63,6 +63,11 @@ def group_words(scales: Tensor, zeros: Tensor) -> Tensor:
     return _without_low_byte(scales) | zeros.to(torch.int32)
 
 
+def scales_and_zeros(words: Tensor) -> tuple[Tensor, Tensor]:
+    """Undo `group_words`."""
+    return _without_low_byte(words).view(torch.float32), (words & 255).float()
+
+
 def _without_low_byte(scales: Tensor) -> Tensor:
     """A 16-bit scale loses nothing."""
     return scales.view(torch.int32) & -256

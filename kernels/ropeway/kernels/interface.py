@@ -1,14 +1,14 @@
 """The operations that a model may ask of a back end, and the values that pass between them.
 
 `reference` implements them in plain torch, `cpu` in numba and `cuda` in Triton. Activations are `[tokens, width]`
-matrices in the back end's `dtype`. Their columns are contiguous, and their rows may have any stride.
+matrices in the back end's `dtype`, and logits in float32. Their columns are contiguous, and rows may have any stride.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -118,6 +118,7 @@ class Linear:
     group: int = 0
     order: Tensor | None = None  # This and the next are `Weight.input_map`.
     input_scales: Tensor | None = None
+    scaled_by_row: bool = False
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,14 @@ class Decay:
     bias: Tensor  # [value_heads], float32, on the device
 
 
+class Fallback(NamedTuple):
+    """Another implementation of one method of `Kernels`, for a start at which the usual one fails its check."""
+
+    name: str
+    function: Callable[..., Any]
+    capturable: bool = True  # Whether a CUDA graph can hold it. If not, it takes no padded batch either.
+
+
 Input = TypeVar("Input", bound=StepInput)
 Output = TypeVar("Output")
 
@@ -196,6 +205,13 @@ class Kernels(Protocol):
     def pack_experts(self, weights: Iterable[Tensor | Weight], count: int) -> Linear:
         """Pack a matrix for each of `count` experts. They must all come to have one format."""
 
+    def unpack(self, layer: Linear, outputs: slice) -> Weight:
+        """Return some rows of a matrix from `pack`, with torch's operations alone. The first is a multiple of 16."""
+
+    def fallbacks(self, method: str) -> Sequence[Fallback]:
+        """Return what may replace a method, the fastest first. Nothing may if the results must be exact."""
+        return ()
+
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
         """Return rows of a packed matrix of floats or int8. A tied head and embedding can thus share their memory."""
 
@@ -204,6 +220,9 @@ class Kernels(Protocol):
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         """Return `x @ weight.T + bias`."""
+
+    def logits(self, x: Tensor, head: Linear) -> Tensor:
+        """Do `linear`, with a result in float32. 16 bits could not tell the likeliest tokens apart."""
 
     def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
         """Add to `out`, a linear layer's result for `x`, the update of each row's adapter."""
@@ -214,8 +233,11 @@ class Kernels(Protocol):
         The weights are a softmax over all the experts, or with `renormalize` over the chosen ones.
         """
 
-    def expert_linear(self, x: Tensor, layer: Linear, routing: Routing) -> Tensor:
-        """Multiply each of the routing's rows by its expert's matrix. An expert that has no row is not read."""
+    def expert_linear(self, x: Tensor, layer: Linear, routing: Routing, by_token: bool = False) -> Tensor:
+        """Multiply each of the routing's rows by its expert's matrix. An expert that has no row is not read.
+
+        `x` has the routing's rows, or with `by_token` one row for each token.
+        """
 
     def combine(self, x: Tensor, routing: Routing, shared: Tensor | None = None, gate: Tensor | None = None) -> Tensor:
         """Return `shared * sigmoid(gate)` plus each token's weighted rows, best first. `gate` has one column."""

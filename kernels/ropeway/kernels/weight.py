@@ -29,6 +29,7 @@ class Weight:
     group: int = 0
     order: Tensor | None = None  # For int4: int32 [inputs], the input that each column multiplies, if not its own
     input_scales: Tensor | None = None  # For int4: float32 [inputs], one more factor of each column
+    scaled_by_row: bool = False  # For fp8: whether all of a row's groups have the same scale
 
     @property
     def format(self) -> str:
@@ -73,7 +74,9 @@ def stack(parts: Sequence[Weight]) -> Weight:
         return None if tensors[0] is None else torch.cat([each for each in tensors if each is not None])
 
     scales, zeros = joined([part.scales for part in parts]), joined([part.zeros for part in parts])
-    return replace(parts[0], values=torch.cat([part.values for part in parts]), scales=scales, zeros=zeros)
+    values = torch.cat([part.values for part in parts])
+    scaled_by_row = all(part.scaled_by_row for part in parts)
+    return replace(parts[0], values=values, scales=scales, zeros=zeros, scaled_by_row=scaled_by_row)
 
 
 def as_weight(
@@ -107,4 +110,4 @@ def _quantize(rows: Tensor, format: str, input_scales: Tensor | None) -> Weight:
         values, scales = eight_bit.quantize(rows)
         return Weight(values, scales[:, None], group=inputs)
     values, scales = eight_bit.quantize(rows, torch.float8_e4m3fn)
-    return Weight(values, scales[:, None].repeat(1, -(-inputs // FP8_GROUP)), group=FP8_GROUP)
+    return Weight(values, scales[:, None].repeat(1, -(-inputs // FP8_GROUP)), group=FP8_GROUP, scaled_by_row=True)

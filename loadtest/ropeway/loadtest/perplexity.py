@@ -9,14 +9,14 @@ import click
 from tokenizers import Tokenizer
 from torch.nn import functional
 
+from ropeway.kernels.check.batches import Span, ints, make_batch
 from ropeway.kernels.interface import BLOCK_TOKENS, UnsupportedError
-from ropeway.loadtest.selftest.attention_layer import Span, ints, make_batch
+from ropeway.worker.backends import choose_kernels
 from ropeway.worker.devices import resolve_device
 from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
-from ropeway.worker.preparation import choose_kernels
 from ropeway.worker.settings import WorkerSettings
 
 _CHUNK_TOKENS = 256  # Bounds the memory that logits take.

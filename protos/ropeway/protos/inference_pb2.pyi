@@ -424,7 +424,14 @@ class GetStatusResponse(_message.Message):
     def __init__(self, waiting: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("instance", "draining", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "running", "waiting", "kv_usage", "totals", "address")
+    __slots__ = ("instance", "draining", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "running", "waiting", "kv_usage", "totals", "address", "fallbacks")
+    class FallbacksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
@@ -435,6 +442,7 @@ class WorkerStatus(_message.Message):
     KV_USAGE_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     instance: str
     draining: bool
     max_num_seqs: int
@@ -445,7 +453,8 @@ class WorkerStatus(_message.Message):
     kv_usage: float
     totals: Totals
     address: str
-    def __init__(self, instance: _Optional[str] = ..., draining: bool = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., address: _Optional[str] = ...) -> None: ...
+    fallbacks: _containers.ScalarMap[str, str]
+    def __init__(self, instance: _Optional[str] = ..., draining: bool = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., address: _Optional[str] = ..., fallbacks: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("iterations", "busy_seconds", "sequences", "prefill_tokens", "context_tokens", "prefill_pairs", "preemptions", "drafted_tokens", "accepted_tokens")

@@ -25,23 +25,25 @@ _sym_db = _symbol_database.Default()
 from ropeway.protos import inference_pb2 as ropeway_dot_protos_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19ropeway/protos/link.proto\x12\x0cropeway.link\x1a\x1eropeway/protos/inference.proto\"\xa2\x01\n\x08ToWorker\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.ropeway.link.HelloH\x00\x12&\n\x06submit\x18\x02 \x01(\x0b\x32\x14.ropeway.link.SubmitH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x04H\x00\x12.\n\nvocabulary\x18\x04 \x01(\x0b\x32\x18.ropeway.link.VocabularyH\x00\x42\x06\n\x04kind\"j\n\x08ToRouter\x12(\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.ropeway.link.WelcomeH\x00\x12,\n\titeration\x18\x02 \x01(\x0b\x32\x17.ropeway.link.IterationH\x00\x42\x06\n\x04kind\"\x07\n\x05Hello\"\x8f\x03\n\x07Welcome\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x1a\n\x12max_context_tokens\x18\x05 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x06 \x01(\r\x12 \n\x04load\x18\x07 \x01(\x0b\x32\x12.ropeway.link.Load\x12\x15\n\rconfig_digest\x18\x08 \x01(\t\x12\x10\n\x08instance\x18\t \x01(\t\x12\x1e\n\x16max_num_batched_tokens\x18\n \x01(\r\x12\x17\n\x0fkv_cache_tokens\x18\x0b \x01(\x04\x12(\n\x08revision\x18\x0c \x01(\x0e\x32\x16.ropeway.link.Revision\x12(\n\x08\x61\x64\x61pters\x18\r \x01(\x0b\x32\x16.ropeway.link.Adapters\x12\x30\n\x08resident\x18\x0e \x01(\x0b\x32\x1e.ropeway.link.ResidentAdapters\"\x80\x01\n\x08\x41\x64\x61pters\x12\x34\n\x07\x64igests\x18\x01 \x03(\x0b\x32#.ropeway.link.Adapters.DigestsEntry\x12\x0e\n\x06\x66\x61iled\x18\x02 \x01(\r\x1a.\n\x0c\x44igestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"#\n\x10ResidentAdapters\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"=\n\nVocabulary\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\x0c\x12\x0f\n\x07\x65os_ids\x18\x03 \x03(\r\"\xa6\x05\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x0e\n\x06output\x18\x03 \x03(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x12\x13\n\x0btemperature\x18\t \x01(\x02\x12\r\n\x05top_p\x18\n \x01(\x02\x12\r\n\x05top_k\x18\x0b \x01(\r\x12\r\n\x05min_p\x18\x0c \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\r \x01(\x02\x12\x18\n\x10presence_penalty\x18\x0e \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x0f \x01(\x02\x12\x37\n\nlogit_bias\x18\x10 \x03(\x0b\x32#.ropeway.link.Submit.LogitBiasEntry\x12\x19\n\x0ctop_logprobs\x18\x11 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06tenant\x18\x12 \x01(\t\x12\x0e\n\x06weight\x18\x13 \x01(\x02\x12\x10\n\x08priority\x18\x14 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x15 \x01(\x02\x12\x13\n\x0b\x63\x61\x63he_group\x18\x16 \x01(\t\x12\x13\n\x0btraceparent\x18\x17 \x01(\t\x12&\n\x07grammar\x18\x18 \x01(\x0b\x32\x15.ropeway.link.Grammar\x12$\n\x07scoring\x18\x19 \x01(\x0b\x32\x13.ropeway.v1.Scoring\x12\x11\n\tspeculate\x18\x1a \x01(\x08\x12\x0f\n\x07\x61\x64\x61pter\x18\x1b \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"H\n\x07Grammar\x12\x0e\n\x06source\x18\x01 \x01(\t\x12-\n\x06\x62udget\x18\x02 \x01(\x0b\x32\x1d.ropeway.link.ReasoningBudget\"`\n\x0fReasoningBudget\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x13\n\x0bopening_tag\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63losing_tag\x18\x03 \x01(\x0c\x12\x13\n\x0b\x63losing_ids\x18\x04 \x03(\r\"\xd4\x03\n\tIteration\x12 \n\x04load\x18\x01 \x01(\x0b\x32\x12.ropeway.link.Load\x12\x0f\n\x07seconds\x18\x02 \x01(\x02\x12\x0f\n\x07started\x18\x03 \x03(\x04\x12\x15\n\rcached_tokens\x18\n \x03(\r\x12\x0b\n\x03ids\x18\x04 \x03(\x04\x12\x0f\n\x07indexes\x18\x05 \x03(\r\x12\x0e\n\x06tokens\x18\x06 \x03(\r\x12\x37\n\x08logprobs\x18\x07 \x03(\x0b\x32%.ropeway.link.Iteration.LogprobsEntry\x12\x11\n\tpreempted\x18\x08 \x03(\x04\x12\'\n\x08\x66\x61ilures\x18\t \x03(\x0b\x32\x15.ropeway.link.Failure\x12$\n\x06scores\x18\x0b \x03(\x0b\x32\x14.ropeway.link.Scores\x12(\n\x08\x61\x64\x61pters\x18\x0c \x01(\x0b\x32\x16.ropeway.link.Adapters\x12\x30\n\x08resident\x18\r \x01(\x0b\x32\x1e.ropeway.link.ResidentAdapters\x1aG\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.ropeway.link.Logprobs:\x02\x38\x01\"\\\n\x06Scores\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x0f\n\x07top_ids\x18\x04 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\"h\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x12$\n\x04next\x18\x04 \x01(\x0b\x32\x16.ropeway.link.Logprobs\"\x93\x01\n\x07\x46\x61ilure\x12\n\n\x02id\x18\x01 \x01(\x04\x12(\n\x04kind\x18\x02 \x01(\x0e\x32\x1a.ropeway.link.Failure.Kind\x12\x0f\n\x07message\x18\x03 \x01(\t\"A\n\x04Kind\x12\x0c\n\x08INTERNAL\x10\x00\x12\x0b\n\x07INVALID\x10\x01\x12\x0e\n\nOVERLOADED\x10\x02\x12\x0e\n\nNO_ADAPTER\x10\x03\"\xdd\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x15\n\rqueued_tokens\x18\x03 \x01(\x04\x12\x10\n\x08kv_usage\x18\x04 \x01(\x02\x12\x10\n\x08received\x18\x05 \x01(\x04\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\"\n\x06totals\x18\x07 \x01(\x0b\x32\x12.ropeway.v1.Totals\x12\x17\n\x0f\x63omputed_tokens\x18\x08 \x01(\x04\x12\x13\n\x0bmemory_used\x18\t \x01(\x04\x12\x14\n\x0cmemory_limit\x18\n \x01(\x04*:\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x14\n\x10PROTOCOL_VERSION\x10\x01*5\n\x08Revision\x12\x12\n\x0eREVISION_FIRST\x10\x00\x12\x15\n\x11REVISION_GRAMMARS\x10\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19ropeway/protos/link.proto\x12\x0cropeway.link\x1a\x1eropeway/protos/inference.proto\"\xa2\x01\n\x08ToWorker\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.ropeway.link.HelloH\x00\x12&\n\x06submit\x18\x02 \x01(\x0b\x32\x14.ropeway.link.SubmitH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x04H\x00\x12.\n\nvocabulary\x18\x04 \x01(\x0b\x32\x18.ropeway.link.VocabularyH\x00\x42\x06\n\x04kind\"j\n\x08ToRouter\x12(\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.ropeway.link.WelcomeH\x00\x12,\n\titeration\x18\x02 \x01(\x0b\x32\x17.ropeway.link.IterationH\x00\x42\x06\n\x04kind\"\x07\n\x05Hello\"\xfa\x03\n\x07Welcome\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x1a\n\x12max_context_tokens\x18\x05 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x06 \x01(\r\x12 \n\x04load\x18\x07 \x01(\x0b\x32\x12.ropeway.link.Load\x12\x15\n\rconfig_digest\x18\x08 \x01(\t\x12\x10\n\x08instance\x18\t \x01(\t\x12\x1e\n\x16max_num_batched_tokens\x18\n \x01(\r\x12\x17\n\x0fkv_cache_tokens\x18\x0b \x01(\x04\x12(\n\x08revision\x18\x0c \x01(\x0e\x32\x16.ropeway.link.Revision\x12(\n\x08\x61\x64\x61pters\x18\r \x01(\x0b\x32\x16.ropeway.link.Adapters\x12\x30\n\x08resident\x18\x0e \x01(\x0b\x32\x1e.ropeway.link.ResidentAdapters\x12\x37\n\tfallbacks\x18\x0f \x03(\x0b\x32$.ropeway.link.Welcome.FallbacksEntry\x1a\x30\n\x0e\x46\x61llbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x80\x01\n\x08\x41\x64\x61pters\x12\x34\n\x07\x64igests\x18\x01 \x03(\x0b\x32#.ropeway.link.Adapters.DigestsEntry\x12\x0e\n\x06\x66\x61iled\x18\x02 \x01(\r\x1a.\n\x0c\x44igestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"#\n\x10ResidentAdapters\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"=\n\nVocabulary\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\x0c\x12\x0f\n\x07\x65os_ids\x18\x03 \x03(\r\"\xa6\x05\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x0e\n\x06output\x18\x03 \x03(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x12\x13\n\x0btemperature\x18\t \x01(\x02\x12\r\n\x05top_p\x18\n \x01(\x02\x12\r\n\x05top_k\x18\x0b \x01(\r\x12\r\n\x05min_p\x18\x0c \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\r \x01(\x02\x12\x18\n\x10presence_penalty\x18\x0e \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x0f \x01(\x02\x12\x37\n\nlogit_bias\x18\x10 \x03(\x0b\x32#.ropeway.link.Submit.LogitBiasEntry\x12\x19\n\x0ctop_logprobs\x18\x11 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06tenant\x18\x12 \x01(\t\x12\x0e\n\x06weight\x18\x13 \x01(\x02\x12\x10\n\x08priority\x18\x14 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x15 \x01(\x02\x12\x13\n\x0b\x63\x61\x63he_group\x18\x16 \x01(\t\x12\x13\n\x0btraceparent\x18\x17 \x01(\t\x12&\n\x07grammar\x18\x18 \x01(\x0b\x32\x15.ropeway.link.Grammar\x12$\n\x07scoring\x18\x19 \x01(\x0b\x32\x13.ropeway.v1.Scoring\x12\x11\n\tspeculate\x18\x1a \x01(\x08\x12\x0f\n\x07\x61\x64\x61pter\x18\x1b \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"H\n\x07Grammar\x12\x0e\n\x06source\x18\x01 \x01(\t\x12-\n\x06\x62udget\x18\x02 \x01(\x0b\x32\x1d.ropeway.link.ReasoningBudget\"`\n\x0fReasoningBudget\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x13\n\x0bopening_tag\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63losing_tag\x18\x03 \x01(\x0c\x12\x13\n\x0b\x63losing_ids\x18\x04 \x03(\r\"\xd4\x03\n\tIteration\x12 \n\x04load\x18\x01 \x01(\x0b\x32\x12.ropeway.link.Load\x12\x0f\n\x07seconds\x18\x02 \x01(\x02\x12\x0f\n\x07started\x18\x03 \x03(\x04\x12\x15\n\rcached_tokens\x18\n \x03(\r\x12\x0b\n\x03ids\x18\x04 \x03(\x04\x12\x0f\n\x07indexes\x18\x05 \x03(\r\x12\x0e\n\x06tokens\x18\x06 \x03(\r\x12\x37\n\x08logprobs\x18\x07 \x03(\x0b\x32%.ropeway.link.Iteration.LogprobsEntry\x12\x11\n\tpreempted\x18\x08 \x03(\x04\x12\'\n\x08\x66\x61ilures\x18\t \x03(\x0b\x32\x15.ropeway.link.Failure\x12$\n\x06scores\x18\x0b \x03(\x0b\x32\x14.ropeway.link.Scores\x12(\n\x08\x61\x64\x61pters\x18\x0c \x01(\x0b\x32\x16.ropeway.link.Adapters\x12\x30\n\x08resident\x18\r \x01(\x0b\x32\x1e.ropeway.link.ResidentAdapters\x1aG\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.ropeway.link.Logprobs:\x02\x38\x01\"\\\n\x06Scores\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x0f\n\x07top_ids\x18\x04 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\"h\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x12$\n\x04next\x18\x04 \x01(\x0b\x32\x16.ropeway.link.Logprobs\"\x93\x01\n\x07\x46\x61ilure\x12\n\n\x02id\x18\x01 \x01(\x04\x12(\n\x04kind\x18\x02 \x01(\x0e\x32\x1a.ropeway.link.Failure.Kind\x12\x0f\n\x07message\x18\x03 \x01(\t\"A\n\x04Kind\x12\x0c\n\x08INTERNAL\x10\x00\x12\x0b\n\x07INVALID\x10\x01\x12\x0e\n\nOVERLOADED\x10\x02\x12\x0e\n\nNO_ADAPTER\x10\x03\"\xdd\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x15\n\rqueued_tokens\x18\x03 \x01(\x04\x12\x10\n\x08kv_usage\x18\x04 \x01(\x02\x12\x10\n\x08received\x18\x05 \x01(\x04\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\"\n\x06totals\x18\x07 \x01(\x0b\x32\x12.ropeway.v1.Totals\x12\x17\n\x0f\x63omputed_tokens\x18\x08 \x01(\x04\x12\x13\n\x0bmemory_used\x18\t \x01(\x04\x12\x14\n\x0cmemory_limit\x18\n \x01(\x04*:\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x14\n\x10PROTOCOL_VERSION\x10\x01*5\n\x08Revision\x12\x12\n\x0eREVISION_FIRST\x10\x00\x12\x15\n\x11REVISION_GRAMMARS\x10\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ropeway.protos.link_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_WELCOME_FALLBACKSENTRY']._loaded_options = None
+  _globals['_WELCOME_FALLBACKSENTRY']._serialized_options = b'8\001'
   _globals['_ADAPTERS_DIGESTSENTRY']._loaded_options = None
   _globals['_ADAPTERS_DIGESTSENTRY']._serialized_options = b'8\001'
   _globals['_SUBMIT_LOGITBIASENTRY']._loaded_options = None
   _globals['_SUBMIT_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_ITERATION_LOGPROBSENTRY']._loaded_options = None
   _globals['_ITERATION_LOGPROBSENTRY']._serialized_options = b'8\001'
-  _globals['_PROTOCOL']._serialized_start=2888
-  _globals['_PROTOCOL']._serialized_end=2946
-  _globals['_REVISION']._serialized_start=2948
-  _globals['_REVISION']._serialized_end=3001
+  _globals['_PROTOCOL']._serialized_start=2995
+  _globals['_PROTOCOL']._serialized_end=3053
+  _globals['_REVISION']._serialized_start=3055
+  _globals['_REVISION']._serialized_end=3108
   _globals['_TOWORKER']._serialized_start=76
   _globals['_TOWORKER']._serialized_end=238
   _globals['_TOROUTER']._serialized_start=240
@@ -49,35 +51,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO']._serialized_start=348
   _globals['_HELLO']._serialized_end=355
   _globals['_WELCOME']._serialized_start=358
-  _globals['_WELCOME']._serialized_end=757
-  _globals['_ADAPTERS']._serialized_start=760
-  _globals['_ADAPTERS']._serialized_end=888
-  _globals['_ADAPTERS_DIGESTSENTRY']._serialized_start=842
-  _globals['_ADAPTERS_DIGESTSENTRY']._serialized_end=888
-  _globals['_RESIDENTADAPTERS']._serialized_start=890
-  _globals['_RESIDENTADAPTERS']._serialized_end=925
-  _globals['_VOCABULARY']._serialized_start=927
-  _globals['_VOCABULARY']._serialized_end=988
-  _globals['_SUBMIT']._serialized_start=991
-  _globals['_SUBMIT']._serialized_end=1669
-  _globals['_SUBMIT_LOGITBIASENTRY']._serialized_start=1604
-  _globals['_SUBMIT_LOGITBIASENTRY']._serialized_end=1652
-  _globals['_GRAMMAR']._serialized_start=1671
-  _globals['_GRAMMAR']._serialized_end=1743
-  _globals['_REASONINGBUDGET']._serialized_start=1745
-  _globals['_REASONINGBUDGET']._serialized_end=1841
-  _globals['_ITERATION']._serialized_start=1844
-  _globals['_ITERATION']._serialized_end=2312
-  _globals['_ITERATION_LOGPROBSENTRY']._serialized_start=2241
-  _globals['_ITERATION_LOGPROBSENTRY']._serialized_end=2312
-  _globals['_SCORES']._serialized_start=2314
-  _globals['_SCORES']._serialized_end=2406
-  _globals['_LOGPROBS']._serialized_start=2408
-  _globals['_LOGPROBS']._serialized_end=2512
-  _globals['_FAILURE']._serialized_start=2515
-  _globals['_FAILURE']._serialized_end=2662
-  _globals['_FAILURE_KIND']._serialized_start=2597
-  _globals['_FAILURE_KIND']._serialized_end=2662
-  _globals['_LOAD']._serialized_start=2665
-  _globals['_LOAD']._serialized_end=2886
+  _globals['_WELCOME']._serialized_end=864
+  _globals['_WELCOME_FALLBACKSENTRY']._serialized_start=816
+  _globals['_WELCOME_FALLBACKSENTRY']._serialized_end=864
+  _globals['_ADAPTERS']._serialized_start=867
+  _globals['_ADAPTERS']._serialized_end=995
+  _globals['_ADAPTERS_DIGESTSENTRY']._serialized_start=949
+  _globals['_ADAPTERS_DIGESTSENTRY']._serialized_end=995
+  _globals['_RESIDENTADAPTERS']._serialized_start=997
+  _globals['_RESIDENTADAPTERS']._serialized_end=1032
+  _globals['_VOCABULARY']._serialized_start=1034
+  _globals['_VOCABULARY']._serialized_end=1095
+  _globals['_SUBMIT']._serialized_start=1098
+  _globals['_SUBMIT']._serialized_end=1776
+  _globals['_SUBMIT_LOGITBIASENTRY']._serialized_start=1711
+  _globals['_SUBMIT_LOGITBIASENTRY']._serialized_end=1759
+  _globals['_GRAMMAR']._serialized_start=1778
+  _globals['_GRAMMAR']._serialized_end=1850
+  _globals['_REASONINGBUDGET']._serialized_start=1852
+  _globals['_REASONINGBUDGET']._serialized_end=1948
+  _globals['_ITERATION']._serialized_start=1951
+  _globals['_ITERATION']._serialized_end=2419
+  _globals['_ITERATION_LOGPROBSENTRY']._serialized_start=2348
+  _globals['_ITERATION_LOGPROBSENTRY']._serialized_end=2419
+  _globals['_SCORES']._serialized_start=2421
+  _globals['_SCORES']._serialized_end=2513
+  _globals['_LOGPROBS']._serialized_start=2515
+  _globals['_LOGPROBS']._serialized_end=2619
+  _globals['_FAILURE']._serialized_start=2622
+  _globals['_FAILURE']._serialized_end=2769
+  _globals['_FAILURE_KIND']._serialized_start=2704
+  _globals['_FAILURE_KIND']._serialized_end=2769
+  _globals['_LOAD']._serialized_start=2772
+  _globals['_LOAD']._serialized_end=2993
 # @@protoc_insertion_point(module_scope)

@@ -47,7 +47,14 @@ class Hello(_message.Message):
     def __init__(self) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol", "fingerprint", "exact", "vocab_size", "max_context_tokens", "max_num_seqs", "load", "config_digest", "instance", "max_num_batched_tokens", "kv_cache_tokens", "revision", "adapters", "resident")
+    __slots__ = ("protocol", "fingerprint", "exact", "vocab_size", "max_context_tokens", "max_num_seqs", "load", "config_digest", "instance", "max_num_batched_tokens", "kv_cache_tokens", "revision", "adapters", "resident", "fallbacks")
+    class FallbacksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     EXACT_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +69,7 @@ class Welcome(_message.Message):
     REVISION_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     fingerprint: str
     exact: bool
@@ -76,7 +84,8 @@ class Welcome(_message.Message):
     revision: Revision
     adapters: Adapters
     resident: ResidentAdapters
-    def __init__(self, protocol: _Optional[int] = ..., fingerprint: _Optional[str] = ..., exact: bool = ..., vocab_size: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., config_digest: _Optional[str] = ..., instance: _Optional[str] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., revision: _Optional[_Union[Revision, str]] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., resident: _Optional[_Union[ResidentAdapters, _Mapping]] = ...) -> None: ...
+    fallbacks: _containers.ScalarMap[str, str]
+    def __init__(self, protocol: _Optional[int] = ..., fingerprint: _Optional[str] = ..., exact: bool = ..., vocab_size: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., config_digest: _Optional[str] = ..., instance: _Optional[str] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., revision: _Optional[_Union[Revision, str]] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., resident: _Optional[_Union[ResidentAdapters, _Mapping]] = ..., fallbacks: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Adapters(_message.Message):
     __slots__ = ("digests", "failed")

@@ -10,8 +10,8 @@ from checkpoints import save_llama
 from fake_model import History, run_to_end
 from kernel_backends import backend
 
+from ropeway.kernels.check.batches import Span, make_batch
 from ropeway.kernels.cpu.backend import CpuKernels
-from ropeway.loadtest.selftest.attention_layer import Span, make_batch
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.buckets import MAX_PADDED_CHUNKS, decode_buckets, prefill_buckets
 from ropeway.worker.execution.model_runner import ModelRunner

@@ -10,6 +10,7 @@ import runpy
 from importlib.util import find_spec
 from pathlib import Path
 
+from ropeway.kernels.driver import driver_cuda_version
 from ropeway.kernels.errors import UnsupportedError
 
 _log = logging.getLogger(__name__)
@@ -40,18 +41,6 @@ def check_driver(name: str) -> str:
         raise UnsupportedError(f"--device is {name}, but {problem}")
     _log.warning("Using the CPU, because %s", problem)
     return "cpu"
-
-
-def driver_cuda_version() -> tuple[int, int] | None:
-    """Return the newest version of CUDA that the driver supports, or None with no driver. No GPU is initialised."""
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    version = ctypes.c_int()
-    if library.cuDriverGetVersion(ctypes.byref(version)) != 0:  # The CUDA toolkit's stub library fails every call.
-        return None
-    return version.value // 1000, version.value % 1000 // 10
 
 
 def _driver_problem() -> str | None:

@@ -16,13 +16,14 @@ from ropeway.telemetry.logs import phase
 from ropeway.worker import host
 from ropeway.worker.adapters.packing import load_adapter
 from ropeway.worker.adapters.sources import FOLDERS_ONLY, Finder
+from ropeway.worker.backends import choose_kernels
 from ropeway.worker.cache_setup import for_recurrent_layers, frees_windows, with_state_rows
-from ropeway.worker.devices import resolve_device
 from ropeway.worker.execution.buckets import decode_buckets_for
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.execution.pool_size import lora_elements, pool_blocks, spare_memory, swap_blocks
 from ropeway.worker.execution.warm_up import check_logits, forms_of_batch, warm_up_every_size
 from ropeway.worker.fingerprint import worker_fingerprint
+from ropeway.worker.kernel_check import check_kernels, check_replay
 from ropeway.worker.loading.weights import RandomWeights, Safetensors
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.cache_groups import cache_groups
@@ -39,7 +40,6 @@ if TYPE_CHECKING:
     from ropeway.worker.adapters.watcher import Watcher
 
 _log = logging.getLogger(__name__)
-_KV_DTYPES = {"auto": None, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Prepared:
     runner: ModelRunner
     fingerprint: str
     max_context_tokens: int
+    fallbacks: dict[str, str]  # What replaces each kernel or collective that failed its check.
     # Only rank 0 has these.
     drafter: DraftModel | None
     adapters: "Watcher | None"
@@ -79,14 +80,26 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder
         limits = replace(limits, max_loras=settings.max_loras, lora_elements=elements)
     if model.config.delta_net:
         limits = with_state_rows(limits, model.config.delta_net.state_bytes, spare_memory(model, settings), settings)
+    with phase("Checked the kernels"):
+        replaced = check_kernels(model, limits, draft)
+    host.return_freed_memory()
+    if not all(fallback.capturable for fallback in replaced.values()):
+        settings = replace(settings, cuda_graphs=False)
     with phase("Prepared the kernels"):
         buckets = decode_buckets_for(limits) if on_gpu and settings.cuda_graphs else ()
         blocks = pool_blocks(model, limits, buckets, settings, draft)
         limits = replace(limits, blocks=blocks, swap_blocks=swap_blocks(model, blocks, settings))
         runner = _warmed_up(model, limits, buckets)
-        drafter = _drafter(draft, limits, buckets) if draft else None
-    fingerprint = worker_fingerprint(config, weights.digest(), kernels)
-    return Prepared(settings, model, runner, fingerprint, min(context, limits.pool_tokens), drafter, adapters)
+        replays = check_replay(runner, model)
+        drafter = _drafter(draft, limits, buckets if replays else ()) if draft else None
+    fallbacks = {method: fallback.name for method, fallback in replaced.items()}
+    fingerprint = worker_fingerprint(config, weights.digest(), kernels, fallbacks)
+    # Like the number of ranks and --no-cuda-graphs, the rest are not in the fingerprint.
+    fallbacks.update(ranks.fallbacks)
+    if not replays:
+        fallbacks["graphs"] = "eager launches"
+    context = min(context, limits.pool_tokens)
+    return Prepared(settings, model, runner, fingerprint, context, fallbacks, drafter, adapters)
 
 
 def _model_and_settings(folder: Path, settings: WorkerSettings) -> tuple[ModelConfig, WorkerSettings]:
@@ -161,21 +174,3 @@ def _longest_context(config: ModelConfig, settings: WorkerSettings) -> int:
     if settings.kv_cache_tokens:
         return min(context, -(-settings.kv_cache_tokens // BLOCK_TOKENS) * BLOCK_TOKENS)
     return context
-
-
-def choose_kernels(settings: WorkerSettings) -> Kernels:
-    """Each back end is imported only if chosen: one needs numba, the other Triton."""
-    device = torch.device(resolve_device(settings.device))
-    kv_dtype = _KV_DTYPES[settings.kv_dtype]
-    if device.type == "cpu":
-        from ropeway.kernels.cpu.backend import CpuKernels
-
-        torch.set_num_threads(1)  # torch's idle threads spin, on the cores that the kernels need.
-        return CpuKernels(settings.threads or host.cores(), kv_dtype=kv_dtype, quantize=settings.quantize)
-
-    from ropeway.kernels.cuda.backend import CudaKernels
-
-    torch.cuda.set_device(device)
-    return CudaKernels(
-        device, exact=settings.exact, graphs=settings.cuda_graphs, kv_dtype=kv_dtype, quantize=settings.quantize
-    )

@@ -1,7 +1,8 @@
 """The processes that share a model under tensor parallelism, and the collectives between them."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ class Ranks:
     size: int = 1
     group: Any = None  # torch.distributed's process group.
     device: torch.device | None = None  # Where the group's tensors must be.
+    small_all_reduce: Callable[[Tensor], bool] | None = None  # It is tried first, and may decline.
+    fallbacks: Mapping[str, str] = field(default_factory=dict)  # What replaces each collective that failed its check.
 
     def share(self, count: int) -> slice:
         """Return which of `count` things are this rank's. If the ranks are more, several get the same one."""
@@ -34,6 +37,10 @@ class Ranks:
     def least(self, value: int) -> int:
         return int(min(self.collect(value)))
 
+    def first_of(self, text: str | None) -> str | None:
+        """Return the text of the lowest rank that has any, so that all ranks decide alike."""
+        return next(filter(None, self.collect(text)), None)
+
     # The next three are operations for `Kernels.collective`.
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
@@ -43,7 +50,8 @@ class Ranks:
     def all_reduce(self, out: Tensor, x: Tensor) -> None:
         """Add up the ranks' matrices, in place."""
         dense = x.contiguous()
-        distributed.all_reduce(dense, group=self.group)
+        if not (self.small_all_reduce and self.small_all_reduce(dense)):
+            distributed.all_reduce(dense, group=self.group)
         if dense is not x:
             out.copy_(dense)
 

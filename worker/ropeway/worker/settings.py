@@ -33,6 +33,7 @@ class WorkerSettings:
     speculation: str | None = None
     draft_model: str | None = None  # A worker is given a folder.
     tensor_parallel_size: int = 1
+    symmetric_memory: bool = True
     lora: tuple[str, ...] = ()  # Each is NAME=FOLDER_OR_HUB_ID.
     lora_file: Path | None = None
     max_loras: int = 32

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -43,6 +43,7 @@ class Worker:
     max_context_tokens: int
     memory: Callable[[], tuple[int, int]] = host.memory  # Bytes in use on its device, and the limit.
     adapters: "Registry | None" = None
+    fallbacks: Mapping[str, str] = field(default_factory=dict)  # What replaces each kernel that failed its check.
 
 
 def start(folder: Path, settings: WorkerSettings, finder: Finder = FOLDERS_ONLY) -> Worker:
@@ -58,7 +59,7 @@ def start(folder: Path, settings: WorkerSettings, finder: Finder = FOLDERS_ONLY)
         store = group.serve_store()
         assignments = [Assignment(rank, folder, each, store.port) for rank, each in enumerate(others, 1)]
         followers = Followers(assignments, settings.stall_timeout)
-        ranks = group.join(store, 0, own)
+        ranks = group.join(store, 0, own, followers.deadline)
     worker = worker_of(prepare(folder, own, ranks, finder), followers.connections)
     return replace(worker, memory=partial(_with_followers, followers)) if own.device == "cpu" else worker
 
@@ -87,6 +88,7 @@ def worker_of(prepared: Prepared, followers: Sequence[Connection] = ()) -> Worke
         prepared.max_context_tokens,
         partial(_gpu_memory, kernels.device) if on_gpu else host.memory,
         adapters,
+        prepared.fallbacks,
     )
 
 

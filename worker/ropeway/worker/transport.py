@@ -66,6 +66,7 @@ class Transport:
         self._welcome.config_digest = config_digest
         self._welcome.fingerprint = worker.fingerprint
         self._welcome.exact = worker.exact
+        self._welcome.fallbacks.update(worker.fallbacks)
         self._welcome.vocab_size = worker.vocab_size
         self._metrics.joined(self._welcome)
         self._socket = LinkSocket(address, curve)

@@ -90,6 +90,9 @@ class CpuKernels(Kernels):
         packed = (packing.pack(each, None, lambda shape, dtype: torch.empty(shape, dtype=dtype)) for each in quantized)
         return stack_experts(packed, count, self._weights.take)
 
+    def unpack(self, layer: Linear, outputs: slice) -> Weight:
+        return packing.unpack(layer, outputs)
+
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
         out, source = self._new(len(ids), table.inputs), (table.weight, _scales(table.scales), table.inputs)
         self._launch(linear.embed, len(ids), *_matrix(out), ids, *source, scratch_floats=LANES)
@@ -106,6 +109,9 @@ class CpuKernels(Kernels):
         row_parts = -(-tiles // max(4, _INPUT_BYTES_PER_TASK // (4 * TILE_ROWS * x.shape[1])))
         # One tile is bound by memory, which likes long runs. More are bound by arithmetic, which likes an even load.
         return self._multiply(x, x_scales, layer, row_parts, self._threads * (1 if tiles == 1 else 8), _NO_EXPERTS)
+
+    def logits(self, x: Tensor, head: Linear) -> Tensor:
+        return self.linear(x, head)
 
     def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
         inputs, adapters = x.shape[1], (rows.pool, rows.pool.view(torch.int32), rows.tiles)
@@ -125,7 +131,9 @@ class CpuKernels(Kernels):
         self._launch(experts.sort, 1, rows, row_tokens, row_experts, starts, chosen, tokens * top_k, count, top_k)
         return Routing(weights, rows, row_tokens.view(-1), row_experts.view(-1), starts)
 
-    def expert_linear(self, x: Tensor, layer: Linear, routing: Routing) -> Tensor:
+    def expert_linear(self, x: Tensor, layer: Linear, routing: Routing, by_token: bool = False) -> Tensor:
+        if by_token:  # A tile's rows must be evenly spaced.
+            x = self.take(x, routing.tokens)
         x, x_scales = self._tile_inputs(x, layer, routing.experts)
         most_used = min(x.shape[0], layer.weight.shape[0])
         column_parts = -(-4 * self._threads // max(1, routing.rows.shape[1]))

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ropeway.kernels.cpu.group_tile import FP8_SCALE_FACTOR
 from ropeway.kernels.cpu.vector import LANES
-from ropeway.kernels.four_bit import group_words
+from ropeway.kernels.four_bit import group_words, scales_and_zeros
 from ropeway.kernels.interface import Linear
 from ropeway.kernels.weight import Weight
 
@@ -34,6 +34,31 @@ def pack(weight: Weight, bias: Tensor | None, allocate: Allocate) -> Linear:
         start[:outputs] = bias
     scales = _in_panels(weight.scales).flatten() if weight.scales is not None and weight.format == "int8" else None
     return Linear(packed, start, outputs, inputs, scales, weight.format, weight.group, *weight.input_map(packed.device))
+
+
+def unpack(layer: Linear, outputs: slice) -> Weight:
+    first, end, _ = outputs.indices(layer.outputs)
+    panels = layer.weight[first // LANES : -(-end // LANES)]
+    count, depth, _ = panels.shape
+
+    def by_output(x: Tensor) -> Tensor:
+        """[panels, depth, LANES, ...] -> [outputs, depth * ...]"""
+        return x.transpose(1, 2).reshape(count * LANES, -1)[: end - first]
+
+    scales = zeros = None
+    if layer.format == "int4":
+        scales, zeros = scales_and_zeros(by_output(panels[..., :LANES]))
+        octets = panels[..., LANES:].reshape(count, -1, LANES, 1).view(torch.uint8)
+        values = by_output(torch.cat([octets & 15, octets >> 4], dim=3))
+    elif layer.format == "fp8":
+        scales = by_output(panels[..., : 4 * LANES].contiguous().view(torch.float32)) / FP8_SCALE_FACTOR
+        values = by_output(panels[..., 4 * LANES :].reshape(count, -1, LANES)).view(torch.float8_e4m3fn)
+    elif layer.scales is not None:
+        scales, values = layer.scales[first:end, None], by_output(panels.view(count, depth, LANES, 2))
+    else:
+        halves = 2 if panels.dtype == torch.bfloat16 else 1
+        values = by_output(panels.view(count, depth, -1, halves).transpose(2, 3).flatten(2))
+    return Weight(values[:, : layer.inputs], scales, zeros, layer.group, layer.order, layer.input_scales)
 
 
 def _in_panels(x: Tensor, multiple: int = 1) -> Tensor:

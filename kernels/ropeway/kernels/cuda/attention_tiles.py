@@ -41,7 +41,7 @@ def _fast_tiles(gpu: Gpu, wide: bool, eight_bit: bool) -> Tiles:
     """Decode is bound by reading the cache, so it takes the fewest rows. Prefill takes the most that fit."""
     tiles = Tiles(False, keys=64, decode_rows=16, decode_warps=4, prefill_rows=128, prefill_warps=8, unmasked_keys=64)
     if not wide:
-        if gpu.hopper and not eight_bit:  # Widening and scales take registers.
+        if gpu.wgmma and not eight_bit:  # Widening and scales take registers.
             return tiles._replace(unmasked_keys=128)
         if gpu.capability[0] == 12:  # Its assembler spills with 64 keys in both loops of a prefill.
             return tiles._replace(keys=32, unmasked_keys=32 if eight_bit else 64)
@@ -62,11 +62,11 @@ def _exact_tiles(gpu: Gpu, wide: bool) -> Tiles:
 
     Prefill holds two states in registers, the split's and the merged one, which limits the rows of a wide head.
     """
-    if gpu.hopper and not wide:
+    if gpu.wgmma and not wide:
         return Tiles(True, keys=64, decode_rows=64, decode_warps=4, prefill_rows=128, prefill_warps=8)
     if not wide:
         rows = 128  # With fewer rows than a head is wide, `mma.sync` would share each row between warps.
-    elif gpu.hopper:
+    elif gpu.wgmma:
         rows = 64
     else:
         rows = 32  # Too few for `tcgen05`, which spills with 64.

@@ -1,18 +1,21 @@
 """The kernel interface on an NVIDIA GPU."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import triton
 from torch import Tensor
-from torch.nn import functional
 
 from ropeway.kernels.cuda import (
+    chunked_delta,
     decode,
     experts,
+    fallbacks,
+    linear,
     lora,
     matmul,
     packed_matmul,
+    packing,
     prefill,
     recurrent,
     rope,
@@ -22,12 +25,12 @@ from ropeway.kernels.cuda import (
 from ropeway.kernels.cuda.attention_tiles import Tiles, choose_tiles
 from ropeway.kernels.cuda.gpu import Gpu
 from ropeway.kernels.cuda.graphs import Graphs
-from ropeway.kernels.cuda.packing import pack_quantized
 from ropeway.kernels.expert_stack import stack_experts
 from ropeway.kernels.interface import (
     Activation,
     Batch,
     Decay,
+    Fallback,
     Input,
     Kernels,
     KVCache,
@@ -45,8 +48,6 @@ from ropeway.kernels.sampling import Sampled, SamplingTable
 from ropeway.kernels.weight import Weight, as_weight
 
 HEAD_DIMS = range(16, 257, 16)
-# Past this, widening a whole int8 matrix for cuBLAS is a small part of the product. A power of two, for the warm-up.
-MAX_INT8_ROWS = 1024
 
 
 class CudaKernels(Kernels):
@@ -98,10 +99,16 @@ class CudaKernels(Kernels):
         weight = as_weight(weight, self.quantize, self.device)
         if weight.format == "float":
             return Linear(self._upload(weight.values), bias, *weight.values.shape)
-        return pack_quantized(weight, bias, self.device)
+        return packing.pack_quantized(weight, bias, self.device)
 
     def pack_experts(self, weights: Iterable[Tensor | Weight], count: int) -> Linear:
         return stack_experts(map(self.pack, weights), count, self.allocate)
+
+    def unpack(self, layer: Linear, outputs: slice) -> Weight:
+        return packing.unpack(layer, outputs)
+
+    def fallbacks(self, method: str) -> Sequence[Fallback]:
+        return () if self.exact else fallbacks.by_method(self.gpu, self.dtype).get(method, ())
 
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
         return rowwise.gather(table.weight, ids, self.dtype, table.scales)
@@ -110,14 +117,10 @@ class CudaKernels(Kernels):
         return rowwise.gather(x, rows, x.dtype)
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        if layer.format != "float":
-            if self.exact or layer.format != "int8" or len(x) <= MAX_INT8_ROWS:
-                return packed_matmul.linear(x, layer, self.gpu, exact=self.exact)
-            every_row = torch.arange(layer.outputs, dtype=torch.int32, device=self.device)
-            return functional.linear(x, self.embed(every_row, layer), layer.bias)
-        if self.exact:
-            return matmul.linear(x, layer, self.gpu)
-        return functional.linear(x, layer.weight, layer.bias)
+        return self._product(x, layer, self.dtype)
+
+    def logits(self, x: Tensor, head: Linear) -> Tensor:
+        return self._product(x, head, torch.float32)
 
     def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
         lora.add_lora(out, x, segments, rows)
@@ -125,8 +128,8 @@ class CudaKernels(Kernels):
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         return experts.route(logits, top_k, renormalize)
 
-    def expert_linear(self, x: Tensor, layer: Linear, routing: Routing) -> Tensor:
-        return packed_matmul.linear(x, layer, self.gpu, exact=self.exact, routing=routing)
+    def expert_linear(self, x: Tensor, layer: Linear, routing: Routing, by_token: bool = False) -> Tensor:
+        return packed_matmul.expert_linear(x, layer, routing, by_token, self.gpu)
 
     def combine(self, x: Tensor, routing: Routing, shared: Tensor | None = None, gate: Tensor | None = None) -> Tensor:
         return experts.combine(x, routing, shared, gate)
@@ -179,7 +182,12 @@ class CudaKernels(Kernels):
         return recurrent.convolve(x, weight, state, batch)
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, batch: Batch) -> Tensor:
-        return recurrent.delta_rule(qkv, gates, decay, state, batch)
+        if self.exact:
+            return recurrent.delta_rule(qkv, gates, decay, state, batch)
+        out = recurrent.delta_rule(qkv, gates, decay, state, batch, decodes_only=True)
+        if batch.longest_chunk:
+            chunked_delta.prefill(out, qkv, gates, decay, state, batch, self.gpu)
+        return out
 
     def sample(self, logits: Tensor, table: SamplingTable, samples: SampleBatch) -> Sampled:
         return sampler.sample(logits, table, samples)
@@ -189,6 +197,13 @@ class CudaKernels(Kernels):
 
     def compile(self, step: Callable[[Input], Output]) -> Callable[[Input], Output]:
         return Graphs(step) if self._graphs else step
+
+    def _product(self, x: Tensor, layer: Linear, dtype: torch.dtype) -> Tensor:
+        if not self.exact:
+            return linear.linear(x, layer, self.gpu, dtype)
+        if layer.format == "float":
+            return matmul.linear(x, layer, self.gpu, dtype)
+        return packed_matmul.linear(x, layer, self.gpu, dtype, exact=True)
 
     def _tiles(self, cache: KVCache) -> Tiles:
         return choose_tiles(self.gpu, cache.keys.shape[-1], exact=self.exact, eight_bit=cache.key_scales is not None)

@@ -8,21 +8,25 @@ from torch import Tensor
 
 from ropeway.kernels.interface import Routing
 
-_PAIRS_AT_ONCE = 1024
+_BLOCK_TOKENS = 16
+_COUNTS_AT_ONCE = 512
 _COLUMNS = 1024
 
 
 def route(logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+    """Sorts by counting, in blocks of tokens, so each pair is read once. A single block needs no running sum."""
     tokens, experts = logits.shape
-    chosen, rows = (logits.new_empty(tokens, top_k, dtype=torch.int32) for _ in range(2))
+    blocks = max(1, triton.cdiv(tokens, _BLOCK_TOKENS))
+    chosen, places, rows = (logits.new_empty(tokens, top_k, dtype=torch.int32) for _ in range(3))
     row_tokens, row_experts = (logits.new_empty(tokens * top_k, dtype=torch.int32) for _ in range(2))
     weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
+    counts = logits.new_empty(blocks, experts, dtype=torch.int32)
     starts = logits.new_empty(experts + 1, dtype=torch.int32)
-    columns = triton.next_power_of_2(experts)
-    _choose_experts[(tokens,)](
-        chosen, weights, logits, logits.stride(0), experts, columns, top_k, renormalize, num_warps=1
-    )
-    _sort_by_expert[(experts,)](rows, row_tokens, row_experts, starts, chosen, tokens * top_k, top_k, _PAIRS_AT_ONCE)
+    shape = tokens, experts, top_k, _BLOCK_TOKENS
+    _choose_experts[(blocks,)](chosen, places, weights, counts, logits, logits.stride(0), *shape, renormalize)
+    if blocks > 1:
+        _accumulate_counts[(experts,)](counts, blocks, experts, _COUNTS_AT_ONCE)
+    _place_pairs[(blocks,)](rows, row_tokens, row_experts, starts, chosen, places, counts, *shape)
     return Routing(weights, rows, row_tokens, row_experts, starts)
 
 
@@ -63,62 +67,90 @@ def expert_rows(starts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, TILE_
     return tl.sum(tl.where(here, experts, 0)).to(tl.int64), first_row.to(tl.int64), tl.sum(tl.where(here, end, 0))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["token_count"])
 def _choose_experts(
     chosen: tl.tensor,
+    places: tl.tensor,
     weights: tl.tensor,
+    counts: tl.tensor,
     logits: tl.tensor,
     stride: tl.tensor,
+    token_count: tl.tensor,
     EXPERTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
     TOP_K: tl.constexpr,
+    TOKENS: tl.constexpr,
     RENORMALIZE: tl.constexpr,
 ) -> None:
-    """Whatever the logits are, the experts are distinct."""
-    token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
-    row = tl.load(logits + token * stride + experts, experts < EXPERTS, float("-inf")).to(tl.float32)
-    comparable = tl.where(row == row, row, float("-inf"))
-    ranks = tl.full((COLUMNS,), TOP_K, tl.int32)
+    """Also counts the block's pairs of each expert, and gives each pair its place among those.
+
+    Whatever the logits are, a token's experts are distinct.
+    """
+    COLUMNS: tl.constexpr = triton.next_power_of_2(EXPERTS)
+    block, experts = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)[None, :]
+    tokens = block * TOKENS + tl.arange(0, TOKENS)[:, None]
+    real = tokens < token_count
+    scores = tl.load(logits + tokens * stride + experts, real & (experts < EXPERTS), 0.0).to(tl.float32)
+    scores = tl.where(experts < EXPERTS, scores, float("-inf"))
+    comparable = tl.where(scores == scores, scores, float("-inf"))
+    ranks = tl.full((TOKENS, COLUMNS), TOP_K, tl.int32)
     for rank in range(TOP_K):
         free = (ranks == TOP_K) & (experts < EXPERTS)
-        best_logit = tl.max(tl.where(free, comparable, float("-inf")))
-        best = tl.min(tl.where(free & (comparable == best_logit), experts, COLUMNS))
+        best_score = tl.max(tl.where(free, comparable, float("-inf")), 1, keep_dims=True)
+        best = tl.min(tl.where(free & (comparable == best_score), experts, COLUMNS), 1, keep_dims=True)
         ranks = tl.where(experts == best, rank, ranks)
     taken = ranks < TOP_K
-    shares = tl.exp(row - tl.max(comparable))
-    whole = tl.sum(tl.where(taken, shares, 0.0) if RENORMALIZE else shares)
-    tl.store(chosen + token * TOP_K + ranks, experts, taken)
-    tl.store(weights + token * TOP_K + ranks, shares / whole, taken)
+    shares = tl.exp(scores - tl.max(comparable, 1, keep_dims=True))
+    whole = tl.sum(tl.where(taken, shares, 0.0) if RENORMALIZE else shares, 1, keep_dims=True)
+
+    pairs, is_pair = tokens * TOP_K + ranks, taken & real
+    tl.store(chosen + pairs, experts, is_pair)
+    tl.store(weights + pairs, shares / whole, is_pair)
+    tl.store(places + pairs, tl.cumsum(is_pair.to(tl.int32), 0) - 1, is_pair)
+    tl.store(counts + block * EXPERTS + experts, tl.sum(is_pair.to(tl.int32), 0, keep_dims=True), experts < EXPERTS)
 
 
-@triton.jit(do_not_specialize=["pair_count"])
-def _sort_by_expert(
+@triton.jit(do_not_specialize=["block_count"])
+def _accumulate_counts(counts: tl.tensor, block_count: tl.tensor, EXPERTS: tl.constexpr, BLOCKS: tl.constexpr) -> None:
+    """Add to each block's count of one expert those of the blocks before it."""
+    earlier = block_count * 0
+    for first in range(0, block_count, BLOCKS):
+        blocks = first + tl.arange(0, BLOCKS)
+        cells = counts + blocks * EXPERTS + tl.program_id(0)
+        own = tl.load(cells, blocks < block_count, 0)
+        tl.store(cells, earlier + tl.cumsum(own, 0), blocks < block_count)
+        earlier += tl.sum(own)
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def _place_pairs(
     rows: tl.tensor,
-    tokens: tl.tensor,
+    row_tokens: tl.tensor,
     row_experts: tl.tensor,
     starts: tl.tensor,
     chosen: tl.tensor,
-    pair_count: tl.tensor,
+    places: tl.tensor,
+    counts: tl.tensor,
+    token_count: tl.tensor,
+    EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    PAIRS: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
-    """One expert counts the pairs of the experts before it, and then numbers its own."""
-    expert = tl.program_id(0)
-    earlier = tl.zeros((PAIRS,), tl.int32)
-    for first in range(0, pair_count, PAIRS):
-        pairs = first + tl.arange(0, PAIRS)
-        earlier += (tl.load(chosen + pairs, pairs < pair_count, expert) < expert).to(tl.int32)
-    next_row = tl.sum(earlier)
-    tl.store(starts + expert, next_row)
-    for first in range(0, pair_count, PAIRS):
-        pairs = first + tl.arange(0, PAIRS)
-        own = tl.load(chosen + pairs, pairs < pair_count, -1) == expert
-        own_rows = next_row + tl.cumsum(own.to(tl.int32), 0) - 1
-        tl.store(rows + pairs, own_rows, own)
-        tl.store(tokens + own_rows, pairs // TOP_K, own)
-        tl.store(row_experts + own_rows, expert, own)
-        next_row += tl.sum(own.to(tl.int32))
-    tl.store(starts + expert + 1, next_row, expert == tl.num_programs(0) - 1)
+    """A pair's row follows those of lower experts, then its own expert's in earlier blocks, then in its own block."""
+    block, experts = tl.program_id(0), tl.arange(0, triton.next_power_of_2(EXPERTS))
+    totals = tl.load(counts + (tl.num_programs(0) - 1) * EXPERTS + experts, experts < EXPERTS, 0)
+    earlier = tl.load(counts + (block - 1) * EXPERTS + experts, (experts < EXPERTS) & (block > 0), 0)
+    ends = tl.cumsum(totals, 0)
+    if block == 0:
+        tl.store(starts, 0)
+        tl.store(starts + 1 + experts, ends, experts < EXPERTS)
+
+    pairs = block * (TOKENS * TOP_K) + tl.arange(0, TOKENS * triton.next_power_of_2(TOP_K))
+    real = pairs < tl.minimum((block + 1) * TOKENS, token_count) * TOP_K
+    own_experts = tl.load(chosen + pairs, real, 0)
+    own_rows = tl.gather(ends - totals + earlier, own_experts, 0) + tl.load(places + pairs, real, 0)
+    tl.store(rows + pairs, own_rows, real)
+    tl.store(row_tokens + own_rows, pairs // TOP_K, real)
+    tl.store(row_experts + own_rows, own_experts, real)
 
 
 @triton.jit

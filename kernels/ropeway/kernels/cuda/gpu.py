@@ -6,6 +6,7 @@ from typing import Self
 import torch
 import triton
 
+from ropeway.kernels.cuda.assembler import use_best_assembler
 from ropeway.kernels.interface import UnsupportedError
 
 MAX_REGISTERS = 255  # For each thread, on every chip.
@@ -18,10 +19,12 @@ class Gpu:
     multiprocessors: int = 132
     shared_bytes: int = 227 * 1024  # The most that one program may use.
     capability: tuple[int, int] = (9, 0)
+    sound_assembler: bool = True
 
     @property
-    def hopper(self) -> bool:
-        return self.capability[0] == 9
+    def wgmma(self) -> bool:
+        """Whether kernels use Hopper's own matrix instruction, which an older assembler would get wrong."""
+        return self.capability[0] == 9 and self.sound_assembler
 
     @property
     def has_fp8(self) -> bool:
@@ -38,7 +41,7 @@ class Gpu:
 
         The others, which include consumer Blackwell, have only `mma.sync`, whose operands are all in registers.
         """
-        return self.hopper or self.tensor_memory
+        return self.wgmma or self.tensor_memory
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
@@ -49,4 +52,5 @@ class Gpu:
             raise UnsupportedError(f"{chip.name} has compute capability {chip.major}.{chip.minor}, but 8.0 is needed")
         index = torch.cuda.current_device() if device.index is None else device.index
         shared_bytes = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
-        return cls(chip.multi_processor_count, shared_bytes, (chip.major, chip.minor))
+        capability = chip.major, chip.minor
+        return cls(chip.multi_processor_count, shared_bytes, capability, use_best_assembler(capability).sound)

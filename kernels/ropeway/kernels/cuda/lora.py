@@ -1,6 +1,8 @@
 """Adds LoRA adapters' updates to the result of a linear layer. See `kernels.lora` for the layout.
 
-One launch multiplies by A, and a second by B. Tiles have one shape and no sum is split, so rows are batch-invariant.
+One launch multiplies by A, and a second by B. A has few outputs, so the first splits its inputs among programs, or a
+small batch would leave most of the GPU idle. The splits depend on the layer alone, and the second launch adds them in
+order, so rows are batch-invariant.
 """
 # mypy: disable-error-code="untyped-decorator"
 
@@ -17,19 +19,19 @@ _ADAPTER, _COUNT, _ROWS = (tl.constexpr(int(word)) for word in Tile)
 _ENTRY_WORDS, _TILE_WORDS = tl.constexpr(len(Entry)), tl.constexpr(TILE_WORDS)
 _PANEL, _MAX_RANK, _TILE_ROWS = tl.constexpr(PANEL), tl.constexpr(MAX_RANK), tl.constexpr(TILE_ROWS)
 _INPUTS_PER_STEP = 256
-_RANK_PROGRAMS = 4  # They take A's panels in turn.
+_MAX_SPLITS = 8
 _OUTPUTS_PER_PROGRAM = 256
 
 
 def add_lora(out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
-    shrunk = x.new_empty(len(x), segments.total, MAX_RANK)
+    inputs = x.shape[1]
+    splits = min(triton.cdiv(inputs, _INPUTS_PER_STEP), _MAX_SPLITS)
+    shrunk = x.new_empty(len(x), segments.total, MAX_RANK // PANEL, splits, PANEL, dtype=torch.float32)
     grid = len(rows.tiles), segments.total
-    shared = shrunk, rows.pool, rows.pool.view(torch.int32), rows.tiles, segments.first
-    _shrink[(*grid, _RANK_PROGRAMS)](
-        x, x.stride(0), *shared, x.shape[1], _INPUTS_PER_STEP, num_stages=4, enable_fp_fusion=False
-    )
+    shared = shrunk, rows.pool, rows.pool.view(torch.int32), rows.tiles, segments.first, inputs, splits
+    _shrink[(*grid, splits)](x, x.stride(0), *shared, _INPUTS_PER_STEP, num_stages=4, enable_fp_fusion=False)
     _expand[(*grid, triton.cdiv(segments.widest, _OUTPUTS_PER_PROGRAM))](
-        out, out.stride(0), *shared, x.shape[1], _OUTPUTS_PER_PROGRAM, num_warps=8, num_stages=1, enable_fp_fusion=False
+        out, out.stride(0), *shared, _OUTPUTS_PER_PROGRAM, num_warps=8, num_stages=1, enable_fp_fusion=False
     )
 
 
@@ -55,22 +57,24 @@ def _shrink(
     tiles: tl.tensor,
     first_segment: tl.tensor,
     INPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     tile = tiles + tl.program_id(0) * _TILE_WORDS
     if tl.load(tile + _COUNT) == 0:
         return
     entry, a, rows, real = _locate(pool, pool_words, tile, first_segment)
-    shrunk += (rows * tl.num_programs(1) + tl.program_id(1)) * _MAX_RANK
-    lanes, inputs = tl.arange(0, _PANEL)[None, :], tl.arange(0, STEP)
-    for panel in range(tl.program_id(2), tl.load(entry + _RANK) // _PANEL, tl.num_programs(2)):
+    shrunk += (rows * tl.num_programs(1) + tl.program_id(1)) * (_MAX_RANK * SPLITS)
+    split, lanes, inputs = tl.program_id(2), tl.arange(0, _PANEL)[None, :], tl.arange(0, STEP)
+    for panel in range(tl.load(entry + _RANK) // _PANEL):
         sums = tl.zeros((_TILE_ROWS, _PANEL), tl.float32)
-        for start in range(0, INPUTS, STEP):
+        for step in range(split, (INPUTS + STEP - 1) // STEP, SPLITS):
+            start = step * STEP
             inside = (inputs < INPUTS - start) | (INPUTS % STEP == 0)
             left = tl.load(x + rows * x_stride + start + inputs[None, :], real & inside[None, :], 0.0)
             right = tl.load(a + (panel * INPUTS + start + inputs[:, None]) * _PANEL + lanes, inside[:, None], 0.0)
             sums = tl.dot(left, right, sums)
-        tl.store(shrunk + panel * _PANEL + lanes, sums, real)
+        tl.store(shrunk + (panel * SPLITS + split) * _PANEL + lanes, sums, real)
 
 
 @triton.jit(do_not_specialize=["tiles", "first_segment"])
@@ -83,6 +87,7 @@ def _expand(
     tiles: tl.tensor,
     first_segment: tl.tensor,
     INPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     tile = tiles + tl.program_id(0) * _TILE_WORDS
@@ -92,13 +97,16 @@ def _expand(
     rank, outputs = tl.load(entry + _RANK) // _PANEL * _PANEL, tl.load(entry + _OUTPUTS)
     if tl.program_id(2) * COLUMNS >= outputs:  # An entry that has no rank has no outputs either.
         return
-    shrunk += (rows * tl.num_programs(1) + tl.program_id(1)) * _MAX_RANK
+    shrunk += (rows * tl.num_programs(1) + tl.program_id(1)) * (_MAX_RANK * SPLITS)
     columns, depths = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, _PANEL)
     b = a + rank * INPUTS + (columns // _PANEL * rank + depths[:, None]) * _PANEL + columns % _PANEL
     in_a_panel = columns < tl.cdiv(outputs, _PANEL) * _PANEL
     sums = tl.zeros((_TILE_ROWS, COLUMNS), tl.float32)
     for start in range(0, rank, _PANEL):
-        left = tl.load(shrunk + start + depths[None, :], real, 0.0)
-        sums = tl.dot(left, tl.load(b + start * _PANEL, in_a_panel, 0.0), sums)
+        left = tl.zeros((_TILE_ROWS, _PANEL), tl.float32)
+        for split in tl.static_range(SPLITS):
+            left += tl.load(shrunk + start * SPLITS + split * _PANEL + depths[None, :], real, 0.0)
+        right = tl.load(b + start * _PANEL, in_a_panel, 0.0)
+        sums = tl.dot(left.to(right.dtype), right, sums)
     targets, inside = out + rows * out_stride + tl.load(entry + _FIRST_OUTPUT) + columns, real & (columns < outputs)
     tl.store(targets, tl.load(targets, inside).to(tl.float32) + sums, inside)

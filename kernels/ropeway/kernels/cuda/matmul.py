@@ -7,6 +7,7 @@ any shape, provided all use the same instruction: `wgmma` and `tcgen05` take 64 
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -35,9 +36,9 @@ TILINGS = (
 _BAND = tl.constexpr(8)  # Row tiles that run side by side, sharing each tile of weights in L2.
 
 
-def linear(x: Tensor, layer: Linear, gpu: Gpu) -> Tensor:
+def linear(x: Tensor, layer: Linear, gpu: Gpu, dtype: torch.dtype) -> Tensor:
     rows = len(x)
-    out = x.new_empty(rows, layer.outputs)
+    out = x.new_empty(rows, layer.outputs, dtype=dtype)
     tiling = _choose_tiling(rows, layer.outputs, gpu)
     stage_bytes = (tiling.rows + tiling.outputs) * tiling.inputs * x.element_size()
     _linear[(programs(tiling, rows, layer.outputs),)](

@@ -4,6 +4,8 @@ Weights are widened in registers. The exception is fp8 on a chip with fp8 tensor
 
 It computes the transpose, weights times activations: Hopper's tensor cores take only their left operand from registers,
 and only their right operand may be narrow. Unless the inputs are split, rows are batch-invariant just as in `matmul`.
+
+A step has one `tl.dot`, because Triton miscompiles two that share their sums on Blackwell (triton-lang/triton#10821).
 """
 # mypy: disable-error-code="untyped-decorator"
 
@@ -18,7 +20,7 @@ from ropeway.kernels.cuda.gpu import Gpu
 from ropeway.kernels.cuda.matmul import Tiling, programs, register_limit, stages_within, tile_corner
 from ropeway.kernels.cuda.packing import STEP_INPUTS
 from ropeway.kernels.cuda.quantize import quantize_rows
-from ropeway.kernels.cuda.widen import widen_fp8, widen_int4
+from ropeway.kernels.cuda.widen import load_step, widen_step
 from ropeway.kernels.interface import Linear, Routing
 
 # Largest first. On Hopper a warp takes 16 outputs for all of the tile's rows, so no weight is widened twice.
@@ -37,55 +39,78 @@ _MIN_STEPS = 4  # For each split, to fill its pipeline.
 _COLUMNS = 512
 
 
-def linear(x: Tensor, layer: Linear, gpu: Gpu, *, exact: bool, routing: Routing | None = None) -> Tensor:
+def linear(x: Tensor, layer: Linear, gpu: Gpu, dtype: torch.dtype, *, exact: bool) -> Tensor:
     rows = len(x)
-    out = x.new_empty(rows, layer.outputs)
-    if routing is None:
-        tiling, splits = _choose_tiling(rows, layer, gpu, exact)
-        tiles = programs(tiling, rows, layer.outputs)
-    else:
-        tiling, splits = _expert_tiling(routing, layer), 1
-        tiles = min(rows, len(layer.weight) + rows // tiling.rows) * programs(tiling, 1, layer.outputs)
+    out = x.new_empty(rows, layer.outputs, dtype=dtype)
+    tiling, splits = _choose_tiling(rows, layer, gpu, exact)
     partials = x.new_empty(rows, splits, layer.outputs, dtype=torch.float32) if splits > 1 else out
-
-    weight, x_scales = layer.weight, None
     if layer.order is not None:
-        x = rowwise.map_inputs(x, layer, None if routing is None else routing.experts)
+        x = rowwise.map_inputs(x, layer)
+    _multiply(partials, x, layer, gpu, tiling, (programs(tiling, rows, layer.outputs), splits))
+    if splits > 1:
+        _add_splits[rows, triton.cdiv(layer.outputs, _COLUMNS)](
+            out, partials, layer.outputs, splits, _COLUMNS, enable_fp_fusion=False
+        )
+    return out
+
+
+def expert_linear(x: Tensor, layer: Linear, routing: Routing, by_token: bool, gpu: Gpu) -> Tensor:
+    rows, sources = len(routing.tokens), routing.tokens if by_token else None
+    out = x.new_empty(rows, layer.outputs)
+    tiling = _expert_tiling(routing, layer)
+    tiles = min(rows, len(layer.weight) + rows // tiling.rows) * programs(tiling, 1, layer.outputs)
+    if layer.order is not None:
+        x, sources = rowwise.map_inputs(x, layer, routing.experts, sources), None
+    _multiply(out, x, layer, gpu, tiling, (tiles, 1), routing.starts, sources)
+    return out
+
+
+def _multiply(
+    out: Tensor,
+    x: Tensor,
+    layer: Linear,
+    gpu: Gpu,
+    tiling: Tiling,
+    grid: tuple[int, int],
+    starts: Tensor | None = None,
+    sources: Tensor | None = None,
+) -> None:
+    """The grid is tiles by splits. `starts` are those of a `Routing`, and `sources` the row of `x` for each of its."""
+    weight, x_scales = layer.weight, None
     if layer.format == "fp8" and gpu.has_fp8:
-        weight, (x, x_scales) = weight.view(torch.float8_e4m3fn), quantize_rows(x)
-    stage_bytes = (tiling.rows * x.element_size() + tiling.outputs * weight.element_size()) * tiling.inputs
+        weight = weight.view(torch.float8_e4m3fn)
+        x, x_scales = quantize_rows(x)
+    weight_bytes = 1 if layer.format != "float" else weight.element_size()  # For int4, this covers the scales too.
+    stage_bytes = (tiling.rows * x.element_size() + tiling.outputs * weight_bytes) * tiling.inputs
     is_small = tiling.outputs == TILINGS[-1].outputs
     shared_bytes = gpu.shared_bytes // _SMALL_PROGRAMS if is_small else gpu.shared_bytes
-    _packed_linear[tiles, splits](
-        partials,
+    _packed_linear[grid](
+        out,
         x,
         x.stride(0),
         x_scales,
         weight,
         layer.scales,
         layer.bias,
-        None if routing is None else routing.starts,
-        rows,
+        starts,
+        sources,
+        len(out),
         FORMAT=layer.format,
         GROUP=layer.group,
-        EXPERTS=0 if routing is None else len(weight),
+        EXPERTS=0 if starts is None else len(weight),
         OUTPUTS=layer.outputs,
         INPUTS=layer.inputs,
+        ROW=weight.shape[-1],
         TILE_ROWS=tiling.rows,
         TILE_OUTPUTS=tiling.outputs,
         TILE_INPUTS=tiling.inputs,
-        SPLITS=splits,
-        WAIT=gpu.hopper and layer.format != "float" and x_scales is None,
+        SPLITS=grid[1],
+        WAIT=gpu.wgmma and layer.format != "float" and x_scales is None,
         num_warps=tiling.warps,
         num_stages=min(tiling.stages, stages_within(shared_bytes, stage_bytes, gpu)),
         maxnreg=register_limit(tiling),
         enable_fp_fusion=False,
     )
-    if splits > 1:
-        _add_splits[rows, triton.cdiv(layer.outputs, _COLUMNS)](
-            out, partials, layer.outputs, splits, _COLUMNS, enable_fp_fusion=False
-        )
-    return out
 
 
 def _choose_tiling(rows: int, layer: Linear, gpu: Gpu, exact: bool) -> tuple[Tiling, int]:
@@ -125,12 +150,14 @@ def _packed_linear(
     scales: tl.tensor,
     bias: tl.tensor,
     starts: tl.tensor,
+    sources: tl.tensor,
     row_count: tl.tensor,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    ROW: tl.constexpr,  # The elements in a row of `weight`.
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
@@ -138,9 +165,6 @@ def _packed_linear(
     WAIT: tl.constexpr,
 ) -> None:
     STEPS: tl.constexpr = (INPUTS + TILE_INPUTS - 1) // TILE_INPUTS
-    PARTS: tl.constexpr = 2 if FORMAT == "int4" else 1  # The weights in each element.
-    PART: tl.constexpr = TILE_INPUTS // PARTS
-    ROW: tl.constexpr = STEPS * PART if FORMAT == "int4" else INPUTS  # The elements in a row of `weight`.
     if starts is None:
         first_row, first_output = tile_corner(row_count, OUTPUTS, TILE_ROWS, TILE_OUTPUTS)
     else:
@@ -153,42 +177,37 @@ def _packed_linear(
         if scales is not None:
             scales += expert * OUTPUTS * (1 if FORMAT == "int8" else STEPS * TILE_INPUTS // GROUP)
     split = tl.program_id(1) if SPLITS > 1 else 0
-    x += first_row * x_stride
     weight += first_output * ROW
     out += (first_row * SPLITS + split) * OUTPUTS + first_output
     rows, outputs = tl.arange(0, TILE_ROWS)[None, :], tl.arange(0, TILE_OUTPUTS)[:, None]
-    inputs = tl.arange(0, PART)
+    inputs = tl.arange(0, TILE_INPUTS)[:, None]
     real_rows = rows < (row_count - first_row).to(tl.int32)
     real_outputs = (outputs < (OUTPUTS - first_output).to(tl.int32)) | (OUTPUTS % TILE_OUTPUTS == 0)
     if scales is not None:
         scales += first_output + outputs
+    if sources is None:
+        x += first_row * x_stride
+        x_offsets = rows * x_stride
+    else:
+        x_offsets = tl.load(sources + first_row + rows, real_rows, 0).to(tl.int64) * x_stride
 
     sums = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
     for step in range(split, STEPS, SPLITS):
-        real = real_outputs & ((inputs < ROW - step * PART) | (ROW % PART == 0))[None, :]
-        packed = tl.load(weight + step * PART + (outputs * ROW + inputs[None, :]), real, 0.0)
-        for part in tl.static_range(PARTS):
-            start = step * TILE_INPUTS + part * PART
-            real_inputs = (inputs < INPUTS - start) | (INPUTS % TILE_INPUTS == 0)
-            right = tl.load(x + start + (rows * x_stride + inputs[:, None]), real_rows & real_inputs[:, None], 0.0)
-            left = packed
-            if FORMAT == "int4" or FORMAT == "fp8":
-                scale = tl.load(scales + start // GROUP * OUTPUTS, real_outputs, 0)
-                if GROUP < PART:
-                    second = tl.load(scales + (start // GROUP + 1) * OUTPUTS, real_outputs, 0)
-                    scale = tl.where(inputs[None, :] < GROUP, scale, second)
-                if x_scales is None:
-                    left = widen_int4(packed, scale, part) if FORMAT == "int4" else widen_fp8(packed, scale)
-            if x_scales is None:
-                sums = tl.dot(left.to(right.dtype), right, sums)
-            else:  # Hopper sums fp8 products with few bits, so each step's sum is added outside its tensor cores.
-                sums += tl.dot(left, right) * scale
+        packed = load_step(weight, step, real_outputs, FORMAT, ROW, TILE_INPUTS)
+        real_inputs = (inputs < INPUTS - step * TILE_INPUTS) | (INPUTS % TILE_INPUTS == 0)
+        right = tl.load(x + step * TILE_INPUTS + (x_offsets + inputs), real_rows & real_inputs, 0.0)
+        if x_scales is None:
+            left = widen_step(packed, scales, step, real_outputs, FORMAT, GROUP, OUTPUTS, right.dtype)
+            sums = tl.dot(left, right, sums)
+        else:  # Hopper sums fp8 products with few bits, so each step's sum is added outside its tensor cores.
+            sums += tl.dot(packed, right) * tl.load(scales + step * OUTPUTS, real_outputs, 0.0)
         if WAIT:
             sums = _wait_for(sums)
     if FORMAT == "int8":
         sums *= tl.load(scales, real_outputs)
     if x_scales is not None:
-        sums *= tl.load(x_scales + first_row + rows, real_rows)
+        x_rows = first_row + rows if sources is None else tl.load(sources + first_row + rows, real_rows, 0)
+        sums *= tl.load(x_scales + x_rows, real_rows)
     if bias is not None:
         sums += tl.where(split == 0, tl.load(bias + first_output + outputs, real_outputs).to(tl.float32), 0.0)
     tl.store(out + (rows * (SPLITS * OUTPUTS) + outputs), sums, real_rows & real_outputs)
@@ -199,8 +218,8 @@ def _wait_for(sums: tl.tensor) -> tl.tensor:
     """Return `sums` unchanged, once the product that makes them has finished.
 
     Triton leaves a `wgmma` running while the next step widens its weights into the registers that the `wgmma` reads
-    (triton-lang/triton#9433), unless the loop uses the result. This is such a use. Its condition is always true, which
-    LLVM sees only after Triton has placed the wait, so nothing but the wait is left.
+    (triton-lang/triton#9433), unless the loop uses the result. No assembler mends that. This is such a use. Its
+    condition is always true, which LLVM sees only after Triton has placed the wait, so nothing but the wait is left.
     """
     return tl.where(tl.program_id(0) >= 0, sums, 0.0)
 

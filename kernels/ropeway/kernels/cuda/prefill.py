@@ -10,24 +10,17 @@ import triton.language as tl
 from torch import Tensor
 
 from ropeway.kernels.cuda.attention_tiles import MAX_SPLITS, Tiles
+from ropeway.kernels.cuda.chunk_tiles import locate_tile, most_tiles, tile_number
 from ropeway.kernels.cuda.quantize import scales_of
 from ropeway.kernels.cuda.softmax import attend, empty_state, first_visible, merge, result, splits_reached
-from ropeway.kernels.interface import Batch, KVCache, UnsupportedError
-
-_MAX_TILES = 65_535  # CUDA's limit on a grid's second axis. The warm-up's largest batch finds whether it is enough.
+from ropeway.kernels.interface import Batch, KVCache
 
 
 def attend_chunks(out: Tensor, queries: Tensor, cache: KVCache, batch: Batch, window: int | None, tiles: Tiles) -> None:
     """Fill the rows of `out` that follow the decodes."""
     _, kv_heads, _, head_dim = cache.keys.shape
     group = queries.shape[1] // head_dim // kv_heads
-    most_tiles = len(queries) * group // tiles.prefill_rows + batch.chunks
-    if most_tiles > _MAX_TILES:
-        raise UnsupportedError(
-            f"{len(queries)} tokens with {group} query heads for each KV head are too many for one launch: "
-            "lower --max-num-batched-tokens"
-        )
-    _attend_chunks[kv_heads, most_tiles](
+    _attend_chunks[kv_heads, most_tiles(batch, group, tiles.prefill_rows)](
         out,
         queries,
         queries.stride(0),
@@ -83,9 +76,9 @@ def _attend_chunks(
     STRIPE: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    if _tile(query_starts, counts, GROUP, ROWS) < 0:
+    if tile_number(query_starts, counts, GROUP, ROWS) < 0:
         return
-    chunk_start, length, first_row = _locate(query_starts, counts, GROUP, ROWS)
+    chunk_start, length, first_row = locate_tile(query_starts, counts, GROUP, ROWS)
     if first_row >= length * GROUP:
         return
     block_table, head = block_tables + tl.load(slots + chunk_start) * table_stride, tl.program_id(0) * head_stride
@@ -111,36 +104,10 @@ def _attend_chunks(
         state = attend(state, group, at, window, pages, scales, start, end, 0, 1, HEAD_DIM, KEYS, 1, True)
 
     # Located afresh, because addresses kept through the loops would spill out of the registers.
-    chunk_start, length, first_row = _locate(query_starts, counts, GROUP, ROWS)
+    chunk_start, length, first_row = locate_tile(query_starts, counts, GROUP, ROWS)
     out_stride = tl.num_programs(0) * GROUP * HEAD_DIM
     offsets, real = _cells(out_stride, chunk_start, length, first_row, GROUP, HEAD_DIM, DIMS, ROWS)
     tl.store(out + offsets, result(state), real)
-
-
-@triton.jit
-def _tile(query_starts: tl.tensor, counts: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    """This program's tile, which is negative if the batch has fewer tiles than the launch has programs.
-
-    Chunk c begins at tile `rows before it // ROWS + c`, which needs no prefix sum and wastes at most one tile a chunk.
-    """
-    decodes, chunks = tl.load(counts), tl.load(counts + 1)
-    tiles = (tl.load(query_starts + decodes + chunks) - decodes) * GROUP // ROWS + chunks
-    return tiles - 1 - tl.program_id(1)  # A chunk's last tile has the most keys, so it starts first.
-
-
-@triton.jit
-def _locate(query_starts: tl.tensor, counts: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
-    """The first token and the length of this program's chunk, and its first row in that chunk."""
-    tile = _tile(query_starts, counts, GROUP, ROWS)
-    decodes, chunks = tl.load(counts), tl.load(counts + 1)
-    starts = query_starts + decodes
-    low, high = chunks * 0, chunks
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = (tl.load(starts + middle) - decodes) * GROUP // ROWS + middle <= tile
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    start = tl.load(starts + low)
-    return start, tl.load(starts + low + 1) - start, (tile - (start - decodes) * GROUP // ROWS - low) * ROWS
 
 
 @triton.jit

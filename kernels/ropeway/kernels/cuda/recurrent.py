@@ -1,4 +1,4 @@
-"""The convolution and the recurrence of Gated DeltaNet. Prefill and decode run the same kernels."""
+"""The convolution and the recurrence of Gated DeltaNet. A token at a time, so any chunking gives the same bits."""
 # mypy: disable-error-code="untyped-decorator"
 
 import math
@@ -25,11 +25,15 @@ def convolve(x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> 
     return out
 
 
-def delta_rule(qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, batch: Batch) -> Tensor:
+def delta_rule(
+    qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, batch: Batch, *, decodes_only: bool = False
+) -> Tensor:
+    """With `decodes_only`, the rows and the states of prefill chunks are left to the caller."""
     _, heads, key_dim, value_dim = state.memories.shape
     out = qkv.new_empty(len(qkv), heads * value_dim)
     values = math.gcd(value_dim, _VALUES_PER_PROGRAM)
-    _delta_rule[len(batch.query_starts) - 1, heads, value_dim // values](
+    sequences = batch.decodes if decodes_only else batch.decodes + batch.chunks
+    _delta_rule[sequences, heads, value_dim // values](
         out,
         qkv,
         qkv.stride(0),
@@ -49,9 +53,18 @@ def delta_rule(qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, 
         VALUE_DIM=value_dim,
         KEYS=triton.next_power_of_2(key_dim),
         VALUES=values,
+        DECODES_ONLY=decodes_only,
         enable_fp_fusion=False,
     )
     return out
+
+
+@triton.jit
+def read_gates(strength: tl.tensor, step: tl.tensor, rate: tl.tensor, bias: tl.tensor) -> tl.tuple:
+    """Return how strongly a token writes, and the logarithm of its decay."""
+    step = step.to(tl.float32) + bias
+    softplus = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
+    return 1 / (1 + tl.exp(-strength.to(tl.float32))), -rate * softplus
 
 
 @triton.jit
@@ -125,10 +138,11 @@ def _delta_rule(
     VALUE_DIM: tl.constexpr,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
+    DECODES_ONLY: tl.constexpr,
 ) -> None:
     """Some columns of one head's memory stay in registers while the sequence's tokens pass."""
     sequence, head = tl.program_id(0), tl.program_id(1)
-    if sequence >= tl.load(counts) + tl.load(counts + 1):
+    if sequence >= tl.load(counts) + (0 if DECODES_ONLY else tl.load(counts + 1)):
         return
     first_row, end_row = tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1).to(tl.int64)
     keys, values = tl.arange(0, KEYS)[:, None], tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, :]
@@ -144,9 +158,9 @@ def _delta_rule(
         value = tl.load(token + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + values).to(tl.float32)
         query *= tl.rsqrt((tl.sum(query * query, 0, keep_dims=True) + _NORM_EPS) * KEY_DIM)
         key *= tl.rsqrt(tl.sum(key * key, 0, keep_dims=True) + _NORM_EPS)
-        beta = 1 / (1 + tl.exp(-tl.load(gates + row * gates_stride + head).to(tl.float32)))
-        step = tl.load(gates + row * gates_stride + HEADS + head).to(tl.float32) + bias
-        memory *= tl.exp(-rate * (tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))))
+        own_gates = gates + row * gates_stride + head
+        beta, log_decay = read_gates(tl.load(own_gates), tl.load(own_gates + HEADS), rate, bias)
+        memory *= tl.exp(log_decay)
         memory += key * ((value - tl.sum(memory * key, 0, keep_dims=True)) * beta)
         tl.store(out + (row * HEADS + head) * VALUE_DIM + values, tl.sum(memory * query, 0, keep_dims=True))
     tl.store(memories, memory, real)

@@ -45,12 +45,15 @@ def normalize(x: Tensor, norm: Norm, add: Tensor | None, out: Tensor | None) -> 
     return out
 
 
-def map_inputs(x: Tensor, layer: Linear, experts: Tensor | None) -> Tensor:
-    """Order and scale each row's columns as the layer, or the row's expert in it, takes them."""
-    rows, width = x.shape
+def map_inputs(x: Tensor, layer: Linear, experts: Tensor | None = None, sources: Tensor | None = None) -> Tensor:
+    """Order and scale each row's columns as the layer, or the row's expert in it, takes them.
+
+    With `sources`, the result has those rows of `x`.
+    """
+    rows, width = len(x if sources is None else sources), x.shape[1]
     out = x.new_empty(rows, width)
     _map_inputs[rows, triton.cdiv(width, _COLUMNS)](
-        out, x, x.stride(0), layer.order, layer.input_scales, experts, width, _COLUMNS
+        out, x, x.stride(0), layer.order, layer.input_scales, experts, sources, width, _COLUMNS
     )
     return out
 
@@ -130,6 +133,7 @@ def _map_inputs(
     orders: tl.tensor,
     scales: tl.tensor,
     experts: tl.tensor,
+    sources: tl.tensor,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -137,7 +141,8 @@ def _map_inputs(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
     own = columns if experts is None else tl.load(experts + row) * WIDTH + columns
-    values = tl.load(x + row * stride + tl.load(orders + own, inside), inside).to(tl.float32)
+    source = row if sources is None else tl.load(sources + row).to(tl.int64)
+    values = tl.load(x + source * stride + tl.load(orders + own, inside), inside).to(tl.float32)
     tl.store(out + row * WIDTH + columns, values * tl.load(scales + own, inside), inside)
 
 

@@ -1,25 +1,152 @@
-"""Turns a tile of int4 or fp8 weights into float32, with integer operations, which are faster than conversions."""
+"""Turns quantised weights, as `packing` lays them out, into 16-bit floats: a tile in registers, or a whole matrix."""
 # mypy: disable-error-code="untyped-decorator"
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-_SIXTEEN = tl.constexpr(0x41800000)  # The bits of 16.0, whose mantissa counts whole numbers from its bit 19.
+from ropeway.kernels.cuda.packing import STEP_INPUTS
+from ropeway.kernels.interface import Linear
+
+_OUTPUTS_PER_PROGRAM = 64
+# $4 is two 16-bit words of weights, and $5 is two floats whose last bit counts ones. Each output is $5 with one nibble
+# of each word in its low bits: the table 0xEA makes `lop3` compute `a & b | c`.
+_NIBBLES_TO_FLOATS = tl.constexpr("""
+    shr.u32 $1, $4, 4;
+    shr.u32 $2, $4, 8;
+    shr.u32 $3, $4, 12;
+    lop3.b32 $0, $4, 0x000F000F, $5, 0xEA;
+    lop3.b32 $1, $1, 0x000F000F, $5, 0xEA;
+    lop3.b32 $2, $2, 0x000F000F, $5, 0xEA;
+    lop3.b32 $3, $3, 0x000F000F, $5, 0xEA;
+""")
+
+
+def widen_matrix(layer: Linear, dtype: torch.dtype) -> Tensor:
+    """Return `[outputs, inputs]`. It multiplies inputs that have been through the layer's map, if it has one."""
+    out = layer.weight.new_empty(layer.outputs, layer.inputs, dtype=dtype)
+    _widen_matrix[triton.cdiv(layer.inputs, STEP_INPUTS), triton.cdiv(layer.outputs, _OUTPUTS_PER_PROGRAM)](
+        out,
+        layer.weight,
+        layer.scales,
+        FORMAT=layer.format,
+        GROUP=layer.group,
+        OUTPUTS=layer.outputs,
+        INPUTS=layer.inputs,
+        ROW=layer.weight.shape[-1],
+        TILE_OUTPUTS=_OUTPUTS_PER_PROGRAM,
+        TILE_INPUTS=STEP_INPUTS,
+        enable_fp_fusion=False,
+    )
+    return out
 
 
 @triton.jit
-def widen_int4(packed: tl.tensor, words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """Return the weights in the low or high halves of the bytes. `words` are `four_bit.group_words`."""
-    scale = (words & -256).to(tl.float32, bitcast=True)
-    offset = (-16.0 - (words & 255).to(tl.float32)) * scale
-    plus_sixteen = ((packed.to(tl.int32) << (19 - 4 * HALF)) & (15 << 19) | _SIXTEEN).to(tl.float32, bitcast=True)
-    scale, offset = tl.broadcast_to(scale, packed.shape), tl.broadcast_to(offset, packed.shape)
-    return tl.fma(plus_sixteen, scale, offset)
+def load_step(
+    weight: tl.tensor,
+    step: tl.tensor,
+    real_outputs: tl.tensor,
+    FORMAT: tl.constexpr,
+    ROW: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """Return one step of some rows as they are stored. `weight` points at the first row, and a row has ROW elements."""
+    ELEMENTS: tl.constexpr = TILE_INPUTS // 4 if FORMAT == "int4" else TILE_INPUTS
+    outputs, elements = tl.arange(0, real_outputs.shape[0])[:, None], tl.arange(0, ELEMENTS)[None, :]
+    real = real_outputs & ((elements < ROW - step * ELEMENTS) | (ROW % ELEMENTS == 0))
+    return tl.load(weight + step * ELEMENTS + (outputs * ROW + elements), real, 0.0)
 
 
 @triton.jit
-def widen_fp8(packed: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def widen_step(
+    packed: tl.tensor,
+    scales: tl.tensor,
+    step: tl.tensor,
+    real_outputs: tl.tensor,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Return what `load_step` gave in DTYPE. `scales` is a column of pointers to the rows' first groups.
+
+    int4 and fp8 weights come with their scales. int8 has one for a whole row, which is left to the caller.
+    """
+    if FORMAT == "int4":
+        first_scales = scales + step * (4 * packed.shape[1] // GROUP * OUTPUTS)
+        widened = _widen_int4(packed, first_scales, real_outputs, GROUP, OUTPUTS, DTYPE)
+    elif FORMAT == "fp8":
+        widened = _widen_fp8(packed, tl.load(scales + step * OUTPUTS, real_outputs, 0.0))
+    else:
+        widened = packed
+    return widened.to(DTYPE)
+
+
+@triton.jit
+def _widen_int4(
+    packed: tl.tensor,
+    scales: tl.tensor,
+    real_outputs: tl.tensor,
+    GROUP: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Every instruction works on a pair of weights. One at a time, widening could not keep up with the memory."""
+    HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
+    BASE: tl.constexpr = 2.0**HALF.fp_mantissa_width
+    base = tl.full((), BASE, HALF)
+    levels = tl.inline_asm_elementwise(
+        _NIBBLES_TO_FLOATS, "=r,=r,=r,=r,r,r", [packed, base], (HALF, HALF, HALF, HALF), is_pure=True, pack=2
+    )
+    QUARTER: tl.constexpr = packed.shape[1]
+    first = _scaled(levels[0], scales, real_outputs, BASE, DTYPE)
+    second = _scaled(levels[1], scales + QUARTER // GROUP * OUTPUTS, real_outputs, BASE, DTYPE)
+    third = _scaled(levels[2], scales + 2 * QUARTER // GROUP * OUTPUTS, real_outputs, BASE, DTYPE)
+    fourth = _scaled(levels[3], scales + 3 * QUARTER // GROUP * OUTPUTS, real_outputs, BASE, DTYPE)
+    # This puts the quarters side by side. It only renames registers.
+    joined = tl.join(tl.join(first, second), tl.join(third, fourth))
+    return joined.permute(0, 3, 2, 1).reshape(packed.shape[0], 4 * QUARTER)
+
+
+@triton.jit
+def _scaled(
+    levels: tl.tensor, scales: tl.tensor, real_outputs: tl.tensor, BASE: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """`levels` are BASE too large, and the subtraction is exact. `scales` point at `four_bit.group_words`."""
+    words = tl.load(scales, real_outputs, 0)
+    zero = (BASE + (words & 255).to(tl.float32)).to(levels.dtype)
+    return (levels - zero).to(DTYPE) * (words & -256).to(tl.float32, bitcast=True).to(DTYPE)
+
+
+@triton.jit
+def _widen_fp8(packed: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """The bits are read as float16, whose exponent has a bias that is 8 larger."""
     bits = packed.to(tl.uint16)
     bits = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
     return bits.to(tl.float16, bitcast=True).to(tl.float32) * (scale * 256.0)
+
+
+@triton.jit
+def _widen_matrix(
+    out: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROW: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> None:
+    step, first_output = tl.program_id(0), tl.program_id(1).to(tl.int64) * TILE_OUTPUTS
+    outputs = first_output + tl.arange(0, TILE_OUTPUTS)[:, None]
+    real_outputs = outputs < OUTPUTS
+    packed = load_step(weight + first_output * ROW, step, real_outputs, FORMAT, ROW, TILE_INPUTS)
+    if FORMAT == "int8":
+        widened = packed.to(tl.float32) * tl.load(scales + outputs, real_outputs)
+    else:
+        widened = widen_step(packed, scales + outputs, step, real_outputs, FORMAT, GROUP, OUTPUTS, out.dtype.element_ty)
+    inputs = step * TILE_INPUTS + tl.arange(0, TILE_INPUTS)[None, :]
+    tl.store(out + outputs * INPUTS + inputs, widened, real_outputs & (inputs < INPUTS))

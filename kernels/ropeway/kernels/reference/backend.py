@@ -56,6 +56,9 @@ class ReferenceKernels(Kernels):
     def pack_experts(self, weights: Iterable[Tensor | Weight], count: int) -> Linear:
         return stack_experts(map(self.pack, weights), count, self.allocate)
 
+    def unpack(self, layer: Linear, outputs: slice) -> Weight:
+        return Weight(layer.weight[outputs])
+
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
         return table.weight[ids]
 
@@ -64,6 +67,9 @@ class ReferenceKernels(Kernels):
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return functional.linear(x, layer.weight, layer.bias)
+
+    def logits(self, x: Tensor, head: Linear) -> Tensor:
+        return self.linear(x, head)
 
     def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
         for tile in rows.tiles[rows.tiles[:, Tile.COUNT] > 0]:
@@ -82,8 +88,9 @@ class ReferenceKernels(Kernels):
         rows = pairs.argsort().view(-1, top_k)
         return Routing(weights, rows.int(), (pairs // top_k).int(), experts.int(), starts.int())
 
-    def expert_linear(self, x: Tensor, layer: Linear, routing: Routing) -> Tensor:
-        parts = x.split(routing.starts.diff().tolist())
+    def expert_linear(self, x: Tensor, layer: Linear, routing: Routing, by_token: bool = False) -> Tensor:
+        rows = x[routing.tokens] if by_token else x
+        parts = rows.split(routing.starts.diff().tolist())
         return torch.cat([part @ weight.T for part, weight in zip(parts, layer.weight, strict=True)])
 
     def combine(self, x: Tensor, routing: Routing, shared: Tensor | None = None, gate: Tensor | None = None) -> Tensor:

@@ -1,14 +1,13 @@
 """One attention layer with its paged cache, driven through the kernel interface alone."""
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ropeway.kernels.eight_bit import LIMITS
-from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Kernels, KVCache, Norm
+from ropeway.kernels.check.batches import Span, make_batch, poisoned_cache
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Kernels, Norm
 from ropeway.kernels.reference.backend import ReferenceKernels
 
 STALE_BLOCK = 2**30  # Far outside any pool, for table entries that mean nothing.
@@ -23,34 +22,6 @@ class Shape(NamedTuple):
     @property
     def qkv_width(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
-
-
-class Span(NamedTuple):
-    """The positions of one sequence that an iteration computes."""
-
-    slot: int
-    start: int
-    end: int
-
-
-def ints(values: Iterable[object], device: torch.device) -> Tensor:
-    return torch.tensor(list(values), dtype=torch.int32, device=device)
-
-
-def make_batch(block_tables: Tensor, decodes: Sequence[Span] = (), chunks: Sequence[Span] = ()) -> Batch:
-    spans, device = [*decodes, *chunks], block_tables.device
-    positions = [position for span in spans for position in range(span.start, span.end)]
-    return Batch(
-        token_ids=ints([0] * len(positions), device),
-        positions=ints(positions, device),
-        slots=ints([span.slot for span in spans for _ in range(span.start, span.end)], device),
-        counts=ints([len(decodes), len(chunks)], device),
-        query_starts=ints([0, *accumulate(span.end - span.start for span in spans)], device),
-        sample_rows=ints([], device),
-        block_tables=block_tables,
-        decodes=len(decodes),
-        longest_chunk=max((span.end - span.start for span in chunks), default=0),
-    )
 
 
 class Layer:
@@ -83,14 +54,7 @@ class Layer:
             tables[slot, : len(blocks)] = blocks
         self.block_tables = tables.to(device)
 
-        size = (first_block + 1 + sum(needs), shape.kv_heads, BLOCK_TOKENS, shape.head_dim)
-        parts = [torch.empty(size, dtype=kernels.kv_dtype, device=device) for _ in range(2)]
-        if kernels.kv_dtype in LIMITS:
-            parts += [torch.empty(size[:-1], dtype=torch.float32, device=device) for _ in range(2)]
-        self.cache = KVCache(*parts)
-        # Blocks below the first are never touched, so on a CPU they take no memory.
-        for part in parts:
-            part[first_block:] = torch.nan if part.is_floating_point() else -128
+        self.cache = poisoned_cache(kernels, first_block + 1 + sum(needs), shape.kv_heads, shape.head_dim, first_block)
 
     def store(
         self, decodes: Sequence[Span] = (), chunks: Sequence[Span] = (), layout: Layout = Tensor.contiguous

@@ -9,9 +9,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from ropeway.kernels.check.batches import Span, make_batch
 from ropeway.kernels.eight_bit import LIMITS, quantize
 from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, KVCache
-from ropeway.loadtest.selftest.attention_layer import Shape, Span, make_batch
+from ropeway.loadtest.selftest.attention_layer import Shape
 from ropeway.loadtest.selftest.findings import Bench, Figure
 from ropeway.loadtest.selftest.kernel_checks import shape_of
 from ropeway.loadtest.selftest.rig import eight_bit_caches, kernels_of, median_seconds

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
+from ropeway.kernels.check.batches import Span
 from ropeway.kernels.reference.backend import ReferenceKernels
-from ropeway.loadtest.selftest.attention_layer import Layer, Span
+from ropeway.loadtest.selftest.attention_layer import Layer
 from ropeway.loadtest.selftest.findings import Bench, Check
 from ropeway.loadtest.selftest.kernel_checks import close_by_row, equal, modes, shape_of, sixteen_bits
 

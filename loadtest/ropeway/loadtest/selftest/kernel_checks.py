@@ -7,10 +7,11 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
+from ropeway.kernels.check.batches import Span, ints
 from ropeway.kernels.interface import BLOCK_TOKENS, Activation, Kernels, Norm, SampleBatch
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.kernels.sampling import NO_MASK, Sampled, SamplingTable, mask_words
-from ropeway.loadtest.selftest.attention_layer import Layer, Shape, Span, ints
+from ropeway.loadtest.selftest.attention_layer import Layer, Shape
 from ropeway.loadtest.selftest.findings import Bench, Check
 from ropeway.loadtest.selftest.rig import eight_bit_caches, kernels_of, requests_of
 from ropeway.worker.execution.sampler import load_sampling_settings

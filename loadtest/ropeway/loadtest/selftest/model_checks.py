@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ropeway.kernels.check.batches import Span, ints, make_batch
 from ropeway.kernels.interface import BLOCK_TOKENS
 from ropeway.kernels.reference.backend import ReferenceKernels
-from ropeway.loadtest.selftest.attention_layer import Span, ints, make_batch
 from ropeway.loadtest.selftest.findings import Bench, Check
 from ropeway.loadtest.selftest.kernel_checks import STYLES
 from ropeway.loadtest.selftest.rig import engine_of, folder_of, requests_of, runner_of

@@ -5,9 +5,9 @@ import statistics
 import time
 from collections.abc import Iterator
 
+from ropeway.kernels.check.batches import ints
 from ropeway.kernels.interface import BLOCK_TOKENS, KVCache
 from ropeway.loadtest.selftest import rig
-from ropeway.loadtest.selftest.attention_layer import ints
 from ropeway.loadtest.selftest.findings import Bench, Check, Figure
 from ropeway.worker.execution.kv_cache import KVMemory, block_bytes
 from ropeway.worker.models.config import read_config

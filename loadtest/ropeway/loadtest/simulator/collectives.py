@@ -36,7 +36,7 @@ class Collectives:
         self._fixed_seconds = len(reduced) * reduce_latency + (len(gathered) + 1) * gather_latency
         self._token_seconds = (2 * sum(reduced) + sum(gathered)) * value_seconds
         self._logits_latency = gather_latency
-        self._sample_seconds = shape.vocab_size * value_seconds
+        self._sample_seconds = 2 * shape.vocab_size * value_seconds  # Logits have 32 bits.
 
     def seconds(self, plan: Plan) -> float:
         seconds = self._fixed_seconds + plan.tokens * self._token_seconds

@@ -63,6 +63,7 @@ class Worker(WorkerLoad):
             waiting=load.waiting,
             kv_usage=load.kv_usage,
             totals=load.totals,
+            fallbacks=welcome.fallbacks,
         )
 
     def send(self, message: link_pb2.ToWorker) -> None:

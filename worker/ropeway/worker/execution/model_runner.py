@@ -46,7 +46,7 @@ class ModelRunner:
         self._scorer = Scorer(model, table)
         self._launched: tuple[Plan, SampleBatch, ScoredRows | None]  # What the last forward pass left for sampling.
         rows = max(limits.max_num_seqs, limits.max_num_batched_tokens)  # Those that sample, then those that score.
-        self._hidden_states = hidden_states = kernels.allocate((rows, config.hidden_size), kernels.dtype)
+        self.hidden_states = hidden_states = kernels.allocate((rows, config.hidden_size), kernels.dtype)
 
         # Every slot starts out greedy, which is all that padding and the warm-up need.
         greedy = Request(key=Key(b"", 0), prompt=(0,), max_tokens=1, sampling=Sampling(config.vocab_size))
@@ -95,7 +95,12 @@ class ModelRunner:
 
     def score(self, spans: tuple[ScoredSpan, ...], first_row: int) -> ScoredRows:
         """Start scoring the spans, from the hidden states that the last forward pass left."""
-        return self._scorer.launch(spans, self._hidden_states[first_row:])
+        return self._scorer.launch(spans, self.hidden_states[first_row:])
+
+    def stop_replaying(self) -> None:
+        """Run the steps eagerly for good. The graphs are kept, since freeing one can free cuBLAS's workspace."""
+        self._compiled_steps = self.forward, self.sample
+        self.forward, self.sample = self._eager_steps
 
     @contextmanager
     def eagerly(self) -> Iterator[None]:

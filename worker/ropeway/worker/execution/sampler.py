@@ -67,6 +67,10 @@ class Result:
         self._host = Sampled(download(sampled.packed[:rows]))
         self._arrived = torch.cuda.current_stream().record_event() if sampled.packed.is_cuda else None
 
+    def has_arrived(self) -> bool:
+        """Return whether the iteration has ended, without waiting for it."""
+        return self._arrived is None or self._arrived.query()
+
     def tokens(self) -> list[int]:
         """Waits for the iteration to end."""
         if self._arrived is not None:

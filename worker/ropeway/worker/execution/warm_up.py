@@ -1,6 +1,6 @@
 """Runs batches before any request arrives, to compile kernels, capture graphs and measure memory.
 
-No slot has a block yet, so all but the last check write only to the padding block.
+No slot has a block yet, so all but `run_one_token` write only to the padding block.
 """
 
 from collections.abc import Iterator
@@ -32,13 +32,18 @@ def warm_up(runner: ModelRunner, decodes: int = 0, prefill_tokens: int = 0, max_
     runner.launch(plan).tokens()
 
 
-def check_logits(runner: ModelRunner) -> None:
-    """Refuse a model that can sample nothing. The token gets a block of its own, where padding cannot disturb it."""
+def run_one_token(runner: ModelRunner, token: int) -> int:
+    """Return the token that is sampled after this one. It gets a block of its own, where padding cannot disturb it."""
     rows = runner.limits.max_num_seqs + 1
     blocks = tuple(NewBlock(group * rows, table_index=0, block=group) for group in range(len(runner.limits.windows)))
-    plan = Plan(new_blocks=blocks, chunks=(Chunk(0, 0, (0,), samples=True),), sampling=(0,))
-    [token] = runner.launch(plan).tokens()
-    if token == NO_TOKEN:
+    plan = Plan(new_blocks=blocks, chunks=(Chunk(0, 0, (token,), samples=True),), sampling=(0,))
+    [sampled] = runner.launch(plan).tokens()
+    return sampled
+
+
+def check_logits(runner: ModelRunner) -> None:
+    """Refuse a model that can sample nothing."""
+    if run_one_token(runner, token=0) == NO_TOKEN:
         raise UnsupportedError(
             "the warm-up failed: the model's logits hold NaN or infinity. "
             "Its weights are damaged or come from a run that diverged, or its values overflow 16 bits"

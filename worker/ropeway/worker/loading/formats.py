@@ -116,7 +116,7 @@ def _fp8(matrix: _Matrix, scales_name: str, config: Quantization) -> Weight:
     scales = weights.read(scales_name, *shape).float().view(-(-outputs // height), -1)
     group_starts = torch.arange(columns.start, columns.stop, FP8_GROUP)
     scales = scales[torch.arange(outputs)[rows] // height][:, group_starts // width]
-    return Weight(octets.view(stored.dtype), scales, group=FP8_GROUP)
+    return Weight(octets.view(stored.dtype), scales, group=FP8_GROUP, scaled_by_row=width >= inputs)
 
 
 def _nibbles(words: Tensor) -> Tensor:

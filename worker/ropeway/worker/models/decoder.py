@@ -76,5 +76,5 @@ class Decoder:
         return kernels.normalize(residual, self._final_norm, update, out)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        """Return `[rows, vocab]`."""
+        """Return `[rows, vocab]` in float32."""
         return self._vocabulary.logits(hidden_states)

@@ -6,8 +6,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from ropeway.worker.settings import WorkerSettings
 
 _log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 0.1
+JOIN_SECONDS = 120.0  # For each stage of joining, unless --stall-timeout is longer.
 _EXIT_SECONDS = 0.2  # A process closes its files a moment before it has a status.
 
 
@@ -37,6 +38,7 @@ class Followers:
         self.connections: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         self._stall_timeout = stall_timeout
+        self._deadline: tuple[float, str] | None = None  # A time, and the failure if it passes.
         for assignment in assignments:
             ours, theirs = Pipe()
             with theirs:
@@ -54,6 +56,16 @@ class Followers:
             ours.send(assignment)
         threading.Thread(target=self._watch, name="ranks", daemon=True).start()
 
+    @contextmanager
+    def deadline(self, what: str, advice: str) -> Iterator[None]:
+        """End the worker if the block takes too long. A collective that hangs cannot be interrupted."""
+        seconds = max(JOIN_SECONDS, self._stall_timeout)
+        self._deadline = time.monotonic() + seconds, f"{what} did not finish within {seconds:g} s. {advice}"
+        try:
+            yield
+        finally:
+            self._deadline = None
+
     def resident_bytes(self) -> int:
         with suppress(psutil.Error):  # The watching thread deals with one that has ended.
             return sum(psutil.Process(process.pid).memory_info().rss for process in self._processes)
@@ -62,7 +74,7 @@ class Followers:
     def _watch(self) -> None:
         """The main thread may wait for ever in a collective, so this one ends the process."""
         failure = self._first_failure()
-        _log.error("%s, so the worker is stopping", self._first_death() or failure)
+        _log.error("The worker is stopping. %s", self._first_death() or failure)
         for process in self._processes:
             process.kill()
         for process in self._processes:
@@ -86,6 +98,9 @@ class Followers:
                             return f"Rank {rank} failed: {error}"
                     except (EOFError, OSError):
                         return f"Rank {rank} ended"
+            deadline = self._deadline
+            if deadline and time.monotonic() > deadline[0]:
+                return deadline[1]
             if silences and max(silences.values()) > self._stall_timeout:
                 # The others fall silent too, once they wait for the one that hangs.
                 return f"A rank has hung for {self._stall_timeout:g} s"

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import timedelta
 
@@ -11,12 +12,14 @@ from torch._C._distributed_c10d import TCPStore  # torch.distributed has it too,
 
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.worker import host
+from ropeway.worker.backends import choose_kernels
 from ropeway.worker.devices import resolve_device
+from ropeway.worker.parallel.collective_check import Deadline, checked, connection_advice
 from ropeway.worker.ranks import Ranks
 from ropeway.worker.settings import WorkerSettings
 
 _LOOPBACK = "127.0.0.1"
-# One rank may load for far longer than another. Hung ranks are found by their heartbeats, and not by this.
+# One rank may load for far longer than another. Hung ranks are found by deadlines and heartbeats.
 _TIMEOUT = timedelta(days=1)
 
 
@@ -44,14 +47,29 @@ def connect_to_store(port: int) -> TCPStore:
     return TCPStore(_LOOPBACK, port, timeout=_TIMEOUT)
 
 
-def join(store: TCPStore, rank: int, settings: WorkerSettings) -> Ranks:
-    """Wait for the other ranks. `settings` are this rank's."""
+def join(
+    store: TCPStore, rank: int, settings: WorkerSettings, deadline: Deadline = lambda what, advice: nullcontext()
+) -> Ranks:
+    """Wait for the other ranks, and check the collectives. `settings` are this rank's. Rank 0 keeps the deadlines."""
+    with deadline("Starting the other ranks", "If this machine is only slow to import torch, raise --stall-timeout"):
+        kernels = choose_kernels(settings)
+        store.set(f"started {rank}", "")
+        store.wait([f"started {other}" for other in range(settings.tensor_parallel_size)])
+    advice = connection_advice(settings)
+    with deadline("Connecting the ranks", advice):
+        try:
+            ranks = _connect(store, rank, settings)
+        except RuntimeError as error:
+            raise UnsupportedError(f"the ranks could not connect: {error}. {advice}") from error
+    return checked(ranks, kernels, settings, deadline)
+
+
+def _connect(store: TCPStore, rank: int, settings: WorkerSettings) -> Ranks:
     loopback = socket.if_indextoname(1)
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     os.environ.update(NCCL_IB_DISABLE="1", NCCL_NET_PLUGIN="none")
     device, size = torch.device(settings.device), settings.tensor_parallel_size
     if device.type == "cuda":
-        torch.cuda.set_device(device)
         # With its device it connects at once, so its memory is taken before the KV cache is sized.
         distributed.init_process_group(
             "nccl", store=store, rank=rank, world_size=size, timeout=_TIMEOUT, device_id=device

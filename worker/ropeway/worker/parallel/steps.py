@@ -2,6 +2,7 @@
 
 import pickle
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -69,19 +70,36 @@ class BroadcastingRunner:
                 follower.send(_AdapterPart(digest, part.view(torch.uint8).numpy().tobytes()))
 
 
+class _Heartbeat:
+    """Tells rank 0 that this rank's device is idle or finishing work. A launch returns even if the GPU has hung."""
+
+    def __init__(self, leader: Connection) -> None:
+        self.unfinished: deque[Result] = deque()
+        self._leader = leader
+        self._due = 0.0
+
+    def send_if_due(self) -> None:
+        if time.monotonic() < self._due:
+            return
+        launched = len(self.unfinished)
+        while self.unfinished and self.unfinished[0].has_arrived():
+            self.unfinished.popleft()
+        if not launched or len(self.unfinished) < launched:
+            self._leader.send("")
+            self._due = time.monotonic() + HEARTBEAT_SECONDS
+
+
 def follow(runner: ModelRunner, leader: Connection, lora_dtype: torch.dtype) -> None:
     """Launch rank 0's steps until it closes the connection, which raises EOFError."""
-    heartbeat_at = 0.0
+    heartbeat = _Heartbeat(leader)
     while True:
-        if time.monotonic() >= heartbeat_at:
-            leader.send("")
-            heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS
+        heartbeat.send_if_due()
         match leader.recv() if leader.poll(HEARTBEAT_SECONDS) else None:
             case _Step(plan, masked_slots):
                 if plan is not None:
                     runner.launch_forward(plan)
                 if masked_slots is not None:
-                    runner.launch_sampling(dict.fromkeys(masked_slots, b"\1"))
+                    heartbeat.unfinished.append(runner.launch_sampling(dict.fromkeys(masked_slots, b"\1")))
             case _AdapterPart(digest, content):
                 assert runner.adapters is not None
                 if content is None:

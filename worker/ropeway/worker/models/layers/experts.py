@@ -39,7 +39,7 @@ class MixtureOfExperts:
         shard, kernels, experts = self._shard, self._shard.kernels, self._experts
         logits = self._router(x, lora)
         routing = kernels.route(logits[:, : experts.count], experts.top_k, experts.renormalize)
-        rows = kernels.expert_linear(kernels.take(x, routing.tokens), self._up, routing)
+        rows = kernels.expert_linear(x, self._up, routing, by_token=True)
         rows = kernels.expert_linear(shard.block_inputs(activate(self._config, kernels, rows)), self._down, routing)
         gate = logits[:, experts.count :] if self._config.names.shared_gate else None
         shared = self._shared.own_part(x, lora) if self._shared else None

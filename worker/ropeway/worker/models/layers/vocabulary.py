@@ -39,7 +39,7 @@ class Vocabulary:
         return self._shard.summed(kernels.embed(rows, self._embedding))
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        logits = self._shard.kernels.linear(hidden_states, self._head)
+        logits = self._shard.kernels.logits(hidden_states, self._head)
         if self._table_rows is None:
             return logits
         return self._shard.gathered(logits[:, : self._share])[:, : self._config.vocab_size]

@@ -1,0 +1,53 @@
+"""Makes batches and caches by hand, to drive kernels with no scheduler."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ropeway.kernels.eight_bit import LIMITS
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Kernels, KVCache
+
+
+class Span(NamedTuple):
+    """The positions of one sequence that an iteration computes."""
+
+    slot: int
+    start: int
+    end: int
+
+
+def ints(values: Iterable[object], device: torch.device) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.int32, device=device)
+
+
+def make_batch(block_tables: Tensor, decodes: Sequence[Span] = (), chunks: Sequence[Span] = ()) -> Batch:
+    spans, device = [*decodes, *chunks], block_tables.device
+    positions = [position for span in spans for position in range(span.start, span.end)]
+    return Batch(
+        token_ids=ints([0] * len(positions), device),
+        positions=ints(positions, device),
+        slots=ints([span.slot for span in spans for _ in range(span.start, span.end)], device),
+        counts=ints([len(decodes), len(chunks)], device),
+        query_starts=ints([0, *accumulate(span.end - span.start for span in spans)], device),
+        sample_rows=ints([], device),
+        block_tables=block_tables,
+        decodes=len(decodes),
+        longest_chunk=max((span.end - span.start for span in chunks), default=0),
+    )
+
+
+def poisoned_cache(kernels: Kernels, blocks: int, kv_heads: int, head_dim: int, first_block: int = 0) -> KVCache:
+    """Return a cache in which reading an unwritten position spoils the result.
+
+    Blocks below the first are never touched, so on a CPU they take no memory.
+    """
+    size = blocks, kv_heads, BLOCK_TOKENS, head_dim
+    parts = [torch.empty(size, dtype=kernels.kv_dtype, device=kernels.device) for _ in range(2)]
+    if kernels.kv_dtype in LIMITS:
+        parts += [torch.empty(size[:-1], dtype=torch.float32, device=kernels.device) for _ in range(2)]
+    for part in parts:
+        part[first_block:].fill_(torch.nan if part.is_floating_point() else -128)
+    return KVCache(*parts)

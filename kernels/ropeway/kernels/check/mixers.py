@@ -1,0 +1,110 @@
+"""Cases for the kernels that pass information between tokens: attention, and the two of Gated DeltaNet."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ropeway.kernels.check.batches import Span, ints, make_batch, poisoned_cache
+from ropeway.kernels.check.case import Bench, Case, Function, Strides, on_grid, worst
+from ropeway.kernels.check.rowwise import synthetic_norm
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Decay, KVCache, Norm, RecurrentState
+
+# On a GPU, the splits of a decode wrap around after 4,096 keys. A CPU's kernel is one loop over blocks.
+_GPU_CONTEXT, _CPU_CONTEXT = 4400, 150
+_GPU_CHUNK, _CPU_CHUNK = 150, 21  # Each makes several tiles, of which the last is part full.
+
+
+def self_attention(
+    bench: Bench, strides: Strides, like: KVCache, norms: tuple[Norm, Norm] | None, window: int | None
+) -> Iterator[Case]:
+    """A batch with prefill, and then one of decodes alone, for which a GPU has another kernel."""
+    _, kv_heads, _, head_dim = like.keys.shape
+    context = max(4, min(bench.context, _GPU_CONTEXT if bench.on_gpu else _CPU_CONTEXT))
+    chunk = max(1, min(bench.tokens, context // 3, _GPU_CHUNK if bench.on_gpu else _CPU_CHUNK))
+    history = [Span(0, 0, context - 2), Span(1, 0, context - 1 - chunk)]
+    mixed = [Span(0, context - 2, context - 1)], [Span(1, context - 1 - chunk, context - 1), Span(2, 0, chunk)]
+    decodes = [Span(1, context - 1, context), Span(3, 0, 1), Span(2, chunk, chunk + 1), Span(0, context - 1, context)]
+
+    per_slot = -(-context // BLOCK_TOKENS)
+    tables = ints(reversed(range(4 * per_slot)), bench.device).view(per_slot, 4).T.contiguous()
+    batches = make_batch(tables, chunks=history), make_batch(tables, *mixed), make_batch(tables, decodes)
+    rows = [bench.noise(len(batch.slots), strides.width) for batch in batches]
+    for qkv in rows:  # Values that tie between two levels of an 8-bit cache could be rounded either way.
+        values = qkv[:, -kv_heads * head_dim :].unflatten(1, (kv_heads, head_dim))
+        values.copy_(on_grid(values, "fp8" if bench.kernels.kv_dtype == torch.float8_e4m3fn else None))
+    angles = 3 * bench.noise(context, head_dim // 2)
+    rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
+    norms = norms and (synthetic_norm(bench, norms[0]), synthetic_norm(bench, norms[1]))
+
+    def run(function: Function) -> list[Tensor]:
+        own_cache = poisoned_cache(bench.kernels, tables.numel(), kv_heads, head_dim)
+        steps = zip(rows, batches, strict=True)
+        return [function(strides.copy_of(qkv), rotary, own_cache, batch, norms, window) for qkv, batch in steps]
+
+    def error(outs: Sequence[Tensor]) -> Tensor:
+        """The history is only stored, since attending to all of it would take the reference gigabytes."""
+        reference = bench.reference
+        own_cache = poisoned_cache(reference, tables.numel(), kv_heads, head_dim)
+        reference.rope_and_store(rows[0], rotary, own_cache, batches[0], norms)
+        expected = [reference.self_attention(rows[at], rotary, own_cache, batches[at], norms, window) for at in (1, 2)]
+        return worst(*map(bench.error, outs[1:], expected))
+
+    yield Case(f"a context of {context} tokens", run, error)
+
+
+def convolve(bench: Bench, strides: Strides, taps: int, like: RecurrentState) -> Iterator[Case]:
+    weight = bench.noise(taps, strides.width)
+
+    def step(function: Function, inputs: Sequence[Tensor], state: RecurrentState, batch: Batch) -> Tensor:
+        out: Tensor = function(inputs[0], weight, state, batch)
+        return out
+
+    return _recurrent(bench, "convolve", [strides], like, step)
+
+
+def delta_rule(bench: Bench, strides: Strides, gates: Strides, like: RecurrentState) -> Iterator[Case]:
+    """The heads' memories last from a few tokens to hundreds, so a tile's result depends on the tiles before."""
+    heads = like.memories.shape[1]
+    decay = Decay(torch.logspace(-2.5, -0.5, heads).to(bench.device), bench.noise(heads))
+
+    def step(function: Function, inputs: Sequence[Tensor], state: RecurrentState, batch: Batch) -> Tensor:
+        out: Tensor = function(*inputs, decay, state, batch)
+        return out
+
+    return _recurrent(bench, "delta_rule", [strides, gates], like, step)
+
+
+def _recurrent(
+    bench: Bench,
+    method: str,
+    strides: Sequence[Strides],
+    like: RecurrentState,
+    step: Callable[[Function, Sequence[Tensor], RecurrentState, Batch], Tensor],
+) -> Iterator[Case]:
+    """Each batch reads the state that the one before has left. Unwritten state is NaN."""
+    chunk = min(bench.tokens, _GPU_CHUNK if bench.on_gpu else _CPU_CHUNK)
+    tables = ints([[0]] * 2, bench.device)
+    batches = (
+        make_batch(tables, chunks=[Span(1, 0, 2), Span(0, 0, 1)]),
+        make_batch(tables, [Span(0, 1, 2)], [Span(1, 2, 2 + chunk)]),
+        make_batch(tables, [Span(1, 2 + chunk, 3 + chunk), Span(0, 2, 3)]),
+    )
+    inputs = [[each.copy_of(bench.noise(len(batch.slots), each.width)) for each in strides] for batch in batches]
+
+    def run(function: Function, convert: Callable[[Tensor], Tensor] = lambda x: x) -> list[Tensor]:
+        state = RecurrentState(_poisoned_like(like.inputs, len(tables)), _poisoned_like(like.memories, len(tables)))
+        steps = zip(inputs, batches, strict=True)
+        return [step(function, [*map(convert, own)], state, batch) for own, batch in steps]
+
+    def error(outs: Sequence[Tensor]) -> Tensor:
+        return bench.error(torch.cat(list(outs)), torch.cat(run(getattr(bench.reference, method), Tensor.float)))
+
+    yield Case(f"{chunk} tokens", run, error)
+
+
+def _poisoned_like(state: Tensor, slots: int) -> Tensor:
+    """Its rows are aligned as those of `state` are. They lie closer, since they have no other layers between them."""
+    strides = Strides.of(state.flatten(1))
+    strides = strides._replace(stride=strides.width + (strides.stride - strides.width) % 16)
+    return strides.copy_of(state.new_full((slots, strides.width), torch.nan)).view(slots, *state.shape[1:])

@@ -1,0 +1,84 @@
+"""Cases for the kernels that treat each token alone. One build of each serves every batch size."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from ropeway.kernels.check.batches import ints
+from ropeway.kernels.check.case import Bench, Case, Function, Strides, difference, worst
+from ropeway.kernels.interface import Activation, Norm, Routing
+
+_ROWS = 7
+_ROUTED_TOKENS = 70  # They make several blocks.
+
+
+def _noise(bench: Bench, strides: Strides | None, rows: int = _ROWS) -> Tensor | None:
+    return None if strides is None else strides.copy_of(4 * bench.noise(rows, strides.width))
+
+
+def _plain(value: object) -> object:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _against_reference(bench: Bench, method: str, *arguments: object) -> Iterator[Case]:
+    """For a kernel that returns one matrix and changes no argument."""
+
+    def error(outs: Sequence[Tensor]) -> Tensor:
+        return bench.error(outs[0], getattr(bench.reference, method)(*map(_plain, arguments)).float())
+
+    yield Case(f"{_ROWS} rows", lambda function: [function(*arguments)], error)
+
+
+def synthetic_norm(bench: Bench, norm: Norm) -> Norm:
+    """Return a norm of the same kind. A model's own gains may be so uneven that no one tolerance would fit."""
+    gain, bias = (bench.noise(len(norm.weight)) for _ in range(2))
+    return replace(norm, weight=1 + gain / 8, eps=0.25, bias=None if norm.bias is None else bias)
+
+
+def take(bench: Bench, strides: Strides) -> Iterator[Case]:
+    return _against_reference(bench, "take", _noise(bench, strides), ints([_ROWS - 1, 0, 3, 3, 1], bench.device))
+
+
+def gated(bench: Bench, strides: Strides, gate: Strides, activation: Activation) -> Iterator[Case]:
+    return _against_reference(bench, "gated", _noise(bench, strides), _noise(bench, gate), activation)
+
+
+def gelu(bench: Bench, strides: Strides) -> Iterator[Case]:
+    return _against_reference(bench, "gelu", _noise(bench, strides))
+
+
+def normalize(bench: Bench, strides: Strides, norm: Norm, add_strides: Strides | None) -> Iterator[Case]:
+    x = (bench.noise(_ROWS, strides.width) + 1).to(strides.dtype)
+    norm, add = synthetic_norm(bench, norm), _noise(bench, add_strides)
+
+    def run(function: Function) -> list[Tensor]:
+        residual = strides.copy_of(x)
+        return [function(residual, norm, add), residual]
+
+    def error(outs: Sequence[Tensor]) -> Tensor:
+        residual = x.float().clone()
+        normed = bench.reference.normalize(residual, norm, None if add is None else add.float())
+        return worst(bench.error(outs[0], normed), bench.error(outs[1], residual))
+
+    yield Case(f"{_ROWS} rows", run, error)
+
+
+def route(bench: Bench, strides: Strides, top_k: int, renormalize: bool) -> Iterator[Case]:
+    def case(tokens: int) -> Case:
+        logits = strides.copy_of(bench.noise(tokens, strides.width))
+
+        def error(outs: Sequence[Tensor]) -> Tensor:
+            weights, *indexes = vars(bench.reference.route(logits.float(), top_k, renormalize)).values()
+            return worst(bench.error(outs[0], weights), *map(difference, outs[1:], indexes))
+
+        return Case(f"{tokens} tokens", lambda function: [*vars(function(logits, top_k, renormalize)).values()], error)
+
+    return map(case, sorted({1, min(_ROUTED_TOKENS, bench.tokens)}))
+
+
+def combine(bench: Bench, strides: Strides, top_k: int, shared: Strides | None, gate: Strides | None) -> Iterator[Case]:
+    rows = ints(reversed(range(_ROWS * top_k)), bench.device)
+    routing = Routing(bench.noise(_ROWS, top_k), rows.view(_ROWS, top_k), rows, rows, rows)  # It reads the first two.
+    x = _noise(bench, strides, len(rows))
+    return _against_reference(bench, "combine", x, routing, _noise(bench, shared), _noise(bench, gate))

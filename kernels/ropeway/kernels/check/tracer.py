@@ -1,0 +1,170 @@
+"""Finds the distinct calls that a model makes of its back end, so that no family has to list its kernels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import is_dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ropeway.kernels.check import mixers, products, rowwise, sampling
+from ropeway.kernels.check.case import Bench, Call, Case, Strides
+from ropeway.kernels.interface import (
+    Activation,
+    Batch,
+    Decay,
+    KVCache,
+    Linear,
+    LoraRows,
+    Norm,
+    RecurrentState,
+    Routing,
+)
+from ropeway.kernels.lora import Segments
+
+# The methods of `Kernels` that a forward pass and its head call, and then the others that launch kernels.
+_TRACED = (
+    *("embed", "take", "normalize", "gated", "gelu", "linear", "logits", "add_lora"),
+    *("route", "expert_linear", "combine", "self_attention", "convolve", "delta_rule"),
+)
+METHODS = (*_TRACED, "sample", "score", "quantized")
+
+
+class Tracer:
+    """Has the methods of `Kernels`, but launches nothing. Each notes its call, and returns an unwritten result."""
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._calls: dict[object, Call] = {}
+
+    @property
+    def calls(self) -> list[Call]:
+        return list(self._calls.values())
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Stand in for the back end's methods, since a model's layers hold the back end itself."""
+        attributes = vars(self._bench.kernels)
+        before = dict(attributes)
+        attributes.update({method: getattr(self, method) for method in (*_TRACED, "collective")})
+        try:
+            yield
+        finally:
+            attributes.clear()
+            attributes.update(before)
+
+    def embed(self, ids: Tensor, table: Linear) -> Tensor:
+        self._note("embed", _weights(table), products.embed, table)
+        return self._result(len(ids), table.inputs)
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        self._note("take", _width(x), rowwise.take, Strides.of(x))
+        return x.new_empty(len(rows), x.shape[1])
+
+    def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        self._note("normalize", _width(x), rowwise.normalize, Strides.of(x), norm, _strides(add))
+        return self._result(*x.shape)
+
+    def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+        self._note("gated", f"{activation}, {_width(x)}", rowwise.gated, Strides.of(x), Strides.of(gate), activation)
+        return self._result(*x.shape)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        self._note("gelu", _width(x), rowwise.gelu, Strides.of(x))
+        return self._result(*x.shape)
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        self._note("linear", _weights(layer), products.linear, Strides.of(x), layer, self._bench.tokens)
+        return self._result(len(x), layer.outputs)
+
+    def logits(self, x: Tensor, head: Linear) -> Tensor:
+        self._note("logits", _weights(head), products.linear, Strides.of(x), head, self._bench.samples)
+        return x.new_empty(len(x), head.outputs, dtype=torch.float32)
+
+    def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
+        shape = f"{x.shape[1]} inputs, {out.shape[1]} outputs"
+        self._note("add_lora", shape, products.add_lora, Strides.of(out), Strides.of(x), segments._replace(first=0))
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+        tokens, experts = logits.shape
+        self._note("route", f"{top_k} of {experts} experts", rowwise.route, Strides.of(logits), top_k, renormalize)
+        pairs = logits.new_empty(tokens * top_k, dtype=torch.int32)
+        return Routing(self._result(tokens, top_k), pairs.view(tokens, top_k), pairs, pairs, pairs)
+
+    def expert_linear(self, x: Tensor, layer: Linear, routing: Routing, by_token: bool = False) -> Tensor:
+        top_k = routing.rows.shape[1]
+        self._note("expert_linear", _weights(layer), products.expert_linear, Strides.of(x), layer, top_k, by_token)
+        return self._result(len(routing.tokens), layer.outputs)
+
+    def combine(self, x: Tensor, routing: Routing, shared: Tensor | None = None, gate: Tensor | None = None) -> Tensor:
+        tokens, top_k = routing.rows.shape
+        self._note("combine", _width(x), rowwise.combine, Strides.of(x), top_k, _strides(shared), _strides(gate))
+        return self._result(tokens, x.shape[1])
+
+    def self_attention(
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        norms: tuple[Norm, Norm] | None = None,
+        window: int | None = None,
+    ) -> Tensor:
+        _, kv_heads, _, head_dim = cache.keys.shape
+        heads = qkv.shape[1] // head_dim - 2 * kv_heads
+        shape = f"{heads} query heads and {kv_heads} KV heads of {head_dim}, {str(cache.keys.dtype)[6:]} cache"
+        like = KVCache(cache.keys, cache.values)  # Whose block table it has makes no other kernel.
+        self._note("self_attention", shape, mixers.self_attention, Strides.of(qkv), like, norms, window)
+        return self._result(len(qkv), heads * head_dim)
+
+    def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
+        self._note("convolve", _width(x), mixers.convolve, Strides.of(x), len(weight), state)
+        return self._result(*x.shape)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, batch: Batch) -> Tensor:
+        _, heads, key_dim, value_dim = state.memories.shape
+        shape = f"{heads} heads of {key_dim} by {value_dim}"
+        self._note("delta_rule", shape, mixers.delta_rule, Strides.of(qkv), Strides.of(gates), state)
+        return self._result(len(qkv), heads * value_dim)
+
+    def collective(self, operation: Callable[[Tensor, Tensor], None], x: Tensor, width: int | None = None) -> Tensor:
+        return x if width is None else x.new_empty(len(x), width)
+
+    def note_sampling(self, logits: Tensor) -> None:
+        for method, cases in (("sample", sampling.sample), ("score", sampling.score)):
+            self._note(method, f"a vocabulary of {logits.shape[1]}", cases, Strides.of(logits))
+
+    def note_quantizing(self, inputs: int) -> None:
+        """A CPU has a kernel for `--quantize int4`, which ran while the model was loaded."""
+        if self._bench.kernels.quantize == "int4" and not self._bench.on_gpu:
+            self._note("quantized", f"int4, {inputs} inputs", products.quantized, inputs)
+
+    def _note(self, method: str, shape: str, cases: Callable[..., Iterator[Case]], *arguments: object) -> None:
+        call = Call(method, shape, partial(cases, self._bench, *arguments))
+        self._calls.setdefault((method, _signature(arguments)), call)
+
+    def _result(self, rows: int, width: int) -> Tensor:
+        return torch.empty(rows, width, dtype=self._bench.kernels.dtype, device=self._bench.device)
+
+
+def _signature(value: object) -> object:
+    """Return all of a value that can choose a kernel or its build, which leaves out what its tensors hold."""
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape, value.stride(), int(value.storage_offset()) % 16
+    if is_dataclass(value):
+        value = tuple(vars(value).values())
+    return tuple(map(_signature, value)) if isinstance(value, tuple) else value
+
+
+def _strides(x: Tensor | None) -> Strides | None:
+    return None if x is None else Strides.of(x)
+
+
+def _width(x: Tensor) -> str:
+    return f"rows of {x.shape[1]}"
+
+
+def _weights(layer: Linear) -> str:
+    groups = f" in groups of {layer.group}" if layer.format == "int4" else ""
+    return f"{layer.format} weights{groups}, {layer.inputs} inputs, {layer.outputs} outputs"

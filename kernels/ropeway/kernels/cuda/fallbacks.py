@@ -1,0 +1,120 @@
+"""What replaces a GPU kernel that fails its check at a start. All but two are torch's own operations.
+
+They keep a worker serving right answers, at a cost in speed. Routing, LoRA, DeltaNet's recurrence and sampling have no
+operation in torch, and so no fallback.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ropeway.kernels.cuda import packed_matmul, packing, recurrent, sdpa
+from ropeway.kernels.cuda.gpu import Gpu
+from ropeway.kernels.cuda.linear import cublas, scaled_mm, suits_scaled_mm
+from ropeway.kernels.eight_bit import quantize, restore
+from ropeway.kernels.errors import UnsupportedError
+from ropeway.kernels.expert_stack import one_expert
+from ropeway.kernels.interface import Activation, Fallback, Linear, Norm, Routing
+
+_WIDENED_AT_ONCE = 1 << 25  # Weights. Each has several float32 copies on its way.
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
+
+
+def by_method(gpu: Gpu, dtype: torch.dtype) -> dict[str, list[Fallback]]:
+    """Return the fallbacks of each method of `Kernels` that has any, the fastest first."""
+    return {
+        "embed": [Fallback("torch.index_select", partial(_embed, dtype))],
+        "take": [Fallback("torch.index_select", lambda x, rows: x.index_select(0, rows))],
+        "normalize": [Fallback("torch's norms", _normalize)],
+        "gated": [Fallback("torch's activations", _gated)],
+        "gelu": [Fallback("torch's activations", _ACTIVATIONS["gelu"])],
+        "linear": [
+            Fallback("the Triton kernel at every batch size", partial(_packed_at_every_size, gpu)),
+            Fallback("torch._scaled_mm", partial(_scaled_where_possible, gpu)),
+            Fallback("cuBLAS on widened weights", partial(_widened, dtype)),
+        ],
+        "logits": [Fallback("cuBLAS on widened weights", partial(_widened, torch.float32))],
+        "expert_linear": [
+            # On other chips torch itself loops over the experts, and so reads their sizes on the host.
+            Fallback("torch's grouped_mm", _grouped, capturable=gpu.capability[0] in (9, 10)),
+            Fallback("cuBLAS for each expert", _each_expert, capturable=False),
+        ],
+        "self_attention": [Fallback("torch's SDPA", sdpa.self_attention, capturable=False)],
+        "delta_rule": [Fallback("the recurrence, a token at a time", recurrent.delta_rule)],
+    }
+
+
+def _embed(dtype: torch.dtype, ids: Tensor, table: Linear) -> Tensor:
+    scales = None if table.scales is None else table.scales.index_select(0, ids)
+    return restore(table.weight.index_select(0, ids), scales).to(dtype)
+
+
+def _normalize(x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    wide = x.float()
+    if add is not None:
+        wide = wide + add
+        x.copy_(wide)
+    if norm.bias is None:
+        normed = functional.rms_norm(wide, list(norm.weight.shape), norm.weight, norm.eps)
+    else:
+        normed = functional.layer_norm(wide, norm.weight.shape, norm.weight, norm.bias, norm.eps)
+    return normed.to(x.dtype) if out is None else out.copy_(normed)
+
+
+def _gated(x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+    return _ACTIVATIONS[activation](gate) * x
+
+
+def _packed_at_every_size(gpu: Gpu, x: Tensor, layer: Linear) -> Tensor:
+    """For a fault in the libraries that take large batches."""
+    if layer.format == "float":
+        return cublas(x, layer.weight, layer.bias, x.dtype)
+    return packed_matmul.linear(x, layer, gpu, x.dtype, exact=False)
+
+
+def _scaled_where_possible(gpu: Gpu, x: Tensor, layer: Linear) -> Tensor:
+    if layer.format == "float":
+        return cublas(x, layer.weight, layer.bias, x.dtype)
+    if not suits_scaled_mm(layer, gpu):
+        raise UnsupportedError("it takes only fp8 weights with a scale for each row")
+    if not len(x):
+        return x.new_empty(0, layer.outputs)
+    return scaled_mm(*quantize(x, torch.float8_e4m3fn), layer, x.dtype)
+
+
+def _widened(dtype: torch.dtype, x: Tensor, layer: Linear) -> Tensor:
+    """Multiply in `dtype`, by a few outputs at a time, so the weights need little more memory than they have."""
+    out, x = x.new_empty(len(x), layer.outputs, dtype=dtype), x.to(dtype)
+    step = 16 * max(1, _WIDENED_AT_ONCE // (16 * layer.inputs))
+    for first in range(0, layer.outputs, step):
+        outputs = slice(first, first + step)
+        weight = layer.weight[outputs] if layer.format == "float" else packing.unpack(layer, outputs).restore()
+        bias = None if layer.bias is None else layer.bias[outputs].to(dtype)
+        out[:, outputs] = functional.linear(x, weight.to(dtype), bias)
+    return out
+
+
+def _grouped(x: Tensor, layer: Linear, routing: Routing, by_token: bool = False) -> Tensor:
+    if layer.format != "float":
+        raise UnsupportedError("it takes only 16-bit weights")
+    rows = x.index_select(0, routing.tokens) if by_token else x.contiguous()
+    if not len(rows):
+        return x.new_empty(0, layer.outputs)
+    return functional.grouped_mm(rows, layer.weight.transpose(1, 2), offs=routing.starts[1:].clone())
+
+
+def _each_expert(x: Tensor, layer: Linear, routing: Routing, by_token: bool = False) -> Tensor:
+    rows = x.index_select(0, routing.tokens) if by_token else x
+    out = x.new_empty(len(rows), layer.outputs)
+    for number, (start, end) in enumerate(pairwise(routing.starts.tolist())):
+        if start < end:
+            out[start:end] = _widened(x.dtype, rows[start:end], one_expert(layer, number))
+    return out

@@ -1,0 +1,82 @@
+"""Paged attention through torch's `scaled_dot_product_attention`, which is the fallback of the Triton kernels.
+
+SDPA takes contiguous keys, so each call copies its sequences out of the cache. The host must know their lengths, so it
+waits for the device, and no graph can hold this.
+"""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ropeway.kernels.eight_bit import restore
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache, Norm
+from ropeway.kernels.reference.backend import ReferenceKernels
+
+# These bound the memory of a call, which the warm-up's short contexts cannot measure. One sequence may pass the first.
+_KEYS_AT_ONCE = 1 << 15
+_MASK_CELLS = 1 << 25
+
+
+def self_attention(
+    qkv: Tensor,
+    rotary: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    norms: tuple[Norm, Norm] | None = None,
+    window: int | None = None,
+) -> Tensor:
+    queries = ReferenceKernels(qkv.device).rope_and_store(qkv.float(), rotary, cache, batch, norms).to(qkv.dtype)
+    out, positions = torch.empty_like(queries), batch.positions.tolist()
+    group = queries.shape[1] // (cache.keys.shape[1] * cache.keys.shape[3])
+
+    def attend(rows: slice, sequences: int) -> None:
+        """The rows are an equal number of tokens from each of the sequences."""
+        span = positions[rows][-1] - positions[rows][0] if sequences == 1 else 0
+        keys = max(positions[rows]) + 1
+        keys = keys if window is None else min(keys, window + span)
+        tables = batch.block_tables[batch.slots[rows].view(sequences, -1)[:, 0]]
+        own_queries = queries[rows].unflatten(0, (sequences, -1))
+        out[rows] = _attend(own_queries, batch.positions[rows].view(sequences, -1), tables, keys, cache, window)
+
+    step = max(1, _KEYS_AT_ONCE // (max(positions[: batch.decodes], default=0) + 1))
+    for first in range(0, batch.decodes, step):
+        count = min(step, batch.decodes - first)
+        attend(slice(first, first + count), count)
+    for start, end in pairwise(batch.query_starts[batch.decodes :].tolist()):
+        step = max(1, _MASK_CELLS // (group * (positions[end - 1] + 1)))
+        for first in range(start, end, step):
+            attend(slice(first, min(first + step, end)), 1)
+    return out
+
+
+def _attend(
+    queries: Tensor, positions: Tensor, tables: Tensor, keys: int, cache: KVCache, window: int | None
+) -> Tensor:
+    """`queries` is `[sequences, tokens, width]`. Each sequence reads that many `keys`, which end at its last token."""
+    (sequences, tokens, width), (_, kv_heads, _, head_dim) = queries.shape, cache.keys.shape
+    seen = positions[:, -1:] + torch.arange(1 - keys, 1, device=queries.device)
+    visible = (seen[:, None] >= 0) & (seen[:, None] <= positions[..., None])
+    first_seen = torch.zeros_like(positions[:, :1])
+    if window is not None:
+        visible &= seen[:, None] > positions[..., None] - window
+        first_seen = (positions[:, :1] + 1 - window).clamp(min=0)
+    seen = seen.maximum(first_seen)  # Earlier positions may hold NaN, which a weight of zero would not cancel.
+    blocks, offsets = tables.gather(1, seen // BLOCK_TOKENS), seen % BLOCK_TOKENS
+
+    def read(stored: Tensor, scales: Tensor | None) -> Tensor:
+        copied = stored[blocks, :, offsets]
+        widened = copied if scales is None else restore(copied, scales[blocks, :, offsets]).to(queries.dtype)
+        return widened.transpose(1, 2)
+
+    # The heads that share a KV head become more rows, since SDPA's fast kernels take no groups together with a mask.
+    rows = queries.view(sequences, tokens, kv_heads, -1, head_dim).permute(0, 2, 3, 1, 4).flatten(2, 3)
+    mask = visible.repeat(1, rows.shape[2] // tokens, 1)[:, None]
+    pages = read(cache.keys, cache.key_scales), read(cache.values, cache.value_scales)
+    attended = functional.scaled_dot_product_attention(rows, *pages, attn_mask=mask)
+    return (
+        attended.reshape(sequences, kv_heads, -1, tokens, head_dim)
+        .permute(0, 3, 1, 2, 4)
+        .reshape(sequences * tokens, width)
+    )

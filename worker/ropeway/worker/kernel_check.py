@@ -1,0 +1,127 @@
+"""Checks a model's kernels before it serves, and replaces those that fail. Every rank of a worker runs this.
+
+A miscompiled kernel gives wrong tokens and no error, and no test elsewhere can vouch for this chip and this compiler.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ropeway.kernels.check.batches import Span, ints, make_batch
+from ropeway.kernels.check.case import Bench, Call, Function
+from ropeway.kernels.check.tracer import METHODS, Tracer
+from ropeway.kernels.check.verdict import first_fault, same_bits
+from ropeway.kernels.interface import Fallback, Kernels, LoraRows, UnsupportedError
+from ropeway.worker.execution.kv_cache import KVMemory
+from ropeway.worker.execution.model_runner import ModelRunner
+from ropeway.worker.execution.scorer import SLICE_ROWS
+from ropeway.worker.execution.warm_up import run_one_token
+from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.ranks import Ranks
+from ropeway.worker.scheduling.limits import Limits
+
+_log = logging.getLogger(__name__)
+
+
+def check_kernels(model: Decoder, limits: Limits, draft: Decoder | None = None) -> dict[str, Fallback]:
+    """Return the fallbacks that the back end uses from now on, by method. A fault with no fallback stops the start."""
+    kernels, calls, replaced = model.kernels, traced_calls(model, limits, draft), {}
+    for method in METHODS:
+        own_calls = [call for call in calls if call.method == method]
+        if fault := _fault_on_any_rank(own_calls, getattr(kernels, method), model.ranks):
+            fallback = _first_sound_fallback(kernels, method, fault, own_calls, model.ranks)
+            _log.warning("The kernel %s %s. Using %s in its place, which is slower", method, fault, fallback.name)
+            setattr(kernels, method, fallback.function)
+            replaced[method] = fallback
+    return replaced
+
+
+def traced_calls(model: Decoder, limits: Limits, draft: Decoder | None = None) -> list[Call]:
+    most_samples = max(limits.max_samples, min(SLICE_ROWS, limits.max_num_batched_tokens))
+    tracer = Tracer(Bench(model.kernels, limits.max_num_batched_tokens, most_samples, model.max_positions))
+    _trace(tracer, model, with_adapters=bool(limits.max_loras))
+    if draft:
+        _trace(tracer, draft, with_adapters=False)
+    return tracer.calls
+
+
+def check_replay(runner: ModelRunner, model: Decoder) -> bool:
+    """Return whether a replayed iteration agrees with an eager one. If not, the runner is eager from now on.
+
+    The replay has another token than the run that was recorded, so one that keeps its first inputs is found.
+    """
+    run_one_token(runner, token=0)
+    replayed = _results(runner, model)
+    with runner.eagerly():
+        eager = _results(runner, model)
+    if all(model.ranks.collect(_agree(replayed, eager, model))):
+        return True
+    fault = "A replayed iteration gave other results than an eager one"
+    if model.kernels.exact:
+        advice = "use --no-cuda-graphs" if model.kernels.device.type == "cuda" else "please report this"
+        raise UnsupportedError(f"the kernel check failed. {fault}: {advice}")
+    _log.warning("%s. Launching each kernel in place of CUDA graphs, which is slower", fault)
+    runner.stop_replaying()
+    return False
+
+
+def _results(runner: ModelRunner, model: Decoder) -> tuple[Tensor, Tensor]:
+    """Return the hidden state that follows the last token of the vocabulary, and the token that is sampled there."""
+    sampled = run_one_token(runner, token=model.config.vocab_size - 1)
+    return runner.hidden_states[:1].cpu().clone(), torch.tensor(sampled)
+
+
+def _agree(replayed: Sequence[Tensor], eager: Sequence[Tensor], model: Decoder) -> bool:
+    """The same launches give the same bits, but cuBLAS and NCCL may choose other kernels inside a capture.
+
+    Then each layer adds a few roundings. That can also tip a near tie, so tokens count only after equal states.
+    """
+    if model.kernels.exact or same_bits(replayed[:1], eager[:1]):
+        return same_bits(replayed, eager)
+    state, expected = replayed[0].float(), eager[0].float()
+    tolerance = 2 * torch.finfo(model.kernels.dtype).eps * model.config.layers**0.5
+    return bool((state - expected).norm() <= tolerance * expected.norm())
+
+
+def _trace(tracer: Tracer, model: Decoder, with_adapters: bool) -> None:
+    """A batch with prefill makes every call that any batch does."""
+    device = model.kernels.device
+    tables = torch.zeros(model.config.layers, 1, 1, dtype=torch.int32, device=device)  # One for each group, at most.
+    caches = KVMemory(model.config, model.kernels, blocks=1, block_tables=tables).layers
+    batch = replace(make_batch(tables[0], chunks=[Span(0, 0, 2)]), sample_rows=ints([0, 1], device))
+    if with_adapters:
+        unread = LoraRows(tables, tables)
+        batch = replace(batch, lora=unread, sample_lora=unread)
+    with tracer.tracing():
+        tracer.note_sampling(model.logits(model.forward(batch, caches)))
+    tracer.note_quantizing(model.config.hidden_size)
+
+
+def _fault_on_any_rank(calls: list[Call], function: Function, ranks: Ranks) -> str | None:
+    """The ranks must all take the same implementation, or their graphs and collectives would differ."""
+    fault = first_fault(calls, function)
+    return ranks.first_of(f"{fault} on rank {ranks.rank}" if fault and ranks.size > 1 else fault)
+
+
+def _first_sound_fallback(kernels: Kernels, method: str, fault: str, calls: list[Call], ranks: Ranks) -> Fallback:
+    sentences = [f"the kernel {method} failed its check: it {fault}"]
+    for fallback in kernels.fallbacks(method):
+        own_fault = _fault_on_any_rank(calls, fallback.function, ranks)
+        if not own_fault:
+            return fallback
+        sentences.append(f"The fallback, {fallback.name}, {own_fault}")
+    raise UnsupportedError(". ".join([*sentences, _advice(kernels)]))
+
+
+def _advice(kernels: Kernels) -> str:
+    if kernels.name == "cpu":
+        return (
+            "Another --quantize or --kv-dtype takes other kernels. "
+            "On x86, NUMBA_CPU_NAME=haswell with NUMBA_CPU_FEATURES=+avx2,+fma,+f16c takes their AVX2 forms"
+        )
+    if kernels.exact:
+        return "Without --exact, one of torch's operations may take its place"
+    return "Triton needs a C compiler and a writable cache. If it has both, run `ropeway selftest` and report this"

@@ -29,7 +29,6 @@ BEST_INSTRUCTION = {90: "wgmma", 100: "tcgen05"}
 
 def build(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = str(Path(cuda.__file__).parents[3])  # ropeway need not be installed.
     lines = subprocess.check_output([sys.executable, kernel_builds.__file__, str(capability), SCOPE], env=environment)
     return [json.loads(line) for line in lines.splitlines()]
 
@@ -118,9 +117,22 @@ def test_no_kernel_writes_a_register_that_a_wgmma_is_reading(all_builds):
 
 def test_the_scan_finds_such_writes_in_the_int8_product_without_its_wait(all_builds):
     """If this fails under every Triton that ropeway accepts, the compiler is mended and the wait can go."""
-    (planted,) = (kernel for kernel in all_builds[90] if kernel["stage"] == "planted fault")
+    (planted,) = (kernel for kernel in all_builds[90] if kernel["case"] == "no wait")
 
     assert planted["early_writes"]
+
+
+def test_no_two_products_share_their_sums(all_builds, builds):
+    """Blackwell gets that wrong in a loop (triton-lang/triton#10821)."""
+    (planted,) = (kernel for kernel in all_builds[90] if kernel["case"] == "two products")
+
+    assert planted["chained_products"]
+    assert labels(kernel for kernel in builds if kernel["chained_products"]) == []
+
+
+def test_delta_net_s_prefill_uses_the_tensor_cores(builds, capability):
+    for kernel in named(builds, {"_invert_tiles", "_carry_memory"}):
+        assert BEST_INSTRUCTION.get(capability, "mma") in kernel["matrix_instructions"], kernel
 
 
 def test_matrix_kernels_feed_the_tensor_cores_from_a_pipeline(builds, capability):

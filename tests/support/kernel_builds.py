@@ -6,12 +6,13 @@ compiled is what a real launch would compile.
 
 import json
 import sys
-from dataclasses import replace
 
 import torch
 import triton
+import triton.language as tl
 from kernel_facts import describe
-from kernel_matrix import GPUS, attention_cases
+from kernel_matrix import GPUS, attention_cases, real_shape_cases
+from real_shapes import META, EmptyKernels, RealShape, empty_weight
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -31,9 +32,7 @@ from ropeway.kernels.interface import (
 )
 from ropeway.kernels.lora import TILE_WORDS, Segments
 from ropeway.kernels.sampling import SamplingTable, mask_words
-from ropeway.kernels.weight import as_weight
 
-META = torch.device("meta")
 VOCAB = 128256
 ODD_VOCAB = 50257  # GPT-2's, whose rows of logits are not aligned.
 KV_DTYPES = {"bf16": torch.bfloat16, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
@@ -60,6 +59,7 @@ class Compiler:
         self.overrides = {}
         self._launched = {}
         self._reported = set()
+        self._facts = {}
         triton.runtime.driver.set_active(AbsentDriver(capability))
         JITFunction.__getitem__ = lambda function, grid: self._launcher(function, grid)
 
@@ -67,7 +67,8 @@ class Compiler:
         for key, (kernel, options) in self._launched.items():
             if (case, key) not in self._reported:
                 self._reported.add((case, key))
-                print(json.dumps({"case": case, "stage": stage, "options": options, **describe(kernel)}), flush=True)
+                facts = self._facts[key] = self._facts.get(key) or describe(kernel)
+                print(json.dumps({"case": case, "stage": stage, "options": options, **facts}), flush=True)
         self._launched.clear()
 
     def _launcher(self, function, grid):
@@ -132,7 +133,7 @@ def rest_of_a_llama_step(gpu, hidden=4096):
         kernels.gated(*empty(len(x), 7 * hidden).chunk(2, dim=1), "silu")
         kernels.linear(x, Linear(empty(outputs, hidden), None, outputs, hidden))
         samples = len(kernels.take(x, batch.sample_rows))
-        kernels.sample(empty(samples, VOCAB), table, SampleBatch(batch.sample_rows, batch.sample_rows))
+        kernels.sample(empty(samples, VOCAB, dtype=torch.float32), table, SampleBatch(batch.sample_rows, batch.sample_rows))
 
     return step
 
@@ -143,7 +144,7 @@ def masks_and_scores_step(gpu, vocab):
 
     def step(batch):
         rows = batch.sample_rows
-        logits = empty(len(rows), vocab)
+        logits = empty(len(rows), vocab, dtype=torch.float32)
         kernels.sample(logits, table, SampleBatch(rows, rows))
         kernels.sample(logits, table, SampleBatch(rows, rows, mask_numbers=rows, masks=masks))
         kernels.score(logits, table, rows, rows)
@@ -164,7 +165,7 @@ def int8_step(gpu):
 
 def group_format_step(gpu, format):
     """Exact builds differ only in splitting no sum, so they are those of the longer batches."""
-    kernels = backend(gpu, quantize=format)
+    kernels = EmptyKernels(gpu, format)
     layer = kernels.pack(empty(4096, 4096))
 
     def step(batch):
@@ -173,32 +174,29 @@ def group_format_step(gpu, format):
     return step
 
 
-def experts_step(gpu, formats):
+def experts_step(gpu, format):
     """Qwen3-30B-A3B's sizes."""
-    kernels, hidden, experts = backend(gpu), 2048, 128
-    ones = [kernels.pack(as_weight(empty(1536, hidden), format, META)) for format in formats]
-    layers = [replace(one, weight=one.weight.expand(experts, -1, -1)) for one in ones]
+    kernels, hidden, experts = EmptyKernels(gpu, format), 2048, 128
+    layer = kernels.pack_experts([empty(1536, hidden)], experts)
 
     def step(batch):
         x, logits = empty(len(batch.slots), hidden), empty(len(batch.slots), experts + 1)
         routing = kernels.route(logits[:, :experts], 8, renormalize=True)
-        rows = kernels.take(x, routing.tokens)
-        for layer in layers:
-            kernels.expert_linear(rows, layer, routing)
-        kernels.combine(rows, routing, x, logits[:, experts:])
+        kernels.combine(kernels.expert_linear(x, layer, routing, by_token=True), routing, x, logits[:, experts:])
 
     return step
 
 
 def delta_net_step(gpu):
     """Qwen3.5-27B's sizes."""
-    kernels, channels, heads = backend(gpu), 10240, 48
+    fast, exact, channels, heads = backend(gpu), backend(gpu, exact=True), 10240, 48
     state = RecurrentState(empty(9, 3, channels, dtype=torch.float32), empty(9, heads, 128, 128, dtype=torch.float32))
     weight, decay = empty(4, channels, dtype=torch.float32), Decay(*[empty(heads, dtype=torch.float32)] * 2)
 
     def step(batch):
-        qkv = kernels.convolve(empty(len(batch.slots), channels), weight, state, batch)
-        kernels.delta_rule(qkv, empty(len(qkv), 2 * heads), decay, state, batch)
+        qkv = fast.convolve(empty(len(batch.slots), channels), weight, state, batch)
+        for kernels in (fast, exact):
+            kernels.delta_rule(qkv, empty(len(qkv), 2 * heads), decay, state, batch)
 
     return step
 
@@ -221,37 +219,60 @@ def run_other_layers(gpu):
         layer = kernels.pack(empty(4016, 576), empty(4016))
         for rows in (32, 2048):
             kernels.linear(empty(rows, 576), layer)
-    small_groups = replace(as_weight(empty(4096, 4096), "int4", META), group=32)
-    kernels.linear(empty(16, 4096), kernels.pack(small_groups))
+    for format in ("int4 in groups of 32", "int4"):
+        kernels.linear(empty(16, 4096), kernels.pack(empty_weight(format, 4096, 4096)))
     layer_norm = Norm(empty(768, dtype=torch.float32), 1e-5, empty(768, dtype=torch.float32))
     kernels.normalize(empty(2, 768), layer_norm, empty(2, 768))
     kernels.gelu(empty(2, 3072))
 
 
+@triton.jit
+def _two_products_in_one_sum(out, x, weight):
+    cells = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    sums = tl.zeros((64, 64), tl.float32)
+    for step in range(0, 1 << 16, 8192):
+        sums = tl.dot(tl.load(x + step + cells), tl.load(weight + step + cells), sums)
+        sums += tl.dot(tl.load(x + step + 4096 + cells), tl.load(weight + step + 4096 + cells))
+    tl.store(out + cells, sums)
+
+
+def plant_faults(compiler, gpu):
+    _two_products_in_one_sum[(1,)](empty(1), empty(1), empty(1))
+    compiler.report("two products", "planted fault")
+    kernels = backend(gpu, quantize="int8", exact=True)
+    compiler.overrides = {"WAIT": False}
+    kernels.linear(empty(16, 4096), kernels.pack(empty(4096, 4096)))
+    compiler.report("no wait", "planted fault")
+
+
+def synthetic_steps(gpu, scope, capability):
+    steps = {str(case): attention_step(gpu, case) for case in attention_cases(scope, capability)}
+    steps |= {"llama": rest_of_a_llama_step(gpu), "int8 weights": int8_step(gpu)}
+    formats = ["int4 in groups of 128", "fp8"] + ([] if scope == "quick" else ["int4"])
+    steps |= {f"{format} weights": group_format_step(gpu, format) for format in formats}
+    expert_formats = ["int4 in groups of 128"] if scope == "quick" else ["bf16", "int8", *formats]
+    steps |= {f"{format} experts": experts_step(gpu, format) for format in expert_formats}
+    steps |= {"delta net": delta_net_step(gpu), "lora": lora_step(gpu)}
+    vocabs = [VOCAB, ODD_VOCAB] if scope == "all" else [VOCAB]
+    return steps | {f"masks and scores of {vocab}": masks_and_scores_step(gpu, vocab) for vocab in vocabs}
+
+
 def main(capability, scope):
     compiler, gpu = Compiler(capability), GPUS[capability]
     assert use_best_assembler(gpu.capability).sound
-    steps = {str(case): attention_step(gpu, case) for case in attention_cases(scope, capability)}
-    steps |= {"llama": rest_of_a_llama_step(gpu), "int8 weights": int8_step(gpu)}
-    steps |= {f"{format} weights": group_format_step(gpu, format) for format in ("int4", "fp8")}
-    expert_formats = (None, "int8", "int4", "fp8") if scope == "all" else (None,)
-    steps |= {"experts": experts_step(gpu, expert_formats), "delta net": delta_net_step(gpu), "lora": lora_step(gpu)}
-    vocabs = [VOCAB, ODD_VOCAB] if scope == "all" else [VOCAB]
-    steps |= {f"masks and scores of {vocab}": masks_and_scores_step(gpu, vocab) for vocab in vocabs}
     stages = {"warm-up": warm_up_batches(), "serving": serving_batches()}
-    for case, step in steps.items():
+    for case, step in synthetic_steps(gpu, scope, capability).items():
         for stage, batches in stages.items():
             for batch in batches:
                 step(batch)
             compiler.report(case, stage)
+    for name, format in real_shape_cases(scope, capability):
+        RealShape(gpu, name, format).check()
+        compiler.report(f"{name} in {format}")
     run_other_layers(gpu)
     compiler.report("other layers")
-
     if gpu.wgmma:
-        kernels = backend(gpu, quantize="int8", exact=True)
-        compiler.overrides = {"WAIT": False}
-        kernels.linear(empty(16, 4096), kernels.pack(empty(4096, 4096)))
-        compiler.report("int8 weights without the wait", "planted fault")
+        plant_faults(compiler, gpu)
 
 
 if __name__ == "__main__":

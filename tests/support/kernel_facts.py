@@ -27,6 +27,7 @@ def describe(kernel):
         "pipelined": "cp.async.cg" in ptx,  # The form that copies 16 bytes a thread.
         "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", ptx)),
         "around_acquire": _around_acquire(ptx),
+        "chained_products": _chained_products(kernel.asm["ttir"]),
         "wgmmas_from_registers": 0,
         "early_writes": [],
     }
@@ -36,6 +37,13 @@ def describe(kernel):
         facts["wgmmas_from_registers"] = sum(bool(wgmma_hazards.left_operand(each)) for each in instructions)
         facts["early_writes"] = wgmma_hazards.early_writes(sass)
     return facts
+
+
+def _chained_products(ttir):
+    """The products that add to another product's result with nothing in between. `+=` has been folded in by now."""
+    products = re.findall(r"(%\S+) = tt\.dot %\S+, %\S+, (%[^\s,]+)", ttir)
+    assert len(products) == ttir.count("tt.dot "), "the scan cannot read a product"
+    return sum(sums in dict(products) for _, sums in products)
 
 
 def _dump(kernel, what):

@@ -6,6 +6,8 @@ There are three scopes, and each includes the one before. KERNEL_BUILDS names th
 from itertools import product
 from typing import NamedTuple
 
+from real_shapes import FORMATS, MODELS
+
 from ropeway.kernels.cuda.gpu import Gpu
 
 KIB = 1024
@@ -21,6 +23,13 @@ GPUS = {
 TENSOR_MEMORY_COLUMNS = 512
 # sm_89 has the instructions and the shared memory of sm_86, and fp8 besides.
 CHIPS = {"quick": (90, 89), "matrix": (80, 89, 90, 100, 120), "all": tuple(GPUS)}
+_REAL_SHAPES = {
+    80: [("Mixtral-8x7B", "int4 in groups of 128"), ("gemma-3-1b", "int8")],
+    89: [("Qwen3-32B", "fp8"), ("gemma-3-27b", "int4")],
+    90: [("Qwen3.5-35B-A3B", "int4 in groups of 128"), ("Qwen3-30B-A3B", "fp8")],
+    100: [("Llama-3.1-70B", "int4 in groups of 128"), ("phi-4", "bf16")],
+    120: [("Qwen3.5-27B", "int4")],
+}
 
 
 class Attention(NamedTuple):
@@ -61,6 +70,13 @@ def attention_cases(scope, capability):
                 cases.append(Attention(16, 8, 256, exact, kv_format, window, normed=True))
             cases += [Attention(8, 8, 16, exact), Attention(48, 1, 192, exact)]
     return list(dict.fromkeys(cases))
+
+
+def real_shape_cases(scope, capability):
+    """Return pairs of a model and a format. "matrix" gives each chip a few, and only "all" crosses them."""
+    if scope == "all":
+        return list(product(MODELS, FORMATS))
+    return _REAL_SHAPES[capability] if scope == "matrix" else []
 
 
 # The most bytes that a thread spills, by Triton's version, the chip, and a pattern of kernel and case.

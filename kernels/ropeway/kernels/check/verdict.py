@@ -23,9 +23,14 @@ def first_fault(calls: Iterable[Call], function: Function) -> str | None:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            text = " ".join(str(error.__cause__ or error).split())[-_MAX_ERROR_CHARACTERS:]
-            return f"did not compile or run ({where}): {type(error).__name__}: {text}"
+            return f"did not compile or run ({where}): {_root_cause(error)}"
     return None
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {' '.join(str(error).split())[-_MAX_ERROR_CHARACTERS:]}"
 
 
 def judge(case: Case, function: Function) -> str | None:

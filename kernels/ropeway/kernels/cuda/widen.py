@@ -97,7 +97,7 @@ def _widen_int4(
     BASE: tl.constexpr = 2.0**HALF.fp_mantissa_width
     base = tl.full((), BASE, HALF)
     levels = tl.inline_asm_elementwise(
-        _NIBBLES_TO_FLOATS, "=r,=r,=r,=r,r,r", [packed, base], (HALF, HALF, HALF, HALF), is_pure=True, pack=2
+        _NIBBLES_TO_FLOATS, "=r,=r,=r,=r,r,r", [packed, base], (base.dtype,) * 4, is_pure=True, pack=2
     )
     QUARTER: tl.constexpr = packed.shape[1]
     first = _scaled(levels[0], scales, real_outputs, BASE, DTYPE)

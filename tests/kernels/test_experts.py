@@ -22,11 +22,11 @@ def kernels(request):
 def mixture(kernels, layer, x, logits, top_k=2):
     x, logits = (each.to(kernels.device, kernels.dtype) for each in (x, logits))
     routing = kernels.route(logits, top_k, renormalize=True)
-    return plain(kernels.combine(kernels.expert_linear(kernels.take(x, routing.tokens), layer, routing), routing))
+    return plain(kernels.combine(kernels.expert_linear(x, layer, routing, by_token=True), routing))
 
 
 @pytest.mark.parametrize("renormalize", [False, True])
-@pytest.mark.parametrize("tokens", [0, 1, 23])
+@pytest.mark.parametrize("tokens", [0, 1, 16, 53])
 def test_routing_matches_the_reference_and_breaks_ties_by_number(kernels, tokens, renormalize):
     logits = strided(randn(kernels, tokens, 11).round())
 
@@ -35,6 +35,24 @@ def test_routing_matches_the_reference_and_breaks_ties_by_number(kernels, tokens
     for name in ("rows", "tokens", "experts", "starts"):
         assert torch.equal(getattr(actual, name).cpu(), getattr(expected, name)), name
     assert_close(actual.weights, expected.weights, torch.float32)
+
+
+def test_counts_are_carried_from_one_round_of_blocks_to_the_next(monkeypatch):
+    kernels = backend("triton")
+    monkeypatch.setattr("ropeway.kernels.cuda.experts._COUNTS_AT_ONCE", 2)
+    logits = randn(kernels, 90, 5)
+
+    assert torch.equal(kernels.route(logits, 2, True).rows.cpu(), ReferenceKernels().route(plain(logits), 2, True).rows)
+
+
+@pytest.mark.parametrize("format", [None, "int4", "fp8"])
+def test_gathered_rows_give_the_bits_of_copied_ones(kernels, format):
+    layer = kernels.pack_experts([as_weight(torch.randn(20, 96), format, CPU) for _ in range(3)], 3)
+    x, routing = strided(randn(kernels, 19, 96)), kernels.route(randn(kernels, 19, 3), 2, renormalize=True)
+
+    gathered = kernels.expert_linear(x, layer, routing, by_token=True)
+
+    assert torch.equal(gathered, kernels.expert_linear(kernels.take(x, routing.tokens), layer, routing))
 
 
 def test_equal_scores_and_nan_go_to_distinct_experts(kernels):

@@ -47,6 +47,49 @@ def test_linear_matches_the_weights_as_floats(kernels, format, rows, outputs, in
     assert_close(out, x @ weight.restore().T + bias, rounding(kernels))
 
 
+@pytest.mark.parametrize("format", [torch.bfloat16, torch.float16, torch.float32, "int8", 32, 64, 128, "fp8"], ids=str)
+@pytest.mark.parametrize("kernels", ["cpu", "triton"], indirect=True)
+def test_unpacking_gives_the_rows_that_were_packed(kernels, format):
+    if isinstance(format, torch.dtype):
+        weight = Weight(torch.randn(53, 201).bfloat16().half().to(format))
+    else:
+        weight = as_weight(torch.randn(53, 201), "int8", CPU) if format == "int8" else weight_of(format, 53, 201)
+    if weight.format == "int4":
+        weight = replace(weight, order=torch.randperm(201).int(), input_scales=torch.rand(201))
+    layer = kernels.pack(weight)
+
+    for rows in (slice(0, 16), slice(32, 256)):
+        assert torch.equal(kernels.unpack(layer, rows).restore().cpu(), weight.restore()[rows])
+
+
+@pytest.mark.parametrize("format", ["int8", "int4", 128, "fp8", "fp8 by row"])
+def test_a_large_batch_goes_to_a_library_and_not_to_the_triton_product(monkeypatch, format):
+    kernels, bias = backend("triton-fast"), torch.randn(80).bfloat16()
+    monkeypatch.setattr("ropeway.kernels.cuda.packed_matmul.linear", None)
+    if format in (128, "fp8"):
+        weight = weight_of(format, 80, 208)
+    else:
+        weight = as_weight(torch.randn(80, 208) / 15, format.removesuffix(" by row"), CPU)
+    rows = 129 if format == "fp8 by row" and kernels.gpu.has_fp8 else 1025
+    x = unrounded_noise(weight.format, rows, 208)
+
+    out = kernels.linear(x.to(kernels.device, kernels.dtype), kernels.pack(weight, bias))
+
+    assert_close(out, x @ weight.restore().T + bias, kernels.dtype)
+
+
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_logits_keep_differences_that_16_bits_would_lose(kernels, format):
+    """GPT-2's logits lie near -110, where float16 has steps of 1/16."""
+    x, matrix = torch.ones(2, 128), torch.full((40, 128), -127 / 128)
+    x[:, 0], matrix[:, 0] = 1 / 256, torch.arange(40) / 128
+
+    logits = kernels.logits(x.to(kernels.device, kernels.dtype), kernels.pack(as_weight(matrix, format, CPU)))
+
+    assert logits.dtype == torch.float32
+    assert (logits.diff(dim=1) > 0).all()
+
+
 def test_inputs_are_ordered_and_scaled(kernels):
     unmapped, order, factors = weight_of(32, 20, 100), torch.randperm(100).int(), torch.randint(-2, 3, [100]).exp2()
     x = unrounded_noise("int4", 3, 100)

@@ -61,6 +61,17 @@ def test_each_row_gets_its_own_adapters_update_with_the_same_bits_alone(kernels)
         assert torch.equal(added(kernels, adapters, out[row, None], x[row, None], [chosen[row]])[0], together[row])
 
 
+def test_a_split_takes_several_steps_of_a_wide_layer(monkeypatch):
+    kernels = backend("triton")
+    monkeypatch.setattr("ropeway.kernels.cuda.lora._INPUTS_PER_STEP", 16)  # 19 steps, among 8 splits.
+    adapters = [updates_of(RANKS[1], kernels.lora_dtype)]
+    out, x = randn(kernels, 3, sum(WIDTHS)), randn(kernels, 3, INPUTS)
+
+    expected = added(ReferenceKernels(), adapters, plain(out), plain(x), [0] * 3)
+
+    assert_close(added(kernels, adapters, out, x, [0] * 3), expected, kernels.dtype)
+
+
 def test_the_size_of_an_adapter_is_known_without_packing_it():
     packed = pack_adapter(updates_of((9, 9, 9), torch.float16), torch.float16)
 

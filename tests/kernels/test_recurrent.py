@@ -23,10 +23,11 @@ def kernels(request):
 class Layer:
     """Each slot has a fixed text. The state starts as NaN."""
 
-    def __init__(self, kernels):
+    def __init__(self, kernels, length=12):
         draw, device = torch.Generator().manual_seed(0), kernels.device
         self.kernels = kernels
-        self.inputs = torch.randn(SLOTS, 12, CHANNELS + 2 * HEADS, generator=draw).bfloat16().to(device, kernels.dtype)
+        inputs = torch.randn(SLOTS, length, CHANNELS + 2 * HEADS, generator=draw)
+        self.inputs = inputs.bfloat16().to(device, kernels.dtype)
         self.weight = (torch.randn(TAPS, CHANNELS, generator=draw) / 2).to(device)
         self.decay = Decay(*torch.rand(2, HEADS, generator=draw).to(device))
         shapes = (SLOTS, TAPS - 1, CHANNELS), (SLOTS, HEADS, KEY_DIM, VALUE_DIM)
@@ -45,6 +46,40 @@ def test_chunks_and_decodes_match_the_reference(kernels):
 
     for spans in (([], [Span(2, 0, 5), Span(0, 0, 1)]), ([Span(2, 5, 6), Span(1, 0, 1)], [Span(0, 1, 7)])):
         assert_close(layer.step(*spans), reference.step(*spans), kernels.dtype)
+
+
+@pytest.mark.parametrize("text", ["noise", "long memory", "one token repeated", "no memory"])
+def test_the_chunked_form_matches_the_recurrence(text):
+    """A repeated key that is written at full strength is the worst case for the inverse."""
+    kernels = backend("triton-fast")
+    layer, reference = Layer(kernels, 200), Layer(ReferenceKernels(), 200)
+    for each in (layer, reference):
+        each.decay.rate.mul_({"noise": 1, "no memory": 300}.get(text, 0.003))
+        if text == "one token repeated":
+            each.inputs[:, :, :CHANNELS] = each.inputs[:, :1, :CHANNELS].clone()
+            each.inputs[:, :, CHANNELS:-HEADS] = 9
+
+    for spans in (
+        ([], [Span(2, 0, 130), Span(0, 0, 1), Span(1, 0, 64)]),
+        ([Span(0, 1, 2)], [Span(1, 64, 129), Span(2, 130, 199)]),
+        ([Span(2, 199, 200), Span(1, 129, 130)], []),
+    ):
+        assert_close(layer.step(*spans), reference.step(*spans), kernels.dtype)
+    assert_close(layer.state.memories[:3], reference.state.memories[:3], kernels.dtype)
+
+
+def test_the_chunked_form_leaves_the_room_in_a_padded_batch_alone():
+    kernels = backend("triton-fast")
+    padded, plain_layer = Layer(kernels), Layer(kernels)
+
+    def with_room(batch):
+        starts = ints([0, 5, *[2**30] * 5], kernels.device)
+        return replace(batch, counts=ints([0, 1], kernels.device), query_starts=starts, decodes=3, padded=True)
+
+    out = padded.step(chunks=[Span(1, 0, 5), Span(SLOTS - 1, 0, 4)], change=with_room)
+
+    assert torch.equal(out[:5], plain_layer.step(chunks=[Span(1, 0, 5)]))
+    assert torch.equal(padded.state.memories.nan_to_num(9), plain_layer.state.memories.nan_to_num(9))
 
 
 def test_any_chunking_gives_the_same_bits_in_a_slot_that_was_used(kernels):

@@ -23,6 +23,7 @@ import sys
 if "worker" in sys.orig_argv:
     import fake_cuda
     fake_cuda.install_in_worker({history!r}, {multiprocessors})
+    {code}
 """
 
 
@@ -40,11 +41,14 @@ def fake_cuda(memory_bytes=H100_BYTES, meta=False, multiprocessors=_CHIP.multi_p
         yield gpu
 
 
-def worker_environment(folder, multiprocessors):
-    """Variables that give a server's workers a fake GPU, and a function that reads what the GPU has been asked."""
+def worker_environment(folder, multiprocessors, code=""):
+    """Variables that give a server's workers a fake GPU, and a function that reads what the GPU has been asked.
+
+    Each worker then runs `code`, which is one line.
+    """
     history = Path(folder, "history.jsonl")
     Path(folder, "sitecustomize.py").write_text(
-        _SITECUSTOMIZE.format(history=str(history), multiprocessors=multiprocessors)
+        _SITECUSTOMIZE.format(history=str(history), multiprocessors=multiprocessors, code=code)
     )
     paths = [folder, Path(__file__).parent, *filter(None, [os.environ.get("PYTHONPATH")])]
 
@@ -117,7 +121,11 @@ def _triton_patches(gpu):
 
 
 def _backend_patches(gpu):
+    from ropeway.kernels.check import verdict
     from ropeway.kernels.cuda.backend import CudaKernels
+
+    if gpu.meta:  # The check's launches are made, but there are no results to judge.
+        yield patch.object(verdict, "judge", lambda case, function: case.run(function) and None)
 
     compile_step = CudaKernels.compile
 

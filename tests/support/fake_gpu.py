@@ -291,6 +291,8 @@ class DeviceOperations(TorchDispatchMode):
         if key not in self._results:
             arguments, options = tree_map_only(Tensor, lambda each: each.to("meta"), (arguments, options))
             where = {"device": "meta"} if "device" in options else {}
+            if operation is _aten._grouped_mm.default:  # It takes only bfloat16, for which float16 stands in here.
+                return arguments[0].new_empty(len(arguments[0]), arguments[1].shape[2])
             self._results[key] = operation(*arguments, **options | where)
         return self._results[key]
 

@@ -10,9 +10,9 @@ import sys
 import torch
 import triton
 import triton.language as tl
+from empty_kernels import META, EmptyKernels, empty_weight
 from kernel_facts import describe
 from kernel_matrix import GPUS, attention_cases, real_shape_cases
-from real_shapes import META, EmptyKernels, RealShape, empty_weight
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -133,7 +133,9 @@ def rest_of_a_llama_step(gpu, hidden=4096):
         kernels.gated(*empty(len(x), 7 * hidden).chunk(2, dim=1), "silu")
         kernels.linear(x, Linear(empty(outputs, hidden), None, outputs, hidden))
         samples = len(kernels.take(x, batch.sample_rows))
-        kernels.sample(empty(samples, VOCAB, dtype=torch.float32), table, SampleBatch(batch.sample_rows, batch.sample_rows))
+        kernels.sample(
+            empty(samples, VOCAB, dtype=torch.float32), table, SampleBatch(batch.sample_rows, batch.sample_rows)
+        )
 
     return step
 
@@ -267,6 +269,8 @@ def main(capability, scope):
                 step(batch)
             compiler.report(case, stage)
     for name, format in real_shape_cases(scope, capability):
+        from real_shapes import RealShape  # The quick scope runs without the worker's dependencies.
+
         RealShape(gpu, name, format).check()
         compiler.report(f"{name} in {format}")
     run_other_layers(gpu)

@@ -6,7 +6,7 @@ There are three scopes, and each includes the one before. KERNEL_BUILDS names th
 from itertools import product
 from typing import NamedTuple
 
-from real_shapes import FORMATS, MODELS
+from real_models import FORMATS, MODELS
 
 from ropeway.kernels.cuda.gpu import Gpu
 

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from ropeway.kernels import ARITHMETIC_VERSIONS
+from ropeway.kernels.cuda import assembler
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.worker import fingerprint
 from ropeway.worker.fingerprint import worker_fingerprint
@@ -157,6 +158,22 @@ def test_the_gpu_generation_counts_only_with_exact(monkeypatch, exact):
         return worker_fingerprint(CONFIG, "weights", kernels(name="cuda", device=torch.device("cuda"), exact=exact))
 
     assert (on_chip((8, 0)) != on_chip((9, 0))) == exact
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_the_assembler_counts_only_with_exact(monkeypatch, exact):
+    def with_assembler(*version):
+        monkeypatch.setattr(assembler, "use_best_assembler", lambda capability: assembler.Assembler("", version))
+        return worker_fingerprint(CONFIG, "weights", kernels(name="cuda", device=torch.device("cuda"), exact=exact))
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+
+    assert (with_assembler(13, 3, 33) != with_assembler(13, 3, 73)) == exact
+
+
+def test_a_fallback_changes_the_fingerprint():
+    assert worker_fingerprint(CONFIG, "weights", kernels(), {}) == fingerprint_of(CONFIG)
+    assert worker_fingerprint(CONFIG, "weights", kernels(), {"linear": "cuBLAS"}) != fingerprint_of(CONFIG)
 
 
 def test_the_order_of_reading_a_repeated_read_and_the_sharding_change_nothing(tmp_path):

@@ -1,5 +1,6 @@
 """`ropeway serve --device cuda`, unchanged, on the Triton kernels in the interpreter and a stand-in for the GPU."""
 
+import json
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 import torch
 from adapters import save_adapter
 from checkpoints import save_llama
+from click.testing import CliRunner
 from fake_cuda import fake_cuda, worker_environment
 from fake_gpu import CUDA
 from fake_model import run_to_end
@@ -17,6 +19,7 @@ from kernel_backends import HAS_GPU
 from servers import running
 from transformers import AutoModelForCausalLM
 
+from ropeway.cli.main import main
 from ropeway.kernels.cuda.backend import CudaKernels
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.worker.adapters.packing import load_adapter
@@ -65,9 +68,9 @@ def reference(model):
 
 
 @contextmanager
-def serving(model, folder, *flags):
+def serving(model, folder, *flags, code=""):
     """Yields the server, and a function that lists what its GPU has been asked since it became ready."""
-    variables, read_history = worker_environment(folder, multiprocessors=1)
+    variables, read_history = worker_environment(folder, multiprocessors=1, code=code)
     with running("serve", model, "--device=cuda", *FLAGS, *flags, env=os.environ | variables) as server:
         warm_up = len(read_history())
         yield server, lambda: read_history()[warm_up:]
@@ -99,6 +102,7 @@ def test_the_gpu_path_streams_the_references_tokens_from_graphs_with_two_iterati
     with serving(model, tmp_path) as (server, history):
         answers = ask_together(server)
         events = history()
+        assert list(server.metrics()["ropeway_kernel_fallbacks"].values()) == [0]
 
     assert_are_the_references(answers, reference)
     assert len(answers[1].responses) > 1
@@ -107,6 +111,22 @@ def test_the_gpu_path_streams_the_references_tokens_from_graphs_with_two_iterati
     assert sum(event["what"] == "replay" for event in events) == 2 * len(steps), "a forward pass and a sampling"
     assert [event for event in events if event["what"] in ("capture", "stall")] == []
     assert max(event["in_flight"] for event in events if event["what"] == "wait") == 2
+
+
+def test_a_fallback_serves_the_references_tokens_and_the_log_the_status_and_a_metric_say_so(model, reference, tmp_path):
+    code = "import planted_faults; planted_faults.plant_in_gated()"
+    with serving(model, tmp_path, code=code) as (server, _):
+        answers = ask_together(server)
+        table, as_json = (
+            CliRunner().invoke(main, ["status", f"--target={server.address}", *more]) for more in ([], ["--json"])
+        )
+
+        assert list(server.metrics()["ropeway_kernel_fallbacks"].values()) == [1]
+        assert "The kernel gated is off by" in server.log
+
+    assert_are_the_references(answers, reference)
+    assert "gated failed its check, and is replaced by torch's activations" in table.output
+    assert json.loads(as_json.output)["workers"][0]["fallbacks"] == {"gated": "torch's activations"}
 
 
 def test_mixed_batches_and_swaps_that_the_host_does_not_wait_for_keep_the_references_tokens(model, reference):

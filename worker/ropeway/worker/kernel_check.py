@@ -48,8 +48,8 @@ def traced_calls(model: Decoder, limits: Limits, draft: Decoder | None = None) -
     return tracer.calls
 
 
-def check_replay(runner: ModelRunner, model: Decoder) -> bool:
-    """Return whether a replayed iteration agrees with an eager one. If not, the runner is eager from now on.
+def check_replay(runner: ModelRunner, model: Decoder) -> None:
+    """Compare a replayed iteration with an eager one. If they differ, the runner is eager from now on.
 
     The replay has another token than the run that was recorded, so one that keeps its first inputs is found.
     """
@@ -58,14 +58,13 @@ def check_replay(runner: ModelRunner, model: Decoder) -> bool:
     with runner.eagerly():
         eager = _results(runner, model)
     if all(model.ranks.collect(_agree(replayed, eager, model))):
-        return True
+        return
     fault = "A replayed iteration gave other results than an eager one"
     if model.kernels.exact:
         advice = "use --no-cuda-graphs" if model.kernels.device.type == "cuda" else "please report this"
         raise UnsupportedError(f"the kernel check failed. {fault}: {advice}")
     _log.warning("%s. Launching each kernel in place of CUDA graphs, which is slower", fault)
     runner.stop_replaying()
-    return False
 
 
 def _results(runner: ModelRunner, model: Decoder) -> tuple[Tensor, Tensor]:

@@ -90,13 +90,12 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder
         blocks = pool_blocks(model, limits, buckets, settings, draft)
         limits = replace(limits, blocks=blocks, swap_blocks=swap_blocks(model, blocks, settings))
         runner = _warmed_up(model, limits, buckets)
-        replays = check_replay(runner, model)
-        drafter = _drafter(draft, limits, buckets if replays else ()) if draft else None
+        drafter = _drafter(draft, limits, buckets) if draft else None
     fallbacks = {method: fallback.name for method, fallback in replaced.items()}
     fingerprint = worker_fingerprint(config, weights.digest(), kernels, fallbacks)
     # Like the number of ranks and --no-cuda-graphs, the rest are not in the fingerprint.
     fallbacks.update(ranks.fallbacks)
-    if not replays:
+    if runner.stopped_replaying:
         fallbacks["graphs"] = "eager launches"
     context = min(context, limits.pool_tokens)
     return Prepared(settings, model, runner, fingerprint, context, fallbacks, drafter, adapters)
@@ -135,7 +134,8 @@ def _warmed_up(model: Decoder, limits: Limits, buckets: tuple[int, ...]) -> Mode
     for _ in forms_of_batch(runner):
         if model.kernels.device.type == "cuda":
             warm_up_every_size(runner)
-        check_logits(runner)  # On a CPU this is the whole warm-up, since each kernel serves every size.
+        check_replay(runner, model)  # A CPU needs no more of a warm-up, since each kernel serves every size.
+        check_logits(runner)
     return runner
 
 

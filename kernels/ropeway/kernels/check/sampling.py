@@ -30,18 +30,24 @@ class _Inputs:
     def __init__(self, bench: Bench, strides: Strides) -> None:
         self._bench, self._strides, vocab = bench, strides, strides.width
         draw, device = torch.Generator().manual_seed(0), bench.device
-        self._logits = (4 * torch.randn(len(_ROWS), vocab, generator=draw)).to(device)
+        logits = 4 * torch.randn(len(_ROWS), vocab, generator=draw)
+        token_stats = torch.randint(12, (len(_ROWS), vocab), generator=draw, dtype=torch.int32)
+        masks = torch.randint(2**32, (2, mask_words(vocab)), generator=draw)
+        # Every mask rules out the greedy row's best token, which is the last. Nothing rules out the first.
+        logits[0, -1], token_stats[:, 0] = logits[0].max() + 1, 0
+        masks[:, -1] &= ~(1 << (vocab - 1) % 32)
+        masks[:, 0] |= 1
+        self._logits, self.masks = logits.to(device), masks.int().to(device)
         defaults = {IntParam.VOCAB_SIZE: vocab, IntParam.TOP_LOGPROBS: -1, IntParam.MIN_TOKENS: 1000}
         float_params = [[(_NEUTRAL | own).get(column, 0.0) for column in FloatParam] for own, _ in _ROWS]
         int_params = [[(defaults | own).get(column, 0) for column in IntParam] for _, own in _ROWS]
         self._table = SamplingTable(
             float_params=torch.tensor(float_params, device=device),
             int_params=torch.tensor(int_params, device=device),
-            token_stats=torch.randint(12, (len(_ROWS), vocab), generator=draw, dtype=torch.int32).to(device),
+            token_stats=token_stats.to(device),
             bias=torch.randn(len(_ROWS), vocab, generator=draw).to(device),
             last_tokens=ints([0] * len(_ROWS), device),
         )
-        self.masks = torch.randint(-(2**31), 2**31, (2, mask_words(vocab)), generator=draw).to(device, torch.int32)
         self.slots = ints(range(len(_ROWS)), device)
 
     def logits(self) -> Tensor:

@@ -5,7 +5,7 @@ They are chosen so that the kernels fit in shared memory and in registers, which
 
 from typing import NamedTuple
 
-from ropeway.kernels.cuda.gpu import Gpu
+from ropeway.kernels.cuda.gpu import MAX_REGISTERS, Gpu
 
 MAX_SPLITS = 16
 _FAST_STRIPE_KEYS = 128
@@ -27,6 +27,11 @@ class Tiles(NamedTuple):
     stages: int = 5  # Reading the block table takes half of them, which leaves two tiles of keys and values in flight.
 
     @property
+    def registers(self) -> int | None:
+        """The limit for a decode's thread. With none, the assembler spills exact ones to fit more at once."""
+        return MAX_REGISTERS if self.exact else None
+
+    @property
     def stripe(self) -> int:
         """The number of tiles in a stripe."""
         return (_EXACT_STRIPE_KEYS if self.exact else _FAST_STRIPE_KEYS) // self.keys
@@ -34,17 +39,19 @@ class Tiles(NamedTuple):
 
 def choose_tiles(gpu: Gpu, head_dim: int, *, exact: bool, eight_bit: bool = False) -> Tiles:
     wide = head_dim > _WIDEST_NARROW_HEAD
-    return _exact_tiles(gpu, wide) if exact else _fast_tiles(gpu, wide, eight_bit)
+    return _exact_tiles(gpu, wide, eight_bit) if exact else _fast_tiles(gpu, wide, eight_bit)
 
 
 def _fast_tiles(gpu: Gpu, wide: bool, eight_bit: bool) -> Tiles:
     """Decode is bound by reading the cache, so it takes the fewest rows. Prefill takes the most that fit."""
     tiles = Tiles(False, keys=64, decode_rows=16, decode_warps=4, prefill_rows=128, prefill_warps=8, unmasked_keys=64)
     if not wide:
-        if gpu.wgmma and not eight_bit:  # Widening and scales take registers.
+        if eight_bit:  # Widening and scales take registers.
+            return tiles if gpu.asynchronous_mma else tiles._replace(prefill_rows=64)
+        if gpu.wgmma:
             return tiles._replace(unmasked_keys=128)
-        if gpu.capability[0] == 12:  # Its assembler spills with 64 keys in both loops of a prefill.
-            return tiles._replace(keys=32, unmasked_keys=32 if eight_bit else 64)
+        if gpu.capability[0] == 12:  # It spills with 64 keys in both loops of a prefill.
+            return tiles._replace(keys=32)
         return tiles
     tiles = tiles._replace(keys=32, unmasked_keys=32)
     if gpu.asynchronous_mma:
@@ -54,20 +61,20 @@ def _fast_tiles(gpu: Gpu, wide: bool, eight_bit: bool) -> Tiles:
     return tiles._replace(prefill_rows=32, prefill_warps=4)
 
 
-def _exact_tiles(gpu: Gpu, wide: bool) -> Tiles:
+def _exact_tiles(gpu: Gpu, wide: bool, eight_bit: bool) -> Tiles:
     """Decode and prefill must use the same matrix instruction, and share a row's sum between threads in the same way.
 
     Triton chooses both from the tile's shape and warps, so the two kernels take the same. The exception is a narrow
     head on Hopper, where a warp has 16 whole rows of any tile that is a multiple of 64 rows.
 
-    Prefill holds two states in registers, the split's and the merged one, which limits the rows of a wide head.
+    Prefill holds two states in registers, the split's and the merged one, which limits its rows and keys.
     """
     if gpu.wgmma and not wide:
-        return Tiles(True, keys=64, decode_rows=64, decode_warps=4, prefill_rows=128, prefill_warps=8)
+        return Tiles(True, keys=32, decode_rows=64, decode_warps=4, prefill_rows=128, prefill_warps=8)
     if not wide:
-        rows = 128  # With fewer rows than a head is wide, `mma.sync` would share each row between warps.
-    elif gpu.wgmma:
+        rows = 128 if gpu.tensor_memory else 64
+    elif gpu.wgmma and not eight_bit:
         rows = 64
     else:
-        rows = 32  # Too few for `tcgen05`, which spills with 64.
+        rows = 32  # Too few for `wgmma` or `tcgen05`, which spill with 64.
     return Tiles(True, keys=32, decode_rows=rows, decode_warps=8, prefill_rows=rows, prefill_warps=8)

@@ -44,6 +44,7 @@ def prefill(
         "HEADS": heads,
         "KEY_DIM": key_dim,
         "KEYS": max(triton.next_power_of_2(key_dim), _NARROWEST),
+        "num_warps": 4 if gpu.asynchronous_mma else 8,  # `mma.sync` needs registers for its operands too.
         "maxnreg": MAX_REGISTERS,
         "enable_fp_fusion": False,
     }
@@ -59,7 +60,7 @@ def prefill(
         batch.slots,
         VALUE_DIM=value_dim,
         VALUES=_VALUES_PER_PROGRAM,
-        num_stages=2,
+        num_stages=2 if gpu.asynchronous_mma else 1,
         **options,
     )
 

@@ -95,6 +95,7 @@ def attend_decodes(
         STRIPE=tiles.stripe,
         num_warps=tiles.decode_warps,
         num_stages=tiles.stages,
+        maxnreg=tiles.registers,
         enable_fp_fusion=False,
     )
 

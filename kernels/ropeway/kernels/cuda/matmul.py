@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ropeway.kernels.cuda.gpu import MAX_REGISTERS, Gpu
+from ropeway.kernels.cuda.gpu import Gpu
 from ropeway.kernels.interface import Linear
 
 
@@ -55,7 +55,6 @@ def linear(x: Tensor, layer: Linear, gpu: Gpu, dtype: torch.dtype) -> Tensor:
         TILE_INPUTS=tiling.inputs,
         num_warps=tiling.warps,
         num_stages=min(tiling.stages, stages_within(gpu.shared_bytes, stage_bytes, gpu)),
-        maxnreg=register_limit(tiling),
         enable_fp_fusion=False,
     )
     return out
@@ -74,14 +73,6 @@ def stages_within(shared_bytes: int, stage_bytes: int, gpu: Gpu) -> int:
     """The longest pipeline that fits. With `mma.sync` the last stage is in registers, and takes no shared memory."""
     buffers = shared_bytes // stage_bytes
     return buffers if gpu.asynchronous_mma else buffers + 1
-
-
-def register_limit(tiling: Tiling) -> int | None:
-    """Left alone, the assembler may spill so that more programs fit on a multiprocessor than shared memory admits.
-
-    Two programs of four warps fit even if each thread takes every register that it can address.
-    """
-    return MAX_REGISTERS if tiling.warps == 4 else None
 
 
 def programs(tiling: Tiling, rows: int, outputs: int) -> int:

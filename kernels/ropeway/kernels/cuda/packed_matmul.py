@@ -17,7 +17,7 @@ from torch import Tensor
 from ropeway.kernels.cuda import rowwise
 from ropeway.kernels.cuda.experts import expert_rows
 from ropeway.kernels.cuda.gpu import Gpu
-from ropeway.kernels.cuda.matmul import Tiling, programs, register_limit, stages_within, tile_corner
+from ropeway.kernels.cuda.matmul import Tiling, programs, stages_within, tile_corner
 from ropeway.kernels.cuda.packing import STEP_INPUTS
 from ropeway.kernels.cuda.quantize import quantize_rows
 from ropeway.kernels.cuda.widen import load_step, widen_step
@@ -108,7 +108,6 @@ def _multiply(
         WAIT=gpu.wgmma and layer.format != "float" and x_scales is None,
         num_warps=tiling.warps,
         num_stages=min(tiling.stages, stages_within(shared_bytes, stage_bytes, gpu)),
-        maxnreg=register_limit(tiling),
         enable_fp_fusion=False,
     )
 

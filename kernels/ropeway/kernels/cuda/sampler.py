@@ -68,7 +68,7 @@ def sample(logits: Tensor, table: SamplingTable, batch: SampleBatch) -> Sampled:
     shared = _shared_arguments(logits, table, batch, slices, shortlist=width)
     masks = None if batch.masks is None else Masks(batch.mask_numbers, batch.masks)
     _scan[samples, slices](masks, *shared, **_OPTIONS)
-    _weigh[samples, slices](masks, *shared, **_OPTIONS)
+    _weigh[samples, slices](masks, *shared, maxnreg=128, **_OPTIONS)  # Left to choose, the assembler spills.
     _choose[(samples,)](out.packed, *shared, **_OPTIONS)
     return out
 

@@ -64,6 +64,8 @@ class ModelRunner:
         self._eager_steps = forward, sample
         self.forward = kernels.compile(forward)
         self.sample = kernels.compile(sample)
+        self._compiled_steps = self.forward, self.sample
+        self.stopped_replaying = False
 
     def launch(self, plan: Plan) -> Result:
         """Start an iteration. On a GPU it is still running when this returns."""
@@ -99,7 +101,7 @@ class ModelRunner:
 
     def stop_replaying(self) -> None:
         """Run the steps eagerly for good. The graphs are kept, since freeing one can free cuBLAS's workspace."""
-        self._compiled_steps = self.forward, self.sample
+        self.stopped_replaying = True
         self.forward, self.sample = self._eager_steps
 
     @contextmanager

@@ -27,7 +27,7 @@ gpu = dataclasses.replace(GPUS[capability], sound_assembler=chosen.sound)
 kernels = builds.backend(gpu, quantize="int8")
 kernels.linear(builds.empty(64, 256), kernels.pack(builds.empty(256, 256)))
 [(kernel, _)] = compiler._launched.values()
-release = re.search(rb"release (\\d+)\\.(\\d+)", kernel.asm["cubin"]).groups()
+release = sum(re.findall(rb"release (\\d+)\\.(\\d+)", kernel.asm["cubin"]), ())  # Before 13, ptxas writes none.
 print(json.dumps([str(chosen), list(map(int, release)), describe(kernel)["matrix_instructions"]]))
 """
 
@@ -56,7 +56,7 @@ def test_the_wheel_s_assembler_is_used_with_no_step_by_the_user(capability, inst
 
 
 def test_a_driver_that_cannot_load_its_code_gets_triton_s_own_and_no_wgmma():
-    _, release, instructions, log = build(90, 12)
+    version, release, instructions, log = build(90, 12)
 
-    assert (release[0], instructions) == (12, ["mma"])
+    assert (version[:3], release, instructions) == ("12.", [], ["mma"])
     assert "driver 580" in log

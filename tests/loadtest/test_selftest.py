@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 from ropeway.cli.selftest import selftest
 from ropeway.kernels.cpu.backend import CpuKernels
+from ropeway.kernels.interface import Fallback
 from ropeway.loadtest.selftest import rig
 from ropeway.loadtest.selftest.findings import Bench, Check, Figure
 from ropeway.loadtest.selftest.report import Report
@@ -20,6 +21,13 @@ from ropeway.loadtest.selftest.suite import PARTS, STEPS, Ended, Suite
 from ropeway.worker.execution.kv_cache import KVMemory
 
 ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def _no_check_at_the_start(monkeypatch):
+    """It would refuse the faults that are planted here before the self-test's own checks could find them."""
+    monkeypatch.setattr("ropeway.worker.preparation.check_kernels", lambda *arguments: {})
+    monkeypatch.setattr("ropeway.worker.preparation.check_replay", lambda *arguments: None)
 
 
 def test_the_small_form_passes_from_the_checkout_with_no_grpc_or_zeromq(tmp_path):
@@ -35,6 +43,9 @@ def test_the_small_form_passes_from_the_checkout_with_no_grpc_or_zeromq(tmp_path
     assert (results["passed"], results["scale"], results["format_version"]) == (True, "small", 1)
     assert [step["name"] for step in results["steps"]] == list(STEPS)
     assert {figure["name"] for figure in results["figures"]} >= set(TARGETS)
+    assert {"whole model on two ranks", "linear, int4 in groups of 128, exact"} <= {
+        c["name"] for c in results["checks"]
+    }
     assert "aten::" in (tmp_path / "out.profile.txt").read_text()
 
 
@@ -67,6 +78,7 @@ def test_a_step_that_raises_dies_or_hangs_does_not_stop_the_rest(tmp_path):
         ("linear", "linear"),
         ("int4-and-fp8", "linear"),
         ("experts", "expert_linear"),
+        ("delta-net", "delta_rule"),
         ("attention", "attention"),
         ("crowd", "attention"),
         ("far-blocks", "attention"),
@@ -84,6 +96,14 @@ def test_an_adapters_update_that_is_one_percent_off_is_caught(monkeypatch, tmp_p
     monkeypatch.setattr(CpuKernels, "add_lora", lambda self, out, x, *rest: right(self, out, x * 1.01, *rest))
 
     assert not all(check.passed for check in STEPS["lora"](Bench("cpu", SMALL, tmp_path, tmp_path)))
+
+
+def test_a_worker_that_has_fallen_back_fails_the_step(monkeypatch, tmp_path):
+    fallbacks = {"gated": Fallback("torch", print)}
+    monkeypatch.setattr("ropeway.worker.preparation.check_kernels", lambda *arguments: fallbacks)
+
+    with pytest.raises(RuntimeError, match="failed their check at the start: gated"):
+        list(STEPS["model"](Bench("cpu", SMALL, tmp_path, tmp_path)))
 
 
 def test_every_eight_bit_kernel_that_is_one_percent_off_is_caught(monkeypatch, tmp_path):

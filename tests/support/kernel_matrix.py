@@ -81,42 +81,4 @@ def real_shape_cases(scope, capability):
 
 # The most bytes that a thread spills, by Triton's version, the chip, and a pattern of kernel and case.
 # No other kernel may spill. Those of Triton 3.6 cover the scope "matrix".
-KNOWN_SPILLS = {
-    ("3.7", 80): {
-        "_attend_splits for 32/8x128 exact int8*": 8,
-        "_attend_splits for 16/8x256 exact *": 16,
-        "_attend_splits for 48/1x192 exact bf16": 24,
-        "_packed_linear for int4 weights": 16,
-    },
-    ("3.7", 86): {"_packed_linear for int4 weights": 24, "_attend_splits for 32/8x128 exact int8": 8},
-    ("3.7", 89): {"_packed_linear for int4 weights": 24, "_attend_splits for 32/8x128 exact int8": 8},
-    ("3.7", 120): {
-        "_packed_linear for int4 weights": 24,
-        "_attend_splits for 32/8x128 fast *8": 8,
-        "_attend_splits for 32/8x128 exact int8*": 16,
-        "_attend_chunks for 32/8x128 fast int8": 16,
-        "_attend_chunks for 32/8x128 exact *": 16,
-        "_attend_chunks for 8/8x16 exact bf16": 8,
-    },
-    ("3.6", 80): {
-        "_attend_splits for 32/8x64 fast bf16": 8,
-        "_attend_splits for 32/8x128 exact int8": 8,
-        "_attend_splits for 16/8x256 exact bf16 norms": 16,
-        "_attend_chunks for 32/8x128 fast int8": 64,
-        "_attend_chunks for 32/8x128 exact int8": 16,
-    },
-    ("3.6", 86): {"_attend_chunks for 32/8x128 fast int8": 128, "_attend_chunks for 32/8x128 exact int8": 24},
-    ("3.6", 89): {"_attend_chunks for 32/8x128 fast fp8": 96, "_attend_chunks for 32/8x128 exact int8": 24},
-    ("3.6", 90): {
-        "_attend_splits for 32/8x128 exact int8": 8,
-        "_attend_chunks for 32/8x128 exact int8": 168,
-        "_attend_chunks for 16/8x256 *8 window norms": 8,
-    },
-    ("3.6", 100): {"_attend_splits for 16/8x256 exact bf16 norms": 8},
-    ("3.6", 120): {
-        "_attend_splits for 32/8x64 fast bf16": 8,
-        "_attend_splits for 32/1x80 fast bf16": 16,
-        "_attend_splits for 16/8x256 exact bf16 norms": 8,
-        "_attend_chunks for 32/8x128 exact int8": 56,
-    },
-}
+KNOWN_SPILLS = {}

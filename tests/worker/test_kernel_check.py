@@ -98,7 +98,7 @@ def test_a_cpu_kernel_that_is_wrong_for_one_height_of_tile_is_found(tiny, monkey
     monkeypatch.setattr(CpuKernels, "linear", wrong_in_one_value)
 
     with pytest.raises(
-        UnsupportedError, match=r"the kernel linear .* \(float weights, 64 inputs, 128 outputs; 5 rows\)"
+        UnsupportedError, match=r"the kernel linear .* \(float weights, 64 inputs, 128 outputs; batch size 5\)"
     ):
         load(tiny)
 

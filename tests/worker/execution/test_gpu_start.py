@@ -90,7 +90,7 @@ def test_a_decode_has_one_launch_between_matrix_products_and_one_download(on_an_
     layer = ["_normalize", product, "_attend_splits", product, "_normalize", product, "_gated", product]
 
     assert forward["launches"] == ["_gather", *layer * 4, "_normalize"]
-    assert sample["launches"] == [product, "_scan", "_weigh", "_choose"]
+    assert sample["launches"] == ["aten.mm.dtype", "_scan", "_weigh", "_choose"]
     assert [event["name"] for event in after] == ["download"]
 
 

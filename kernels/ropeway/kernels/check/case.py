@@ -18,7 +18,7 @@ _CPU_ROWS = (*range(1, 9), 19)  # Each height of a tile has its own code. The la
 
 
 class Case(NamedTuple):
-    size: str  # Such as "14 rows".
+    size: str  # Such as "batch size 14".
     run: Callable[[Function], Sequence[Tensor]]  # Launches the kernel, and returns all that it has written.
     error: Callable[[Sequence[Tensor]], Tensor]  # Of what `run` returned, as a multiple of the tolerance.
 

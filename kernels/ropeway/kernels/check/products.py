@@ -1,11 +1,13 @@
 """Cases for the products with weights: linear layers, the head, experts, embeddings and adapters.
 
-They use the model's own packed weights, so they take no time to make any. The reference multiplies every row by a few
-runs of the outputs, which bounds its time and memory. The two launches are compared in all of them.
+They use the model's own packed weights, so they take no time to make any. A large batch repeats a few hundred rows,
+and the reference multiplies those by a few runs of the outputs, which bounds its time and memory. The two launches are
+compared in every output.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ from ropeway.kernels.weight import as_weight
 
 _RUN_OUTPUTS = 256  # The widest tile.
 _RUNS = 4
+_DISTINCT_ROWS = 263  # A prime above the tallest tile, so no two tiles are alike.
 _EXPERTS = 6
 _ADAPTER_RANKS = (8, 40)  # Less than one panel, and several.
 
@@ -35,33 +38,40 @@ class _Sample:
         self.matrix = torch.cat([bench.kernels.unpack(layer, part).restore() for part in parts])
 
     def error(self, out: Tensor, x: Tensor) -> Tensor:
-        """Each output is measured against the size of its own weights and bias, which may be far from the rest."""
+        """`out` is the result for `x`, repeated to its length.
+
+        Each output is measured against the size of its own weights and bias, which may be far from the rest.
+        """
         bias = self._layer.bias
         bias = self.matrix.new_zeros(len(self.matrix)) if bias is None else bias[self.outputs].float()
-        x = x.float()
-        expected = torch.addmm(bias, x, self.matrix.T)
+        x = x[: len(out)].float()
+        expected = _repeated(torch.addmm(bias, x, self.matrix.T), len(out))
         sizes = (self.matrix.square() @ x.square().mean(0) + bias.square()).sqrt()
         usable = sizes.isfinite() & (sizes > 0)  # Damaged weights are refused later, by name.
         actual, expected = ((each / sizes).where(usable, 0.0) for each in (out[:, self.outputs], expected))
         return self._bench.error(actual, expected)
 
 
+def _repeated(x: Tensor, rows: int) -> Tensor:
+    return x[torch.arange(rows, device=x.device) % len(x)]
+
+
 def _inputs(bench: Bench, layer: Linear, rows: int) -> Tensor:
-    """Return activations that are on an 8-bit grid once the layer has ordered and scaled them."""
-    x = on_grid(bench.noise(rows, layer.inputs), layer.format)
-    if layer.order is None or layer.input_scales is None:
-        return x
-    return (x / layer.input_scales)[:, layer.order.argsort()]
+    """Return the distinct rows of a batch. They are on an 8-bit grid once the layer has ordered and scaled them."""
+    x = on_grid(bench.noise(min(rows, _DISTINCT_ROWS), layer.inputs), layer.format)
+    if layer.order is not None and layer.input_scales is not None:
+        x = (x / layer.input_scales)[:, layer.order.argsort()]
+    return x.to(bench.kernels.dtype)
 
 
 def linear(bench: Bench, strides: Strides, layer: Linear, most_rows: int) -> Iterator[Case]:
-    sample, counts = _Sample(bench, layer), bench.row_counts(most_rows)
-    inputs = strides.copy_of(_inputs(bench, layer, counts[-1]))
+    sample, x = _Sample(bench, layer), _inputs(bench, layer, most_rows)
 
-    def case(x: Tensor) -> Case:
-        return Case(f"{len(x)} rows", lambda function: [function(x, layer)], lambda outs: sample.error(outs[0], x))
+    def case(rows: int) -> Case:
+        given = strides.copy_of(_repeated(x, rows))
+        return Case(f"batch size {rows}", lambda function: [function(given, layer)], lambda o: sample.error(o[0], x))
 
-    return (case(inputs[:rows]) for rows in counts)
+    return map(case, bench.row_counts(most_rows))
 
 
 def expert_linear(bench: Bench, strides: Strides, layer: Linear, top_k: int, by_token: bool) -> Iterator[Case]:
@@ -69,26 +79,25 @@ def expert_linear(bench: Bench, strides: Strides, layer: Linear, top_k: int, by_
     count = len(layer.weight)
     used = sorted({number * (count - 1) // (_EXPERTS - 1) for number in range(_EXPERTS)})
     samples = {number: _Sample(bench, one_expert(layer, number), runs=1) for number in used}
+    inputs = {number: _inputs(bench, one_expert(layer, number), bench.tokens * top_k) for number in used}
 
     def case(tokens: int) -> Case:
         rows = tokens * top_k
         ends = [rows * place**2 // len(used) ** 2 for place in range(len(used) + 1)]
-        ranges = {number: range(*ends[place : place + 2]) for place, number in enumerate(used)}
-        ranges = {number: own for number, own in ranges.items() if own}
-        x = torch.cat([_inputs(bench, one_expert(layer, number), len(own)) for number, own in ranges.items()])
-        x = x.to(strides.dtype)
-        experts = ints((number for number, own in ranges.items() for _ in own), bench.device)
-        starts = [sum(len(own) for number, own in ranges.items() if number < expert) for expert in range(count + 1)]
-        backwards = ints(reversed(range(rows)), bench.device)
+        sizes = {number: end - start for number, (start, end) in zip(used, pairwise(ends), strict=True) if start < end}
+        starts = [0, *accumulate(sizes.get(number, 0) for number in range(count))]
+        experts = ints((number for number, size in sizes.items() for _ in range(size)), bench.device)
+        backwards = torch.arange(rows - 1, -1, -1, dtype=torch.int32, device=bench.device)
         weights = bench.noise(tokens, top_k)
         routing = Routing(weights, backwards.view(tokens, top_k), backwards, experts, ints(starts, bench.device))
-        given = strides.copy_of(x.flip(0) if by_token else x)
+        x = torch.cat([_repeated(inputs[number], size) for number, size in sizes.items()])
+        given = strides.copy_of(x[backwards] if by_token else x)
 
         def error(outs: Sequence[Tensor]) -> Tensor:
-            parts = ((samples[number], slice(own.start, own.stop)) for number, own in ranges.items())
-            return worst(*(sample.error(outs[0][part], x[part]) for sample, part in parts))
+            parts = zip(sizes, outs[0].split(list(sizes.values())), strict=True)
+            return worst(*(samples[number].error(part, inputs[number]) for number, part in parts))
 
-        return Case(f"{tokens} tokens", lambda function: [function(given, layer, routing, by_token)], error)
+        return Case(f"batch size {tokens}", lambda function: [function(given, layer, routing, by_token)], error)
 
     return map(case, bench.row_counts(bench.tokens))
 

@@ -72,7 +72,9 @@ def route(bench: Bench, strides: Strides, top_k: int, renormalize: bool) -> Iter
             weights, *indexes = vars(bench.reference.route(logits.float(), top_k, renormalize)).values()
             return worst(bench.error(outs[0], weights), *map(difference, outs[1:], indexes))
 
-        return Case(f"{tokens} tokens", lambda function: [*vars(function(logits, top_k, renormalize)).values()], error)
+        return Case(
+            f"batch size {tokens}", lambda function: [*vars(function(logits, top_k, renormalize)).values()], error
+        )
 
     return map(case, sorted({1, min(_ROUTED_TOKENS, bench.tokens)}))
 

@@ -14,17 +14,22 @@ from ropeway.loadtest.selftest.kernel_checks import close_by_row, equal, modes, 
 from ropeway.loadtest.selftest.noise import unrounded_noise
 
 _CPU = torch.device("cpu")
+_GPTQ = "int4 in groups of 128"  # As nearly every GPTQ and AWQ checkpoint has it.
 _EXPERTS, _TOP_K = 12, 3
 
 
 def check_int4_and_fp8(bench: Bench) -> Iterator[Check]:
     hidden = bench.scale.small_model["hidden_size"]
     int4 = _weight("int4", hidden * 3 // 2, hidden)
+    fp8 = _weight("fp8", hidden * 3 // 2, hidden)
+    assert fp8.scales is not None
     factors = torch.randint(-2, 3, [hidden]).exp2()
     weights = {
         "int4": int4,
         "int4 with ordered and scaled inputs": replace(int4, order=torch.randperm(hidden).int(), input_scales=factors),
-        "fp8": _weight("fp8", hidden * 3 // 2, hidden),
+        _GPTQ: _weight(_GPTQ, hidden * 3 // 2, hidden),
+        "fp8": fp8,
+        "fp8 in blocks": replace(fp8, scales=fp8.scales * (0.5 + torch.rand_like(fp8.scales)), scaled_by_row=False),
     }
     for name, weight in weights.items():
         x = unrounded_noise(weight.format, 1500, hidden)
@@ -43,7 +48,7 @@ def check_int4_and_fp8(bench: Bench) -> Iterator[Check]:
 def check_experts(bench: Bench) -> Iterator[Check]:
     hidden, kernels = bench.scale.small_model["hidden_size"], modes(bench)[-1][0]
     logits = torch.randn(300, _EXPERTS).mul(4).round().div(4)  # Many of them tie.
-    for format in (None, "int8", "int4", "fp8"):
+    for format in (None, "int8", "int4", _GPTQ, "fp8"):
         weights = [_weight(format, hidden // 2, hidden) for _ in range(_EXPERTS)]
         x = unrounded_noise(format, len(logits), hidden)
         (expected,) = _mixtures(ReferenceKernels(), weights, x, logits, (len(x),))
@@ -61,9 +66,13 @@ def _mixtures(
     x, logits = x.to(kernels.device, kernels.dtype), logits.to(kernels.device, kernels.dtype)
     for tokens in sizes:
         routing = kernels.route(logits[:tokens], _TOP_K, renormalize=True)
-        yield kernels.combine(kernels.expert_linear(kernels.take(x, routing.tokens), layer, routing), routing)
+        yield kernels.combine(kernels.expert_linear(x, layer, routing, True), routing)
 
 
 def _weight(format: str | None, outputs: int, inputs: int) -> Weight:
+    if format == _GPTQ:
+        scales = ((0.5 + torch.rand(outputs, inputs // 128)) * inputs**-0.5 / 8).half().float()
+        values = torch.randint(16, (outputs, inputs), dtype=torch.uint8)
+        return Weight(values, scales, torch.randint(16, scales.shape).float(), 128)
     weight = as_weight((torch.randn(outputs, inputs) * inputs**-0.5).bfloat16(), format, _CPU)
     return replace(weight, input_scales=None)  # They would make the noise round.

@@ -125,7 +125,7 @@ def check_far_blocks(bench: Bench) -> Iterator[Check]:
 def check_sampler(bench: Bench) -> Iterator[Check]:
     kernels, config = kernels_of(bench), bench.scale.large_model
     requests = requests_of(config, [(50, 9)] * 24, *({**style, "top_logprobs": 20} for style in STYLES))
-    logits = _noise(kernels, len(requests), config["vocab_size"]) * 4
+    logits = torch.randn(len(requests), config["vocab_size"]) * 4
     masks = torch.randint(-(2**31), 2**31, (len(requests), mask_words(config["vocab_size"])), dtype=torch.int32)
     mask_numbers = [NO_MASK if row % 5 == 0 else len(requests) - row for row in range(len(requests))]
 
@@ -136,7 +136,7 @@ def check_sampler(bench: Bench) -> Iterator[Check]:
         batch = SampleBatch(ints(range(len(requests)), device), ints([49] * len(requests), device))
         if masked:
             batch = replace(batch, mask_numbers=ints(mask_numbers, device), masks=masks.to(device))
-        return kernels.sample(logits.to(device, kernels.dtype, copy=True), table, batch)
+        return kernels.sample(logits.to(device, copy=True), table, batch)
 
     actual, expected = sample(kernels, masked=False), sample(ReferenceKernels(), masked=False)
     yield equal("sampled tokens", actual.tokens, expected.tokens)

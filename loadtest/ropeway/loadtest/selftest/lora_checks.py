@@ -1,17 +1,26 @@
-"""The kernel for LoRA adapters, against the plain products."""
+"""The kernel for LoRA adapters, against the plain products, and what adapters cost a whole model."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ropeway.kernels.interface import Kernels, LoraRows
+from ropeway.kernels.check.batches import Span, ints, make_batch
+from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, KVCache, LoraRows
 from ropeway.kernels.lora import Segments, Update, pack_adapter, tiles_of
-from ropeway.loadtest.selftest.findings import Bench, Check
+from ropeway.loadtest.selftest import rig
+from ropeway.loadtest.selftest.findings import Bench, Check, Figure
 from ropeway.loadtest.selftest.kernel_checks import close_by_row, equal, modes, sixteen_bits
+from ropeway.worker.execution.kv_cache import KVMemory
+from ropeway.worker.loading.weights import RandomWeights
+from ropeway.worker.models.config import read_config
+from ropeway.worker.models.decoder import Decoder
 
 _RANKS = (8, 16, 100)
 _ROWS = 150
+_TIMED_RANK, _TIMED_ADAPTERS = 16, 8
 
 
 def check_lora(bench: Bench) -> Iterator[Check]:
@@ -27,6 +36,39 @@ def check_lora(bench: Bench) -> Iterator[Check]:
     whole, few = (_updates(kernels, adapters, x[:rows]) for rows in (_ROWS, 4))
     yield close_by_row("adapters of several ranks", whole, expected, sixteen_bits(kernels))
     yield equal("adapters are the same in any batch", few, whole[:4])
+
+
+def time_lora(bench: Bench) -> Iterator[Figure]:
+    """Forward passes of the large model, with adapters on every linear layer and with none."""
+    kernels, length = rig.kernels_of(bench), bench.scale.mean_length
+    config = read_config(rig.folder_of(bench, bench.scale.large_model))
+    model = Decoder(config, RandomWeights(kernels.device), kernels, length + 1)
+    updates: list[Update | None] = []
+    for _, layout in model.shard.layouts:
+        for segment in layout.segments_of(model.ranks):
+            a, b = _matrix(_TIMED_RANK, layout.modules.inputs), _matrix(len(segment.outputs), _TIMED_RANK)
+            updates.append(Update(segment.outputs.start, a, b / 100))
+    adapter = pack_adapter(updates, kernels.lora_dtype)
+    pool = adapter.repeat(_TIMED_ADAPTERS).to(kernels.device)
+
+    for rows in (1, bench.scale.decoding_sequences):
+        per_slot = length // BLOCK_TOKENS + 1
+        caches = KVMemory(config, kernels, rows * per_slot).layers
+        for cache in caches:
+            assert isinstance(cache, KVCache)
+            cache.keys.zero_()
+            cache.values.zero_()
+        tables = ints(range(rows * per_slot), kernels.device).view(rows, per_slot)
+        plain = replace(make_batch(tables, [Span(slot, length, length + 1) for slot in range(rows)]), padded=True)
+        used = range(min(rows, _TIMED_ADAPTERS))
+        tiles = [tile for number in used for tile in tiles_of(number * len(adapter), range(number, rows, len(used)))]
+        lora = LoraRows(pool, ints(tiles, kernels.device))
+        forward = kernels.compile(partial(model.forward, caches=caches))
+        batches = plain, replace(plain, lora=lora, sample_lora=lora)
+        without, with_adapters = (rig.median_seconds(bench, partial(forward, batch)) for batch in batches)
+        name = "one stream" if rows == 1 else "a crowd"
+        detail = {"ms": 1000 * with_adapters, "ms_without": 1000 * without, "decodes": rows, "adapters": len(used)}
+        yield Figure(f"cost of adapters in {name}, large model", 100 * (with_adapters / without - 1), "%", detail)
 
 
 def _matrix(outputs: int, inputs: int) -> Tensor:

@@ -39,10 +39,13 @@ def folder_of(bench: Bench, config: dict[str, Any]) -> Path:
 
 
 def engine_of(bench: Bench, config: dict[str, Any], **settings: Any) -> Engine:
-    """Started just as `ropeway worker` starts it."""
+    """Started just as `ropeway worker` starts it. A fallback fails the step, which would otherwise test that."""
     gc.collect()  # The last one may hold most of the GPU, and new weights must not be carved out of its pool.
     torch.cuda.empty_cache()
-    return start(folder_of(bench, config), WorkerSettings(bench.device, random_weights=True, **settings)).engine
+    worker = start(folder_of(bench, config), WorkerSettings(bench.device, random_weights=True, **settings))
+    if worker.fallbacks:
+        raise RuntimeError(f"these failed their check at the start: {', '.join(worker.fallbacks)}")
+    return worker.engine
 
 
 def runner_of(engine: Engine) -> ModelRunner:

@@ -56,6 +56,7 @@ class Scale:
     crowd: int  # Sequences decoding while idle time is measured, and clients under load.
     copy_bytes: int
     odd_vocab: int
+    delta_net_heads: tuple[int, int]  # Of keys and of values.
     iterations: int  # In each timed stretch of the engine.
     calls: int  # In each timed round of a kernel.
 
@@ -76,6 +77,7 @@ FULL = Scale(
     crowd=256,
     copy_bytes=1 << 30,
     odd_vocab=50_257,  # GPT-2's
+    delta_net_heads=(16, 48),  # Qwen3.5-27B's
     iterations=100,
     calls=10,
 )
@@ -91,6 +93,7 @@ SMALL = Scale(
     crowd=8,
     copy_bytes=1 << 26,
     odd_vocab=1001,
+    delta_net_heads=(1, 2),
     iterations=20,
     calls=1,
 )
@@ -105,6 +108,7 @@ TARGETS = {
     "idle between decodes, large model": ("at_most", 3.0),
     "cost of --exact in throughput": ("at_most", 10.0),
     "start to ready, small model": ("at_most", 15.0),
+    "the kernel check, large model": ("at_most", 5.0),
     "host time for 256 decodes": ("at_most", 1.0),
     "speed with lookup on noise, large model": ("at_least", 0.97),
     "gain of int4 in one stream": ("at_least", 1.9),

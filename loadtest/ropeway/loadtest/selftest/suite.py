@@ -19,6 +19,7 @@ import torch
 from ropeway.loadtest.selftest import (
     attention_speed,
     crowded_decodes,
+    delta_net,
     engine_speed,
     format_checks,
     graph_checks,
@@ -29,6 +30,7 @@ from ropeway.loadtest.selftest import (
     model_checks,
     profiling,
     speculation,
+    start_checks,
     swap,
 )
 from ropeway.loadtest.selftest.findings import Bench, Finding
@@ -56,7 +58,9 @@ PARTS: dict[str, dict[str, Step]] = {
         "int4-and-fp8": format_checks.check_int4_and_fp8,
         "experts": format_checks.check_experts,
         "lora": lora_checks.check_lora,
+        "delta-net": delta_net.check_delta_net,
         "families": model_checks.check_families,
+        "ranks": start_checks.check_two_ranks,
     },
     "speed": {
         "attention-speed": attention_speed.time_attention,
@@ -64,11 +68,14 @@ PARTS: dict[str, dict[str, Step]] = {
         "small-model": engine_speed.time_small_model,
         "load": load_speed.time_under_load,
         "start": engine_speed.time_start,
+        "kernel-check": start_checks.time_kernel_check,
         "host": engine_speed.time_host,
         "speculation-speed": speculation.time_speculation,
         "swap-speed": swap.time_swap,
         "int8-weights": engine_speed.time_int8_weights,
         "int4-and-fp8-speed": engine_speed.time_int4_and_fp8,
+        "lora-speed": lora_checks.time_lora,
+        "delta-net-speed": delta_net.time_delta_net,
         "profile": profiling.write_profile,
     },
 }

@@ -229,6 +229,21 @@ tests:
               summary: "A change to tls was rejected, and the old settings are still in force."
               runbook: docs/operations.md#ropewayreloadfailed
 
+  - name: one worker of two has replaced kernels, until it is restarted
+    interval: 1m
+    input_series:
+      - {series: 'ropeway_kernel_fallbacks{instance="a"}', values: 2x10 0x10}
+      - {series: 'ropeway_kernel_fallbacks{instance="b"}', values: 0x20}
+    alert_rule_test:
+      - alertname: RopewayKernelFallback
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "A worker runs slowly, because 2 of its kernels failed their check."
+              runbook: docs/operations.md#ropewaykernelfallback
+      - {alertname: RopewayKernelFallback, eval_time: 15m, exp_alerts: []}
+
   - name: the certificate that expires first, until it is renewed
     interval: 1m
     input_series:

@@ -11,7 +11,7 @@ from ropeway.cli import manual
 from ropeway.cli.main import main
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SOURCE_FOLDERS = "client|common|deploy|docs|kernels|loadtest|protos|router|tests|worker|\\.ci"
 CODE_BLOCK = re.compile(r"^```.*?^```", re.M | re.S)
 

@@ -107,6 +107,14 @@ groups:
           summary: "A worker has restarted {{ $value }} times in 30 minutes."
           runbook: docs/operations.md#ropewayworkerrestarting
 
+      - alert: RopewayKernelFallback
+        expr: max by (namespace) (ropeway_kernel_fallbacks) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A worker runs slowly, because {{ $value }} of its kernels failed their check."
+          runbook: docs/operations.md#ropewaykernelfallback
+
       - alert: RopewayRouterSaturated
         expr: |
           histogram_quantile(0.9, sum by (namespace, instance, le) (rate(ropeway_event_loop_lag_seconds_bucket[5m])))

@@ -72,6 +72,18 @@ def test_a_split_takes_several_steps_of_a_wide_layer(monkeypatch):
     assert_close(added(kernels, adapters, out, x, [0] * 3), expected, kernels.dtype)
 
 
+def test_a_batch_too_large_to_split_is_right_and_under_exact_keeps_its_bits(monkeypatch):
+    monkeypatch.setattr("ropeway.kernels.cuda.lora._MAX_SPLIT_ROWS", 2)
+    fast, exact = backend("triton-fast"), backend("triton")
+    adapters, chosen = [updates_of(RANKS[1], fast.lora_dtype)], [0] * 3
+    out, x = randn(fast, 3, sum(WIDTHS)), randn(fast, 3, INPUTS)
+
+    together = added(exact, adapters, out, x, chosen)
+
+    assert_close(added(fast, adapters, out, x, chosen), plain(together), fast.dtype)
+    assert torch.equal(added(exact, adapters, out[:1], x[:1], [0]), together[:1])
+
+
 def test_the_size_of_an_adapter_is_known_without_packing_it():
     packed = pack_adapter(updates_of((9, 9, 9), torch.float16), torch.float16)
 

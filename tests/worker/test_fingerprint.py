@@ -171,11 +171,6 @@ def test_the_assembler_counts_only_with_exact(monkeypatch, exact):
     assert (with_assembler(13, 3, 33) != with_assembler(13, 3, 73)) == exact
 
 
-def test_a_fallback_changes_the_fingerprint():
-    assert worker_fingerprint(CONFIG, "weights", kernels(), {}) == fingerprint_of(CONFIG)
-    assert worker_fingerprint(CONFIG, "weights", kernels(), {"linear": "cuBLAS"}) != fingerprint_of(CONFIG)
-
-
 def test_the_order_of_reading_a_repeated_read_and_the_sharding_change_nothing(tmp_path):
     digest = digest_of(tmp_path, TENSORS)
     assert digest_of(tmp_path, TENSORS, order="bab") == digest

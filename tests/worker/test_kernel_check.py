@@ -21,6 +21,7 @@ from ropeway.kernels.check.verdict import first_fault
 from ropeway.kernels.cpu import rowwise
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.interface import Kernels, Routing, UnsupportedError
+from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.kernels.sampling import Sampled
 from ropeway.kernels.weight import Weight
 from ropeway.worker.kernel_check import traced_calls
@@ -124,8 +125,29 @@ def test_a_cpu_kernel_that_does_not_compile_stops_the_start(tiny, monkeypatch):
     monkeypatch.setattr(rowwise, "gated", gated)
     monkeypatch.setattr("ropeway.kernels.cpu.disk_cache.cache_folder", lambda: None)
 
-    with pytest.raises(UnsupportedError, match=r"the kernel gated .* did not compile or run .* Cannot cast"):
+    with pytest.raises(UnsupportedError, match=r"the kernel gated .* did not compile or run: .* Cannot cast"):
         load(tiny)
+
+
+def test_a_fault_of_the_check_is_not_blamed_on_a_kernel_and_can_be_skipped(tiny, monkeypatch):
+    monkeypatch.setattr(ReferenceKernels, "gated", None)
+
+    with pytest.raises(UnsupportedError, match=r"the kernel check itself failed, at gated .* --no-kernel-check"):
+        load(tiny)
+    assert load(tiny, kernel_check=False).fallbacks == {}
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, torch.int8, torch.float8_e4m3fn], ids=str)
+def test_at_a_gpu_s_length_and_tolerance_the_loss_of_one_stripe_of_keys_is_found(tiny, kv_dtype):
+    """SDPA in bfloat16 stands in for the kernel, and a window hides the first 128 of 4,400 keys."""
+    kernels = backend("triton-fast", kv_dtype=kv_dtype)
+    kernels.dtype = torch.bfloat16
+    model = Decoder(replace(read_config(tiny), positions=8192), Safetensors(tiny), kernels)
+    calls = [call for call in traced_calls(model, LIMITS) if call.method == "self_attention"]
+    sdpa = kernels.fallbacks("self_attention")[0].function
+
+    assert largest_error(calls, sdpa) < 0.5
+    assert largest_error(calls, lambda *arguments: sdpa(*arguments[:-1], 4400 - 128)) > 2
 
 
 def test_a_draft_model_s_kernels_are_checked_too(folders, tiny, tmp_path, monkeypatch):

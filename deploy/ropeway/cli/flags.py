@@ -139,6 +139,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     ),
     "exact": (bool, "On a GPU, give the same tokens in any batch. A CPU always does.", None),
     "cuda_graphs": (bool, "On a GPU, launch each decode's kernels one by one.", None),
+    "kernel_check": (bool, "Serve without checking the kernels first. Use it only if the check itself fails.", None),
     "random_weights": (bool, "Run MODEL's config.json on random weights, to measure speed.", None),
     "tls_cert": (_FILE, "Certificate chain in PEM, for TLS on both ports.", None),
     "tls_key": (_FILE, "The certificate's private key, in PEM.", None),

@@ -89,6 +89,16 @@ def test_under_exact_a_faulty_kernel_stops_the_start_by_name(folders, monkeypatc
         started(folders["llama"], exact=True, quantize="int8")
 
 
+def test_a_worker_with_a_fallback_can_share_a_router_with_sound_ones(folders, monkeypatch):
+    with fake_cuda(multiprocessors=1):
+        sound = started(folders["llama"], cuda_graphs=False)
+        plant(monkeypatch, backend.CudaKernels, "gated", wrong_scale)
+        replaced = started(folders["llama"], cuda_graphs=False)
+
+    assert (list(sound.fallbacks), list(replaced.fallbacks)) == ([], ["gated"])
+    assert replaced.fingerprint == sound.fingerprint
+
+
 def test_a_fault_in_the_library_for_large_batches_keeps_the_triton_kernel(folders, monkeypatch):
     monkeypatch.setattr(linear, "MAX_PACKED_ROWS", 2)
     plant(monkeypatch, linear, "widen_matrix", wrong_scale)
@@ -150,7 +160,7 @@ def test_a_fallback_that_fails_too_stops_the_start(folders, monkeypatch):
 def test_graphs_that_drop_a_launch_are_replaced_by_eager_launches_or_refused_under_exact(folders, monkeypatch):
     def run_but_for_attention(right):
         def run(graph, kept):
-            whole, graph._launches = graph._launches, [each for each in graph._launches if each[0] != "_attend_chunks"]
+            whole, graph._launches = graph._launches, [each for each in graph._launches if each[0] != "_attend_splits"]
             right(graph, kept)
             graph._launches = whole
 

@@ -157,16 +157,25 @@ elif "worker" in sys.orig_argv:
         followers.JOIN_SECONDS = 1 if "all-reduce" in what else 120
         return deadline(self, what, advice)
     followers.Followers.deadline = shortened
+    if {holding_the_gil}:
+        import ctypes
+        from ropeway.worker.ranks import Ranks
+        Ranks.all_reduce = lambda *arguments: ctypes.PyDLL(None).sleep(1000)
 """
 
 
-def test_an_all_reduce_that_hangs_ends_the_worker_at_its_deadline(tiny, tmp_path):
-    Path(tmp_path, "sitecustomize.py").write_text(HANG)
+@pytest.mark.parametrize(
+    ("holding_the_gil", "message"),
+    [(False, "An all-reduce did not finish within 1 s. Make sure that the ranks can"), (True, "collective_check.py")],
+    ids=["in a wait", "holding the GIL"],
+)
+def test_an_all_reduce_that_hangs_ends_the_worker_at_its_deadline(tiny, tmp_path, holding_the_gil, message):
+    Path(tmp_path, "sitecustomize.py").write_text(HANG.format(holding_the_gil=holding_the_gil))
     flags = ["--device=cpu", "--tensor-parallel-size=2", "--stall-timeout=1", f"--listen=ipc://{tmp_path}/w"]
 
     with launched("worker", tiny, *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as worker:
         assert worker.process.wait(120) == 1
-        assert "An all-reduce did not finish within 1 s. Make sure that the ranks can reach each other" in worker.log
+        assert message in worker.log
 
 
 @needs_stand_in

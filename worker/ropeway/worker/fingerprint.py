@@ -18,11 +18,8 @@ from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.rope import Rope
 
 
-def worker_fingerprint(
-    config: ModelConfig, weights_digest: str, kernels: Kernels, fallbacks: dict[str, str] | None = None
-) -> str:
+def worker_fingerprint(config: ModelConfig, weights_digest: str, kernels: Kernels) -> str:
     entries = {"weights": weights_digest} | _architecture(config) | _parts(config) | _arithmetic(kernels)
-    entries["kernel fallbacks"] = fallbacks or None
     # The version decides which tokens a schema allows. The self-test runs on machines that lack the package.
     entries["llguidance version"] = next((each.version for each in metadata.distributions(name="llguidance")), None)
     if config.rope:
@@ -96,7 +93,7 @@ def _arithmetic(kernels: Kernels) -> dict[str, Any]:
         "weight quantization": kernels.quantize,
         "kv cache format": str(kernels.kv_dtype).removeprefix("torch."),
     }
-    # Without --exact a GPU does not promise equal tokens, so one fleet may mix chips and compilers.
+    # Without --exact a GPU does not promise equal tokens, so one fleet may mix chips, compilers and fallbacks.
     if kernels.device.type == "cuda" and kernels.exact:
         import triton
 

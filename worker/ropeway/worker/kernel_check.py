@@ -4,7 +4,6 @@ A miscompiled kernel gives wrong tokens and no error, and no test elsewhere can 
 """
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -13,15 +12,16 @@ from torch import Tensor
 from ropeway.kernels.check.batches import Span, ints, make_batch
 from ropeway.kernels.check.case import Bench, Call, Function
 from ropeway.kernels.check.tracer import METHODS, Tracer
-from ropeway.kernels.check.verdict import first_fault, same_bits
+from ropeway.kernels.check.verdict import CheckError, first_fault, same_bits
 from ropeway.kernels.interface import Fallback, Kernels, LoraRows, UnsupportedError
 from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.execution.scorer import SLICE_ROWS
-from ropeway.worker.execution.warm_up import run_one_token
+from ropeway.worker.execution.warm_up import one_token_prompt
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.ranks import Ranks
 from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.plan import Plan
 
 _log = logging.getLogger(__name__)
 
@@ -49,14 +49,15 @@ def traced_calls(model: Decoder, limits: Limits, draft: Decoder | None = None) -
 
 
 def check_replay(runner: ModelRunner, model: Decoder) -> None:
-    """Compare a replayed iteration with an eager one. If they differ, the runner is eager from now on.
+    """Compare replayed iterations with eager ones. If they differ, the runner is eager from now on.
 
-    The replay has another token than the run that was recorded, so one that keeps its first inputs is found.
+    The replays have other tokens than the runs that were recorded, so one that keeps its first inputs is found.
     """
-    run_one_token(runner, token=0)
-    replayed = _results(runner, model)
+    _prefill_and_decode(runner, token=0)
+    last_token = model.config.vocab_size - 1
+    replayed = _prefill_and_decode(runner, last_token)
     with runner.eagerly():
-        eager = _results(runner, model)
+        eager = _prefill_and_decode(runner, last_token)
     if all(model.ranks.collect(_agree(replayed, eager, model))):
         return
     fault = "A replayed iteration gave other results than an eager one"
@@ -67,22 +68,30 @@ def check_replay(runner: ModelRunner, model: Decoder) -> None:
     runner.stop_replaying()
 
 
-def _results(runner: ModelRunner, model: Decoder) -> tuple[Tensor, Tensor]:
-    """Return the hidden state that follows the last token of the vocabulary, and the token that is sampled there."""
-    sampled = run_one_token(runner, token=model.config.vocab_size - 1)
-    return runner.hidden_states[:1].cpu().clone(), torch.tensor(sampled)
+def _prefill_and_decode(runner: ModelRunner, token: int) -> list[tuple[Tensor, int]]:
+    """Return the hidden state and the sampled token of a prompt of one token, and then of a decode that follows it."""
+    decode = Plan(decode_slots=(0,), decode_positions=(min(1, runner.max_positions - 1),), sampling=(0,))
+    results = []
+    for plan in (one_token_prompt(runner, token), decode):
+        [sampled] = runner.launch(plan).tokens()
+        results.append((runner.hidden_states[:1].cpu().clone(), sampled))
+    return results
 
 
-def _agree(replayed: Sequence[Tensor], eager: Sequence[Tensor], model: Decoder) -> bool:
+def _agree(replayed: list[tuple[Tensor, int]], eager: list[tuple[Tensor, int]], model: Decoder) -> bool:
     """The same launches give the same bits, but cuBLAS and NCCL may choose other kernels inside a capture.
 
-    Then each layer adds a few roundings. That can also tip a near tie, so tokens count only after equal states.
+    Then each layer adds a few roundings. That can also tip a near tie, after which nothing more can be compared.
     """
-    if model.kernels.exact or same_bits(replayed[:1], eager[:1]):
-        return same_bits(replayed, eager)
-    state, expected = replayed[0].float(), eager[0].float()
     tolerance = 2 * torch.finfo(model.kernels.dtype).eps * model.config.layers**0.5
-    return bool((state - expected).norm() <= tolerance * expected.norm())
+    for (state, token), (eager_state, eager_token) in zip(replayed, eager, strict=True):
+        same = same_bits([state], [eager_state])
+        close = (state.float() - eager_state.float()).norm() <= tolerance * eager_state.float().norm()
+        if not same and (model.kernels.exact or not close):
+            return False
+        if token != eager_token:
+            return not same
+    return True
 
 
 def _trace(tracer: Tracer, model: Decoder, with_adapters: bool) -> None:
@@ -101,8 +110,16 @@ def _trace(tracer: Tracer, model: Decoder, with_adapters: bool) -> None:
 
 def _fault_on_any_rank(calls: list[Call], function: Function, ranks: Ranks) -> str | None:
     """The ranks must all take the same implementation, or their graphs and collectives would differ."""
-    fault = first_fault(calls, function)
-    return ranks.first_of(f"{fault} on rank {ranks.rank}" if fault and ranks.size > 1 else fault)
+    try:
+        fault = first_fault(calls, function)
+    except CheckError as error:
+        raise UnsupportedError(f"the kernel check itself failed, at {error}. --no-kernel-check skips it") from error
+    try:
+        return ranks.first_of(f"{fault} on rank {ranks.rank}" if fault and ranks.size > 1 else fault)
+    except RuntimeError as error:
+        if fault:  # After some faults, such as a stray address, the GPU can run no collective either.
+            raise UnsupportedError(f"the kernel {calls[0].method} failed its check: it {fault}") from error
+        raise
 
 
 def _first_sound_fallback(kernels: Kernels, method: str, fault: str, calls: list[Call], ranks: Ranks) -> Fallback:

@@ -80,23 +80,27 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder
         limits = replace(limits, max_loras=settings.max_loras, lora_elements=elements)
     if model.config.delta_net:
         limits = with_state_rows(limits, model.config.delta_net.state_bytes, spare_memory(model, settings), settings)
-    with phase("Checked the kernels"):
-        replaced = check_kernels(model, limits, draft)
-    host.return_freed_memory()
+    replaced = {}
+    if settings.kernel_check:
+        with phase("Checked the kernels"):
+            replaced = check_kernels(model, limits, draft)
+        host.return_freed_memory()
     if not all(fallback.capturable for fallback in replaced.values()):
         settings = replace(settings, cuda_graphs=False)
     with phase("Prepared the kernels"):
         buckets = decode_buckets_for(limits) if on_gpu and settings.cuda_graphs else ()
         blocks = pool_blocks(model, limits, buckets, settings, draft)
         limits = replace(limits, blocks=blocks, swap_blocks=swap_blocks(model, blocks, settings))
-        runner = _warmed_up(model, limits, buckets)
-        drafter = _drafter(draft, limits, buckets) if draft else None
-    fallbacks = {method: fallback.name for method, fallback in replaced.items()}
-    fingerprint = worker_fingerprint(config, weights.digest(), kernels, fallbacks)
-    # Like the number of ranks and --no-cuda-graphs, the rest are not in the fingerprint.
-    fallbacks.update(ranks.fallbacks)
-    if runner.stopped_replaying:
+        runner = _warmed_up(model, limits, buckets, settings)
+        draft_runner = _draft_runner(draft, limits, buckets, settings) if draft else None
+    drafter = None
+    if draft and draft_runner:
+        vocab_size = draft.config.vocab_size
+        drafter = DraftModel(draft_runner, draft_runner.limits, vocab_size, draft.max_positions, time.monotonic)
+    fallbacks = {method: fallback.name for method, fallback in replaced.items()} | dict(ranks.fallbacks)
+    if any(each and each.stopped_replaying for each in (runner, draft_runner)):
         fallbacks["graphs"] = "eager launches"
+    fingerprint = worker_fingerprint(config, weights.digest(), kernels)
     context = min(context, limits.pool_tokens)
     return Prepared(settings, model, runner, fingerprint, context, fallbacks, drafter, adapters)
 
@@ -129,13 +133,14 @@ def _adapters(model: Decoder, settings: WorkerSettings, finder: Finder) -> "Watc
     return watcher
 
 
-def _warmed_up(model: Decoder, limits: Limits, buckets: tuple[int, ...]) -> ModelRunner:
+def _warmed_up(model: Decoder, limits: Limits, buckets: tuple[int, ...], settings: WorkerSettings) -> ModelRunner:
     runner = ModelRunner(model, limits, buckets)
     for _ in forms_of_batch(runner):
         if model.kernels.device.type == "cuda":
             warm_up_every_size(runner)
-        check_replay(runner, model)  # A CPU needs no more of a warm-up, since each kernel serves every size.
-        check_logits(runner)
+        if settings.kernel_check:
+            check_replay(runner, model)
+        check_logits(runner)  # A CPU needs no more of a warm-up, since each kernel serves every size.
     return runner
 
 
@@ -150,12 +155,11 @@ def _draft_model(settings: WorkerSettings, kernels: Kernels, positions: int) -> 
         return Decoder(config, _weights(folder, settings, kernels), kernels, positions)
 
 
-def _drafter(draft: Decoder, limits: Limits, buckets: tuple[int, ...]) -> DraftModel:
-    """Its runner has the target's slots and blocks, but checks no drafts, swaps nothing and has no adapters."""
+def _draft_runner(draft: Decoder, limits: Limits, buckets: tuple[int, ...], settings: WorkerSettings) -> ModelRunner:
+    """It has the target's slots and blocks, but checks no drafts, swaps nothing and has no adapters."""
     limits = replace(limits, swap_blocks=0, max_draft_rows=0, max_loras=0)
     with _naming_the_draft_model():
-        runner = _warmed_up(draft, limits, decode_buckets_for(limits) if buckets else ())
-    return DraftModel(runner, limits, draft.config.vocab_size, draft.max_positions, time.monotonic)
+        return _warmed_up(draft, limits, decode_buckets_for(limits) if buckets else (), settings)
 
 
 @contextmanager

@@ -25,6 +25,7 @@ class WorkerSettings:
     max_batch_delay_ms: float = 50.0
     exact: bool = False
     cuda_graphs: bool = True
+    kernel_check: bool = True
     random_weights: bool = False
     priority_ageing: float = 30.0
     stall_timeout: float = 60.0

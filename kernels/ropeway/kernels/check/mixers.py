@@ -32,7 +32,8 @@ def self_attention(
     rows = [bench.noise(len(batch.slots), strides.width) for batch in batches]
     for qkv in rows:  # Values that tie between two levels of an 8-bit cache could be rounded either way.
         values = qkv[:, -kv_heads * head_dim :].unflatten(1, (kv_heads, head_dim))
-        values.copy_(on_grid(values, "fp8" if bench.kernels.kv_dtype == torch.float8_e4m3fn else None))
+        rounded = on_grid(values, "fp8" if bench.kernels.kv_dtype == torch.float8_e4m3fn else None)
+        values.copy_(rounded.copysign(values))  # A peak of one sign would outweigh the mean of thousands of values.
     angles = 3 * bench.noise(context, head_dim // 2)
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
     norms = norms and (synthetic_norm(bench, norms[0]), synthetic_norm(bench, norms[1]))

@@ -23,6 +23,8 @@ _RUN_OUTPUTS = 256  # The widest tile.
 _RUNS = 4
 _DISTINCT_ROWS = 263  # A prime above the tallest tile, so no two tiles are alike.
 _EXPERTS = 6
+_LORA_ROWS = 3 * TILE_ROWS + 2
+_MANY_ROWS = 513  # A GPU splits no sum of so many.
 _ADAPTER_RANKS = (8, 40)  # Less than one panel, and several.
 
 
@@ -114,7 +116,7 @@ def embed(bench: Bench, table: Linear) -> Iterator[Case]:
 
 
 def add_lora(bench: Bench, out_strides: Strides, strides: Strides, segments: Segments) -> Iterator[Case]:
-    """The rows take two adapters and none in turn. The first segment is the widest, and the rest share what is left."""
+    """The last rows take two adapters and none in turn. The first segment is the widest, and the rest are equal."""
     rest = (out_strides.width - segments.widest) // max(1, segments.total - 1)
     widths = [segments.widest, *[rest] * (segments.total - 1)]
     draw = torch.Generator().manual_seed(0)
@@ -126,27 +128,35 @@ def add_lora(bench: Bench, out_strides: Strides, strides: Strides, segments: Seg
         [Update(sum(widths[:at]), matrix(rank, strides.width), matrix(width, rank)) for at, width in enumerate(widths)]
         for rank in _ADAPTER_RANKS
     ]
-    rows, segments = min(bench.tokens, 3 * TILE_ROWS + 2), segments._replace(first=0)
+    pools = {
+        dtype: [pack_adapter(updates, dtype).to(bench.device) for updates in adapters]
+        for dtype in (bench.kernels.lora_dtype, torch.float32)
+    }
 
-    def lora_rows(dtype: torch.dtype) -> LoraRows:
-        first, second = (pack_adapter(updates, dtype) for updates in adapters)
-        tiles = [*tiles_of(len(first), range(0, rows, 3)), [0] * TILE_WORDS, *tiles_of(0, range(1, rows, 3))]
-        return LoraRows(torch.cat([first, second]).to(bench.device), ints(tiles, bench.device))
+    def case(rows: int) -> Case:
+        x, out = (
+            _repeated(bench.noise(_LORA_ROWS, each.width).to(each.dtype), rows) for each in (strides, out_strides)
+        )
+        last_rows = range(rows)[-_LORA_ROWS:]
 
-    x, out = bench.noise(rows, strides.width), bench.noise(rows, out_strides.width)
-    lora = lora_rows(bench.kernels.lora_dtype)
+        def lora_rows(dtype: torch.dtype) -> LoraRows:
+            first, second = pools[dtype]
+            tiles = [*tiles_of(len(first), last_rows[::3]), [0] * TILE_WORDS, *tiles_of(0, last_rows[1::3])]
+            return LoraRows(torch.cat([first, second]), ints(tiles, bench.device))
 
-    def run(function: Function) -> list[Tensor]:
-        updated = out_strides.copy_of(out)
-        function(updated, strides.copy_of(x), segments, lora)
-        return [updated]
+        def run(function: Function) -> list[Tensor]:
+            updated = out_strides.copy_of(out)
+            function(updated, strides.copy_of(x), segments, lora_rows(bench.kernels.lora_dtype))
+            return [updated[last_rows.start :]]
 
-    def error(outs: Sequence[Tensor]) -> Tensor:
-        expected = out.clone()
-        bench.reference.add_lora(expected, x, segments, lora_rows(torch.float32))
-        return bench.error(outs[0], expected)
+        def error(outs: Sequence[Tensor]) -> Tensor:
+            expected = out.to(torch.float32, copy=True)
+            bench.reference.add_lora(expected, x.float(), segments, lora_rows(torch.float32))
+            return bench.error(outs[0], expected[last_rows.start :])
 
-    yield Case(f"{rows} rows", run, error)
+        return Case(f"batch size {rows}", run, error)
+
+    return map(case, sorted({min(bench.tokens, rows) for rows in (_LORA_ROWS, _MANY_ROWS if bench.on_gpu else 1)}))
 
 
 def quantized(bench: Bench, inputs: int) -> Iterator[Case]:

@@ -11,19 +11,21 @@ _WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MAX_ERROR_CHARACTERS = 400  # A compiler's error may quote a whole kernel before it gives the cause.
 
 
+class CheckError(Exception):
+    """The check could not make its inputs or compute the reference, which says nothing about the kernel."""
+
+
 def first_fault(calls: Iterable[Call], function: Function) -> str | None:
     """Return the rest of a sentence whose subject is the implementation, or None if it passes every case."""
     for call in calls:
-        where = call.shape
         try:
             for case in call.cases():
-                where = f"{call.shape}; {case.size}"
                 if fault := judge(case, function):
-                    return f"{fault} ({where})"
+                    return f"{fault} ({call.shape}; {case.size})"
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            return f"did not compile or run ({where}): {_root_cause(error)}"
+            raise CheckError(f"{call.method} ({call.shape}): {_root_cause(error)}") from error
     return None
 
 
@@ -34,13 +36,18 @@ def _root_cause(error: BaseException) -> str:
 
 
 def judge(case: Case, function: Function) -> str | None:
-    first = case.run(function)
-    if not same_bits(first, case.run(function)):
-        return "gave different results in two launches"
-    error = case.error(first).item()
-    if error <= 1:  # NaN fails.
+    try:
+        first = case.run(function)
+        if not same_bits(first, case.run(function)):  # This waits for the device, which reports its faults only now.
+            return "gave different results in two launches"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"did not compile or run: {_root_cause(error)}"
+    excess = case.error(first).item()
+    if excess <= 1:  # NaN fails.
         return None
-    return f"is off by {error:.3g} times what rounding allows" if error < torch.inf else "gave a wrong result"
+    return f"is off by {excess:.3g} times what rounding allows" if excess < torch.inf else "gave a wrong result"
 
 
 def same_bits(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:

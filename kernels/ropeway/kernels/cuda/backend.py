@@ -123,7 +123,7 @@ class CudaKernels(Kernels):
         return self._product(x, head, torch.float32)
 
     def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
-        lora.add_lora(out, x, segments, rows)
+        lora.add_lora(out, x, segments, rows, exact=self.exact)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         return experts.route(logits, top_k, renormalize)

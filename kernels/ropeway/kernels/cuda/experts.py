@@ -9,6 +9,7 @@ from torch import Tensor
 from ropeway.kernels.interface import Routing
 
 _BLOCK_TOKENS = 16
+_BLOCK_SCORES = 4096  # More would not fit in registers.
 _COUNTS_AT_ONCE = 512
 _COLUMNS = 1024
 
@@ -16,13 +17,14 @@ _COLUMNS = 1024
 def route(logits: Tensor, top_k: int, renormalize: bool) -> Routing:
     """Sorts by counting, in blocks of tokens, so each pair is read once. A single block needs no running sum."""
     tokens, experts = logits.shape
-    blocks = max(1, triton.cdiv(tokens, _BLOCK_TOKENS))
+    block_tokens = min(_BLOCK_TOKENS, _BLOCK_SCORES // triton.next_power_of_2(experts))
+    blocks = max(1, triton.cdiv(tokens, block_tokens))
     chosen, places, rows = (logits.new_empty(tokens, top_k, dtype=torch.int32) for _ in range(3))
     row_tokens, row_experts = (logits.new_empty(tokens * top_k, dtype=torch.int32) for _ in range(2))
     weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
     counts = logits.new_empty(blocks, experts, dtype=torch.int32)
     starts = logits.new_empty(experts + 1, dtype=torch.int32)
-    shape = tokens, experts, top_k, _BLOCK_TOKENS
+    shape = tokens, experts, top_k, block_tokens
     _choose_experts[(blocks,)](chosen, places, weights, counts, logits, logits.stride(0), *shape, renormalize)
     if blocks > 1:
         _accumulate_counts[(experts,)](counts, blocks, experts, _COUNTS_AT_ONCE)

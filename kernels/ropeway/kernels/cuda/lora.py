@@ -1,8 +1,8 @@
 """Adds LoRA adapters' updates to the result of a linear layer. See `kernels.lora` for the layout.
 
 One launch multiplies by A, and a second by B. A has few outputs, so the first splits its inputs among programs, or a
-small batch would leave most of the GPU idle. The splits depend on the layer alone, and the second launch adds them in
-order, so rows are batch-invariant.
+small batch would leave most of the GPU idle. The second launch adds the splits in order. An exact result splits a
+large batch in the same way, so that rows are batch-invariant.
 """
 # mypy: disable-error-code="untyped-decorator"
 
@@ -20,12 +20,13 @@ _ENTRY_WORDS, _TILE_WORDS = tl.constexpr(len(Entry)), tl.constexpr(TILE_WORDS)
 _PANEL, _MAX_RANK, _TILE_ROWS = tl.constexpr(PANEL), tl.constexpr(MAX_RANK), tl.constexpr(TILE_ROWS)
 _INPUTS_PER_STEP = 256
 _MAX_SPLITS = 8
+_MAX_SPLIT_ROWS = 512  # More rows have enough tiles, and their splits would take hundreds of megabytes.
 _OUTPUTS_PER_PROGRAM = 256
 
 
-def add_lora(out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
+def add_lora(out: Tensor, x: Tensor, segments: Segments, rows: LoraRows, *, exact: bool) -> None:
     inputs = x.shape[1]
-    splits = min(triton.cdiv(inputs, _INPUTS_PER_STEP), _MAX_SPLITS)
+    splits = min(triton.cdiv(inputs, _INPUTS_PER_STEP), _MAX_SPLITS) if exact or len(x) <= _MAX_SPLIT_ROWS else 1
     shrunk = x.new_empty(len(x), segments.total, MAX_RANK // PANEL, splits, PANEL, dtype=torch.float32)
     grid = len(rows.tiles), segments.total
     shared = shrunk, rows.pool, rows.pool.view(torch.int32), rows.tiles, segments.first, inputs, splits

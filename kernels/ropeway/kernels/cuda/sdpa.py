@@ -9,6 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ropeway.kernels.eight_bit import restore
 from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache, Norm
@@ -17,6 +18,7 @@ from ropeway.kernels.reference.backend import ReferenceKernels
 # These bound the memory of a call, which the warm-up's short contexts cannot measure. One sequence may pass the first.
 _KEYS_AT_ONCE = 1 << 15
 _MASK_CELLS = 1 << 25
+_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN would build a plan for every new length.
 
 
 def self_attention(
@@ -74,7 +76,8 @@ def _attend(
     rows = queries.view(sequences, tokens, kv_heads, -1, head_dim).permute(0, 2, 3, 1, 4).flatten(2, 3)
     mask = visible.repeat(1, rows.shape[2] // tokens, 1)[:, None]
     pages = read(cache.keys, cache.key_scales), read(cache.values, cache.value_scales)
-    attended = functional.scaled_dot_product_attention(rows, *pages, attn_mask=mask)
+    with sdpa_kernel(_BACKENDS):
+        attended = functional.scaled_dot_product_attention(rows, *pages, attn_mask=mask)
     return (
         attended.reshape(sequences, kv_heads, -1, tokens, head_dim)
         .permute(0, 3, 1, 2, 4)

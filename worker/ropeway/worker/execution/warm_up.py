@@ -1,6 +1,6 @@
 """Runs batches before any request arrives, to compile kernels, capture graphs and measure memory.
 
-No slot has a block yet, so all but `run_one_token` write only to the padding block.
+No slot has a block yet, so all but `one_token_prompt` write only to the padding block.
 """
 
 from collections.abc import Iterator
@@ -32,18 +32,16 @@ def warm_up(runner: ModelRunner, decodes: int = 0, prefill_tokens: int = 0, max_
     runner.launch(plan).tokens()
 
 
-def run_one_token(runner: ModelRunner, token: int) -> int:
-    """Return the token that is sampled after this one. It gets a block of its own, where padding cannot disturb it."""
+def one_token_prompt(runner: ModelRunner, token: int) -> Plan:
+    """Return the plan for a prompt in slot 0. It gets a block of its own, where padding cannot disturb it."""
     rows = runner.limits.max_num_seqs + 1
     blocks = tuple(NewBlock(group * rows, table_index=0, block=group) for group in range(len(runner.limits.windows)))
-    plan = Plan(new_blocks=blocks, chunks=(Chunk(0, 0, (token,), samples=True),), sampling=(0,))
-    [sampled] = runner.launch(plan).tokens()
-    return sampled
+    return Plan(new_blocks=blocks, chunks=(Chunk(0, 0, (token,), samples=True),), sampling=(0,))
 
 
 def check_logits(runner: ModelRunner) -> None:
     """Refuse a model that can sample nothing."""
-    if run_one_token(runner, token=0) == NO_TOKEN:
+    if runner.launch(one_token_prompt(runner, token=0)).tokens() == [NO_TOKEN]:
         raise UnsupportedError(
             "the warm-up failed: the model's logits hold NaN or infinity. "
             "Its weights are damaged or come from a run that diverged, or its values overflow 16 bits"

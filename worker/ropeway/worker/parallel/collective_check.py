@@ -50,18 +50,15 @@ def checked(ranks: Ranks, kernels: Kernels, settings: WorkerSettings, deadline: 
             if fault := _fault(ranks, kernels, symmetric.ONE_SHOT_BYTES, captured):
                 raise UnsupportedError(f"{what} among {ranks.size} ranks {fault}. {own_advice}")
 
-    if not _wants_symmetric_memory(ranks, kernels, settings):
+    if kernels.exact or not settings.symmetric_memory:  # Exact ranks add up only the embeddings.
         return ranks
     with deadline("An all-reduce in symmetric memory", _SYMMETRIC_ADVICE):
+        first = (kernels.device.index or 0) - ranks.rank
+        if not all(ranks.collect(symmetric.is_available(range(first, first + ranks.size)))):
+            return ranks
+        # torch holds the GIL while it waits for the other ranks, so no advice could be logged after a hang.
+        _log.info("Setting up symmetric memory. If the start ends here, use --no-symmetric-memory")
         return _with_symmetric_memory(ranks, kernels, settings)
-
-
-def _wants_symmetric_memory(ranks: Ranks, kernels: Kernels, settings: WorkerSettings) -> bool:
-    """Exact ranks gather their results, and add up only the embeddings."""
-    if kernels.exact or not settings.symmetric_memory:
-        return False
-    first = (kernels.device.index or 0) - ranks.rank
-    return all(ranks.collect(symmetric.is_available(range(first, first + ranks.size))))
 
 
 def _with_symmetric_memory(ranks: Ranks, kernels: Kernels, settings: WorkerSettings) -> Ranks:

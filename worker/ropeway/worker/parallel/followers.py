@@ -1,5 +1,6 @@
 """The processes of ranks 1 and up, as rank 0 keeps them. If one ends or hangs, the whole worker ends."""
 
+import faulthandler
 import logging
 import os
 import subprocess
@@ -19,6 +20,8 @@ from ropeway.worker.settings import WorkerSettings
 _log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 0.1
 JOIN_SECONDS = 120.0  # For each stage of joining, unless --stall-timeout is longer.
+_LAST_RESORT_SECONDS = 5
+_STDERR = 2
 _EXIT_SECONDS = 0.2  # A process closes its files a moment before it has a status.
 
 
@@ -58,12 +61,17 @@ class Followers:
 
     @contextmanager
     def deadline(self, what: str, advice: str) -> Iterator[None]:
-        """End the worker if the block takes too long. A collective that hangs cannot be interrupted."""
+        """End the worker if the block takes too long. A collective that hangs cannot be interrupted.
+
+        A call that hangs while it holds the GIL stops the watching thread too, so faulthandler's own thread follows it.
+        """
         seconds = max(JOIN_SECONDS, self._stall_timeout)
         self._deadline = time.monotonic() + seconds, f"{what} did not finish within {seconds:g} s. {advice}"
+        faulthandler.dump_traceback_later(seconds + _LAST_RESORT_SECONDS, exit=True, file=_STDERR)
         try:
             yield
         finally:
+            faulthandler.cancel_dump_traceback_later()
             self._deadline = None
 
     def resident_bytes(self) -> int:

@@ -54,7 +54,7 @@ def _fast_tiles(gpu: Gpu, wide: bool, eight_bit: bool) -> Tiles:
             return tiles._replace(keys=32)
         return tiles
     tiles = tiles._replace(keys=32, unmasked_keys=32)
-    if gpu.asynchronous_mma:
+    if gpu.tensor_memory or (gpu.wgmma and not eight_bit):
         return tiles
     if eight_bit or gpu.shared_bytes >= _WIDE_PREFILL_BYTES:
         return tiles._replace(prefill_rows=64)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ropeway.kernels.cuda import rowwise
 from ropeway.kernels.cuda.experts import expert_rows
-from ropeway.kernels.cuda.gpu import Gpu
+from ropeway.kernels.cuda.gpu import MAX_REGISTERS, Gpu
 from ropeway.kernels.cuda.matmul import Tiling, programs, stages_within, tile_corner
 from ropeway.kernels.cuda.packing import STEP_INPUTS
 from ropeway.kernels.cuda.quantize import quantize_rows
@@ -108,6 +108,8 @@ def _multiply(
         WAIT=gpu.wgmma and layer.format != "float" and x_scales is None,
         num_warps=tiling.warps,
         num_stages=min(tiling.stages, stages_within(shared_bytes, stage_bytes, gpu)),
+        # Left to choose, the assembler spills there, to fit more programs than shared memory admits.
+        maxnreg=MAX_REGISTERS if gpu.tensor_memory and is_small else None,
         enable_fp_fusion=False,
     )
 

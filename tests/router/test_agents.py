@@ -12,8 +12,6 @@ from grpc import StatusCode
 from servers import FakeWorker, eventually, failure_of, running
 
 from ropeway.protos import inference_pb2 as api
-from ropeway.protos import link_pb2
-from ropeway.worker import frames
 
 THOUGHT = "<think>\nIt may rain.\n</think>\n\n"
 CALLING = {"chat": chat(say(f"{THOUGHT}Wait.\n{hermes('weather', city='Tromsø')}\n{hermes('now')}"), tools=TOOLS)}
@@ -153,15 +151,3 @@ def test_another_worker_scores_only_the_rest_of_the_prompt(fleet):
 )
 def test_bad_scoring_is_refused(fleet, fields, field):
     assert failure_of(fleet.router.start("hi", **fields)).details().startswith(field)
-
-
-def test_a_worker_from_before_grammars_is_sent_none(fleet, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(frames.link_pb2, "REVISION_GRAMMARS", link_pb2.REVISION_FIRST)
-        fleet.replace()
-    try:
-        for fields in ({"structured_output": {"json_object": True}}, {"scoring": {}}):
-            assert failure_of(fleet.router.start(**fields)).code() == StatusCode.UNAVAILABLE
-        assert fleet.router.generate(say("ok")).text == "ok"
-    finally:
-        fleet.replace()

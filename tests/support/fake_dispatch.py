@@ -94,6 +94,7 @@ class FakeLink:
             if submit.id not in self._started:
                 self._started.add(submit.id)
                 frame.started.append(submit.id)
+                frame.cached_tokens.append(0)
             output = self.outputs[submit.id]
             frame.ids.append(submit.id)
             frame.indexes.append(len(output))

@@ -26,7 +26,7 @@ def test_each_router_gets_only_its_own_requests_with_any_number_of_tokens():
     frames = encode_iterations(report_of(outputs, started=(Start(B1, 16),), preempted=(Key(b"a", 2),)))
 
     assert frames[b"a"] == link_pb2.Iteration(seconds=0.5, ids=[1, 1], indexes=[5, 6], tokens=[70, 71], preempted=[2])
-    logprobs = {1: link_pb2.Logprobs(logprob=-0.5, top_ids=[4], top_logprobs=[-0.25])}
+    logprobs = {0: link_pb2.Logprobs(logprob=-0.5, top_ids=[4], top_logprobs=[-0.25])}
     assert frames[b"b"] == link_pb2.Iteration(
         seconds=0.5, ids=[1], indexes=[0], tokens=[80], logprobs=logprobs, started=[1], cached_tokens=[16]
     )
@@ -36,9 +36,9 @@ def test_each_router_gets_only_its_own_requests_with_any_number_of_tokens():
 def test_several_tokens_of_one_request_each_keep_their_log_probabilities():
     outputs = Outputs(keys=[A1, A1], indexes=[0, 1], token_ids=[70, 71], logprobs=[LOGPROBS, Logprobs(-2.0, [], [])])
 
-    first = encode_iterations(report_of(outputs))[b"a"].logprobs[1]
+    logprobs = encode_iterations(report_of(outputs))[b"a"].logprobs
 
-    assert (first.logprob, first.next.logprob, first.next.HasField("next")) == (-0.5, -2.0, False)
+    assert {entry: each.logprob for entry, each in logprobs.items()} == {0: -0.5, 1: -2.0}
 
 
 def test_scores_reach_their_router_in_an_iteration_that_samples_nothing():

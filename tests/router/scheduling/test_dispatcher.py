@@ -306,7 +306,7 @@ def test_a_repeated_report_of_a_start_does_not_widen_the_window():
         rig.call(prompt)
 
     for _ in range(2):
-        worker.report(started=[worker.submits[0].id])
+        worker.report(started=[worker.submits[0].id], cached_tokens=[0])
 
     assert worker.prompts() == ["a", "b"]
 

@@ -93,7 +93,7 @@ def test_key_order_unused_keys_and_the_templates_file_change_nothing(folder):
     assert fingerprint_of(folder) == before
 
 
-def test_a_router_resumes_an_older_routers_answer_but_not_one_from_another_template(router, fake_worker, text_only):
+def test_a_router_resumes_only_an_answer_that_pins_its_whole_fingerprint(router, fake_worker, text_only):
     worker = fake_worker()
     server = router(worker)
     own = fingerprint_of(text_only, worker.fingerprint)
@@ -102,7 +102,7 @@ def test_a_router_resumes_an_older_routers_answer_but_not_one_from_another_templ
     resume = {"prompt": "abc", "max_tokens": 3, "seed": 1, "resume_token_ids": [ord("a")]}
 
     assert server.info().fingerprint == own
-    for pinned in (own, worker.fingerprint):
-        answer = server.generate(**resume, fingerprint=pinned)
-        assert (answer.text, answer.responses[0].fingerprint) == ("bc", own)
-    assert failure_of(server.start(**resume, fingerprint=other)).code() == StatusCode.UNAVAILABLE
+    answer = server.generate(**resume, fingerprint=own)
+    assert (answer.text, answer.responses[0].fingerprint) == ("bc", own)
+    for pinned in (other, worker.fingerprint):
+        assert failure_of(server.start(**resume, fingerprint=pinned)).code() == StatusCode.UNAVAILABLE

@@ -52,7 +52,6 @@ def encode_welcome(instance: str, limits: Limits, max_context_tokens: int) -> li
     """Build a Welcome with the worker's limits. The caller adds what it knows of the model."""
     return link_pb2.Welcome(
         protocol=link_pb2.PROTOCOL_VERSION,
-        revision=link_pb2.REVISION_GRAMMARS,
         instance=instance,
         max_context_tokens=max_context_tokens,
         max_num_seqs=limits.max_num_seqs,
@@ -108,13 +107,10 @@ def _write_outputs(iteration: link_pb2.Iteration, outputs: Outputs, entries: lis
     iteration.tokens.extend([outputs.token_ids[entry] for entry in entries])
     if not any(outputs.logprobs):
         return
-    last_messages: dict[int, link_pb2.Logprobs] = {}
-    for entry in entries:
+    for place, entry in enumerate(entries):
         logprobs = outputs.logprobs[entry]
         if logprobs is not None:
-            request_id = outputs.keys[entry].id
-            message = last_messages[request_id].next if request_id in last_messages else iteration.logprobs[request_id]
-            last_messages[request_id] = message
+            message = iteration.logprobs[place]
             message.logprob = logprobs.logprob
             message.top_ids.extend(logprobs.top_ids)
             message.top_logprobs.extend(logprobs.top_logprobs)

@@ -63,12 +63,6 @@ class ValidRequest:
     fingerprint_suffix: str = ""  # What was chosen for the prompt, for a caller that resumes to bring back.
     adapter: str = ""  # Its name. `submit` has the digest of its version.
 
-    @property
-    def revision(self) -> link_pb2.Revision:
-        """The oldest revision of a worker that can run it."""
-        plain = self.vocabulary is None and self.scoring is None
-        return link_pb2.REVISION_FIRST if plain else link_pb2.REVISION_GRAMMARS
-
 
 class Validator:
     def __init__(

@@ -88,12 +88,11 @@ class Dispatcher:
         ready = self.fleet.ready()
         if not ready:
             raise Unavailable("no worker is ready")
-        if (revision := stream.request.revision) and any(worker.welcome.revision < revision for worker in ready):
-            raise Unavailable("the workers are of a version that has no structured output, tools or scoring")
         must_wait = not self._has_slot_for(scheduling)
         affinity = affinity_of(scheduling, stream.request.submit.prompt, ready, stream.request.submit.adapter)
         job = Job(stream, scheduling, self._queue.open(scheduling), affinity, stream.prefill_tokens, pinned=pinned)
-        job.fingerprint = self.fleet.fingerprint if pinned or revision else None
+        if pinned or stream.request.scoring:  # A prompt's scores come before any output, and from one set of weights.
+            job.fingerprint = self.fleet.fingerprint
         self._jobs.add(job)
         with ExitStack() as on_exit:
             # These run in reverse order: the job ends, and then others take its place.
@@ -150,7 +149,7 @@ class Dispatcher:
         """Apply a worker's report of one iteration, ignoring what it says of attempts that have since ended."""
         jobs = self._placed[worker]
         now = self._clock.now()
-        for attempt_id, cached_tokens in itertools.zip_longest(iteration.started, iteration.cached_tokens, fillvalue=0):
+        for attempt_id, cached_tokens in zip(iteration.started, iteration.cached_tokens, strict=True):
             if (job := jobs.get(attempt_id)) and not job.started:
                 self._start(job, worker, cached_tokens, now - iteration.seconds)
         for attempt_id in iteration.preempted:
@@ -201,18 +200,16 @@ class Dispatcher:
 
     def _deliver_tokens(self, jobs: dict[int, Job], iteration: link_pb2.Iteration, now: float) -> None:
         logprobs = dict(iteration.logprobs)
-        for attempt_id, index, token in zip(iteration.ids, iteration.indexes, iteration.tokens, strict=True):
+        columns = zip(iteration.ids, iteration.indexes, iteration.tokens, strict=True)
+        for entry, (attempt_id, index, token) in enumerate(columns):
             job = jobs.get(attempt_id)
             if job is None:
                 continue
             job.account.charge(1)
             self.admission.charge(job.scheduling, 1, now)
             stream = job.stream
-            token_logprobs = logprobs.get(attempt_id)
-            if token_logprobs is not None:
-                logprobs[attempt_id] = token_logprobs.next
             try:
-                stream.push(index, token, token_logprobs)
+                stream.push(index, token, logprobs.get(entry))
             except Exception as error:  # A fault in one stream must not end the others.
                 stream.fail(InternalError(repr(error)))
             if stream.ended:

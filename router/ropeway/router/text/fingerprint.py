@@ -42,15 +42,9 @@ class Fingerprints:
         return _digest([worker_fingerprint, self._text_digest, *filter(None, [adapter_digest])])
 
     def matches(self, pinned: str, worker_fingerprint: str, adapter_digest: str = "") -> bool:
-        """Whether a request that pins a fingerprint, or none, may run on these workers.
-
-        A router of an older version gives callers the workers' fingerprint alone. Accepting that lets its answers
-        be resumed here during an upgrade.
-        """
+        """Whether a request that pins a fingerprint, or none, may run on these workers."""
         pinned = pinned.partition("+")[0]  # What follows is for `PromptChoices`.
-        if not pinned or (pinned == worker_fingerprint and not adapter_digest):
-            return True
-        return pinned == self.public(worker_fingerprint, adapter_digest)
+        return not pinned or pinned == self.public(worker_fingerprint, adapter_digest)
 
 
 def _digest(value: Any) -> str:

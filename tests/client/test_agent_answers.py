@@ -82,13 +82,13 @@ def test_an_answer_has_the_form_that_was_asked_for(connect, server):
         client.generate("hi", json_schema={"type": "array", "uniqueItems": True})
 
 
-def test_reasoning_comes_apart_when_asked_and_keeps_to_its_budget(connect, server):
+def test_reasoning_comes_apart_and_keeps_to_its_budget(connect, server):
     client, prompt = connect(server), asking_for(THINKING + "Far.")
 
-    apart = client.generate(prompt, separate_reasoning=True)
+    apart = client.generate(prompt)
     short = client.generate(prompt, max_reasoning_tokens=4)
 
-    assert client.generate(prompt).text == THINKING + "Far."
+    assert client.generate(prompt, separate_reasoning=False).text == THINKING + "Far."
     assert (apart.reasoning.strip(), apart.text) == (THOUGHT, "Far.")
     assert (short.reasoning.strip(), short.usage.reasoning_tokens) == ("Tro", 4)
 

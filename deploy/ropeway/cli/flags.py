@@ -89,7 +89,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "drain_delay": (_SECONDS_OR_ZERO, "Seconds between turning not ready and refusing new requests.", None),
     "drain_timeout": (_SECONDS_OR_ZERO, "Seconds that streams get to finish at shutdown.", None),
     "tool_format": (one_of(*TOOL_FORMATS), "How the model writes tool calls.", "from its chat template"),
-    "separate_reasoning": (bool, "Return reasoning apart from the answer in every chat that does not say.", None),
+    "separate_reasoning": (bool, "Leave a chat's reasoning in its text, with its tags, unless the request asks.", None),
     "chat_template": (_FILE, "Jinja file to use in place of the model's chat template.", None),
     "trust_message_tokens": (bool, "Let special tokens that are spelled out in a message become those tokens.", None),
     "served_model_name": (str, "A name for the model; any other then gets 404. Repeat it for more.", "MODEL"),

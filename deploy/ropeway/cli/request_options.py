@@ -124,7 +124,7 @@ def _reasoning_options() -> list[Any]:
         option(
             "--separate-reasoning",
             is_flag=True,
-            help="Keep reasoning out of the answer's text. Tools, structured output and a budget imply it.",
+            help="Keep reasoning out of the answer's text. A chat does so by default.",
         ),
         option("--no-separate-reasoning", is_flag=True, help="Keep reasoning in the answer's text, with its tags."),
         option("--max-reasoning-tokens", type=_ID, help="Make the model answer after reasoning for this many tokens."),

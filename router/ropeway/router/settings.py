@@ -23,7 +23,7 @@ class RouterSettings:
     drain_delay: float = 0.0
     drain_timeout: float = 25.0
     tool_format: str | None = None
-    separate_reasoning: bool = False
+    separate_reasoning: bool = True
     chat_template: Path | None = None
     trust_message_tokens: bool = False
     served_model_name: tuple[str, ...] = ()

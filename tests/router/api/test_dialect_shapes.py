@@ -106,13 +106,13 @@ def test_every_choice_of_a_chat_has_its_own_calls(post):
     assert len({each["message"]["tool_calls"][0]["id"] for each in choices}) == 3
 
 
-def test_reasoning_stays_in_a_chats_content_unless_a_parameter_takes_it_out(server, post):
+def test_reasoning_comes_apart_from_a_chats_content_unless_a_parameter_keeps_it_there(server, post):
     def messages(**more):
         choices = post(CHAT, {"messages": said(say(THOUGHT + "Yes")), "n": 2, **more}).json["choices"]
         return {(each["message"].get("reasoning"), each["message"]["content"]) for each in choices}
 
-    assert messages() == messages(thinking_token_budget=99, separate_reasoning=False) == {(None, THOUGHT + "Yes")}
-    assert messages(separate_reasoning=True) == messages(thinking_token_budget=99) == {("Hm.", "Yes")}
+    assert messages(separate_reasoning=False) == {(None, THOUGHT + "Yes")}
+    assert messages() == messages(thinking_token_budget=99) == {("Hm.", "Yes")}
     messages(reasoning_effort="none")
     assert last_prompt(server).endswith("<think>\n\n</think>\n\n")
 

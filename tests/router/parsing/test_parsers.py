@@ -5,7 +5,7 @@ import random
 import re
 
 import pytest
-from agents import TEMPLATES, chat, pipelines
+from agents import TEMPLATES, TOOLS, chat, pipelines
 
 from ropeway.router.parsing.calls import CallParser
 from ropeway.router.parsing.json_arguments import JsonArguments
@@ -106,17 +106,26 @@ def test_reasoning_tokens_are_those_between_the_tags(pieces, count):
     assert parse_reasoning(pieces)[2] == count
 
 
-def test_reasoning_stays_in_the_text_unless_something_asks_for_the_split(tmp_path_factory):
+@pytest.mark.parametrize("special_tokens", [(), ("<think>", "</think>")])
+@pytest.mark.parametrize("more", [{}, {"chat": chat(tools=TOOLS)}, {"reasoning": {"max_tokens": 9}}])
+def test_a_chats_reasoning_is_separate_unless_the_request_or_the_flag_says_not(tmp_path_factory, special_tokens, more):
     said = "<think>\nhm\n</think>\n\nHi"
     with pipelines(tmp_path_factory) as make:
-        plain, flagged = make(), make(separate_reasoning=True)
+        usual = make(special_tokens=special_tokens)
+        flagged = make(special_tokens=special_tokens, separate_reasoning=False)
 
-        def parts(pipeline, **fields):
-            answer = pipeline.parse(said, **{"chat": chat()} | fields)
+        def parts(pipeline, **asked):
+            reasoning = more.get("reasoning", {}) | asked or None
+            answer = pipeline.parse(said, **{"chat": chat()} | more | {"reasoning": reasoning})
             return answer.reasoning, answer.text
 
-        assert parts(plain) == parts(flagged, reasoning={"separate": False}) == ("", said)
-        assert parts(flagged, chat=None, prompt="hi") == ("", said)
-        assert parts(plain, reasoning={"separate": False, "max_tokens": 9}) == ("", said)
-        assert parts(flagged) == parts(plain, reasoning={"separate": True}) == ("hm", "Hi")
-        assert parts(plain, reasoning={"max_tokens": 9}) == ("hm", "Hi")
+        assert parts(usual) == parts(flagged, separate=True) == ("hm", "Hi")
+        assert parts(flagged) == parts(usual, separate=False) == ("", said)
+
+
+def test_a_prompts_reasoning_stays_in_its_text_unless_the_request_asks(tmp_path_factory):
+    said = "<think>\nhm\n</think>\n\nHi"
+    with pipelines(tmp_path_factory) as make:
+        pipeline = make()
+        assert pipeline.parse(said, prompt="hi").text == said
+        assert pipeline.parse(said, prompt="hi", reasoning={"separate": True}).text == "Hi"

@@ -29,7 +29,7 @@ def needs_masks(request: api.GenerateRequest) -> bool:
 
 
 class AnswerForms:
-    def __init__(self, model: ModelFolder, chats: ChatRenderer | None, separate_reasoning: bool = False) -> None:
+    def __init__(self, model: ModelFolder, chats: ChatRenderer | None, separate_reasoning: bool) -> None:
         self._model = model
         self._tags = chats.reasoning_tags if chats else None
         self._tool_format = chats.tool_format if chats else None
@@ -51,10 +51,8 @@ class AnswerForms:
     def _apply(
         self, request: api.GenerateRequest, submit: link_pb2.Submit, stops: Sequence[str], pieces: TokenBytes
     ) -> Answer | None:
-        by_flag = self._separate_reasoning and request.HasField("chat")
-        if not (
-            needs_masks(request) or request.HasField("reasoning") or request.chat.HasField("tool_choice") or by_flag
-        ):
+        may_reason = self._tags is not None and (request.HasField("chat") or request.HasField("reasoning"))
+        if not (may_reason or needs_masks(request) or request.chat.HasField("tool_choice")):
             return None
         form = self._with_reasoning(self._form(request), request, submit.prompt)
         constrained = form.structured is not None or form.tool_format is not None
@@ -68,11 +66,13 @@ class AnswerForms:
         if budgeted:
             submit.grammar.budget.CopyFrom(self._budget(form, request.reasoning.max_tokens))
 
-        separate = constrained or budgeted or by_flag
+        separate = self._separate_reasoning if request.HasField("chat") else constrained or budgeted
         separate = request.reasoning.separate if request.reasoning.HasField("separate") else separate
-        if not (constrained or budgeted or (separate and form.tags)):
+        if not (constrained or form.tags):
             return None
-        reasoning = ReasoningParser(form.tags, form.opened, separate) if form.tags else None
+        # Stop strings also end reasoning that stays in an answer of free text.
+        parsed = separate or constrained or budgeted
+        reasoning = ReasoningParser(form.tags, form.opened, separate) if form.tags and parsed else None
         calls = _call_parser(form, spellings, submit)
         return ParsedAnswer(pieces, stops, reasoning, calls) if reasoning or calls else PlainAnswer(pieces, stops)
 

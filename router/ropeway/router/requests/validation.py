@@ -69,7 +69,7 @@ class Validator:
         self,
         model: ModelFolder,
         prompts: Prompts,
-        separate_reasoning: bool = False,
+        separate_reasoning: bool = True,
         clock: Callable[[], float] = local_seconds,
     ) -> None:
         self._clock = clock

@@ -16,7 +16,7 @@ class Fingerprints:
         self,
         model: ModelFolder,
         tool_format: str | None = None,
-        separate_reasoning: bool = False,
+        separate_reasoning: bool = True,
         trust_message_tokens: bool = False,
     ) -> None:
         optional = {

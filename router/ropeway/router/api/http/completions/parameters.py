@@ -143,7 +143,7 @@ def _reasoning(fields: Fields, names: dict[str, str]) -> api.Reasoning | None:
     """A request with none of these parameters leaves it to the router whether reasoning stays in `content`."""
     effort = fields.get("reasoning_effort", settings.Effort)
     budget = fields.get("thinking_token_budget", Count)
-    separate = fields.get("separate_reasoning", bool, True if effort else None)
+    separate = fields.get("separate_reasoning", bool)
     names["reasoning.separate"] = "separate_reasoning"
     names["reasoning.max_tokens"] = "reasoning_effort" if budget is None else "thinking_token_budget"
     if budget is None:

@@ -1,6 +1,14 @@
 # From the root of the checkout: docker build -f deploy/Dockerfile -t ropeway .
 # PyPI's torch brings its own CUDA libraries, so a GPU's host needs only the driver and NVIDIA's container toolkit.
-FROM python:3.11-slim-bookworm
+FROM python:3.11-slim-bookworm AS base
+
+# The image gets the wheel alone, so that a key that lies among the sources is in none of its layers.
+FROM base AS wheel
+WORKDIR /usr/src/ropeway
+COPY . .
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /dist .
+
+FROM base
 
 # Triton compiles C at run time. Python's headers are in the base image.
 # Debian withdraws old versions, so a pin would soon stop the build.
@@ -23,8 +31,8 @@ RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))
     fi \
     && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 
-COPY . .
-RUN pip install --no-cache-dir --no-deps .
+COPY --from=wheel /dist ./
+RUN pip install --no-cache-dir --no-deps ./*.whl
 
 # Only /cache and /tmp are written. Some clusters, such as GKE, mount the driver under /usr/local/nvidia.
 ENV HOME=/tmp \

@@ -1,11 +1,13 @@
 """A wheel and an install from git each hold all that serving needs, and lean on nothing in the checkout."""
 
+import shutil
 import site
 import subprocess
 import sys
 import venv
 from pathlib import Path
 
+import pytest
 from servers import running
 
 ROOT = Path(__file__).parents[2]
@@ -70,3 +72,25 @@ def test_an_install_from_git_serves_from_outside_the_checkout(tmp_path, text_onl
     address = f"--worker-address={fake_worker().address}"
     with running("router", text_only, address, command=[python, packages / "bin/ropeway"], cwd=tmp_path) as server:
         assert server.generate("ab", max_tokens=5).text == "ababa"
+
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist"])
+@pytest.mark.parametrize("project", [".", "client"])
+def test_a_key_that_lies_in_the_checkout_is_not_packaged(tmp_path, project, kind):
+    checkout = tmp_path / "checkout"
+    for name in "client", "protos", "worker":
+        shutil.copytree(ROOT / name, checkout / name)
+    for name in "README.md", "pyproject.toml":
+        shutil.copy(ROOT / name, checkout)
+    for folder in [checkout, *(path for path in checkout.rglob("*") if path.is_dir())]:
+        for name in "id_rsa", ".env", "worker.key_secret", "inference.pem", "keys.toml":
+            (folder / name).write_text("a planted secret")
+
+    build = [sys.executable, "-m", "hatchling", "build", "-t", kind, "-d", tmp_path / "dist"]
+    subprocess.run(build, cwd=checkout / project, check=True)
+
+    [built] = (tmp_path / "dist").iterdir()
+    shutil.unpack_archive(built, tmp_path / "unpacked", "zip" if kind == "wheel" else "gztar")
+    files = [path for path in (tmp_path / "unpacked").rglob("*") if path.is_file()]
+    assert "inference.proto" in {path.name for path in files}
+    assert [path for path in files if path.read_text() == "a planted secret"] == []

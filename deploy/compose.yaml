@@ -20,7 +20,7 @@ services:
     init: true
     stop_grace_period: 35s # Above --drain-timeout.
     healthcheck:
-      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/readyz')"]
+      test: [CMD, python, -c, "from urllib.request import *; build_opener(ProxyHandler({})).open('http://127.0.0.1:8000/readyz')"]
       interval: 5s
       timeout: 5s
       start_period: 30m

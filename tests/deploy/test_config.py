@@ -103,3 +103,49 @@ def test_a_model_that_is_nowhere_gets_one_clear_line(tmp_path):
 
     assert (result.exit_code, result.output.count("\n")) == (1, 1)
     assert "is not a folder" in result.output
+
+
+@pytest.mark.parametrize(
+    ("setting", "name", "value", "expected"),
+    [
+        ("prefix_cache", "prefix-cache", "false", False),
+        ("prefix_cache", "prefix-cache", "true", True),
+        ("cuda_graphs", "cuda-graphs", "0", False),
+        ("exact", "no-exact", "false", True),
+        ("exact", "no-exact", "true", False),
+    ],
+)
+def test_a_switch_answers_to_both_its_names(parse, monkeypatch, setting, name, value, expected):
+    def read(*arguments, **options):
+        return getattr(settings_from(WorkerSettings, parse(servers.serve, *arguments, **options)), setting)
+
+    flag = setting.replace("_", "-")
+    assert read(toml=f"{name} = {value}") == expected
+    monkeypatch.setenv("ROPEWAY_" + name.replace("-", "_").upper(), value)
+    assert read() == expected
+    assert read(toml=f"{flag} = {str(not expected).lower()}") == expected
+    assert read(f"--no-{flag}" if expected else f"--{flag}") != expected
+
+
+def test_a_switch_with_two_values_or_a_bad_one_is_refused(parse, monkeypatch):
+    with pytest.raises(click.ClickException, match="'no-exact' is set twice"):
+        parse(servers.serve, toml="exact = true\nno-exact = true")
+    with pytest.raises(click.ClickException, match="'prefix-cache' is 'maybe', but takes true or false"):
+        parse(servers.serve, toml="prefix-cache = 'maybe'")
+    monkeypatch.setenv("ROPEWAY_PREFIX_CACHE", "true")
+    monkeypatch.setenv("ROPEWAY_NO_PREFIX_CACHE", "true")
+    with pytest.raises(click.ClickException, match="ROPEWAY_PREFIX_CACHE and ROPEWAY_NO_PREFIX_CACHE disagree"):
+        parse(servers.serve)
+
+
+def test_several_workers_take_the_gpus_from_the_named_one_on(monkeypatch):
+    monkeypatch.setattr("ropeway.cli.supervisor._count_gpus", lambda: 8)
+
+    def devices(device, workers, size=1):
+        return [each.device for each in spread(WorkerSettings(device=device, tensor_parallel_size=size), workers)]
+
+    assert devices("cuda", 2) == ["cuda:0", "cuda:1"]
+    assert devices("cuda:4", 2, size=2) == ["cuda:4", "cuda:6"]
+    assert devices("cuda:5", None) == ["cuda:5"]
+    with pytest.raises(click.ClickException, match="each needs a GPU, and there are 2 from cuda:6 on"):
+        devices("cuda:6", 3)

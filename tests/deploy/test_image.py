@@ -11,6 +11,7 @@ import yaml
 from chart import CHART, DEPLOY, instruction
 from pods import CACHE, container
 from programs import program
+from servers import free_port
 
 ROOT = DEPLOY.parent
 
@@ -29,6 +30,14 @@ def test_the_build_context_holds_all_that_the_wheel_needs():
     needed = {project["project"]["readme"], *project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]}
 
     assert needed <= {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
+
+
+def test_the_image_gets_the_wheel_and_no_folder_of_the_checkout():
+    last_stage = (DEPLOY / "Dockerfile").read_text().rpartition("\nFROM ")[2]
+    copies = [line.split()[1:-1] for line in last_stage.splitlines() if line.startswith(("COPY ", "ADD "))]
+    from_the_checkout = [source for sources in copies if not sources[0].startswith("--from=") for source in sources]
+
+    assert from_the_checkout == ["pyproject.toml", "deploy/constraints.txt"]
 
 
 def test_the_chart_runs_as_the_images_user_and_carries_the_packages_version():
@@ -68,4 +77,4 @@ def test_composes_command_passes_its_health_check(tiny, tmp_path):
         with server.channel:
             assert len(server.generate(max_tokens=5, ignore_eos=True).tokens) == 5
         _, _, *check = (each.replace("127.0.0.1", server.ip) for each in service["healthcheck"]["test"])
-        subprocess.run([sys.executable, *check], env={}, check=True)
+        subprocess.run([sys.executable, *check], env={"http_proxy": f"http://127.0.0.1:{free_port()}"}, check=True)

@@ -77,7 +77,7 @@ class Server:
 
     def connect(self):
         self.address = self.logged(r'Ready on ([^\s"]+)', seconds=200)[1]
-        self.channel = grpc.insecure_channel(self.address)
+        self.channel = grpc.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)])
         self.stub = InferenceStub(self.channel)
 
     @property

@@ -30,6 +30,7 @@ CHANNEL_OPTIONS = {
     "grpc.max_receive_message_length": 64 << 20,
 }
 _TARGET = re.compile(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\]):(\d{1,5})", re.ASCII)
+_LOOPBACK = re.compile(r"(?:(?:.+\.)?localhost\.?|127(?:\.\d+){3}|0\.0\.0\.0|\[::1?\]):\d+", re.IGNORECASE)
 
 
 class BaseClient(Generic[Channel]):
@@ -84,6 +85,8 @@ class BaseClient(Generic[Channel]):
         self._check_open()
         if target not in self._channels:
             options = list(CHANNEL_OPTIONS.items())
+            if _LOOPBACK.fullmatch(target):  # A proxy's loopback is not this machine's.
+                options.append(("grpc.enable_http_proxy", 0))
             if self._credentials:
                 self._channels.setdefault(target, library.secure_channel(target, self._credentials, options))
             else:

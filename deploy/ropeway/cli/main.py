@@ -1,5 +1,6 @@
 """The `ropeway` command. Each subcommand imports what it needs only when it runs."""
 
+import os
 from typing import Any
 
 import click
@@ -16,14 +17,24 @@ from ropeway.cli.servers import router, serve
 from ropeway.cli.simulate import simulate
 from ropeway.cli.status import status
 from ropeway.cli.sweep import sweep
+from ropeway.cli.vllm_flags import advice_for
 from ropeway.cli.worker import worker
 from ropeway.protos.errors import StartupError
+
+_SERVERS = "serve", "router", "worker"
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        flags = [argument.partition("=")[0] for argument in ctx.args]
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            # click reports only the first letter of a flag such as -tp.
+            typed = next((flag for flag in flags if flag.startswith(error.option_name)), "")
+            if ctx.invoked_subcommand in _SERVERS and (advice := advice_for(typed)):
+                raise click.UsageError(advice, error.ctx) from None
+            raise
         except StartupError as error:
             raise click.ClickException(str(error)) from None
 
@@ -38,6 +49,14 @@ def main() -> None:
 
     Every flag can also be set as ROPEWAY_<FLAG> in the environment, or in the TOML file given by --config.
     """
+    _keep_loopback_from_proxies()
+
+
+def _keep_loopback_from_proxies() -> None:
+    """A proxy's loopback is not this machine's. The libraries of the hub and of traces all read `no_proxy`."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+    if listed != "*":  # The star means every host only when it stands alone.
+        os.environ["no_proxy"] = f"{listed},localhost,127.0.0.1,::1".lstrip(",")
 
 
 for command in (

@@ -11,8 +11,9 @@ _INTRODUCTION = """# Flags
 
 `python -m ropeway.cli.manual > docs/reference/flags.md` writes this page from the code.
 
-A flag outranks `ROPEWAY_<FLAG>` in the environment, which outranks the TOML file given by `--config`. Each is listed
-once, under all the commands that take it.
+A flag outranks `ROPEWAY_<FLAG>` in the environment, which outranks the TOML file given by `--config`. A switch has
+both its names there too: `ROPEWAY_PREFIX_CACHE=false` is `--no-prefix-cache`. Each flag is listed once, under all the
+commands that take it.
 """
 
 

@@ -33,15 +33,18 @@ def spread(settings: WorkerSettings, workers: int | None) -> list[WorkerSettings
         wanted = check_driver(settings.device)
     except UnsupportedError as error:
         raise click.ClickException(str(error)) from None
-    gpus = _count_gpus() if wanted == "auto" else 0
+    if wanted.startswith("cuda") and (workers or 1) == 1:
+        return [replace(settings, device=wanted)]
+    gpus = 0 if wanted == "cpu" else _count_gpus()
     if gpus or wanted.startswith("cuda"):
-        size = settings.tensor_parallel_size
-        if 0 < gpus < size:
-            raise click.ClickException(f"--tensor-parallel-size is {size}, but there are {gpus} GPUs")
-        devices = [f"cuda:{first}" for first in range(0, gpus - size + 1, size)] or [wanted]
+        size, start = settings.tensor_parallel_size, int(wanted.partition(":")[2] or 0)
+        devices = [f"cuda:{first}" for first in range(start, gpus - size + 1, size)]
         if workers and workers > len(devices):
             needed = "a GPU" if size == 1 else f"{size} GPUs"
-            raise click.ClickException(f"--workers is {workers}, but each needs {needed}, and there are {gpus or size}")
+            found = f"{max(gpus - start, 0)} from {wanted} on" if start else gpus
+            raise click.ClickException(f"--workers is {workers}, but each needs {needed}, and there are {found}")
+        if not devices:
+            raise click.ClickException(f"--tensor-parallel-size is {size}, but there are {gpus} GPUs")
         return [replace(settings, device=device) for device in devices[:workers]]
     workers = workers or 1
     threads, memory = settings.threads or max(1, host.cores() // workers), settings.cpu_memory_utilization / workers

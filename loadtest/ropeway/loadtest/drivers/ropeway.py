@@ -14,6 +14,7 @@ from ropeway.protos.inference_pb2_grpc import InferenceStub
 from ropeway.worker.scheduling.cost import Totals
 
 STATUS_TIMEOUT_SECONDS = 2
+DIRECT = [("grpc.enable_retries", 0), ("grpc.enable_http_proxy", 0)]  # Either would be measured as the server.
 
 
 class RopewayDriver:
@@ -67,11 +68,10 @@ def worker_sample(status: pb.WorkerStatus) -> WorkerSample:
 
 @asynccontextmanager
 async def connect_ropeway(address: str, credentials: Credentials) -> AsyncIterator[Driver]:
-    options = [("grpc.enable_retries", 0), ("grpc.enable_http_proxy", 0)]  # Either would be measured as the server.
     if address.startswith("grpcs://"):
-        channel = grpc.aio.secure_channel(address.removeprefix("grpcs://"), credentials.tls.for_grpc, options)
+        channel = grpc.aio.secure_channel(address.removeprefix("grpcs://"), credentials.tls.for_grpc, DIRECT)
     else:
-        channel = grpc.aio.insecure_channel(address, options)
+        channel = grpc.aio.insecure_channel(address, DIRECT)
     async with channel:
         yield RopewayDriver(channel, credentials)
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import grpc
 import numpy as np
 
+from ropeway.loadtest.drivers.ropeway import DIRECT
 from ropeway.loadtest.launch import served
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos.inference_pb2_grpc import InferenceStub
@@ -38,7 +39,8 @@ class Bench:
             stubs = []
             for flags in variants:
                 address = stack.enter_context(served(self.model, [*self.flags, *flags]))
-                stubs.append(InferenceStub(await stack.enter_async_context(grpc.aio.insecure_channel(address))))
+                channel = await stack.enter_async_context(grpc.aio.insecure_channel(address, DIRECT))
+                stubs.append(InferenceStub(channel))
                 await Call().run(stubs[-1], self.prompt(32), 8)
             yield stubs
 

@@ -10,6 +10,7 @@ import psutil
 from aiohttp import web
 
 from ropeway.health.checks import serve_http
+from ropeway.loadtest.drivers.ropeway import DIRECT
 from ropeway.loadtest.feature_benchmark.scenarios import Bench, Figures, together
 from ropeway.loadtest.launch import launched
 from ropeway.protos.inference_pb2_grpc import InferenceStub
@@ -32,7 +33,9 @@ async def telemetry(bench: Bench) -> Figures:
         collector = await stack.enter_async_context(serve_http(app, "127.0.0.1", 0))
         variants = [f"--otlp-endpoint=http://{collector}", "--otlp-protocol=http"], ["--no-usage-log"]
         servers = [stack.enter_context(launched(bench.model, [*bench.flags, *flags])) for flags in variants]
-        channels = [await stack.enter_async_context(grpc.aio.insecure_channel(each.address)) for each in servers]
+        channels = [
+            await stack.enter_async_context(grpc.aio.insecure_channel(each.address, DIRECT)) for each in servers
+        ]
         for turn in range(-1, bench.rounds):  # The first warms up, and the last overwrites it.
             prompts = [bench.prompt(_PROMPT_TOKENS) for _ in range(_CLIENTS)]
             for side in (0, 1) if turn % 2 else (1, 0):

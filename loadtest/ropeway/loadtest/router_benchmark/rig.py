@@ -15,6 +15,7 @@ import grpc
 import psutil
 import uvloop
 
+from ropeway.loadtest.drivers.ropeway import DIRECT
 from ropeway.protos.inference_pb2_grpc import InferenceStub
 from ropeway.router.processes.board import Board
 from ropeway.router.server import Router
@@ -59,7 +60,7 @@ async def rig(
         for router, (ours, _) in zip(routers, pipes, strict=True):
             if not await asyncio.to_thread(ours.poll, 120):
                 raise RuntimeError("the router did not become ready")
-            channel = await stack.enter_async_context(grpc.aio.insecure_channel(ours.recv()))
+            channel = await stack.enter_async_context(grpc.aio.insecure_channel(ours.recv(), DIRECT))
             rigs.append(Rig(InferenceStub(channel), psutil.Process(router.pid), addresses))
         yield replace(rigs[0], siblings=tuple(rigs[1:]))
 

@@ -6,9 +6,11 @@ from collections.abc import AsyncIterator
 
 import grpc
 
+from ropeway.loadtest.drivers.ropeway import DIRECT
+
 
 def connect(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, [("grpc.enable_retries", 0), ("grpc.enable_http_proxy", 0)])
+    return grpc.aio.insecure_channel(address, DIRECT)
 
 
 @contextlib.asynccontextmanager

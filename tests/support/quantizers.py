@@ -27,7 +27,7 @@ def quantize_checkpoint(folder, floats_folder, convert, config, skip=()):
     save_file({name: tensor.contiguous() for name, tensor in floats.items()}, floats_folder / "model.safetensors")
 
 
-def gptq(group, *, desc_act=False, v2=False):
+def gptq(group, *, desc_act=False, v2=False, sym=False):
     """AutoGPTQ packs the matrix, and multiplies the identity by it."""
 
     def convert(matrix):
@@ -41,7 +41,7 @@ def gptq(group, *, desc_act=False, v2=False):
         count = -(-inputs // size)
         scales, zeros = (
             (0.01 + 0.01 * torch.rand(outputs, count)).half().float(),
-            torch.randint(6, 10, (outputs, count)),
+            torch.full((outputs, count), 8) if sym else torch.randint(6, 10, (outputs, count)),
         )
         linear, index = torch.nn.Linear(inputs, outputs, bias=False), (order // size).int()
         linear.weight.data = (torch.randint(16, matrix.shape) - zeros[:, index]) * scales[:, index]
@@ -51,7 +51,7 @@ def gptq(group, *, desc_act=False, v2=False):
         # AutoGPTQ knows only the first convention. In the second, each zero point is stored as it is.
         return stored | {"qzeros": layer.qzeros + v2 * 0x11111111}, layer(torch.eye(inputs)).T
 
-    config = {"quant_method": "gptq", "bits": 4, "group_size": group, "desc_act": desc_act}
+    config = {"quant_method": "gptq", "bits": 4, "group_size": group, "desc_act": desc_act, "sym": sym}
     return convert, config | ({"checkpoint_format": "gptq_v2"} if v2 else {})
 
 

@@ -24,7 +24,8 @@ def quantized(tmp_path, format, family="llama", skip=(), **settings):
     """Returns the checkpoint's folder, and transformers' model of the same weights in floats."""
     folder, floats = tmp_path / "quantized", tmp_path / "floats"
     save_model(folder, family, **SIZES | settings)
-    quantizers.quantize_checkpoint(folder, floats, *FORMATS[format](), skip)
+    convert, config = FORMATS[format]() if isinstance(format, str) else format
+    quantizers.quantize_checkpoint(folder, floats, convert, config, skip)
     return folder, AutoModelForCausalLM.from_pretrained(floats, dtype=torch.float32)
 
 
@@ -83,6 +84,31 @@ def test_the_convention_for_zero_points_is_part_of_the_fingerprint(tmp_path):
     edit_json(folder / "config.json", quantization_config=gptq(128)[1])
 
     assert load(folder).fingerprint != before
+
+
+@pytest.mark.parametrize(("stored", "label"), [(7, "gptq"), (8, "gptq"), (7, "gptq_v2"), (8, "gptq_v2")])
+def test_a_symmetric_zero_point_is_8_whatever_is_stored(tmp_path, stored, label):
+    """Only a checkpoint whose zeros contradict its label has other answers with `sym`, and so another fingerprint."""
+    convert, config = gptq(64, sym=True, v2=stored == 8)
+    config = {key: value for key, value in config.items() if key != "checkpoint_format"} | {"format": label}
+    folder, oracle = quantized(tmp_path, (convert, config))
+
+    assert reference_gap(folder, oracle) <= 5e-5
+    symmetric = load(folder).fingerprint
+    edit_json(folder / "config.json", quantization_config=config | {"sym": False})
+    assert (load(folder).fingerprint == symmetric) == ((stored == 8) == (label == "gptq_v2"))
+
+
+@pytest.mark.parametrize(("key", "modules"), [("dynamic", "+:.*down_proj"), ("extra_config", ".*down_proj")])
+def test_some_modules_may_have_their_own_symmetry_and_groups(tmp_path, key, modules):
+    """GPTQModel lists them under `dynamic`, and AutoRound under `extra_config`."""
+    (usual, config), (own, _) = gptq(64, sym=True), gptq(32)
+    rules = {key: {modules: {"sym": False, "group_size": 32}}}
+
+    def convert(matrix):
+        return (own if matrix.shape[1] == SIZES["intermediate_size"] else usual)(matrix)
+
+    assert reference_gap(*quantized(tmp_path, (convert, config | rules))) <= 5e-5
 
 
 @pytest.mark.parametrize(

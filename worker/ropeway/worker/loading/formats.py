@@ -52,15 +52,19 @@ class _Matrix(NamedTuple):
 
 def _gptq(matrix: _Matrix, config: Quantization) -> Weight:
     weights, name, outputs, inputs, _, _ = matrix
-    group = config.groups[0] or inputs
+    group = _group_size(config, inputs, counts=weights.shape(f"{name}.scales")[:1])
     count = -(-inputs // group)
     packed = weights.read(f"{name}.qweight", -(-inputs // 8), outputs, dtypes=_INT32)
     zeros = weights.read(f"{name}.qzeros", count, -(-outputs // 8), dtypes=_INT32)
     if config.method == "gptq":  # It stores each zero point less one. A 0 borrows from its neighbour in the word.
         zeros = zeros + _ONE_IN_EACH_NIBBLE
+    zeros = _nibbles(zeros)[:, :outputs]
+    if config.symmetric and (zeros != _SYMMETRIC_ZERO).any():  # Some tools store them by the other convention.
+        zeros = torch.full_like(zeros, _SYMMETRIC_ZERO)
+        weights.note(f"{name}.qzeros", "symmetric")
     scales = weights.read(f"{name}.scales", count, outputs)
     order = _order(weights, f"{name}.g_idx", inputs, group)
-    return _int4(matrix, matrix.unpacked(packed.T), scales.T, _nibbles(zeros)[:, :outputs].T, group, order)
+    return _int4(matrix, matrix.unpacked(packed.T), scales.T, zeros.T, group, order)
 
 
 def _awq(matrix: _Matrix, config: Quantization) -> Weight:
@@ -81,11 +85,10 @@ def _awq(matrix: _Matrix, config: Quantization) -> Weight:
 
 
 def _compressed_tensors(matrix: _Matrix, config: Quantization) -> Weight:
-    """Its signed values and zero points are stored plus 8. Its matrices may differ in the size of their groups."""
+    """Its signed values and zero points are stored plus 8."""
     weights, name, outputs, inputs, _, _ = matrix
     scales_name, zeros_name = f"{name}.weight_scale", f"{name}.weight_zero_point"
-    sizes = [each or inputs for each in config.groups or (0,)]
-    group = next((each for each in sizes if weights.shape(scales_name) == (outputs, -(-inputs // each))), sizes[0])
+    group = _group_size(config, inputs, counts=weights.shape(scales_name)[1:])
     scales = weights.read(scales_name, outputs, -(-inputs // group))
     packed = weights.read(f"{name}.weight_packed", outputs, -(-inputs // 8), dtypes=_INT32)
     if zeros_name not in weights:
@@ -117,6 +120,12 @@ def _fp8(matrix: _Matrix, scales_name: str, config: Quantization) -> Weight:
     group_starts = torch.arange(columns.start, columns.stop, FP8_GROUP)
     scales = scales[torch.arange(outputs)[rows] // height][:, group_starts // width]
     return Weight(octets.view(stored.dtype), scales, group=FP8_GROUP, scaled_by_row=width >= inputs)
+
+
+def _group_size(config: Quantization, inputs: int, counts: tuple[int, ...]) -> int:
+    """Matrices may differ in the size of their groups. `counts` is the part of the scales' shape that counts them."""
+    sizes = [each or inputs for each in config.groups or (0,)]
+    return next((each for each in sizes if counts == (-(-inputs // each),)), sizes[0])
 
 
 def _nibbles(words: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ class Quantization:
     groups: tuple[int, ...] = ()  # The sizes that groups of 4-bit weights have. 0 is a whole row.
     fp8_block: tuple[int, int] | None = None  # The outputs and inputs that share a scale.
     activation_order: bool = False  # Whether a group's inputs may be scattered over the row.
+    symmetric: bool = False  # Whether every zero point of a GPTQ checkpoint is 8, whatever it stores.
 
     @property
     def format(self) -> str:

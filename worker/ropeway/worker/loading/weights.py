@@ -38,6 +38,9 @@ class Weights(Protocol):
 
     def read(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor: ...
 
+    def note(self, name: str, change: str) -> None:
+        """Add to the digest that the model does not use a tensor as it is stored, since that changes the answers."""
+
     def digest(self) -> str:
         """A hash of the tensors read so far, whatever the order and however often each was read."""
 
@@ -79,6 +82,9 @@ class Safetensors:
             self._names_read.add(name)
             self._hash_in_turn(name, tensor)
         return tensor
+
+    def note(self, name: str, change: str) -> None:
+        self._tensors_read[f"{name} changed"] = change
 
     def digest(self) -> str:
         by_rank = self._ranks.collect(self._tensors_read)
@@ -150,6 +156,9 @@ class RandomWeights:
         self._generator.manual_seed(xxhash.xxh32_intdigest(name.encode()))
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
         return tensor.normal_(mean, spread, generator=self._generator)
+
+    def note(self, name: str, change: str) -> None:
+        self._tensors_read[f"{name} changed"] = change
 
     def digest(self) -> str:
         return _digest(self._tensors_read)

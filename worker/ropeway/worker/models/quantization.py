@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.worker.loading.quantization import Quantization
-from ropeway.worker.models.values import Settings, size, table
+from ropeway.worker.models.values import Settings, flag, size, table
 
 _ADVICE = (
     "Use a 4-bit GPTQ, AWQ or compressed-tensors checkpoint, an FP8 one, or the 16-bit one with --quantize int4 or fp8"
@@ -39,7 +39,17 @@ def _gptq(given: Settings) -> Quantization:
     key = "checkpoint_format" if "checkpoint_format" in given else "format"
     _allow(given, key, "gptq", "gptq_v2")
     ordered = bool(given.get("desc_act")) and not given.get("static_groups")
-    return Quantization(str(given.get(key, "gptq")).lower(), (_group(given),), activation_order=ordered)
+    rules = _module_rules(given)
+    own_groups = (_group(rule) for rule in rules if rule.get("bits", 4) == 4 and "group_size" in rule)
+    groups = tuple(dict.fromkeys([_group(given), *own_groups]))
+    symmetric = flag(given, "sym") and all(flag(rule, "sym", True) for rule in rules)
+    return Quantization(str(given.get(key, "gptq")).lower(), groups, activation_order=ordered, symmetric=symmetric)
+
+
+def _module_rules(given: Settings) -> list[Settings]:
+    """Return the settings that GPTQModel or AutoRound gives some modules. Their tensors show which have which."""
+    tables = [table(given, "dynamic"), table(given, "extra_config")]
+    return [table(rules, name) for rules in tables for name in rules if isinstance(rules[name], dict)]
 
 
 def _awq(given: Settings) -> Quantization:

@@ -10,18 +10,25 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import click
+import numpy
 import pytest
+from checkpoints import edit_json
 from click.testing import CliRunner
 from hub import MODEL, Hub
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants, file_download, hf_hub_download
 from huggingface_hub.utils import _http
+from safetensors.numpy import save
 from servers import ROPEWAY, eventually
 
 from ropeway.cli import progress, servers, worker
 from ropeway.cli.download import adapter_folder, model_folder
 from ropeway.cli.main import main
+from ropeway.router.text.fingerprint import Fingerprints
+from ropeway.router.text.model_folder import read_model_folder
 
-TEXT = {"config.json": "{}", "tokenizer.json": "tokens", "tokenizer_config.json": "{ }"}
+SIZES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
+CONFIG = {"model_type": "llama", **dict.fromkeys(SIZES, 16)}
+TEXT = {"config.json": json.dumps(CONFIG), "tokenizer.json": "tokens", "tokenizer_config.json": "{ }"}
 WHOLE = TEXT | {"model.safetensors": "whole"}
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})}
 SHARDED = TEXT | INDEX | {"1.safetensors": "one", "2.safetensors": "two"}
@@ -171,10 +178,10 @@ def test_a_full_disk_is_named_with_the_caches_place(hub, monkeypatch, error):
 @pytest.mark.parametrize(
     ("files", "reason"),
     [
-        (TEXT | {"pytorch_model.bin": ""}, "has no model.safetensors"),
+        (TEXT, "has no model.safetensors"),
         (TEXT | INDEX | {"1.safetensors": "one"}, "has no 2.safetensors"),
         (TEXT | {"model.safetensors.index.json": '{"weight_map": [1]}'}, "weight_map"),
-        ({"config.json": "{}", "model.safetensors": "whole"}, "has no tokenizer.json"),
+        ({"config.json": TEXT["config.json"], "model.safetensors": "whole"}, "has no tokenizer.json"),
         ({"model.gguf": ""}, "has no config.json"),
     ],
 )
@@ -182,6 +189,69 @@ def test_a_missing_or_malformed_file_is_named(hub, files, reason):
     hub.push(files)
 
     assert reason in failure()
+
+
+@pytest.mark.parametrize("change", [{"model_type": "gemma2"}, {"hidden_act": "gelu"}], ids=str)
+def test_an_unsupported_model_is_refused_on_its_config_alone(hub, change):
+    hub.push(SHARDED | {"config.json": json.dumps(CONFIG | change)})
+
+    assert next(iter(change)) in failure()
+    assert set(hub.requests) == {"config.json"}
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_only_the_headers_are_fetched_to_tell_an_unsupported_format_from_a_stale_label(hub, sharded):
+    config = {"config.json": json.dumps(CONFIG | {"quantization_config": {"quant_method": "bitsandbytes"}})}
+
+    def push(dtype):
+        floats, other = (save({"a.weight": numpy.zeros(1_000_000, each)}) for each in (numpy.float16, dtype))
+        weights = INDEX | {"1.safetensors": floats, "2.safetensors": other} if sharded else {"model.safetensors": other}
+        hub.push(TEXT | config | weights)
+        return weights
+
+    push(numpy.uint8)
+    assert "bitsandbytes, which is not supported" in failure()
+    assert hub.bytes_sent < 250_000
+
+    weights = push(numpy.float16)
+    folder = model_folder(MODEL, text=True, weights=True)
+    assert all((folder / name).exists() for name in weights)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_models_id_and_its_folder_give_the_same_templates_and_tokens(hub, text_only, cached):
+    edit_json(text_only / "added_tokens.json", **{"<x>": 258})
+    (text_only / "additional_chat_templates").mkdir()
+    for name in ("default", "tool_use"):
+        (text_only / f"additional_chat_templates/{name}.jinja").write_text(name)
+    hub.push({str(path.relative_to(text_only)): path.read_bytes() for path in text_only.rglob("*.j*")})
+    for name in ("config.json", "tokenizer.json") if cached else ():
+        hf_hub_download(MODEL, name)
+
+    by_id, by_folder = (
+        read_model_folder(model_folder(each, text=True, weights=False)) for each in (MODEL, str(text_only))
+    )
+
+    assert (by_id.chat_template, by_id.tool_template, by_id.vocab_size) == ("default", "tool_use", 259)
+    assert Fingerprints(by_id).public("") == Fingerprints(by_folder).public("")
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "pytorch_model.bin.index.json"])
+def test_pickled_weights_are_named_with_how_to_convert_them(hub, tmp_path, name):
+    hub.push(TEXT | {name: "{}"})
+    for file, text in (TEXT | {name: "{}"}).items():
+        (tmp_path / file).write_text(text)
+
+    for message in failure(MODEL), failure(tmp_path):
+        assert "pytorch_model.bin" in message
+        assert "save_pretrained" in message
+
+
+def test_a_folder_of_the_hubs_cache_is_named_with_what_to_give_instead(hub):
+    hub.push(WHOLE)
+    snapshot = model_folder(MODEL, text=True, weights=True)
+
+    assert f"Give {MODEL}, or {snapshot}" in failure(snapshot.parents[1])
 
 
 def test_an_index_whose_shards_are_gone_gives_way_to_the_whole_file(hub):

@@ -6,8 +6,11 @@ import signal
 import subprocess
 
 import pytest
-from checkpoints import edit_json, edit_weights, save_sentencepiece_tokenizer
+from checkpoints import edit_json, edit_weights, save_llama, save_sentencepiece_tokenizer
+from fake_model import run_to_end
+from model_oracle import load
 from servers import ROPEWAY, Answer, eventually, free_port, launched, running
+from tokenizers import Tokenizer
 
 from ropeway.client import Client
 from ropeway.kernels.errors import UnsupportedError
@@ -16,6 +19,7 @@ from ropeway.loadtest.settings import Settings
 from ropeway.loadtest.target import Target
 from ropeway.loadtest.workload import Recipe
 from ropeway.protos import inference_pb2 as api
+from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup import start
 
@@ -107,6 +111,31 @@ def test_streams_move_unchanged_between_workers_that_differ_in_speculation(tiny,
     assert any(worker.totals.accepted_tokens for worker in router.stub.GetStatus(api.GetStatusRequest()).workers)
 
 
+@pytest.mark.parametrize("draft_has_their_rows", [False, True])
+def test_a_draft_model_may_lack_the_models_added_tokens(tmp_path, draft_has_their_rows):
+    """The draft model is the model before two tokens were added to it, so nearly all its guesses are right."""
+    model, draft = tmp_path / "model", tmp_path / "draft"
+    save_llama(model, vocab_size=260)
+    shutil.copytree(model, draft)
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    tokenizer.add_tokens(["<a>", "<b>"])
+    tokenizer.save(str(model / "tokenizer.json"))
+    if not draft_has_their_rows:
+        edit_json(draft / "config.json", vocab_size=258)
+        edit_weights(
+            draft, lambda all: all.update({name: each[:258] for name, each in all.items() if len(each) == 260})
+        )
+    sampling = Sampling(260, seed=1, temperature=1, logit_bias={259: 3, 97: 6}, top_logprobs=1)
+    request = Request(Key(b"", 0), (1, 258, 2), 200, sampling, (259,), 200, frozenset([258]), speculate=True)
+    engine = load(model, draft_model=str(draft)).engine
+
+    drafted, plain = run_to_end(engine, [request]), run_to_end(load(model, speculation="off").engine, [request])
+
+    assert (drafted.outputs, drafted.logprobs) == (plain.outputs, plain.logprobs)
+    assert 259 in drafted.outputs[0][1:]
+    assert engine.totals.accepted_tokens > 0
+
+
 def test_a_draft_model_with_another_tokenizer_stops_the_start_with_the_reason(tiny, tmp_path):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     save_sentencepiece_tokenizer(tmp_path)
@@ -120,7 +149,7 @@ def test_a_draft_model_with_another_tokenizer_stops_the_start_with_the_reason(ti
 
     assert done.returncode == 1
     assert "--draft-model must have the model's tokenizer" in done.stderr
-    assert "id 0 is 'Ā' in the model and '<unk>' in the draft model" in done.stderr
+    assert "id 3 is 'ă' in the model and '<0x00>' in the draft model" in done.stderr
 
 
 @pytest.mark.parametrize(

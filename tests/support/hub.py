@@ -1,6 +1,7 @@
 """A model hub on loopback, which serves the repository `org/model`."""
 
 import hashlib
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -12,6 +13,7 @@ class Hub:
         self.commits = {}  # The files of each.
         self.branches = {}
         self.requests = []
+        self.bytes_sent = 0
         self.refusal = lambda method, name: None  # A status and the hub's code for it, or None to answer.
         self.is_mirror = False  # A mirror's 404 names no commit, so the hub's library cannot remember it.
         hub = self
@@ -19,11 +21,14 @@ class Hub:
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 status, headers, body = hub._answer(self.command, self.path)
+                if status == 200 and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+                    status, body = 206, body[int(wanted[1]) : int(wanted[2]) + 1]
                 self.send_response(status)
                 for name, value in {"Content-Length": len(body), **headers}.items():
                     self.send_header(name, value)
                 self.end_headers()
                 if self.command == "GET":
+                    hub.bytes_sent += len(body)
                     self.wfile.write(body)
 
             do_HEAD = do_GET
@@ -59,5 +64,6 @@ class Hub:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         if name not in self.commits[commit]:
             return 404, {} if self.is_mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
-        body = self.commits[commit][name].encode()
+        body = self.commits[commit][name]
+        body = body.encode() if isinstance(body, str) else body
         return 200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}, body

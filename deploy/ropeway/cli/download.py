@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from ropeway.worker.loading.checkpoint_files import (
     SHARDS_AND_WHOLE,
     WHOLE,
     has_weights,
+    weight_files,
     weight_map,
 )
 from ropeway.worker.loading.json_file import read_json
@@ -28,7 +30,11 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _CONFIG, _TOKENIZER = "config.json", "tokenizer.json"
-_OPTIONAL_TEXT = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_OPTIONAL_TEXT = (
+    *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"),
+)
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,10 @@ def model_folder(model: str, *, text: bool, weights: bool, revision: str | None 
             return _from_hub(model, revision or "main", _Needs(text, weights))
         if revision:
             raise click.ClickException(f"--revision is for a model on the hub, but {model} is a folder")
+        if _CONFIG not in names and "snapshots" in names:
+            raise _is_the_hubs_cache(model, path)
+        if weights and not has_weights(path) and any(name in names for name in _PICKLES):
+            raise _is_pickled(model)
         if (path / ADAPTER_CONFIG).exists():
             if not (path / _CONFIG).exists() or (weights and not has_weights(path)):
                 raise _is_an_adapter(model, path / ADAPTER_CONFIG)
@@ -136,11 +146,15 @@ def _update(repository: "Repository", needs: _Needs, cached: Path, unknown: list
 
 def _download(repository: "Repository", needs: _Needs) -> Path:
     """Every file comes from the commit that config.json had."""
+    from ropeway.worker.models.config import read_config
+
     config = repository.fetch(_CONFIG)
     if config is None:
         _refuse_another_kind(repository)
         raise click.ClickException(f"{repository.no_such_model()}, or it has no {_CONFIG}")
     pinned = repository.at(config.parent.name)
+    if needs.weights:
+        read_config(config.parent, _tensor_formats(pinned, config.parent))  # It refuses a model that cannot be served.
     if needs.text:
         for name in _OPTIONAL_TEXT:
             pinned.fetch(name)
@@ -149,6 +163,12 @@ def _download(repository: "Repository", needs: _Needs) -> Path:
     if needs.weights:
         _download_weights(pinned)
     return config.parent
+
+
+def _tensor_formats(repository: "Repository", folder: Path) -> Iterator[tuple[str, str]]:
+    repository.fetch(INDEX)
+    for file in filter(repository.commit_with, weight_files(folder)):
+        yield from repository.tensor_formats(file).items()
 
 
 def _download_weights(repository: "Repository") -> None:
@@ -161,6 +181,8 @@ def _download_weights(repository: "Repository") -> None:
                 _log.warning(SHARDS_AND_WHOLE, repository.model)
     if missing and not repository.fetch(WHOLE):
         _refuse_another_kind(repository)
+        if any(map(repository.commit_with, _PICKLES)):
+            raise _is_pickled(repository.model)
         raise click.ClickException(f"{repository.model} has no {missing}")
 
 
@@ -174,6 +196,22 @@ def _refuse_another_kind(repository: "Repository") -> None:
 def _is_gguf(model: str) -> click.ClickException:
     return click.ClickException(
         f"{model}: GGUF is not supported. Use the model's safetensors with --quantize int4, or a GPTQ or AWQ checkpoint"
+    )
+
+
+def _is_pickled(model: str) -> click.ClickException:
+    return click.ClickException(
+        f"{model} has its weights in {_PICKLES[0]}, a pickle, and only safetensors are read. Convert them with "
+        f"transformers: load the model and its tokenizer with from_pretrained, and save both with save_pretrained"
+    )
+
+
+def _is_the_hubs_cache(model: str, path: Path) -> click.ClickException:
+    name = path.resolve().name.removeprefix("models--").replace("--", "/")
+    main = path / "refs/main"
+    snapshot = path / "snapshots" / (main.read_text().strip() if main.is_file() else "COMMIT")
+    return click.ClickException(
+        f"{model} is the hub's cache of a model, not a model's folder. Give {name}, or {snapshot}"
     )
 
 

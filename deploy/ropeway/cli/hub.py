@@ -8,7 +8,15 @@ from http import HTTPStatus
 from pathlib import Path
 
 import click
-from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 
 from ropeway.cli.progress import downloading
 
@@ -50,6 +58,13 @@ class Repository:
         with self._explained(name), downloading(name) as bar:
             return Path(hf_hub_download(self.model, name, revision=self.revision, tqdm_class=bar))
         return None
+
+    def tensor_formats(self, name: str) -> dict[str, str]:
+        """Return the format of each tensor in a safetensors file, if there is one. Only its header is fetched."""
+        with self._explained(name):
+            header = HfApi().parse_safetensors_file_metadata(self.model, name, revision=self.revision)
+            return {tensor: entry.dtype for tensor, entry in header.tensors.items()}
+        return {}
 
     def no_such_model(self) -> str:
         return f"{self.model} is not a folder, and no model of that name could be found on the hub"

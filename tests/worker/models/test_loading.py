@@ -144,3 +144,45 @@ def test_a_file_of_many_small_tensors_is_not_opened_for_each(tmp_path, monkeypat
 
     assert [int(weights.read(f"expert.{n}", 8)[0]) for n in range(500)] == list(range(500))
     assert len(opened) == 1
+
+
+@pytest.mark.parametrize("names", [["FSDPLlamaForCausalLM"], ["LLaMAForCausalLM"], ["PeftModel", "LlamaModel"], []])
+def test_the_class_that_a_trainer_recorded_is_only_a_label(folder, fingerprint, names):
+    edit_json(folder / "config.json", architectures=names)
+
+    assert load(folder).fingerprint == fingerprint
+
+
+def test_a_class_with_code_of_its_own_is_refused_with_what_to_do(folder):
+    edit_json(folder / "config.json", architectures=["Own"], auto_map={"AutoModelForCausalLM": "org/a--modeling.Own"})
+
+    with pytest.raises(UnsupportedError, match=r"Own.*code.*set architectures to"):
+        load(folder)
+
+
+STALE = [
+    {"quant_method": "bitsandbytes", "load_in_4bit": True},
+    {"load_in_8bit": True},
+    {"quant_method": "gptq", "bits": 8},
+]
+
+
+@pytest.mark.parametrize("config", [*STALE, {"quant_method": "awq"}, {"quant_method": "fp8"}], ids=str)
+def test_float_weights_load_under_a_stale_quantization_config(tiny, folder, config):
+    request = Request((b"", 0), (1, 2, 3), 4, Sampling(258, top_logprobs=5))
+    edit_json(folder / "config.json", quantization_config=config)
+
+    assert run_to_end(load(folder).engine, [request]).logprobs == run_to_end(load(tiny).engine, [request]).logprobs
+
+
+@pytest.mark.parametrize(
+    "tensors", [{"weight": torch.zeros(64, 64, dtype=torch.int8)}, {"pre_quant_scale": torch.ones(64)}]
+)
+def test_a_quantization_config_is_not_stale_if_any_tensor_is_quantised(folder, tensors):
+    edit_json(folder / "config.json", quantization_config=STALE[0])
+    edit_weights(
+        folder, lambda all: all.update({f"model.layers.1.self_attn.o_proj.{k}": v for k, v in tensors.items()})
+    )
+
+    with pytest.raises(UnsupportedError, match="bitsandbytes, which is not supported"):
+        load(folder)

@@ -131,7 +131,7 @@ def test_a_bad_tensor_is_named(tmp_path, edit, named):
         ({"model_type": "gemma2"}, "gemma2"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "bitnet"}}, "quantization_config"),
         ({"model_type": ["llama"]}, "model_type"),
         ({"is_causal": False}, "is_causal"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),

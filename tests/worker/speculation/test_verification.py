@@ -202,11 +202,11 @@ def test_the_draft_model_computes_a_shared_prefix_once():
 
 def test_the_draft_model_is_given_no_position_or_token_that_it_lacks():
     short, runner = draft_model(hashed, positions=20)
-    narrow, narrow_runner = draft_model(hashed, vocab=VOCAB - 1)
+    narrow, narrow_runner = draft_model(hashed, vocab=VOCAB // 2)
     each = drafting(0, prompt=3, output=40)
 
     for drafter in (short, narrow):
         assert run_to_end(fake_engine(drafter=drafter)[0], [each]).outputs[0] == undisturbed(each)
 
     assert max(max(plan.decode_positions, default=0) for plan in runner.plans) in (18, 19)
-    assert narrow_runner.plans == []
+    assert max(token for plan in narrow_runner.plans for chunk in plan.chunks for token in chunk.token_ids) < VOCAB // 2

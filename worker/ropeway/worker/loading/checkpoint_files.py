@@ -1,6 +1,10 @@
 """Says which files of a folder hold a model's weights. It needs no torch, so a download can follow the same rules."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.worker.loading.json_file import read_json
@@ -28,3 +32,16 @@ def has_every_shard(folder: Path) -> bool:
 
 def has_weights(folder: Path) -> bool:
     return (folder / WHOLE).exists() or has_every_shard(folder)
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Return the names of the files that may hold the weights."""
+    return sorted({WHOLE, *(weight_map(folder).values() if (folder / INDEX).exists() else ())})
+
+
+def tensor_formats(folder: Path) -> Iterator[tuple[str, str]]:
+    """Yield each stored tensor's name and format, such as BF16. The loader will name any file that cannot be read."""
+    for file in weight_files(folder):
+        with suppress(OSError, SafetensorError), safe_open(folder / file, framework="numpy") as tensors:
+            names = tensors.keys()
+            yield from ((name, tensors.get_slice(name).get_dtype()) for name in names)

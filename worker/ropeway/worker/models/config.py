@@ -1,10 +1,14 @@
 """Reads config.json, and refuses by name whatever the forward pass would get wrong."""
 
+import logging
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from ropeway.kernels.errors import UnsupportedError
+from ropeway.worker.loading.checkpoint_files import tensor_formats
 from ropeway.worker.loading.json_file import read_json
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.families import (
@@ -25,8 +29,11 @@ from ropeway.worker.models.families import (
     qwen3_moe,
     smollm3,
 )
-from ropeway.worker.models.quantization import read_quantization
-from ropeway.worker.models.values import Settings, require, table
+from ropeway.worker.models.quantization import UnsupportedFormat, are_plain_floats, read_quantization
+from ropeway.worker.models.values import Settings, listed, require, table
+
+_log = logging.getLogger(__name__)
+_OTHER_TASKS = re.compile("Classification|QuestionAnswering|MultipleChoice|MaskedLM|Reward")
 
 
 class Family(Protocol):
@@ -58,8 +65,16 @@ FAMILIES: dict[str, Family] = {
 WITH_VISION = ("gemma3", "qwen3_5", "qwen3_5_moe")
 
 
-def read_config(folder: Path) -> ModelConfig:
-    return parse_config(read_json(folder / "config.json"))
+def read_config(folder: Path, formats: Iterable[tuple[str, str]] | None = None) -> ModelConfig:
+    """`formats` stands in for the `tensor_formats` of weights that are not in the folder. It is read only if needed."""
+    given = read_json(folder / "config.json")
+    try:
+        return parse_config(given)
+    except UnsupportedFormat:
+        if not are_plain_floats(formats or tensor_formats(folder)):
+            raise
+    _log.info("The weights are all floats, so config.json's quantization_config is ignored")
+    return parse_config(given | {"quantization_config": {}})
 
 
 def parse_config(given: Settings) -> ModelConfig:
@@ -70,13 +85,33 @@ def parse_config(given: Settings) -> ModelConfig:
         return replace(parse_config(_text_model(given)), has_vision_tower=True)
     family = FAMILIES[given["model_type"]]
     settings = {key: value for key, value in {**family.DEFAULTS, **given}.items() if value is not None}
-    require(settings, architectures=[[family.ARCHITECTURE]], is_causal=[True])
+    _check_classes(settings, family)
+    require(settings, is_causal=[True])
     return replace(family.read(settings), quantization=read_quantization(settings))
+
+
+def _check_classes(settings: Settings, family: Family) -> None:
+    """`architectures` is whatever class saved the model, such as a trainer's wrapper. `model_type` decides.
+
+    Only a class that is known to compute something else is refused.
+    """
+    names = [str(name) for name in listed(settings, "architectures")]
+    if family.ARCHITECTURE in names:
+        return
+    with_code = {str(path).rpartition(".")[2] for path in table(settings, "auto_map").values()}
+    for name in names:
+        if _OTHER_TASKS.search(name):
+            raise UnsupportedError(f"config.json: architectures has {name}, which does not generate text")
+        if name in with_code or any(name == other.ARCHITECTURE for other in FAMILIES.values()):
+            problem = "has code of its own, which is never run" if name in with_code else "is of another model_type"
+            raise UnsupportedError(
+                f"config.json: architectures has {name}, which {problem}. "
+                f'If the model computes what {family.ARCHITECTURE} does, set architectures to ["{family.ARCHITECTURE}"]'
+            )
 
 
 def _text_model(given: Settings) -> Settings:
     outer = {key: value for key, value in given.items() if value is not None}
-    model_type = f"{outer['model_type']}_text"
-    require(outer, architectures=[[FAMILIES[model_type].ARCHITECTURE.replace("CausalLM", "ConditionalGeneration")]])
-    shared = {key: outer[key] for key in ("tie_word_embeddings", "quantization_config") if key in outer}
-    return table(outer, "text_config") | shared | {"model_type": model_type, "architectures": None}
+    keys = "architectures", "auto_map", "tie_word_embeddings", "quantization_config"
+    shared = {key: outer[key] for key in keys if key in outer}
+    return table(outer, "text_config") | shared | {"model_type": f"{outer['model_type']}_text"}

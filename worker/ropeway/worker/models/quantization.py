@@ -1,6 +1,7 @@
 """Reads the `quantization_config` of a checkpoint that is quantised already."""
 
 import json
+from collections.abc import Iterable
 from typing import NoReturn
 
 from ropeway.kernels.errors import UnsupportedError
@@ -12,6 +13,22 @@ _ADVICE = (
 )
 _GROUP_MULTIPLE = 32
 _FP8_BLOCK_MULTIPLE = 128
+_FLOATS = ("BF16", "F16", "F32")
+_BUFFERS = (".bias", ".position_ids")  # Older checkpoints store attention's mask and the positions as integers.
+
+
+class UnsupportedFormat(UnsupportedError):
+    """The config names a way of storing weights that cannot be read. That does not matter if they are plain floats."""
+
+
+def are_plain_floats(formats: Iterable[tuple[str, str]]) -> bool:
+    """Given each tensor's name and format, return whether there are some, and none is quantised or is a scale."""
+    found = False
+    for name, format in formats:
+        if "scale" in name or not (format in _FLOATS or name.endswith(_BUFFERS)):
+            return False
+        found = True
+    return found
 
 
 def read_quantization(settings: Settings) -> Quantization | None:
@@ -29,7 +46,8 @@ def read_quantization(settings: Settings) -> Quantization | None:
         _allow(given, "fmt", "e4m3")
         _allow(given, "scale_fmt", "float")
         return Quantization("fp8", fp8_block=_block(given, "weight_block_size"))
-    _refuse(f"the method {method}")
+    # BitNet rounds its floats as it runs.
+    _refuse(f"the method {method}", UnsupportedError if method == "bitnet" else UnsupportedFormat)
 
 
 def _gptq(given: Settings) -> Quantization:
@@ -62,10 +80,10 @@ def _awq(given: Settings) -> Quantization:
 
 def _compressed_tensors(given: Settings) -> Quantization | None:
     """Scales for activations and for the KV cache are not read: those are scaled for each token here."""
+    if table(table(given, "transform_config"), "config_groups"):
+        _refuse("a transform_config", UnsupportedError)
     _allow(given, "format", "pack-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
     _allow(table(given, "sparsity_config"), "format", "dense")
-    if table(table(given, "transform_config"), "config_groups"):
-        _refuse("a transform_config")
     groups, blocks = set(), set()
     ordered = False
     schemes = table(given, "config_groups")
@@ -86,7 +104,7 @@ def _compressed_tensors(given: Settings) -> Quantization | None:
         else:
             _refuse(f"{bits}-bit {kind} weights")
     if (groups or blocks) and given.get("format") == "dense":
-        _refuse('format "dense", in which the weights are not yet rounded')
+        _refuse('format "dense", in which the weights are not yet rounded', UnsupportedError)
     if len(blocks - {None}) > 1:
         _refuse("FP8 blocks of several sizes")
     block = next(iter(blocks - {None}), None)
@@ -121,5 +139,5 @@ def _allow(given: Settings, key: str, *values: str | bool) -> None:
         _refuse(f"{key} {json.dumps(value)}")
 
 
-def _refuse(what: str) -> NoReturn:
-    raise UnsupportedError(f"config.json: quantization_config has {what}, which is not supported. {_ADVICE}")
+def _refuse(what: str, error: type[UnsupportedError] = UnsupportedFormat) -> NoReturn:
+    raise error(f"config.json: quantization_config has {what}, which is not supported. {_ADVICE}")

@@ -21,8 +21,9 @@ class _State:
 class DraftCache:
     """Each sequence that it is given has a decode in the plan that is being made."""
 
-    def __init__(self, block_tokens: int) -> None:
+    def __init__(self, block_tokens: int, vocab_size: int) -> None:
         self._block_tokens = block_tokens
+        self._vocab_size = vocab_size
         self._states: dict[int, _State] = {}  # By sequence id.
         self._hashes: dict[int, bytes] = {}  # By block, for those that are whole. It serves the prefix cache's hits.
 
@@ -53,12 +54,13 @@ class DraftCache:
         for sequence, size in sizes.items():
             state = self._states[sequence.id]
             if not state.table_entries:
-                admitted.append(Admission(sequence.slot, _for_drafting(sequence.request)))
+                admitted.append(Admission(sequence.slot, self._for_drafting(sequence.request)))
             start = state.computed_tokens
             state.computed_tokens += size
             new_blocks += self._prepare_blocks(sequence, start, state.computed_tokens)
             samples = state.computed_tokens == sequence.computed_tokens
-            chunks.append(Chunk(sequence.slot, start, sequence.tokens_between(start, start + size), samples))
+            tokens = self._known(sequence.tokens_between(start, start + size))
+            chunks.append(Chunk(sequence.slot, start, tokens, samples))
             if samples:
                 sampling.append(sequence.id)
         return Plan(tuple(admitted), tuple(new_blocks), chunks=tuple(chunks), sampling=tuple(sampling))
@@ -98,8 +100,24 @@ class DraftCache:
         state.table_entries = -(-state.computed_tokens // self._block_tokens)
         return [NewBlock(sequence.slot, index, sequence.blocks[index]) for index in missing]
 
+    def _known(self, tokens: tuple[int, ...]) -> tuple[int, ...]:
+        """Put token 0 in place of each that the draft model lacks."""
+        if max(tokens, default=0) < self._vocab_size:
+            return tokens
+        return tuple(token if token < self._vocab_size else 0 for token in tokens)
 
-def _for_drafting(request: Request) -> Request:
-    """Penalties are left out, because they would count wrong guesses. Each guess's probability is asked for."""
-    sampling = replace(request.sampling, repetition_penalty=1, presence_penalty=0, frequency_penalty=0, top_logprobs=0)
-    return replace(request, sampling=sampling)
+    def _for_drafting(self, request: Request) -> Request:
+        """Penalties are left out, because they would count wrong guesses. Each guess's probability is asked for."""
+        vocab_size = min(request.sampling.vocab_size, self._vocab_size)
+        sampling = replace(
+            request.sampling,
+            vocab_size=vocab_size,
+            logit_bias={token: bias for token, bias in request.sampling.logit_bias.items() if token < vocab_size},
+            repetition_penalty=1,
+            presence_penalty=0,
+            frequency_penalty=0,
+            top_logprobs=0,
+        )
+        stops = frozenset(token for token in request.stop_token_ids if token < vocab_size)
+        prompt, output = self._known(request.prompt), self._known(request.output)
+        return replace(request, prompt=prompt, output=output, sampling=sampling, stop_token_ids=stops)

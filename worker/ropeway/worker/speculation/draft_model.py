@@ -30,16 +30,14 @@ class DraftModel:
     ) -> None:
         self._runner = runner
         self._max_tokens = limits.max_num_batched_tokens
-        self._vocab_size = vocab_size
         self._max_positions = max_positions
         self._clock = clock
-        self._cache = DraftCache(limits.block_tokens)
+        self._cache = DraftCache(limits.block_tokens, vocab_size)
         self._costs = RowCosts()
         self._idle_seconds = 0.0
 
     def propose(self, proposals: list[Proposal], budget: DraftBudget) -> None:
-        able = [each for each in proposals if each.sequence.request.sampling.vocab_size <= self._vocab_size]
-        stepping = self._worth_a_step(able, proposals, budget)
+        stepping = self._worth_a_step(proposals, proposals, budget)
         sizes = self._chunk_sizes(stepping, budget)
         if not sizes:
             self._idle_seconds += budget.plain_seconds

@@ -30,15 +30,17 @@ def speculative_scheduler(limits: Limits, settings: WorkerSettings, drafter: Dra
 
 
 def check_same_tokens(folder: Path, draft_folder: Path) -> None:
-    """Raise `UnsupportedError` unless every id is the same token to both models."""
+    """Raise `UnsupportedError` if the models' vocabularies disagree, since no draft would then be accepted.
+
+    Added tokens, and ids that one of them lacks, cost only a few drafts.
+    """
     tokens, draft_tokens = _tokens_by_id(folder), _tokens_by_id(draft_folder)
-    differing = [each for each in tokens.keys() | draft_tokens.keys() if tokens.get(each) != draft_tokens.get(each)]
+    differing = [each for each in tokens.keys() & draft_tokens.keys() if tokens[each] != draft_tokens[each]]
     if differing:
         first = min(differing)
-        ours, theirs = (repr(each[first]) if first in each else "missing" for each in (tokens, draft_tokens))
         raise UnsupportedError(
             f"--draft-model must have the model's tokenizer, but {len(differing)} token ids differ: "
-            f"id {first} is {ours} in the model and {theirs} in the draft model"
+            f"id {first} is {tokens[first]!r} in the model and {draft_tokens[first]!r} in the draft model"
         )
 
 
@@ -47,7 +49,8 @@ def _tokens_by_id(folder: Path) -> dict[int, str]:
 
     path = folder / "tokenizer.json"
     try:
-        vocabulary = Tokenizer.from_file(str(path)).get_vocab()
+        tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises nothing narrower.
         raise UnsupportedError(f"--draft-model needs both tokenizers, but {path} cannot be read: {error}") from None
-    return {number: token for token, number in vocabulary.items()}
+    added = tokenizer.get_added_tokens_decoder()
+    return {number: token for token, number in tokenizer.get_vocab().items() if number not in added}

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from checkpoints import edit_json, edit_weights, save_llama, save_sentencepiece_tokenizer
 from fake_model import run_to_end
-from model_oracle import load
+from model_oracle import load, load_drafting
 from servers import ROPEWAY, Answer, eventually, free_port, launched, running
 from tokenizers import Tokenizer
 
@@ -127,13 +127,13 @@ def test_a_draft_model_may_lack_the_models_added_tokens(tmp_path, draft_has_thei
         )
     sampling = Sampling(260, seed=1, temperature=1, logit_bias={259: 3, 97: 6}, top_logprobs=1)
     request = Request(Key(b"", 0), (1, 258, 2), 200, sampling, (259,), 200, frozenset([258]), speculate=True)
-    engine = load(model, draft_model=str(draft)).engine
+    engine = load_drafting(model, draft_model=str(draft))
 
     drafted, plain = run_to_end(engine, [request]), run_to_end(load(model, speculation="off").engine, [request])
 
     assert (drafted.outputs, drafted.logprobs) == (plain.outputs, plain.logprobs)
     assert 259 in drafted.outputs[0][1:]
-    assert engine.totals.accepted_tokens > 0
+    assert engine.totals.accepted_tokens > 50
 
 
 def test_a_draft_model_with_another_tokenizer_stops_the_start_with_the_reason(tiny, tmp_path):

@@ -6,6 +6,7 @@ compiled is what a real launch would compile.
 
 import json
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -116,6 +117,7 @@ def attention_step(gpu, case):
 
     def step(batch):
         qkv = empty(len(batch.slots), (case.heads + 2 * case.kv_heads) * case.head_dim)
+        batch = replace(batch, rotary_rows=batch.positions) if case.two_tables else batch
         kernels.self_attention(qkv, rotary, cache, batch, norms, case.window)
 
     return step

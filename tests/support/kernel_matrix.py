@@ -40,10 +40,12 @@ class Attention(NamedTuple):
     kv_format: str = "bf16"
     window: int | None = None
     normed: bool = False
+    two_tables: bool = False
 
     def __str__(self):
         words = [f"{self.heads}/{self.kv_heads}x{self.head_dim}", "exact" if self.exact else "fast", self.kv_format]
-        return " ".join(words + ["window"] * bool(self.window) + ["norms"] * self.normed)
+        words += ["window"] * bool(self.window) + ["norms"] * self.normed + ["two rotary tables"] * self.two_tables
+        return " ".join(words)
 
 
 def attention_cases(scope, capability):
@@ -63,6 +65,7 @@ def attention_cases(scope, capability):
                 Attention(28, 4, 128, exact, window=4096, normed=True),
                 Attention(32, 8, 64, exact),
                 Attention(32, 1, 80, exact),
+                Attention(24, 8, 128, exact, two_tables=True),
             ]
         if scope == "all":
             for kv_format, window in product(["bf16", *eight_bit], (None, 1024)):

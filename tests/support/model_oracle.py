@@ -1,6 +1,9 @@
 """Holds an engine's log-probabilities to transformers'."""
 
+import itertools
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from fake_model import run_to_end
@@ -16,6 +19,7 @@ from ropeway.worker.ranks import ALONE
 from ropeway.worker.scheduling.adapter_policy import AdapterPolicy
 from ropeway.worker.scheduling.batch_policy import BatchPolicy
 from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.original_context import OriginalContext
 from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.scheduling.sequence import Adapter, Request, Sampling
 from ropeway.worker.settings import WorkerSettings
@@ -26,12 +30,21 @@ def load(folder, **settings):
     return start(folder, WorkerSettings(**{"device": "cpu", "kv_cache_tokens": 4096, **settings}))
 
 
+def load_drafting(folder, **settings):
+    """Return an engine whose clocks say that drafts cost nothing, so that it always makes some."""
+    with patch("ropeway.worker.preparation.time", SimpleNamespace(monotonic=lambda: 0.0)):
+        engine = load(folder, **settings).engine
+    return Engine(engine.scheduler, engine.runner, itertools.count().__next__)
+
+
 def engine_of(folder, kernels, slots=1, budget=16, blocks=40, swap=0, ranks=ALONE, adapters=(), room=None, **policies):
     """`blocks` is for each group of layers. `engine.adapters` has an `Adapter` for each folder; `room` of them fit."""
     config = replace(read_config(folder), frees_windows=not swap)
     windows = tuple(group.window for group in cache_groups(config))
     limits = Limits(slots, budget, blocks * len(windows), 16, swap, headroom_tokens=1, windows=windows)
     limits = replace(limits, snapshots=8 if config.delta_net else 0)
+    if config.original_context:
+        limits = replace(limits, original_context=OriginalContext(config.original_context))
     model = Decoder(config, Safetensors(folder, ranks), kernels, ranks=ranks)
     packed = [load_adapter(each, model) for each in adapters]
     if packed:

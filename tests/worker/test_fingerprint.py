@@ -109,7 +109,6 @@ def test_every_field_of_the_config_changes_the_fingerprint():
     for field in fields(CONFIG.rope):
         rope = replace(CONFIG.rope, **{field.name: another(getattr(CONFIG.rope, field.name))})
         variants[f"rope.{field.name}"] = replace(CONFIG, rope=rope)
-    del variants["rope.short_factors"]  # They count only once they have become the pair factors.
     variants["rope"] = replace(CONFIG, rope=None)
 
     assert [name for name, config in variants.items() if fingerprint_of(config) == fingerprint_of(CONFIG)] == []

@@ -87,6 +87,7 @@ class Batch(StepInput):
     # A batch has both of these or neither.
     lora: LoraRows | None = None  # Of the tokens.
     sample_lora: LoraRows | None = None  # Of `sample_rows`.
+    rotary_rows: Tensor | None = None  # [tokens], each one's row in the rotary table, if that is not its position
 
     @property
     def chunks(self) -> int:

@@ -15,7 +15,6 @@ from families import (
     DELTA_NET,
     DENSE,
     EXPERTS,
-    LONGROPE,
     MULTIPLIERS,
     PHI,
     QWEN_EXPERTS,
@@ -171,13 +170,6 @@ def test_a_key_that_is_left_out_has_the_value_that_transformers_gives_it(family)
         given |= {"layer_types": ["attention"] * 30, "num_local_experts": 0}
 
     assert parse_config(given | {"model_type": family}) == parse_config(AutoConfig.for_model(family, **given).to_dict())
-
-
-def test_longrope_has_its_short_factors_if_the_served_context_is_the_original_one(tmp_path):
-    oracle = save_model(tmp_path, "phi3", **PHI, rope_parameters=dict(LONGROPE), original_max_position_embeddings=512)
-
-    assert largest_gap(load(tmp_path, max_context_tokens=512).engine, oracle) <= 5e-3
-    assert largest_gap(load(tmp_path).engine, oracle) > 0.05
 
 
 @pytest.mark.parametrize("original_format", [True, False])

@@ -82,6 +82,7 @@ def _rope(rope: Rope) -> dict[str, Any]:
         "rope attention scale": rope.amplitude,
         "rope share": None if rope.share == 1 else rope.share,
         "rope pair factors": rope.pair_factors or None,
+        "rope short factors": rope.short_factors if rope.has_two_tables else None,
     }
 
 

@@ -16,6 +16,7 @@ from ropeway.kernels.check.verdict import CheckError, first_fault, same_bits
 from ropeway.kernels.interface import Fallback, Kernels, LoraRows, UnsupportedError
 from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.execution.model_runner import ModelRunner
+from ropeway.worker.execution.rotary_rows import chooses_factors
 from ropeway.worker.execution.scorer import SLICE_ROWS
 from ropeway.worker.execution.warm_up import one_token_prompt
 from ropeway.worker.models.decoder import Decoder
@@ -42,9 +43,9 @@ def check_kernels(model: Decoder, limits: Limits, draft: Decoder | None = None) 
 def traced_calls(model: Decoder, limits: Limits, draft: Decoder | None = None) -> list[Call]:
     most_samples = max(limits.max_samples, min(SLICE_ROWS, limits.max_num_batched_tokens))
     tracer = Tracer(Bench(model.kernels, limits.max_num_batched_tokens, most_samples, model.max_positions))
-    _trace(tracer, model, with_adapters=bool(limits.max_loras))
+    _trace(tracer, model, limits)
     if draft:
-        _trace(tracer, draft, with_adapters=False)
+        _trace(tracer, draft, replace(limits, max_loras=0))
     return tracer.calls
 
 
@@ -94,13 +95,15 @@ def _agree(replayed: list[tuple[Tensor, int]], eager: list[tuple[Tensor, int]], 
     return True
 
 
-def _trace(tracer: Tracer, model: Decoder, with_adapters: bool) -> None:
+def _trace(tracer: Tracer, model: Decoder, limits: Limits) -> None:
     """A batch with prefill makes every call that any batch does."""
     device = model.kernels.device
     tables = torch.zeros(model.config.layers, 1, 1, dtype=torch.int32, device=device)  # One for each group, at most.
     caches = KVMemory(model.config, model.kernels, blocks=1, block_tables=tables).layers
     batch = replace(make_batch(tables[0], chunks=[Span(0, 0, 2)]), sample_rows=ints([0, 1], device))
-    if with_adapters:
+    if chooses_factors(model, limits):
+        batch = replace(batch, rotary_rows=batch.positions)
+    if limits.max_loras:
         unread = LoraRows(tables, tables)
         batch = replace(batch, lora=unread, sample_lora=unread)
     with tracer.tracing():

@@ -31,6 +31,7 @@ from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.ranks import ALONE, Ranks
 from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.original_context import OriginalContext
 from ropeway.worker.scheduling.setup import caps
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.speculation.draft_model import DraftModel
@@ -66,6 +67,8 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder
     limits = caps(settings, kernels.device.type, BLOCK_TOKENS, gpu_bytes)
     limits = with_draft_rows(limits, settings, kernels.device.type)
     limits = replace(limits, windows=tuple(group.window for group in cache_groups(config)))
+    if config.original_context:
+        limits = replace(limits, original_context=OriginalContext(config.original_context))
     # The warm-up may run an iteration's tokens as one sequence.
     positions = max(context, limits.max_num_batched_tokens)
     with phase("Loaded the weights"):

@@ -1,6 +1,7 @@
 """Cases for the kernels that pass information between tokens: attention, and the two of Gated DeltaNet."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,9 +17,12 @@ _GPU_CHUNK, _CPU_CHUNK = 150, 21  # Each makes several tiles, of which the last 
 
 
 def self_attention(
-    bench: Bench, strides: Strides, like: KVCache, norms: tuple[Norm, Norm] | None, window: int | None
+    bench: Bench, strides: Strides, like: KVCache, norms: tuple[Norm, Norm] | None, window: int | None, two_tables: bool
 ) -> Iterator[Case]:
-    """A batch with prefill, and then one of decodes alone, for which a GPU has another kernel."""
+    """A batch with prefill, and then one of decodes alone, for which a GPU has another kernel.
+
+    With `two_tables`, the odd slots rotate by a second rotary table, which follows the first.
+    """
     _, kv_heads, _, head_dim = like.keys.shape
     context = max(4, min(bench.context, _GPU_CONTEXT if bench.on_gpu else _CPU_CONTEXT))
     chunk = max(1, min(bench.tokens, context // 3, _GPU_CHUNK if bench.on_gpu else _CPU_CHUNK))
@@ -28,13 +32,15 @@ def self_attention(
 
     per_slot = -(-context // BLOCK_TOKENS)
     tables = ints(reversed(range(4 * per_slot)), bench.device).view(per_slot, 4).T.contiguous()
-    batches = make_batch(tables, chunks=history), make_batch(tables, *mixed), make_batch(tables, decodes)
+    batches = [make_batch(tables, chunks=history), make_batch(tables, *mixed), make_batch(tables, decodes)]
+    if two_tables:
+        batches = [replace(batch, rotary_rows=batch.positions + batch.slots % 2 * context) for batch in batches]
     rows = [bench.noise(len(batch.slots), strides.width) for batch in batches]
     for qkv in rows:  # Values that tie between two levels of an 8-bit cache could be rounded either way.
         values = qkv[:, -kv_heads * head_dim :].unflatten(1, (kv_heads, head_dim))
         rounded = on_grid(values, "fp8" if bench.kernels.kv_dtype == torch.float8_e4m3fn else None)
         values.copy_(rounded.copysign(values))  # A peak of one sign would outweigh the mean of thousands of values.
-    angles = 3 * bench.noise(context, head_dim // 2)
+    angles = 3 * bench.noise(context * (1 + two_tables), head_dim // 2)
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
     norms = norms and (synthetic_norm(bench, norms[0]), synthetic_norm(bench, norms[1]))
 

@@ -115,7 +115,8 @@ class Tracer:
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
         shape = f"{heads} query heads and {kv_heads} KV heads of {head_dim}, {str(cache.keys.dtype)[6:]} cache"
         like = KVCache(cache.keys, cache.values)  # Whose block table it has makes no other kernel.
-        self._note("self_attention", shape, mixers.self_attention, Strides.of(qkv), like, norms, window)
+        two_tables = batch.rotary_rows is not None
+        self._note("self_attention", shape, mixers.self_attention, Strides.of(qkv), like, norms, window, two_tables)
         return self._result(len(qkv), heads * head_dim)
 
     def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:

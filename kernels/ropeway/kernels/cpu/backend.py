@@ -175,7 +175,8 @@ class CpuKernels(Kernels):
             part = _matrix(qkv[:, first * head_dim :])
             self._by_rows(rowwise.norm_heads, tokens, count, head_dim, *part, norm.weight, float(norm.eps))
         shape = tokens, heads, kv_heads, head_dim
-        self._by_rows(rowwise.rope_and_store, *shape, *_matrix(qkv), rotary, *_paging(cache, batch))
+        rows = batch.positions if batch.rotary_rows is None else batch.rotary_rows
+        self._by_rows(rowwise.rope_and_store, *shape, *_matrix(qkv), rotary, rows, *_paging(cache, batch))
         return qkv[:, : heads * head_dim]
 
     def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:

@@ -190,6 +190,7 @@ def rope_and_store(
     qkv: Pointer,
     qkv_stride: int,
     rotary: Pointer,
+    rotary_rows: Pointer,
     keys: Pointer,
     values: Pointer,
     key_scales: Pointer,
@@ -205,7 +206,7 @@ def rope_and_store(
     """
     half = head_dim // 2
     for row in _rows_of(task, rows):
-        x, cos = qkv + row * qkv_stride, rotary + positions[row] * head_dim
+        x, cos = qkv + row * qkv_stride, rotary + rotary_rows[row] * head_dim
         sin = cos + half
         for head in range(heads + kv_heads):
             low, high = x + head * head_dim, x + head * head_dim + half

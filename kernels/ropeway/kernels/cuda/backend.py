@@ -169,8 +169,9 @@ class CudaKernels(Kernels):
         """A batch of decodes takes one launch.
 
         An exact one cannot, as its norms must sum in prefill's order. Nor can drafts, which read each other's keys.
+        That launch also finds a token's rotation only by its position.
         """
-        if self.exact or batch.longest_chunk or batch.drafts:
+        if self.exact or batch.longest_chunk or batch.drafts or batch.rotary_rows is not None:
             return super().self_attention(qkv, rotary, cache, batch, norms, window)
         _, kv_heads, _, head_dim = cache.keys.shape
         out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * kv_heads * head_dim)

@@ -29,6 +29,7 @@ def rope_and_store(
         qkv,
         qkv.stride(0),
         rotary,
+        batch.rotary_rows,
         batch.positions,
         batch.slots,
         batch.block_tables,
@@ -60,6 +61,7 @@ def _rope_and_store(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
     rotary: tl.tensor,
+    rotary_rows: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     block_tables: tl.tensor,
@@ -73,6 +75,8 @@ def _rope_and_store(
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     position = tl.load(positions + token)
+    if rotary_rows is not None:
+        rotary += (tl.load(rotary_rows + token) - position) * HEAD_DIM
     block_table = block_tables + tl.load(slots + token) * table_stride
     queries += token * HEADS * HEAD_DIM
     qkv += token * qkv_stride

@@ -122,7 +122,8 @@ class ReferenceKernels(Kernels):
         queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if norms is not None:
             queries, keys = self.normalize(queries, norms[0]), self.normalize(keys, norms[1])
-        cos, sin = rotary[batch.positions, None].chunk(2, dim=-1)
+        rows = batch.positions if batch.rotary_rows is None else batch.rotary_rows
+        cos, sin = rotary[rows, None].chunk(2, dim=-1)
 
         def rotate(x: Tensor) -> Tensor:
             low, high = x.chunk(2, dim=-1)

@@ -110,6 +110,8 @@ def _error(reference: Decoder, request: Request, answer: list[tuple[int, Logprob
     blocks = -(-len(ids) // BLOCK_TOKENS)
     batch = make_batch(ints([list(range(blocks))], cpu), chunks=[Span(0, 0, len(ids))])
     batch = replace(batch, token_ids=ints(ids, cpu), sample_rows=ints(range(len(request.prompt) - 1, len(ids)), cpu))
+    if len(ids) <= (reference.config.original_context or 0):
+        batch = replace(batch, rotary_rows=batch.positions + reference.max_positions)
     caches = KVMemory(reference.config, reference.kernels, blocks).layers
     expected = reference.logits(reference.forward(batch, caches)).log_softmax(-1)
     reported = torch.tensor([[each.logprob, *each.top_logprobs] for _, each in answer])

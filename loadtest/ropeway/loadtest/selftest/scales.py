@@ -24,6 +24,8 @@ def _families(llama: dict[str, Any], gpt2_vocab: int) -> tuple[dict[str, Any], .
     """Two layers of each, with all that sets it apart. They keep `llama`'s sizes, to share its compiled kernels."""
     base = llama | {"num_hidden_layers": 2, "max_position_embeddings": 1024, "sliding_window": 40}
     yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 256}
+    factors = {"rope_type": "longrope", "short_factor": [1] * 48, "long_factor": [4] * 48}
+    longrope = {"rope_scaling": factors, "original_max_position_embeddings": 100}
     # Every token takes every expert, since a near tie could go another way in 16 bits. `experts` checks the choice.
     experts = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
     delta_net = {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
@@ -36,7 +38,7 @@ def _families(llama: dict[str, Any], gpt2_vocab: int) -> tuple[dict[str, Any], .
         base | {"model_type": "granite", "residual_multiplier": 0.7, "attention_multiplier": 0.1},
         base
         | {"model_type": "gemma3_text", "head_dim": 128, "query_pre_attn_scalar": 2048, "sliding_window_pattern": 2},
-        base | {"model_type": "phi3", "partial_rotary_factor": 0.75},
+        base | {"model_type": "phi3", "head_dim": 128, "partial_rotary_factor": 0.75} | longrope,
         base | {"model_type": "smollm3", "no_rope_layer_interval": 2},
         base | {"model_type": "mixtral"} | experts,
         base | {"model_type": "qwen3_5_moe_text", "head_dim": 128} | experts | delta_net,

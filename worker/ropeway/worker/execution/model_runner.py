@@ -11,6 +11,7 @@ from ropeway.worker.execution.buckets import prefill_buckets
 from ropeway.worker.execution.draft_slots import DraftSlots
 from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.execution.masks import MaskBuffer
+from ropeway.worker.execution.rotary_rows import RotaryRows, chooses_factors
 from ropeway.worker.execution.sampler import Result, load_sampling_settings
 from ropeway.worker.execution.scorer import ScoredRows, Scorer
 from ropeway.worker.models.decoder import Decoder
@@ -43,6 +44,7 @@ class ModelRunner:
         self._draft_slots = DraftSlots(table) if limits.max_draft_rows else None
         self._masks = MaskBuffer(limits.max_samples, config.vocab_size, kernels.device)
         self.adapters = AdapterPool(kernels, limits) if limits.max_loras else None
+        self._rotary_rows = RotaryRows(model, limits) if chooses_factors(model, limits) else None
         self._scorer = Scorer(model, table)
         self._launched: tuple[Plan, SampleBatch, ScoredRows | None]  # What the last forward pass left for sampling.
         rows = max(limits.max_num_seqs, limits.max_num_batched_tokens)  # Those that sample, then those that score.
@@ -84,6 +86,8 @@ class ModelRunner:
         if plan.admitted:
             load_sampling_settings(self._table, plan.admitted)
         batch, samples = self._batches.build(plan, self._table.last_tokens)
+        if self._rotary_rows:
+            batch = self._rotary_rows.attach(batch, plan)
         self.forward(self.adapters.attach(batch, plan) if self.adapters else batch)
         scored = self.score(plan.scored, first_row=len(plan.sampling_slots)) if plan.scored else None
         self._launched = plan, samples, scored

@@ -112,3 +112,8 @@ class ModelConfig:
     quantization: Quantization | None = None
     has_vision_tower: bool = False  # It is not loaded.
     frees_windows: bool = False  # The worker's choice, and not the checkpoint's: see `cache_groups`.
+
+    @property
+    def original_context(self) -> int | None:
+        """The length past which a sequence rotates by other factors, if there is one."""
+        return self.rope.original_positions if self.rope and self.rope.has_two_tables else None

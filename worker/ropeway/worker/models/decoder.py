@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 
+import torch
 from torch import Tensor
 
 from ropeway.kernels.interface import Batch, Kernels
@@ -43,7 +44,10 @@ class Decoder:
 
         @cache
         def rotary(rope: Rope | None) -> Tensor:
+            """The rows for LongRoPE's short factors follow those for its long ones."""
             table = rotary_table(rope, self.max_positions, config.head_dim)
+            if short := config.original_context:
+                table = torch.cat([table, rotary_table(rope and rope.for_context(short), short, config.head_dim)])
             return table.mul_(multipliers.rotary_gain(config)).to(kernels.device)
 
         ropes = [config.other_rope if i in config.other_rope_layers else config.rope for i in range(config.layers)]

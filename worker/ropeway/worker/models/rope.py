@@ -31,8 +31,13 @@ class Rope:
     def width(self, head_dim: int) -> int:
         return int(head_dim * self.share)
 
+    @property
+    def has_two_tables(self) -> bool:
+        """Whether a sequence's factors change when it passes the original context."""
+        return self.short_factors != self.pair_factors
+
     def for_context(self, tokens: int) -> Self:
-        """transformers changes factors as a sequence passes the original context, which would void its cached keys."""
+        """Return the rope of sequences that have at most so many tokens."""
         return replace(self, pair_factors=self.short_factors) if tokens <= self.original_positions else self
 
     def check(self, head_dim: int) -> None:

@@ -37,6 +37,7 @@ class KVCacheManager:
         self._block_tokens = limits.block_tokens
         self._groups = len(limits.windows)  # So many blocks hold each `block_tokens` tokens.
         self._headroom_tokens = limits.headroom_tokens
+        self._original_context = limits.original_context
         self._pool = BlockPool(limits.blocks)
         self._host_pool = HostPool(limits.swap_blocks)
         # These are keyed by slot and table index. If a slot changes hands within a plan, the later entry must win.
@@ -228,8 +229,8 @@ class KVCacheManager:
     def _extend_hashes(self, block_hashes: list[bytes], request: Request, tokens: tuple[int, ...]) -> None:
         """Append a hash for each full block of `tokens`, which follow the blocks that are hashed already.
 
-        A hash covers the block's tokens and the hash before it, and the chain starts from the request's cache scope
-        and adapter. It is cryptographic, so that a tenant cannot forge a collision with another's block.
+        A hash covers the block's tokens and the hash before it, and the chain starts from the request's cache scope,
+        adapter and rotary factors. It is cryptographic, so that no tenant can forge another's hash.
         """
         if block_hashes:
             block_hash = block_hashes[-1]
@@ -237,6 +238,8 @@ class KVCacheManager:
             block_hash = blake2b(request.scheduling.cache_scope.encode(), digest_size=32).digest()
             if request.adapter:
                 block_hash = blake2b(request.adapter.digest.encode(), key=block_hash, digest_size=32).digest()
+            if self._original_context and self._original_context.holds(request):
+                block_hash = blake2b(key=block_hash, person=b"short factors", digest_size=32).digest()
         data = array("I", tokens).tobytes()
         block_bytes = 4 * self._block_tokens
         for end in range(block_bytes, len(data) + 1, block_bytes):

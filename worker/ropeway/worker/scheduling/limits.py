@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ropeway.worker.scheduling.original_context import OriginalContext
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -16,6 +18,7 @@ class Limits:
     snapshots: int = 0  # Of recurrent state. A model that has such state needs at least one.
     max_loras: int = 0  # The most adapters that the running sequences may have. With 0, none has any.
     lora_elements: int = 0  # The most that their sizes may add up to.
+    original_context: OriginalContext | None = None  # Only a model with LongRoPE has one.
 
     def __post_init__(self) -> None:
         assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode needs a token of the budget"

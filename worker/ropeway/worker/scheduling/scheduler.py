@@ -149,6 +149,8 @@ class Scheduler:
             if token < 0 or index + 1 == request.max_tokens or token in request.stop_token_ids:
                 self._retire(sequence)
                 ended.append(request.key)
+            elif length == sequence.last_position:  # It has passed the original context, which voids its keys.
+                self._preempt(sequence, keep_keys=False)
 
         preempted = tuple(self._preempted)
         self._preempted.clear()
@@ -226,6 +228,8 @@ class Scheduler:
         self._waiting.take(request.key)
         slot = self._free_slots.pop()
         sequence = Sequence(next(self._sequence_ids), request, waiting.account, slot, protected)
+        if self.limits.original_context:
+            self.limits.original_context.confine(sequence)
         self._kv_cache.admit(sequence, waiting.kv_state)
         self._running[sequence.id] = sequence
         self._running_by_key[request.key] = sequence
@@ -274,11 +278,12 @@ class Scheduler:
             del self._prefilling[sequence.id]
         return Chunk(sequence.slot, start, sequence.prefill[start : start + size], samples=ends_prefill)
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence, keep_keys: bool = True) -> None:
         """Queue the request again with its output so far, to be swapped in or recomputed later."""
         request = sequence.remainder()
+        kv_state = self._kv_cache.swap_out(sequence, request) if keep_keys else self._kv_cache.initial_state(request)
         # It is queued before it is retired, so that its tenant's account stays open and keeps its counter.
-        self._waiting.push(request, self._kv_cache.swap_out(sequence, request), preempted=True)
+        self._waiting.push(request, kv_state, preempted=True)
         self._retire(sequence)
         self._preempted.append(request.key)
 

@@ -110,6 +110,7 @@ class Sequence:
         self.output = list(request.output)  # It holds only committed tokens.
         self.computed_tokens = 0  # It counts planned tokens, so it may be ahead of `output`.
         # The last token is sampled but never fed back, so this is also the most tokens that are ever computed.
+        # An `OriginalContext` may lower it, and the request then goes on in a new sequence.
         self.last_position = len(request.prompt) + request.max_tokens - 1
         self.started = False  # Whether any plan has had a chunk of it.
         self.scored_until = 0  # The position after its last committed score, if it has any.

@@ -32,7 +32,9 @@ from ropeway.kernels.interface import UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.loadtest.simulator.shapes import shape_of
 from ropeway.router.text.model_folder import read_model_folder
+from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.config import FAMILIES, parse_config, read_config
+from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.sequence import Request, Sampling
 
 SMALL = "wpe|conv1d|shared_expert_gate"  # The simulator leaves these out.
@@ -212,6 +214,32 @@ def test_huge_key_biases_spoil_neither_the_float16_cache_nor_the_int8_one(tmp_pa
 
     assert largest_gap(load(tmp_path).engine, oracle) < 0.02
     assert largest_gap(load(tmp_path, kv_dtype="int8").engine, oracle) < 0.3, "it is over 2 unless keys are balanced"
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "qwen3_5_text"])
+def test_huge_gains_of_a_key_norm_do_not_spoil_an_int8_cache(tmp_path, family):
+    """The queries' gains undo them, so the model is the same. Only a model that has them gets a new fingerprint."""
+    oracle = save_model(tmp_path, family, dtype=torch.float32, **TYPICAL[family])
+    offset = read_config(tmp_path).norm_offset
+    pair = [1, 1 + read_config(tmp_path).rope.width(32) // 2]
+
+    def enlarge(tensors):
+        for name, factor in ("k_norm", 60), ("q_norm", 1 / 60):
+            gains = tensors[f"model.layers.1.self_attn.{name}.weight"]
+            gains[pair] = (gains[pair] + offset) * factor - offset
+
+    def is_balanced():
+        weights = [Safetensors(tmp_path), Safetensors(tmp_path)]
+        for each, kv_dtype in zip(weights, (torch.int8, torch.float16), strict=True):
+            Decoder(read_config(tmp_path), each, ReferenceKernels(kv_dtype=kv_dtype))
+        return weights[0].digest() != weights[1].digest()
+
+    usual = largest_gap(load(tmp_path, kv_dtype="int8").engine, oracle)
+    assert not is_balanced()
+    edit_weights(tmp_path, enlarge)
+
+    assert largest_gap(load(tmp_path, kv_dtype="int8").engine, oracle) < 2 * usual
+    assert is_balanced()
 
 
 def test_float32_weights_are_not_rounded_on_a_cpu(tmp_path):

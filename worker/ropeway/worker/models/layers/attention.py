@@ -8,7 +8,7 @@ from torch import Tensor
 from ropeway.kernels.interface import Batch, KVCache, Norm, RecurrentState
 from ropeway.worker.loading.loader import Loader, Modules
 from ropeway.worker.models.architecture import ModelConfig
-from ropeway.worker.models.layers.key_balance import balancing_gains
+from ropeway.worker.models.layers.key_balance import balanced_norms, balancing_gains
 from ropeway.worker.models.layers.projection import Heads, Layout, Shard, close_mixer
 from ropeway.worker.models.rotary import channel_order
 
@@ -45,7 +45,10 @@ class Attention:
                 replace(norm, weight=norm.weight[channels.to(norm.weight.device)]) for norm in norms
             )
             self._qk_norms = query_norm, key_norm
-        elif config.qkv_bias and shard.kernels.kv_dtype == torch.int8:
+        int8_cache = shard.kernels.kv_dtype == torch.int8
+        if int8_cache and self._qk_norms:
+            self._qk_norms = balanced_norms(config, loader, qkv, input_norm.weight, self._qk_norms)
+        elif int8_cache and config.qkv_bias:
             qkv = replace(qkv, gains=balancing_gains(config, loader, qkv, input_norm.weight))
         self._qkv = shard.load(loader, qkv)
         out = Modules((names.attention_out,), (config.hidden_size,), query_width, config.attention_out_bias)

@@ -1,11 +1,13 @@
 """A model that reasons and calls tools, and says what a test tells it to."""
 
 import json
+import time
 from contextlib import contextmanager
 
 from checkpoints import EOS, edit_json, save_byte_tokenizer
 from tokenizers import Tokenizer
 
+from ropeway.fairness.threads import FairThreads
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos.grammars import GrammarThreads
 from ropeway.router.requests.scored_stream import stream_for
@@ -131,7 +133,7 @@ class Pipeline:
         self._validator = Validator(self.model, self.prompts, **flags)
         self._limits = Limits(20_000, 8_000, 30_000, self.model.vocab_size)
         self._threads = threads
-        self._compiler = Compiler(threads)
+        self._compiler = Compiler(FairThreads(threads, 2, 2, time.monotonic))
 
     def validate(self, **fields):
         request = api.GenerateRequest(**{"sampling": {"seed": 1}} | fields)
@@ -141,10 +143,12 @@ class Pipeline:
 
     def matcher(self, **fields):
         valid = self.validate(**fields)
+        valid.submit.weight = 1
         self._compiler.set_vocabulary(b"", valid.vocabulary.vocabulary)
         self._compiler.submit(frames.decode_request(b"", valid.submit, self.model.vocab_size, 0), valid.submit.grammar)
         while not (finished := self._compiler.take_finished()):
             self._threads.submit(int).result()
+        self._compiler.release(finished[0][0].key)
         return finished[0][1].result()
 
     def tokens(self, text):

@@ -3,12 +3,15 @@
 import itertools
 import json
 import threading
+import time
 
 import pytest
 from agents import TOOLS, chat, pipelines, say, scripted
 from checkpoints import EOS
 from fake_model import History, fake_engine, request, scheduler_of
 
+from ropeway.fairness.queue import SchedulingInfo
+from ropeway.fairness.threads import FairThreads
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
 from ropeway.protos.grammars import GrammarThreads
@@ -71,7 +74,7 @@ def submit(pipeline, engine, number, fields):
 def run(pipeline, engine, requests, failing=()):
     history = History()
     with GrammarThreads() as threads:
-        engine.masks = GrammarMasks(engine.scheduler.paused, threads)
+        engine.masks = GrammarMasks(engine.scheduler.paused, FairThreads(threads, 4, 4, time.monotonic))
         if engine.scheduler.limits.max_draft_rows:
             engine.scheduler.speculator.grammars = engine.masks
         for number, fields in enumerate(requests):
@@ -209,7 +212,7 @@ def test_a_slow_grammar_delays_only_its_own_request(pipeline, monkeypatch):
     monkeypatch.setattr(matcher, "SLOW_MASK_SECONDS", -1)
     engine, history, gate = fake_engine(depth=2)[0], History(), threading.Event()
     with GrammarThreads() as threads:
-        engine.masks = GrammarMasks(engine.scheduler.paused, threads)
+        engine.masks = GrammarMasks(engine.scheduler.paused, FairThreads(threads, 4, 4, time.monotonic))
         submit(pipeline, engine, 0, {"structured_output": {"regex": "abc"}, "stopping": {"max_tokens": 9}})
         advance = matcher.Matcher.advance
         monkeypatch.setattr(matcher.Matcher, "advance", lambda *given: gate.wait(20) and advance(*given))
@@ -223,3 +226,33 @@ def test_a_slow_grammar_delays_only_its_own_request(pipeline, monkeypatch):
 
     assert lengths == {0: 1, 1: 30}
     assert history.outputs[0] == [*b"abc", EOS]
+
+
+def paused_after_a_step(pipeline, tenants, seconds):
+    """Run an iteration in which each mask takes so long. Return whose requests the next one sends to threads."""
+    engine, history = fake_engine(max_num_seqs=len(tenants))[0], History()
+    with GrammarThreads() as threads:
+        engine.masks = GrammarMasks(engine.scheduler.paused, FairThreads(threads, 4, 4, time.monotonic))
+        for number, tenant in enumerate(tenants):
+            own = pipeline.matcher(structured_output={"regex": "a*"})
+            own.owner = SchedulingInfo(tenant)
+            own.advance = lambda *_, own=own, took=seconds[number]: vars(own).update(took)
+            engine.masks.add(request(number).key, own)
+            engine.scheduler.submit(request(number, output=9))
+        for _ in range(3):
+            history.step(engine)
+            if engine.scheduler.paused:
+                break
+    return [tenants[key.id] for key in sorted(engine.scheduler.paused)]
+
+
+def test_masks_past_their_tenants_share_of_an_iteration_go_to_threads(pipeline):
+    tenants = ["flood"] * 20 + ["quiet"]
+
+    assert paused_after_a_step(pipeline, tenants, [{"mean_seconds": 0.004}] * 21) == ["flood"] * 8
+
+
+def test_one_long_mask_sends_its_tenants_other_masks_to_threads(pipeline):
+    seconds = [{"last_seconds": 1.0}, {}, {}]
+
+    assert paused_after_a_step(pipeline, ["flood", "flood", "quiet"], seconds) == ["flood", "flood"]

@@ -1,35 +1,10 @@
 """Tests the worker's loop through its socket, as a router would use it."""
 
 import pytest
-import zmq
+from peers import Peer
 from servers import eventually
 
-from ropeway.protos import link_pb2
-
 GOOD = {"prompt": [1, 2], "max_tokens": 3, "vocab_size": 258, "top_p": 1, "repetition_penalty": 1, "weight": 1}
-
-
-class Peer:
-    def __init__(self, address):
-        self.socket = zmq.Context.instance().socket(zmq.DEALER)
-        self.socket.rcvtimeo = 20_000
-        self.socket.linger = 0
-        self.socket.connect(address)
-        self.send(hello={})
-        assert self.receive().welcome.protocol == link_pb2.PROTOCOL_VERSION
-        assert self.receive().iteration.HasField("load")
-
-    def send(self, **message):
-        self.socket.send(link_pb2.ToWorker(**message).SerializeToString())
-
-    def receive(self):
-        return link_pb2.ToRouter.FromString(self.socket.recv())
-
-    def tokens(self, count):
-        tokens = []
-        while len(tokens) < count:
-            tokens += self.receive().iteration.tokens
-        return tokens
 
 
 @pytest.fixture

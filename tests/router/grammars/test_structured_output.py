@@ -173,12 +173,6 @@ def test_an_object_may_have_a_thousand_optional_properties(pipeline):
     assert pipeline.accepts('{"p999": null}', **under(schema))
 
 
-def test_a_replay_that_takes_too_long_is_given_up(pipeline, monkeypatch):
-    monkeypatch.setattr("ropeway.worker.grammars.matcher.MAX_REPLAY_SECONDS", 0.01)
-    with pytest.raises(ValueError, match="takes over"):
-        pipeline.matcher(structured_output={"grammar": 'start: e\ne: e "+" e | "1"'}, resume_token_ids=b"1+" * 700)
-
-
 def test_resumed_tokens_must_fit_the_grammar(pipeline):
     assert allowed(pipeline.matcher(structured_output={"regex": "abc"}, resume_token_ids=list(b"ab")).mask) == [
         ord("c")

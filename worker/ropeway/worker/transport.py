@@ -6,13 +6,14 @@ import uuid
 from collections import defaultdict
 from dataclasses import replace
 
+from ropeway.fairness.threads import FairThreads
 from ropeway.protos import link_pb2
-from ropeway.protos.grammars import GrammarThreads
+from ropeway.protos.grammars import GRAMMAR_THREADS, GrammarThreads
 from ropeway.security.curve import CurveKeys
 from ropeway.security.watched import POLL_SECONDS, Watched
 from ropeway.telemetry.traces import Traces
 from ropeway.telemetry.worker_metrics import WorkerMetrics
-from ropeway.worker import frames
+from ropeway.worker import frames, host
 from ropeway.worker.engine import Report
 from ropeway.worker.grammars import masks
 from ropeway.worker.grammars.compiler import Compiler
@@ -45,7 +46,8 @@ class Transport:
     ) -> None:
         self._engine = worker.engine
         self._scheduler = worker.engine.scheduler
-        self._grammar_threads = GrammarThreads()
+        per_tenant = min(max(2, host.cores() // 4), GRAMMAR_THREADS // 2)  # Most cores stay free for the model.
+        self._grammar_threads = FairThreads(GrammarThreads(), GRAMMAR_THREADS, per_tenant, time.monotonic)
         self._compiler = Compiler(self._grammar_threads)
         self._masks = masks.GrammarMasks(self._scheduler.paused, self._grammar_threads)
         self._engine.masks = self._masks
@@ -79,7 +81,7 @@ class Transport:
         finally:
             if self._spans:
                 self._spans.end_all()
-            self._grammar_threads.shutdown(wait=False, cancel_futures=True)
+            self._grammar_threads.close()
             self._socket.close()
 
     def _loop(self) -> None:
@@ -172,7 +174,7 @@ class Transport:
 
     def _cancel(self, key: Key) -> None:
         self._scheduler.cancel(key)
-        self._compiler.cancel(key)
+        self._compiler.release(key)
         self._masks.remove(key)
         if self._spans:
             self._spans.end(key)
@@ -180,6 +182,16 @@ class Transport:
     def _fail(self, key: Key, kind: link_pb2.Failure.Kind, message: str) -> None:
         """Queue a failure for the next frame to the request's router."""
         self._failures[key.router].append(link_pb2.Failure(id=key.id, kind=kind, message=message))
+
+    def _close_ended(self, report: Report) -> None:
+        """Free the grammars of the requests that have left the batch, and report those that failed."""
+        retried = {key for key in report.mask_errors or () if self._compiler.retry(key)}
+        for key in report.progress.ended:
+            if key not in retried:
+                self._compiler.release(key)
+        for key in report.progress.failed:
+            if key not in retried:
+                self._fail_unsampled(key, report)
 
     def _fail_unsampled(self, key: Key, report: Report) -> None:
         if report.mask_errors and key in report.mask_errors:
@@ -199,8 +211,7 @@ class Transport:
     def _send_iteration(self, report: Report | None) -> None:
         """Send each router one frame, with the progress of its own requests and the load of the whole worker."""
         if report:
-            for key in report.progress.failed:
-                self._fail_unsampled(key, report)
+            self._close_ended(report)
         iterations = frames.encode_iterations(report)
         load = self._load()
         news = self._adapters.take_news() if self._adapters else None

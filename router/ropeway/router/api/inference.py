@@ -11,11 +11,12 @@ from hashlib import blake2b
 from typing import TypeVar
 
 from ropeway.fairness.queue import NORMAL, SchedulingInfo
+from ropeway.fairness.threads import FairThreads
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
 from ropeway.protos.errors import StartupError
 from ropeway.protos.grammars import GRAMMAR_THREADS, GrammarThreads
-from ropeway.router.api.fair_threads import FairThreads
+from ropeway.router.api.preparation import Preparation
 from ropeway.router.api.sender import Sender
 from ropeway.router.errors import Unavailable, UnknownAdapter
 from ropeway.router.monitoring.request_tracker import RequestTracker
@@ -35,7 +36,8 @@ from ropeway.router.text.token_bytes import TokenBytes
 Value = TypeVar("Value")
 Write = Callable[[api.GenerateResponse], Awaitable[None]]
 
-_TOKENIZER_THREADS = 2
+_TOKENIZER_THREADS = 4
+_THREADS_PER_TENANT = 2  # Of each kind.
 _INLINE_BYTES = 2048  # Smaller requests are prepared in less time than a thread takes to wake.
 
 
@@ -64,8 +66,8 @@ class Inference:
             model, settings.tool_format, settings.separate_reasoning, settings.trust_message_tokens
         )
         self._sender = Sender()
-        self._threads = FairThreads(ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenizer"), _TOKENIZER_THREADS)
-        self._grammar_threads = FairThreads(GrammarThreads(), GRAMMAR_THREADS)
+        self._threads = _preparation(ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenizer"), _TOKENIZER_THREADS)
+        self._grammar_threads = _preparation(GrammarThreads(), GRAMMAR_THREADS)
         self.later_choices = 0  # A drain waits for these too, though they may not have been admitted yet.
 
     @contextmanager
@@ -110,7 +112,7 @@ class Inference:
         priority = priority_of(request)
         with self._dispatcher.admitted(call.tenant, priority, call.seconds_left(), call.is_later_choice) as scheduling:
             if needs_masks(request):
-                stream = await self._grammar_threads.run(validate, request.ByteSize(), scheduling)
+                stream = await self._grammar_threads.run(validate, scheduling)
             else:
                 stream = await self._run(validate, request.ByteSize(), scheduling)
             call.stream = stream
@@ -231,10 +233,10 @@ class Inference:
         if size <= _INLINE_BYTES:
             return work()
         with self._counted(tenant) as scheduling:
-            return await self._threads.run(work, size, scheduling)
+            return await self._threads.run(work, scheduling)
 
     async def _run(self, work: Callable[[], Value], size: int, scheduling: SchedulingInfo) -> Value:
-        return work() if size <= _INLINE_BYTES else await self._threads.run(work, size, scheduling)
+        return work() if size <= _INLINE_BYTES else await self._threads.run(work, scheduling)
 
     @contextmanager
     def _counted(self, tenant: str) -> Iterator[SchedulingInfo]:
@@ -245,6 +247,10 @@ class Inference:
             yield scheduling
         finally:
             admission.leave(scheduling, time.monotonic())
+
+
+def _preparation(executor: ThreadPoolExecutor, threads: int) -> Preparation:
+    return Preparation(FairThreads(executor, threads, _THREADS_PER_TENANT, time.monotonic))
 
 
 def _salted(scheduling: SchedulingInfo, salt: str) -> SchedulingInfo:

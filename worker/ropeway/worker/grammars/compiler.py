@@ -1,29 +1,51 @@
-"""Compiles grammars on threads. A request waits here, and holds no slot, until its first mask is ready."""
+"""Builds each request's matcher on a thread. A request waits here, and holds no slot, until its first mask is ready.
 
-from collections.abc import Iterator
+No compiled grammar is kept for another request. Copies of one share a lexer, with its budget and its error state, so
+one request could fail the rest. A typical schema compiles in a few milliseconds.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from functools import lru_cache
+from dataclasses import dataclass, replace
 
 from llguidance import LLMatcher, LLParserLimits
 
+from ropeway.fairness.threads import FairThreads, Steps
 from ropeway.protos import link_pb2
-from ropeway.protos.grammars import GrammarThreads
 from ropeway.worker.grammars.budget import Budget
 from ropeway.worker.grammars.matcher import Matcher
 from ropeway.worker.grammars.vocabulary import Vocabulary
 from ropeway.worker.scheduling.sequence import Key, Request
 
-MAX_CACHED_GRAMMARS = 128
+# These limit the source of live requests' grammars. Compiled, a grammar takes 25 to 90 times as much memory.
+MAX_TENANT_BYTES = 16 << 20
+MAX_BYTES = 32 << 20
+_SMALL_BYTES = 64 << 10  # Any tenant may have this much, so that others cannot shut it out.
 # An object needs four items for each optional property, and llguidance's default allows only 2,000.
 _LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=200_000, verbose_errors=False)
+# Only a mask renews the lexer's budget, but masks take most of the time. So a replay tries first with none, then with
+# one for every 16 tokens, and last with one for each, as when the output was generated.
+_MASK_INTERVALS = 0, 16, 1
+
+
+@dataclass
+class _Entry:
+    request: Request
+    grammar: link_pb2.Grammar
+    vocabulary: Vocabulary
+    size: int
+    future: Future[Matcher] | None = None  # It is None while the request waits for memory.
 
 
 class Compiler:
-    def __init__(self, threads: GrammarThreads) -> None:
+    def __init__(self, threads: FairThreads) -> None:
         self._threads = threads
         self._vocabularies: dict[bytes, Vocabulary] = {}  # By router.
-        self._pending: dict[Key, tuple[Request, Future[Matcher]]] = {}
-        self._compiled = lru_cache(MAX_CACHED_GRAMMARS)(_compile)
+        self._entries: dict[Key, _Entry] = {}  # For every live request that has a grammar.
+        self._pending: dict[Key, _Entry] = {}  # Those whose matchers have not been taken, oldest first.
+        self._bytes: Counter[str] = Counter()  # By tenant, of the entries that have a future.
+        self._may_have_room = False
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -33,7 +55,7 @@ class Compiler:
         return iter(list(self._pending))
 
     def set_vocabulary(self, router: bytes, message: link_pb2.Vocabulary) -> None:
-        """Routers that send the same vocabulary share it, and with it the compiled grammars."""
+        """Routers that send the same vocabulary share it."""
         same = (known for known in self._vocabularies.values() if known.digest == message.digest)
         self._vocabularies[router] = next(same, None) or Vocabulary(message)
 
@@ -41,7 +63,7 @@ class Compiler:
         self._vocabularies.pop(router, None)
 
     def submit(self, request: Request, grammar: link_pb2.Grammar) -> None:
-        """Start on a request's matcher, or raise ValueError."""
+        """Queue a request for its matcher, or raise ValueError. Call `release` when the request ends."""
         vocabulary = self._vocabularies.get(request.key.router)
         if vocabulary is None:
             raise ValueError("the request has a grammar, but its router has sent no vocabulary")
@@ -49,28 +71,84 @@ class Compiler:
         highest_id = max([request.sampling.vocab_size - 1, *closing_ids])
         if highest_id >= len(vocabulary.tokens) or (grammar.HasField("budget") and not closing_ids):
             raise ValueError("the request's grammar does not fit its router's vocabulary")
-        self._pending[request.key] = request, self._threads.submit(self._matcher, request, grammar, vocabulary)
+        entry = _Entry(request, grammar, vocabulary, grammar.ByteSize())
+        self._entries[request.key] = self._pending[request.key] = entry
+        self._may_have_room = True
 
-    def cancel(self, key: Key) -> None:
-        if pending := self._pending.pop(key, None):
-            pending[1].cancel()
+    def retry(self, key: Key) -> bool:
+        """Queue a request again if its matcher failed where one that took no shortcut may not. Say whether it did."""
+        entry = self._entries[key]
+        assert entry.future
+        matcher = entry.future.result()
+        if not matcher.failed_by_shortcut:
+            return False
+        scoring = None if matcher.output else entry.request.scoring  # The scores come before the first token.
+        entry.request = replace(entry.request, output=tuple(matcher.output), scoring=scoring, speculate=False)
+        entry.future = self._threads.submit(entry.request.scheduling, _replay(entry, mask_intervals=[1]))
+        self._pending[key] = entry
+        return True
+
+    def release(self, key: Key) -> None:
+        """Stop any work for a request, and free its grammar. An unknown key is ignored."""
+        entry = self._entries.pop(key, None)
+        if entry is None:
+            return
+        self._pending.pop(key, None)
+        self._may_have_room = True
+        if entry.future:
+            self._threads.stop(entry.future)
+            tenant = entry.request.scheduling.tenant
+            self._bytes[tenant] -= entry.size
+            if not self._bytes[tenant]:
+                del self._bytes[tenant]
 
     def take_finished(self) -> list[tuple[Request, Future[Matcher]]]:
-        finished = [key for key, (_, future) in self._pending.items() if future.done()]
-        return [self._pending.pop(key) for key in finished]
+        """Start on the grammars that there is memory for, and return the requests whose matchers are done."""
+        if self._may_have_room:
+            self._may_have_room = False
+            self._start_those_that_fit()
+        finished = [
+            (each.request, each.future) for each in self._pending.values() if each.future and each.future.done()
+        ]
+        for request, _ in finished:
+            del self._pending[request.key]
+        return finished
 
-    def _matcher(self, request: Request, grammar: link_pb2.Grammar, vocabulary: Vocabulary) -> Matcher:
-        compiled = self._compiled(grammar.source, vocabulary).deep_copy() if grammar.source else None
-        matcher = Matcher(compiled, Budget(grammar.budget) if grammar.HasField("budget") else None, vocabulary)
-        matcher.advance(request.output)
-        if matcher.error and request.output:
-            raise ValueError(f"the grammar cannot go on from resume_token_ids: {matcher.error}")
-        if matcher.error:
-            raise ValueError(f"the grammar cannot be enforced: {matcher.error}")
-        return matcher
+    def _start_those_that_fit(self) -> None:
+        """A tenant's requests start in order, so that a large grammar is not passed over for ever."""
+        full: set[str] = set()
+        total = self._bytes.total()
+        for entry in self._pending.values():
+            owner = entry.request.scheduling
+            if entry.future or owner.tenant in full:
+                continue
+            own = self._bytes[owner.tenant] + entry.size
+            if own > MAX_TENANT_BYTES or (own > _SMALL_BYTES and total + entry.size > MAX_BYTES):
+                full.add(owner.tenant)
+                continue
+            self._bytes[owner.tenant] = own
+            total += entry.size
+            entry.future = self._threads.submit(owner, _replay(entry, _MASK_INTERVALS))
 
 
-def _compile(source: str, vocabulary: Vocabulary) -> LLMatcher:
-    matcher = LLMatcher(vocabulary.tokenizer(), source, log_level=0, limits=_LIMITS)
-    matcher.compute_bitmask()  # The lexer's states are built as they are met, and copies inherit them.
+def _replay(entry: _Entry, mask_intervals: Sequence[int]) -> Steps[Matcher]:
+    """Compile a request's grammar and follow its output so far, or raise ValueError."""
+    output = entry.request.output
+    for interval in mask_intervals:
+        matcher = _new_matcher(entry)
+        yield
+        yield from matcher.replay(output, interval)
+        if not matcher.failed_by_shortcut:
+            break
+    if matcher.error and output:
+        raise ValueError(f"the grammar cannot go on from resume_token_ids: {matcher.error}")
+    if matcher.error:
+        raise ValueError(f"the grammar cannot be enforced: {matcher.error}")
     return matcher
+
+
+def _new_matcher(entry: _Entry) -> Matcher:
+    source = entry.grammar.source
+    grammar = LLMatcher(entry.vocabulary.tokenizer(), source, log_level=0, limits=_LIMITS) if source else None
+    budget = Budget(entry.grammar.budget) if entry.grammar.HasField("budget") else None
+    return Matcher(grammar, budget, entry.vocabulary, entry.request.scheduling)

@@ -2,9 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
 
+from ropeway.fairness.threads import FairThreads
 from ropeway.worker.grammars.lookahead import Lookahead
+from ropeway.worker.grammars.loop_share import LoopShare
 from ropeway.worker.grammars.matcher import Matcher
 from ropeway.worker.scheduling.outputs import Progress
 from ropeway.worker.scheduling.plan import Plan
@@ -16,13 +19,15 @@ POLL_SECONDS = 0.002  # How long the worker's loop sleeps at most, while threads
 class GrammarMasks:
     """The engine's `Masks`. A matcher follows committed tokens only, so preemption needs nothing from it.
 
-    Most masks take microseconds, and are computed in line. A slow matcher works on a thread, and its request is kept
-    in `paused` from each sample until its next mask is ready, so that the batch goes on without it.
+    Most masks take microseconds, and are computed in line. A slow matcher works on a thread, as do those past their
+    tenant's share of the loop. Its request is kept in `paused` from each sample until its next mask is ready, so that
+    the batch goes on without it.
     """
 
-    def __init__(self, paused: set[Key], threads: Executor) -> None:
+    def __init__(self, paused: set[Key], threads: FairThreads) -> None:
         self._paused = paused
         self._threads = threads
+        self._share = LoopShare()
         self._matchers: dict[Key, Matcher] = {}
         self._keys: dict[int, Key] = {}  # By slot.
         self._computing: dict[Key, Future[None]] = {}
@@ -36,7 +41,8 @@ class GrammarMasks:
 
     def remove(self, key: Key) -> None:
         self._matchers.pop(key, None)
-        self._computing.pop(key, None)
+        if future := self._computing.pop(key, None):
+            self._threads.stop(future)
         self._paused.discard(key)
 
     def resume_ready(self) -> None:
@@ -49,7 +55,7 @@ class GrammarMasks:
 
     def look_ahead(self, key: Key) -> Lookahead:
         """The next plan's drafts for this request must be the first of the tokens that the lookahead takes."""
-        lookahead = Lookahead(self._matchers[key])
+        lookahead = Lookahead(self._matchers[key], self._share)
         self._draft_masks[key] = iter(lookahead.masks)
         return lookahead
 
@@ -66,13 +72,14 @@ class GrammarMasks:
                 continue
             if matcher.mask is not None:
                 masks[slot] = matcher.mask
-            if matcher.slow:
+            if matcher.slow or not self._share.reserve(matcher.owner.tenant, matcher.mean_seconds):
                 self._paused.add(key)
         for draft in plan.drafts:
             key = self._keys.get(plan.decode_slots[draft.row])
             if key in self._draft_masks and (mask := next(self._draft_masks[key])) is not None:
                 masks[draft.spare_slot] = mask
         self._draft_masks.clear()
+        self._share.begin_iteration()
         return masks
 
     def advance(self, progress: Progress) -> dict[Key, str]:
@@ -84,10 +91,12 @@ class GrammarMasks:
             if key in self._matchers:
                 new_tokens[key].append(token)
         for key, tokens in new_tokens.items():
+            matcher = self._matchers[key]
             if key in self._paused:
-                self._computing[key] = self._threads.submit(self._matchers[key].advance, tokens)
+                self._computing[key] = self._threads.call(matcher.owner, partial(matcher.advance, tokens, True))
             else:
-                self._matchers[key].advance(tokens)
+                matcher.advance(tokens)
+                self._share.spent(matcher.owner.tenant, matcher.last_seconds)
         # One that was preempted after its sample was launched got no token, so its mask still holds.
         self._paused.intersection_update(self._computing)
         return {key: f"the grammar cannot be followed any further: {error}" for key, error in errors.items() if error}

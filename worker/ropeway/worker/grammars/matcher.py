@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 from llguidance import LLMatcher
 
+from ropeway.fairness.queue import SchedulingInfo
+from ropeway.fairness.threads import Steps
 from ropeway.worker.grammars.budget import Budget
 from ropeway.worker.grammars.vocabulary import Vocabulary
 
 SLOW_MASK_SECONDS = 0.005  # A grammar whose masks take longer on average has them computed on a thread.
-MAX_REPLAY_SECONDS = 20.0
 _SMOOTHING = 0.25
 _MAX_PREFIXES = 32  # A mask that allows more tokens is taken to force none.
 
@@ -19,33 +20,65 @@ _MAX_PREFIXES = 32  # A mask that allows more tokens is taken to force none.
 class Matcher:
     """Its mask depends only on the tokens so far, so a preempted or moved request gets the masks that it would have."""
 
-    def __init__(self, grammar: LLMatcher | None, budget: Budget | None, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, grammar: LLMatcher | None, budget: Budget | None, vocabulary: Vocabulary, owner: SchedulingInfo
+    ) -> None:
+        self.owner = owner
+        self.output: list[int] = []
         self.mask: bytes | None = None  # For the next token. None allows all.
         self.error = ""  # If it is set, the mask allows nothing.
+        # The lexer builds its states as they are met, within limits. A shortcut, which is to skip masks or to follow
+        # drafts, meets other states. So it can pass a limit where a mask for each token would not, and this says so.
+        self.failed_by_shortcut = False
+        self.last_seconds = 0.0  # The processor time of its last step, and the moving mean of those.
+        self.mean_seconds = 0.0
         self._grammar = grammar
         self._budget = budget
         self._vocabulary = vocabulary
-        self._mean_seconds = 0.0
+        self._witness: LLMatcher | None = None  # A copy from before its first shortcut, which shares the lexer.
 
     @property
     def slow(self) -> bool:
-        return self._mean_seconds > SLOW_MASK_SECONDS
+        return self.mean_seconds > SLOW_MASK_SECONDS
 
-    def advance(self, tokens: Sequence[int]) -> None:
+    def advance(self, tokens: Sequence[int], on_thread: bool = False) -> None:
         """Take some tokens of the output, and compute the mask for the next."""
-        self.mask = self._grammar_mask(self._grammar, tokens) if self._grammar else None
-        if self._budget is None:
-            return
+        began = time.thread_time()
         for token in tokens:
+            self.take(token, on_thread)
+        self._compute_mask()
+        self.last_seconds = time.thread_time() - began
+        self.mean_seconds += _SMOOTHING * (self.last_seconds - self.mean_seconds)
+
+    def replay(self, output: Sequence[int], mask_interval: int) -> Steps[None]:
+        """Follow an output from its start, with a mask after every so many tokens, or with 0 only at its end."""
+        if output and mask_interval != 1:
+            self._note_shortcut()
+        for index, token in enumerate(output):
+            if mask_interval and index % mask_interval == 0:
+                self.advance([])
+                yield
+            if self._grammar and self._grammar.is_error():
+                break
+            self.take(token, on_thread=True)
+            yield
+        self.advance([])
+
+    def take(self, token: int, on_thread: bool) -> None:
+        """Take one token, and leave the mask as it was."""
+        self.output.append(token)
+        if self._budget:
             self._budget.count(token, self._vocabulary.tokens[token])
-        due = self._budget.due
-        # In the middle of a character, the grammar does not allow the closing tag yet.
-        if due is not None and self.allows(due):
-            self.mask = self._vocabulary.mask_of(due)
+        if self._grammar and on_thread:
+            self._vocabulary.consume_without_gil(self._grammar, token)
+        elif self._grammar:
+            self._grammar.consume_token(token)
 
     def fork(self) -> "Matcher":
-        """Return a copy that advances on its own. Both go on adding to the same table of the lexer's states."""
+        """Return a copy that advances on its own, and keeps only its new tokens. The two share one lexer."""
+        self._note_shortcut()
         fork = copy.copy(self)
+        fork.output = []
         fork._grammar = self._grammar and self._grammar.deep_copy()
         fork._budget = copy.copy(self._budget)
         return fork
@@ -63,22 +96,25 @@ class Matcher:
         others = (piece for token, piece in pieces.items() if token != longest)
         return int(longest) if all(piece and pieces[longest].startswith(piece) for piece in others) else None
 
-    def _grammar_mask(self, grammar: LLMatcher, tokens: Sequence[int]) -> bytes:
-        began = started = time.thread_time()
-        for token in tokens:  # llguidance holds the GIL while it consumes, so a long replay must not be one call.
-            started = time.thread_time()
-            if started - began > MAX_REPLAY_SECONDS:
-                return self._fail(f"following it through the output so far takes over {MAX_REPLAY_SECONDS:g} s")
-            if not grammar.consume_token(token):
-                break
-        mask = grammar.compute_bitmask()
-        self._mean_seconds += _SMOOTHING * (time.thread_time() - started - self._mean_seconds)
-        if grammar.is_error():
-            # llguidance's later lines quote the output, and errors are logged.
-            error = grammar.get_error().partition("\n")[0][:300]
-            return self._fail("no text can complete it" if error == "NoExtensionBias" else error)
-        return mask[: self._vocabulary.mask_bytes]
+    def _note_shortcut(self) -> None:
+        if self._grammar and not self._witness and not self._grammar.is_error():
+            self._witness = self._grammar.deep_copy()
 
-    def _fail(self, error: str) -> bytes:
-        self.error = error
+    def _compute_mask(self) -> None:
+        self.mask = self._grammar_mask(self._grammar) if self._grammar else None
+        due = self._budget.due if self._budget else None
+        # In the middle of a character, the grammar does not allow the closing tag yet.
+        if due is not None and self.allows(due):
+            self.mask = self._vocabulary.mask_of(due)
+
+    def _grammar_mask(self, grammar: LLMatcher) -> bytes:
+        mask = grammar.compute_bitmask()
+        if not grammar.is_error():
+            return mask[: self._vocabulary.mask_bytes]
+        if self._witness:  # A spent lexer is often reported as a token that does not fit, but it fails every copy.
+            self._witness.compute_bitmask()
+            self.failed_by_shortcut = self._witness.is_error()
+        # llguidance's later lines quote the output.
+        error = grammar.get_error().partition("\n")[0][:300]
+        self.error = "no text can complete it" if error == "NoExtensionBias" else error
         return bytes(self._vocabulary.mask_bytes)

@@ -1,9 +1,9 @@
 """A router's vocabulary, in the form that llguidance takes. Workers have no tokenizer of their own."""
 
 from dataclasses import dataclass
-from threading import Lock
+from threading import Lock, local
 
-from llguidance import LLTokenizer, TokenizerWrapper
+from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
 
 from ropeway.protos import link_pb2
 
@@ -16,6 +16,7 @@ class Vocabulary:
         self._eos_ids = list(message.eos_ids)
         self._tokenizer: LLTokenizer | None = None
         self._lock = Lock()
+        self._of_thread = local()
 
     def tokenizer(self) -> LLTokenizer:
         """The first call builds a trie of the tokens, so make it on a thread."""
@@ -26,6 +27,17 @@ class Vocabulary:
                 wrapper = TokenizerWrapper(_Tokens(tokens, self._eos_ids[0]))
                 self._tokenizer = LLTokenizer(wrapper, eos_token=self._eos_ids)
             return self._tokenizer
+
+    def consume_without_gil(self, grammar: LLMatcher, token: int) -> None:
+        """Advance a matcher while other threads run. An ambiguous grammar can take a second for one token.
+
+        llguidance releases the GIL only for a batch of two or more, so a matcher that does nothing makes up the number.
+        """
+        own = self._of_thread
+        if not hasattr(own, "executor"):
+            own.executor = LLExecutor(1)  # In a shared one, a token could wait for another request's.
+            own.filler = LLMatcher(self.tokenizer(), "", log_level=0)
+        own.executor.consume_token_par([(grammar, token), (own.filler, token)])
 
     def mask_of(self, token: int) -> bytes:
         """Return the mask that allows this token alone."""

@@ -4,6 +4,7 @@ import gc
 import signal
 import tempfile
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pytest
 
@@ -42,6 +43,12 @@ def pytest_configure(config):
 
 def pytest_addoption(parser, pluginmanager):
     parser.addoption("--prompts", help="JSON Lines with a list of `turns` in each: a longer check against transformers")
+    parser.addoption(
+        "--chat-templates",
+        type=Path,
+        default=Path(__file__).parents[2] / "shared/data/templates",
+        help="A folder of models' own .jinja files, under which histories are checked too if it exists",
+    )
     # pyproject.toml configures two plugins. Where one is missing, its settings are accepted and do nothing.
     if not pluginmanager.has_plugin("xdist"):
         parser.addoption("--dist", help="Ignored without pytest-xdist")

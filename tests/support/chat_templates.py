@@ -35,7 +35,7 @@ MISTRAL = """\
 {% set seen = namespace(turns=0) %}
 {{ bos_token }}
 {% for turn in messages | rejectattr("role", "equalto", "tool") %}
-    {% if turn.role == "system" or (turn.tool_calls is defined and turn.tool_calls is not none) %}
+    {% if turn.tool_calls is defined and turn.tool_calls is not none %}
         {% continue %}
     {% endif %}
     {% set seen.turns = seen.turns + 1 %}

@@ -217,66 +217,6 @@ def test_a_message_and_its_events_have_all_that_the_packages_types_require(post)
     assert usage["input_tokens"] + usage["cache_read_input_tokens"] == post(COUNT, body).json["input_tokens"]
 
 
-def test_what_a_coding_agent_sends_to_responses_is_accepted(server, post):
-    def message(role, *texts):
-        return {"type": "message", "role": role, "content": [{"type": "input_text", "text": each} for each in texts]}
-
-    script = say(hermes("docs.now"))
-    body = {
-        "instructions": "A",
-        "input": [
-            *(message("developer", "B", "C"), message("user", "D"), message("user", "E")),
-            {"type": "reasoning", "summary": [], "content": None, "encrypted_content": "opaque"},
-            {"type": "function_call", "call_id": "1", "namespace": "docs", "name": "now", "arguments": "{}"},
-            {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_text", "text": "F"}]},
-            message("developer", script),
-        ],
-        "tools": [{"type": "namespace", "name": "docs", "description": "", "tools": RESPONSES_TOOLS}],
-        "tool_choice": "auto",
-        "parallel_tool_calls": False,
-        "reasoning": {"summary": "auto"},
-        "store": False,
-        "include": ["reasoning.encrypted_content"],
-        "prompt_cache_key": "k",
-        "client_metadata": {"a": "b"},
-    }
-
-    [item] = post(RESPONSES, body).json["output"]
-
-    assert (item["namespace"], item["name"]) == ("docs", "now")
-    history = f"system: A\n\nB\n\nC|user: D\n\nE|assistant: {hermes('docs.now')}|tool: F|user: {script}|assistant: "
-    assert last_prompt(server).endswith(history)
-
-
-def test_what_a_coding_agent_sends_to_messages_is_accepted(server, post):
-    def texts(*given):
-        return [{"type": "text", "text": each, "cache_control": {"type": "ephemeral"}} for each in given]
-
-    script = say("Hm.\n</think>\n\nYes")
-    use = {"type": "tool_use", "id": "1", "name": "now", "input": {}}
-    result = {"type": "tool_result", "tool_use_id": "1", "content": texts("D"), "is_error": True}
-    body = {
-        "system": texts("x-anthropic-billing-header: cc_version=2; cch=fa690;", "A", "B"),
-        "messages": [
-            *said(texts("C")),
-            *said([{"type": "redacted_thinking", "data": "opaque"}, use], "assistant"),
-            *said([result, *texts("E")]),
-            *said(script, "system"),
-        ],
-        "tools": [each | {"eager_input_streaming": True} for each in MESSAGES_TOOLS],
-        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-        "max_tokens": 32_000,
-        "metadata": {"user_id": "u"},
-        "temperature": 1,
-        "thinking": {"type": "enabled", "budget_tokens": 31_999},
-        "output_config": {"effort": "high"},
-    }
-
-    assert post(MESSAGES + "?beta=true", body).json["content"][1] == {"type": "text", "text": "Yes"}
-    history = f"system: A\n\nB|user: C|assistant: {hermes('now')}|tool: D|user: E\n\n{script}|assistant: <think>\n"
-    assert last_prompt(server).endswith(history)
-
-
 def test_a_message_says_why_it_stopped_and_has_no_thinking_unless_asked(post):
     def stop(script, **more):
         answer = post(MESSAGES, {"messages": said(script), "max_tokens": 9000, **more}).json
@@ -306,7 +246,6 @@ REFUSED = [
     (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type .*item_reference"),
     (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
     (RESPONSES, {"background": True}, "background is not supported"),
-    (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type .*web_search"),
     (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include "),
     (RESPONSES, {"max_output_tokens": 5000}, "max_output_tokens is 5000"),
     (MESSAGES, {"max_tokens": None}, "max_tokens is required"),
@@ -321,7 +260,6 @@ REFUSED = [
         "messages ends with",
     ),
     (MESSAGES, {"messages": said("x" * 2000)}, "prompt is too long: messages has"),
-    (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "a"}]}, "tools[0].type .*web_search"),
     (COUNT, {"tools": [{"name": "a", "input_schema": 1}]}, "tools[0].input_schema "),
     (MESSAGES, {"tool_choice": {"type": "tool"}}, "tool_choice.name "),
     (MESSAGES, {"stop_sequences": [""]}, "stop_sequences[0] "),

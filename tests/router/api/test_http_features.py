@@ -206,11 +206,11 @@ def test_grpc_takes_the_key_from_x_api_key(flagged):
 
 
 @pytest.mark.parametrize("path", DIALECTS)
-def test_an_unknown_parameter_is_refused_only_if_it_is_not_null(server, path):
+def test_a_misspelt_parameter_is_refused_only_if_it_is_not_null(server, path):
     nulls = {f"unknown{index}": None for index in range(100)}
 
     assert ask(server, path, nulls | asking(path)).status == 200
-    assert "typo is not a known" in ask(server, path, nulls | asking(path) | {"typo": 0}).error["message"]
+    assert "top_pp is not a known" in ask(server, path, nulls | asking(path) | {"top_pp": 0}).error["message"]
 
 
 @pytest.mark.parametrize("path", CHATS)
@@ -307,7 +307,7 @@ def test_every_overflow_has_the_words_that_gateways_look_for(server, path):
         bodies += [asking(path, said("a") * count) for count in (10_001, 60_000)]
         bodies.append(asking(path) | {"tools": [{"description": "x" * 2**20}]})
     if path != MESSAGES:  # It lowers max_tokens to what fits.
-        bodies += [asking(path, "word " * 200, 100), asking(path, "a", 5000)]
+        bodies.append(asking(path, "word " * 200, 100))
 
     for body in bodies:
         refused = ask(server, path, body | {"stream": True})

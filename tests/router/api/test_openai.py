@@ -139,8 +139,8 @@ def test_what_real_clients_send_is_accepted(client):
         model="m", messages=messages, max_completion_tokens=2, extra_body=extras, **nulls, **neutral, **labels
     )
 
-    assert bytes(answer.prompt_token_ids) == b"ab<system>c<assistant>ab<assistant>ab<user>"
-    assert answer.choices[0].message.content == "ab"
+    assert bytes(answer.prompt_token_ids) == b"a\nb<system>c<assistant>a\nb<assistant>a\nb<user>"
+    assert answer.choices[0].message.content == "a\n"
     assert client.completions.create(model="m", prompt=["a"], best_of=1, echo=False, suffix=None).choices[0].text
 
 
@@ -174,7 +174,7 @@ REFUSED = [
     (CHAT, {"messages": said([{"type": "text", "text": ""}] * 60_000)}, "messages"),
     (CHAT, {"messages": said(None)}, "messages[0].content"),
     (CHAT, {"messages": said([{"type": "image_url", "image_url": {}}])}, "messages[0].content[0].type"),
-    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0]"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0].function"),
     (CHAT, {"tools": [{"type": "function"}]}, "tools[0]"),
     (CHAT, {"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools"),  # This template ignores them.
     (CHAT, {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools[0].type"),

@@ -257,8 +257,6 @@ def test_bad_tools_are_refused(pipeline, fields, message):
 def test_tools_are_refused_if_the_model_would_not_see_them_or_its_calls_could_not_be_read(make):
     with pytest.raises(InvalidRequest, match="template ignores tools"):
         make(TEMPLATE, tool_format="hermes").validate(chat=chat(tools=TOOLS))
-    with pytest.raises(InvalidRequest, match="template ignores tool calls"):
-        make(TEMPLATE).validate(chat={"messages": [{"role": "assistant", "tool_calls": [{"name": "now"}]}]})
     with pytest.raises(InvalidRequest, match="--tool-format"):
         make("{{ tools }}").validate(chat=chat(tools=TOOLS))
     assert make("{{ tools }}", tool_format="hermes").parse(hermes("now"), chat=chat(tools=TOOLS)).calls

@@ -169,12 +169,11 @@ def test_special_tokens_are_spelled_out_on_request_and_after_a_resume(make, fiel
         {"chat": chat("x" * 200_000)},
         {"chat": {"messages": [{"role": "user"}] * 10_001}},
         {"prompt": "x" * 50, "stopping": {"max_tokens": 15}},
-        {"prompt": "x", "stopping": {"max_tokens": 10**6}},
         {"prompt": "x" * 50, "stopping": {"min_tokens": 15}},
         {"prompt": "x" * 99, "truncate_prompt_tokens": 51},
         {"prompt": "x" * 5_000_000, "truncate_prompt_tokens": 5},
     ],
-    ids=range(11),
+    ids=range(10),
 )
 def test_every_overflow_has_the_phrases_that_gateways_look_for(text_only, fields):
     with pytest.raises(InvalidRequest, match=r"prompt is too long.*model's maximum context length is 64") as caught:

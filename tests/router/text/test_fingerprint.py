@@ -46,7 +46,7 @@ def fingerprint_of(folder, worker="worker"):
 
 def test_the_fingerprint_of_a_known_folder_stays_the_same(folder):
     """With a new value here, no answer can be resumed across the next upgrade."""
-    assert fingerprint_of(folder) == "612ebdcdc09760215734db047779b303"
+    assert fingerprint_of(folder) == "0dcf7aa70fe4258dadeeb9930b9a8202"
 
 
 def test_the_config_digest_is_that_of_the_first_release(folder):

@@ -213,7 +213,7 @@ def _max_tokens(stopping: api.Stopping, prompt_tokens: int, limits: Limits, leas
     for name, tokens in (("max_tokens", wanted), ("min_tokens", stopping.min_tokens)):
         if tokens > room and room <= limits.output_tokens:  # The error names whichever limit is tighter.
             problem = f"is {tokens}, but a prompt of {prompt_tokens} tokens leaves room for {room}"
-            raise overflow(problem, f"stopping.{name}", limits.context_tokens)
+            raise overflow(problem, f"stopping.{name}", limits.context_tokens, blames_prompt=prompt_tokens > tokens)
     _check_range("stopping.max_tokens", wanted, least, limits.output_tokens)
     _check_range("stopping.min_tokens", stopping.min_tokens, 0, wanted)
     return wanted

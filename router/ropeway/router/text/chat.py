@@ -2,8 +2,8 @@
 
 import json
 import re
+import secrets
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,13 +12,14 @@ import xxhash
 from ropeway.protos import inference_pb2 as api
 from ropeway.router.errors import InvalidRequest
 from ropeway.router.text.chat_template import compile_template
+from ropeway.router.text.history import Need, Turn, normal_form
 from ropeway.router.text.json_text import read_json, read_schema
 from ropeway.router.text.markup import HERMES, TOOL_NAME, reasoning_tags_of, tool_format_of
 from ropeway.router.text.model_folder import ModelFolder
 from ropeway.router.text.prompt_choices import PromptChoices
+from ropeway.router.text.template_probes import EFFORTS, efforts_of, needs_of, shows_tools
 
 MAX_TOOLS = 1024
-_PROBE = "probe_7f3a"  # A tool's name that no template holds.
 MAX_ARGUMENTS_CHARACTERS = 1 << 16
 _CUT = "ROPEWAY7F3ACUT"  # It follows a message that is to be continued, to show where the template puts that one's end.
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "strftime_now")
@@ -31,6 +32,7 @@ class ChatInputs:
     messages: list[dict[str, Any]]
     variables: dict[str, Any]
     continued: bool
+    needs: frozenset[Need]
 
 
 class ChatRenderer:
@@ -42,14 +44,12 @@ class ChatRenderer:
         self._format = tool_format_of(model.tool_template or template, tool_format)
         # Some templates, such as SmolLM3's, list the tools but expect earlier calls within the content.
         self._calls_in_content = self._format is HERMES and "tool_calls" not in (model.tool_template or template)
+        self._call_mark = secrets.token_hex(16)  # It shows where in a rendered chat a message's calls are.
 
-        question = api.ChatMessage(role="user", content="?")
-        call = api.ChatMessage(role="assistant", tool_calls=[{"id": "1", "name": _PROBE, "arguments": "{}"}])
-        result = api.ChatMessage(role="tool", content="!", tool_call_id="1")
-        tool = api.Tool(name=_PROBE, description="?", parameters='{"type": "object", "properties": {}}')
-        self._shows_tools = self._shows_probe(api.Chat(messages=[question], tools=[tool]))
-        tool.name = "other"
-        self._shows_calls = self._shows_probe(api.Chat(messages=[question, call, result], tools=[tool]))
+        self._efforts = efforts_of(self._probe)
+        self._shows_tools = shows_tools(self._probe)
+        self._needs = needs_of(self._probe, with_tools=False)
+        self._needs_with_tools = needs_of(self._probe, with_tools=True)
         self.tool_format = self._format if self._shows_tools else None
 
     def inputs(self, chat: api.Chat) -> ChatInputs:
@@ -64,10 +64,11 @@ class ChatRenderer:
         for index, message in enumerate(chat.messages):
             if not message.role:
                 raise InvalidRequest('is empty; it takes a role such as "user"', field=f"chat.messages[{index}].role")
-            if message.tool_calls and not self._shows_calls:
-                problem = "is set, but this model's chat template ignores tool calls"
-                raise InvalidRequest(problem, field=f"chat.messages[{index}].tool_calls")
-        return self._inputs(chat)
+        if chat.reasoning_effort and chat.reasoning_effort not in EFFORTS:
+            problem = f'is "{chat.reasoning_effort[:60]}"; it takes {", ".join(EFFORTS)}'
+            raise InvalidRequest(problem, field="chat.reasoning_effort")
+        needs = self._needs_with_tools if chat.tools else self._needs
+        return self._inputs(chat, needs, self._efforts.get(chat.reasoning_effort))
 
     def masked(self, inputs: ChatInputs, hide: Callable[[Any], Any]) -> ChatInputs:
         """Pass all that the caller wrote through `hide`."""
@@ -79,27 +80,54 @@ class ChatRenderer:
         messages = list(map(_with_calls_in_content, inputs.messages) if self._calls_in_content else inputs.messages)
         if inputs.continued:
             messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}{_CUT} "}
+        beside_calls = []
+        if Need.TEXT_BEFORE_MARKER in inputs.needs:
+            beside_calls = [message["content"] for message in messages if "tool_calls" in message]
+            messages = list(map(self._with_call_marked, messages))
         template = self._tool_template if inputs.variables["tools"] else self._template
         own = {"messages": messages, "strftime_now": choices.format_time}
         try:
             text = template.render(self._special_tokens | inputs.variables | own)
         except Exception as error:  # A template is a program, and a chat that it does not expect can raise anything.
             raise InvalidRequest(f"does not fit the model's template: {str(error)[:300]}", field="chat") from error
+        if beside_calls:
+            text = self._with_texts_before_calls(text, beside_calls)
         return _up_to_the_cut(text) if inputs.continued else text
 
-    def _shows_probe(self, chat: api.Chat) -> bool:
-        with suppress(InvalidRequest):
-            return _PROBE in self.render(self._inputs(chat), PromptChoices())
-        return False
+    def _with_call_marked(self, message: dict[str, Any]) -> dict[str, Any]:
+        if "tool_calls" not in message:
+            return message
+        first, *others = message["tool_calls"]
+        function = first["function"] | {"name": self._call_mark + first["function"]["name"]}
+        return message | {"content": "", "tool_calls": [first | {"function": function}, *others]}
 
-    def _inputs(self, chat: api.Chat) -> ChatInputs:
+    def _with_texts_before_calls(self, rendered: str, texts: list[str]) -> str:
+        """Put each text where the model wrote it, which is just before the marker that opens its message's calls."""
+        pieces = rendered.split(self._call_mark)
+        if self._format and self._format.markers and len(pieces) == len(texts) + 1:
+            for index, text in enumerate(texts):
+                before, marker, after = pieces[index].rpartition(self._format.markers[0])
+                if marker:
+                    pieces[index] = before + text + marker + after
+        return "".join(pieces)
+
+    def _probe(self, chat: api.Chat, needs: frozenset[Need]) -> str | None:
+        try:
+            return self.render(self._inputs(chat, needs, chat.reasoning_effort), PromptChoices())
+        except InvalidRequest:
+            return None
+
+    def _inputs(self, chat: api.Chat, needs: frozenset[Need], effort: str | None) -> ChatInputs:
         continued = chat.continue_final_message
         opens_turn = chat.add_generation_prompt if chat.HasField("add_generation_prompt") else not continued
         variables: dict[str, Any] = {"tools": _tools(chat) if chat.tools else None, "documents": None}
+        if effort:
+            variables["reasoning_effort"] = effort
         variables |= self._template_arguments(chat.template_arguments) | {"add_generation_prompt": opens_turn}
         if chat.HasField("enable_thinking"):
             variables["enable_thinking"] = chat.enable_thinking
-        return ChatInputs([self._message(message) for message in chat.messages], variables, continued)
+        messages = [self._message(turn) for turn in normal_form(chat.messages, needs)]
+        return ChatInputs(messages, variables, continued, needs)
 
     def _template_arguments(self, text: str) -> dict[str, Any]:
         field = "chat.template_arguments"
@@ -127,20 +155,19 @@ class ChatRenderer:
         hidden = content[:start] + hide(reasoning) + closing + hide(answer)
         return dict(hide(message | {"content": ""}), content=hidden)
 
-    def _message(self, message: api.ChatMessage) -> dict[str, Any]:
+    def _message(self, turn: Turn) -> dict[str, Any]:
         """Templates test whether a key is there, so a field that is not set has none."""
-        entry: dict[str, Any] = {"role": message.role, "content": message.content}
-        if message.reasoning:
-            entry["reasoning_content"] = message.reasoning
-        if message.tool_call_id:
-            entry["tool_call_id"] = self._call_id(message.tool_call_id)
-        if not message.tool_calls:
-            return entry
-        functions = [{"name": call.name, "arguments": _arguments(call.arguments)} for call in message.tool_calls]
-        entry["tool_calls"] = [
-            {"id": self._call_id(call.id), "type": "function", "function": function}
-            for call, function in zip(message.tool_calls, functions, strict=True)
-        ]
+        entry: dict[str, Any] = {"role": turn.role, "content": turn.content}
+        if turn.thoughts:
+            entry["reasoning_content"] = turn.reasoning
+        if turn.role == "tool" and (call_id := self._call_id(turn.call_id)):
+            entry["tool_call_id"] = call_id
+        if turn.calls:
+            functions = [{"name": call.name, "arguments": call.arguments} for call in turn.calls]
+            entry["tool_calls"] = [
+                {"id": self._call_id(call.id), "type": "function", "function": function}
+                for call, function in zip(turn.calls, functions, strict=True)
+            ]
         return entry
 
     def _call_id(self, given: str) -> str:
@@ -192,11 +219,3 @@ def _tools(chat: api.Chat) -> list[dict[str, Any]]:
         if tool.parameters:
             functions[tool.name]["parameters"] = read_schema(tool.parameters, f"{field}.parameters")
     return [{"type": "function", "function": function} for function in functions.values()]
-
-
-def _arguments(text: str) -> dict[str, Any]:
-    """Templates need an object. A call that max_tokens cut short has none, and must not fail the next turn."""
-    with suppress(ValueError):
-        if isinstance(arguments := read_json(text), dict):
-            return arguments
-    return {}

@@ -10,6 +10,8 @@ import xxhash
 
 from ropeway.router.text.model_folder import ModelFolder
 
+_CHAT_FORM = 2  # Raise this whenever a chat that gave one prompt comes to give another.
+
 
 class Fingerprints:
     def __init__(
@@ -20,6 +22,7 @@ class Fingerprints:
         trust_message_tokens: bool = False,
     ) -> None:
         optional = {
+            "chat form": model.chat_template and _CHAT_FORM,
             "tool template": model.tool_template,
             "tool format": tool_format,
             "separate": separate_reasoning,

@@ -49,7 +49,7 @@ class BlockAnswer(ABC):
                     events += self._block_ended(self._blocks[block.index - 1])
                 events += self._block_started(block)
             if piece:
-                events.append(self._block_grew(block, piece))
+                events += self._block_grew(block, piece)
         if response.HasField("finish") and self._blocks:
             events += self._block_ended(self._blocks[-1])
         return self._encode(events)
@@ -98,7 +98,7 @@ class BlockAnswer(ABC):
     def _block_started(self, block: Block) -> list[Event]: ...
 
     @abstractmethod
-    def _block_grew(self, block: Block, piece: str) -> Event: ...
+    def _block_grew(self, block: Block, piece: str) -> list[Event]: ...
 
     @abstractmethod
     def _block_ended(self, block: Block) -> list[Event]: ...

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from ropeway.protos import inference_pb2 as api
@@ -21,6 +21,7 @@ class HttpRequest:
     model: str = ""  # The name that the caller gave, if any.
     n: int = 1
     may_lower_max_tokens: bool = False  # A max_tokens that does not fit is lowered, and not refused.
+    headers: Mapping[str, str] = field(default_factory=dict)  # More for the response.
 
     @property
     def choices(self) -> int:

@@ -13,6 +13,7 @@ from ropeway.router import errors
 from ropeway.router.text.overflow import overflow
 
 BODY_TOO_LARGE = "body_too_large"
+MAX_QUOTED = 60  # How many characters of a caller's own text an error repeats.
 
 
 class _Kind(NamedTuple):
@@ -58,6 +59,10 @@ class TooLong(Refusal):
 
     def as_overflow(self, context_tokens: int) -> Refusal:
         return Refusal(str(overflow(self.problem, None, context_tokens)), self.param, self.code)
+
+
+def missing(param: str) -> Refusal:
+    return Refusal(f"{param} is required", param, "missing_required_parameter")
 
 
 @contextmanager

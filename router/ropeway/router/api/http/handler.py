@@ -93,6 +93,7 @@ class CompletionHandler:
     async def _read_body(self, tenant: str) -> None:
         context = self._context
         self._asked = await self._body.read(self._dialect.read, self._dialect.input_name, tenant)
+        self._incoming.response_headers.update(self._asked.headers)
         info = context.inference.info(tenant, only=self._asked.model)
         self._adapter = adapter_named(self._asked.model, info)
         self._model = as_answered_by(self._adapter, info)

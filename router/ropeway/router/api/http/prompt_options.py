@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 
 from ropeway.protos import inference_pb2 as api
-from ropeway.router.api.http.fields import Fields, decode, json_text
+from ropeway.router.api.http.fields import Fields, json_text
 
 REQUEST_OPTIONS = "truncate_prompt_tokens", "add_special_tokens", "skip_special_tokens", "cache_salt"
 CHAT_OPTIONS = "add_generation_prompt", "continue_final_message", "chat_template_kwargs"
@@ -33,7 +33,8 @@ def add_chat_options(chat: api.Chat, fields: Fields) -> None:
         chat.continue_final_message = fields.get("continue_final_message", bool)
     variables = fields.get("chat_template_kwargs", dict[str, msgspec.Raw], {})
     if "enable_thinking" in variables:
-        enable_thinking = decode("chat_template_kwargs.enable_thinking", variables.pop("enable_thinking"), bool | None)
+        raw = variables.pop("enable_thinking")
+        enable_thinking = fields.decode("chat_template_kwargs.enable_thinking", raw, bool | None)
         if enable_thinking is not None:
             chat.enable_thinking = enable_thinking
     if variables:

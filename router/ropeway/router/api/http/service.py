@@ -103,7 +103,7 @@ class HttpService:
         tenant = self._access.tenant_of(incoming.headers, incoming.certified)
         self._check_route(incoming)
         if route := self._tokenizer_routes.get(incoming.path):
-            return await send_json(incoming, await route(body, tenant))
+            return await send_json(incoming, await route(body, tenant, incoming.response_headers))
         info = self._inference.info(tenant)
         name = incoming.path.removeprefix(_MODELS).removeprefix("/")
         return await send_json(incoming, encode(self._models.one(name, info) if name else self._models.all(info)))

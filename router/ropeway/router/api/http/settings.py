@@ -45,10 +45,12 @@ def priority(fields: Fields) -> api.Priority | None:
     return _PRIORITIES.get(fields.get("service_tier", _Tier))
 
 
-def reasoning_budget(effort: Effort | None) -> int | None:
+def reasoning_budget(effort: str | None) -> int | None:
     return _EFFORT_TOKENS.get(effort or "")
 
 
-def enables_thinking(effort: Effort | None) -> bool | None:
-    """Return the template's `enable_thinking`, or None to leave it to the template."""
-    return None if effort is None else effort != "none"
+def add_effort(chat: api.Chat, effort: str | None) -> None:
+    """With no effort, whether the model reasons is left to the template."""
+    if effort:
+        chat.reasoning_effort = effort
+        chat.enable_thinking = effort != "none"

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.json import encode
@@ -31,19 +31,21 @@ class _Asked:
     request: api.TokenizeRequest
     names: Mapping[str, str]  # The HTTP parameter for each gRPC field that goes by another name.
     wants_spellings: bool = False
+    headers: Mapping[str, str] = field(default_factory=dict)
 
 
 class TokenizerRoutes:
-    """Each public method reads a body, and returns the JSON of its answer."""
+    """Each public method reads a body, and returns the JSON of its answer. It may add to the response's `headers`."""
 
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
 
-    async def count_tokens(self, body: Body, tenant: str) -> bytes:
+    async def count_tokens(self, body: Body, tenant: str, headers: dict[str, str]) -> bytes:
         asked = await body.read(_read_count, "messages", tenant)
+        headers.update(asked.headers)
         return encode({"input_tokens": len(await self._token_ids(asked, tenant))})
 
-    async def tokenize(self, body: Body, tenant: str) -> bytes:
+    async def tokenize(self, body: Body, tenant: str, headers: dict[str, str]) -> bytes:
         asked = await body.read(_read_tokenize, "prompt", tenant)
         ids = await self._token_ids(asked, tenant)
         answer: dict[str, Any] = {
@@ -54,7 +56,7 @@ class TokenizerRoutes:
         }
         return encode(answer)
 
-    async def detokenize(self, body: Body, tenant: str) -> bytes:
+    async def detokenize(self, body: Body, tenant: str, headers: dict[str, str]) -> bytes:
         model, request = await body.read(_read_detokenize, "tokens", tenant)
         adapter_named(model, self._inference.info(tenant, only=model))
         with renaming({"token_ids": "tokens"}):
@@ -69,7 +71,8 @@ class TokenizerRoutes:
 
 def _read_count(body: bytearray) -> _Asked:
     fields, conversation = read_count_request(body)
-    return _Asked(fields.model(), _request(fields, chat=conversation.chat), conversation.names)
+    request = _request(fields, chat=conversation.chat)
+    return _Asked(fields.model(), request, conversation.names, headers=fields.unknown.headers)
 
 
 def _read_tokenize(body: bytearray) -> _Asked:

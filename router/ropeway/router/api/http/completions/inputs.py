@@ -6,18 +6,21 @@ from typing import Literal
 import msgspec
 
 from ropeway.protos import inference_pb2 as api
-from ropeway.router.api.http.failures import Refusal, TooLong
-from ropeway.router.api.http.fields import NULL, Count, Fields, check_entries
+from ropeway.router.api.http.conversation import custom_arguments, joined
+from ropeway.router.api.http.failures import Refusal, TooLong, missing
+from ropeway.router.api.http.fields import NULL, Count, Fields, check_empty_objects, check_entries
 from ropeway.router.api.http.prompt_options import add_chat_options
-from ropeway.router.api.http.settings import Effort, enables_thinking
+from ropeway.router.api.http.settings import Effort, add_effort
 
 MAX_CHOICES = 128
 MAX_PROMPT_IDS = 1 << 20
 
 
 class _Part(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str | None = None
+    refusal: str | None = None
+    id: msgspec.Raw = NULL
     cache_control: msgspec.Raw = NULL
     prompt_cache_breakpoint: msgspec.Raw = NULL
 
@@ -27,10 +30,16 @@ class _Function(msgspec.Struct, gc=False):
     arguments: str | None = None
 
 
+class _Custom(msgspec.Struct, gc=False):
+    name: str
+    input: str
+
+
 class _ToolCall(msgspec.Struct, gc=False):
-    function: _Function
+    function: _Function | None = None
+    custom: _Custom | None = None
     id: str | None = None
-    type: Literal["function"] | None = None
+    type: Literal["function", "custom"] | None = None
 
 
 class _Message(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -40,40 +49,57 @@ class _Message(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    refusal: str | None = None
+    function_call: _Function | None = None
     # Clients send an earlier answer back with every field that their own type has.
     name: str | None = None
-    annotations: tuple[()] | None = None
+    annotations: msgspec.Raw = NULL
     audio: None = None
-    function_call: None = None
-    refusal: None = None
     parsed: msgspec.Raw = NULL
     cache_control: msgspec.Raw = NULL
     provider_specific_fields: msgspec.Raw = NULL
 
 
 def chat_input(fields: Fields) -> api.GenerateRequest:
-    fields.input("messages")  # Only its checks are needed.
+    check_empty_objects("messages", fields.input("messages"))
     given: list[_Message] = fields.get("messages", list[_Message], bulk=True)
     check_entries("messages", len(given))
-    enable_thinking = enables_thinking(fields.get("reasoning_effort", Effort))
     request = api.GenerateRequest(chat=api.Chat())
-    if enable_thinking is not None:
-        request.chat.enable_thinking = enable_thinking
+    add_effort(request.chat, fields.get("reasoning_effort", Effort))
     add_chat_options(request.chat, fields)
     for index, message in enumerate(given):
-        content = message.content
-        if content is None and message.role != "assistant":
-            param = f"messages[{index}].content"
-            raise Refusal(f"{param} is required", param, "missing_required_parameter")
         added = request.chat.messages.add(
-            role="system" if message.role == "developer" else message.role,
-            content=content if isinstance(content, str) else "".join([part.text for part in content or ()]),
+            role=message.role,
+            content=_content(message, f"messages[{index}].content"),
             tool_call_id=message.tool_call_id,
             reasoning=message.reasoning or message.reasoning_content,
         )
-        for call in message.tool_calls or ():
-            added.tool_calls.add(id=call.id, name=call.function.name, arguments=call.function.arguments)
+        for position, call in enumerate(message.tool_calls or ()):
+            added.tool_calls.append(_call(call, f"messages[{index}].tool_calls[{position}]"))
+        if message.function_call:
+            added.tool_calls.add(name=message.function_call.name, arguments=message.function_call.arguments)
     return request
+
+
+def _content(message: _Message, param: str) -> str:
+    if message.content is None and message.role not in ("assistant", "function"):
+        raise missing(param)
+    if not isinstance(message.content, list):
+        return joined([message.content or "", message.refusal or ""])
+    texts = []
+    for index, part in enumerate(message.content):
+        texts.append(getattr(part, part.type))
+        if texts[-1] is None:
+            raise missing(f"{param}[{index}].{part.type}")
+    return joined([*texts, message.refusal or ""])
+
+
+def _call(call: _ToolCall, source: str) -> api.ToolCall:
+    if call.custom:
+        return api.ToolCall(id=call.id, name=call.custom.name, arguments=custom_arguments(call.custom.input))
+    if call.function is None:
+        raise missing(f"{source}.function")
+    return api.ToolCall(id=call.id, name=call.function.name, arguments=call.function.arguments)
 
 
 def prompt_inputs(fields: Fields) -> list[api.GenerateRequest]:

@@ -1,7 +1,7 @@
 """Translates OpenAI's parameters into GenerateRequests. Only types are checked here: ranges are left to validation."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
@@ -13,6 +13,7 @@ from ropeway.router.api.http.dialect import HttpRequest
 from ropeway.router.api.http.failures import Refusal
 from ropeway.router.api.http.fields import BodyParser, Count, Fields
 from ropeway.router.api.http.prompt_options import CHAT_OPTION_NAMES, CHAT_OPTIONS, REQUEST_OPTIONS, add_request_options
+from ropeway.router.api.http.unsupported import UNSUPPORTED
 
 _DEFAULT_MAX_TOKENS = 16  # As at OpenAI, this holds for completions and not for chats.
 _MAX_TOKENS_NAMES = "max_tokens", "max_completion_tokens"
@@ -26,26 +27,11 @@ _CHAT_ONLY = (
     *("messages", "top_logprobs", "tools", "tool_choice", *CHAT_OPTIONS),
     *("reasoning_effort", "separate_reasoning", "thinking_token_budget"),
 )
-_UNSUPPORTED: dict[str, list[Any]] = {
-    **{name: [] for name in ("audio", "moderation", "prediction", "web_search_options")},
-    "functions": [[]],
-    "function_call": ["none", "auto"],
-    "modalities": [["text"]],
-    "verbosity": ["medium"],
-    "best_of": [1],
-    "suffix": [""],
-    # The rest are vLLM's extensions.
-    "chat_template": [],
-    "use_beam_search": [False],
-    "length_penalty": [1],
-    "include_stop_str_in_output": [False],
-    "priority": [0],
-}
-_CHAT_PARSER = BodyParser([*_SHARED, *_CHAT_ONLY], _UNSUPPORTED | {"echo": [False]})
+_CHAT_PARSER = BodyParser([*_SHARED, *_CHAT_ONLY], UNSUPPORTED)
 _COMPLETION_PARSER = BodyParser(
     [*_SHARED, "prompt", "echo"],
     {
-        **_UNSUPPORTED,
+        **UNSUPPORTED,
         "tools": [[]],
         "tool_choice": ["none", "auto"],
         "reasoning_effort": ["none"],

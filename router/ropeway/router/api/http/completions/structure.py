@@ -5,8 +5,8 @@ from typing import Any, Literal
 import msgspec
 
 from ropeway.protos import inference_pb2 as api
-from ropeway.router.api.http.failures import Refusal
-from ropeway.router.api.http.fields import NULL, Fields, decode, json_text
+from ropeway.router.api.http.failures import Refusal, missing
+from ropeway.router.api.http.fields import NULL, Fields, json_text
 from ropeway.router.api.http.settings import TOOL_MODES, ToolMode
 
 
@@ -87,7 +87,7 @@ def structured_output(fields: Fields, names: dict[str, str]) -> api.StructuredOu
         return api.StructuredOutput(json_object=True)
     param = "response_format.json_schema.schema"
     if wanted.json_schema is None or wanted.json_schema.schema == NULL:
-        raise Refusal(f"{param} is required", param, "missing_required_parameter")
+        raise missing(param)
     names["structured_output.json_schema"] = param
     return api.StructuredOutput(json_schema=json_text(param, wanted.json_schema.schema))
 
@@ -99,7 +99,7 @@ def _structured_outputs(fields: Fields) -> api.StructuredOutput | None:
     param = "structured_outputs.json"
     schema = json_text(param, given.json)
     kinds: dict[str, Any] = {
-        "json_schema": decode(param, given.json, str) if schema.startswith('"') else schema or None,
+        "json_schema": fields.decode(param, given.json, str) if schema.startswith('"') else schema or None,
         "json_object": given.json_object or None,
         "regex": given.regex,
         "choice": None if given.choice is None else api.Choices(options=given.choice),

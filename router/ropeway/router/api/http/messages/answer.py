@@ -38,9 +38,9 @@ class MessagesAnswer(BlockAnswer):
     def _block_started(self, block: Block) -> list[Event]:
         return [{"type": "content_block_start", "index": block.index, "content_block": _empty_content(block)}]
 
-    def _block_grew(self, block: Block, piece: str) -> Event:
+    def _block_grew(self, block: Block, piece: str) -> list[Event]:
         kind, key = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: piece}}
+        return [{"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: piece}}]
 
     def _block_ended(self, block: Block) -> list[Event]:
         stop = {"type": "content_block_stop", "index": block.index}

@@ -1,88 +1,188 @@
 """Translates `system` and `messages` into a conversation.
 
-Clients send earlier output back as their own types hold it, so a block's signature, citations, marks for caching and
-other fields are not read.
+Clients send earlier output back as their own types hold it, so the fields of the type `Raw` are mostly not read.
 """
 
-from typing import Literal
+import re
+from itertools import groupby
+from typing import Any, Literal
 
 import msgspec
+from msgspec import Raw
 
-from ropeway.router.api.http.conversation import Conversation
+from ropeway.protos import inference_pb2 as api
+from ropeway.router.api.http.conversation import Conversation, joined, now_available
+from ropeway.router.api.http.entries import ONLY_TEXT, Entry, Kinds, is_string, read_entries
 from ropeway.router.api.http.failures import Refusal
-from ropeway.router.api.http.fields import Fields, check_entries, decode, json_text
+from ropeway.router.api.http.fields import NULL, Fields, check_entries, json_text
+from ropeway.router.api.http.messages.tools import add_tools
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
 # Claude Code starts its system prompt with a block of billing data that differs in every request. If the model saw
 # it, no request could use the prefix cache.
 _BILLING_BLOCK = "x-anthropic-billing-header:"
+_ENCRYPTED = re.compile(r'"encrypted_\w+": "[^"\\]*"')  # It is long, and only Anthropic can read it.
 
 
-class _Text(msgspec.Struct, tag="text", gc=False):
+class _Block(Entry, kw_only=True):
+    cache_control: Raw = NULL
+
+
+class _Text(_Block):
     text: str
+    id: Raw = NULL
+    citations: Raw = NULL
+    parsed_output: Raw = NULL
 
 
-class _Thinking(msgspec.Struct, tag="thinking", gc=False):
-    thinking: str
+class _Thinking(_Block):
+    thinking: str = ""  # A redacted block has only `data`, which only the model that wrote it can read.
+    signature: Raw = NULL
+    data: Raw = NULL
 
 
-class _RedactedThinking(msgspec.Struct, tag="redacted_thinking", gc=False):
-    """Only the model that wrote this can read it."""
-
-
-class _ToolUse(msgspec.Struct, tag="tool_use", gc=False):
+class _ToolUse(_Block):
     id: str
     name: str
-    input: msgspec.Raw
+    input: Raw
+    caller: Raw = NULL
 
 
-class _ToolResult(msgspec.Struct, tag="tool_result", gc=False):
+class _ToolResult(_Block):
     tool_use_id: str
-    content: str | list[_Text] | None = None
+    content: Raw = NULL
+    is_error: Raw = NULL
 
 
-_Block = _Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult
+class _ToolReference(_Block):
+    tool_name: str
+
+
+class _ChangedTool(msgspec.Struct):
+    name: str = ""
+    definition: Raw = NULL
+
+
+class _ToolChange(_Block):
+    tool: _ChangedTool
+
+
+class _OutputConfig(msgspec.Struct, forbid_unknown_fields=True):
+    effort: Effort | None = None
 
 
 class _Message(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: Raw = NULL
+    output_config: _OutputConfig | None = None
+    clear_at: Literal["next_user_message", "never"] | None = None
+
+
+_TEXTS: Kinds = {
+    "text": _Text,
+    "tool_reference": _ToolReference,
+    **dict.fromkeys(("image", "document", "search_result", "container_upload", "*audio*", "*video*"), ONLY_TEXT),
+}
+_BLOCKS: Kinds = {
+    **_TEXTS,
+    **dict.fromkeys(("thinking", "redacted_thinking"), _Thinking),
+    **dict.fromkeys(("tool_use", "*_tool_use"), _ToolUse),
+    **dict.fromkeys(("tool_result", "*_tool_result"), _ToolResult),
+    **dict.fromkeys(("tool_addition", "tool_removal"), _ToolChange),
+    "compaction": "send the history itself",
+}
 
 
 def read_conversation(fields: Fields) -> Conversation:
     conversation = Conversation("messages")
+    add_tools(conversation, fields, "tools", fields.get("tools", Raw, b"[]"))
     if "system" in fields.raw:
-        for text in _texts(decode("system", fields.input("system"), str | list[_Text])):
-            is_billing = text.startswith(_BILLING_BLOCK) and "\n" not in text.rstrip()
-            if text and not is_billing:
-                conversation.add_text("system", text, "system")
-    messages: list[_Message] = decode("messages", fields.input("messages"), list[_Message])
+        texts = _texts(fields, "system", fields.input("system"))
+        if text := joined(each for each in texts if not each.startswith(_BILLING_BLOCK) or "\n" in each.rstrip()):
+            conversation.chat.messages.add(role="system", content=text)
+    messages: list[_Message] = fields.decode("messages", fields.input("messages"), list[_Message])
     check_entries("messages", len(messages))
     if not messages:
         raise Refusal("messages is empty", "messages", "invalid_value")
+    last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
     for index, message in enumerate(messages):
-        if isinstance(message.content, str):
-            conversation.add_text(message.role, message.content, f"messages[{index}]")
-            continue
-        for position, block in enumerate(message.content):
-            _add_block(conversation, message.role, block, f"messages[{index}].content[{position}]")
+        if message.output_config:
+            conversation.effort = message.output_config.effort or conversation.effort
+        is_cleared = message.clear_at == "next_user_message" and index < last_user
+        has_only_settings = message.output_config and message.content == NULL
+        if not (is_cleared or has_only_settings):
+            _add_message(conversation, fields, message, f"messages[{index}].content")
     conversation.finish()
     return conversation
 
 
-def _add_block(conversation: Conversation, role: str, block: _Block, source: str) -> None:
-    owner = "user" if isinstance(block, _ToolResult) else "assistant"
-    if not isinstance(block, _Text) and role != owner:
+def _add_message(conversation: Conversation, fields: Fields, message: _Message, name: str) -> None:
+    """Each result is a message of its own, and the blocks between results are one."""
+    messages = conversation.chat.messages
+    if is_string(message.content):
+        messages.add(role=message.role, content=fields.decode(name, message.content, str))
+        return
+    blocks = list(read_entries(fields, name, message.content, _BLOCKS))
+    for source, block in blocks:
+        _check_role(message.role, block, source)
+    for are_results, group in groupby(blocks, lambda entry: isinstance(entry[1], _ToolResult)):
+        if are_results:
+            messages.extend(_result(fields, block, f"{source}.content") for source, block in group)
+        else:
+            messages.append(_turn(conversation, fields, message.role, list(group)))
+
+
+def _check_role(role: str, block: Any, source: str) -> None:
+    """A hosted tool's result is in the assistant's message, after the call."""
+    owner = "user" if block.type == "tool_result" else "assistant"
+    if isinstance(block, _Thinking | _ToolUse | _ToolResult) and role != owner:
         raise Refusal(f"{source} is a block that only the role {owner} may have", source, "invalid_value")
-    match block:
-        case _Text():
-            conversation.add_text(role, block.text, source)
-        case _Thinking():
-            conversation.add_reasoning(block.thinking, source)
-        case _ToolUse():
-            conversation.add_call(block.id, block.name, json_text(f"{source}.input", block.input), source)
-        case _ToolResult():
-            conversation.add_result(block.tool_use_id, _texts(block.content or ""), source)
 
 
-def _texts(content: str | list[_Text]) -> list[str]:
-    return [content] if isinstance(content, str) else [block.text for block in content]
+def _turn(conversation: Conversation, fields: Fields, role: str, blocks: list[tuple[str, Any]]) -> api.ChatMessage:
+    texts = []
+    thoughts = []
+    calls = []
+    for source, block in blocks:
+        match block:
+            case _Thinking():
+                thoughts.append(block.thinking)
+            case _ToolUse():
+                arguments = json_text(f"{source}.input", block.input)
+                calls.append(api.ToolCall(id=block.id, name=block.name, arguments=arguments))
+            case _ToolChange():
+                texts.append(_change_tools(conversation, fields, block, f"{source}.tool.definition"))
+            case _:
+                texts.append(_text_of(block))
+    return api.ChatMessage(role=role, content=joined(texts), reasoning=joined(thoughts), tool_calls=calls)
+
+
+def _change_tools(conversation: Conversation, fields: Fields, change: _ToolChange, source: str) -> str:
+    """Add or remove a tool, and return the words that tell the model so."""
+    tool = change.tool
+    if change.type == "tool_removal":
+        conversation.remove_tool(tool.name)
+        return f"Tools no longer available: {tool.name}."
+    if tool.definition == NULL:
+        return now_available([tool.name])
+    return now_available(add_tools(conversation, fields, source, b"[" + bytes(tool.definition) + b"]"))
+
+
+def _result(fields: Fields, block: _ToolResult, name: str) -> api.ChatMessage:
+    """Each hosted tool has its own form of result, so the model is given that as JSON."""
+    if block.type == "tool_result" and block.content != NULL:
+        text = joined(_texts(fields, name, block.content))
+    else:
+        text = _ENCRYPTED.sub('"encrypted": true', json_text(name, block.content))
+    return api.ChatMessage(role="tool", tool_call_id=block.tool_use_id, content=text)
+
+
+def _texts(fields: Fields, name: str, content: bytes | Raw) -> list[str]:
+    if is_string(content):
+        return [fields.decode(name, content, str)]
+    return [_text_of(block) for _, block in read_entries(fields, name, content, _TEXTS)]
+
+
+def _text_of(block: _Text | _ToolReference) -> str:
+    return block.text if isinstance(block, _Text) else now_available([block.tool_name])

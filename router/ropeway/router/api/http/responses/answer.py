@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from msgspec.json import encode
+from pydantic_core import from_json
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.router.api.http.blocks import Block, BlockAnswer, Event
@@ -39,14 +40,22 @@ class ResponsesAnswer(BlockAnswer):
             events.append(self._block_event("content_part.added", block, part=_part(block, "")))
         return events
 
-    def _block_grew(self, block: Block, piece: str) -> Event:
-        return self._text_event("delta", block, delta=piece)
+    def _block_grew(self, block: Block, piece: str) -> list[Event]:
+        """Only a function's call is streamed as it is written. The others' items hold what its JSON decodes to."""
+        if block.kind == "call" and self._asked.callees[block.name].call_type != "function_call":
+            return []
+        return [self._text_event("delta", block, delta=piece)]
 
     def _block_ended(self, block: Block) -> list[Event]:
         text = block.text
         item = self._item(block, text)
-        if block.kind == "call":
+        if item["type"] == "function_call":
             events = [self._text_event("done", block, arguments=text, name=item["name"])]
+        elif item["type"] == "custom_tool_call":
+            events = [self._block_event("custom_tool_call_input.delta", block, delta=item["input"])]
+            events.append(self._block_event("custom_tool_call_input.done", block, input=item["input"]))
+        elif item["type"] == "tool_search_call":
+            events = []
         else:
             events = [self._text_event("done", block, text=text)]
             events.append(self._block_event("content_part.done", block, part=_part(block, text)))
@@ -85,8 +94,8 @@ class ResponsesAnswer(BlockAnswer):
         final_status = "completed" if block.is_whole else "incomplete"
         item = {"id": self._item_id(block), "status": "in_progress" if text is None else final_status}
         if block.kind == "call":
-            names = self._asked.namespaced.get(block.name, {"name": block.name})
-            return {"type": "function_call", **item, "call_id": block.call_id, **names, "arguments": text or ""}
+            call_type, names = self._asked.callees[block.name]
+            return {"type": call_type, **item, "call_id": block.call_id, **names, **_payload(call_type, text or "")}
         content = [] if text is None else [_part(block, text)]
         if block.kind == "reasoning":
             return {"type": "reasoning", **item, "summary": [], "content": content}
@@ -122,6 +131,17 @@ class ResponsesAnswer(BlockAnswer):
             "total_tokens": usage.prompt_tokens + usage.output_tokens,
         }
         return response
+
+
+def _payload(call_type: str, arguments: str) -> dict[str, Any]:
+    """Return the field in which an item of this type holds its call's arguments, which may have been cut short."""
+    if call_type == "function_call":
+        return {"arguments": arguments}
+    try:
+        values = from_json(arguments, allow_partial="trailing-strings")
+    except ValueError:
+        values = {}
+    return {"input": values.get("input", "")} if call_type == "custom_tool_call" else {"arguments": values}
 
 
 def _part(block: Block, text: str) -> dict[str, Any]:

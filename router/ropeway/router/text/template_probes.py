@@ -1,0 +1,71 @@
+"""Learns what a chat template takes by rendering small chats, since its source is a program that could do anything."""
+
+from collections.abc import Callable
+
+from ropeway.protos import inference_pb2 as api
+from ropeway.router.text.history import Need
+
+Render = Callable[[api.Chat, frozenset[Need]], str | None]  # It gives None if the template refuses the chat.
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_MARK = "probe_7f3a"  # No template holds this.
+_TOOL = api.Tool(name=_MARK, description="?", parameters='{"type": "object", "properties": {}}')
+# The histories that show each need. A need's histories depend only on the needs above it.
+_HISTORIES = {
+    Need.CALLS_AS_TEXT: ["user call"],
+    Need.RESULTS_AS_USERS: ["user call tool"],
+    Need.ALTERNATING_ROLES: ["user user", "user assistant assistant user", "user call tool user"],
+    Need.LATER_SYSTEM_AS_USERS: ["user system", "user system assistant user", "user assistant system user"],
+    Need.FIRST_SYSTEM_AS_USERS: ["system user"],
+    Need.A_USER: ["system", "system assistant"],
+    Need.USER_FIRST: ["assistant user", "call tool user"],
+    Need.SYSTEM_IN_LAST_USERS: ["system user call tool"],
+    Need.ONE_CALL_A_TURN: ["user call call tool tool"],
+    Need.TEXT_BEFORE_MARKER: ["user assistant call tool"],
+    Need.TEXT_APART_FROM_CALLS: ["user assistant call tool"],
+}
+
+
+def shows_tools(render: Render) -> bool:
+    chat = api.Chat(messages=[api.ChatMessage(role="user", content="?")], tools=[_TOOL])
+    return _MARK in (render(chat, frozenset()) or "")
+
+
+def needs_of(render: Render, with_tools: bool) -> frozenset[Need]:
+    """Return each change with which the template shows the whole of a history that it otherwise does not."""
+    needs: frozenset[Need] = frozenset()
+    for need, histories in _HISTORIES.items():
+        failing = [each for each in histories if not _shows_all(render, each, needs, with_tools)]
+        if any(_shows_all(render, each, needs | {need}, with_tools) for each in failing):
+            needs |= {need}
+    return needs
+
+
+def efforts_of(render: Render) -> dict[str, str]:
+    """Return the nearest effort that the template accepts for each effort, and the higher of two that are as near."""
+    question = api.ChatMessage(role="user", content="?")
+    accepted = [
+        effort
+        for effort in reversed(EFFORTS)
+        if render(api.Chat(messages=[question], enable_thinking=True, reasoning_effort=effort), frozenset()) is not None
+    ]
+    nearest = {}
+    for rank, effort in enumerate(EFFORTS):
+        # An effort that asks for some reasoning must not turn it off.
+        distances = {each: abs(EFFORTS.index(each) - rank) for each in accepted if each != "none" or effort == "none"}
+        if distances:
+            nearest[effort] = min(distances, key=distances.__getitem__)
+    return nearest
+
+
+def _shows_all(render: Render, history: str, needs: frozenset[Need], with_tools: bool) -> bool:
+    chat = api.Chat(tools=[_TOOL] if with_tools else [])
+    marks = []
+    for index, kind in enumerate(history.split()):
+        marks.append(f"{_MARK}_{index}")
+        if kind == "call":
+            chat.messages.add(role="assistant").tool_calls.add(id=str(index), name=marks[-1], arguments="{}")
+        else:
+            chat.messages.add(role=kind, content=marks[-1])
+    text = render(chat, needs) or ""
+    return all(mark in text for mark in marks)

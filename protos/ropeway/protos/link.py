@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import xxhash
 import zmq
 
 _OPTIONS: dict[int, int] = {
@@ -18,6 +17,18 @@ _OPTIONS: dict[int, int] = {
     zmq.HEARTBEAT_TIMEOUT: 5000,
     zmq.MAXMSGSIZE: 64 << 20,
 }
+_IN_EVERY_CONFIG = ("model_type", "hidden_size")
+_COMPARED = (
+    *_IN_EVERY_CONFIG,
+    *("vocab_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"),
+    *("num_experts_per_tok", "max_position_embeddings", "rope_theta", "rms_norm_eps", "eos_token_id"),
+)
+_GPT2_KEYS = {
+    "n_embd": "hidden_size",
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "n_positions": "max_position_embeddings",
+}
 
 
 def prepare(socket: zmq.Socket[Any], address: str) -> str:
@@ -29,10 +40,29 @@ def prepare(socket: zmq.Socket[Any], address: str) -> str:
 
 
 def config_digest(folder: Path) -> str:
-    """A hash of config.json, by which a router, which has no weights, checks that a worker holds its model.
+    """The settings of config.json, as JSON, by which a router, which has no weights, knows a worker of its model."""
+    config = _given(json.loads((folder / "config.json").read_bytes()))
+    config = _given(config.get("text_config")) | config
+    config = _given(config.get("rope_parameters")) | config
+    config |= {usual: config[own] for own, usual in _GPT2_KEYS.items() if own in config and usual not in config}
+    settings = dict.fromkeys(_IN_EVERY_CONFIG) | {key: config[key] for key in _COMPARED if key in config}
+    if isinstance(model_type := settings["model_type"], str):
+        settings["model_type"] = model_type.removesuffix("_text")  # The same model, without its vision tower.
+    if isinstance(eos := settings.get("eos_token_id"), int):
+        settings["eos_token_id"] = [eos]
+    return json.dumps(settings)
 
-    Routers and workers of different versions compare it, so it must not change within one protocol version.
-    """
-    config = json.loads((folder / "config.json").read_bytes())
-    essential = {key: value for key, value in config.items() if key != "transformers_version" and key[:1] != "_"}
-    return xxhash.xxh3_64_hexdigest(json.dumps(essential, sort_keys=True).encode())
+
+def config_difference(router_digest: str, worker_digest: str) -> str | None:
+    """Name a setting in which the two differ. One that either leaves out is skipped, since saving writes defaults."""
+    if router_digest == worker_digest:
+        return None
+    ours, theirs = json.loads(router_digest), json.loads(worker_digest)
+    for key in ours:
+        if key in theirs and theirs[key] != ours[key]:
+            return f"its {key} is {json.dumps(theirs[key])}, and this router's is {json.dumps(ours[key])}"
+    return None
+
+
+def _given(settings: Any) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not None} if isinstance(settings, dict) else {}

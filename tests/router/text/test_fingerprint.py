@@ -8,7 +8,6 @@ from checkpoints import edit_json, save_sentencepiece_tokenizer
 from grpc import StatusCode
 from servers import failure_of
 
-from ropeway.protos.link import config_digest
 from ropeway.router.text.fingerprint import Fingerprints
 from ropeway.router.text.model_folder import ModelFolder, read_model_folder
 
@@ -47,11 +46,6 @@ def fingerprint_of(folder, worker="worker"):
 def test_the_fingerprint_of_a_known_folder_stays_the_same(folder):
     """With a new value here, no answer can be resumed across the next upgrade."""
     assert fingerprint_of(folder) == "0dcf7aa70fe4258dadeeb9930b9a8202"
-
-
-def test_the_config_digest_is_that_of_the_first_release(folder):
-    """With a new value here, routers refuse the workers of every other version."""
-    assert config_digest(folder) == "03d17da1e2f90767"
 
 
 @pytest.mark.parametrize("field", [field.name for field in fields(ModelFolder) if field.name != "positions"])

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
+from ropeway.protos.link import config_difference
 from ropeway.router.workers.worker_load import WorkerLoad
 from ropeway.telemetry.worker_metrics import WorkerMetrics
 
@@ -199,8 +200,8 @@ class Fleet:
     def _reason_to_refuse(self, welcome: link_pb2.Welcome) -> str | None:
         if welcome.protocol != link_pb2.PROTOCOL_VERSION:
             return f"it speaks protocol {welcome.protocol}, and this router speaks {link_pb2.PROTOCOL_VERSION}"
-        if welcome.config_digest != self._config_digest:
-            return "it holds another model: its config.json differs from this router's"
+        if difference := config_difference(self._config_digest, welcome.config_digest):
+            return f"it holds another model: in config.json, {difference}"
         if any(worker.welcome.instance == welcome.instance for worker in self._workers.values()):
             return "it is already connected at another address"
         # A stream that waits for a worker must not go on with other weights.

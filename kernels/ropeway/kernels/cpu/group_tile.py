@@ -10,8 +10,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from ropeway.kernels.cpu.native import I32, I64, call
-from ropeway.kernels.cpu.tile_frame import FEATURES, TileFrame
+from ropeway.kernels.cpu.native import FEATURES, I32, I64, call
+from ropeway.kernels.cpu.tile_frame import TileFrame
 from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_shuffle, emit_spread, emit_store
 from ropeway.kernels.weight import FP8_GROUP
 

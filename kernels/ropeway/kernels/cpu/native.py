@@ -8,19 +8,23 @@ Tensors arrive as bare pointers, and a float as its bits. Nothing checks bounds.
 
 import logging
 import operator
+import platform
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.datamodel import default_manager
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload
 
 from ropeway.kernels.cpu import disk_cache
+from ropeway.kernels.errors import UnsupportedError
 
 _log = logging.getLogger(__name__)
 
@@ -29,6 +33,7 @@ Float: TypeAlias = Any  # float32. A bare Python literal would widen the arithme
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
+FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))  # What numba compiles for.
 
 # numba has no 16-bit floats, so the pointer's integer type stands for the format.
 FLOAT16, BFLOAT16 = types.uint16, types.int16
@@ -44,8 +49,23 @@ _ELEMENTS = {
 
 
 @cache
+def _link_float16_routines() -> None:
+    """Without F16C, LLVM calls libgcc to convert float16, and aborts the process if it cannot find the routines."""
+    if platform.machine() != "x86_64" or "+f16c" in FEATURES:
+        return
+    with suppress(RuntimeError):
+        binding.load_library_permanently("libgcc_s.so.1")
+    if not all(map(binding.address_of_symbol, ["__truncsfhf2", "__extendhfsf2"])):
+        raise UnsupportedError(
+            "this processor has no F16C instructions, so the kernels need libgcc_s.so.1 of GCC 12 or later. "
+            "Install that, or give the virtual machine its host's type of CPU"
+        )
+
+
+@cache
 def compiled(kernel: Callable[..., None], arguments: tuple[torch.dtype | None, ...]) -> Any:
     """The kernel as a C function, for pointers to the given dtypes and an integer for each None."""
+    _link_float16_routines()
     rest = [types.int64 if dtype is None else types.CPointer(_ELEMENTS[dtype]) for dtype in arguments]
     signature = types.void(types.int64, types.CPointer(types.float32), *rest)
     if folder := disk_cache.cache_folder():

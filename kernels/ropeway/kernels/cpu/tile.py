@@ -15,9 +15,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ropeway.kernels.cpu.group_tile import GroupTile
-from ropeway.kernels.cpu.native import BFLOAT16, FLOAT16, I32, I64, call
+from ropeway.kernels.cpu.native import BFLOAT16, FEATURES, FLOAT16, I32, I64, call
 from ropeway.kernels.cpu.rounding import INT8_LIMIT, INT16_LIMIT
-from ropeway.kernels.cpu.tile_frame import FEATURES, TileFrame
+from ropeway.kernels.cpu.tile_frame import TileFrame
 from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_shuffle, emit_spread, emit_store
 
 # A full tile, with a row of weights for each panel, takes 14 of AVX2's 16 registers, or 18 of AVX-512's 32 wider ones.

@@ -2,12 +2,8 @@
 
 from typing import Any
 
-from numba.core.registry import cpu_target
-
 from ropeway.kernels.cpu.native import I64, emit_prefetch
 from ropeway.kernels.cpu.vector import LANES
-
-FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))  # What numba compiles for.
 
 
 class TileFrame:

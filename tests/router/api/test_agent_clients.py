@@ -3,7 +3,6 @@
 import json
 import re
 import tempfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import pydantic
@@ -25,8 +24,9 @@ EDIT = {"type": "custom", "name": "edit", "description": "Edits a file."}
 NOW = {"type": "function", "name": "now", "strict": False, "parameters": {"type": "object", "properties": {}}}
 
 
-@contextmanager
-def serving(folder):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = save_agent_folder(tmp_path_factory.mktemp("agent"), TEMPLATE)
     with tempfile.TemporaryDirectory() as sockets:
         worker = FakeWorker(f"ipc://{sockets}/w", folder, scripted, max_num_batched_tokens=8192)
         try:
@@ -35,12 +35,6 @@ def serving(folder):
                 yield server
         finally:
             worker.stop()
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with serving(save_agent_folder(tmp_path_factory.mktemp("agent"), TEMPLATE)) as server:
-        yield server
 
 
 @pytest.fixture(scope="module")

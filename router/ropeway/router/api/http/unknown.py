@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from ropeway.router.api.http.failures import MAX_QUOTED, Refusal
 
-IGNORED_HEADER = "x-ignored-fields"
+_HEADER = "x-ignored-fields"
 MAX_IGNORED = 128
 _MAX_HEADER_CHARACTERS = 1024
 _OTHER_DIALECTS = {"input_schema": "parameters", "parameters": "input_schema"}
@@ -53,7 +53,7 @@ class UnknownFields:
         names = ", ".join(quote(name, safe="[]=") for name in self._ignored)
         if len(names) > _MAX_HEADER_CHARACTERS:
             names = names[:_MAX_HEADER_CHARACTERS].rpartition(" ")[0] + " ..."
-        return {IGNORED_HEADER: names}
+        return {_HEADER: names}
 
 
 def _without_indexes(param: str) -> str:

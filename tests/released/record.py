@@ -1,8 +1,8 @@
-"""Records the files that a release writes, and its public surface. Those in files/ are from commit 399beb1.
+"""Records the files that a release writes, and its public surface, in the last folder of `RELEASES`.
 
     python tests/released/record.py CHECKOUT_OF_THE_RELEASE
 
-The config, tenants and batch rows there are inputs, which this script leaves alone. The keys guard nothing.
+The config, tenants, adapters and batch rows there are inputs, written by hand. The keys guard nothing.
 """
 
 import json
@@ -45,7 +45,7 @@ def record(release, scratch):
             ropeway(*arguments_for(name, server), cwd=scratch, status=EXIT_STATUSES[name])
             shutil.copy(scratch / name, FILES)
 
-    manual = "".join(page.read_text() for page in [release / "README.md", *release.glob("docs/*.md")])
+    manual = "".join(page.read_text() for page in [release / "README.md", *release.glob("docs/**/*.md")])
     surface = {
         "commands": public_surface.commands(),
         "modules": public_surface.modules(sorted(set(re.findall(r"python -m (ropeway[\w.]*\w)", manual)))),
@@ -63,6 +63,6 @@ if __name__ == "__main__":
     checkout = Path(sys.argv[1]).resolve()
     packages = [str(package.parent) for package in checkout.glob("*/ropeway")]
     os.environ["PYTHONPATH"] = os.pathsep.join(packages)
-    sys.path[:0] = [*packages, str(checkout / "tests/support"), str(SUPPORT)]
+    sys.path[:0] = [*packages, str(SUPPORT)]
     with tempfile.TemporaryDirectory() as folder:
         record(checkout, Path(folder))

@@ -7,7 +7,7 @@ import pytest
 from chart import CHART
 from click.testing import CliRunner
 from public_surface import keys_of
-from released_commands import EXIT_STATUSES, FILES, WRITERS, arguments_for, lone_worker, recorded, serving
+from released_commands import EXIT_STATUSES, FILES, RELEASES, WRITERS, arguments_for, lone_worker, recorded, serving
 
 from ropeway.cli.main import main
 from ropeway.loadtest.selftest.findings import Check, Figure
@@ -43,8 +43,8 @@ def read(path):
     return [json.loads(line) for line in text.splitlines()] if path.suffix == ".jsonl" else json.loads(text)
 
 
-def write(name, server):
-    result = CliRunner().invoke(main, arguments_for(name, server))
+def write(name, server, files=FILES):
+    result = CliRunner().invoke(main, arguments_for(name, server, files))
     assert result.exit_code == EXIT_STATUSES[name], result.output
 
 
@@ -78,14 +78,20 @@ def test_a_self_test_report_has_every_key_that_the_release_wrote():
     assert set(keys_of(released)) - set(keys_of(json.loads(report.to_json()))) == set()
 
 
-def test_a_batch_goes_on_from_the_releases_results(server, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "released",
+    [path for files in RELEASES for path in sorted(files.glob("*batch-results.jsonl"))],
+    ids=lambda path: f"{path.parent.name}/{path.name}",
+)
+def test_a_batch_goes_on_from_a_releases_results(server, tmp_path, monkeypatch, released):
     monkeypatch.chdir(tmp_path)
-    results = tmp_path / "batch-results.jsonl"
-    *kept, last = (FILES / results.name).read_text().splitlines(keepends=True)
-    results.write_text("".join(kept))
+    results = tmp_path / released.name
+    lines = released.read_text().splitlines(keepends=True)
+    *kept, _ = (line for line in lines if not json.loads(line).get("error"))
+    errors = [line for line in lines if json.loads(line).get("error")]
+    results.write_text("".join(errors + kept))
 
-    write(results.name, server)
+    write(results.name, server, released.parent)
 
-    *earlier, added = results.read_text().splitlines(keepends=True)
-    assert earlier == kept
-    assert json.loads(added)["row_digest"] == json.loads(last)["row_digest"]
+    assert results.read_text().startswith("".join(kept))
+    assert sorted(row["row_digest"] for row in read(results)) == sorted(row["row_digest"] for row in read(released))

@@ -27,11 +27,19 @@ from ropeway.protos import inference_pb2, inference_pb2_grpc
 
 _CLIENT_PROTOCOLS = {f"__{name}__" for name in ("init", "enter", "exit", "aenter", "aexit", "iter", "aiter", "next")}
 _OPERATIONS_ROUTES = dict.fromkeys(["GET /healthz", "GET /readyz", "GET /metrics"])
+_CHAT = {"messages": [{"role": "user", "content": "hi"}]}
 _ROUTER_ROUTES = _OPERATIONS_ROUTES | {
     "GET /v1/models": None,
     "GET /v1/models/tiny": None,
     "POST /v1/completions": {"prompt": "hi", "max_tokens": 1, "temperature": 0},
-    "POST /v1/chat/completions": {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1, "temperature": 0},
+    "POST /v1/chat/completions": _CHAT | {"max_tokens": 1, "temperature": 0},
+    "POST /v1/responses": {"input": "hi", "max_output_tokens": 16, "temperature": 0},
+    "POST /v1/messages": _CHAT | {"max_tokens": 1, "temperature": 0},
+    "POST /v1/messages/count_tokens": _CHAT,
+    "POST /tokenize": {"prompt": "hi"},
+    "POST /detokenize": {"tokens": [104]},
+    "GET /health": None,
+    "GET /version": None,
 }
 
 

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from servers import launched, running
 
-FILES = Path(__file__).parents[1] / "released/files"
+# Each release has a folder, named for its commit. The last one's surface includes those of the others.
+RELEASES = [Path(__file__).parents[1] / "released/files" / commit for commit in ("399beb1", "774c7d6")]
+FILES = RELEASES[-1]
 
 _LOAD = "--prompt-median 8 --output-median 4 --sigma 0 --limit-total-ms 60000"
 WRITERS = {
@@ -17,21 +19,23 @@ WRITERS = {
     # No rate can meet this limit, so the search ends after one trial and the file stays small.
     "capacity.json": "sweep --prompt-median 8 --output-median 2 --sigma 0 --limit-total-ms 0.001 --find-rate"
     " --rate 80 --wanted-rate 9 --trial-seconds 0.1 --json capacity.json -- simulate --model 135m",
-    "batch-results.jsonl": "batch {rows} --target {address} --seed 1 --out batch-results.jsonl",
+    "batch-results.jsonl": "batch {files}/batch-rows.jsonl --target {address} --seed 1 --out batch-results.jsonl",
+    # One row is refused, so that the file has an error record.
+    "openai-batch-results.jsonl": "batch {files}/openai-batch-rows.jsonl --target {address} --seed 1"
+    " --out openai-batch-results.jsonl",
 }
-EXIT_STATUSES = dict.fromkeys(WRITERS, 0) | {"capacity.json": 1}
+EXIT_STATUSES = dict.fromkeys(WRITERS, 0) | {"capacity.json": 1, "openai-batch-results.jsonl": 1}
 
 
-def recorded(part):
+def recorded(part, files=FILES):
     """The release's facts about each name in one part of its public surface."""
-    lines = map(json.loads, (FILES / "surface.jsonl").read_text().splitlines())
+    lines = map(json.loads, (files / "surface.jsonl").read_text().splitlines())
     return {name: facts for its_part, name, facts in lines if its_part == part}
 
 
-def arguments_for(name, server):
+def arguments_for(name, server, files=FILES):
     """The arguments with which `ropeway` writes the file of that name, in its working directory."""
-    rows = FILES / "batch-rows.jsonl"
-    return [word.format(address=server.address, rows=rows) for word in WRITERS[name].split()]
+    return [word.format(address=server.address, files=files) for word in WRITERS[name].split()]
 
 
 @contextmanager

@@ -131,6 +131,7 @@ def test_a_row_outlives_its_router_and_only_a_fault_of_its_own_is_recorded(batch
         (row("b") | {"url": None}, "url must be"),
         (row("b") | {"body": "{}"}, "body must be an object"),
         (row("b") | {"bdy": {}}, "'bdy' is not a field"),
+        (row("b") | {"max_tokens": 1}, "'max_tokens' is not a field; put it in body"),
         ({"prompt": "b"}, "it is not in OpenAI's format, unlike the rows before it"),
         ({"custom_id": "b", "params": {}}, "it is in Anthropic's batch format"),
         ({"custom_id": "b", "response": {}}, "it is a result"),
@@ -139,6 +140,13 @@ def test_a_row_outlives_its_router_and_only_a_fault_of_its_own_is_recorded(batch
 def test_a_row_that_is_no_request_is_named_before_any_runs(batch, second, cause):
     assert f"in.jsonl, line 2: {cause}" in batch([row("a"), second]).stderr
     assert not OUT.exists()
+
+
+def test_a_table_with_gaps_and_a_column_of_its_own_is_answered(batch):
+    result = batch([row("a", prompt="ab", max_tokens=3.0) | {"topic": "rivers"}, row("b") | {"topic": "hills"}])
+
+    assert (result.exit_code, result.stderr.count("'topic'")) == (0, 1)
+    assert records()[0]["response"]["body"]["choices"][0]["text"] == "aba"
 
 
 @pytest.mark.parametrize(

@@ -277,6 +277,9 @@ def test_a_batch_takes_every_kind_of_row(batch):
         ('{"prompt": "a", "prompt": "b"}', "'prompt' is given twice"),
         ({"prompt": "\ud83d"}, "it holds text that is not valid Unicode"),
         ({"prompt": "a", "max_token": 1}, "'max_token' is not a field; did you mean max_tokens?"),
+        ({"prompt": "a", "Top-P": 1}, "'Top-P' is not a field; did you mean top_p?"),
+        ({"prompt": "a", "max_new_tokens": 1}, "'max_new_tokens' is not a field; write it as max_tokens"),
+        ({"prompt": "a", "System": "s"}, "'System' is not a field; put it in messages"),
         ({"prompt": "a", "max_tokens": 1.5}, "max_tokens: Expected"),
         ({"messages": [{"role": "user"}]}, "message 0 has no content"),
         ('{"prompt": "a"}\r{"prompt": "b"}', "its rows end with CR alone"),
@@ -290,6 +293,18 @@ def test_a_batch_takes_every_kind_of_row(batch):
 def test_a_bad_row_is_named_before_any_runs(batch, row, cause):
     assert_one_line(batch([{"prompt": "a"}, "", row]), f"in.jsonl, line 3: {cause}")
     assert not os.path.exists("out.jsonl")
+
+
+def test_columns_of_the_users_own_are_named_once_and_change_nothing(batch):
+    own = {"topic": "rivers", "prompt_id": 7, "message_id": None, "priority": 3, "a\nb": []}
+
+    result = batch([{"prompt": "a"} | own, {"prompt": "b", "topic": "hills", "n": None}])
+
+    assert result.output.splitlines() == [
+        "These columns are not options, and are left alone: 'topic', 'prompt_id', 'priority', 'a\\nb'",
+        "out.jsonl has 2 of 2 results.",
+    ]
+    assert batch([{"prompt": "a"}, {"prompt": "b"}]).output.endswith("2 of them from an earlier run.\n")
 
 
 def test_a_refused_row_can_be_mended_and_runs_alone(batch, worker):

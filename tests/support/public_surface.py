@@ -93,6 +93,12 @@ def _parameters(name, command):
         else:
             facts.append("values" if parameter.multiple else "value")
         found[f"{name} {parameter.opts[0]}"] = facts
+        for opposite in parameter.secondary_opts:  # When a default changes, the two names change places.
+            found[f"{name} {opposite}"] = [
+                *parameter.opts,
+                f"ROPEWAY_{opposite[2:].replace('-', '_').upper()}",
+                "switch",
+            ]
     return found
 
 

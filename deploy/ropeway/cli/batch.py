@@ -36,6 +36,8 @@ def batch(rows: Path, out: Path, **flags: Any) -> None:
 
         check_template_flags(flags)
         with read_rows(rows, flags) as checked:
+            if checked.columns.note:
+                note(checked.columns.note)
             info = first_contact(flags)
             check_template_flags(flags, info)
             with open_results(out, checked.digests, info.model) as results:

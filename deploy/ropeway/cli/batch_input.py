@@ -1,6 +1,5 @@
 """The rows of a batch: a JSON object on each line, in ropeway's format or in OpenAI's."""
 
-import difflib
 import hashlib
 import json
 import tempfile
@@ -14,8 +13,9 @@ from typing import IO, Any, get_type_hints
 import click
 import msgspec
 
+from ropeway.cli.batch_columns import Columns
 from ropeway.cli.batch_file_kind import HEAD_BYTES, other_kind
-from ropeway.cli.batch_openai_input import OpenAIRow, body_defaults, is_openai_row, openai_row
+from ropeway.cli.batch_openai_input import KEYS, OpenAIRow, body_defaults, is_openai_row, openai_row
 from ropeway.cli.request_files import MAX_REQUEST_BYTES, unique_keys
 from ropeway.cli.request_options import FORM_FLAGS, is_structured, options_from
 from ropeway.cli.screen import one_line
@@ -24,12 +24,25 @@ from ropeway.client._schemas import schema_text
 
 MAX_ROWS = 1_000_000
 _NOT_OF_THE_ANSWER = {"timeout", "tenant", "headers", "priority"}
-_HINTS = {
-    "response_format": "write it as json_schema, or as json_object: true",
-    "custom_id": "write it as id, or put the request in body and its route in url, as OpenAI's format does",
-    "row_digest": "this is a file of results",
-    "structured_outputs": "write json_schema, json_object, regex, choices or grammar in the row itself",
+# What other APIs call their options. To ignore one of these would change the answer.
+_OTHER_NAMES = {
+    "max_new_tokens max_completion_tokens max_output_tokens max_length": "write it as max_tokens.",
+    "min_new_tokens": "write it as min_tokens.",
+    "stop_sequences stop_strings": "write it as stop.",
+    "temp do_sample": "write it as temperature.",
+    "logprobs": "write it as top_logprobs.",
+    "chat_template_kwargs reasoning_effort": "write it in template_arguments.",
+    "system system_prompt": "put it in messages, or give --system.",
+    "model lora": "write an adapter's name as adapter.",
+    "n best_of": "write one row for each answer.",
+    "functions": "write it as tools.",
+    "response_format guided_json": "write it as json_schema, or as json_object: true.",
+    "structured_outputs guided_regex guided_choice guided_grammar": "write json_schema, regex, choices or grammar.",
+    "options sampling_params generation_config extra_body": "write each option in the row itself.",
+    "custom_id": "write it as id, or put the request in body and its route in url, as OpenAI's format does.",
+    "row_digest": "this is a file of results.",
 }
+_ADVICE = {name: advice for names, advice in _OTHER_NAMES.items() for name in names.split()}
 _FIELDS: dict[str, Any] = {
     "id": str | int,
     "prompt": str | list[int],
@@ -101,6 +114,13 @@ class Rows:
         return {name: value for name, value in self._defaults.items() if name not in replaced} | own
 
     @cached_property
+    def columns(self) -> Columns:
+        if self.is_openai:
+            parameters = (_FIELDS.keys() | _ADVICE.keys()) - {"id"}
+            return Columns(KEYS, dict.fromkeys(parameters, "put it in body."))
+        return Columns(_FIELDS, _ADVICE)
+
+    @cached_property
     def _body_defaults(self) -> dict[str, Any]:
         return body_defaults(self._flags)
 
@@ -116,7 +136,9 @@ class Rows:
             if is_openai_row(row) != self.is_openai:
                 verb = "is not" if self.is_openai else "is"
                 raise ValueError(f"it {verb} in OpenAI's format, unlike the rows before it; a file has one format")
-            return openai_row(number, row, self._body_defaults) if self.is_openai else self._own_row(number, row)
+            if self.is_openai:
+                return openai_row(number, row, self.columns, self._body_defaults)
+            return self._own_row(number, row)
         except UnicodeDecodeError:
             problem = "it is not UTF-8; save the file as that"
         except UnicodeEncodeError:
@@ -130,7 +152,9 @@ class Rows:
         raise self._fault(number, problem)
 
     def _own_row(self, number: int, row: Any) -> Row:
-        values = _checked(row)
+        if not isinstance(row, dict):
+            raise ValueError('it must be one object, such as {"prompt": "Hello"}')
+        values = _checked(self.columns.known_of(row))
         name, prompt, messages = (values.pop(key, None) for key in ("id", "prompt", "messages"))
         options = self._options(values)
         shaping = {key: value for key, value in options.items() if key not in _NOT_OF_THE_ANSWER}
@@ -154,19 +178,12 @@ def read_rows(path: Path, flags: Mapping[str, Any]) -> Iterator[Rows]:
         yield rows
 
 
-def _checked(row: Any) -> dict[str, Any]:
-    """A null is a field left out. A number may be written as 20.0 or "20", as tables export it."""
-    if not isinstance(row, dict):
-        raise ValueError('it must be one object, such as {"prompt": "Hello"}')
+def _checked(row: dict[str, Any]) -> dict[str, Any]:
+    """A number may be written as 20.0 or "20", as tables export it."""
     values = {}
     for key, value in row.items():
-        if key not in _FIELDS:
-            near = difflib.get_close_matches(key.lower(), _FIELDS, 1)
-            hint = f"did you mean {near[0]}?" if near else "a row has prompt or messages, and may have id and options"
-            raise ValueError(f"{key[:80]!r} is not a field; {_HINTS.get(key, hint)}")
         try:
-            if value is not None:
-                values[key] = msgspec.to_builtins(msgspec.convert(value, _FIELDS[key], strict=False))
+            values[key] = msgspec.to_builtins(msgspec.convert(value, _FIELDS[key], strict=False))
         except msgspec.ValidationError as error:
             raise ValueError(f"{key}: {error}") from None
     if ("prompt" in values) == ("messages" in values):

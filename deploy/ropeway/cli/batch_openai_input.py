@@ -8,9 +8,10 @@ from typing import Any
 
 import click
 
+from ropeway.cli.batch_columns import Columns
 from ropeway.cli.request_options import raw_option, request_options, scoring_options
 
-_KEYS = "custom_id", "method", "url", "body"
+KEYS = "custom_id", "method", "url", "body"
 # These flags have a parameter of the same name and meaning, to which they give a default.
 _DEFAULTS = (
     *("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "seed", "logit_bias"),
@@ -44,7 +45,7 @@ def _request_flags() -> None:
 
 
 def is_openai_row(row: Any) -> bool:
-    return isinstance(row, dict) and bool(row.keys() & _KEYS) and not row.keys() & {"prompt", "messages"}
+    return isinstance(row, dict) and bool(row.keys() & KEYS) and not row.keys() & {"prompt", "messages"}
 
 
 def body_defaults(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,16 +57,13 @@ def body_defaults(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {name: given[name] for name in _DEFAULTS if name in given}
 
 
-def openai_row(line: int, row: dict[str, Any], defaults: Mapping[str, Any]) -> OpenAIRow:
+def openai_row(line: int, row: dict[str, Any], columns: Columns, defaults: Mapping[str, Any]) -> OpenAIRow:
     """Check all but the route and the body's parameters, a fault in which fails only its own row."""
     if "params" in row:
         raise ValueError("it is in Anthropic's batch format, with params; OpenAI's has url and body")
     if "response" in row:
         raise ValueError("it is a result, and not a request")
-    for key in row:
-        if key not in _KEYS:
-            raise ValueError(f"{key[:80]!r} is not a field of OpenAI's format, which has {', '.join(_KEYS)}")
-    custom_id, method, url, body = map(row.get, _KEYS)
+    custom_id, method, url, body = map(columns.known_of(row).get, KEYS)
     if custom_id == "" or isinstance(custom_id, bool) or not isinstance(custom_id, str | int):
         raise ValueError("custom_id must be a text that no other row has")
     if method is not None and str(method).upper() != "POST":

@@ -159,7 +159,9 @@ def _download(repository: "Repository", needs: _Needs) -> Path:
         for name in _OPTIONAL_TEXT:
             pinned.fetch(name)
         if not pinned.fetch(_TOKENIZER):  # It comes last, so that a download that was cut short never looks whole.
-            raise click.ClickException(f"{pinned.model} has no {_TOKENIZER}")
+            raise click.ClickException(
+                f"{pinned.model} has no {_TOKENIZER}, which transformers' save_pretrained writes"
+            )
     if needs.weights:
         _download_weights(pinned)
     return config.parent

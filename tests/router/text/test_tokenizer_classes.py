@@ -104,11 +104,13 @@ def test_every_family_gets_transformers_ids_with_every_class(tmp_path, model_typ
 def test_each_class_follows_its_settings_as_in_transformers(tmp_path, name):
     first = Tokenizer.from_str(trained(name in BYTE_LEVEL)).token_to_id("<s>")
     without_x = {first: {"content": "<s>", "special": True}, first + 1: {"content": "</s>", "rstrip": True}}
+    renamed = without_x | {first: {"content": "<y>"}, first + 2: {"content": "<x>"}}
     spaces = [{"add_prefix_space": True}, {"add_prefix_space": False, "add_bos_token": True}, {"legacy": True}]
     tokens = [
         {"unk_token": None, "eos_token": "</s>", "bos_token": "<y>"},
         {"additional_special_tokens": ["<x>", "<y>"]},
         {"added_tokens_decoder": without_x},
+        {"added_tokens_decoder": renamed},
         {"split_special_tokens": True},
     ]
     for settings in spaces + tokens:

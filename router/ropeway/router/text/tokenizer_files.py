@@ -131,14 +131,13 @@ def _changed_options(stored: Settings, kind: TokenizerClass) -> Settings:
 
 
 def _changed_added_tokens(stored: Settings, settings: Settings) -> Settings:
-    """If the settings list the added tokens, a class has no others, and only the settings make one special."""
+    """If the settings list the added tokens, a class has only those. So the file's are dropped unless they agree."""
     if not isinstance(numbered := settings.get("added_tokens_decoder"), dict):
         return {}
-    special = {token.get("content"): token.get("special") for token in numbered.values() if isinstance(token, dict)}
+    special = {each.get("content"): bool(each.get("special")) for each in numbered.values() if isinstance(each, dict)}
     special |= {spelling: True for spelling in spellings_by_role(settings).values() if spelling in special}
-    tokens = stored.get("added_tokens", [])
-    kept = [token | {"special": bool(special[token["content"]])} for token in tokens if token["content"] in special]
-    return {} if kept == tokens else {"added_tokens": kept}
+    agree = all(special.get(token["content"]) == token["special"] for token in stored.get("added_tokens", []))
+    return {} if agree else {"added_tokens": []}
 
 
 def _mended_mistral_pattern(stored: Settings, config: Settings, settings: Settings) -> Settings:

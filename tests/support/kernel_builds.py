@@ -211,7 +211,10 @@ def lora_step(gpu):
     def step(batch):
         rows = len(batch.slots)
         segments = Segments(first=rows, total=3, widest=4096)
-        kernels.add_lora(empty(rows, 6144), empty(rows, 4096), segments, LoraRows(pool, tiles[rows % 2, :rows]))
+        x, lora = empty(rows, 4096), LoraRows(pool, tiles[rows % 2, :rows])
+        kernels.add_lora(empty(rows, 6144), x, segments, lora)
+        kernels.adapt_embeddings(x, batch.token_ids, rows, lora)
+        kernels.replace_logits(empty(rows, VOCAB, dtype=torch.float32), x, rows, lora)
 
     return step
 

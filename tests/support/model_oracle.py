@@ -9,8 +9,10 @@ import torch
 from fake_model import run_to_end
 
 from ropeway.worker.adapters.packing import load_adapter
+from ropeway.worker.adapters.tables import BaseRows
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.model_runner import ModelRunner
+from ropeway.worker.execution.pool_size import added_tokens
 from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.cache_groups import cache_groups
 from ropeway.worker.models.config import read_config
@@ -21,7 +23,7 @@ from ropeway.worker.scheduling.batch_policy import BatchPolicy
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.original_context import OriginalContext
 from ropeway.worker.scheduling.scheduler import Scheduler
-from ropeway.worker.scheduling.sequence import Adapter, Request, Sampling
+from ropeway.worker.scheduling.sequence import Request, Sampling
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup import start
 
@@ -45,20 +47,22 @@ def engine_of(folder, kernels, slots=1, budget=16, blocks=40, swap=0, ranks=ALON
     limits = replace(limits, snapshots=8 if config.delta_net else 0)
     if config.original_context:
         limits = replace(limits, original_context=OriginalContext(config.original_context))
-    model = Decoder(config, Safetensors(folder, ranks), kernels, ranks=ranks)
-    packed = [load_adapter(each, model) for each in adapters]
+    weights = Safetensors(folder, ranks)
+    model = Decoder(config, weights, kernels, ranks=ranks)
+    packed = [load_adapter(each, model, BaseRows(model, weights)) for each in adapters]
     if packed:
-        sizes = sorted((len(parts[0]) for _, parts in packed), reverse=True)
-        limits = replace(limits, max_loras=len(packed), lora_elements=sum(sizes[:room]))
+        sizes = sorted((each.adapter.size for each in packed), reverse=True)
+        added = added_tokens(model, [each.adapter.vocab_size for each in packed], WorkerSettings())
+        limits = replace(limits, max_loras=len(packed), lora_elements=sum(sizes[:room]), added_tokens=added)
         policies["policy"] = AdapterPolicy(BatchPolicy(), limits)
     runner = ModelRunner(model, limits)
-    for digest, parts in packed:
-        runner.adapters.weights[digest] = [parts[ranks.rank]]
+    for each in packed:
+        runner.adapters.weights[each.digest] = [each.parts[ranks.rank]]
     for part in (part for layer in runner.caches for part in vars(layer).values()):
         if part is not None and part.is_floating_point():
             part.fill_(torch.nan)
     engine = Engine(Scheduler(limits, **policies), runner, lambda: 0.0, 1)
-    engine.adapters = [Adapter(digest, len(parts[0])) for digest, parts in packed]
+    engine.adapters = [each.adapter for each in packed]
     return engine
 
 

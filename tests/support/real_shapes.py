@@ -17,7 +17,7 @@ from ropeway.worker.models.config import parse_config
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.limits import Limits
 
-_LIMITS = Limits(256, 4096, blocks=0, block_tokens=BLOCK_TOKENS, max_loras=1)
+_LIMITS = Limits(256, 4096, blocks=0, block_tokens=BLOCK_TOKENS, max_loras=1, added_tokens=1024)
 
 
 class _EmptyWeights(RandomWeights):
@@ -44,8 +44,11 @@ class RealShape:
     def serve(self, batch):
         model, rows, vocab = self._model, batch.sample_rows, self._model.config.vocab_size
         lora = LoraRows(batch.slots.new_empty(64, dtype=torch.bfloat16), batch.slots.new_empty(9, TILE_WORDS))
-        logits = model.logits(model.forward(replace(batch, lora=lora, sample_lora=lora), self._caches)[: len(rows)])
+        hidden_states = model.forward(replace(batch, lora=lora, sample_lora=lora), self._caches)[: len(rows)]
+        vocab += _LIMITS.added_tokens
         table, masks = SamplingTable.allocate(256, vocab, META), rows.new_empty(256, mask_words(vocab))
-        model.kernels.sample(logits, table, SampleBatch(rows, rows))
-        model.kernels.sample(logits, table, SampleBatch(rows, rows, mask_numbers=rows, masks=masks))
-        model.kernels.score(logits, table, rows, rows)
+        for heads in (None, lora):
+            logits = model.logits(hidden_states, heads, _LIMITS.added_tokens)
+            model.kernels.sample(logits, table, SampleBatch(rows, rows))
+            model.kernels.sample(logits, table, SampleBatch(rows, rows, mask_numbers=rows, masks=masks))
+            model.kernels.score(logits, table, rows, rows)

@@ -30,7 +30,7 @@ from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.limits import Limits
 
-LIMITS = Limits(2, 20, blocks=0, block_tokens=16, max_loras=1)
+LIMITS = Limits(2, 20, blocks=0, block_tokens=16, max_loras=1, added_tokens=16)
 HYBRID = "qwen3_5_moe_text"  # With GPT-2, it launches every kernel.
 
 

@@ -104,6 +104,7 @@ class SampleBatch(StepInput):
     # A batch has both of these or neither.
     mask_numbers: Tensor | None = None  # [samples], each row's place in `masks`, or NO_MASK
     masks: Tensor | None = None  # [masks, mask_words(the table's vocabulary)], contiguous
+    lora: LoraRows | None = None  # Of the rows whose adapters change the head, if there are any.
 
 
 @dataclass(frozen=True)
@@ -227,6 +228,22 @@ class Kernels(Protocol):
 
     def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
         """Add to `out`, a linear layer's result for `x`, the update of each row's adapter."""
+
+    def adapt_embeddings(self, out: Tensor, ids: Tensor, segment: int, rows: LoraRows) -> None:
+        """Change `out`, the embeddings of `ids`, as each row's adapter changes the table.
+
+        `segment` has the adapter's `Replacement`, by token. The next has an `Update`, whose outputs are tokens.
+        """
+
+    def replace_logits(self, out: Tensor, x: Tensor, segment: int, rows: LoraRows) -> None:
+        """Compute anew the columns of `out`, the logits for `x`, for which each row's adapter has a `Replacement`."""
+
+    def pad(self, x: Tensor, columns: int) -> Tensor:
+        """Return a copy of `x` with so many more columns, whose values mean nothing."""
+        # The stride keeps its alignment. A GPU's sampler then reads the copy as it reads `x`, and sums in one order.
+        out = x.new_empty(len(x), x.stride(0) + columns)[:, : x.shape[1] + columns]
+        out[:, : x.shape[1]] = x
+        return out
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         """Give each token its `top_k` experts, the lowest number first among equals.

@@ -6,6 +6,9 @@ A segment is a run of the `Linear`'s outputs that belong to one module. The mode
 An adapter is one buffer, so that paging it in is one copy. It begins with an `Entry` of int32 for each segment. The
 matrices follow in panels of 16 outputs: A as `[rank / 16, inputs, 16]`, and then B as `[outputs / 16, rank, 16]`.
 Zeros pad the rank and the outputs to whole panels.
+
+An adapter may also replace rows of the embedding or the head. Such an entry has no rank, and its outputs count those
+rows. It leads to their numbers, as int32, and then to their values as `[rows / 16, inputs, 16]`. Both are padded too.
 """
 
 from collections.abc import Iterator, Sequence
@@ -55,20 +58,32 @@ class Update(NamedTuple):
     b: Tensor  # [outputs, rank], with the adapter's scaling in it
 
 
-def pack_adapter(updates: Sequence[Update | None], dtype: torch.dtype) -> Tensor:
-    """Return the buffer, on the host, of an adapter with these updates to the model's segments."""
-    header = torch.zeros(_header_elements(len(updates), dtype), dtype=dtype)
+class Replacement(NamedTuple):
+    """An adapter has its own values for some rows of the embedding or the head."""
+
+    numbers: Tensor  # [rows], ascending
+    values: Tensor  # [rows, inputs]
+
+
+def pack_adapter(changes: Sequence[Update | Replacement | None], dtype: torch.dtype) -> Tensor:
+    """Return the buffer, on the host, of an adapter with these changes to the model's segments."""
+    header = torch.zeros(_header_elements(len(changes), dtype), dtype=dtype)
     entries = header.view(torch.int32).view(-1, len(Entry))
-    parts, size = [header], len(header)
-    for segment, update in enumerate(updates):
-        if update is None:
+    parts = [header]
+    size = len(header)
+    for segment, change in enumerate(changes):
+        if change is None:
             continue
-        outputs, rank = update.b.shape
-        entries[segment] = torch.tensor([size // PANEL, _padded(rank), update.first_output, outputs])
-        for matrix in (update.a, functional.pad(update.b, (0, -rank % PANEL))):
-            panels = functional.pad(matrix.to(dtype), (0, 0, 0, -len(matrix) % PANEL)).unflatten(0, (-1, PANEL))
-            parts.append(panels.transpose(1, 2).flatten())
-            size += len(parts[-1])
+        if isinstance(change, Update):
+            outputs, rank = change.b.shape
+            entries[segment] = torch.tensor([size // PANEL, _padded(rank), change.first_output, outputs])
+            pieces = _in_panels(change.a, dtype), _in_panels(functional.pad(change.b, (0, -rank % PANEL)), dtype)
+        else:
+            entries[segment] = torch.tensor([size // PANEL, 0, 0, len(change.numbers)])
+            numbers = functional.pad(change.numbers.int(), (0, -len(change.numbers) % PANEL))
+            pieces = numbers.view(dtype), _in_panels(change.values, dtype)
+        parts += pieces
+        size += sum(map(len, pieces))
     return torch.cat(parts)
 
 
@@ -83,6 +98,11 @@ def adapter_elements(shapes: Sequence[tuple[int, int]], rank: int, dtype: torch.
     """Return the size of an adapter that has this rank in every segment. Each shape is outputs and inputs."""
     matrices = sum(_padded(rank) * (_padded(outputs) + inputs) for outputs, inputs in shapes)
     return _header_elements(len(shapes), dtype) + matrices
+
+
+def _in_panels(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    panels = functional.pad(matrix.to(dtype), (0, 0, 0, -len(matrix) % PANEL)).unflatten(0, (-1, PANEL))
+    return panels.transpose(1, 2).flatten()
 
 
 def _header_elements(segments: int, dtype: torch.dtype) -> int:

@@ -3,6 +3,8 @@
 import json
 import random
 import shutil
+import warnings
+from importlib.metadata import version
 
 import pytest
 import quantizers
@@ -12,6 +14,7 @@ from checkpoints import edit_json, save_llama, save_model
 from fake_model import run_to_end
 from kernel_backends import backend
 from model_oracle import engine_of, largest_gap, load
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -19,6 +22,8 @@ from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.worker.adapters.packing import load_adapter
+from ropeway.worker.adapters.peft_config import KNOWN_PEFT
+from ropeway.worker.adapters.tables import BaseRows
 from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
@@ -55,7 +60,7 @@ def copied(saved, tmp_path):
     """An adapter to damage, and a function that loads it."""
     folder = shutil.copytree(saved[0] / "default", tmp_path / "adapter")
     model = Decoder(read_config(saved[0]), Safetensors(saved[0]), CpuKernels(1))
-    return folder, lambda: load_adapter(folder, model)
+    return folder, lambda: load_adapter(folder, model, BaseRows(model, Safetensors(saved[0])))
 
 
 def gap(folder, adapter, oracle, kernels, **options):
@@ -173,13 +178,11 @@ def test_a_batch_without_adapters_launches_nothing_for_them(saved, monkeypatch):
     ("settings", "message"),
     [
         ({"use_dora": True}, r"use_dora true \(DoRA\)"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({"bias": "all"}, 'bias "all"'),
-        ({"lora_bias": True}, "lora_bias"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
         ({"target_parameters": ["mlp.experts.down_proj"]}, "experts"),
         ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
-        ({"next_years_variant": {"on": True}}, "next_years_variant"),
+        ({"next_years_config": {"on": True}, "peft_version": "1.0.0"}, "next_years_config.* newer PEFT"),
         ({"feedforward_modules": ["a"], "peft_type": "IA3"}, "IA3"),
         ({"r": 4}, r"lora_A of \[8, 64\].* the rank 4"),
         ({"lora_alpha": "16"}, "no number"),
@@ -200,13 +203,7 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(copied, settings, 
     ("edit", "message"),
     [
         (lambda all: {name.replace("layers.1", "layers.2"): each for name, each in all.items()}, "layers.2.* no layer"),
-        (
-            lambda all: {
-                name.replace("model.layers.0.self_attn.q_proj", "lm_head"): each for name, each in all.items()
-            },
-            "lm_head matches no",
-        ),
-        (lambda all: all | {"base_model.model.model.norm.weight": torch.ones(64)}, "norm.weight is not the lora_A"),
+        (lambda all: all | {"base_model.model.model.norm.weight": torch.ones(64)}, "norm.weight is not a LoRA matrix"),
         (lambda all: all | {f"{Q_PROJ}.lora_B.weight": torch.ones(96, 8)}, r"\[96, 64\].* another model"),
         (lambda all: all | {f"{Q_PROJ}.lora_B.weight": torch.full((64, 8), torch.nan)}, "finite floats"),
         (lambda all: {name: each for name, each in all.items() if "lora_A" in name}, "only one of"),
@@ -219,6 +216,51 @@ def test_tensors_that_match_no_layer_are_an_error(copied, edit, message):
 
     with pytest.raises(UnsupportedError, match=message):
         load_it()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"modules_to_save": ["o_proj"]}, "o_proj is saved whole"),
+        ({"modules_to_save": ["input_layernorm"]}, "input_layernorm.weight is not"),
+        ({"bias": "all"}, r"_proj\.(base_layer\.)?bias is not"),
+        ({"lora_bias": True}, "lora_B.bias is not"),
+    ],
+    ids=str,
+)
+def test_other_trained_tensors_are_refused_by_name_with_what_to_do(tmp_path, settings, message):
+    model = save_llama(tmp_path, attention_bias="bias" in settings)
+    save_adapter(tmp_path / "adapter", model, target_modules=["q_proj"], **settings)
+
+    with pytest.raises(UnsupportedError, match=f"{message}.*merge_and_unload"):
+        engine_of(tmp_path, ReferenceKernels(), adapters=[tmp_path / "adapter"])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"unsloth_training_method": "lora", "unsloth_fixed": True},
+        {"unsloth_training_method": "qlora", "peft_version": "1.2.0.dev0", "use_rslora": False},
+        {"use_gradient_checkpointing": "unsloth", "trainer_config": {"steps": 9}},
+        {"bias": "all", "modules_to_save": ["classifier", "score"]},  # The model has none of these.
+        {"init_lora_weights": "mica"},
+    ],
+    ids=str,
+)
+def test_a_key_that_changes_nothing_in_peft_changes_nothing_here(saved, copied, labels):
+    folder, load_it = copied
+    digest, tokens = load_it().digest, torch.arange(9)[None]
+    edit_json(folder / "adapter_config.json", **labels)
+
+    with warnings.catch_warnings(action="ignore"):
+        relabelled = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(saved[0], dtype="float32"), folder)
+
+    assert torch.equal(relabelled(tokens).logits, saved[1]["default"](tokens).logits)
+    assert load_it().digest == digest
+
+
+def test_the_variants_are_known_for_the_version_of_peft_that_is_the_oracle():
+    assert tuple(map(int, version("peft").split(".")[:2])) <= KNOWN_PEFT, "list the new version's variants of LoRA"
 
 
 def test_a_file_that_is_cut_short_or_pickled_is_named(copied):

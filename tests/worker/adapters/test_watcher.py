@@ -14,7 +14,7 @@ from ropeway.protos.errors import StartupError
 from ropeway.worker.adapters import sources
 from ropeway.worker.adapters.packing import PackedAdapter
 from ropeway.worker.adapters.watcher import Watcher
-from ropeway.worker.scheduling.sequence import Key, Request, Sampling
+from ropeway.worker.scheduling.sequence import Adapter, Key, Request, Sampling
 from ropeway.worker.settings import WorkerSettings
 
 
@@ -52,7 +52,7 @@ class Files:
     def _load(self, folder):
         if (word := (folder / "adapter_model.safetensors").read_text()) == "damaged":
             raise UnsupportedError("it is damaged")
-        return PackedAdapter(word, [torch.zeros(len(word))])
+        return PackedAdapter(Adapter(word, len(word), vocab_size=len(word)), [torch.zeros(len(word))])
 
 
 @pytest.fixture

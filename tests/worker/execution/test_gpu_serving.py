@@ -23,6 +23,7 @@ from ropeway.cli.main import main
 from ropeway.kernels.cuda.backend import CudaKernels
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.worker.adapters.packing import load_adapter
+from ropeway.worker.adapters.tables import BaseRows
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.execution.warm_up import forms_of_batch, warm_up
@@ -34,7 +35,7 @@ from ropeway.worker.scheduling.adapter_policy import AdapterPolicy
 from ropeway.worker.scheduling.batch_policy import BatchPolicy
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.scheduler import Scheduler
-from ropeway.worker.scheduling.sequence import Adapter, Request, Sampling
+from ropeway.worker.scheduling.sequence import Request, Sampling
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the stand-in needs Triton's interpreter")
 _DRAW = random.Random(0)
@@ -174,12 +175,13 @@ def test_adapters_are_paged_in_and_collectives_run_inside_graphs_with_no_wait_by
     def run(kernels, buckets, depth, gpu=None):
         ranks = Twins(0, 2)
         decoder = Decoder(read_config(model), Safetensors(model), kernels, ranks=ranks)
-        packed = [load_adapter(tmp_path / str(seed), decoder) for seed in range(2)]
+        base = BaseRows(decoder, Safetensors(model))
+        packed = [load_adapter(tmp_path / str(seed), decoder, base) for seed in range(2)]
         size = len(packed[0].parts[0])
         limits = Limits(2, 16, 8, 16, max_loras=1, lora_elements=size)
         runner = ModelRunner(decoder, limits, buckets)
-        runner.adapters.weights.update(packed)
-        adapters = [Adapter(packed[0].digest, size), None, Adapter(packed[1].digest, size)]
+        runner.adapters.weights.update({each.digest: each.parts for each in packed})
+        adapters = [packed[0].adapter, None, packed[1].adapter]
         requests = [replace(REQUESTS[n], max_tokens=3, adapter=each) for n, each in enumerate(adapters, 1)]
         for _ in forms_of_batch(runner) if gpu else ():
             warm_up(runner, prefill_tokens=2)

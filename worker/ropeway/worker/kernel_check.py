@@ -45,7 +45,7 @@ def traced_calls(model: Decoder, limits: Limits, draft: Decoder | None = None) -
     tracer = Tracer(Bench(model.kernels, limits.max_num_batched_tokens, most_samples, model.max_positions))
     _trace(tracer, model, limits)
     if draft:
-        _trace(tracer, draft, replace(limits, max_loras=0))
+        _trace(tracer, draft, replace(limits, max_loras=0, added_tokens=0))
     return tracer.calls
 
 
@@ -107,7 +107,10 @@ def _trace(tracer: Tracer, model: Decoder, limits: Limits) -> None:
         unread = LoraRows(tables, tables)
         batch = replace(batch, lora=unread, sample_lora=unread)
     with tracer.tracing():
-        tracer.note_sampling(model.logits(model.forward(batch, caches)))
+        hidden_states = model.forward(batch, caches)
+        for lora in (None, batch.lora):
+            logits = model.logits(hidden_states, lora, limits.added_tokens)
+            tracer.note_sampling(logits, model.config.vocab_size + limits.added_tokens)
     tracer.note_quantizing(model.config.hidden_size)
 
 

@@ -16,15 +16,16 @@ from ropeway.telemetry.logs import phase
 from ropeway.worker import host
 from ropeway.worker.adapters.packing import load_adapter
 from ropeway.worker.adapters.sources import FOLDERS_ONLY, Finder
+from ropeway.worker.adapters.tables import BaseRows
 from ropeway.worker.backends import choose_kernels
 from ropeway.worker.cache_setup import for_recurrent_layers, frees_windows, with_state_rows
 from ropeway.worker.execution.buckets import decode_buckets_for
 from ropeway.worker.execution.model_runner import ModelRunner
-from ropeway.worker.execution.pool_size import lora_elements, pool_blocks, spare_memory, swap_blocks
+from ropeway.worker.execution.pool_size import added_tokens, lora_elements, pool_blocks, spare_memory, swap_blocks
 from ropeway.worker.execution.warm_up import check_logits, forms_of_batch, warm_up_every_size
 from ropeway.worker.fingerprint import worker_fingerprint
 from ropeway.worker.kernel_check import check_kernels, check_replay
-from ropeway.worker.loading.weights import RandomWeights, Safetensors
+from ropeway.worker.loading.weights import RandomWeights, Safetensors, Weights
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.cache_groups import cache_groups
 from ropeway.worker.models.config import read_config
@@ -78,9 +79,10 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder
     host.return_freed_memory()  # Matrices were copied and stacked before they were packed.
     adapters = None
     if settings.has_adapters:
-        adapters = _adapters(model, settings, finder) if ranks.rank == 0 else None
-        elements = ranks.collect(adapters and adapters.max_size)[0]
-        limits = replace(limits, max_loras=settings.max_loras, lora_elements=elements)
+        adapters = _adapters(model, weights, settings, finder) if ranks.rank == 0 else None
+        elements, vocab_size = ranks.collect(adapters and (adapters.max_size, adapters.max_vocab_size))[0]
+        added = vocab_size - config.vocab_size
+        limits = replace(limits, max_loras=settings.max_loras, lora_elements=elements, added_tokens=added)
     if model.config.delta_net:
         limits = with_state_rows(limits, model.config.delta_net.state_bytes, spare_memory(model, settings), settings)
     replaced = {}
@@ -127,12 +129,15 @@ def _weights(
     return RandomWeights(kernels.device) if settings.random_weights else Safetensors(folder, ranks)
 
 
-def _adapters(model: Decoder, settings: WorkerSettings, finder: Finder) -> "Watcher":
+def _adapters(model: Decoder, weights: Weights, settings: WorkerSettings, finder: Finder) -> "Watcher":
     from ropeway.worker.adapters.watcher import Watcher  # The self-test runs where its imports are missing.
 
-    watcher = Watcher(settings, finder, partial(load_adapter, model=model))
-    sizes = [len(adapter.parts[0]) for adapter in watcher.catalog.adapters.values()]
-    watcher.max_size = lora_elements(model, sizes, settings)
+    watcher = Watcher(settings, finder, partial(load_adapter, model=model, base=BaseRows(model, weights)))
+    adapters = watcher.catalog.adapters.values()
+    own_rows = max((each.own_row_elements for each in adapters), default=0)
+    watcher.max_size = lora_elements(model, [each.adapter.size for each in adapters], own_rows, settings)
+    added = added_tokens(model, [each.adapter.vocab_size for each in adapters], settings)
+    watcher.max_vocab_size = model.config.vocab_size + added
     return watcher
 
 
@@ -160,7 +165,7 @@ def _draft_model(settings: WorkerSettings, kernels: Kernels, positions: int) -> 
 
 def _draft_runner(draft: Decoder, limits: Limits, buckets: tuple[int, ...], settings: WorkerSettings) -> ModelRunner:
     """It has the target's slots and blocks, but checks no drafts, swaps nothing and has no adapters."""
-    limits = replace(limits, swap_blocks=0, max_draft_rows=0, max_loras=0)
+    limits = replace(limits, swap_blocks=0, max_draft_rows=0, max_loras=0, added_tokens=0)
     with _naming_the_draft_model():
         return _warmed_up(draft, limits, decode_buckets_for(limits) if buckets else (), settings)
 

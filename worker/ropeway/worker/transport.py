@@ -149,7 +149,8 @@ class Transport:
             if adapter is None:
                 self._fail(request.key, link_pb2.Failure.NO_ADAPTER, "")
                 return
-            request = replace(request, adapter=adapter)
+            sampling = replace(request.sampling, vocab_size=min(submit.vocab_size, adapter.vocab_size))
+            request = replace(request, adapter=adapter, sampling=sampling)
         try:
             validate(request, submit.waited_seconds, self._welcome.max_context_tokens)
             if submit.HasField("grammar"):

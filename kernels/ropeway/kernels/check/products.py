@@ -1,4 +1,4 @@
-"""Cases for the products with weights: linear layers, the head, experts, embeddings and adapters.
+"""Cases for the products with weights: linear layers, the head, experts and embeddings.
 
 They use the model's own packed weights, so they take no time to make any. A large batch repeats a few hundred rows,
 and the reference multiplies those by a few runs of the outputs, which bounds its time and memory. The two launches are
@@ -13,19 +13,15 @@ import torch
 from torch import Tensor
 
 from ropeway.kernels.check.batches import ints
-from ropeway.kernels.check.case import Bench, Case, Function, Strides, difference, on_grid, worst
+from ropeway.kernels.check.case import Bench, Case, Strides, difference, on_grid, worst
 from ropeway.kernels.expert_stack import one_expert
-from ropeway.kernels.interface import Linear, LoraRows, Routing
-from ropeway.kernels.lora import TILE_ROWS, TILE_WORDS, Segments, Update, pack_adapter, tiles_of
+from ropeway.kernels.interface import Linear, Routing
 from ropeway.kernels.weight import as_weight
 
 _RUN_OUTPUTS = 256  # The widest tile.
 _RUNS = 4
 _DISTINCT_ROWS = 263  # A prime above the tallest tile, so no two tiles are alike.
 _EXPERTS = 6
-_LORA_ROWS = 3 * TILE_ROWS + 2
-_MANY_ROWS = 513  # A GPU splits no sum of so many.
-_ADAPTER_RANKS = (8, 40)  # Less than one panel, and several.
 
 
 class _Sample:
@@ -47,14 +43,14 @@ class _Sample:
         bias = self._layer.bias
         bias = self.matrix.new_zeros(len(self.matrix)) if bias is None else bias[self.outputs].float()
         x = x[: len(out)].float()
-        expected = _repeated(torch.addmm(bias, x, self.matrix.T), len(out))
+        expected = repeated(torch.addmm(bias, x, self.matrix.T), len(out))
         sizes = (self.matrix.square() @ x.square().mean(0) + bias.square()).sqrt()
         usable = sizes.isfinite() & (sizes > 0)  # Damaged weights are refused later, by name.
         actual, expected = ((each / sizes).where(usable, 0.0) for each in (out[:, self.outputs], expected))
         return self._bench.error(actual, expected)
 
 
-def _repeated(x: Tensor, rows: int) -> Tensor:
+def repeated(x: Tensor, rows: int) -> Tensor:
     return x[torch.arange(rows, device=x.device) % len(x)]
 
 
@@ -70,7 +66,7 @@ def linear(bench: Bench, strides: Strides, layer: Linear, most_rows: int) -> Ite
     sample, x = _Sample(bench, layer), _inputs(bench, layer, most_rows)
 
     def case(rows: int) -> Case:
-        given = strides.copy_of(_repeated(x, rows))
+        given = strides.copy_of(repeated(x, rows))
         return Case(f"batch size {rows}", lambda function: [function(given, layer)], lambda o: sample.error(o[0], x))
 
     return map(case, bench.row_counts(most_rows))
@@ -92,7 +88,7 @@ def expert_linear(bench: Bench, strides: Strides, layer: Linear, top_k: int, by_
         backwards = torch.arange(rows - 1, -1, -1, dtype=torch.int32, device=bench.device)
         weights = bench.noise(tokens, top_k)
         routing = Routing(weights, backwards.view(tokens, top_k), backwards, experts, ints(starts, bench.device))
-        x = torch.cat([_repeated(inputs[number], size) for number, size in sizes.items()])
+        x = torch.cat([repeated(inputs[number], size) for number, size in sizes.items()])
         given = strides.copy_of(x[backwards] if by_token else x)
 
         def error(outs: Sequence[Tensor]) -> Tensor:
@@ -113,50 +109,6 @@ def embed(bench: Bench, table: Linear) -> Iterator[Case]:
         return bench.error(outs[0].where(expected.isfinite(), 0.0), expected.nan_to_num(0, 0, 0))
 
     yield Case(f"{len(ids)} rows", lambda function: [function(ids, table)], error)
-
-
-def add_lora(bench: Bench, out_strides: Strides, strides: Strides, segments: Segments) -> Iterator[Case]:
-    """The last rows take two adapters and none in turn. The first segment is the widest, and the rest are equal."""
-    rest = (out_strides.width - segments.widest) // max(1, segments.total - 1)
-    widths = [segments.widest, *[rest] * (segments.total - 1)]
-    draw = torch.Generator().manual_seed(0)
-
-    def matrix(outputs: int, inputs: int) -> Tensor:
-        return torch.randn(outputs, inputs, generator=draw).mul_(inputs**-0.5).bfloat16()
-
-    adapters = [
-        [Update(sum(widths[:at]), matrix(rank, strides.width), matrix(width, rank)) for at, width in enumerate(widths)]
-        for rank in _ADAPTER_RANKS
-    ]
-    pools = {
-        dtype: [pack_adapter(updates, dtype).to(bench.device) for updates in adapters]
-        for dtype in (bench.kernels.lora_dtype, torch.float32)
-    }
-
-    def case(rows: int) -> Case:
-        x, out = (
-            _repeated(bench.noise(_LORA_ROWS, each.width).to(each.dtype), rows) for each in (strides, out_strides)
-        )
-        last_rows = range(rows)[-_LORA_ROWS:]
-
-        def lora_rows(dtype: torch.dtype) -> LoraRows:
-            first, second = pools[dtype]
-            tiles = [*tiles_of(len(first), last_rows[::3]), [0] * TILE_WORDS, *tiles_of(0, last_rows[1::3])]
-            return LoraRows(torch.cat([first, second]), ints(tiles, bench.device))
-
-        def run(function: Function) -> list[Tensor]:
-            updated = out_strides.copy_of(out)
-            function(updated, strides.copy_of(x), segments, lora_rows(bench.kernels.lora_dtype))
-            return [updated[last_rows.start :]]
-
-        def error(outs: Sequence[Tensor]) -> Tensor:
-            expected = out.to(torch.float32, copy=True)
-            bench.reference.add_lora(expected, x.float(), segments, lora_rows(torch.float32))
-            return bench.error(outs[0], expected[last_rows.start :])
-
-        return Case(f"batch size {rows}", run, error)
-
-    return map(case, sorted({min(bench.tokens, rows) for rows in (_LORA_ROWS, _MANY_ROWS if bench.on_gpu else 1)}))
 
 
 def quantized(bench: Bench, inputs: int) -> Iterator[Case]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ropeway.kernels.check.batches import ints
 from ropeway.kernels.check.case import Bench, Case, Function, Strides, difference, worst
@@ -27,7 +28,7 @@ _SCORED_ROWS = 2
 class _Inputs:
     """They are drawn on the host, so that they have no near tie on one device that they lack on another."""
 
-    def __init__(self, bench: Bench, strides: Strides) -> None:
+    def __init__(self, bench: Bench, strides: Strides, table_width: int) -> None:
         self._bench, self._strides, vocab = bench, strides, strides.width
         draw, device = torch.Generator().manual_seed(0), bench.device
         logits = 4 * torch.randn(len(_ROWS), vocab, generator=draw)
@@ -37,15 +38,16 @@ class _Inputs:
         logits[0, -1], token_stats[:, 0] = logits[0].max() + 1, 0
         masks[:, -1] &= ~(1 << (vocab - 1) % 32)
         masks[:, 0] |= 1
-        self._logits, self.masks = logits.to(device), masks.int().to(device)
+        self._logits = logits.to(device)
+        self.masks = _widened(masks.int(), mask_words(table_width)).to(device)
         defaults = {IntParam.VOCAB_SIZE: vocab, IntParam.TOP_LOGPROBS: -1, IntParam.MIN_TOKENS: 1000}
         float_params = [[(_NEUTRAL | own).get(column, 0.0) for column in FloatParam] for own, _ in _ROWS]
         int_params = [[(defaults | own).get(column, 0) for column in IntParam] for _, own in _ROWS]
         self._table = SamplingTable(
             float_params=torch.tensor(float_params, device=device),
             int_params=torch.tensor(int_params, device=device),
-            token_stats=token_stats.to(device),
-            bias=torch.randn(len(_ROWS), vocab, generator=draw).to(device),
+            token_stats=_widened(token_stats, table_width).to(device),
+            bias=_widened(torch.randn(len(_ROWS), vocab, generator=draw), table_width).to(device),
             last_tokens=ints([0] * len(_ROWS), device),
         )
         self.slots = ints(range(len(_ROWS)), device)
@@ -67,8 +69,13 @@ class _Inputs:
         return worst(self._bench.error(outs[0], expected[0], tolerance), *map(difference, outs[1:], expected[1:]))
 
 
-def sample(bench: Bench, strides: Strides) -> Iterator[Case]:
-    inputs = _Inputs(bench, strides)
+def _widened(x: Tensor, width: int) -> Tensor:
+    """The table also has room for the tokens that adapters add, which most batches' logits lack."""
+    return functional.pad(x, (0, width - x.shape[1]))
+
+
+def sample(bench: Bench, strides: Strides, table_width: int) -> Iterator[Case]:
+    inputs = _Inputs(bench, strides, table_width)
 
     def case(size: str, batch: SampleBatch) -> Case:
         def run(function: Function) -> list[Tensor]:
@@ -84,8 +91,8 @@ def sample(bench: Bench, strides: Strides) -> Iterator[Case]:
     yield case("rows with masks", replace(plain, mask_numbers=numbers, masks=inputs.masks))
 
 
-def score(bench: Bench, strides: Strides) -> Iterator[Case]:
-    inputs = _Inputs(bench, strides)
+def score(bench: Bench, strides: Strides, table_width: int) -> Iterator[Case]:
+    inputs = _Inputs(bench, strides, table_width)
     slots, tokens = ints([0] * _SCORED_ROWS, bench.device), ints([0, strides.width - 1], bench.device)
 
     def run(function: Function) -> list[Tensor]:

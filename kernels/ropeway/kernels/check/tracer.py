@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ropeway.kernels.check import mixers, products, rowwise, sampling
+from ropeway.kernels.check import adapters, mixers, products, rowwise, sampling
 from ropeway.kernels.check.case import Bench, Call, Case, Strides
 from ropeway.kernels.interface import (
     Activation,
@@ -25,7 +25,8 @@ from ropeway.kernels.lora import Segments
 
 # The methods of `Kernels` that a forward pass and its head call, and then the others that launch kernels.
 _TRACED = (
-    *("embed", "take", "normalize", "gated", "gelu", "linear", "logits", "add_lora"),
+    *("embed", "take", "normalize", "gated", "gelu", "linear", "logits"),
+    *("add_lora", "adapt_embeddings", "replace_logits", "pad"),
     *("route", "expert_linear", "combine", "self_attention", "convolve", "delta_rule"),
 )
 METHODS = (*_TRACED, "sample", "score", "quantized")
@@ -84,7 +85,18 @@ class Tracer:
 
     def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
         shape = f"{x.shape[1]} inputs, {out.shape[1]} outputs"
-        self._note("add_lora", shape, products.add_lora, Strides.of(out), Strides.of(x), segments._replace(first=0))
+        self._note("add_lora", shape, adapters.add_lora, Strides.of(out), Strides.of(x), segments._replace(first=0))
+
+    def adapt_embeddings(self, out: Tensor, ids: Tensor, segment: int, rows: LoraRows) -> None:
+        self._note("adapt_embeddings", _width(out), adapters.adapt_embeddings, Strides.of(out))
+
+    def replace_logits(self, out: Tensor, x: Tensor, segment: int, rows: LoraRows) -> None:
+        shape = f"{x.shape[1]} inputs, {out.shape[1]} outputs"
+        self._note("replace_logits", shape, adapters.replace_logits, Strides.of(out), Strides.of(x))
+
+    def pad(self, x: Tensor, columns: int) -> Tensor:
+        self._note("pad", _width(x), adapters.pad, Strides.of(x), columns)
+        return x.new_empty(len(x), x.stride(0) + columns)[:, : x.shape[1] + columns]
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         tokens, experts = logits.shape
@@ -132,9 +144,9 @@ class Tracer:
     def collective(self, operation: Callable[[Tensor, Tensor], None], x: Tensor, width: int | None = None) -> Tensor:
         return x if width is None else x.new_empty(len(x), width)
 
-    def note_sampling(self, logits: Tensor) -> None:
+    def note_sampling(self, logits: Tensor, table_width: int) -> None:
         for method, cases in (("sample", sampling.sample), ("score", sampling.score)):
-            self._note(method, f"a vocabulary of {logits.shape[1]}", cases, Strides.of(logits))
+            self._note(method, f"a vocabulary of {logits.shape[1]}", cases, Strides.of(logits), table_width)
 
     def note_quantizing(self, inputs: int) -> None:
         """A CPU has a kernel for `--quantize int4`, which ran while the model was loaded."""

@@ -33,7 +33,7 @@ from ropeway.kernels.interface import (
     SampleBatch,
     UnsupportedError,
 )
-from ropeway.kernels.lora import Segments
+from ropeway.kernels.lora import MAX_RANK, PANEL, Segments
 from ropeway.kernels.sampling import Sampled, SamplingTable
 from ropeway.kernels.weight import Weight, as_weight
 
@@ -114,13 +114,27 @@ class CpuKernels(Kernels):
         return self.linear(x, head)
 
     def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
-        inputs, adapters = x.shape[1], (rows.pool, rows.pool.view(torch.int32), rows.tiles)
+        inputs = x.shape[1]
         self._launch(
             lora.add_lora,
             len(rows.tiles) * segments.total,
-            *(*_matrix(out), *_matrix(x), inputs, *adapters, segments.first, segments.total),
+            *(*_matrix(out), *_matrix(x), inputs, *_adapters(rows), segments.first, segments.total),
             scratch_floats=lora.scratch_floats(inputs, segments.widest),
         )
+
+    def adapt_embeddings(self, out: Tensor, ids: Tensor, segment: int, rows: LoraRows) -> None:
+        operands = *_matrix(out), out.shape[1], ids, *_adapters(rows), segment
+        self._launch(lora.adapt_embeddings, len(rows.tiles), *operands, scratch_floats=PANEL + MAX_RANK)
+
+    def replace_logits(self, out: Tensor, x: Tensor, segment: int, rows: LoraRows) -> None:
+        operands = *_matrix(out), *_matrix(x), x.shape[1], *_adapters(rows), segment, self._threads
+        scratch = lora.scratch_floats(x.shape[1], lora.REPLACED_AT_ONCE)
+        self._launch(lora.replace_logits, len(rows.tiles) * self._threads, *operands, scratch_floats=scratch)
+
+    def pad(self, x: Tensor, columns: int) -> Tensor:
+        out = self._new(len(x), x.shape[1] + columns)
+        self._by_rows(rowwise.pad, *x.shape, *_matrix(out), *_matrix(x))
+        return out
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         tokens, count = logits.shape
@@ -336,6 +350,10 @@ class CpuKernels(Kernels):
 
 def _matrix(x: Tensor) -> tuple[Tensor, int]:
     return x, x.stride(0)
+
+
+def _adapters(rows: LoraRows) -> tuple[Tensor, Tensor, Tensor]:
+    return rows.pool, rows.pool.view(torch.int32), rows.tiles
 
 
 def _optional(x: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int, int]:

@@ -1,8 +1,8 @@
-"""Adds LoRA adapters' updates to the result of a linear layer. See `kernels.lora` for the layout."""
+"""Applies LoRA adapters to the results of linear layers, the embedding and the head. See `kernels.lora`."""
 
 from ropeway.kernels import lora
 from ropeway.kernels.cpu.native import Pointer, inline
-from ropeway.kernels.cpu.tile import CACHE_LINE, TILE_ROWS, multiply
+from ropeway.kernels.cpu.tile import CACHE_LINE, TILE_ROWS, multiply, widen
 from ropeway.kernels.lora import MAX_RANK, PANEL, TILE_WORDS, Entry, Tile
 
 _OFFSET, _RANK, _FIRST_OUTPUT, _OUTPUTS = map(int, Entry)
@@ -10,6 +10,7 @@ _ADAPTER, _COUNT, _ROWS = map(int, Tile)
 _ENTRY_WORDS = len(Entry)
 _PANEL_WORDS = PANEL // 2  # The weights are float16.
 _AHEAD = 2048  # Weights are prefetched this far ahead. B follows A, so it is on its way when A ends.
+REPLACED_AT_ONCE = 4 * PANEL
 
 
 def scratch_floats(inputs: int, widest: int) -> int:
@@ -35,6 +36,19 @@ def _copy(target: Pointer, source: Pointer, count: int) -> None:
         target[i] = source[i]
 
 
+@inline
+def _entry(pool_words: Pointer, tile: Pointer, segment: int) -> Pointer:
+    return pool_words + tile[_ADAPTER] * _PANEL_WORDS + segment * _ENTRY_WORDS
+
+
+@inline
+def _replacement(pool: Pointer, pool_words: Pointer, tile: Pointer, segment: int) -> tuple[int, Pointer, Pointer]:
+    """Return how many rows the tile's adapter replaces, their numbers and their values."""
+    entry = _entry(pool_words, tile, segment)
+    start, count = tile[_ADAPTER] + entry[_OFFSET], entry[_OUTPUTS] + 0
+    return count, pool_words + start * _PANEL_WORDS, pool + start * PANEL + 2 * (count + -count % PANEL)
+
+
 def add_lora(
     task: int,
     scratch: Pointer,
@@ -54,7 +68,7 @@ def add_lora(
     count, rows = tile[_COUNT] + 0, tile + _ROWS
     if not count:
         return
-    entry = pool_words + tile[_ADAPTER] * _PANEL_WORDS + (first_segment + task % segments) * _ENTRY_WORDS
+    entry = _entry(pool_words, tile, first_segment + task % segments)
     rank, outputs = entry[_RANK] + 0, entry[_OUTPUTS] + 0
     if not rank:
         return
@@ -78,3 +92,101 @@ def add_lora(
         target, source = out + rows[row] * out_stride, expanded + row * width
         for i in range(outputs):
             target[i] += source[i]
+
+
+def replace_logits(
+    task: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    inputs: int,
+    pool: Pointer,
+    pool_words: Pointer,
+    tiles: Pointer,
+    segment: int,
+    parts: int,
+) -> None:
+    """One of the `parts` of the columns that one tile's adapter replaces."""
+    tile = tiles + task // parts * TILE_WORDS
+    count, rows = tile[_COUNT] + 0, tile + _ROWS
+    if not count:
+        return
+    replaced, numbers, values = _replacement(pool, pool_words, tile, segment)
+    share = -(-replaced // (parts * REPLACED_AT_ONCE)) * REPLACED_AT_ONCE
+    start = task % parts * share
+    if start >= replaced:
+        return
+    for row in range(count):
+        _copy(scratch + row * inputs, x + rows[row] * x_stride, inputs)
+
+    sums = scratch + count * inputs
+    for first in range(start, min(start + share, replaced), REPLACED_AT_ONCE):
+        columns = min(REPLACED_AT_ONCE, replaced - first)
+        width = columns + -columns % PANEL
+        for i in range(count * width):
+            sums[i] = 0
+        _add_product(sums, width // PANEL, scratch, inputs, values + first * inputs, count)
+        for row in range(count):
+            for i in range(columns):
+                out[rows[row] * out_stride + numbers[first + i]] = sums[row * width + i]
+
+
+@inline
+def _place_of(number: int, numbers: Pointer, count: int) -> int:
+    """Return the place of a number among ascending ones, or -1."""
+    low = 0
+    while count > 1:
+        half = count // 2
+        if numbers[low + half] <= number:
+            low += half
+        count -= half
+    return low if count and numbers[low] == number else -1
+
+
+@inline
+def _read_row(out: Pointer, matrix: Pointer, row: int, width: int, lanes: Pointer) -> None:
+    """Copy a row of a matrix that lies in panels. `lanes` is scratch memory for a row of a panel."""
+    for i in range(width):
+        widen(lanes, matrix + (row // PANEL * width + i) * PANEL)
+        out[i] = lanes[row % PANEL]
+
+
+def adapt_embeddings(
+    task: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    width: int,
+    ids: Pointer,
+    pool: Pointer,
+    pool_words: Pointer,
+    tiles: Pointer,
+    segment: int,
+) -> None:
+    """One tile."""
+    tile = tiles + task * TILE_WORDS
+    if not tile[_COUNT]:
+        return
+    replaced, numbers, values = _replacement(pool, pool_words, tile, segment)
+    entry = _entry(pool_words, tile, segment + 1)
+    rank, a = entry[_RANK] + 0, pool + (tile[_ADAPTER] + entry[_OFFSET]) * PANEL
+    lanes, factors = scratch, scratch + PANEL
+    for at in range(tile[_COUNT]):
+        row = tile[_ROWS + at]
+        target, token = out + row * out_stride, ids[row] + 0
+        place = _place_of(token, numbers, replaced)
+        if place >= 0:
+            _read_row(target, values, place, width, lanes)
+        output = token - entry[_FIRST_OUTPUT]
+        if not 0 <= output < entry[_OUTPUTS]:
+            continue
+        _read_row(factors, a + rank * width, output, rank, lanes)
+        for first in range(0, rank, PANEL):
+            for i in range(width):
+                widen(lanes, a + first * width + i * PANEL)
+                total = target[i]
+                for lane in range(PANEL):
+                    total += factors[first + lane] * lanes[lane]
+                target[i] = total

@@ -125,6 +125,12 @@ class CudaKernels(Kernels):
     def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
         lora.add_lora(out, x, segments, rows, exact=self.exact)
 
+    def adapt_embeddings(self, out: Tensor, ids: Tensor, segment: int, rows: LoraRows) -> None:
+        lora.adapt_embeddings(out, ids, segment, rows)
+
+    def replace_logits(self, out: Tensor, x: Tensor, segment: int, rows: LoraRows) -> None:
+        lora.replace_logits(out, x, segment, rows)
+
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         return experts.route(logits, top_k, renormalize)
 

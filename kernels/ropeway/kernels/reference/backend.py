@@ -1,6 +1,6 @@
 """The kernel interface in plain torch, computing in float32."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
 import torch
@@ -25,7 +25,7 @@ from ropeway.kernels.interface import (
     Routing,
     SampleBatch,
 )
-from ropeway.kernels.lora import PANEL, Entry, Segments, Tile
+from ropeway.kernels.lora import PANEL, Entry, Replacement, Segments, Tile, Update
 from ropeway.kernels.reference import recurrent, sampler
 from ropeway.kernels.sampling import Sampled, SamplingTable
 from ropeway.kernels.weight import Weight, as_weight
@@ -72,13 +72,25 @@ class ReferenceKernels(Kernels):
         return self.linear(x, head)
 
     def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
-        for tile in rows.tiles[rows.tiles[:, Tile.COUNT] > 0]:
-            own_rows, adapter = tile[Tile.ROWS :][: tile[Tile.COUNT]], rows.pool[int(tile[Tile.ADAPTER]) * PANEL :]
-            entries = adapter.view(torch.int32).view(-1, len(Entry))[segments.first :][: segments.total]
-            for offset, rank, first, outputs in entries[entries[:, Entry.RANK] > 0].tolist():
-                a = _from_panels(adapter[offset * PANEL :], rank, x.shape[1])
-                b = _from_panels(adapter[offset * PANEL + a.numel() :], outputs, rank)
-                out[own_rows, first : first + outputs] += x[own_rows] @ a.T @ b.T
+        for own_rows, adapter in _tiles(rows):
+            for segment in range(segments.first, segments.first + segments.total):
+                first, a, b = _update(adapter, segment, x.shape[1])
+                out[own_rows, first : first + len(b)] += x[own_rows] @ a.T @ b.T
+
+    def adapt_embeddings(self, out: Tensor, ids: Tensor, segment: int, rows: LoraRows) -> None:
+        for own_rows, adapter in _tiles(rows):
+            numbers, values = _replacement(adapter, segment, out.shape[1])
+            first, a, b = _update(adapter, segment + 1, out.shape[1])
+            for row, token in zip(own_rows.tolist(), ids[own_rows].tolist(), strict=True):
+                if token in numbers:
+                    out[row] = values[numbers == token][0]
+                if first <= token < first + len(b):
+                    out[row] += b[token - first] @ a
+
+    def replace_logits(self, out: Tensor, x: Tensor, segment: int, rows: LoraRows) -> None:
+        for own_rows, adapter in _tiles(rows):
+            numbers, values = _replacement(adapter, segment, x.shape[1])
+            out[own_rows[:, None], numbers] = x[own_rows] @ values.T
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
@@ -176,8 +188,31 @@ class ReferenceKernels(Kernels):
         return step
 
 
+def _tiles(rows: LoraRows) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the rows of each tile that is used, and the pool from the start of its adapter."""
+    for tile in rows.tiles[rows.tiles[:, Tile.COUNT] > 0]:
+        yield tile[Tile.ROWS :][: tile[Tile.COUNT]], rows.pool[int(tile[Tile.ADAPTER]) * PANEL :]
+
+
+def _entry(adapter: Tensor, segment: int) -> list[int]:
+    return adapter.view(torch.int32).view(-1, len(Entry))[segment].tolist()
+
+
+def _update(adapter: Tensor, segment: int, inputs: int) -> Update:
+    offset, rank, first, outputs = _entry(adapter, segment)
+    a = _from_panels(adapter[offset * PANEL :], rank, inputs)
+    return Update(first, a, _from_panels(adapter[offset * PANEL + a.numel() :], outputs, rank))
+
+
+def _replacement(adapter: Tensor, segment: int, inputs: int) -> Replacement:
+    offset, _, _, count = _entry(adapter, segment)
+    memory = adapter[offset * PANEL :]
+    return Replacement(memory.view(torch.int32)[:count], _from_panels(memory[count + -count % PANEL :], count, inputs))
+
+
 def _from_panels(memory: Tensor, outputs: int, inputs: int) -> Tensor:
-    panels = memory[: -(-outputs // PANEL) * inputs * PANEL].view(-1, inputs, PANEL)
+    count = -(-outputs // PANEL)
+    panels = memory[: count * inputs * PANEL].view(count, inputs, PANEL)
     return panels.transpose(1, 2).flatten(0, 1)[:outputs]
 
 

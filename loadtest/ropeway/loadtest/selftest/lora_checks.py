@@ -17,6 +17,7 @@ from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.loading.weights import RandomWeights
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.models.layers import vocabulary
 
 _RANKS = (8, 16, 100)
 _ROWS = 150
@@ -48,7 +49,7 @@ def time_lora(bench: Bench) -> Iterator[Figure]:
         for segment in layout.segments_of(model.ranks):
             a, b = _matrix(_TIMED_RANK, layout.modules.inputs), _matrix(len(segment.outputs), _TIMED_RANK)
             updates.append(Update(segment.outputs.start, a, b / 100))
-    adapter = pack_adapter(updates, kernels.lora_dtype)
+    adapter = pack_adapter([*updates, *[None] * vocabulary.SEGMENTS], kernels.lora_dtype)
     pool = adapter.repeat(_TIMED_ADAPTERS).to(kernels.device)
 
     for rows in (1, bench.scale.decoding_sequences):

@@ -1,34 +1,76 @@
 """Matches an adapter's modules to a model's projections, and packs each rank's part of it."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import xxhash
 from torch import Tensor
+from torch.nn import functional
 
 from ropeway.kernels.errors import UnsupportedError
-from ropeway.kernels.lora import Update, pack_adapter
-from ropeway.worker.adapters.peft import Pair, digest_of, read_adapter
+from ropeway.kernels.lora import Replacement, Update, pack_adapter
+from ropeway.worker.adapters.peft import Pair, SavedModule, read_adapter
+from ropeway.worker.adapters.peft_config import MERGE_INSTEAD
+from ropeway.worker.adapters.tables import ROWS_AT_ONCE, BaseRows, Tables, changes_to_tables
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.ranks import Ranks
+from ropeway.worker.scheduling.sequence import Adapter
 
 _VISION_TOWERS = {"vision_tower", "visual", "multi_modal_projector"}
 
 
 class PackedAdapter(NamedTuple):
-    digest: str
+    adapter: Adapter
     parts: list[Tensor]  # On the host, one for each rank. They have one size.
+    own_row_elements: int = 0  # How much of a part may be rows of the embedding and the head.
+
+    @property
+    def digest(self) -> str:
+        return self.adapter.digest
 
 
-def load_adapter(folder: Path, model: Decoder) -> PackedAdapter:
-    pairs = _by_layer_name(read_adapter(folder), model)
-    every_rank = [replace(model.ranks, rank=rank) for rank in range(model.ranks.size)]
-    parts = [pack_adapter(list(_updates(pairs, model, ranks)), model.kernels.lora_dtype) for ranks in every_rank]
-    return PackedAdapter(digest_of(pairs), parts)
+def load_adapter(folder: Path, model: Decoder, base: BaseRows) -> PackedAdapter:
+    def changes_no_text(name: str) -> bool:
+        return model.config.has_vision_tower and not _VISION_TOWERS.isdisjoint(name.split("."))
+
+    modules = read_adapter(folder, changes_no_text)
+    if not modules:
+        raise UnsupportedError("the adapter has no tensors for the model's layers")
+    _check_range(modules, model)
+    embedding, head = (_take(modules, name) for name in (model.config.names.embedding, model.config.names.head))
+    pairs = _by_layer_name(modules, model)
+    tables = changes_to_tables(embedding, head, model, base)
+
+    parts = []
+    own_row_elements = 0
+    for rank in range(model.ranks.size):
+        changes = [*_updates(pairs, model, replace(model.ranks, rank=rank)), *tables.segments_of(rank, model)]
+        parts.append(pack_adapter(changes, model.kernels.lora_dtype))
+        own_rows = sum(each.values.numel() for each in changes if isinstance(each, Replacement))
+        own_row_elements = max(own_row_elements, own_rows)
+    size = max(map(len, parts))
+    parts = [functional.pad(part, (0, size - len(part))) for part in parts]
+    adapter = Adapter(_digest(pairs, tables, model), size, tables.vocab_size, changes_head=any(tables.head))
+    return PackedAdapter(adapter, parts, own_row_elements)
 
 
-def _by_layer_name(pairs: dict[str, Pair], model: Decoder) -> dict[str, Pair]:
+def _check_range(modules: dict[str, SavedModule], model: Decoder) -> None:
+    for module, saved in modules.items():
+        for matrix in (*(saved.pair or ()), saved.original, saved.copy, saved.tokens and saved.tokens.values):
+            if isinstance(matrix, Tensor) and not matrix.to(model.kernels.lora_dtype).isfinite().all():
+                raise UnsupportedError(f"{module} has values that overflow 16 bits, once they are scaled")
+
+
+def _take(modules: dict[str, SavedModule], name: str) -> SavedModule:
+    """Remove and return the module of this name, whatever its prefix."""
+    module = next((module for module in modules if module.rpartition(".")[2] == name), None)
+    return modules.pop(module) if module else SavedModule()
+
+
+def _by_layer_name(modules: dict[str, SavedModule], model: Decoder) -> dict[str, Pair]:
     """Take the prefix off each name, since it depends on the class that was trained, and check each pair's shape."""
     shapes = {
         _without_prefix(prefix + name, model): (width, layout.modules.inputs)
@@ -36,26 +78,46 @@ def _by_layer_name(pairs: dict[str, Pair], model: Decoder) -> dict[str, Pair]:
         for name, width in zip(layout.modules.names, layout.modules.widths, strict=True)
     }
     matched = {}
-    for module, pair in pairs.items():
-        if model.config.has_vision_tower and _VISION_TOWERS & set(module.split(".")):
-            continue  # It changes no answer to text.
-        name = _without_prefix(module, model)
+    for module, saved in modules.items():
+        name, pair = _without_prefix(module, model), saved.pair
+        if pair is None or saved.tokens or saved.original is not None or saved.copy is not None:
+            raise UnsupportedError(
+                f"{module} is saved whole, as only the embedding and the head may be. {MERGE_INSTEAD}"
+            )
         if name not in shapes or name in matched:
             raise UnsupportedError(
                 f"{module} matches no layer that an adapter can update. Either the adapter is for another model, "
-                "or it updates an embedding, the head or an expert, which is not supported"
+                f"or it updates an expert or the embedding of positions, which is not supported. {MERGE_INSTEAD}"
             )
         if (shape := (len(pair.b), pair.a.shape[1])) != shapes[name]:
             raise UnsupportedError(
                 f"{module} updates a matrix of {list(shape)}, but the model's is {list(shapes[name])}: "
                 "the adapter is for another model"
             )
-        if not all(each.to(model.kernels.lora_dtype).isfinite().all() for each in pair):
-            raise UnsupportedError(f"{module} has values that overflow 16 bits, once they are scaled")
         matched[name] = pair
-    if not matched:
-        raise UnsupportedError("the adapter has no tensors for the model's layers")
     return matched
+
+
+def _digest(pairs: dict[str, Pair], tables: Tables, model: Decoder) -> str:
+    """Hash what decides the answer. It is part of a fingerprint, so it must not change between releases."""
+    matrices: dict[str, Pair | Replacement | None] = {
+        **pairs,
+        "embedding rows": tables.embedding.rows,
+        "embedding pair": tables.embedding.pair,
+        "head rows": tables.head.rows,
+        "head pair": tables.head.pair,
+    }
+    facts: dict[str, object] = {name: list(map(_hashed, each)) for name, each in matrices.items() if each}
+    if tables.vocab_size != model.config.vocab_size:
+        facts["vocabulary size"] = tables.vocab_size
+    return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
+
+
+def _hashed(tensor: Tensor) -> list[object]:
+    digest = xxhash.xxh3_128()
+    for part in tensor.split(ROWS_AT_ONCE):
+        digest.update(part.float().contiguous().numpy().data)
+    return [tensor.shape, digest.hexdigest()]
 
 
 def _without_prefix(module: str, model: Decoder) -> str:

@@ -36,8 +36,8 @@ class Registry:
         weights = self._pool.weights
         if (catalog := self._watcher.catalog) is not self._catalog:
             self._catalog = catalog
-            weights.update(catalog.adapters.values())
-            self._listed = {digest: Adapter(digest, len(parts[0])) for digest, parts in catalog.adapters.values()}
+            weights.update({each.digest: each.parts for each in catalog.adapters.values()})
+            self._listed = {each.digest: each.adapter for each in catalog.adapters.values()}
         self._users = {key: self._users[key] for key in live if key in self._users}
         for digest in weights.keys() - self._listed.keys() - set(self._users.values()):
             del weights[digest]

@@ -49,6 +49,7 @@ class Watcher:
     ) -> None:
         self.catalog = Catalog()
         self.max_size: float = math.inf  # Of the device's pool, once that is known.
+        self.max_vocab_size: float = math.inf  # Of the sampler, likewise.
         self._finder, self._load, self._clock = finder, load, clock
         self._file_path = settings.lora_file
         self._flags = sources.from_flags(settings.lora)
@@ -96,6 +97,8 @@ class Watcher:
             adapter = self._load(entry.folder)
             if len(adapter.parts[0]) > self.max_size:
                 raise UnsupportedError("it is larger than the device's room for all adapters: restart the worker")
+            if adapter.adapter.vocab_size > self.max_vocab_size:
+                raise UnsupportedError("it adds more tokens than the sampler has room for: restart the worker")
         except Exception as error:  # Whatever is wrong with one adapter, the others must be served.
             if fatal:
                 raise UnsupportedError(f"--lora {name}: {error}") from error

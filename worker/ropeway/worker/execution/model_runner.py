@@ -40,12 +40,13 @@ class ModelRunner:
             config, kernels, limits.blocks + 1, limits.swap_blocks, limits.snapshot_rows.stop, self._batches.tables
         )
         self.caches = caches = self._memory.layers
-        self._table = table = SamplingTable.allocate(limits.spare_slots.stop, config.vocab_size, kernels.device)
+        most_tokens = config.vocab_size + limits.added_tokens
+        self._table = table = SamplingTable.allocate(limits.spare_slots.stop, most_tokens, kernels.device)
         self._draft_slots = DraftSlots(table) if limits.max_draft_rows else None
-        self._masks = MaskBuffer(limits.max_samples, config.vocab_size, kernels.device)
+        self._masks = MaskBuffer(limits.max_samples, most_tokens, kernels.device)
         self.adapters = AdapterPool(kernels, limits) if limits.max_loras else None
         self._rotary_rows = RotaryRows(model, limits) if chooses_factors(model, limits) else None
-        self._scorer = Scorer(model, table)
+        self._scorer = Scorer(model, table, self.adapters, limits.added_tokens)
         self._launched: tuple[Plan, SampleBatch, ScoredRows | None]  # What the last forward pass left for sampling.
         rows = max(limits.max_num_seqs, limits.max_num_batched_tokens)  # Those that sample, then those that score.
         self.hidden_states = hidden_states = kernels.allocate((rows, config.hidden_size), kernels.dtype)
@@ -58,7 +59,7 @@ class ModelRunner:
             model.forward(batch, caches, out=hidden_states[: len(batch.sample_rows)])
 
         def sample(samples: SampleBatch) -> Sampled:
-            logits = model.logits(hidden_states[: len(samples.slots)])
+            logits = model.logits(hidden_states[: len(samples.slots)], samples.lora, limits.added_tokens)
             sampled = kernels.sample(logits, table, samples)
             model.shard.take_from_rank_0(table.last_tokens)
             return sampled
@@ -88,7 +89,9 @@ class ModelRunner:
         batch, samples = self._batches.build(plan, self._table.last_tokens)
         if self._rotary_rows:
             batch = self._rotary_rows.attach(batch, plan)
-        self.forward(self.adapters.attach(batch, plan) if self.adapters else batch)
+        if self.adapters:
+            batch, samples = self.adapters.attach(batch, samples, plan)
+        self.forward(batch)
         scored = self.score(plan.scored, first_row=len(plan.sampling_slots)) if plan.scored else None
         self._launched = plan, samples, scored
 

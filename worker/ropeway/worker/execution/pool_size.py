@@ -12,12 +12,14 @@ from ropeway.worker.execution.kv_cache import block_bytes, swap_buffer_bytes
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.execution.warm_up import warm_up_the_largest
 from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.models.layers.vocabulary import ALIGNMENT
 from ropeway.worker.ranks import Ranks
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.settings import MAX_DEFAULT_SWAP_BYTES, WorkerSettings
 
 _GRAPH_BYTES_PER_LAYER = 128 << 10  # An allowance for the driver's own record of a graph's launches.
 _USUAL_RANK = 16
+_USUAL_ADDED_TOKENS = 1024
 
 
 def pool_blocks(
@@ -51,13 +53,24 @@ def pool_blocks(
     return model.ranks.least(min(share // size, fillable))
 
 
-def lora_elements(model: Decoder, sizes: list[int], settings: WorkerSettings) -> int:
-    """Return the size of the pool of adapters, given those that there are at the start. The largest always fits."""
+def lora_elements(model: Decoder, sizes: list[int], own_rows: int, settings: WorkerSettings) -> int:
+    """Return the size of the pool of adapters, given those that there are at the start. The largest always fits.
+
+    `own_rows` is the most that any has for rows of the embedding and the head. That can be many times the usual size,
+    so it is added to the room, or such an adapter would run only alone.
+    """
     usual = adapter_elements(model.shard.segment_shapes, _USUAL_RANK, model.kernels.lora_dtype)
-    wanted = settings.max_loras * usual
+    wanted = settings.max_loras * usual + own_rows
     if not settings.lora_file:  # No more can come.
         wanted = min(wanted, sum(max(size, usual) for size in sizes))
     return max([wanted, *sizes])
+
+
+def added_tokens(model: Decoder, vocab_sizes: list[int], settings: WorkerSettings) -> int:
+    """Return how many tokens an adapter may add to the model's, given the vocabularies of those at the start."""
+    needed = max(vocab_sizes, default=0) - model.config.vocab_size
+    room = max(needed, _USUAL_ADDED_TOKENS if settings.lora_file else 0)
+    return room + -room % ALIGNMENT
 
 
 def spare_memory(model: Decoder, settings: WorkerSettings) -> int:
@@ -98,7 +111,7 @@ def _gpu_memory_at_peak(models: list[Decoder], limits: Limits, buckets: tuple[in
     torch.cuda.empty_cache()
     target, *drafts = models
     runners = [ModelRunner(target, limits, buckets)]
-    runners += [ModelRunner(draft, replace(limits, max_loras=0), buckets) for draft in drafts]
+    runners += [ModelRunner(draft, replace(limits, max_loras=0, added_tokens=0), buckets) for draft in drafts]
     for runner in runners:
         warm_up_the_largest(runner)
     free, total = torch.cuda.mem_get_info()

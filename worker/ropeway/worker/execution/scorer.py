@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ropeway.kernels.sampling import SAMPLED_WIDTH, IntParam, Sampled, SamplingTable
+from ropeway.worker.execution.adapter_pool import AdapterPool
 from ropeway.worker.execution.transfer import staging, upload
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.outputs import SpanLogprobs
@@ -37,9 +38,11 @@ class ScoredRows:
 class Scorer:
     """Runs the head over slices of the hidden states, so that memory does not grow with a prompt's length."""
 
-    def __init__(self, model: Decoder, table: SamplingTable) -> None:
+    def __init__(self, model: Decoder, table: SamplingTable, adapters: AdapterPool | None, added_tokens: int) -> None:
         self._model = model
         self._table = table
+        self._adapters = adapters
+        self._added_tokens = added_tokens
 
     def launch(self, spans: tuple[ScoredSpan, ...], hidden_states: Tensor) -> ScoredRows:
         """Start scoring the spans, whose rows lie end to end from the start of `hidden_states`."""
@@ -53,7 +56,9 @@ class Scorer:
         host = staging((len(tokens), SAMPLED_WIDTH), torch.int32, kernels.device)
         for first in range(0, len(tokens), SLICE_ROWS):
             rows = slice(first, min(first + SLICE_ROWS, len(tokens)))
-            scored = kernels.score(self._model.logits(hidden_states[rows]), table, slots[rows], tokens[rows])
+            lora = self._adapters.for_scoring(rows) if self._adapters else None
+            logits = self._model.logits(hidden_states[rows], lora, self._added_tokens)
+            scored = kernels.score(logits, table, slots[rows], tokens[rows])
             host[rows].copy_(scored.packed, non_blocking=True)
         return ScoredRows(Sampled(host), spans)
 

@@ -16,7 +16,7 @@ _FIRST_TOKEN_ONLY = b"\1"  # A batch with masks has sampling kernels and graphs 
 
 
 def forms_of_batch(runner: ModelRunner) -> Iterator[None]:
-    """Yield once for each form of forward pass that the runner has: with adapters, if it has any, and without."""
+    """Yield once for each form of iteration that the runner has: with adapters, if it has any, and without."""
     if runner.adapters:
         with runner.adapters.warming_up():
             yield
@@ -76,7 +76,7 @@ def warm_up_the_largest(runner: ModelRunner) -> None:
     with runner.eagerly():
         for _ in forms_of_batch(runner):
             _run_the_largest(runner)
-        _score_the_largest(runner)
+            _score_the_largest(runner)
 
 
 def _run_the_largest(runner: ModelRunner) -> None:

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ropeway.kernels.interface import Batch, Kernels
+from ropeway.kernels.interface import Batch, Kernels, LoraRows
 from ropeway.worker.loading.loader import Loader
 from ropeway.worker.loading.weights import Weights
 from ropeway.worker.models import multipliers
@@ -57,7 +57,7 @@ class Decoder:
             names.final_norm, config.hidden_size, eps, bias=config.layer_norm, offset=config.norm_offset
         )
         self._final_norm = multipliers.with_logits_divisor(final_norm, config)
-        self._vocabulary = Vocabulary(config, root, body, shard)
+        self.vocabulary = Vocabulary(config, root, body, shard)
         self._embedding_scaler = multipliers.embedding_scaler(config, kernels.device)
         self._position_embedding = None
         if names.position_embedding:
@@ -67,7 +67,7 @@ class Decoder:
     def forward(self, batch: Batch, caches: Sequence[Cache], out: Tensor | None = None) -> Tensor:
         """Add the batch to the caches, and return the final hidden states of `batch.sample_rows`, in `out` if given."""
         kernels = self.kernels
-        residual = self._vocabulary.embed(batch.token_ids)
+        residual = self.vocabulary.embed(batch.token_ids, batch.lora)
         if self._embedding_scaler:
             residual = kernels.normalize(residual, self._embedding_scaler)
         update = None
@@ -79,6 +79,6 @@ class Decoder:
             residual, update = layer(residual, update, own_cache, batch, batch.sample_rows if drops_rows else None)
         return kernels.normalize(residual, self._final_norm, update, out)
 
-    def logits(self, hidden_states: Tensor) -> Tensor:
-        """Return `[rows, vocab]` in float32."""
-        return self._vocabulary.logits(hidden_states)
+    def logits(self, hidden_states: Tensor, lora: LoraRows | None = None, added_tokens: int = 0) -> Tensor:
+        """Return `[rows, vocab]` in float32. With `lora` there are `added_tokens` more columns."""
+        return self.vocabulary.logits(hidden_states, lora, added_tokens)

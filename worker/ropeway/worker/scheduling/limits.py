@@ -19,6 +19,7 @@ class Limits:
     max_loras: int = 0  # The most adapters that the running sequences may have. With 0, none has any.
     lora_elements: int = 0  # The most that their sizes may add up to.
     original_context: OriginalContext | None = None  # Only a model with LongRoPE has one.
+    added_tokens: int = 0  # The most tokens that an adapter may have beyond the model's.
 
     def __post_init__(self) -> None:
         assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode needs a token of the budget"

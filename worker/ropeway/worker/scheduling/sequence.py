@@ -17,6 +17,8 @@ class Key(NamedTuple):
 class Adapter(NamedTuple):
     digest: str
     size: int  # What it takes of `Limits.lora_elements`.
+    vocab_size: int = 0  # It differs from the model's if the adapter's embeddings were resized.
+    changes_head: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -291,6 +291,19 @@ def test_an_adapter_comes_from_the_hub_and_then_from_the_cache(hub):
     assert adapter_folder(MODEL) == adapter_folder(str(folder / "adapter_config.json")) == folder
 
 
+def test_an_adapters_tokenizer_and_templates_come_with_it_and_a_failure_leaves_none_out(hub):
+    text = {"tokenizer.json": "tokens", "added_tokens.json": "{}", "additional_chat_templates/tool_use.jinja": "tools"}
+    hub.push(ADAPTER | text)
+    hub.refusal = lambda _, name: (503, "") if name.endswith("tool_use.jinja") else None
+    with pytest.raises(click.ClickException, match="cannot download additional_chat_templates"):
+        adapter_folder(MODEL)
+
+    hub.refusal = lambda *_: None
+    folder = adapter_folder(MODEL)
+
+    assert {name: (folder / name).read_text() for name in ADAPTER | text} == ADAPTER | text
+
+
 def test_a_revision_is_a_branch_or_a_commit_and_is_cached_apart(hub, tmp_path):
     commit = hub.push(SHARDED, "V1")
     hub.push(WHOLE)

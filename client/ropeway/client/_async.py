@@ -90,15 +90,20 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
         return list(response.token_ids)
 
     async def detokenize(
-        self, token_ids: Sequence[int], *, skip_special_tokens: bool = False, **options: Unpack[CallOptions]
+        self,
+        token_ids: Sequence[int],
+        *,
+        skip_special_tokens: bool = False,
+        adapter: str | None = None,
+        **options: Unpack[CallOptions],
     ) -> str:
         """The text of token ids."""
-        response = await self._call("Detokenize", detokenize_request(token_ids, skip_special_tokens), options)
+        response = await self._call("Detokenize", detokenize_request(token_ids, skip_special_tokens, adapter), options)
         return str(response.text)
 
-    async def model_info(self, **options: Unpack[CallOptions]) -> ModelInfo:
-        """The model's name, and the limits in force."""
-        return _results.model_info(await self._call("GetModelInfo", api.GetModelInfoRequest(), options))
+    async def model_info(self, *, adapter: str | None = None, **options: Unpack[CallOptions]) -> ModelInfo:
+        """The model's name, and the limits in force. With `adapter`, what it says of chats is that adapter's."""
+        return _results.model_info(await self._call("GetModelInfo", api.GetModelInfoRequest(adapter=adapter), options))
 
     async def status(self, **options: Unpack[CallOptions]) -> Status:
         """The workers and their load."""

@@ -36,6 +36,7 @@ class TokenizeOptions(CallOptions, total=False):
     continue_final_message: bool | None
     template_arguments: Mapping[str, Any] | None  # More variables for the chat template.
     add_special_tokens: bool | None
+    adapter: str | None  # The name of a LoRA adapter, which may have its own tokenizer and chat template.
 
 
 class Options(CallOptions, total=False):
@@ -107,9 +108,13 @@ def tokenize_request(prompt: Prompt, options: TokenizeOptions) -> api.TokenizeRe
     return request
 
 
-def detokenize_request(token_ids: Sequence[int], skip_special_tokens: bool) -> api.DetokenizeRequest:
+def detokenize_request(
+    token_ids: Sequence[int], skip_special_tokens: bool, adapter: str | None
+) -> api.DetokenizeRequest:
     try:
-        return api.DetokenizeRequest(token_ids=list(token_ids), skip_special_tokens=bool(skip_special_tokens))
+        return api.DetokenizeRequest(
+            token_ids=list(token_ids), skip_special_tokens=bool(skip_special_tokens), adapter=adapter
+        )
     except (TypeError, ValueError, OverflowError):
         raise InvalidRequest("detokenize takes a list of token ids from 0 up") from None
 

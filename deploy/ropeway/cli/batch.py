@@ -39,7 +39,7 @@ def batch(rows: Path, out: Path, **flags: Any) -> None:
             if checked.columns.note:
                 note(checked.columns.note)
             info = first_contact(flags)
-            check_template_flags(flags, info)
+            check_template_flags(flags, None if flags["adapter"] else info)  # An adapter may have its own template.
             with open_results(out, checked.digests, info.model) as results:
                 earlier, total = len(results.done), len(checked.digests)
                 run = Run(checked, info, flags, results)

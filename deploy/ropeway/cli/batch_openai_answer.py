@@ -8,6 +8,7 @@ import asyncio
 import json
 import re
 import secrets
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import copy
 from functools import partial
@@ -102,9 +103,9 @@ class OpenAIAnswers:
         self._flags = flags
         self._patiently = patiently
         self._model: api.GetModelInfoResponse | None = None
-        # The part of the vocabulary that answers have needed so far.
-        self._pieces: dict[int, bytes] = {}
-        self._spellings: dict[int, str] = {}
+        # By adapter, the part of its vocabulary that answers have needed so far.
+        self._pieces: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
+        self._spellings: defaultdict[str, dict[int, str]] = defaultdict(dict)
 
     async def result(self, row: OpenAIRow) -> dict[str, Any]:
         """Return the row's record, which has an `error` if it failed. A failure that would befall all is raised."""
@@ -130,7 +131,7 @@ class OpenAIAnswers:
         except TooLong as error:
             raise error.as_overflow(model.max_context_tokens) from None
         adapter = adapter_named(asked.model, model)
-        vocabulary = Vocabulary(self._pieces, self._spellings.get)
+        vocabulary = Vocabulary(self._pieces[adapter], self._spellings[adapter].get)
         build = partial(CompletionAnswer, vocabulary) if isinstance(asked, CompletionRequest) else ResponsesAnswer
         answer = build(asked, request_id, as_answered_by(adapter, model))
         size = 0
@@ -162,7 +163,7 @@ class OpenAIAnswers:
             if asked.return_token_ids or asked.echo:
                 prompt = await self._prompt_ids(request, usage.prompt_tokens)
             if asked.echo or asked.settings.HasField("top_logprobs") or asked.settings.HasField("scoring"):
-                await self._learn({*prompt, *_tokens_in(responses)}, model.max_context_tokens)
+                await self._learn({*prompt, *_tokens_in(responses)}, adapter, model.max_context_tokens)
         return _RemoteCall(prompt, usage), responses
 
     def _request(self, asked: HttpRequest, index: int) -> api.GenerateRequest:
@@ -185,21 +186,22 @@ class OpenAIAnswers:
         response = await self._patiently(partial(self._client.call, "Tokenize", tokenize))
         return list(response.token_ids)
 
-    async def _learn(self, tokens: set[int], most_in_a_call: int) -> None:
+    async def _learn(self, tokens: set[int], adapter: str, most_in_a_call: int) -> None:
         """Fetch the bytes of the tokens that are new, and the spelling of any that has none."""
-        new = list(tokens - self._pieces.keys())
+        new = list(tokens - self._pieces[adapter].keys())
         for start in range(0, len(new), most_in_a_call):
             ids = new[start : start + most_in_a_call]
-            pieces = (await self._detokenize(ids)).token_bytes
+            pieces = (await self._detokenize(ids, adapter)).token_bytes
             if len(pieces) != len(ids):
                 raise ServerError("the server is too old to give the tokens' bytes, which logprobs and echo need")
             for token, piece in zip(ids, pieces, strict=True):
                 if not piece:
-                    self._spellings[token] = (await self._detokenize([token])).text
-                self._pieces[token] = piece
+                    self._spellings[adapter][token] = (await self._detokenize([token], adapter)).text
+                self._pieces[adapter][token] = piece
 
-    async def _detokenize(self, ids: list[int]) -> Any:
-        return await self._patiently(partial(self._client.call, "Detokenize", api.DetokenizeRequest(token_ids=ids)))
+    async def _detokenize(self, ids: list[int], adapter: str) -> Any:
+        request = api.DetokenizeRequest(token_ids=ids, adapter=adapter)
+        return await self._patiently(partial(self._client.call, "Detokenize", request))
 
 
 def _tokens_in(responses: list[api.GenerateResponse]) -> Iterable[int]:

@@ -31,7 +31,8 @@ _LONGEST_WAIT_SECONDS = 3600
 
 class Run:
     def __init__(self, rows: Rows, info: ModelInfo, flags: Mapping[str, Any], results: Results) -> None:
-        self._rows, self._info, self._flags, self._results = rows, info, flags, results
+        self._rows, self._flags, self._results = rows, flags, results
+        self._infos = {"": info}  # By adapter, since one may have a chat template that the model lacks.
         self._told_of_overload = False
         self._client: AsyncClient
         if rows.is_openai:
@@ -69,7 +70,7 @@ class Run:
     async def _answer(self, row: Row) -> str | None:
         """Write the row's result, or return why it has none."""
         try:
-            answer = await self._patiently(partial(self._client.generate, self._prompt(row), **row.options))
+            answer = await self._patiently(partial(self._client.generate, await self._prompt(row), **row.options))
         except (InvalidRequest, DeadlineExceeded, ServerError) as error:
             return explain(error)
         self._results.add(row, answer)
@@ -94,8 +95,13 @@ class Run:
                     self._say(f"Waiting, because {explain(error)}")
             await asyncio.sleep(wait)
 
-    def _prompt(self, row: Row) -> Prompt:
+    async def _prompt(self, row: Row) -> Prompt:
         if row.messages:
             own = row.messages[0]["role"] == "system"
             return [*system_messages(None if own else self._flags["system"]), *row.messages]
-        return as_prompt(row.prompt, self._flags, self._info) if isinstance(row.prompt, str) else row.prompt or []
+        if not isinstance(row.prompt, str):
+            return row.prompt or []
+        adapter = str(row.options.get("adapter") or "")
+        if adapter not in self._infos:
+            self._infos[adapter] = await self._patiently(partial(self._client.model_info, adapter=adapter))
+        return as_prompt(row.prompt, self._flags, self._infos[adapter])

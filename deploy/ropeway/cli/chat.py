@@ -39,7 +39,7 @@ def chat(**flags: Any) -> None:
         from ropeway.client import Client
 
         check_request_flags(flags)
-        info = first_contact(flags)
+        info = first_contact(flags, flags["adapter"])
         if not info.has_chat_template:
             raise click.ClickException("the server's model has no chat template; `ropeway generate` can continue text")
         typed, opening = bool(sys.stdin and sys.stdin.isatty()), system_messages(flags["system"])
@@ -135,7 +135,8 @@ class _Conversation:
         info, wanted = self.info, self.options.get("max_tokens") or 1
         room = min(info.max_input_tokens, info.max_context_tokens - wanted)
         with contextlib.suppress(RopewayError):
-            tokens = len(self.client.tokenize(messages, tools=self.options.get("tools"), timeout=10))
+            tools, adapter = self.options.get("tools"), self.options.get("adapter")
+            tokens = len(self.client.tokenize(messages, tools=tools, adapter=adapter, timeout=10))
             if 0 < room < tokens:
                 earlier = any(message["role"] == "assistant" for message in messages)
                 advice = _WHEN_FULL if earlier else "Send a shorter message."

@@ -58,13 +58,13 @@ def connect(kind: type[AnyClient], flags: Mapping[str, Any], **changes: Any) -> 
         raise click.ClickException(one_line(error)) from None
 
 
-def first_contact(flags: Mapping[str, Any]) -> "ModelInfo":
+def first_contact(flags: Mapping[str, Any], adapter: str | None = None) -> "ModelInfo":
     """With no retries, so that a wrong address is reported at once."""
     from ropeway.client import Client, Unavailable
 
     with connect(Client, flags, retries=0, timeout=FIRST_CALL_SECONDS * len(flags["target"])) as client:
         try:
-            return client.model_info()
+            return client.model_info(adapter=adapter)
         except Unavailable as error:
             advice = "Is `ropeway serve` running there, and do --target and the TLS flags match it?"
             raise click.ClickException(f"{one_line(error).rstrip('.')}. {advice}") from None

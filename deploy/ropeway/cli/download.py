@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ropeway.kernels.errors import UnsupportedError
+from ropeway.protos.adapter_text import TEXT_FILES
 from ropeway.worker.adapters.sources import from_flags
 from ropeway.worker.loading.checkpoint_files import (
     ADAPTER_CONFIG,
@@ -93,9 +94,24 @@ def adapter_folder(source: str) -> Path:
     config = repository.fetch(ADAPTER_CONFIG)
     if config is None:
         raise click.ClickException(f"{repository.no_such_model()}, or it has no {ADAPTER_CONFIG}")
-    if not repository.at(config.parent.name).fetch(ADAPTER_WEIGHTS):
+    pinned = repository.at(config.parent.name)
+    _fetch_adapter_text(pinned, config.parent)
+    if not pinned.fetch(ADAPTER_WEIGHTS):  # They come last, so that a download that was cut short never looks whole.
         raise click.ClickException(f"{source} has no {ADAPTER_WEIGHTS}")
     return config.parent
+
+
+def _fetch_adapter_text(repository: "Repository", folder: Path) -> None:
+    """Nothing that happens at the hub stops an adapter that is cached."""
+    unknown = [name for name in TEXT_FILES if repository.is_unknown(name)]
+    try:
+        for name in filter(repository.commit_with, unknown):
+            repository.fetch(name)
+    except click.ClickException as error:
+        if not (folder / ADAPTER_WEIGHTS).exists():
+            raise
+        lacking = " or ".join(name for name in unknown if not (folder / name).exists())
+        _log.warning("Using the cached copy of %s, as if it had no %s: %s", repository.model, lacking, error)
 
 
 def with_adapter_folders(settings: WorkerSettings) -> WorkerSettings:

@@ -61,7 +61,7 @@ def generate(prompt: str | None, serve: bool, model: str, **flags: Any) -> None:
             log_to_stderr(_QUIET)
             run_loop(_serve_and_print(model, model_folder(model, text=True, weights=True), text, flags))
         else:
-            run_loop(_print_answer(connect(AsyncClient, flags), first_contact(flags), text, flags))
+            run_loop(_print_answer(connect(AsyncClient, flags), first_contact(flags, flags["adapter"]), text, flags))
 
 
 def _text_of(prompt: str | None) -> str:

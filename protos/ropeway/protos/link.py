@@ -7,6 +7,7 @@ from typing import Any
 
 import zmq
 
+MAX_VOCABULARIES = 64  # That a worker keeps for one router.
 _OPTIONS: dict[int, int] = {
     zmq.LINGER: 0,
     # A full ZeroMQ queue drops or blocks. These need no high-water mark: a router sends a worker only a window of

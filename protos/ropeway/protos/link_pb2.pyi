@@ -16,16 +16,18 @@ PROTOCOL_UNSPECIFIED: Protocol
 PROTOCOL_VERSION: Protocol
 
 class ToWorker(_message.Message):
-    __slots__ = ("hello", "submit", "cancel", "vocabulary")
+    __slots__ = ("hello", "submit", "cancel", "vocabulary", "send_text")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    SEND_TEXT_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     submit: Submit
     cancel: int
     vocabulary: Vocabulary
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ...) -> None: ...
+    send_text: str
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., send_text: _Optional[str] = ...) -> None: ...
 
 class ToRouter(_message.Message):
     __slots__ = ("welcome", "iteration")
@@ -79,7 +81,7 @@ class Welcome(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., fingerprint: _Optional[str] = ..., exact: bool = ..., vocab_size: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., config_digest: _Optional[str] = ..., instance: _Optional[str] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., resident: _Optional[_Union[ResidentAdapters, _Mapping]] = ..., fallbacks: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Adapters(_message.Message):
-    __slots__ = ("digests", "failed")
+    __slots__ = ("digests", "texts", "failed")
     class DigestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -87,11 +89,37 @@ class Adapters(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class TextsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     digests: _containers.ScalarMap[str, str]
+    texts: _containers.ScalarMap[str, str]
     failed: int
-    def __init__(self, digests: _Optional[_Mapping[str, str]] = ..., failed: _Optional[int] = ...) -> None: ...
+    def __init__(self, digests: _Optional[_Mapping[str, str]] = ..., texts: _Optional[_Mapping[str, str]] = ..., failed: _Optional[int] = ...) -> None: ...
+
+class AdapterText(_message.Message):
+    __slots__ = ("digest", "files", "vocab_size")
+    class FilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    files: _containers.ScalarMap[str, bytes]
+    vocab_size: int
+    def __init__(self, digest: _Optional[str] = ..., files: _Optional[_Mapping[str, bytes]] = ..., vocab_size: _Optional[int] = ...) -> None: ...
 
 class ResidentAdapters(_message.Message):
     __slots__ = ("digests",)
@@ -175,12 +203,14 @@ class Submit(_message.Message):
     def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., vocab_size: _Optional[int] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., top_logprobs: _Optional[int] = ..., tenant: _Optional[str] = ..., weight: _Optional[float] = ..., priority: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., cache_group: _Optional[str] = ..., traceparent: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., scoring: _Optional[_Union[_inference_pb2.Scoring, _Mapping]] = ..., speculate: bool = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class Grammar(_message.Message):
-    __slots__ = ("source", "budget")
+    __slots__ = ("source", "budget", "vocabulary")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     BUDGET_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
     source: str
     budget: ReasoningBudget
-    def __init__(self, source: _Optional[str] = ..., budget: _Optional[_Union[ReasoningBudget, _Mapping]] = ...) -> None: ...
+    vocabulary: str
+    def __init__(self, source: _Optional[str] = ..., budget: _Optional[_Union[ReasoningBudget, _Mapping]] = ..., vocabulary: _Optional[str] = ...) -> None: ...
 
 class ReasoningBudget(_message.Message):
     __slots__ = ("tokens", "opening_tag", "closing_tag", "closing_ids")
@@ -195,7 +225,7 @@ class ReasoningBudget(_message.Message):
     def __init__(self, tokens: _Optional[int] = ..., opening_tag: _Optional[bytes] = ..., closing_tag: _Optional[bytes] = ..., closing_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Iteration(_message.Message):
-    __slots__ = ("load", "seconds", "started", "cached_tokens", "ids", "indexes", "tokens", "logprobs", "preempted", "failures", "scores", "adapters", "resident")
+    __slots__ = ("load", "seconds", "started", "cached_tokens", "ids", "indexes", "tokens", "logprobs", "preempted", "failures", "scores", "adapters", "resident", "text")
     class LogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -216,6 +246,7 @@ class Iteration(_message.Message):
     SCORES_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
     load: Load
     seconds: float
     started: _containers.RepeatedScalarFieldContainer[int]
@@ -229,7 +260,8 @@ class Iteration(_message.Message):
     scores: _containers.RepeatedCompositeFieldContainer[Scores]
     adapters: Adapters
     resident: ResidentAdapters
-    def __init__(self, load: _Optional[_Union[Load, _Mapping]] = ..., seconds: _Optional[float] = ..., started: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[_Iterable[int]] = ..., ids: _Optional[_Iterable[int]] = ..., indexes: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., preempted: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., resident: _Optional[_Union[ResidentAdapters, _Mapping]] = ...) -> None: ...
+    text: AdapterText
+    def __init__(self, load: _Optional[_Union[Load, _Mapping]] = ..., seconds: _Optional[float] = ..., started: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[_Iterable[int]] = ..., ids: _Optional[_Iterable[int]] = ..., indexes: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., preempted: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., resident: _Optional[_Union[ResidentAdapters, _Mapping]] = ..., text: _Optional[_Union[AdapterText, _Mapping]] = ...) -> None: ...
 
 class Scores(_message.Message):
     __slots__ = ("id", "start", "logprobs", "top_ids", "top_logprobs")

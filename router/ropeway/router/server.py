@@ -17,8 +17,8 @@ from grpc_reflection.v1alpha import reflection
 
 from ropeway.health.checks import GrpcHealth, listen, operations_app, serve_http
 from ropeway.protos.link import config_digest
+from ropeway.router.api.adapter_texts import AdapterTexts
 from ropeway.router.api.grpc_service import SERVICE, InferenceService
-from ropeway.router.api.http.completions.logprobs import Vocabulary
 from ropeway.router.api.http.service import HttpService
 from ropeway.router.api.inference import Inference
 from ropeway.router.auth import tls
@@ -76,9 +76,9 @@ class Router:
         self._dispatcher = Dispatcher(settings, access.tenants, config_digest(folder), shared=board)
         self.fleet = self._dispatcher.fleet
         self._tracker = RequestTracker(access, traces)
-        self._inference = Inference(name, model, settings, self._dispatcher, self._tracker, board)
-        vocabulary = Vocabulary(self._inference.pieces, model.tokenizer.id_to_token)
-        self._http = HttpService(self._inference, access, self._tracker, vocabulary, settings, self.ready)
+        self._texts = AdapterTexts(folder, model, settings, self.fleet)
+        self._inference = Inference(name, self._texts, settings, self._dispatcher, self._tracker, board)
+        self._http = HttpService(self._inference, access, self._tracker, settings, self.ready)
         self._metrics = RouterMetrics(self._tracker.metrics, self._dispatcher, access, board)
 
     def ready(self) -> bool:
@@ -114,6 +114,7 @@ class Router:
             server = await self._listen()
             background = (
                 self.fleet.watch(),
+                self._texts.follow(),
                 access.watch(self._dispatcher.admission.set_tenants),
                 self._metrics.measure_lag(),
                 self._metrics.keep_published(),

@@ -87,6 +87,20 @@ def test_a_request_that_crosses_a_change_of_its_adapter_starts_with_the_new_one(
     assert caller.completed
 
 
+def test_a_request_that_crosses_a_change_of_its_adapters_text_fails_at_once_and_never_runs_with_its_old_prompt():
+    rig = Rig(failover_timeout=30)
+    worker = rig.worker(adapters=V1)
+    caller = rig.call(adapter=SQL)
+
+    refusal = {"id": worker.submits[0].id, "kind": link_pb2.Failure.NO_ADAPTER}
+    worker.report(adapters=V2 | {"texts": {"v2": "another template"}}, failures=[refusal])
+    rig.clock.advance(0)
+
+    assert [submit.adapter for submit in worker.submits] == ["v1"]
+    assert isinstance(caller.error, Unavailable)
+    assert "another tokenizer or chat template" in str(caller.error)
+
+
 def test_requests_for_a_full_workers_adapter_do_not_keep_the_other_workers_idle():
     rig = Rig(failover_timeout=5)
     only, other = rig.worker(adapters=V1), rig.worker(adapters={})

@@ -1,6 +1,7 @@
 """Adapters against PEFT, and their bits alone and among others. Every family is in `parallel/test_split.py`."""
 
 import json
+import os
 import random
 import shutil
 import warnings
@@ -285,3 +286,14 @@ def test_the_digest_follows_what_the_adapter_computes_and_not_how_it_was_saved(c
 
     edit_json(config, lora_alpha=9)
     assert load_it().digest != first
+
+
+def test_a_tokenizer_that_is_not_whole_or_is_too_large_is_named(copied):
+    folder, load_it = copied
+    (folder / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(UnsupportedError, match=r"tokenizer\.json is not a whole JSON object"):
+        load_it()
+
+    os.truncate(folder / "tokenizer.json", 1 << 26)
+    with pytest.raises(UnsupportedError, match="bytes, but the most is"):
+        load_it()

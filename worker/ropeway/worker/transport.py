@@ -133,6 +133,8 @@ class Transport:
                     self._submit(router, message.submit)
                 case "vocabulary" if router in self._last_ids:
                     self._compiler.set_vocabulary(router, message.vocabulary)
+                case "send_text" if router in self._last_ids and self._adapters:
+                    self._send_text(router, self._adapters.text(message.send_text))
                 case "cancel":
                     self._cancel(Key(router, message.cancel))
 
@@ -207,6 +209,11 @@ class Transport:
             self._adapters.write_all(message.welcome)
         message.welcome.load.CopyFrom(self._load())
         message.welcome.load.received = self._last_ids.setdefault(router, 0)
+        self._send(router, message)
+
+    def _send_text(self, router: bytes, text: link_pb2.AdapterText) -> None:
+        message = link_pb2.ToRouter(iteration=link_pb2.Iteration(text=text, load=self._load()))
+        message.iteration.load.received = self._last_ids[router]
         self._send(router, message)
 
     def _send_iteration(self, report: Report | None) -> None:

@@ -129,14 +129,15 @@ def check_sampler(bench: Bench) -> Iterator[Check]:
     masks = torch.randint(-(2**31), 2**31, (len(requests), mask_words(config["vocab_size"])), dtype=torch.int32)
     mask_numbers = [NO_MASK if row % 5 == 0 else len(requests) - row for row in range(len(requests))]
 
-    def sample(kernels: Kernels, masked: bool) -> Sampled:
+    def sample(kernels: Kernels, masked: bool, added_tokens: int = 0) -> Sampled:
         device = kernels.device
-        table = SamplingTable.allocate(len(requests), config["vocab_size"], device)
+        table = SamplingTable.allocate(len(requests), config["vocab_size"] + added_tokens, device)
         load_sampling_settings(table, list(enumerate(requests)))
         batch = SampleBatch(ints(range(len(requests)), device), ints([49] * len(requests), device))
         if masked:
             batch = replace(batch, mask_numbers=ints(mask_numbers, device), masks=masks.to(device))
-        return kernels.sample(logits.to(device, copy=True), table, batch)
+        given = logits.to(device, copy=True)
+        return kernels.sample(kernels.pad(given, added_tokens) if added_tokens else given, table, batch)
 
     actual, expected = sample(kernels, masked=False), sample(ReferenceKernels(), masked=False)
     yield equal("sampled tokens", actual.tokens, expected.tokens)
@@ -145,6 +146,8 @@ def check_sampler(bench: Bench) -> Iterator[Check]:
     masked = sample(kernels, masked=True)
     yield equal("sampled tokens under masks", masked.tokens, sample(ReferenceKernels(), masked=True).tokens)
     yield equal("masks change no log-probability", masked.top_logprobs, actual.top_logprobs)
+    wider = sample(kernels, masked=False, added_tokens=8192)  # A GPU then has more slices to add up.
+    yield equal("room for adapters' tokens changes no log-probability", wider.top_logprobs, actual.top_logprobs)
 
 
 def sixteen_bits(kernels: Kernels) -> torch.dtype:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ropeway.kernels.check.batches import Span, ints, make_batch
 from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, KVCache, LoraRows
-from ropeway.kernels.lora import Segments, Update, pack_adapter, tiles_of
+from ropeway.kernels.lora import Replacement, Segments, Update, pack_adapter, tiles_of
 from ropeway.loadtest.selftest import rig
 from ropeway.loadtest.selftest.findings import Bench, Check, Figure
 from ropeway.loadtest.selftest.kernel_checks import close_by_row, equal, modes, sixteen_bits
@@ -37,6 +37,11 @@ def check_lora(bench: Bench) -> Iterator[Check]:
     whole, few = (_updates(kernels, adapters, x[:rows]) for rows in (_ROWS, 4))
     yield close_by_row("adapters of several ranks", whole, expected, sixteen_bits(kernels))
     yield equal("adapters are the same in any batch", few, whole[:4])
+
+    head = Replacement(torch.arange(2 * hidden), _matrix(2 * hidden, hidden))
+    whole, few = (_replaced_logits(kernels, head, x[:rows]) for rows in (_ROWS, 4))
+    yield close_by_row("an adapter's own head", whole, x @ head.values.T, sixteen_bits(kernels))
+    yield equal("an adapter's own head is the same in any batch", few, whole[:4])
 
 
 def time_lora(bench: Bench) -> Iterator[Figure]:
@@ -74,6 +79,14 @@ def time_lora(bench: Bench) -> Iterator[Figure]:
 
 def _matrix(outputs: int, inputs: int) -> Tensor:
     return torch.randn(outputs, inputs).mul(inputs**-0.5).bfloat16().float()
+
+
+def _replaced_logits(kernels: Kernels, head: Replacement, x: Tensor) -> Tensor:
+    pool = pack_adapter([head], kernels.lora_dtype).to(kernels.device)
+    lora = LoraRows(pool, ints(tiles_of(0, range(len(x))), kernels.device))
+    out = torch.zeros(len(x), len(head.values), device=kernels.device)
+    kernels.replace_logits(out, x.to(kernels.device, kernels.dtype), 0, lora)
+    return out
 
 
 def _updates(kernels: Kernels, adapters: list[list[Update]], x: Tensor) -> Tensor:

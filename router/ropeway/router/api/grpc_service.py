@@ -66,8 +66,9 @@ class InferenceService:
 
     async def Tokenize(self, request: bytes, context: Context) -> api.TokenizeResponse:
         async with self._authenticated(context) as tenant:
-            token_ids = await self._inference.tokenize(_parse(api.TokenizeRequest, request), tenant)
-            return api.TokenizeResponse(token_ids=token_ids)
+            asked = _parse(api.TokenizeRequest, request)
+            text = await self._inference.text_of(asked.adapter, tenant)
+            return api.TokenizeResponse(token_ids=await self._inference.tokenize(asked, text, tenant))
 
     async def Detokenize(self, request: bytes, context: Context) -> api.DetokenizeResponse:
         async with self._authenticated(context) as tenant:
@@ -75,7 +76,8 @@ class InferenceService:
 
     async def GetModelInfo(self, request: bytes, context: Context) -> api.GetModelInfoResponse:
         async with self._authenticated(context) as tenant:
-            return self._inference.info(tenant)
+            adapter = _parse(api.GetModelInfoRequest, request).adapter
+            return self._inference.info(tenant, text=await self._inference.text_of(adapter, tenant))
 
     async def GetStatus(self, request: bytes, context: Context) -> api.GetStatusResponse:
         async with self._authenticated(context):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,6 +16,7 @@ from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
 from ropeway.protos.errors import StartupError
 from ropeway.protos.grammars import GRAMMAR_THREADS, GrammarThreads
+from ropeway.router.api.adapter_texts import AdapterTexts
 from ropeway.router.api.preparation import Preparation
 from ropeway.router.api.sender import Sender
 from ropeway.router.errors import Unavailable, UnknownAdapter
@@ -23,21 +24,22 @@ from ropeway.router.monitoring.request_tracker import RequestTracker
 from ropeway.router.processes.board import Board
 from ropeway.router.requests.answer_form import needs_masks
 from ropeway.router.requests.call import Call
+from ropeway.router.requests.model_text import ModelText
 from ropeway.router.requests.scored_stream import stream_for
 from ropeway.router.requests.stream import Stream
-from ropeway.router.requests.validation import Limits, Validator, priority_of
+from ropeway.router.requests.validation import Limits, priority_of
+from ropeway.router.scheduling.adapter_jobs import text_changed
 from ropeway.router.scheduling.dispatcher import Dispatcher
 from ropeway.router.settings import RouterSettings
 from ropeway.router.text.fingerprint import Fingerprints
 from ropeway.router.text.model_folder import ModelFolder
-from ropeway.router.text.prompt import Prompts
-from ropeway.router.text.token_bytes import TokenBytes
 
 Value = TypeVar("Value")
 Write = Callable[[api.GenerateResponse], Awaitable[None]]
 
 _TOKENIZER_THREADS = 4
 _THREADS_PER_TENANT = 2  # Of each kind.
+_POLL_SECONDS = 0.05
 _INLINE_BYTES = 2048  # Smaller requests are prepared in less time than a thread takes to wake.
 
 
@@ -45,23 +47,21 @@ class Inference:
     def __init__(
         self,
         name: str,
-        model: ModelFolder,
+        texts: AdapterTexts,
         settings: RouterSettings,
         dispatcher: Dispatcher,
         tracker: RequestTracker,
         board: Board | None = None,
     ) -> None:
+        model = texts.base.model
         _check_limits(settings, model)
         self._name = settings.served_model_name[0] if settings.served_model_name else name
         dispatcher.fleet.model_names = settings.served_model_name or (name,)
-        self._model = model
+        self._texts = texts
         self._settings = settings
         self._dispatcher = dispatcher
         self._tracker = tracker
         self._board = board
-        self._prompts = Prompts(model, settings.tool_format, settings.trust_message_tokens)
-        self.pieces = TokenBytes(model.tokenizer)
-        self._validator = Validator(model, self._prompts, settings.separate_reasoning)
         self._fingerprints = Fingerprints(
             model, settings.tool_format, settings.separate_reasoning, settings.trust_message_tokens
         )
@@ -93,11 +93,12 @@ class Inference:
         fleet = self._dispatcher.fleet
         if call.is_later_choice:
             await self._wait_for_a_worker()
-        limits = self._limits(self._ready_workers())
+        adapter = self._adapter_named(request.adapter)
+        text = call.text or await self.text_of(adapter, call.tenant, request.fingerprint)
+        limits = self._limits(self._ready_workers(), text)
 
         def validate() -> Stream:
-            valid = self._validator.validate(request, limits)
-            return stream_for(call.id, replace(valid, adapter=adapter) if adapter else valid, self.pieces, call.arrived)
+            return stream_for(call.id, text.validator.validate(request, limits), text.pieces, call.arrived)
 
         def track_and_write(response: api.GenerateResponse) -> Awaitable[None]:
             if response.request_id:  # Only the first response has one.
@@ -107,8 +108,6 @@ class Inference:
             self._tracker.sending(call, response)
             return write(response)
 
-        adapter = "" if request.adapter in fleet.model_names else request.adapter
-        self._version_for(adapter, request.fingerprint, call.tenant)
         priority = priority_of(request)
         with self._dispatcher.admitted(call.tenant, priority, call.seconds_left(), call.is_later_choice) as scheduling:
             if needs_masks(request):
@@ -117,7 +116,10 @@ class Inference:
                 stream = await self._run(validate, request.ByteSize(), scheduling)
             call.stream = stream
             # The workers may have changed meanwhile.
-            stream.request.submit.adapter = self._version_for(adapter, request.fingerprint, call.tenant)
+            digest = self._version_with(text, adapter, request.fingerprint, call.tenant)
+            if adapter:
+                stream.request = replace(stream.request, adapter=adapter, adapter_text=fleet.texts.get(digest))
+                stream.request.submit.adapter = digest
             stream.request.submit.traceparent = self._tracker.traceparent(call)
             salted = _salted(scheduling, request.cache_salt)
             with self._dispatcher.running(stream, salted, pinned=bool(request.fingerprint)):
@@ -125,11 +127,24 @@ class Inference:
                     on_queued()
                 await self._sender.send(stream, track_and_write)
 
-    async def tokenize(self, request: api.TokenizeRequest, tenant: str) -> list[int]:
+    async def text_of(self, adapter: str, tenant: str, pinned: str = "") -> ModelText:
+        """Return the text of an adapter or of the base model. A wait for a new one counts as a live request."""
+        adapter = self._adapter_named(adapter)
+        if text := self._text_if_read(adapter, pinned, tenant):
+            return text
+        deadline = time.monotonic() + self._settings.failover_timeout
+        with self._counted(tenant):
+            while time.monotonic() < deadline:
+                await asyncio.sleep(_POLL_SECONDS)
+                if text := self._text_if_read(adapter, pinned, tenant):
+                    return text
+        raise Unavailable(f"the tokenizer of the adapter {adapter} was not read within --failover-timeout")
+
+    async def tokenize(self, request: api.TokenizeRequest, text: ModelText, tenant: str) -> list[int]:
         """It counts against the tenant's concurrency, and its tokens against the tenant's rate."""
-        limits = self._limits(self._ready_workers())
+        limits = self._limits(self._ready_workers(), text)
         keep = request.last_tokens
-        encode = partial(self._prompts.encode, request, limits.input_tokens, limits.context_tokens, keep)
+        encode = partial(text.prompts.encode, request, limits.input_tokens, limits.context_tokens, keep)
         with self._counted(tenant) as scheduling:
             ids = await self._run(encode, request.ByteSize(), scheduling)
             self._dispatcher.admission.charge(scheduling, len(ids), time.monotonic())
@@ -137,29 +152,29 @@ class Inference:
 
     async def detokenize(self, request: api.DetokenizeRequest, tenant: str) -> api.DetokenizeResponse:
         """Return the text, and each token's bytes. It counts against the tenant's quotas as `tokenize` does."""
-        limits = self._limits(self._ready_workers())
+        text = await self.text_of(request.adapter, tenant)
+        limits = self._limits(self._ready_workers(), text)
 
         def decode() -> api.DetokenizeResponse:
-            text = self._validator.decode(request, limits)
-            return api.DetokenizeResponse(text=text, token_bytes=[self.pieces[token] for token in request.token_ids])
+            decoded = text.validator.decode(request, limits)
+            return api.DetokenizeResponse(text=decoded, token_bytes=[text.pieces[token] for token in request.token_ids])
 
         with self._counted(tenant) as scheduling:
             response = await self._run(decode, request.ByteSize(), scheduling)
             self._dispatcher.admission.charge(scheduling, len(request.token_ids), time.monotonic())
         return response
 
-    def spellings(self, token_ids: Iterable[int]) -> list[str]:
-        """Return each token as the vocabulary spells it."""
-        return [self._model.tokenizer.id_to_token(token) or "" for token in token_ids]
-
-    def info(self, tenant: str | None = None, only: str | None = None) -> api.GetModelInfoResponse:
+    def info(
+        self, tenant: str | None = None, only: str | None = None, text: ModelText | None = None
+    ) -> api.GetModelInfoResponse:
         """Describe the model, with the adapters that `tenant` may use, or `only` the one of that name.
 
-        With no worker there is no fingerprint, and only the model and the flags set limits.
+        With no worker there is no fingerprint, and only the model and the flags set limits. `text` is an adapter's.
         """
         workers = self._dispatcher.fleet.welcomes()
-        limits = self._limits(workers)
-        chats = self._prompts.chats
+        text = text or self._texts.base
+        limits = self._limits(workers, text)
+        chats = text.prompts.chats
         return api.GetModelInfoResponse(
             model=self._name,
             served_model_names=self._settings.served_model_name,
@@ -169,7 +184,7 @@ class Inference:
             max_output_tokens=limits.output_tokens,
             max_context_tokens=limits.context_tokens,
             ready_workers=len(workers),
-            has_chat_template=self._model.chat_template is not None,
+            has_chat_template=text.model.chat_template is not None,
             tool_format=chats.tool_format.name if chats and chats.tool_format else "",
             reasons=bool(chats and chats.reasoning_tags),
             adapters=[] if tenant is None else self._adapters_of(tenant, only),
@@ -185,29 +200,45 @@ class Inference:
         return [
             api.AdapterInfo(name=name, fingerprint=self._fingerprints.public(fleet.fingerprint, versions[0]))
             for name in (fleet.adapters if only is None else [only])
-            if (versions := self._versions_of(name, tenant))
+            if (versions := self._versions_of(name, tenant)) and (only or not self._texts.refusal(versions[0]))
         ]
+
+    def _adapter_named(self, name: str) -> str:
+        return "" if name in self._dispatcher.fleet.model_names else name
+
+    def _text_if_read(self, adapter: str, pinned: str, tenant: str) -> ModelText | None:
+        digest = self._matching_versions(adapter, pinned, tenant)[0]
+        if refusal := self._texts.refusal(digest):
+            raise UnknownAdapter(f'the adapter "{adapter}" is not served: {refusal}')
+        return self._texts.of(digest)
+
+    def _version_with(self, text: ModelText, adapter: str, pinned: str, tenant: str) -> str:
+        for digest in self._matching_versions(adapter, pinned, tenant):
+            if self._texts.of(digest) is text:
+                return digest
+        raise text_changed(adapter)
 
     def _versions_of(self, adapter: str, tenant: str) -> list[str]:
         versions = self._dispatcher.fleet.adapters.get(adapter, [])
         return versions if self._dispatcher.admission.limits_of(tenant).may_use(adapter) else []
 
-    def _version_for(self, adapter: str, pinned: str, tenant: str) -> str:
-        """Return the digest of the adapter that a request must run with, or "" for the base model."""
+    def _matching_versions(self, adapter: str, pinned: str, tenant: str) -> list[str]:
+        """Return the digests of the versions that a request may run with, best first. The base model's is ""."""
         versions = self._versions_of(adapter, tenant) if adapter else [""]
         if not versions:
             self._ready_workers()  # With none, the name may well exist, and the error must be a different one.
             raise UnknownAdapter(f'the adapter "{adapter[:60]}" is not served; GetModelInfo lists those that are')
-        for digest in versions:
-            if self._fingerprints.matches(pinned, self._dispatcher.fleet.fingerprint, digest):
-                return digest
+        fingerprint = self._dispatcher.fleet.fingerprint
+        if matching := [digest for digest in versions if self._fingerprints.matches(pinned, fingerprint, digest)]:
+            return matching
+        self._ready_workers()
         what = f"adapter, {adapter}" if adapter else f"model, {self._name}"
         raise Unavailable(f"this router's {what}, has another fingerprint than the request's")
 
     async def _wait_for_a_worker(self) -> None:
         deadline = time.monotonic() + self._settings.failover_timeout
         while not self._dispatcher.fleet.ready() and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(_POLL_SECONDS)
 
     def _ready_workers(self) -> list[link_pb2.Welcome]:
         workers = self._dispatcher.fleet.welcomes()
@@ -215,17 +246,17 @@ class Inference:
             raise Unavailable("no worker is ready")
         return workers
 
-    def _limits(self, workers: list[link_pb2.Welcome]) -> Limits:
+    def _limits(self, workers: list[link_pb2.Welcome], text: ModelText) -> Limits:
         """Return the tightest limits of the flags, the model and the workers, so a valid request runs on any worker."""
         settings = self._settings
-        model = self._model
+        model = text.model
         bounds = [settings.max_context_tokens, model.positions, *(worker.max_context_tokens for worker in workers)]
         context = min(filter(None, bounds), default=1)
         return Limits(
             input_tokens=min(settings.max_input_tokens or context, context - 1),
             output_tokens=min(settings.max_output_tokens or context, context - 1),
             context_tokens=context,
-            vocab_size=min([model.vocab_size, *(worker.vocab_size for worker in workers)]),
+            vocab_size=min([model.vocab_size, *(text.rows or worker.vocab_size for worker in workers)]),
         )
 
     async def prepare(self, work: Callable[[], Value], size: int, tenant: str) -> Value:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ropeway.router.requests.model_text import ModelText
 from ropeway.router.requests.stream import Stream
 
 
@@ -18,6 +19,7 @@ class Call:
     arrived: float = field(default_factory=time.monotonic)
     is_later_choice: bool = False  # It is a second or later choice of an HTTP request that has been admitted.
     tenant: str = ""  # Empty until the caller is known.
+    text: ModelText | None = None  # That of its model or adapter, once it has been chosen.
     stream: Stream | None = None  # None until the request has been validated.
     span: Any = None
     first_sent: float | None = None  # When its first token was sent.

@@ -62,6 +62,7 @@ class ValidRequest:
     scores_only: bool = False  # The caller asked for no tokens.
     fingerprint_suffix: str = ""  # What was chosen for the prompt, for a caller that resumes to bring back.
     adapter: str = ""  # Its name. `submit` has the digest of its version.
+    adapter_text: str | None = None  # The digest of that version's own text, from which the prompt was made.
 
 
 class Validator:
@@ -128,6 +129,8 @@ class Validator:
         scoring = _apply_scoring(request, submit) if request.HasField("scoring") else None
         answer = self._forms.apply(request, submit, stops)
         vocabulary = self._forms.pieces.vocabulary_frame() if submit.HasField("grammar") else None
+        if vocabulary:
+            submit.grammar.vocabulary = vocabulary.vocabulary.digest
         return ValidRequest(submit, stops, reasons, answer, vocabulary, scoring, max_tokens == 0, choices.suffix)
 
     def decode(self, request: api.DetokenizeRequest, limits: Limits) -> str:

@@ -10,6 +10,10 @@ from ropeway.router.scheduling.job import Job
 from ropeway.router.workers.fleet import Fleet, Worker
 
 
+def text_changed(adapter: str) -> Unavailable:
+    return Unavailable(f"the adapter {adapter} got another tokenizer or chat template while the request waited")
+
+
 class AdapterJobs:
     """A job that is set aside is not in the fair queue, where it would keep the other workers from those behind it."""
 
@@ -30,7 +34,7 @@ class AdapterJobs:
         self._set_timer(job)
 
     def fleet_changed(self) -> None:
-        for job in self.aside:
+        for job in list(self.aside):
             self._follow_new_version(job)
             self._set_timer(job)
 
@@ -51,17 +55,24 @@ class AdapterJobs:
             timer.cancel()
 
     def _follow_new_version(self, job: Job) -> None:
-        """If the job's version has gone, and nothing depends on it yet, the job takes the present one."""
+        """If the job's version has gone, and nothing depends on it yet, the job takes one with the same text."""
         request = job.stream.request
-        versions = self._fleet.adapters.get(request.adapter)
+        fitting = (each for each in self._successors(job) if self._fleet.texts.get(each) == request.adapter_text)
+        request.submit.adapter = next(fitting, request.submit.adapter)
+
+    def _successors(self, job: Job) -> list[str]:
+        request = job.stream.request
+        versions = self._fleet.adapters.get(request.adapter, [])
         is_bound = job.pinned or job.stream.output or job.stream.started is not None
-        if versions and request.submit.adapter not in versions and not is_bound:
-            request.submit.adapter = versions[0]
+        return [] if request.submit.adapter in versions or is_bound else versions
 
     def _set_timer(self, job: Job) -> None:
         timer, request = self.aside[job], job.stream.request
         is_served = request.submit.adapter in self._fleet.adapters.get(request.adapter, ())
-        if is_served and timer:
+        if self._successors(job):  # Its prompt is not theirs, so the caller must send it again.
+            self.remove(job)
+            self.aside[job] = self._clock.after(0, partial(self._fail, job, text_changed(request.adapter)))
+        elif is_served and timer:
             timer.cancel()
             self.aside[job] = None
         elif not is_served and not timer:

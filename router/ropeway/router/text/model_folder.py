@@ -51,7 +51,7 @@ def read_model_folder(folder: Path, tokenizer_optional: bool = False, chat_templ
     if chat_template:
         templates = {"default": _read_template(chat_template)}
     else:
-        templates = _chat_templates(folder, settings.get("chat_template"))
+        templates = chat_templates(folder, settings.get("chat_template"))
     # A class's token that no template uses changes no answer, so it stays out of the fingerprint.
     used_defaults = {role: token for role, token in loaded.default_tokens.items() if role in str(templates)}
     tokenizers_eos = tokenizer.token_to_id((loaded.default_tokens | loaded.special_tokens).get("eos_token", ""))
@@ -86,7 +86,7 @@ def _number(key: str, value: Any, kind: type) -> Any:
     return kind(value)
 
 
-def _chat_templates(folder: Path, configured: Any) -> dict[str, Any]:
+def chat_templates(folder: Path, configured: Any) -> dict[str, Any]:
     """Return the templates by name. Those in files replace those of tokenizer_config.json."""
     named = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     files = {"default": folder / "chat_template.jinja"} | named

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Set
 from typing import Protocol
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
-from ropeway.protos.link import config_difference
+from ropeway.protos.link import MAX_VOCABULARIES, config_difference
 from ropeway.router.workers.worker_load import WorkerLoad
 from ropeway.telemetry.worker_metrics import WorkerMetrics
 
@@ -33,22 +33,30 @@ class Worker(WorkerLoad):
         self.welcome = welcome
         self.draining = False
         self.silent_since: float | None = None  # Set while the router expects a frame from it.
-        self._has_vocabulary = False
+        self._vocabularies: deque[str] = deque(maxlen=MAX_VOCABULARIES)  # The digests of those that it has.
         self.adapters: dict[str, str] = {}  # The digest of each name.
+        self.texts: dict[str, str] = {}  # The digest of each adapter's text, if it has its own.
+        self.awaited_text: asyncio.Future[link_pb2.AdapterText | None] | None = None
         self.hear(welcome.load)
         self.hear_of_adapters(welcome)
 
     def hear_of_adapters(self, message: link_pb2.Welcome | link_pb2.Iteration) -> None:
         if message.HasField("adapters"):
             self.adapters = dict(message.adapters.digests)
+            self.texts = dict(message.adapters.texts)
         if message.HasField("resident"):
             self.resident_adapters = set(message.resident.digests)
+
+    def deliver_text(self, text: link_pb2.AdapterText | None) -> None:
+        if self.awaited_text and not self.awaited_text.done():
+            self.awaited_text.set_result(text)
+        self.awaited_text = None
 
     def hear(self, load: link_pb2.Load) -> list[int]:
         """Returns the requests that this report is the first to include."""
         self._load = load
         self.draining = load.draining
-        self.silent_since = time.monotonic() if any(self.held) else None
+        self.silent_since = time.monotonic() if any(self.held) or self.awaited_text else None
         return self.reported(load.received, load.running + load.waiting, load.queued_tokens, load.kv_usage)
 
     def status(self) -> api.WorkerStatus:
@@ -72,8 +80,8 @@ class Worker(WorkerLoad):
         self.link.send(message)
 
     def send_vocabulary_once(self, frame: link_pb2.ToWorker) -> None:
-        if not self._has_vocabulary:
-            self._has_vocabulary = True
+        if frame.vocabulary.digest not in self._vocabularies:
+            self._vocabularies.append(frame.vocabulary.digest)
             self.send(frame)
 
 
@@ -101,6 +109,8 @@ class Fleet:
         self.serves_adapters = False
         self.model_names: Collection[str] = ()  # They mean the base model, and so hide any adapter that has one.
         self.adapters: dict[str, list[str]] = {}  # The ready workers' digests for each name, the commonest first.
+        self.texts: dict[str, str] = {}  # For each of those digests, that of the adapter's text if it has its own.
+        self.texts_changed = asyncio.Event()
 
     def ready(self) -> list[Worker]:
         return [worker for link, worker in self._workers.items() if not worker.draining and link in self._listed]
@@ -110,6 +120,15 @@ class Fleet:
 
     def statuses(self) -> list[api.WorkerStatus]:
         return [worker.status() for worker in self._workers.values()]
+
+    async def fetch_text(self, digest: str) -> link_pb2.AdapterText | None:
+        """Return None if no worker has it, or the one that was asked is lost first. Make one call at a time."""
+        worker = next((each for each in self.ready() if digest in each.texts.values()), None)
+        if worker is None:
+            return None
+        worker.awaited_text = asyncio.get_running_loop().create_future()
+        worker.send(link_pb2.ToWorker(send_text=digest))
+        return await worker.awaited_text
 
     def has(self, address: str) -> bool:
         return any(link.address == address for link in self._workers)
@@ -156,6 +175,7 @@ class Fleet:
             _log.info("Disconnected from %s, which had %d streams", link.address, sum(worker.held))
             if meter := self.meters.get(link.address):
                 meter.left()
+            worker.deliver_text(None)
             self._streams.lost(worker)
             self._changed()
 
@@ -186,6 +206,8 @@ class Fleet:
             meter.heard_of_adapters(iteration)
         if iteration.HasField("adapters"):
             self._changed()
+        if iteration.HasField("text"):
+            worker.deliver_text(iteration.text if iteration.text.vocab_size else None)
 
     def _changed(self) -> None:
         counts = Counter(entry for worker in self.ready() for entry in worker.adapters.items())
@@ -195,6 +217,8 @@ class Fleet:
                 _log.error("The adapter %s is not served, because that is the model's own name", name)
             else:
                 self.adapters.setdefault(name, []).append(digest)
+        self.texts = {adapter: text for worker in self.ready() for adapter, text in worker.texts.items()}
+        self.texts_changed.set()
         self._streams.fleet_changed()
 
     def _reason_to_refuse(self, welcome: link_pb2.Welcome) -> str | None:

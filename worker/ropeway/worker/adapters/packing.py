@@ -15,6 +15,7 @@ from ropeway.kernels.lora import Replacement, Update, pack_adapter
 from ropeway.worker.adapters.peft import Pair, SavedModule, read_adapter
 from ropeway.worker.adapters.peft_config import MERGE_INSTEAD
 from ropeway.worker.adapters.tables import ROWS_AT_ONCE, BaseRows, Tables, changes_to_tables
+from ropeway.worker.adapters.text import Text, read_text
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.ranks import Ranks
 from ropeway.worker.scheduling.sequence import Adapter
@@ -26,6 +27,7 @@ class PackedAdapter(NamedTuple):
     adapter: Adapter
     parts: list[Tensor]  # On the host, one for each rank. They have one size.
     own_row_elements: int = 0  # How much of a part may be rows of the embedding and the head.
+    text: Text | None = None
 
     @property
     def digest(self) -> str:
@@ -53,8 +55,9 @@ def load_adapter(folder: Path, model: Decoder, base: BaseRows) -> PackedAdapter:
         own_row_elements = max(own_row_elements, own_rows)
     size = max(map(len, parts))
     parts = [functional.pad(part, (0, size - len(part))) for part in parts]
-    adapter = Adapter(_digest(pairs, tables, model), size, tables.vocab_size, changes_head=any(tables.head))
-    return PackedAdapter(adapter, parts, own_row_elements)
+    text = read_text(folder, tables.vocab_size, is_resized=tables.vocab_size != model.config.vocab_size)
+    adapter = Adapter(_digest(pairs, tables, text), size, tables.vocab_size, changes_head=any(tables.head))
+    return PackedAdapter(adapter, parts, own_row_elements, text)
 
 
 def _check_range(modules: dict[str, SavedModule], model: Decoder) -> None:
@@ -98,7 +101,7 @@ def _by_layer_name(modules: dict[str, SavedModule], model: Decoder) -> dict[str,
     return matched
 
 
-def _digest(pairs: dict[str, Pair], tables: Tables, model: Decoder) -> str:
+def _digest(pairs: dict[str, Pair], tables: Tables, text: Text | None) -> str:
     """Hash what decides the answer. It is part of a fingerprint, so it must not change between releases."""
     matrices: dict[str, Pair | Replacement | None] = {
         **pairs,
@@ -108,8 +111,8 @@ def _digest(pairs: dict[str, Pair], tables: Tables, model: Decoder) -> str:
         "head pair": tables.head.pair,
     }
     facts: dict[str, object] = {name: list(map(_hashed, each)) for name, each in matrices.items() if each}
-    if tables.vocab_size != model.config.vocab_size:
-        facts["vocabulary size"] = tables.vocab_size
+    if text:
+        facts["text digest"] = text.digest
     return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
 

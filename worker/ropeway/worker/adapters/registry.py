@@ -46,6 +46,12 @@ class Registry:
         self._write_catalog(message.adapters)
         message.resident.digests.extend(self._pool.resident)
 
+    def text(self, digest: str) -> link_pb2.AdapterText:
+        for each in self._catalog.adapters.values():
+            if each.text and each.text.digest == digest:
+                return link_pb2.AdapterText(digest=digest, files=each.text.files, vocab_size=each.adapter.vocab_size)
+        return link_pb2.AdapterText(digest=digest)
+
     def take_news(self) -> link_pb2.Iteration:
         """Return what has changed since the last call, to be merged into the frame for each router."""
         news = link_pb2.Iteration()
@@ -60,4 +66,5 @@ class Registry:
     def _write_catalog(self, message: link_pb2.Adapters) -> None:
         message.SetInParent()
         message.digests.update({name: adapter.digest for name, adapter in self._catalog.adapters.items()})
+        message.texts.update({each.digest: each.text.digest for each in self._catalog.adapters.values() if each.text})
         message.failed = self._catalog.failed

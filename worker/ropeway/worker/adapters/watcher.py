@@ -2,13 +2,16 @@
 
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ropeway.kernels.errors import UnsupportedError
+from ropeway.protos.adapter_text import TEXT_FILES
 from ropeway.security.watched import POLL_SECONDS, Watched
 from ropeway.worker.adapters import sources
 from ropeway.worker.adapters.packing import PackedAdapter
@@ -109,7 +112,15 @@ class Watcher:
             return
         entry.error, entry.retry_at = None, math.inf
         _log.info("Loaded the adapter %s (%.1f MiB)", name, adapter.parts[0].nbytes / 2**20)
-        self._publish({**self.catalog.adapters, name: adapter})
+        self._publish({**self.catalog.adapters, name: self._sharing_text(adapter)})
+
+    def _sharing_text(self, adapter: PackedAdapter) -> PackedAdapter:
+        """Adapters from one trainer have equal copies of a tokenizer, which is often larger than their weights."""
+        if adapter.text:
+            for other in self.catalog.adapters.values():
+                if other.text and other.text.digest == adapter.text.digest:
+                    return adapter._replace(text=other.text)
+        return adapter
 
     def _find(self, name: str, source: str) -> Path:
         """A relative folder in the file is looked for beside it first."""
@@ -127,8 +138,9 @@ class Watcher:
 def _state_of(folder: Path | None) -> object:
     if folder is None:
         return None
-    try:
-        states = [(folder / name).stat() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
-    except OSError:
-        return None
-    return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in states]
+    states = {}
+    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TEXT_FILES):
+        with suppress(OSError):
+            state = os.stat(os.path.join(folder, name))
+            states[name] = state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns
+    return states

@@ -4,7 +4,7 @@ No compiled grammar is kept for another request. Copies of one share a lexer, wi
 one request could fail the rest. A typical schema compiles in a few milliseconds.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from ropeway.fairness.threads import FairThreads, Steps
 from ropeway.protos import link_pb2
+from ropeway.protos.link import MAX_VOCABULARIES
 from ropeway.worker.grammars.budget import Budget
 from ropeway.worker.grammars.matcher import Matcher
 from ropeway.worker.grammars.vocabulary import Vocabulary
@@ -41,7 +42,7 @@ class _Entry:
 class Compiler:
     def __init__(self, threads: FairThreads) -> None:
         self._threads = threads
-        self._vocabularies: dict[bytes, Vocabulary] = {}  # By router.
+        self._vocabularies: dict[bytes, deque[Vocabulary]] = {}  # By router.
         self._entries: dict[Key, _Entry] = {}  # For every live request that has a grammar.
         self._pending: dict[Key, _Entry] = {}  # Those whose matchers have not been taken, oldest first.
         self._bytes: Counter[str] = Counter()  # By tenant, of the entries that have a future.
@@ -56,15 +57,17 @@ class Compiler:
 
     def set_vocabulary(self, router: bytes, message: link_pb2.Vocabulary) -> None:
         """Routers that send the same vocabulary share it."""
-        same = (known for known in self._vocabularies.values() if known.digest == message.digest)
-        self._vocabularies[router] = next(same, None) or Vocabulary(message)
+        same = (known for own in self._vocabularies.values() for known in own if known.digest == message.digest)
+        vocabulary = next(same, None) or Vocabulary(message)
+        self._vocabularies.setdefault(router, deque(maxlen=MAX_VOCABULARIES)).append(vocabulary)
 
     def forget(self, router: bytes) -> None:
         self._vocabularies.pop(router, None)
 
     def submit(self, request: Request, grammar: link_pb2.Grammar) -> None:
         """Queue a request for its matcher, or raise ValueError. Call `release` when the request ends."""
-        vocabulary = self._vocabularies.get(request.key.router)
+        known = self._vocabularies.get(request.key.router, ())
+        vocabulary = next((each for each in known if each.digest == grammar.vocabulary), None)
         if vocabulary is None:
             raise ValueError("the request has a grammar, but its router has sent no vocabulary")
         closing_ids = grammar.budget.closing_ids

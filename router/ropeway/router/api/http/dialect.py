@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from ropeway.protos import inference_pb2 as api
+from ropeway.router.api.http.completions.logprobs import Vocabulary
 from ropeway.router.errors import RequestError
 from ropeway.router.requests.call import Call
 
@@ -79,7 +80,7 @@ Asked = TypeVar("Asked", bound=HttpRequest)
 class Dialect(Generic[Asked]):
     input_name: str  # The parameter that a caller is told to shorten if its body is too large.
     read: Callable[[bytearray], Asked]
-    answer: Callable[[Asked, str, api.GetModelInfoResponse], Answer]  # The string is the answer's id.
+    answer: Callable[[Vocabulary, Asked, str, api.GetModelInfoResponse], Answer]  # The string is the answer's id.
 
 
 def event(data: bytes, name: str = "") -> bytes:

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.router.api.http.body import Body
+from ropeway.router.api.http.completions.logprobs import Vocabulary
 from ropeway.router.api.http.dialect import Dialect, HttpRequest
 from ropeway.router.api.http.failures import renaming
 from ropeway.router.api.http.incoming import Incoming
@@ -20,6 +21,7 @@ from ropeway.router.api.inference import Inference
 from ropeway.router.errors import InvalidRequest, Overloaded, RequestError
 from ropeway.router.monitoring.request_tracker import RequestTracker, drop_tracebacks, hiding_faults
 from ropeway.router.requests.call import Call
+from ropeway.router.requests.model_text import ModelText
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class CompletionHandler:
     _asked: HttpRequest
     _model: api.GetModelInfoResponse
     _adapter: str
+    _text: ModelText
     _reply: Reply
 
     def __init__(self, context: CompletionContext, incoming: Incoming, body: Body, dialect: Dialect[Any]) -> None:
@@ -96,8 +99,12 @@ class CompletionHandler:
         self._incoming.response_headers.update(self._asked.headers)
         info = context.inference.info(tenant, only=self._asked.model)
         self._adapter = adapter_named(self._asked.model, info)
+        self._text = await context.inference.text_of(self._adapter, tenant)
+        if self._adapter:
+            info = context.inference.info(tenant, only=self._adapter, text=self._text)
         self._model = as_answered_by(self._adapter, info)
-        answer = self._dialect.answer(self._asked, self._incoming.answer_id, self._model)
+        vocabulary = Vocabulary(self._text.pieces, self._text.model.tokenizer.id_to_token)
+        answer = self._dialect.answer(vocabulary, self._asked, self._incoming.answer_id, self._model)
         self._reply = Reply(self._incoming, self._asked.stream, answer)
         if self._asked.stream and context.stream_keep_alive:
             self._keep_alive = asyncio.create_task(self._reply.keep_alive(context.stream_keep_alive))
@@ -121,6 +128,7 @@ class CompletionHandler:
         request = self._asked.request(index, last_prompt, self._model.reasons)
         request.speculate = self._incoming.speculate
         request.adapter = self._adapter
+        call.text = self._text  # The choices share their prompt's ids, so all must have one tokenizer.
         # A write raises ConnectionError if the caller has just left.
         with renaming(self._asked.parameters(index)), suppress(ConnectionError):
             while True:

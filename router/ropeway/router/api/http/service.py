@@ -10,7 +10,6 @@ from msgspec.json import encode
 
 from ropeway.router.api.http.body import Bodies, Body
 from ropeway.router.api.http.completions.answer import CompletionAnswer
-from ropeway.router.api.http.completions.logprobs import Vocabulary
 from ropeway.router.api.http.completions.parameters import read_completion_request
 from ropeway.router.api.http.dialect import Dialect
 from ropeway.router.api.http.failures import Refusal, TooLong, anthropic_error, error_response, openai_error
@@ -35,14 +34,13 @@ _MESSAGES = "/v1/messages"
 _OPEN_PATHS = "/health", "/version"  # Probes call these, so they need no key.
 
 
-def _dialects(vocabulary: Vocabulary) -> dict[str, Dialect[Any]]:
+def _dialects() -> dict[str, Dialect[Any]]:
     """Return the dialect of each path that generates an answer."""
-    completion = partial(CompletionAnswer, vocabulary)
     return {
-        "/v1/chat/completions": Dialect("messages", partial(read_completion_request, chat=True), completion),
-        "/v1/completions": Dialect("prompt", partial(read_completion_request, chat=False), completion),
-        "/v1/responses": Dialect("input", read_responses_request, ResponsesAnswer),
-        _MESSAGES: Dialect("messages", read_messages_request, MessagesAnswer),
+        "/v1/chat/completions": Dialect("messages", partial(read_completion_request, chat=True), CompletionAnswer),
+        "/v1/completions": Dialect("prompt", partial(read_completion_request, chat=False), CompletionAnswer),
+        "/v1/responses": Dialect("input", read_responses_request, lambda _, *rest: ResponsesAnswer(*rest)),
+        _MESSAGES: Dialect("messages", read_messages_request, lambda _, *rest: MessagesAnswer(*rest)),
     }
 
 
@@ -52,7 +50,6 @@ class HttpService:
         inference: Inference,
         access: Access,
         tracker: RequestTracker,
-        vocabulary: Vocabulary,
         settings: RouterSettings,
         ready: Callable[[], bool],
     ) -> None:
@@ -62,7 +59,7 @@ class HttpService:
         self._origins = Origins(settings.allow_origin)
         self._bodies = Bodies(inference, self._origins)
         self._context = CompletionContext(inference, tracker, settings.queue_timeout, settings.stream_keep_alive)
-        self._dialects = _dialects(vocabulary)
+        self._dialects = _dialects()
         tokenizer = TokenizerRoutes(inference)
         self._tokenizer_routes = {
             f"{_MESSAGES}/count_tokens": tokenizer.count_tokens,

@@ -17,6 +17,7 @@ from ropeway.router.api.http.messages.parameters import read_count_request
 from ropeway.router.api.http.models import adapter_named
 from ropeway.router.api.http.prompt_options import CHAT_OPTION_NAMES, CHAT_OPTIONS
 from ropeway.router.api.inference import Inference
+from ropeway.router.requests.model_text import ModelText
 
 _TOKENIZE_PARSER = BodyParser(
     ("model", "prompt", "messages", "tools", "add_special_tokens", "return_token_strs", *CHAT_OPTIONS),
@@ -43,30 +44,37 @@ class TokenizerRoutes:
     async def count_tokens(self, body: Body, tenant: str, headers: dict[str, str]) -> bytes:
         asked = await body.read(_read_count, "messages", tenant)
         headers.update(asked.headers)
-        return encode({"input_tokens": len(await self._token_ids(asked, tenant))})
+        ids, _ = await self._token_ids(asked, tenant)
+        return encode({"input_tokens": len(ids)})
 
     async def tokenize(self, body: Body, tenant: str, headers: dict[str, str]) -> bytes:
         asked = await body.read(_read_tokenize, "prompt", tenant)
-        ids = await self._token_ids(asked, tenant)
+        ids, text = await self._token_ids(asked, tenant)
         answer: dict[str, Any] = {
             "count": len(ids),
             "max_model_len": self._inference.info().max_context_tokens,
             "tokens": ids,
-            "token_strs": await asyncio.to_thread(self._inference.spellings, ids) if asked.wants_spellings else None,
+            "token_strs": await asyncio.to_thread(_spellings, ids, text) if asked.wants_spellings else None,
         }
         return encode(answer)
 
     async def detokenize(self, body: Body, tenant: str, headers: dict[str, str]) -> bytes:
         model, request = await body.read(_read_detokenize, "tokens", tenant)
-        adapter_named(model, self._inference.info(tenant, only=model))
+        request.adapter = adapter_named(model, self._inference.info(tenant, only=model))
         with renaming({"token_ids": "tokens"}):
             response = await self._inference.detokenize(request, tenant)
         return encode({"prompt": response.text})
 
-    async def _token_ids(self, asked: _Asked, tenant: str) -> list[int]:
-        adapter_named(asked.model, self._inference.info(tenant, only=asked.model))
+    async def _token_ids(self, asked: _Asked, tenant: str) -> tuple[list[int], ModelText]:
+        adapter = adapter_named(asked.model, self._inference.info(tenant, only=asked.model))
+        text = await self._inference.text_of(adapter, tenant)
         with renaming(asked.names):
-            return await self._inference.tokenize(asked.request, tenant)
+            return await self._inference.tokenize(asked.request, text, tenant), text
+
+
+def _spellings(token_ids: list[int], text: ModelText) -> list[str]:
+    """Return each token as the vocabulary spells it."""
+    return [text.model.tokenizer.id_to_token(token) or "" for token in token_ids]
 
 
 def _read_count(body: bytearray) -> _Asked:

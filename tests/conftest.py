@@ -17,7 +17,7 @@ with suppress(ModuleNotFoundError):
 
 # `pytest -m "not slow"` leaves these out. They start many processes, load real models, or run on Triton.
 SLOW_FILES = """
-    test_agent_clients
+    test_adapter_text test_tables test_agent_clients
     test_assembler test_collective_check
     test_against_ropeway test_attention_tiles test_chart_fleet test_client test_command test_cpu_widths
     test_cuda_backend test_cuda_builds test_determinism test_examples test_failover test_families test_feature_benchmark

@@ -101,7 +101,7 @@ def adapter_elements(shapes: Sequence[tuple[int, int]], rank: int, dtype: torch.
 
 
 def _in_panels(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    panels = functional.pad(matrix.to(dtype), (0, 0, 0, -len(matrix) % PANEL)).unflatten(0, (-1, PANEL))
+    panels: Tensor = functional.pad(matrix.to(dtype), (0, 0, 0, -len(matrix) % PANEL)).unflatten(0, (-1, PANEL))
     return panels.transpose(1, 2).flatten()
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from adapters import save_adapter
+from adapters import save_adapter, save_table_adapter
 from checkpoints import save_llama
 from click.testing import CliRunner
 from fake_cuda import fake_cuda, worker_environment
@@ -169,16 +169,16 @@ def test_adapters_are_paged_in_and_collectives_run_inside_graphs_with_no_wait_by
             out.bitwise_or_(x)
 
     oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    for seed in range(2):
-        save_adapter(tmp_path / str(seed), oracle, seed)
+    save_adapter(tmp_path / "0", oracle)
+    save_table_adapter(tmp_path / "1", model, 270, target_modules=["q_proj", "embed_tokens", "lm_head"])
 
     def run(kernels, buckets, depth, gpu=None):
         ranks = Twins(0, 2)
         decoder = Decoder(read_config(model), Safetensors(model), kernels, ranks=ranks)
         base = BaseRows(decoder, Safetensors(model))
         packed = [load_adapter(tmp_path / str(seed), decoder, base) for seed in range(2)]
-        size = len(packed[0].parts[0])
-        limits = Limits(2, 16, 8, 16, max_loras=1, lora_elements=size)
+        size = max(each.adapter.size for each in packed)
+        limits = Limits(2, 16, 8, 16, max_loras=1, lora_elements=size, added_tokens=16)
         runner = ModelRunner(decoder, limits, buckets)
         runner.adapters.weights.update({each.digest: each.parts for each in packed})
         adapters = [packed[0].adapter, None, packed[1].adapter]
@@ -202,3 +202,4 @@ def test_adapters_are_paged_in_and_collectives_run_inside_graphs_with_no_wait_by
     forwards = [" ".join(map(str, each["launches"])) for what, each in events if what == "replay"][::2]
     assert {each.count("mul_") for each in forwards} == {5}, "one for the embedding, and two for each layer"
     assert any("_shrink" in each for each in forwards)
+    assert any("_replace_logits" in each["launches"] for what, each in events if what == "replay")

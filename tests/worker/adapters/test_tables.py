@@ -18,6 +18,7 @@ from thread_ranks import on_ranks
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
+from ropeway.loadtest.selftest.speculation import ScriptedDrafter
 from ropeway.worker.ranks import ALONE
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling, Scoring
 
@@ -110,9 +111,7 @@ def crowd_of(adapters, count):
             sampling = replace(sampling, frequency_penalty=0.3, logit_bias={vocab - 1: 6.0})
         prompt, scoring = (*range(draw.randrange(17, 50)), vocab - 1), Scoring(15) if n % 5 == 0 else None
         length = draw.randrange(10, 40)
-        requests.append(
-            Request(Key(b"", n), prompt, length, sampling, scoring=scoring, adapter=adapter, speculate=True)
-        )
+        requests.append(Request(Key(b"", n), prompt, length, sampling, scoring=scoring, adapter=adapter))
     return requests
 
 
@@ -137,19 +136,19 @@ def test_company_chunks_cache_hits_preemption_and_paging_change_no_bit(saved):
     assert plain.logprobs == {n: got.logprobs[n] for n in plain.logprobs}, "a worker with no adapters agrees"
 
 
-@pytest.mark.parametrize("speculation", ["lookup", "draft"])
-def test_drafts_change_no_bit(saved, speculation):
+def test_drafts_change_no_bit(saved):
     folder, flags = saved(VARIED[0])[0], tuple(f"a{n}={saved(form)[1]}" for n, form in enumerate(VARIED))
-    draft_model = str(folder) if speculation == "draft" else None
-    worker = load(folder, lora=flags, speculation=speculation, draft_model=draft_model, kernel_check=False)
-    digests = worker.adapters.take_news().adapters.digests
-    adapters = [worker.adapters.take(Key(b"", 0), digests[name]) for name in sorted(digests)]
-    requests = [replace(each, sampling=replace(each.sampling, temperature=0)) for each in crowd_of(adapters, 6)[1:]]
+    worker = load(folder, lora=flags, speculation="lookup", kernel_check=False)
+    digests, engine = worker.adapters.take_news().adapters.digests, worker.engine
+    requests = crowd_of([worker.adapters.take(Key(b"", 0), digests[name]) for name in sorted(digests)], 6)
+    wanted = run_to_end(engine, requests)
+    outputs = {each.key: wanted.outputs[each.key.id] for each in requests}
+    engine.scheduler.speculator.drafter = ScriptedDrafter(outputs, wrong_share=0.2)
 
-    got = run_to_end(worker.engine, requests)
-    wanted = run_to_end(worker.engine, [replace(each, speculate=False) for each in requests])
+    got = run_to_end(engine, [replace(each, speculate=True) for each in requests])
 
-    assert worker.engine.totals.accepted_tokens
+    assert 0 < engine.totals.accepted_tokens < engine.totals.drafted_tokens
+    assert GROWN - 1 in got.outputs[1], "an added token was among the drafts"
     assert bits(got) == bits(wanted)
 
 

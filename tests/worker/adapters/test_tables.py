@@ -19,6 +19,7 @@ from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
+from ropeway.worker.engine import Engine
 from ropeway.worker.ranks import ALONE
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling, Scoring
 
@@ -139,7 +140,8 @@ def test_company_chunks_cache_hits_preemption_and_paging_change_no_bit(saved):
 def test_drafts_change_no_bit(saved):
     folder, flags = saved(VARIED[0])[0], tuple(f"a{n}={saved(form)[1]}" for n, form in enumerate(VARIED))
     worker = load(folder, lora=flags, speculation="lookup", kernel_check=False)
-    digests, engine = worker.adapters.take_news().adapters.digests, worker.engine
+    digests = worker.adapters.take_news().adapters.digests
+    engine = Engine(worker.engine.scheduler, worker.engine.runner, lambda: 0.0, 1)  # No timing decides on drafts.
     requests = crowd_of([worker.adapters.take(Key(b"", 0), digests[name]) for name in sorted(digests)], 6)
     wanted = run_to_end(engine, requests)
     outputs = {each.key: wanted.outputs[each.key.id] for each in requests}

@@ -20,7 +20,7 @@ from ropeway.worker.loading.weights import Weights
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.models.layers.vocabulary import MAX_ADDED_TOKENS
 
-ROWS_AT_ONCE = 4096  # No whole table is converted to another format.
+ROWS_AT_ONCE = 256  # So many are converted to another format within the processor's cache.
 
 
 class BaseRows:
@@ -142,6 +142,7 @@ def _overlaid(rows: Replacement | None, tokens: Replacement | None) -> Replaceme
 
 def _row_hashes(matrix: Tensor) -> Tensor:
     """The rows are rounded to both 16-bit formats, since a model is often trained in another than it is stored in."""
-    parts = (part.half().bfloat16().view(torch.int16).cpu().numpy() for part in matrix.split(ROWS_AT_ONCE))
+    rounded = (part.float().half().float().bfloat16() for part in matrix.split(ROWS_AT_ONCE))  # float32 is faster.
+    parts = (part.view(torch.int16).cpu().numpy() for part in rounded)
     hashes = np.fromiter((xxhash.xxh3_64_intdigest(row.data) for part in parts for row in part), np.uint64)
     return torch.from_numpy(hashes.view(np.int64))

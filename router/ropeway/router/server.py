@@ -4,21 +4,21 @@ import asyncio
 import contextlib
 import gc
 import logging
-import os
-import resource
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
-from ropeway.health.checks import GrpcHealth, listen, operations_app, serve_http
+from ropeway.health.checks import listen, operations_app, serve_http
 from ropeway.protos.link import config_digest
+from ropeway.router import process_settings
 from ropeway.router.api.adapter_texts import AdapterTexts
-from ropeway.router.api.grpc_service import SERVICE, InferenceService
+from ropeway.router.api.grpc_leak import stop_leak
+from ropeway.router.api.grpc_open_services import OpenServices
+from ropeway.router.api.grpc_receiver import RECEIVING_OPTIONS
+from ropeway.router.api.grpc_service import InferenceService
 from ropeway.router.api.http.service import HttpService
 from ropeway.router.api.inference import Inference
 from ropeway.router.auth import tls
@@ -41,7 +41,7 @@ _startup_log = logging.getLogger("ropeway.startup")
 _REPORT_SECONDS = 0.05
 _REJOIN_SECONDS = 2.0
 _GRPC_OPTIONS = [
-    ("grpc.max_receive_message_length", 32 << 20),
+    *RECEIVING_OPTIONS,
     # Calls that no handler has seen yet. Past these gRPC drops them unexplained; refusing is admission's job.
     ("grpc.server.max_pending_requests", 20_000),
     ("grpc.server.max_pending_requests_hard_limit", 20_000),
@@ -99,7 +99,8 @@ class Router:
         """
         settings, access = self._settings, self._access
         self.fleet.meters = {address: WorkerMetrics() for address in workers if own}
-        _raise_open_file_limit()
+        process_settings.raise_open_file_limit(2 * MAX_LIVE_REQUESTS)
+        process_settings.limit_freed_memory()
         async with contextlib.AsyncExitStack() as stack:
             tasks = [asyncio.create_task(keep_linked(workers, self.fleet, curve=access.curve))]
             stack.push_async_callback(_cancel, tasks)
@@ -138,13 +139,13 @@ class Router:
             await asyncio.sleep(_REPORT_SECONDS)
 
     async def _listen(self) -> grpc.aio.Server:
-        with _batch_scheduled_threads():
+        stop_leak()
+        with process_settings.batch_scheduled_threads():
             # A lone process must not share its port, or a second server would start there and take half the calls.
             server = grpc.aio.server(options=[*_GRPC_OPTIONS, ("grpc.so_reuseport", int(self._board is not None))])
         access = self._access
         InferenceService(self._inference, access, self._tracker).add_to(server)
-        health_pb2_grpc.add_HealthServicer_to_server(GrpcHealth(self.ready, [SERVICE]), server)
-        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        OpenServices(self.ready).add_to(server)
         credentials = tls.grpc_credentials(access.certificates, access.mutual) if access.certificates else None
         self.address = listen(server, self._settings.host, self._settings.port, credentials)
         await server.start()
@@ -167,29 +168,6 @@ class Router:
             idle = _until(lambda: not (admission.live or self._inference.later_choices))
             await asyncio.wait_for(idle, self._settings.drain_timeout)
         self._dispatcher.fail_all(Unavailable("the server shut down before this request finished", reason="shutdown"))
-
-
-def _raise_open_file_limit() -> None:
-    """Each HTTP request has a socket, so the usual soft limit of 1,024 would be reached before the queue is full."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * MAX_LIVE_REQUESTS if hard == resource.RLIM_INFINITY else min(2 * MAX_LIVE_REQUESTS, hard)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-@contextlib.contextmanager
-def _batch_scheduled_threads() -> Iterator[None]:
-    """Threads started here do not preempt others when they wake.
-
-    gRPC's poller wakes for every finished write. On a shared core, that would cost two context switches a message.
-    """
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(AttributeError, OSError):  # Only Linux has it, and a sandbox may refuse.
-            policy = os.sched_getscheduler(0), os.sched_getparam(0)
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            stack.callback(os.sched_setscheduler, 0, *policy)
-        yield
 
 
 async def _cancel(tasks: list[asyncio.Task[None]]) -> None:

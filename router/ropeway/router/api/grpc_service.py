@@ -3,22 +3,23 @@
 import asyncio
 import math
 import secrets
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeAlias, TypeVar
+from functools import partial
+from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.router import errors
+from ropeway.router.api.grpc_messages import Request, parse, parse_large
+from ropeway.router.api.grpc_receiver import Context, Receiver
+from ropeway.router.api.held_bytes import SMALL_BYTES, Holding
 from ropeway.router.api.inference import Inference, Write
 from ropeway.router.auth.access import Access
 from ropeway.router.auth.callers import Headers, callers_request_id
 from ropeway.router.monitoring.request_tracker import RequestTracker, drop_tracebacks, hiding_faults
-
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-Request = TypeVar("Request", bound=Message)
 
 SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
 _CODES = {
@@ -33,70 +34,76 @@ _CODES = {
 
 
 class InferenceService:
-    """Adapts the RPCs of inference.proto onto `Inference`.
-
-    Requests arrive as bytes and are parsed after authentication. If gRPC parsed them, it would answer a malformed
-    one, from anyone, with an exception's text.
-    """
+    """Adapts the RPCs of inference.proto onto `Inference`. Each reads its message only after authentication."""
 
     def __init__(self, inference: Inference, access: Access, tracker: RequestTracker) -> None:
         self._inference = inference
         self._access = access
         self._tracker = tracker
+        self._receiver = Receiver(inference.held, shared_reads=3, max_reads=5, patience=5.0)
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        handlers: dict[str, Any] = {}
-        for method in api.DESCRIPTOR.services_by_name["Inference"].methods:
-            handler = (
-                grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
+        handlers = {
+            method.name: method_handler(
+                getattr(self, method.name), getattr(api, method.output_type.name), method.server_streaming
             )
-            response_type = getattr(api, method.output_type.name)
-            handlers[method.name] = handler(getattr(self, method.name), None, response_type.SerializeToString)
+            for method in api.DESCRIPTOR.services_by_name["Inference"].methods
+        }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
 
-    async def Generate(self, request: bytes, context: Context) -> None:
+    async def Generate(self, context: Context) -> None:
         headers = _headers(context)
         request_id = _returned_request_id(context, headers)
-        async with _errors_as_statuses(context), _writing(context) as write:
+        async with _writing(context) as write:
             with (
                 self._tracker.call(f"{SERVICE}/Generate", headers, context.time_remaining(), request_id) as call,
+                Holding(self._inference.held, call.tenant) as holding,
                 suppress(grpc.aio.InternalError),  # A write raises this if the caller has just left.
             ):
-                await self._inference.generate(_parse(api.GenerateRequest, request), call, write)
+                request = await self._receive(api.GenerateRequest, context, holding)
+                await self._inference.generate(
+                    request, call, write, lambda: holding.queued(len(call.prompt)), holding.size
+                )
 
-    async def Tokenize(self, request: bytes, context: Context) -> api.TokenizeResponse:
-        async with self._authenticated(context) as tenant:
-            asked = _parse(api.TokenizeRequest, request)
-            text = await self._inference.text_of(asked.adapter, tenant)
-            return api.TokenizeResponse(token_ids=await self._inference.tokenize(asked, text, tenant))
+    async def Tokenize(self, context: Context) -> api.TokenizeResponse:
+        async with self._unary(api.TokenizeRequest, context) as (request, holding):
+            text = await self._inference.text_of(request.adapter, holding.tenant)
+            token_ids = await self._inference.tokenize(request, text, holding.tenant, holding.size)
+            return api.TokenizeResponse(token_ids=token_ids)
 
-    async def Detokenize(self, request: bytes, context: Context) -> api.DetokenizeResponse:
-        async with self._authenticated(context) as tenant:
-            return await self._inference.detokenize(_parse(api.DetokenizeRequest, request), tenant)
+    async def Detokenize(self, context: Context) -> api.DetokenizeResponse:
+        async with self._unary(api.DetokenizeRequest, context) as (request, holding):
+            return await self._inference.detokenize(request, holding.tenant, holding.size)
 
-    async def GetModelInfo(self, request: bytes, context: Context) -> api.GetModelInfoResponse:
-        async with self._authenticated(context) as tenant:
-            adapter = _parse(api.GetModelInfoRequest, request).adapter
-            return self._inference.info(tenant, text=await self._inference.text_of(adapter, tenant))
+    async def GetModelInfo(self, context: Context) -> api.GetModelInfoResponse:
+        async with self._unary(api.GetModelInfoRequest, context) as (request, holding):
+            text = await self._inference.text_of(request.adapter, holding.tenant)
+            return self._inference.info(holding.tenant, text=text)
 
-    async def GetStatus(self, request: bytes, context: Context) -> api.GetStatusResponse:
-        async with self._authenticated(context):
+    async def GetStatus(self, context: Context) -> api.GetStatusResponse:
+        async with self._unary(api.GetStatusRequest, context):
             return self._inference.status()
 
     @asynccontextmanager
-    async def _authenticated(self, context: Context) -> AsyncIterator[str]:
+    async def _unary(self, kind: type[Request], context: Context) -> AsyncIterator[tuple[Request, Holding]]:
+        """Authenticate a call that generates nothing, and yield its message and what counts it against its tenant."""
         headers = _headers(context)
         request_id = _returned_request_id(context, headers) or secrets.token_hex(16)
-        async with _errors_as_statuses(context):
-            with hiding_faults(request_id):
-                yield self._access.tenant_of(headers)
+        with hiding_faults(request_id), Holding(self._inference.held, self._access.tenant_of(headers)) as holding:
+            yield await self._receive(kind, context, holding), holding
 
-
-def _parse(kind: type[Request], data: bytes) -> Request:
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise errors.InvalidRequest(f"the message is not a {kind.__name__}, or its text is not UTF-8") from None
+    async def _receive(self, kind: type[Request], context: Context, holding: Holding) -> Request:
+        data = await self._receiver.read(context, holding.tenant)
+        if data is None:  # The caller has left, or gRPC has refused the message for its size.
+            raise asyncio.CancelledError
+        if len(data) <= SMALL_BYTES:
+            return parse(kind, data)
+        with Holding(self._inference.held, holding.tenant) as unparsed:
+            unparsed.grow_to(len(data))
+            holding.grow_to(len(data))
+            request, size = await self._inference.prepare(partial(parse_large, kind, data), len(data), holding.tenant)
+        holding.grow_to(size)
+        return request
 
 
 def _headers(context: Context) -> list[tuple[str, str | bytes]]:
@@ -137,14 +144,22 @@ async def _writing(context: Context) -> AsyncIterator[Write]:
         raise
 
 
-@asynccontextmanager
-async def _errors_as_statuses(context: Context) -> AsyncIterator[None]:
-    """End the call with the gRPC status of any `RequestError` that the block raises."""
-    try:
-        yield
-    except errors.RequestError as error:
-        drop_tracebacks(error)
-        trailers = list(context.trailing_metadata() or ())
-        if isinstance(error, errors.Overloaded):
-            trailers.append(("grpc-retry-pushback-ms", str(math.ceil(1000 * error.retry_after))))
-        await context.abort(_CODES[type(error)], str(error), tuple(trailers))
+def method_handler(method: Callable[[Context], Awaitable[Any]], response: type[Message], streams: bool) -> Any:
+    """Return gRPC's handler for a method that reads its own messages, and may raise a `RequestError`.
+
+    It is declared as taking a stream. Or gRPC would buffer any number of messages from anyone, and answer a malformed
+    one with an exception's text.
+    """
+
+    async def handle(_: object, context: Context) -> Any:
+        try:
+            return await method(context)
+        except errors.RequestError as error:
+            drop_tracebacks(error)  # gRPC keeps an abort's own traceback in a cycle, so that must not reach a request.
+            trailers = list(context.trailing_metadata() or ())
+            if isinstance(error, errors.Overloaded):
+                trailers.append(("grpc-retry-pushback-ms", str(math.ceil(1000 * error.retry_after))))
+            await context.abort(_CODES[type(error)], str(error), tuple(trailers))
+
+    declare = grpc.stream_stream_rpc_method_handler if streams else grpc.stream_unary_rpc_method_handler
+    return declare(handle, None, response.SerializeToString)

@@ -17,6 +17,7 @@ from ropeway.protos import link_pb2
 from ropeway.protos.errors import StartupError
 from ropeway.protos.grammars import GRAMMAR_THREADS, GrammarThreads
 from ropeway.router.api.adapter_texts import AdapterTexts
+from ropeway.router.api.held_bytes import HeldBytes, Holding
 from ropeway.router.api.preparation import Preparation
 from ropeway.router.api.sender import Sender
 from ropeway.router.errors import Unavailable, UnknownAdapter
@@ -65,6 +66,7 @@ class Inference:
         self._fingerprints = Fingerprints(
             model, settings.tool_format, settings.separate_reasoning, settings.trust_message_tokens
         )
+        self.held = HeldBytes()
         self._sender = Sender()
         self._threads = _preparation(ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenizer"), _TOKENIZER_THREADS)
         self._grammar_threads = _preparation(GrammarThreads(), GRAMMAR_THREADS)
@@ -84,11 +86,17 @@ class Inference:
             self.later_choices -= 1
 
     async def generate(
-        self, request: api.GenerateRequest, call: Call, write: Write, on_queued: Callable[[], None] | None = None
+        self,
+        request: api.GenerateRequest,
+        call: Call,
+        write: Write,
+        on_queued: Callable[[], None] | None = None,
+        size: int = 0,
     ) -> None:
         """Run a request to its end, passing each response to `write`. Cancelling this coroutine stops the work.
 
         Nothing is written before the first token. `on_queued` is called once the request has its place in the queue.
+        A front end that knows a large request's `size` gives it, here and below, since measuring one copies it.
         """
         fleet = self._dispatcher.fleet
         if call.is_later_choice:
@@ -109,11 +117,15 @@ class Inference:
             return write(response)
 
         priority = priority_of(request)
-        with self._dispatcher.admitted(call.tenant, priority, call.seconds_left(), call.is_later_choice) as scheduling:
+        with (
+            self._dispatcher.admitted(call.tenant, priority, call.seconds_left(), call.is_later_choice) as scheduling,
+            Holding(self.held, call.tenant) as holding,
+        ):
             if needs_masks(request):
                 stream = await self._grammar_threads.run(validate, scheduling)
+                holding.grow_to(len(stream.request.submit.grammar.source))
             else:
-                stream = await self._run(validate, request.ByteSize(), scheduling)
+                stream = await self._run(validate, size or request.ByteSize(), scheduling)
             call.stream = stream
             # The workers may have changed meanwhile.
             digest = self._version_with(text, adapter, request.fingerprint, call.tenant)
@@ -140,17 +152,17 @@ class Inference:
                     return text
         raise Unavailable(f"the tokenizer of the adapter {adapter} was not read within --failover-timeout")
 
-    async def tokenize(self, request: api.TokenizeRequest, text: ModelText, tenant: str) -> list[int]:
+    async def tokenize(self, request: api.TokenizeRequest, text: ModelText, tenant: str, size: int = 0) -> list[int]:
         """It counts against the tenant's concurrency, and its tokens against the tenant's rate."""
         limits = self._limits(self._ready_workers(), text)
         keep = request.last_tokens
         encode = partial(text.prompts.encode, request, limits.input_tokens, limits.context_tokens, keep)
         with self._counted(tenant) as scheduling:
-            ids = await self._run(encode, request.ByteSize(), scheduling)
+            ids = await self._run(encode, size or request.ByteSize(), scheduling)
             self._dispatcher.admission.charge(scheduling, len(ids), time.monotonic())
         return ids[-keep:]
 
-    async def detokenize(self, request: api.DetokenizeRequest, tenant: str) -> api.DetokenizeResponse:
+    async def detokenize(self, request: api.DetokenizeRequest, tenant: str, size: int = 0) -> api.DetokenizeResponse:
         """Return the text, and each token's bytes. It counts against the tenant's quotas as `tokenize` does."""
         text = await self.text_of(request.adapter, tenant)
         limits = self._limits(self._ready_workers(), text)
@@ -160,7 +172,7 @@ class Inference:
             return api.DetokenizeResponse(text=decoded, token_bytes=[text.pieces[token] for token in request.token_ids])
 
         with self._counted(tenant) as scheduling:
-            response = await self._run(decode, request.ByteSize(), scheduling)
+            response = await self._run(decode, size or request.ByteSize(), scheduling)
             self._dispatcher.admission.charge(scheduling, len(request.token_ids), time.monotonic())
         return response
 

@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import web
 from msgspec.json import encode
 
-from ropeway.router.api.http.body import Bodies, Body
+from ropeway.router.api.http.body import Body
 from ropeway.router.api.http.completions.answer import CompletionAnswer
 from ropeway.router.api.http.completions.parameters import read_completion_request
 from ropeway.router.api.http.dialect import Dialect
@@ -57,7 +57,6 @@ class HttpService:
         self._access = access
         self._ready = ready
         self._origins = Origins(settings.allow_origin)
-        self._bodies = Bodies(inference, self._origins)
         self._context = CompletionContext(inference, tracker, settings.queue_timeout, settings.stream_keep_alive)
         self._dialects = _dialects()
         tokenizer = TokenizerRoutes(inference)
@@ -79,7 +78,7 @@ class HttpService:
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         incoming = Incoming.of(request, self._origins.headers(request))
         try:
-            with Body(self._bodies, request) as body:
+            with Body(request, self._inference, self._origins) as body:
                 if request.method == "POST" and (dialect := self._dialects.get(incoming.path)):
                     return await CompletionHandler(self._context, incoming, body, dialect).run()
                 with hiding_faults(incoming.id):

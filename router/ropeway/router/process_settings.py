@@ -1,0 +1,41 @@
+"""Sets up the process in which a router runs: its open files, its allocator, and how its threads are scheduled."""
+
+import contextlib
+import ctypes
+import os
+import resource
+from collections.abc import Iterator
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def raise_open_file_limit(wanted: int) -> None:
+    """Each HTTP request has a socket, so the usual soft limit of 1,024 would be reached before the queue is full."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def limit_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MiB in a heap for each thread, which can triple what large requests take."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 8 << 20)
+        mallopt(_M_ARENA_MAX, 2)
+
+
+@contextlib.contextmanager
+def batch_scheduled_threads() -> Iterator[None]:
+    """Threads started here do not preempt others when they wake.
+
+    gRPC's poller wakes for every finished write. On a shared core, that would cost two context switches a message.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has it, and a sandbox may refuse.
+            policy = os.sched_getscheduler(0), os.sched_getparam(0)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            stack.callback(os.sched_setscheduler, 0, *policy)
+        yield

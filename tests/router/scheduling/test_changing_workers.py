@@ -119,3 +119,66 @@ def test_a_prompt_that_the_smaller_worker_cannot_hold_may_be_retried_elsewhere()
     rig.worker(max_context_tokens=5)
 
     assert isinstance(caller.error, Unavailable)
+
+
+@pytest.mark.parametrize("seconds_later", [0, 5])
+def test_a_short_suspect_does_not_wait_for_a_long_ones_prefill(seconds_later):
+    rig = Rig()
+    first = rig.worker(slots=8)
+    long, short = rig.call("x" * 100_000, tenant="a"), rig.call("hi", tenant="b")
+    first.drop()
+    rig.worker(slots=8).drop()
+    if seconds_later:  # Its caller retries when the other's trial is under way.
+        short.leave()
+    worker = rig.worker(slots=8)
+    if seconds_later:
+        rig.clock.advance(seconds_later)
+        short = rig.call("hi", tenant="b")
+
+    for _ in range(30):
+        rig.clock.advance(0.1)
+        prefilling = {each.id: worker.outputs.pop(each.id) for each in worker.submits if len(each.prompt) > 2}
+        worker.step()
+        worker.outputs |= prefilling
+
+    assert short.completed
+    run(rig, [worker], poisoned, seconds=1)
+    assert long.completed
+
+
+def test_a_tenants_many_suspects_do_not_keep_anothers_waiting():
+    rig = Rig()
+    first = rig.worker(slots=64)
+    flood = [rig.call(f"{number:02}", tenant="a") for number in range(30)]
+    quiet = rig.call("a little longer", tenant="b")
+    first.drop()
+    rig.worker(slots=64).drop()
+    worker = rig.worker(slots=64)
+
+    run(rig, [worker], poisoned)
+
+    assert worker.prompts().index("a little longer") < 10
+    assert all(caller.completed for caller in [*flood, quiet])
+
+
+@pytest.mark.parametrize("culprit", ["long", "short"])
+def test_a_crash_under_two_trials_at_once_blames_neither_until_it_has_run_alone(culprit):
+    rig = Rig()
+    prompts = {"long": "x" * 10_000, "short": "hi"}
+    first = rig.worker(slots=8)
+    callers = {name: rig.call(prompt, tenant=name) for name, prompt in prompts.items()}
+    first.drop()
+    rig.worker(slots=8).drop()
+    callers["short"].leave()
+    shared = rig.worker(slots=8)
+    rig.clock.advance(2)
+    callers["short"] = rig.call("hi", tenant="short")
+    rig.clock.advance(2)
+    assert len(shared.outputs) == 2
+    shared.drop()
+
+    workers = [rig.worker(slots=8) for _ in range(3)]
+    run(rig, workers, lambda prompt, _: prompt == prompts[culprit].encode())
+
+    assert len(workers) == 2
+    assert {name: caller.completed for name, caller in callers.items()} == {name: name != culprit for name in prompts}

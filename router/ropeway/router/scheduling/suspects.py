@@ -2,12 +2,12 @@
 
 A crash takes a whole batch with it, so losing a worker proves little. A request that has lost two is a suspect.
 Suspects run one at a time until each has produced a few tokens. One that loses a third worker first is the culprit.
+Only a much shorter suspect may run beside another, and a crash under both proves nothing.
 """
 
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
-from functools import partial
 
 import xxhash
 
@@ -23,6 +23,10 @@ QUARANTINE_SECONDS = 300.0
 TRIAL_TOKENS = 4  # The first comes from the prefill, so it says nothing of a crash in decoding.
 # Workers that fail together are all noticed within this time, so a suspect's trial is on one that is really alive.
 TRIAL_DELAY_SECONDS = 1.5
+_DELAY_SLACK_SECONDS = 0.1  # Suspects of one crash are due together, so that the shortest can go first.
+# A suspect waits only for trials of up to this many times its own length, or that of a short prompt.
+_LENGTH_RATIO = 4
+_SHORT_TOKENS = 256
 _FORGIVEN_SECONDS = 60.0  # A request that has passed any trial, and then lost no worker for this long, starts afresh.
 _MAX_REMEMBERED = 10_000
 _ANY_CULPRIT = "\0"  # No tenant's name has this character.
@@ -31,12 +35,12 @@ _ANY_CULPRIT = "\0"  # No tenant's name has this character.
 class Suspects:
     def __init__(self, clock: Clock, release: Callable[[Job], None], shared: SharedUsage | None = None) -> None:
         """`release` is called with a suspect when its trial may begin."""
-        self.on_trial: Job | None = None
+        self.on_trial: dict[Job, int] = {}  # The length of output at which each has passed.
         self._clock = clock
         self._release = release
         self._shared = shared
-        self._held: dict[Job, bool] = {}  # Oldest first, and whether each has waited out the delay.
-        self._tokens_at_trial = 0
+        self._held: dict[Job, float] = {}  # Oldest first, and when each will have waited out the delay.
+        self._tried_tokens: Counter[str] = Counter()  # By tenant, of the trials since no suspect was last held.
         # By a digest of the request, so that a retry counts on: its losses, and when to forget them.
         self._losses: OrderedDict[str, tuple[float, float]] = OrderedDict()
 
@@ -61,12 +65,15 @@ class Suspects:
     def lost(self, job: Job) -> InvalidRequest | None:
         """Count the loss of a job's worker. Return the error to end it with, if it is the culprit."""
         now = self._clock.now()
-        on_trial = job is self.on_trial
+        tried_there = [each for each in self.on_trial if each.worker is job.worker] if job in self.on_trial else []
+        on_trial = bool(tried_there)
+        for each in tried_there:
+            del self.on_trial[each]
         if not on_trial and job.stream.output and now - job.lost_at > _FORGIVEN_SECONDS:
             job.lost_workers = 0
         job.lost_workers += 1
         job.lost_at = now
-        guilty = on_trial or job.lost_workers >= MAX_LOSSES
+        guilty = len(tried_there) == 1 or job.lost_workers >= MAX_LOSSES
         self._remember(_digest(job), math.inf if guilty else job.lost_workers, now)
         if not guilty:
             return None
@@ -80,18 +87,20 @@ class Suspects:
         """Keep a job back for its trial if it is a suspect, and return whether it is."""
         if job.lost_workers < SUSPECT_LOSSES:
             return False
-        self._held[job] = False
-        self._clock.after(TRIAL_DELAY_SECONDS, partial(self._after_delay, job))
+        self._held[job] = self._clock.now() + TRIAL_DELAY_SECONDS
+        self._clock.after(TRIAL_DELAY_SECONDS, self.review)
         return True
 
     def review(self) -> None:
-        """End the trial if its job has produced enough tokens, and begin the next."""
-        if self.on_trial and len(self.on_trial.stream.output) >= self._tokens_at_trial + TRIAL_TOKENS:
-            self.on_trial = None
-        if self.on_trial is None and (job := next((each for each, due in self._held.items() if due), None)):
+        """End the trials that have produced enough tokens, and begin those that may."""
+        self.on_trial = {job: enough for job, enough in self.on_trial.items() if len(job.stream.output) < enough}
+        while job := self._next_trial():
             del self._held[job]
-            self.on_trial, self._tokens_at_trial = job, len(job.stream.output)
+            self.on_trial[job] = len(job.stream.output) + TRIAL_TOKENS
+            self._tried_tokens[job.scheduling.tenant] += job.stream.prefill_tokens
             self._release(job)
+        if not self._held:
+            self._tried_tokens.clear()
 
     def remove(self, job: Job) -> None:
         """Forget a job that has ended. One that ran to its end clears the record of its request."""
@@ -100,14 +109,21 @@ class Suspects:
         self._held.pop(job, None)
         if job.stream.ended_by_its_tokens:
             self._losses.pop(_digest(job), None)
-        if job is self.on_trial:
-            self.on_trial = None
+        self.on_trial.pop(job, None)
+        if self._held:
             self._clock.after(0, self.review)
 
-    def _after_delay(self, job: Job) -> None:
-        if job in self._held:
-            self._held[job] = True
-            self.review()
+    def _next_trial(self) -> Job | None:
+        """Of the suspects that may begin, return the one that leaves its tenant with the fewest tokens tried."""
+        due = self._clock.now() + _DELAY_SLACK_SECONDS
+        longest = min((job.stream.prefill_tokens for job in self.on_trial), default=math.inf) / _LENGTH_RATIO
+        if longest <= _SHORT_TOKENS:
+            return None
+        ready = [job for job, at in self._held.items() if at <= due and job.stream.prefill_tokens < longest]
+        return min(ready, key=self._tokens_after_trial, default=None)
+
+    def _tokens_after_trial(self, job: Job) -> float:
+        return (self._tried_tokens[job.scheduling.tenant] + job.stream.prefill_tokens) / job.scheduling.weight
 
     def _remember(self, digest: str, losses: float, now: float) -> None:
         earlier, _ = self._losses.pop(digest, (0, 0.0))

@@ -90,7 +90,7 @@ def test_helm_installs_for_cpus_and_the_pods_are_accepted(api):
 
     notes = helm("install", "small", CHART, *options, values=values)
 
-    assert notes.count("Warning:") == 3
+    assert notes.count("Warning:") == 2
     assert "can read /metrics" in notes
     for role in ROLES:
         _, text = api.request("GET", f"/apis/apps/v1/namespaces/llm/deployments/ropeway-small-{role}")

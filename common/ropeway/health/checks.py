@@ -79,7 +79,12 @@ def operations_app(
 
 @asynccontextmanager
 async def serve_http(
-    app: web.Application, host: str, port: int, tls: SSLContext | None = None, shared: bool = False
+    app: web.Application,
+    host: str,
+    port: int,
+    tls: SSLContext | None = None,
+    shared: bool = False,
+    flag: str = "--http-port",
 ) -> AsyncIterator[str]:
     """Yields the address that it got. With `shared`, other processes may listen on it too."""
     runner = web.AppRunner(
@@ -96,7 +101,7 @@ async def serve_http(
         try:
             await web.TCPSite(runner, host, port, ssl_context=tls, backlog=4096, reuse_port=shared).start()
         except OSError as error:
-            raise StartupError(f"cannot listen on {_address(host, port)}: check --host and --http-port") from error
+            raise StartupError(f"cannot listen on {_address(host, port)}: check --host and {flag}") from error
         yield _address(host, runner.addresses[0][1])
     finally:
         await runner.cleanup()

@@ -73,6 +73,11 @@ class Page:
                 else:
                     family.samples[at] = family.samples[at]._replace(value=combine(family.samples[at].value, value))
 
+    def remove_labelled(self, label: str) -> None:
+        """Leave out the series that have this label."""
+        families = self._families.items()
+        self._families = {name: each for name, each in families if not any(label in s.labels for s in each.samples)}
+
     def render(self) -> bytes:
         return generate_latest(self)
 

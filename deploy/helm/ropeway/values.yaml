@@ -47,7 +47,7 @@ router:
   service:
     type: ClusterIP
     port: 50051
-    # Set it, to 8000 say, to give clients OpenAI's API. /metrics shares that port, needs no key and names the tenants.
+    # Set it, to 8000 say, to give clients OpenAI's API.
     httpPort: 0
     annotations: {}
   podLabels: {}
@@ -110,7 +110,7 @@ networkPolicy:
   enabled: true
   clients: # May reach the routers' gRPC port, and their HTTP port if router.service.httpPort is set.
     - namespaceSelector: {}
-  scrapers: # May reach every pod's HTTP port.
+  scrapers: # May reach every pod's HTTP port, and the routers' metrics port.
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
 

@@ -61,6 +61,7 @@ PORT = click.IntRange(0, 65535)
 COUNT = click.IntRange(min=1)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _ADAPTER = CasedPattern("NAME=FOLDER_OR_HUB_ID", r"[^=]+=.+")
+_HOST_NAME = Pattern("NAME", r"([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?")
 # An endpoint may be compared with the variable that it came from.
 _ENDPOINT = CasedPattern("[http[s]://]HOST:PORT", r"(https?://|(?!.*://))[^\s/]+(/\S*)?")
 _SHARE = Number(0, 1, min_open=True)
@@ -75,6 +76,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "host": (str, "Address to listen on.", None),
     "port": (PORT, "gRPC port; 0 picks a free one.", None),
     "http_port": (PORT, "Port of OpenAI's API under /v1, and of /metrics, /healthz and /readyz.", None),
+    "metrics_port": (PORT, "Port of a /metrics with every series. With keys, only it names tenants.", "none"),
     "max_input_tokens": (COUNT, "Longest prompt.", "the context"),
     "max_output_tokens": (COUNT, "Longest output.", "the context"),
     "max_context_tokens": (click.IntRange(min=2), "Longest prompt and output together.", "the model's positions"),
@@ -94,6 +96,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "trust_message_tokens": (bool, "Let special tokens that are spelled out in a message become those tokens.", None),
     "served_model_name": (str, "A name for the model; any other then gets 404. Repeat it for more.", "MODEL"),
     "allow_origin": (ORIGIN, "Let this origin's pages call the HTTP API. Repeat it for more.", None),
+    "allow_host": (_HOST_NAME, "A further Host that a loopback server with no keys answers. Repeat it for more.", None),
     "stream_keep_alive": (_SECONDS, "Longest silence on an HTTP stream, in seconds.", "no limit"),
     "device": (DEVICE, "Where the model runs.", None),
     "threads": (click.IntRange(1, 1024), "CPU threads for each worker.", "its share of the cores"),
@@ -141,7 +144,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "cuda_graphs": (bool, "On a GPU, launch each decode's kernels one by one.", None),
     "kernel_check": (bool, "Serve without checking the kernels first. Use it only if the check itself fails.", None),
     "random_weights": (bool, "Run MODEL's config.json on random weights, to measure speed.", None),
-    "tls_cert": (_FILE, "Certificate chain in PEM, for TLS on both ports.", None),
+    "tls_cert": (_FILE, "Certificate chain in PEM, for TLS on every port.", None),
     "tls_key": (_FILE, "The certificate's private key, in PEM.", None),
     "tls_client_ca": (_FILE, "Require client certificates signed by one of these.", None),
     "api_keys": (_FILE, "Require one of the keys that `ropeway api-key` has added to this file.", None),

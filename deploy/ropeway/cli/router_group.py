@@ -75,30 +75,35 @@ class RouterGroup:
     async def serving(self, workers: Collection[str], own: bool = False) -> AsyncIterator["asyncio.Future[Any]"]:
         settings = self._spec.settings
         with contextlib.ExitStack() as probes:
-            port = _claim(probes, settings.host, settings.port, "--port")
-            http_port = _claim(probes, settings.host, settings.http_port, "--http-port")
+            claim = partial(_claim, probes, settings.host)
+            settings = replace(
+                settings,
+                port=claim(settings.port, "--port"),
+                http_port=claim(settings.http_port, "--http-port"),
+                metrics_port=None if settings.metrics_port is None else claim(settings.metrics_port, "--metrics-port"),
+            )
         async with contextlib.AsyncExitStack() as stack:
             folder = Path(stack.enter_context(children.private_folder()))
             self._board = Board(folder, self._processes)
             self._workers = list(workers)
             tasks: list[asyncio.Future[Any]] = []
             for index in range(self._processes):
-                share = replace(_share_of(settings, index, self._processes), port=port, http_port=http_port)
-                router = replace(self._spec, settings=share)
+                router = replace(self._spec, settings=_share_of(settings, index, self._processes))
                 spec = ProcessSpec(router, tuple(workers), own, folder, self._processes, index, rejoining=False)
                 keeping = children.keep(f"router-{index}", partial(self._process, spec), self.opened)
                 tasks.append(asyncio.create_task(keeping))
-            tasks.append(asyncio.create_task(self._open(port, http_port)))
+            tasks.append(asyncio.create_task(self._open(settings)))
             tasks.append(watching := asyncio.gather(*tasks))
             stack.push_async_callback(_stop, tasks)
             yield watching
 
-    async def _open(self, port: int, http_port: int) -> None:
-        name = self._spec.settings.host
-        name = f"[{name}]" if ":" in name else name
-        with phase(f"Ready on {name}:{port}"):
+    async def _open(self, settings: RouterSettings) -> None:
+        name = f"[{settings.host}]" if ":" in settings.host else settings.host
+        with phase(f"Ready on {name}:{settings.port}"):
             await self._until_all("heartbeat")
-            _log.info("HTTP on %s:%d", name, http_port)
+            _log.info("HTTP on %s:%d", name, settings.http_port)
+            if settings.metrics_port:
+                _log.info("Metrics on %s:%d", name, settings.metrics_port)
             await self._until_all("opened")
             self.opened.set()
 

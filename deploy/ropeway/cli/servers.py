@@ -91,6 +91,8 @@ def _prepare(model: str, flags: dict[str, Any], weights: bool) -> tuple["Access"
     # Before a download that may take an hour.
     if 0 < flags["port"] == flags["http_port"]:
         raise click.UsageError(f"--port is gRPC's port, and HTTP has {flags['port']} too. Set HTTP's with --http-port.")
+    if flags["metrics_port"] and flags["metrics_port"] in (flags["port"], flags["http_port"]):
+        raise click.UsageError(f"--metrics-port is {flags['metrics_port']}, but needs a port of its own.")
     access = Access(settings_from(RouterSettings, flags), settings_from(SecuritySettings, flags))
     with phase("Found the model's files"):
         return access, model_folder(model, text=True, weights=weights, revision=flags["revision"])

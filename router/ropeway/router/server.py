@@ -6,6 +6,7 @@ import gc
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from ropeway.router.api.grpc_leak import stop_leak
 from ropeway.router.api.grpc_open_services import OpenServices
 from ropeway.router.api.grpc_receiver import RECEIVING_OPTIONS
 from ropeway.router.api.grpc_service import InferenceService
+from ropeway.router.api.http.hosts import only_local_hosts
 from ropeway.router.api.http.service import HttpService
 from ropeway.router.api.inference import Inference
 from ropeway.router.auth import tls
@@ -32,6 +34,7 @@ from ropeway.router.scheduling.dispatcher import Dispatcher
 from ropeway.router.settings import RouterSettings, SecuritySettings
 from ropeway.router.text.model_folder import read_model_folder
 from ropeway.router.workers.discovery import keep_linked
+from ropeway.security.exposure import is_local
 from ropeway.telemetry.logs import phase
 from ropeway.telemetry.traces import Traces
 from ropeway.telemetry.worker_metrics import WorkerMetrics
@@ -97,7 +100,7 @@ class Router:
         With `rejoining`, other processes are serving its ports, so it first gives the workers a moment to join.
         Yields a future that raises if a background task fails, since the router would otherwise still look healthy.
         """
-        settings, access = self._settings, self._access
+        access = self._access
         self.fleet.meters = {address: WorkerMetrics() for address in workers if own}
         process_settings.raise_open_file_limit(2 * MAX_LIVE_REQUESTS)
         process_settings.limit_freed_memory()
@@ -107,11 +110,7 @@ class Router:
             if rejoining:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(_until(lambda: len(self.fleet.ready()) >= len(workers)), _REJOIN_SECONDS)
-            app = operations_app(lambda: True, self.ready, self._metrics.render)
-            app.add_routes(self._http.routes())
-            context = tls.http_context(access.certificates) if access.certificates else None
-            http = serve_http(app, settings.host, settings.http_port, context, shared=self._board is not None)
-            _startup_log.info("HTTP on %s", await stack.enter_async_context(http))
+            await self._listen_http(stack)
             server = await self._listen()
             background = (
                 self.fleet.watch(),
@@ -137,6 +136,24 @@ class Router:
             linked = [self.linked(address) for address in own_workers]
             self._board.report(time.monotonic(), self._dispatcher.unplaced(), self.opened.is_set(), linked)
             await asyncio.sleep(_REPORT_SECONDS)
+
+    async def _listen_http(self, stack: contextlib.AsyncExitStack) -> None:
+        settings, access = self._settings, self._access
+        context = tls.http_context(access.certificates) if access.certificates else None
+        serve = partial(serve_http, host=settings.host, tls=context, shared=self._board is not None)
+        host_check = [only_local_hosts([settings.host, *settings.allow_host])] if is_local(settings.host) else []
+
+        app = operations_app(lambda: True, self.ready, partial(self._metrics.render, not access.authenticates))
+        app.add_routes(self._http.routes())
+        if not access.authenticates:
+            app.middlewares.extend(host_check)
+        _startup_log.info("HTTP on %s", await stack.enter_async_context(serve(app, port=settings.http_port)))
+
+        if settings.metrics_port is not None:
+            app = operations_app(lambda: True, self.ready, self._metrics.render)
+            app.middlewares.extend(host_check)  # This port never asks for a key.
+            listening = serve(app, port=settings.metrics_port, flag="--metrics-port")
+            _startup_log.info("Metrics on %s", await stack.enter_async_context(listening))
 
     async def _listen(self) -> grpc.aio.Server:
         stop_leak()

@@ -9,6 +9,7 @@ class RouterSettings:
     host: str = "127.0.0.1"
     port: int = 50051
     http_port: int = 8000
+    metrics_port: int | None = None
     max_input_tokens: int | None = None
     max_output_tokens: int | None = None
     max_context_tokens: int | None = None
@@ -28,6 +29,7 @@ class RouterSettings:
     trust_message_tokens: bool = False
     served_model_name: tuple[str, ...] = ()
     allow_origin: tuple[str, ...] = ()
+    allow_host: tuple[str, ...] = ()
     stream_keep_alive: float | None = None
 
 

@@ -46,6 +46,7 @@
 
 {{- $owned := dict
   "host" "ipv6" "listen" "ipv6" "port" "router.service.port" "http-port" "the port named http"
+  "metrics-port" "the port named metrics"
   "worker-address" "clusterDomain" "device" "worker.device" "tenants" "tenants" "insecure" "insecure"
   "tls-cert" "secrets.tls" "tls-key" "secrets.tls" "tls-client-ca" "secrets.clientCA"
   "api-keys" "secrets.apiKeys" "curve-keys" "secrets.curve" "revision" "revision"

@@ -14,7 +14,7 @@ spec:
   selector:
     matchLabels: {{- include "ropeway.selector" (list $ $role) | nindent 6 }}
   endpoints:
-    - port: http
+    - port: {{ eq $role "router" | ternary "metrics" "http" }}
       interval: {{ $monitoring.serviceMonitor.interval }}
       # The autoscaler tells releases in one namespace apart by this label.
       relabelings:

@@ -1,7 +1,7 @@
 {{- $policy := .Values.networkPolicy }}
 {{- if $policy.enabled }}
 {{- $routers := list (dict "podSelector" (dict "matchLabels" (include "ropeway.selector" (list . "router") | fromYaml))) }}
-{{- range $role, $callers := dict "router" (dict "grpc" $policy.clients) "worker" (dict "link" $routers) }}
+{{- range $role, $callers := dict "router" (dict "grpc" $policy.clients "metrics" $policy.scrapers) "worker" (dict "link" $routers) }}
 {{- $rules := list }}
 {{- $http := $policy.scrapers }}
 {{- if and (eq $role "router") $.Values.router.service.httpPort }}{{ $http = concat $http $policy.clients }}{{ end }}

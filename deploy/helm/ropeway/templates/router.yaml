@@ -30,6 +30,7 @@ spec:
             - {{ printf "--host=%s" (include "ropeway.host" .) | quote }}
             - --port=50051
             - --http-port=8000
+            - --metrics-port=9090
             - --drain-delay={{ int $router.drainDelaySeconds }}
             - --drain-timeout={{ int $router.drainTimeoutSeconds }}
             - --tenants=/etc/ropeway/tenants/tenants.toml
@@ -53,6 +54,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8000}
+            - {name: metrics, containerPort: 9090}
           {{- include "ropeway.probes" (list . "router" "/healthz" (ternary "HTTP" "HTTPS" (empty $secrets.tls))) | nindent 10 }}
           resources: {{- toYaml $router.resources | nindent 12 }}
           volumeMounts:

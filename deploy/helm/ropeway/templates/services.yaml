@@ -1,6 +1,6 @@
 {{- $name := include "ropeway.name" . }}
 {{- $service := .Values.router.service -}}
-# For clients. The HTTP port is left out unless asked for, since its /metrics needs no key and names the tenants.
+# For clients. The metrics port is left out, since it needs no key and names the tenants.
 apiVersion: v1
 kind: Service
 metadata:
@@ -29,6 +29,7 @@ spec:
   ports:
     {{- if eq $role "router" }}
     - {name: grpc, port: 50051, targetPort: grpc}
+    - {name: metrics, port: 9090, targetPort: metrics}
     {{- else }}
     - {name: link, port: 50061, targetPort: link}
     {{- end }}

@@ -38,6 +38,11 @@ class Access:
     def tenants(self) -> Tenants:
         return self._tenants.value if self._tenants else Tenants()
 
+    @property
+    def authenticates(self) -> bool:
+        """Whether callers need an API key or a client certificate."""
+        return self.mutual or self._keys is not None
+
     def tenant_of(self, headers: Headers, certified: bool = True) -> str:
         """Authenticate a caller, and return its tenant.
 

@@ -39,13 +39,16 @@ class RouterMetrics:
             self._publish(self._shared)
             await asyncio.sleep(max(_PUBLISH_SECONDS, 50 * (time.monotonic() - began)))
 
-    def render(self) -> bytes:
+    def render(self, names_tenants: bool = True) -> bytes:
         if self._shared:
             self._publish(self._shared)
-            return self._shared.merged().render()
-        page = Page()
-        self._write_own(page)
-        self._write_common(page)
+            page = self._shared.merged()
+        else:
+            page = Page()
+            self._write_own(page)
+            self._write_common(page)
+        if not names_tenants:
+            page.remove_labelled("tenant")
         return page.render()
 
     def _publish(self, shared: SharedPages) -> None:

@@ -1,0 +1,46 @@
+"""Refuses requests that were meant for another site's name.
+
+A web page can point its own name at 127.0.0.1, and then call a server there as its own origin. Only the Host header
+shows this DNS rebinding.
+"""
+
+import ipaddress
+import re
+from collections.abc import Iterable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from ropeway.router.api.http.failures import error_response, openai_error
+from ropeway.router.errors import Forbidden
+
+_HOST = re.compile(r"(?P<name>\[[^\]]+\]|[^:]+)(:\d*)?")
+
+
+def only_local_hosts(further_names: Iterable[str]) -> Middleware:
+    """Return a middleware that answers to loopback's names and to these. A request with no Host is no browser's."""
+    allowed = {_name_of(each) for each in further_names} - {""}
+
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        name = _name_of(request.headers.get("Host", "localhost"))
+        if name in allowed or _is_loopback(name):
+            return await handler(request)
+        error = Forbidden("the Host header is not a name of loopback: add it with --allow-host, or use --api-keys")
+        return error_response(error, openai_error(error))
+
+    return check
+
+
+def _name_of(host: str) -> str:
+    """Return a host's name in lower case with no port, or an empty string if it is malformed."""
+    match = _HOST.fullmatch(host)
+    return match["name"].lower().strip("[]").removesuffix(".") if match else ""
+
+
+def _is_loopback(name: str) -> bool:
+    """The name is not looked up, since an attacker's does resolve to loopback."""
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost" or name.endswith(".localhost")

@@ -91,7 +91,6 @@ def test_helm_installs_for_cpus_and_the_pods_are_accepted(api):
     notes = helm("install", "small", CHART, *options, values=values)
 
     assert notes.count("Warning:") == 2
-    assert "can read /metrics" in notes
     for role in ROLES:
         _, text = api.request("GET", f"/apis/apps/v1/namespaces/llm/deployments/ropeway-small-{role}")
         assert api.create(as_pod(json.loads(text)["spec"]["template"]), "llm", dry_run=True) is None
@@ -262,7 +261,7 @@ def test_with_no_peers_named_only_routers_reach_workers():
     assert rules == [[], [{"from": [routers], "ports": [{"port": "link"}]}]]
 
 
-def test_clients_reach_the_port_that_has_metrics_only_when_it_is_asked_for(everything):
+def test_clients_reach_the_http_port_only_when_it_is_asked_for_and_the_metrics_port_never(everything):
     def open_to_clients(objects, role):
         rules = objects["NetworkPolicy", f"ropeway-{role}"]["spec"]["ingress"]
         return [rule["ports"][0]["port"] for rule in rules if {"namespaceSelector": {}} in rule["from"]]
@@ -272,6 +271,8 @@ def test_clients_reach_the_port_that_has_metrics_only_when_it_is_asked_for(every
     assert [port["name"] for port in default["Service", "ropeway"]["spec"]["ports"]] == ["grpc"]
     assert [open_to_clients(default, role) for role in ROLES] == [["grpc"], []]
     assert [open_to_clients(everything, role) for role in ROLES] == [["grpc", "http"], []]
+    rules = default["NetworkPolicy", "ropeway-router"]["spec"]["ingress"]
+    assert [rule["ports"][0]["port"] for rule in rules if "monitoring" in str(rule["from"])] == ["http", "metrics"]
 
 
 def test_the_adapters_rules_give_the_autoscaler_sums_over_its_own_fleet(everything, tmp_path):

@@ -302,6 +302,8 @@ def test_an_adapters_tokenizer_and_templates_come_with_it_and_a_failure_leaves_n
     folder = adapter_folder(MODEL)
 
     assert {name: (folder / name).read_text() for name in ADAPTER | text} == ADAPTER | text
+    (folder / "tokenizer.json").unlink()  # Another program may have cached only the weights.
+    assert (adapter_folder(MODEL) / "tokenizer.json").read_text() == "tokens"
 
 
 def test_a_revision_is_a_branch_or_a_commit_and_is_cached_apart(hub, tmp_path):

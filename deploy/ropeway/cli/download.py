@@ -95,21 +95,23 @@ def adapter_folder(source: str) -> Path:
     if config is None:
         raise click.ClickException(f"{repository.no_such_model()}, or it has no {ADAPTER_CONFIG}")
     pinned = repository.at(config.parent.name)
-    _fetch_adapter_text(pinned, config.parent)
+    if (config.parent / ADAPTER_WEIGHTS).exists():
+        _complete_adapter_text(pinned, config.parent)
+        return config.parent
+    for name in TEXT_FILES:
+        pinned.fetch(name)
     if not pinned.fetch(ADAPTER_WEIGHTS):  # They come last, so that a download that was cut short never looks whole.
         raise click.ClickException(f"{source} has no {ADAPTER_WEIGHTS}")
     return config.parent
 
 
-def _fetch_adapter_text(repository: "Repository", folder: Path) -> None:
-    """Nothing that happens at the hub stops an adapter that is cached."""
+def _complete_adapter_text(repository: "Repository", folder: Path) -> None:
+    """Ask about the files of which the cache knows nothing. Nothing that happens at the hub stops a cached adapter."""
     unknown = [name for name in TEXT_FILES if repository.is_unknown(name)]
     try:
         for name in filter(repository.commit_with, unknown):
             repository.fetch(name)
     except click.ClickException as error:
-        if not (folder / ADAPTER_WEIGHTS).exists():
-            raise
         lacking = " or ".join(name for name in unknown if not (folder / name).exists())
         _log.warning("Using the cached copy of %s, as if it had no %s: %s", repository.model, lacking, error)
 

@@ -144,13 +144,13 @@ class Inference:
         adapter = self._adapter_named(adapter)
         if text := self._text_if_read(adapter, pinned, tenant):
             return text
-        deadline = time.monotonic() + self._settings.failover_timeout
+        deadline = time.monotonic() + self._settings.queue_timeout
         with self._counted(tenant):
             while time.monotonic() < deadline:
                 await asyncio.sleep(_POLL_SECONDS)
                 if text := self._text_if_read(adapter, pinned, tenant):
                     return text
-        raise Unavailable(f"the tokenizer of the adapter {adapter} was not read within --failover-timeout")
+        raise Unavailable(f"the tokenizer of the adapter {adapter} was not read within --queue-timeout")
 
     async def tokenize(self, request: api.TokenizeRequest, text: ModelText, tenant: str, size: int = 0) -> list[int]:
         """It counts against the tenant's concurrency, and its tokens against the tenant's rate."""

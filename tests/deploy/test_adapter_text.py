@@ -168,6 +168,8 @@ def test_an_adapter_whose_text_cannot_be_served_is_refused_with_the_cause(server
     assert cause in error.details()
     assert cause in reply["error"]["message"]
     assert f"The adapter {name} is not served: {cause}" in server.log
+    shown = CliRunner().invoke(main, ["status", "--target", server.address]).stdout
+    assert f"The adapter {name} failed on the router: {cause}" in shown
     assert name not in [each["id"] for each in http(server, "/v1/models")[1]["data"]]
 
 

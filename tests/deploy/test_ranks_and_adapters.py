@@ -22,6 +22,7 @@ from servers import ROPEWAY, Answer, eventually, failure_of, running
 
 from ropeway.cli.main import main
 from ropeway.client import Client, InvalidRequest
+from ropeway.protos import inference_pb2 as api
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a frozen rank with its parent")
@@ -197,6 +198,9 @@ def test_adapters_come_change_and_go_without_a_restart(server, root, expected):
     assert "dora" not in fingerprints(server)
     server.logged("The adapter dora is not served: adapter_config.json has use_dora")
     assert {labels[0]: count for labels, count in server.metrics()["ropeway_adapters"].items()}["failed"] == 1
+    shown = CliRunner().invoke(main, ["status", "--target", server.address]).stdout
+    assert "The adapter dora failed on worker-0: adapter_config.json has use_dora" in shown
+    assert not server.stub.GetStatus(api.GetStatusRequest(), metadata=[("x-tenant", "guest")]).failed_adapters
 
     shutil.copytree(root / "other", root / "new", dirs_exist_ok=True)
     eventually(lambda: fingerprints(server)["new"] != first)

@@ -15,6 +15,7 @@ from ropeway.client._requests import Options, Prompt
 from ropeway.client._results import (
     Chunk,
     Completion,
+    FailedAdapter,
     ModelInfo,
     PromptLogprobs,
     Status,
@@ -35,6 +36,7 @@ __all__ = [
     "Client",
     "Completion",
     "DeadlineExceeded",
+    "FailedAdapter",
     "InvalidAnswer",
     "InvalidRequest",
     "ModelInfo",

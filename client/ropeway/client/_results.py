@@ -169,9 +169,18 @@ class WorkerStatus:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FailedAdapter:
+    name: str
+    reason: str
+    worker: str  # The address of the one that could not load it, or empty if the router refuses it.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Status:
     waiting: int  # In the router, and not yet sent to a worker.
     workers: tuple[WorkerStatus, ...]
+    refused_workers: dict[str, str] = field(default_factory=dict, hash=False)  # The reason, by address.
+    failed_adapters: tuple[FailedAdapter, ...] = ()
 
 
 def chunk(response: api.GenerateResponse, first_position: int) -> Chunk:
@@ -248,7 +257,12 @@ def status(response: api.GetStatusResponse) -> Status:
     workers = (
         replace(_copied(WorkerStatus, each, each.totals), fallbacks=dict(each.fallbacks)) for each in response.workers
     )
-    return Status(waiting=response.waiting, workers=tuple(workers))
+    return Status(
+        waiting=response.waiting,
+        workers=tuple(workers),
+        refused_workers=dict(response.refused_workers),
+        failed_adapters=tuple(_copied(FailedAdapter, each) for each in response.failed_adapters),
+    )
 
 
 def _copied(kind: type[_Result], *messages: Any) -> _Result:

@@ -24,7 +24,7 @@ class WorkerMetrics:
 
     def heard_of_adapters(self, message: link_pb2.Welcome | link_pb2.Iteration) -> None:
         if message.HasField("adapters"):
-            self._adapters.update(served=len(message.adapters.digests), failed=message.adapters.failed)
+            self._adapters.update(served=len(message.adapters.digests), failed=len(message.adapters.failures))
         if message.HasField("resident"):
             self._adapters["resident"] = len(message.resident.digests)
 

@@ -1,6 +1,7 @@
 """`ropeway status`."""
 
 import json
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -36,29 +37,37 @@ def _table(info: "ModelInfo", load: "Status") -> str:
     )
     if info.adapters:
         summary += f"\nAdapters: {one_line(', '.join(info.adapters))}"
-    if not load.workers:
-        return summary
-    rows = [_COLUMNS, *map(_row, load.workers)]
+    parts = [summary, "\n".join(_lines(load.workers)), "\n".join(map(one_line, _notes(load)))]
+    return "\n\n".join(filter(None, parts))
+
+
+def _lines(workers: "Sequence[WorkerStatus]") -> list[str]:
+    rows = [_COLUMNS, *map(_row, workers)] if workers else []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
+    return [
         "  ".join(cell.ljust(widths[at]) if at < 2 else cell.rjust(widths[at]) for at, cell in enumerate(row))
         for row in rows
     ]
-    notes = [
-        one_line(f"On {_name(worker)}, {kernel} failed its check, and is replaced by {fallback}, which is slower.")
-        for worker in load.workers
-        for kernel, fallback in sorted(worker.fallbacks.items())
-    ]
-    return "\n".join([summary, "", *lines, *([""] if notes else []), *notes])
 
 
-def _name(worker: "WorkerStatus") -> str:
-    return worker.address.rpartition("/")[2]
+def _notes(load: "Status") -> Iterator[str]:
+    for address, reason in sorted(load.refused_workers.items()):
+        yield f"The worker {address} is refused: {reason}."
+    for adapter in load.failed_adapters:
+        yield f"The adapter {adapter.name} failed on {_name(adapter.worker) or 'the router'}: {adapter.reason}."
+    for worker in load.workers:
+        for kernel, fallback in sorted(worker.fallbacks.items()):
+            name = _name(worker.address)
+            yield f"On {name}, {kernel} failed its check, and is replaced by {fallback}, which is slower."
+
+
+def _name(address: str) -> str:
+    return address.rpartition("/")[2]
 
 
 def _row(worker: "WorkerStatus") -> tuple[str, ...]:
     return (
-        one_line(_name(worker)),
+        one_line(_name(worker.address)),
         "draining" if worker.draining else "serving",
         f"{worker.running}/{worker.max_num_seqs}",
         f"{worker.waiting:,}",

@@ -424,12 +424,33 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("waiting", "workers")
+    __slots__ = ("waiting", "workers", "refused_workers", "failed_adapters")
+    class RefusedWorkersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     WAITING_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     waiting: int
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
-    def __init__(self, waiting: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ...) -> None: ...
+    refused_workers: _containers.ScalarMap[str, str]
+    failed_adapters: _containers.RepeatedCompositeFieldContainer[FailedAdapter]
+    def __init__(self, waiting: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., refused_workers: _Optional[_Mapping[str, str]] = ..., failed_adapters: _Optional[_Iterable[_Union[FailedAdapter, _Mapping]]] = ...) -> None: ...
+
+class FailedAdapter(_message.Message):
+    __slots__ = ("name", "reason", "worker")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    reason: str
+    worker: str
+    def __init__(self, name: _Optional[str] = ..., reason: _Optional[str] = ..., worker: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("instance", "draining", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "running", "waiting", "kv_usage", "totals", "address", "fallbacks")

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from ropeway.protos import inference_pb2 as ropeway_dot_protos_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19ropeway/protos/link.proto\x12\x0cropeway.link\x1a\x1eropeway/protos/inference.proto\"\xb7\x01\n\x08ToWorker\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.ropeway.link.HelloH\x00\x12&\n\x06submit\x18\x02 \x01(\x0b\x32\x14.ropeway.link.SubmitH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x04H\x00\x12.\n\nvocabulary\x18\x04 \x01(\x0b\x32\x18.ropeway.link.VocabularyH\x00\x12\x13\n\tsend_text\x18\t \x01(\tH\x00\x42\x06\n\x04kind\"j\n\x08ToRouter\x12(\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.ropeway.link.WelcomeH\x00\x12,\n\titeration\x18\x02 \x01(\x0b\x32\x17.ropeway.link.IterationH\x00\x42\x06\n\x04kind\"\x07\n\x05Hello\"\xd6\x03\n\x07Welcome\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x1a\n\x12max_context_tokens\x18\x05 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x06 \x01(\r\x12 \n\x04load\x18\x07 \x01(\x0b\x32\x12.ropeway.link.Load\x12\x15\n\rconfig_digest\x18\x08 \x01(\t\x12\x10\n\x08instance\x18\t \x01(\t\x12\x1e\n\x16max_num_batched_tokens\x18\n \x01(\r\x12\x17\n\x0fkv_cache_tokens\x18\x0b \x01(\x04\x12(\n\x08\x61\x64\x61pters\x18\r \x01(\x0b\x32\x16.ropeway.link.Adapters\x12\x30\n\x08resident\x18\x0e \x01(\x0b\x32\x1e.ropeway.link.ResidentAdapters\x12\x37\n\tfallbacks\x18\x0f \x03(\x0b\x32$.ropeway.link.Welcome.FallbacksEntry\x1a\x30\n\x0e\x46\x61llbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x0c\x10\r\"\xe0\x01\n\x08\x41\x64\x61pters\x12\x34\n\x07\x64igests\x18\x01 \x03(\x0b\x32#.ropeway.link.Adapters.DigestsEntry\x12\x30\n\x05texts\x18\t \x03(\x0b\x32!.ropeway.link.Adapters.TextsEntry\x12\x0e\n\x06\x66\x61iled\x18\x02 \x01(\r\x1a.\n\x0c\x44igestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nTextsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x94\x01\n\x0b\x41\x64\x61pterText\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x33\n\x05\x66iles\x18\x02 \x03(\x0b\x32$.ropeway.link.AdapterText.FilesEntry\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"#\n\x10ResidentAdapters\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"=\n\nVocabulary\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\x0c\x12\x0f\n\x07\x65os_ids\x18\x03 \x03(\r\"\xa6\x05\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x0e\n\x06output\x18\x03 \x03(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x12\x13\n\x0btemperature\x18\t \x01(\x02\x12\r\n\x05top_p\x18\n \x01(\x02\x12\r\n\x05top_k\x18\x0b \x01(\r\x12\r\n\x05min_p\x18\x0c \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\r \x01(\x02\x12\x18\n\x10presence_penalty\x18\x0e \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x0f \x01(\x02\x12\x37\n\nlogit_bias\x18\x10 \x03(\x0b\x32#.ropeway.link.Submit.LogitBiasEntry\x12\x19\n\x0ctop_logprobs\x18\x11 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06tenant\x18\x12 \x01(\t\x12\x0e\n\x06weight\x18\x13 \x01(\x02\x12\x10\n\x08priority\x18\x14 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x15 \x01(\x02\x12\x13\n\x0b\x63\x61\x63he_group\x18\x16 \x01(\t\x12\x13\n\x0btraceparent\x18\x17 \x01(\t\x12&\n\x07grammar\x18\x18 \x01(\x0b\x32\x15.ropeway.link.Grammar\x12$\n\x07scoring\x18\x19 \x01(\x0b\x32\x13.ropeway.v1.Scoring\x12\x11\n\tspeculate\x18\x1a \x01(\x08\x12\x0f\n\x07\x61\x64\x61pter\x18\x1b \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"\\\n\x07Grammar\x12\x0e\n\x06source\x18\x01 \x01(\t\x12-\n\x06\x62udget\x18\x02 \x01(\x0b\x32\x1d.ropeway.link.ReasoningBudget\x12\x12\n\nvocabulary\x18\x03 \x01(\t\"`\n\x0fReasoningBudget\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x13\n\x0bopening_tag\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63losing_tag\x18\x03 \x01(\x0c\x12\x13\n\x0b\x63losing_ids\x18\x04 \x03(\r\"\xfd\x03\n\tIteration\x12 \n\x04load\x18\x01 \x01(\x0b\x32\x12.ropeway.link.Load\x12\x0f\n\x07seconds\x18\x02 \x01(\x02\x12\x0f\n\x07started\x18\x03 \x03(\x04\x12\x15\n\rcached_tokens\x18\n \x03(\r\x12\x0b\n\x03ids\x18\x04 \x03(\x04\x12\x0f\n\x07indexes\x18\x05 \x03(\r\x12\x0e\n\x06tokens\x18\x06 \x03(\r\x12\x37\n\x08logprobs\x18\x07 \x03(\x0b\x32%.ropeway.link.Iteration.LogprobsEntry\x12\x11\n\tpreempted\x18\x08 \x03(\x04\x12\'\n\x08\x66\x61ilures\x18\t \x03(\x0b\x32\x15.ropeway.link.Failure\x12$\n\x06scores\x18\x0b \x03(\x0b\x32\x14.ropeway.link.Scores\x12(\n\x08\x61\x64\x61pters\x18\x0c \x01(\x0b\x32\x16.ropeway.link.Adapters\x12\x30\n\x08resident\x18\r \x01(\x0b\x32\x1e.ropeway.link.ResidentAdapters\x12\'\n\x04text\x18\x13 \x01(\x0b\x32\x19.ropeway.link.AdapterText\x1aG\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.ropeway.link.Logprobs:\x02\x38\x01\"\\\n\x06Scores\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x0f\n\x07top_ids\x18\x04 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\"B\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\x93\x01\n\x07\x46\x61ilure\x12\n\n\x02id\x18\x01 \x01(\x04\x12(\n\x04kind\x18\x02 \x01(\x0e\x32\x1a.ropeway.link.Failure.Kind\x12\x0f\n\x07message\x18\x03 \x01(\t\"A\n\x04Kind\x12\x0c\n\x08INTERNAL\x10\x00\x12\x0b\n\x07INVALID\x10\x01\x12\x0e\n\nOVERLOADED\x10\x02\x12\x0e\n\nNO_ADAPTER\x10\x03\"\xdd\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x15\n\rqueued_tokens\x18\x03 \x01(\x04\x12\x10\n\x08kv_usage\x18\x04 \x01(\x02\x12\x10\n\x08received\x18\x05 \x01(\x04\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\"\n\x06totals\x18\x07 \x01(\x0b\x32\x12.ropeway.v1.Totals\x12\x17\n\x0f\x63omputed_tokens\x18\x08 \x01(\x04\x12\x13\n\x0bmemory_used\x18\t \x01(\x04\x12\x14\n\x0cmemory_limit\x18\n \x01(\x04*:\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x14\n\x10PROTOCOL_VERSION\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19ropeway/protos/link.proto\x12\x0cropeway.link\x1a\x1eropeway/protos/inference.proto\"\xb7\x01\n\x08ToWorker\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.ropeway.link.HelloH\x00\x12&\n\x06submit\x18\x02 \x01(\x0b\x32\x14.ropeway.link.SubmitH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x04H\x00\x12.\n\nvocabulary\x18\x04 \x01(\x0b\x32\x18.ropeway.link.VocabularyH\x00\x12\x13\n\tsend_text\x18\t \x01(\tH\x00\x42\x06\n\x04kind\"j\n\x08ToRouter\x12(\n\x07welcome\x18\x01 \x01(\x0b\x32\x15.ropeway.link.WelcomeH\x00\x12,\n\titeration\x18\x02 \x01(\x0b\x32\x17.ropeway.link.IterationH\x00\x42\x06\n\x04kind\"\x07\n\x05Hello\"\xd6\x03\n\x07Welcome\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\r\n\x05\x65xact\x18\x03 \x01(\x08\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x1a\n\x12max_context_tokens\x18\x05 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x06 \x01(\r\x12 \n\x04load\x18\x07 \x01(\x0b\x32\x12.ropeway.link.Load\x12\x15\n\rconfig_digest\x18\x08 \x01(\t\x12\x10\n\x08instance\x18\t \x01(\t\x12\x1e\n\x16max_num_batched_tokens\x18\n \x01(\r\x12\x17\n\x0fkv_cache_tokens\x18\x0b \x01(\x04\x12(\n\x08\x61\x64\x61pters\x18\r \x01(\x0b\x32\x16.ropeway.link.Adapters\x12\x30\n\x08resident\x18\x0e \x01(\x0b\x32\x1e.ropeway.link.ResidentAdapters\x12\x37\n\tfallbacks\x18\x0f \x03(\x0b\x32$.ropeway.link.Welcome.FallbacksEntry\x1a\x30\n\x0e\x46\x61llbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x0c\x10\r\"\xbf\x02\n\x08\x41\x64\x61pters\x12\x34\n\x07\x64igests\x18\x01 \x03(\x0b\x32#.ropeway.link.Adapters.DigestsEntry\x12\x30\n\x05texts\x18\t \x03(\x0b\x32!.ropeway.link.Adapters.TextsEntry\x12\x36\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32$.ropeway.link.Adapters.FailuresEntry\x1a.\n\x0c\x44igestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nTextsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x02\x10\x03\"\x94\x01\n\x0b\x41\x64\x61pterText\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x33\n\x05\x66iles\x18\x02 \x03(\x0b\x32$.ropeway.link.AdapterText.FilesEntry\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"#\n\x10ResidentAdapters\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"=\n\nVocabulary\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\x0c\x12\x0f\n\x07\x65os_ids\x18\x03 \x03(\r\"\xa6\x05\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x0e\n\x06output\x18\x03 \x03(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x12\x13\n\x0btemperature\x18\t \x01(\x02\x12\r\n\x05top_p\x18\n \x01(\x02\x12\r\n\x05top_k\x18\x0b \x01(\r\x12\r\n\x05min_p\x18\x0c \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\r \x01(\x02\x12\x18\n\x10presence_penalty\x18\x0e \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x0f \x01(\x02\x12\x37\n\nlogit_bias\x18\x10 \x03(\x0b\x32#.ropeway.link.Submit.LogitBiasEntry\x12\x19\n\x0ctop_logprobs\x18\x11 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06tenant\x18\x12 \x01(\t\x12\x0e\n\x06weight\x18\x13 \x01(\x02\x12\x10\n\x08priority\x18\x14 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x15 \x01(\x02\x12\x13\n\x0b\x63\x61\x63he_group\x18\x16 \x01(\t\x12\x13\n\x0btraceparent\x18\x17 \x01(\t\x12&\n\x07grammar\x18\x18 \x01(\x0b\x32\x15.ropeway.link.Grammar\x12$\n\x07scoring\x18\x19 \x01(\x0b\x32\x13.ropeway.v1.Scoring\x12\x11\n\tspeculate\x18\x1a \x01(\x08\x12\x0f\n\x07\x61\x64\x61pter\x18\x1b \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"\\\n\x07Grammar\x12\x0e\n\x06source\x18\x01 \x01(\t\x12-\n\x06\x62udget\x18\x02 \x01(\x0b\x32\x1d.ropeway.link.ReasoningBudget\x12\x12\n\nvocabulary\x18\x03 \x01(\t\"`\n\x0fReasoningBudget\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x13\n\x0bopening_tag\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63losing_tag\x18\x03 \x01(\x0c\x12\x13\n\x0b\x63losing_ids\x18\x04 \x03(\r\"\xfd\x03\n\tIteration\x12 \n\x04load\x18\x01 \x01(\x0b\x32\x12.ropeway.link.Load\x12\x0f\n\x07seconds\x18\x02 \x01(\x02\x12\x0f\n\x07started\x18\x03 \x03(\x04\x12\x15\n\rcached_tokens\x18\n \x03(\r\x12\x0b\n\x03ids\x18\x04 \x03(\x04\x12\x0f\n\x07indexes\x18\x05 \x03(\r\x12\x0e\n\x06tokens\x18\x06 \x03(\r\x12\x37\n\x08logprobs\x18\x07 \x03(\x0b\x32%.ropeway.link.Iteration.LogprobsEntry\x12\x11\n\tpreempted\x18\x08 \x03(\x04\x12\'\n\x08\x66\x61ilures\x18\t \x03(\x0b\x32\x15.ropeway.link.Failure\x12$\n\x06scores\x18\x0b \x03(\x0b\x32\x14.ropeway.link.Scores\x12(\n\x08\x61\x64\x61pters\x18\x0c \x01(\x0b\x32\x16.ropeway.link.Adapters\x12\x30\n\x08resident\x18\r \x01(\x0b\x32\x1e.ropeway.link.ResidentAdapters\x12\'\n\x04text\x18\x13 \x01(\x0b\x32\x19.ropeway.link.AdapterText\x1aG\n\rLogprobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.ropeway.link.Logprobs:\x02\x38\x01\"\\\n\x06Scores\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x0f\n\x07top_ids\x18\x04 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\"B\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\x93\x01\n\x07\x46\x61ilure\x12\n\n\x02id\x18\x01 \x01(\x04\x12(\n\x04kind\x18\x02 \x01(\x0e\x32\x1a.ropeway.link.Failure.Kind\x12\x0f\n\x07message\x18\x03 \x01(\t\"A\n\x04Kind\x12\x0c\n\x08INTERNAL\x10\x00\x12\x0b\n\x07INVALID\x10\x01\x12\x0e\n\nOVERLOADED\x10\x02\x12\x0e\n\nNO_ADAPTER\x10\x03\"\xdd\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x15\n\rqueued_tokens\x18\x03 \x01(\x04\x12\x10\n\x08kv_usage\x18\x04 \x01(\x02\x12\x10\n\x08received\x18\x05 \x01(\x04\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\"\n\x06totals\x18\x07 \x01(\x0b\x32\x12.ropeway.v1.Totals\x12\x17\n\x0f\x63omputed_tokens\x18\x08 \x01(\x04\x12\x13\n\x0bmemory_used\x18\t \x01(\x04\x12\x14\n\x0cmemory_limit\x18\n \x01(\x04*:\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x14\n\x10PROTOCOL_VERSION\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,14 +38,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ADAPTERS_DIGESTSENTRY']._serialized_options = b'8\001'
   _globals['_ADAPTERS_TEXTSENTRY']._loaded_options = None
   _globals['_ADAPTERS_TEXTSENTRY']._serialized_options = b'8\001'
+  _globals['_ADAPTERS_FAILURESENTRY']._loaded_options = None
+  _globals['_ADAPTERS_FAILURESENTRY']._serialized_options = b'8\001'
   _globals['_ADAPTERTEXT_FILESENTRY']._loaded_options = None
   _globals['_ADAPTERTEXT_FILESENTRY']._serialized_options = b'8\001'
   _globals['_SUBMIT_LOGITBIASENTRY']._loaded_options = None
   _globals['_SUBMIT_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_ITERATION_LOGPROBSENTRY']._loaded_options = None
   _globals['_ITERATION_LOGPROBSENTRY']._serialized_options = b'8\001'
-  _globals['_PROTOCOL']._serialized_start=3250
-  _globals['_PROTOCOL']._serialized_end=3308
+  _globals['_PROTOCOL']._serialized_start=3345
+  _globals['_PROTOCOL']._serialized_end=3403
   _globals['_TOWORKER']._serialized_start=76
   _globals['_TOWORKER']._serialized_end=259
   _globals['_TOROUTER']._serialized_start=261
@@ -57,39 +59,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WELCOME_FALLBACKSENTRY']._serialized_start=795
   _globals['_WELCOME_FALLBACKSENTRY']._serialized_end=843
   _globals['_ADAPTERS']._serialized_start=852
-  _globals['_ADAPTERS']._serialized_end=1076
-  _globals['_ADAPTERS_DIGESTSENTRY']._serialized_start=984
-  _globals['_ADAPTERS_DIGESTSENTRY']._serialized_end=1030
-  _globals['_ADAPTERS_TEXTSENTRY']._serialized_start=1032
-  _globals['_ADAPTERS_TEXTSENTRY']._serialized_end=1076
-  _globals['_ADAPTERTEXT']._serialized_start=1079
-  _globals['_ADAPTERTEXT']._serialized_end=1227
-  _globals['_ADAPTERTEXT_FILESENTRY']._serialized_start=1183
-  _globals['_ADAPTERTEXT_FILESENTRY']._serialized_end=1227
-  _globals['_RESIDENTADAPTERS']._serialized_start=1229
-  _globals['_RESIDENTADAPTERS']._serialized_end=1264
-  _globals['_VOCABULARY']._serialized_start=1266
-  _globals['_VOCABULARY']._serialized_end=1327
-  _globals['_SUBMIT']._serialized_start=1330
-  _globals['_SUBMIT']._serialized_end=2008
-  _globals['_SUBMIT_LOGITBIASENTRY']._serialized_start=1943
-  _globals['_SUBMIT_LOGITBIASENTRY']._serialized_end=1991
-  _globals['_GRAMMAR']._serialized_start=2010
-  _globals['_GRAMMAR']._serialized_end=2102
-  _globals['_REASONINGBUDGET']._serialized_start=2104
-  _globals['_REASONINGBUDGET']._serialized_end=2200
-  _globals['_ITERATION']._serialized_start=2203
-  _globals['_ITERATION']._serialized_end=2712
-  _globals['_ITERATION_LOGPROBSENTRY']._serialized_start=2641
-  _globals['_ITERATION_LOGPROBSENTRY']._serialized_end=2712
-  _globals['_SCORES']._serialized_start=2714
-  _globals['_SCORES']._serialized_end=2806
-  _globals['_LOGPROBS']._serialized_start=2808
-  _globals['_LOGPROBS']._serialized_end=2874
-  _globals['_FAILURE']._serialized_start=2877
-  _globals['_FAILURE']._serialized_end=3024
-  _globals['_FAILURE_KIND']._serialized_start=2959
-  _globals['_FAILURE_KIND']._serialized_end=3024
-  _globals['_LOAD']._serialized_start=3027
-  _globals['_LOAD']._serialized_end=3248
+  _globals['_ADAPTERS']._serialized_end=1171
+  _globals['_ADAPTERS_DIGESTSENTRY']._serialized_start=1024
+  _globals['_ADAPTERS_DIGESTSENTRY']._serialized_end=1070
+  _globals['_ADAPTERS_TEXTSENTRY']._serialized_start=1072
+  _globals['_ADAPTERS_TEXTSENTRY']._serialized_end=1116
+  _globals['_ADAPTERS_FAILURESENTRY']._serialized_start=1118
+  _globals['_ADAPTERS_FAILURESENTRY']._serialized_end=1165
+  _globals['_ADAPTERTEXT']._serialized_start=1174
+  _globals['_ADAPTERTEXT']._serialized_end=1322
+  _globals['_ADAPTERTEXT_FILESENTRY']._serialized_start=1278
+  _globals['_ADAPTERTEXT_FILESENTRY']._serialized_end=1322
+  _globals['_RESIDENTADAPTERS']._serialized_start=1324
+  _globals['_RESIDENTADAPTERS']._serialized_end=1359
+  _globals['_VOCABULARY']._serialized_start=1361
+  _globals['_VOCABULARY']._serialized_end=1422
+  _globals['_SUBMIT']._serialized_start=1425
+  _globals['_SUBMIT']._serialized_end=2103
+  _globals['_SUBMIT_LOGITBIASENTRY']._serialized_start=2038
+  _globals['_SUBMIT_LOGITBIASENTRY']._serialized_end=2086
+  _globals['_GRAMMAR']._serialized_start=2105
+  _globals['_GRAMMAR']._serialized_end=2197
+  _globals['_REASONINGBUDGET']._serialized_start=2199
+  _globals['_REASONINGBUDGET']._serialized_end=2295
+  _globals['_ITERATION']._serialized_start=2298
+  _globals['_ITERATION']._serialized_end=2807
+  _globals['_ITERATION_LOGPROBSENTRY']._serialized_start=2736
+  _globals['_ITERATION_LOGPROBSENTRY']._serialized_end=2807
+  _globals['_SCORES']._serialized_start=2809
+  _globals['_SCORES']._serialized_end=2901
+  _globals['_LOGPROBS']._serialized_start=2903
+  _globals['_LOGPROBS']._serialized_end=2969
+  _globals['_FAILURE']._serialized_start=2972
+  _globals['_FAILURE']._serialized_end=3119
+  _globals['_FAILURE_KIND']._serialized_start=3054
+  _globals['_FAILURE_KIND']._serialized_end=3119
+  _globals['_LOAD']._serialized_start=3122
+  _globals['_LOAD']._serialized_end=3343
 # @@protoc_insertion_point(module_scope)

@@ -81,7 +81,7 @@ class Welcome(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., fingerprint: _Optional[str] = ..., exact: bool = ..., vocab_size: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., config_digest: _Optional[str] = ..., instance: _Optional[str] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., resident: _Optional[_Union[ResidentAdapters, _Mapping]] = ..., fallbacks: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Adapters(_message.Message):
-    __slots__ = ("digests", "texts", "failed")
+    __slots__ = ("digests", "texts", "failures")
     class DigestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -96,13 +96,20 @@ class Adapters(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class FailuresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     TEXTS_FIELD_NUMBER: _ClassVar[int]
-    FAILED_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
     digests: _containers.ScalarMap[str, str]
     texts: _containers.ScalarMap[str, str]
-    failed: int
-    def __init__(self, digests: _Optional[_Mapping[str, str]] = ..., texts: _Optional[_Mapping[str, str]] = ..., failed: _Optional[int] = ...) -> None: ...
+    failures: _containers.ScalarMap[str, str]
+    def __init__(self, digests: _Optional[_Mapping[str, str]] = ..., texts: _Optional[_Mapping[str, str]] = ..., failures: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class AdapterText(_message.Message):
     __slots__ = ("digest", "files", "vocab_size")

@@ -20,7 +20,9 @@ class InvalidRequest(RequestError):
 
     If one field is at fault, `field` is its path in the gRPC request, such as `stopping.stop[2]`, and the message is
     that path followed by `problem`. The two are kept apart so that the HTTP front end can use its own name for the
-    field. `code` tells a program what is wrong with the field; it is `INVALID_VALUE` unless another is given.
+    field. Text from the request goes only in double quotes or after a colon, where the log leaves it out.
+
+    `code` tells a program what is wrong with the field; it is `INVALID_VALUE` unless another is given.
     """
 
     reason = "invalid"

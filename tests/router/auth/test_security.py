@@ -194,19 +194,22 @@ def test_a_worker_admits_only_listed_routers_and_keys_can_be_added_as_it_runs(st
     # The stranger knows the worker's public key, which is no secret. It is the second that it tries.
     public = watch_curve_keys(ours / "router.toml", "router").value.peers[0].decode()
     trust(theirs / "router.toml", public)
-    arguments = "router", text_only, f"--worker-address={worker.address}", "--port=0", "--http-port=0"
-    stranger = stack.enter_context(launched(*arguments, "--curve-keys", theirs / "router.toml"))
-    keyless = stack.enter_context(launched(*arguments))
+    arguments = "router", text_only, f"--worker-address={worker.address}", "--http-port=0"
+    port = free_port()
+    stranger = stack.enter_context(launched(*arguments, f"--port={port}", "--curve-keys", theirs / "router.toml"))
+    keyless = stack.enter_context(launched(*arguments, "--port=0"))
 
     assert router(worker, flags=["--curve-keys", ours / "router.toml"]).generate("ok", max_tokens=2).text == "ok"
     for refused in stranger, keyless:
-        refused.logged("The handshake with")
+        refused.logged("the handshake fails")
         assert refused.http("/readyz") == 503
+    assert f"{worker.address} is refused: the handshake fails" in run("status", f"--target=127.0.0.1:{port}")
 
     added = watch_curve_keys(theirs / "worker.toml", "worker").value.peers[0].decode()
     trust(ours / "worker.toml", added)
     eventually(lambda: stranger.http("/readyz") == 200)
     assert keyless.http("/readyz") == 503
+    assert "refused" not in run("status", f"--target=127.0.0.1:{port}")
 
 
 @pytest.mark.parametrize("curve", [False, True])

@@ -5,8 +5,10 @@ import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+from openai_calls import call
 from servers import ROPEWAY, Answer, eventually, failure_of
 
+from ropeway.protos import inference_pb2 as api
 from ropeway.router.auth.access import Access
 from ropeway.router.monitoring.call_metrics import MAX_UNLISTED_TENANTS, OTHER_TENANTS
 from ropeway.router.monitoring.request_tracker import RequestTracker
@@ -45,6 +47,43 @@ def test_each_request_leaves_one_usage_record_and_one_count(router, fake_worker)
         assert {reason: count for (reason,), count in counts.items() if count} == dict.fromkeys(reasons.split(), 1)
     assert metrics["ropeway_output_tokens_total"][()] == sum(each["output_tokens"] for each in records)
     assert metrics["ropeway_tenant_tokens_total"]["output", 'a "b"\\'] == 5
+
+
+def test_the_log_says_why_a_request_was_refused_and_never_what_it_said(router, fake_worker, text_only):
+    template = "{{ raise_exception(messages[0].content) if messages[0].content != 'hi' else 'hi' }}"
+    (text_only / "chat_template.jinja").write_text(template)
+    server = router(fake_worker(), tenants="[tenants.capped]\nmax-concurrency = 1")
+    secret = 'a "secret", a secret: a secret'
+    chat = "/v1/chat/completions"
+    holder = server.start(max_tokens=LONG, tenant="capped")
+    next(holder)
+
+    failure_of(server.start(secret, tenant="capped"))
+    failure_of(server.start(secret, temperature=-1))
+    failure_of(server.start(secret, adapter='a "secret" secret'))
+    failure_of(server.start(secret, structured_output={"regex": "(" + secret}))
+    call(server.http_address, {"messages": [{"role": "user", "content": secret}]}, chat)
+    call(server.http_address, {"prompt": secret, "max_tokens": ["secret"]})
+    call(server.http_address, {"prompt": secret}, "/completions")
+    call(server.http_address, {"prompt": secret}, headers={"Host": "site.example"})
+    server.stub.Detokenize.future(api.DetokenizeRequest(token_ids=[1] * 200_000)).exception()
+    holder.cancel()
+
+    eventually(lambda: server.log.count('"error": ') == 9, seconds=5)
+    causes = [record["error"] for record in map(json.loads, server.log.splitlines()) if "error" in record]
+    expected = [
+        "the tenant is at its max-concurrency, 1",
+        "sampling.temperature is -1; it takes 0 to 100",
+        'the adapter "…" is not served',
+        "structured_output.regex cannot be enforced",
+        "messages does not fit the model's template",
+        "max_tokens ",
+        "/completions is not served",
+        "the Host header",
+        "token_ids has 200000 tokens",
+    ]
+    assert [cause[: len(start)] for cause, start in zip(causes, expected, strict=True)] == expected
+    assert "secret" not in server.log
 
 
 def test_a_cancel_just_before_the_deadline_counts_as_the_deadline():

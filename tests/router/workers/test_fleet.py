@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import subprocess
 import time
 
 import grpc
@@ -10,7 +11,7 @@ import pytest
 from checkpoints import edit_json
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from servers import Answer, echo, eventually, failure_of, free_port
+from servers import ROPEWAY, Answer, echo, eventually, failure_of, free_port
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
@@ -52,8 +53,13 @@ def test_workers_that_differ_are_refused_with_the_reason(router, fake_worker, mo
 
     assert all(reason in server.log for reason in ("another model", "protocol 99", "weights or kernels differ"))
     assert (server.info().ready_workers, server.info().fingerprint) == (1, fingerprint)
+    shown = subprocess.check_output([*ROPEWAY, "status", "--target", server.address], text=True)
+    assert f"{strangers[0].address} is refused: it holds another model" in shown
+    assert f"{strangers[1].address} is refused: it speaks protocol 99" in shown
+    assert f"{worker.address}x is refused: its fingerprint" in shown
     worker.stop()
     eventually(lambda: server.info().fingerprint not in ("", fingerprint))
+    assert len(server.stub.GetStatus(api.GetStatusRequest()).refused_workers) == 2
 
 
 def test_streams_wait_for_their_only_worker_to_return_but_not_for_other_weights(router, fake_worker):

@@ -42,7 +42,7 @@ class Files:
         for _ in range(times):
             self.watcher.poll()
         catalog = self.watcher.catalog
-        return {name: adapter.digest for name, adapter in catalog.adapters.items()}, catalog.failed
+        return {name: adapter.digest for name, adapter in catalog.adapters.items()}, len(catalog.failures)
 
     def _find(self, source):
         if self.hub_is_down:

@@ -19,6 +19,7 @@ from ropeway.router.api.held_bytes import SMALL_BYTES, Holding
 from ropeway.router.api.inference import Inference, Write
 from ropeway.router.auth.access import Access
 from ropeway.router.auth.callers import Headers, callers_request_id
+from ropeway.router.monitoring.refusals import logging_refusals
 from ropeway.router.monitoring.request_tracker import RequestTracker, drop_tracebacks, hiding_faults
 
 SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -81,15 +82,19 @@ class InferenceService:
             return self._inference.info(holding.tenant, text=text)
 
     async def GetStatus(self, context: Context) -> api.GetStatusResponse:
-        async with self._unary(api.GetStatusRequest, context):
-            return self._inference.status()
+        async with self._unary(api.GetStatusRequest, context) as (_, holding):
+            return self._inference.status(holding.tenant)
 
     @asynccontextmanager
     async def _unary(self, kind: type[Request], context: Context) -> AsyncIterator[tuple[Request, Holding]]:
         """Authenticate a call that generates nothing, and yield its message and what counts it against its tenant."""
         headers = _headers(context)
         request_id = _returned_request_id(context, headers) or secrets.token_hex(16)
-        with hiding_faults(request_id), Holding(self._inference.held, self._access.tenant_of(headers)) as holding:
+        with (
+            logging_refusals(f"{SERVICE}/{kind.__name__.removesuffix('Request')}", request_id),
+            hiding_faults(request_id),
+            Holding(self._inference.held, self._access.tenant_of(headers)) as holding,
+        ):
             yield await self._receive(kind, context, holding), holding
 
     async def _receive(self, kind: type[Request], context: Context, holding: Holding) -> Request:

@@ -20,6 +20,7 @@ from ropeway.router.api.adapter_texts import AdapterTexts
 from ropeway.router.api.held_bytes import HeldBytes, Holding
 from ropeway.router.api.preparation import Preparation
 from ropeway.router.api.sender import Sender
+from ropeway.router.api.status import status_for
 from ropeway.router.errors import Unavailable, UnknownAdapter
 from ropeway.router.monitoring.request_tracker import RequestTracker
 from ropeway.router.processes.board import Board
@@ -203,9 +204,8 @@ class Inference:
             serves_adapters=self._dispatcher.fleet.serves_adapters,
         )
 
-    def status(self) -> api.GetStatusResponse:
-        waiting = self._dispatcher.unplaced() + (self._board.waiting_elsewhere() if self._board else 0)
-        return api.GetStatusResponse(waiting=waiting, workers=self._dispatcher.fleet.statuses())
+    def status(self, tenant: str) -> api.GetStatusResponse:
+        return status_for(tenant, self._dispatcher, self._texts, self._board)
 
     def _adapters_of(self, tenant: str, only: str | None) -> list[api.AdapterInfo]:
         fleet = self._dispatcher.fleet

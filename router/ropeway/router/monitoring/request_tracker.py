@@ -12,6 +12,7 @@ from ropeway.router.auth.access import Access
 from ropeway.router.auth.callers import Headers
 from ropeway.router.errors import InternalError, RequestError
 from ropeway.router.monitoring.call_metrics import CallMetrics
+from ropeway.router.monitoring.refusals import cause_of
 from ropeway.router.requests.call import Call
 from ropeway.telemetry.traces import Traces, nanoseconds
 
@@ -59,6 +60,7 @@ class RequestTracker:
         except RequestError as error:
             call.refused = not call.started and not isinstance(error, InternalError)
             call.outcome = "worker_lost" if call.started and error.reason == "no_worker" else error.reason
+            call.error = cause_of(error)
             raise
         finally:
             self._close(call, time.monotonic())
@@ -115,7 +117,6 @@ def drop_tracebacks(error: BaseException) -> None:
 
 
 def _usage_record(call: Call, now: float) -> dict[str, Any]:
-    """Return a call's usage record. It holds no error's message, since one may quote a prompt."""
     times = {"queue_seconds": call.started, "first_token_seconds": call.first_sent, "seconds": now}
     return {
         "request_id": call.id,
@@ -123,6 +124,7 @@ def _usage_record(call: Call, now: float) -> dict[str, Any]:
         "method": call.method,
         **({"adapter": call.stream.request.adapter} if call.stream and call.stream.request.adapter else {}),
         "outcome": call.outcome,
+        **({"error": call.error} if call.error else {}),
         "prompt_tokens": call.prompt_tokens,
         "cached_tokens": call.cached_tokens,
         "resumed_tokens": call.resumed_tokens,

@@ -26,6 +26,7 @@ class Call:
     last_sent: float = 0.0
     output_tokens: int = 0  # Those sent to the caller, which excludes any that it resumed from.
     outcome: str = ""
+    error: str = ""  # Why it failed, in words that are fit for a log.
     refused: bool = False  # It failed before any work was done for it.
 
     @property

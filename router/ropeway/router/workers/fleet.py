@@ -14,6 +14,8 @@ from ropeway.router.workers.worker_load import WorkerLoad
 from ropeway.telemetry.worker_metrics import WorkerMetrics
 
 _log = logging.getLogger(__name__)
+HIDDEN_BY_THE_MODEL = "that is the model's own name"
+_FAILED_HANDSHAKE = "the handshake fails: check that it is a worker, and both --curve-keys"
 
 
 class Link(Protocol):
@@ -36,6 +38,7 @@ class Worker(WorkerLoad):
         self._vocabularies: deque[str] = deque(maxlen=MAX_VOCABULARIES)  # The digests of those that it has.
         self.adapters: dict[str, str] = {}  # The digest of each name.
         self.texts: dict[str, str] = {}  # The digest of each adapter's text, if it has its own.
+        self.failed_adapters: dict[str, str] = {}  # Why each name did not load.
         self.awaited_text: asyncio.Future[link_pb2.AdapterText | None] | None = None
         self.hear(welcome.load)
         self.hear_of_adapters(welcome)
@@ -44,6 +47,7 @@ class Worker(WorkerLoad):
         if message.HasField("adapters"):
             self.adapters = dict(message.adapters.digests)
             self.texts = dict(message.adapters.texts)
+            self.failed_adapters = dict(message.adapters.failures)
         if message.HasField("resident"):
             self.resident_adapters = set(message.resident.digests)
 
@@ -103,6 +107,7 @@ class Fleet:
         self.meters: dict[str, WorkerMetrics] = {}  # By address, for workers that have no /metrics of their own.
         self._workers: dict[Link, Worker] = {}
         self._refused: dict[Link, link_pb2.Welcome] = {}
+        self._failed_handshakes: set[Link] = set()
         self.fingerprint = ""  # That of the workers in use. Callers see it hashed with the tokenizer and template.
         self._listed: Set[Link] = set()
         # It stays set, so that the base model never comes to answer to what was an adapter's name.
@@ -120,6 +125,12 @@ class Fleet:
 
     def statuses(self) -> list[api.WorkerStatus]:
         return [worker.status() for worker in self._workers.values()]
+
+    def refusals(self) -> dict[str, str]:
+        """Return why each worker that has answered is not in use, by its address."""
+        reasons = {link.address: self._reason_to_refuse(welcome) for link, welcome in self._refused.items()}
+        reasons |= {link.address: _FAILED_HANDSHAKE for link in self._failed_handshakes}
+        return {address: reason for address, reason in reasons.items() if reason}
 
     async def fetch_text(self, digest: str) -> link_pb2.AdapterText | None:
         """Return None if no worker has it, or the one that was asked is lost first. Make one call at a time."""
@@ -140,9 +151,15 @@ class Fleet:
         """A worker whose address has left DNS keeps its running streams, but gets no more."""
         if links != self._listed:
             self._listed = links
+            self._failed_handshakes &= links
             self._changed()
 
+    def handshake_failed(self, link: Link) -> None:
+        _log.error("Not using %s: %s", link.address, _FAILED_HANDSHAKE)
+        self._failed_handshakes.add(link)
+
     def joined(self, link: Link, welcome: link_pb2.Welcome) -> None:
+        self._failed_handshakes.discard(link)
         reason = self._reason_to_refuse(welcome)
         if reason is None:
             _log.info("Connected to %s", link.address)
@@ -214,7 +231,7 @@ class Fleet:
         self.adapters = {}
         for name, digest in sorted(counts, key=lambda entry: (entry[0], -counts[entry], entry[1])):
             if name in self.model_names:
-                _log.error("The adapter %s is not served, because that is the model's own name", name)
+                _log.error("The adapter %s is not served, because %s", name, HIDDEN_BY_THE_MODEL)
             else:
                 self.adapters.setdefault(name, []).append(digest)
         self.texts = {adapter: text for worker in self.ready() for adapter, text in worker.texts.items()}

@@ -23,6 +23,8 @@ _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 
 
 class Listener(Protocol):
+    def handshake_failed(self, link: "Link") -> None: ...
+
     def joined(self, link: "Link", welcome: link_pb2.Welcome) -> None: ...
 
     def iterated(self, link: "Link", iteration: link_pb2.Iteration) -> None: ...
@@ -80,9 +82,7 @@ class Link:
         if parse_monitor_message(await monitor.recv_multipart())["event"] & _REFUSED:
             self._refusals += 1
             if self._refusals == 1 + (len(self._curve.value.peers) if self._curve else 1):
-                _log.error(
-                    "The handshake with %s fails: check that it is a worker, and both --curve-keys", self.address
-                )
+                self._listener.handshake_failed(self)
         self.drop()
 
     async def _receive(self) -> None:

@@ -7,6 +7,8 @@ from ropeway.worker.adapters.watcher import Catalog, Watcher
 from ropeway.worker.execution.adapter_pool import AdapterPool
 from ropeway.worker.scheduling.sequence import Adapter, Key
 
+_MAX_REASON_CHARACTERS = 500
+
 
 class Registry:
     """An adapter that is removed or replaced stays in the host's memory until its last request has ended."""
@@ -67,4 +69,5 @@ class Registry:
         message.SetInParent()
         message.digests.update({name: adapter.digest for name, adapter in self._catalog.adapters.items()})
         message.texts.update({each.digest: each.text.digest for each in self._catalog.adapters.values() if each.text})
-        message.failed = self._catalog.failed
+        for name, reason in self._catalog.failures.items():  # A path in a reason may not be valid Unicode.
+            message.failures[name] = reason[:_MAX_REASON_CHARACTERS].encode(errors="replace").decode()

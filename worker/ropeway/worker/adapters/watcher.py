@@ -27,7 +27,7 @@ class Catalog:
     """The adapters at one moment. It is replaced and never changed, so another thread may read it."""
 
     adapters: Mapping[str, PackedAdapter] = field(default_factory=dict)
-    failed: int = 0
+    failures: Mapping[str, str] = field(default_factory=dict)  # By name, why its files did not load.
 
 
 @dataclass
@@ -129,10 +129,11 @@ class Watcher:
         return self._finder.folder_of(source)
 
     def _publish(self, adapters: Mapping[str, PackedAdapter]) -> None:
-        failed = sum(entry.error is not None for entry in self._entries.values())
-        failed += bool(self._file and not self._file.good)
-        if adapters is not self.catalog.adapters or failed != self.catalog.failed:
-            self.catalog = Catalog(adapters, failed)
+        failures = {name: entry.error for name, entry in self._entries.items() if entry.error is not None}
+        if self._file and not self._file.good:
+            failures["--lora-file"] = "the file is not valid, so its last good contents stand: see the worker's log"
+        if adapters is not self.catalog.adapters or failures != self.catalog.failures:
+            self.catalog = Catalog(adapters, failures)
 
 
 def _state_of(folder: Path | None) -> object:

@@ -13,6 +13,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from ropeway.router.api.http.failures import error_response, openai_error
 from ropeway.router.errors import Forbidden
+from ropeway.router.monitoring.refusals import log_refusal
 
 _HOST = re.compile(r"(?P<name>\[[^\]]+\]|[^:]+)(:\d*)?")
 
@@ -26,7 +27,8 @@ def only_local_hosts(further_names: Iterable[str]) -> Middleware:
         name = _name_of(request.headers.get("Host", "localhost"))
         if name in allowed or _is_loopback(name):
             return await handler(request)
-        error = Forbidden("the Host header is not a name of loopback: add it with --allow-host, or use --api-keys")
+        error = Forbidden(f"the Host header, {name[:100]!a}, is not a name of loopback: add it with --allow-host")
+        log_refusal(request.path, "", error)
         return error_response(error, openai_error(error))
 
     return check

@@ -26,6 +26,7 @@ from ropeway.router.api.http.tokenizer_routes import TokenizerRoutes
 from ropeway.router.api.inference import Inference
 from ropeway.router.auth.access import Access
 from ropeway.router.errors import RequestError, Unavailable
+from ropeway.router.monitoring.refusals import logging_refusals
 from ropeway.router.monitoring.request_tracker import RequestTracker, drop_tracebacks, hiding_faults
 from ropeway.router.settings import RouterSettings
 
@@ -81,7 +82,7 @@ class HttpService:
             with Body(request, self._inference, self._origins) as body:
                 if request.method == "POST" and (dialect := self._dialects.get(incoming.path)):
                     return await CompletionHandler(self._context, incoming, body, dialect).run()
-                with hiding_faults(incoming.id):
+                with logging_refusals(incoming.path, incoming.id), hiding_faults(incoming.id):
                     return await self._serve_other(incoming, body)
         except RequestError as error:
             drop_tracebacks(error)

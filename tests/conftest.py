@@ -25,7 +25,7 @@ SLOW_FILES = """
     test_kernel_tests_alone test_longrope test_monitoring test_openai_model test_perplexity test_quantized
     test_ranks_and_adapters test_real_model test_router_benchmark test_router_processes test_security
     test_self_attention test_selftest test_serve test_simulator test_soak test_speculation test_split test_steps
-    test_sweep test_tables test_terminal test_traces
+    test_random_schemas test_real_schemas test_sweep test_tables test_terminal test_traces
 """.split()  # noqa: SIM905
 
 
@@ -47,7 +47,7 @@ def pytest_addoption(parser, pluginmanager):
         "--chat-templates",
         type=Path,
         default=Path(__file__).parents[2] / "shared/data/templates",
-        help="A folder of models' own .jinja files, under which histories are checked too if it exists",
+        help="A folder of models' own .jinja files, under which histories and calls are checked too if it exists",
     )
     # pyproject.toml configures two plugins. Where one is missing, its settings are accepted and do nothing.
     if not pluginmanager.has_plugin("xdist"):

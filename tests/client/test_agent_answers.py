@@ -78,8 +78,8 @@ def test_an_answer_has_the_form_that_was_asked_for(connect, server):
     assert client.generate(asking_for("12345"), regex="[0-9]{3}").text == "123"
     assert client.generate(asking_for("ababab"), grammar='start: "ab" "ab"').text == "abab"
     assert client.generate(asking_for("{} and more"), json_object=True).text == "{}"
-    with pytest.raises(InvalidRequest, match="uniqueItems"):
-        client.generate("hi", json_schema={"type": "array", "uniqueItems": True})
+    with pytest.raises(InvalidRequest, match="contains"):
+        client.generate("hi", json_schema={"type": "array", "contains": {"const": 1}})
 
 
 def test_reasoning_comes_apart_and_keeps_to_its_budget(connect, server):
@@ -110,6 +110,14 @@ def test_calls_and_their_results_go_back_to_the_model(connect, server):
     assert (client.model_info().tool_format, client.model_info().reasons) == ("hermes", True)
 
 
+def test_a_keyword_that_is_not_enforced_is_named(connect, server):
+    tool = {"name": "f", "parameters": {"properties": {"tags": {"uniqueItems": True}}}}
+
+    answer = connect(server).generate(asking_for("Hi"), tools=[tool])
+
+    assert answer.unenforced_keywords == ("f#/properties/tags/uniqueItems",)
+
+
 def test_the_manuals_tool_loop_runs(server, capsys):
     page = (Path(__file__).parents[2] / "docs/reference/client.md").read_text()
     [code] = [each for each in re.findall(r"^```python\n(.*?)^```", page, re.M | re.S) if "tools=" in each]
@@ -131,6 +139,7 @@ def test_a_killed_router_leaves_no_mark(connect, folder, worker, server, stack, 
     address = f"--worker-address={worker.address}"
     doomed = [stack.enter_context(running("router", folder, address)) for _ in killed_after]
     client = connect(*doomed, server)
+    connect(server).generate(asking_for(script), **options)  # With its prompt cached, each iteration gives a token.
     stack.callback(worker.allow, None)
     eventually(worker.empty)
     stream = client.stream(asking_for(script), top_logprobs=1, **options)

@@ -1,4 +1,4 @@
-"""The schemas that the client makes of Python types, held to llguidance and to the jsonschema package."""
+"""The schemas that the client makes of Python types, held to the router and to the jsonschema package."""
 
 import enum
 import json
@@ -10,12 +10,13 @@ from typing import Annotated, Literal
 
 import pytest
 from jsonschema import Draft202012Validator
-from llguidance import LLMatcher
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 from ropeway.client import InvalidAnswer
 from ropeway.client._schemas import parse, schema_text
+from ropeway.protos import inference_pb2 as api
+from ropeway.router.grammars.answer_grammar import Form, answer_grammar
 
 
 class Season(enum.Enum):
@@ -63,14 +64,14 @@ def test_a_types_schema_can_be_enforced_and_allows_what_the_type_reads(kind, wri
 
     schema = schema_text(holder)
 
-    assert LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema)) == ""
+    assert answer_grammar(Form(structured=api.StructuredOutput(json_schema=schema))).source
     validator = Draft202012Validator(json.loads(schema))
     assert validator.is_valid({"value": written})
     assert not validator.is_valid({"value": forbidden})
     assert parse(json.dumps({"value": written}), holder, "it") == holder(read)
 
 
-def test_properties_keep_the_order_in_which_the_model_is_to_write_them():
+def test_properties_keep_the_order_in_which_the_model_is_to_see_them():
     holder = make_dataclass("Holder", [("why", str), ("answer", int)])
 
     for schema in holder, {"properties": {"why": {}, "answer": {}}}:

@@ -14,6 +14,7 @@ from ropeway.router.requests.scored_stream import stream_for
 from ropeway.router.requests.validation import Limits, Validator
 from ropeway.router.text.model_folder import read_model_folder
 from ropeway.router.text.prompt import Prompts
+from ropeway.router.text.prompt_choices import PromptChoices
 from ropeway.router.text.token_bytes import TokenBytes
 from ropeway.worker import frames
 from ropeway.worker.grammars.compiler import Compiler
@@ -92,6 +93,26 @@ def chat(text="hi", **fields):
     return {"messages": [{"role": "user", "content": text}], **fields}
 
 
+def rendered(pipeline, message):
+    chats = pipeline.prompts.chats
+    return chats.render(chats.inputs(api.Chat(messages=[message])), PromptChoices())
+
+
+def written(pipeline, calls, **message):
+    """The assistant's turn, as the model's own template writes it."""
+    calls = [{"id": "any", "name": name, "arguments": json.dumps(arguments)} for name, arguments in calls]
+    prompt = rendered(pipeline, {"role": "assistant", "tool_calls": calls, **message})
+    return prompt.removeprefix("assistant: ").removesuffix("</s>assistant: ")
+
+
+def one_tool(schema, **fields):
+    return {"chat": chat(tools=[{"name": "f", "parameters": json.dumps(schema), **fields}])}
+
+
+def under(schema):
+    return {"structured_output": {"json_schema": schema if isinstance(schema, str) else json.dumps(schema)}}
+
+
 class Parts:
     """What a caller makes of a stream's responses."""
 
@@ -134,6 +155,7 @@ class Pipeline:
         self._limits = Limits(20_000, 8_000, 30_000, self.model.vocab_size)
         self._threads = threads
         self._compiler = Compiler(FairThreads(threads, 2, 2, time.monotonic))
+        self._last = None, None
 
     def validate(self, **fields):
         request = api.GenerateRequest(**{"sampling": {"seed": 1}} | fields)
@@ -151,26 +173,49 @@ class Pipeline:
         self._compiler.release(finished[0][0].key)
         return finished[0][1].result()
 
+    def _copy_of_matcher(self, fields):
+        """Tests try many answers to one request, so its grammar is compiled once."""
+        if self._last[0] != repr(fields):
+            self._last = repr(fields), self.matcher(**fields)
+        return self._last[1].fork()
+
     def tokens(self, text):
         """Those of a whole answer, with the end of the turn."""
         return [*self.model.tokenizer.encode(text, add_special_tokens=False).ids, min(self.model.eos_ids)]
 
     def accepts(self, text, **fields):
-        matcher = self.matcher(**fields)
+        matcher = self._copy_of_matcher(fields)
         for token in self.tokens(text):
-            if token not in allowed(matcher.mask):
+            if not matcher.allows(token):
                 return False
             matcher.advance([token])
         return True
 
     def sample(self, dice, limit=400, **fields):
         """A random walk under the masks. It favours what closes a value, so that most walks end."""
-        matcher, tokens = self.matcher(**fields), []
+        matcher, tokens = self._copy_of_matcher(fields), []
         while len(tokens) < limit and EOS not in tokens:
             options = allowed(matcher.mask)
             assert options, matcher.error
             weights = [60 if token in (EOS, *b'"}]') else 8 if token in (*b",\\<[{\n",) else 1 for token in options]
             tokens += dice.choices(options, weights)
+            matcher.advance(tokens[-1:])
+        return tokens
+
+    def mutate(self, dice, text, limit=300, **fields):
+        """Write a text under the masks, but for a random token now and then. What is then not allowed is skipped."""
+        matcher, wanted, tokens = self._copy_of_matcher(fields), self.tokens(text), []
+        rate = 2 / len(wanted)
+        while len(tokens) < limit and EOS not in tokens:
+            fitting = next((at for at, token in enumerate(wanted) if matcher.allows(token)), None)
+            if fitting is None or dice.random() < rate:
+                options = allowed(matcher.mask)
+                assert options, matcher.error
+                tokens += dice.choices(options, [60 if token in (EOS, *b'"}]') else 1 for token in options])
+                del wanted[: dice.randrange(2)]
+            else:
+                tokens.append(wanted[fitting])
+                del wanted[: fitting + 1]
             matcher.advance(tokens[-1:])
         return tokens
 

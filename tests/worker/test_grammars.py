@@ -155,11 +155,11 @@ def test_only_the_start_of_a_long_forced_text_is_worked_out(pipeline, real_engin
 
 
 def test_a_random_model_keeps_to_each_form(pipeline, alone):
-    _, _, word, call, thought = (pipeline.parse(alone.outputs[n], **CROWD[n]) for n in range(5))
+    numbers, _, word, call, thought = (pipeline.parse(alone.outputs[n], **CROWD[n]) for n in range(5))
 
-    assert bytes(alone.outputs[0]).lstrip(b"[ \n\t")[:1].isdigit()
+    assert numbers.text.lstrip("[ \n\t")[:1].isdigit()
     assert set(word.text) <= set("abcdefghijklmnopqrstuvwxyzé")
-    assert call.calls == [("now", "{}")]
+    assert call.parsed_calls == [("now", {})]
     assert 9 <= call.reasoning_tokens <= 12  # A character that has begun is finished first.
     assert thought.reasoning_tokens == 5
 

@@ -74,6 +74,7 @@ class Chunk:
     reasoning: str = ""
     tool_calls: tuple[ToolCallDelta, ...] = ()
     prompt_logprobs: tuple[PromptLogprobs, ...] = ()
+    unenforced_keywords: tuple[str, ...] = ()  # Those of the tools' schemas that the calls are not held to.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +110,7 @@ class Completion:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     prompt_logprobs: tuple[PromptLogprobs, ...] = ()
+    unenforced_keywords: tuple[str, ...] = ()  # Those of the tools' schemas that the calls are not held to.
 
     def parse(self, kind: type[Parsed]) -> Parsed:
         """Return the text as an instance of `kind`, such as a dataclass or Pydantic model, or raise `InvalidAnswer`."""
@@ -199,6 +201,7 @@ def chunk(response: api.GenerateResponse, first_position: int) -> Chunk:
         logprobs=tuple(logprobs),
         reasoning=response.reasoning,
         tool_calls=tuple(calls),
+        unenforced_keywords=tuple(response.unenforced_keywords),
         prompt_logprobs=tuple(_score(each) for each in response.prompt_logprobs if each.position >= first_position),
     )
 
@@ -230,6 +233,7 @@ def completion(chunks: list[Chunk], finish: api.Finish, seed: int, request_id: s
         logprobs=tuple(entry for each in chunks for entry in each.logprobs),
         reasoning="".join(each.reasoning for each in chunks),
         tool_calls=_tool_calls(chunks),
+        unenforced_keywords=chunks[0].unenforced_keywords,
         prompt_logprobs=tuple(score for each in chunks for score in each.prompt_logprobs),
         finish_reason=_FINISH_REASONS.get(finish.reason, "stop"),
         matched_stop=finish.matched_stop or None,

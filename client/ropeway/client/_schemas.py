@@ -36,7 +36,7 @@ def schema_text(schema: Any) -> str:
 
 
 def json_text(value: Any) -> str:
-    """Keeps the order of keys, which is the order in which a model sees them and writes them."""
+    """Keeps the order of keys, which is the order in which a model sees a tool's parameters."""
     try:
         return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_dict)
     except (TypeError, ValueError, RecursionError) as error:

@@ -4,17 +4,12 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-# pydantic's own formats, which any text fits and which the server would refuse as unknown.
-_FREE_FORMATS = "path", "binary", "password"
-
 
 class ForGeneration(GenerateJsonSchema):
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
         written = super().generate_inner(schema)
         if schema["type"] in ("set", "frozenset"):
             written.pop("uniqueItems", None)  # No grammar can enforce it, and a set drops repeats as it is read.
-        if written.get("format") in _FREE_FORMATS:
-            del written["format"]
         return written
 
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:

@@ -220,16 +220,18 @@ class Grammar(_message.Message):
     def __init__(self, source: _Optional[str] = ..., budget: _Optional[_Union[ReasoningBudget, _Mapping]] = ..., vocabulary: _Optional[str] = ...) -> None: ...
 
 class ReasoningBudget(_message.Message):
-    __slots__ = ("tokens", "opening_tag", "closing_tag", "closing_ids")
+    __slots__ = ("tokens", "opening_tag", "closing_tag", "closing_ids", "free_text_id")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     OPENING_TAG_FIELD_NUMBER: _ClassVar[int]
     CLOSING_TAG_FIELD_NUMBER: _ClassVar[int]
     CLOSING_IDS_FIELD_NUMBER: _ClassVar[int]
+    FREE_TEXT_ID_FIELD_NUMBER: _ClassVar[int]
     tokens: int
     opening_tag: bytes
     closing_tag: bytes
     closing_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, tokens: _Optional[int] = ..., opening_tag: _Optional[bytes] = ..., closing_tag: _Optional[bytes] = ..., closing_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    free_text_id: int
+    def __init__(self, tokens: _Optional[int] = ..., opening_tag: _Optional[bytes] = ..., closing_tag: _Optional[bytes] = ..., closing_ids: _Optional[_Iterable[int]] = ..., free_text_id: _Optional[int] = ...) -> None: ...
 
 class Iteration(_message.Message):
     __slots__ = ("load", "seconds", "started", "cached_tokens", "ids", "indexes", "tokens", "logprobs", "preempted", "failures", "scores", "adapters", "resident", "text")

@@ -117,6 +117,26 @@ def test_reasoning_comes_apart_from_a_chats_content_unless_a_parameter_keeps_it_
     assert last_prompt(server).endswith("<think>\n\n</think>\n\n")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_header_names_the_keywords_of_tools_that_are_not_enforced(post, stream):
+    def header(path, **body):
+        response = post(path, {"stream": stream, "max_output_tokens" if path == RESPONSES else "max_tokens": 1, **body})
+        assert response.status == 200, response.text
+        return response.headers.get("x-unenforced-keywords")
+
+    def chat_tools(schema):
+        return [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+
+    schema = {"type": "object", "properties": {"é\r\n, x": {"uniqueItems": True}}, "not": {"required": ["a"]}}
+    named = "f#/not, f#/properties/%C3%A9%0D%0A%2C%20x/uniqueItems"
+    assert header(CHAT, messages=said("hi"), tools=chat_tools(schema), n=2) == named
+    assert header(RESPONSES, input="hi", tools=[{"type": "function", "name": "f", "parameters": schema}]) == named
+    assert header(MESSAGES, messages=said("hi"), tools=[{"name": "f", "input_schema": schema}]) == named
+    assert header(CHAT, messages=said("hi"), tools=CHAT_TOOLS) is None
+    many = {"properties": {"é" * 40 + str(n): {"not": 1} for n in range(12)}}
+    assert header(CHAT, messages=said("hi"), tools=chat_tools(many)).endswith("/not, ...")
+
+
 def test_an_effort_is_a_budget(post):
     asked = {"messages": said(say("a" * 300)), "reasoning_effort": "minimal"}
 

@@ -148,7 +148,7 @@ def test_a_budget_ends_the_reasoning(dialect):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "contains": {"const": 1}}, "#/contains"),
         ({"$ref": "https://example.invalid/schema.json"}, "$ref"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
     ],

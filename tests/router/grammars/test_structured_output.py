@@ -1,11 +1,12 @@
 """Each kind of structured output, from the request to the masks."""
 
+import calendar
 import json
 import random
 
 import jsonschema
 import pytest
-from agents import allowed, chat, pipelines
+from agents import allowed, chat, pipelines, under
 from checkpoints import EOS
 
 from ropeway.router.errors import InvalidRequest
@@ -32,10 +33,6 @@ def pipeline(tmp_path_factory):
         yield make()
 
 
-def under(schema):
-    return {"structured_output": {"json_schema": schema if isinstance(schema, str) else json.dumps(schema)}}
-
-
 def refusal(pipeline, **fields):
     with pytest.raises(InvalidRequest) as caught:
         pipeline.validate(**fields)
@@ -57,6 +54,7 @@ def test_every_answer_that_finishes_passes_jsonschema(pipeline, schema):
         ({"json_object": True}, ['{"a": [1, {}]}', '{\n  "a": 1\n}'], ["[]", "{", '{"a": 1} and more']),
         ({"regex": r"\d{2}/[a-zé]+"}, ["12/aé"], ["1/a", "12/a!", " 12/a"]),
         ({"regex": "^(yes|no)$"}, ["no"], ["yesno"]),
+        ({"json_schema": json.dumps({"pattern": r"^\p{L}+$"})}, ['"Żó\\ud840\\udc00"'], ['"a1"', '"\\ud83d\\ude42"']),
         ({"regex": "a*"}, ["", "aa"], ["b"]),
         ({"choice": {"options": ["a", "ab", 'q"\\\n/é\x7f\0', ""]}}, ["a", "ab", 'q"\\\n/é\x7f\0', ""], ["b", "abc"]),
         ({"grammar": 'start: "(" start? ")"'}, ["(())"], ["(()", ""]),
@@ -81,17 +79,24 @@ def test_a_model_cannot_pad_with_whitespace_for_ever(pipeline, own_options):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"items": {"uniqueItems": True, "minItems": 2}}, "#/items/uniqueItems is not supported with"),
+        ({"anyOf": [{"uniqueItems": True}, {"minItems": 2}]}, "#/anyOf/0/uniqueItems is not supported where"),
+        ({"properties": {"a/b": {"contains": {}}}}, "#/properties/a~1b/contains is not supported: put that item first"),
+        ({"allOf": [{"anyOf": [{"required": [f"{n}{m}"]} for m in "ab"]} for n in range(40)]}, "too many ways"),
         ({"not": {"type": "string"}, "x-guidance": {"lenient": True}}, "not"),
         ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, "oneOf"),
         ({"$ref": "http://127.0.0.1:9/schema.json"}, "$ref"),
         ({"$ref": "#/$defs/missing"}, "$ref"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
-        ({"type": "string", "pattern": "(?=a)b"}, "pattern"),
+        ({"type": "string", "pattern": "(?<=a)b"}, "#/pattern has a look-behind"),
+        ({"pattern": "(a"}, "#/pattern is not a regular expression"),
+        ({"type": "string", "pattern": "^(?=a)b"}, "#/pattern leaves no value"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"$ref": "#/other/x", "other": {"x": {"minProperties": 2}}}, "minProperties"),
-        ({"enum": [[1234567890123456789]]}, "enum has an integer beyond"),
-        ({"minimum": 2**60}, "minimum has an integer beyond"),
+        ({"minimum": 10**400}, "#/minimum must be a number"),
+        ({"type": "integer", "multipleOf": 0.123456789}, "#/multipleOf has too many digits"),
+        ({"allOf": [{"multipleOf": 997}, {"multipleOf": 991}]}, "#/allOf has too many digits"),
+        ({"type": "dict"}, "#/type must name"),
         ({"$ref": "#"}, "$ref"),
         ({"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]}, "no finite value"),
         (False, "accepts nothing"),
@@ -101,7 +106,7 @@ def test_a_model_cannot_pad_with_whitespace_for_ever(pipeline, own_options):
         ('{"const": NaN}', "not JSON"),
         ("{", "not JSON"),
         ("[]", "not a JSON Schema"),
-        ({"anyOf": [{"$ref": f"#/$defs/{n}"} for n in range(1001)]}, "the limit is 1000"),
+        ({"prefixItems": [{}] * 20_000}, "the limit is 20000"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -112,14 +117,91 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_its_cause(pipeline, sche
     assert "%json" not in message
 
 
-def test_escapes_are_allowed_wherever_they_cannot_disguise_a_name(pipeline):
-    schema = {"properties": {"a": {"type": "string"}}}
-    assert not pipeline.accepts('{"\\u0061": 1}', **under(schema))
-    assert not pipeline.accepts('{"a": 1, "\\u0061": 1}', **under({"required": ["a"], "minProperties": 2}))
-    assert pipeline.accepts('{"a": "\\u00e9"}', **under(schema | {"additionalProperties": False}))
+@pytest.mark.parametrize("filler", [0, 2000], ids=["small", "past the limit on escapes"])
+def test_an_escape_cannot_disguise_a_name(pipeline, filler):
+    first = {"enum": [f"{n:05} and so on, {n}" for n in range(filler + 1)]}
+    request = under({"properties": {"first": first, "aé": {"type": "string"}}})
+    assert pipeline.accepts('{"a\\u00e9": "\\u00e9", "\\u00e9": 1}', **request)
+    for name in ("a\\u00e9", "\\u0061é", "\\u0061\\u00E9"):
+        assert not pipeline.accepts(f'{{"{name}": 1}}', **request)
 
 
-def test_the_longest_chain_of_references_does_not_overflow_a_stack(pipeline):
+def test_a_model_that_starts_with_a_later_key_can_still_write_the_earlier_at_any_depth(pipeline):
+    lines = {"properties": {"end_line": {"type": "integer"}, "start_line": {"type": "integer"}}}
+    lines |= {"required": ["start_line"], "additionalProperties": False}
+    request = under({"properties": {"a": {"items": {"anyOf": [lines, {"type": "null"}]}}}})
+    assert pipeline.accepts('{"start_line": 10, "end_line": 20}', **under(lines))
+    assert pipeline.accepts('{"a": [{"start_line": 10, "end_line": 20}]}', **request)
+    assert not pipeline.accepts('{"a": [{"end_line": 20}]}', **request)
+    assert not pipeline.accepts('{"a": [{"start_line": 10, "start_line": 20}]}', **request)
+
+
+def test_a_model_that_has_not_seen_the_schema_is_led_to_the_required_names_before_its_own(pipeline):
+    schema = {"properties": {"a": {}}, "required": ["a"]}
+    assert pipeline.accepts('{"a": 1, "own": 1}', **under(schema))
+    assert not pipeline.accepts('{"own": 1, "a": 1}', **under(schema))
+    assert pipeline.accepts('{"own": 1, "a": 1}', **under(schema | {"additionalProperties": True}))
+
+
+def test_every_one_of_a_hundred_required_properties_must_be_given(pipeline):
+    names = [f"p{n}" for n in range(100)]
+    request = under({"required": names, "properties": {"more": {}}, "additionalProperties": {"const": 0}})
+    mixed = [*names[57:], "more", *reversed(names[:57])]
+    assert pipeline.accepts(json.dumps(dict.fromkeys(mixed, 0)), **request)
+    for left_out in ("p0", "p70", "p99"):
+        assert not pipeline.accepts(json.dumps({name: 0 for name in mixed if name != left_out}), **request)
+
+
+SET = {"type": "array", "uniqueItems": True}
+
+
+@pytest.mark.parametrize(
+    ("schema", "said", "given"),
+    [
+        (SET, '["a", "b,]", "\\u0061", "b,]", "c"]', '["a", "b,]", "c"]'),
+        (SET, "[\n  1,\n  true,\n  1.0\n]", "[\n  1,\n  true\n]"),
+        (SET | {"items": SET}, "[[1, 1], [1], []]", "[[1], []]"),
+        (SET, '[{"a": 1, "b": [2, 2]}, {"b": [2, 2], "a": 1}]', '[{"a": 1, "b": [2, 2]}]'),
+        ({"properties": {"é": SET, "l": {}}}, '{"l": [1, 1], "\\u00e9": [1, 1]}', '{"l": [1, 1], "\\u00e9": [1]}'),
+        (
+            {"prefixItems": [{}, SET], "items": {"$ref": "#"}},
+            "[[1, 1], [1, 1], [0, [2, 2]]]",
+            "[[1, 1], [1], [0, [2]]]",
+        ),
+    ],
+)
+def test_a_set_is_given_without_the_repeats_that_the_model_wrote(pipeline, schema, said, given):
+    assert pipeline.accepts(said, **under(schema))
+    assert pipeline.parse(said, **under(schema)).text == given
+    tokens = pipeline.tokens(said)
+    for cut in range(1, len(tokens), 4):
+        stream = pipeline.stream(**under(schema), resume_token_ids=tokens[:cut])
+        for token in tokens[cut:]:
+            stream.push(len(stream.output), token, None)
+        assert pipeline.parse(tokens[:cut], **under(schema)).text + stream.take_response().text == given
+
+
+def test_a_set_that_is_cut_short_loses_no_text(pipeline):
+    said = '[["a"], ["b", "c'
+    assert pipeline.parse(said + "d", **under(SET | {"items": SET}), stopping={"max_tokens": len(said)}).text == said
+
+
+def test_a_set_of_few_constants_cannot_repeat_one(pipeline):
+    assert not pipeline.accepts('["a", "b", "a"]', **under(SET | {"items": {"enum": ["a", "b", "c"]}}))
+
+
+@pytest.mark.parametrize(("name", "rest"), [("date", ""), ("date-time", "T00:00:00Z")])
+def test_only_a_leap_year_has_a_29_february(pipeline, name, rest):
+    request = under({"type": "string", "format": name})
+    for year in (4, 100, 400, 1900, 1996, 2000, 2008, 2010, 2023, 2024, 2100):
+        assert pipeline.accepts(f'"{year:04}-02-29{rest}"', **request) == calendar.isleap(year), year
+    for month in range(1, 13):
+        last = calendar.monthrange(2023, month)[1]
+        assert pipeline.accepts(f'"2023-{month:02}-{last}{rest}"', **request)
+        assert not pipeline.accepts(f'"2023-{month:02}-{last + 1}{rest}"', **request)
+
+
+def test_a_long_chain_of_references_does_not_overflow_a_stack(pipeline):
     links = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}, {"const": n}]} for n in range(998)}
     assert pipeline.accepts("997", **under({"$ref": "#/$defs/0", "$defs": links | {"998": {"const": None}}}))
 

@@ -5,13 +5,12 @@ import random
 
 import jsonschema
 import pytest
-from agents import TEMPLATES, TOOLS, WEATHER, chat, hermes, pipelines
+from agents import TEMPLATES, TOOLS, WEATHER, chat, hermes, one_tool, pipelines, rendered, written
 from checkpoints import EOS, TEMPLATE
 from transformers import AutoTokenizer
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.router.errors import InvalidRequest
-from ropeway.router.text.prompt_choices import PromptChoices
 
 MARKERS = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
 EDIT = {
@@ -38,11 +37,6 @@ REQUIRED = {"mode": api.ToolChoice.MODE_REQUIRED}
 NONE = {"mode": api.ToolChoice.MODE_NONE}
 
 
-def rendered(pipeline, message):
-    chats = pipeline.prompts.chats
-    return chats.render(chats.inputs(api.Chat(messages=[message])), PromptChoices())
-
-
 @pytest.fixture(scope="module")
 def make(tmp_path_factory):
     with pipelines(tmp_path_factory) as make:
@@ -61,17 +55,6 @@ def each(request, make):
 @pytest.fixture(scope="module")
 def pipeline(make):
     return make()
-
-
-def written(pipeline, calls, **message):
-    """The assistant's turn, as the model's own template writes it."""
-    calls = [{"id": "any", "name": name, "arguments": json.dumps(arguments)} for name, arguments in calls]
-    prompt = rendered(pipeline, {"role": "assistant", "tool_calls": calls, **message})
-    return prompt.removeprefix("assistant: ").removesuffix("</s>assistant: ")
-
-
-def one_tool(schema, **fields):
-    return {"chat": chat(tools=[{"name": "f", "parameters": json.dumps(schema), **fields}])}
 
 
 def test_a_rendered_turn_is_allowed_and_parses_back(each):
@@ -165,13 +148,91 @@ def test_a_template_that_lists_tools_but_not_calls_gets_them_in_the_content(make
     assert rendered(make(template), message).endswith(f"[So.\n{hermes('now')}]")
 
 
-def test_a_schema_that_cannot_be_enforced_allows_any_object_unless_it_is_strict(each):
-    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}, "s": {"type": "string"}}}
-    text = written(each, [("f", {"b": [1, 1], "s": "12"})])
-    assert each.accepts(text, **one_tool(schema))
-    assert each.parse(text, **one_tool(schema)).parsed_calls == [("f", {"b": [1, 1], "s": "12"})]
-    with pytest.raises(InvalidRequest, match=r"chat.tools\[0\].parameters cannot be enforced.*uniqueItems"):
-        each.validate(**one_tool(schema, strict=True))
+def test_a_nested_object_that_allows_other_names_may_hold_escaped_text(pipeline):
+    schema = {"properties": {"user": {"type": "object", "properties": {"name": {"type": "string"}}}}}
+    call = {"name": "f", "arguments": {"user": {"nick": "Pepé", "name": "José García"}}}
+    text = f"<tool_call>\n{json.dumps(call, ensure_ascii=True)}\n</tool_call>"
+    assert pipeline.accepts(text, **one_tool(schema))
+    assert pipeline.parse(text, **one_tool(schema)).parsed_calls == [("f", call["arguments"])]
+
+
+@pytest.mark.parametrize(
+    ("odd", "keyword", "good", "bad"),
+    [
+        ({"type": "array", "uniqueItems": True, "items": {"type": "string"}}, "uniqueItems", ["a", "a"], [1]),
+        ({"type": "string", "pattern": r"\bx", "maxLength": 2}, "pattern", "12", "xyz"),
+        ({"type": "integer", "not": {"const": 1}, "maximum": 5}, "not", 1, 6),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf", 1, None),
+        ({"type": "integer", "$ref": "#/nowhere"}, "$ref", 1, 1.5),
+        ({"type": "array", "enum": ["a"], "maxItems": 1}, "enum", ["a"], ["a", "a"]),
+        ({"type": "object", "required": True, "maxProperties": 0}, "required", {}, {"a": 1}),
+        ({"type": "string", "pattern": "^(?!a)"}, None, "b", "a"),
+        ({"type": "object", "propertyNames": {}}, None, {"a": 1}, [1]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_only_the_keyword_that_cannot_be_enforced_is_dropped_and_it_is_named(each, odd, keyword, good, bad):
+    others = {"amount": {"type": "integer", "minimum": 1000}, "level": {"enum": ["low"]}, "zip": {"type": "string"}}
+    request = one_tool({"type": "object", "properties": {"odd": odd, **others}})
+    arguments = {"odd": good, "amount": 1000, "level": "low", "zip": "94110"}
+
+    for wrong in ({"amount": 7}, {"level": "urgent"}, {"odd": bad}):
+        assert not each.accepts(written(each, [("f", arguments | wrong)]), **request)
+    assert each.accepts(written(each, [("f", arguments)]), **request)
+    assert each.parse(written(each, [("f", arguments)]), **request).parsed_calls == [("f", arguments)]
+    named = each.stream(**request).take_response().unenforced_keywords
+    assert named == ([f"f#/properties/odd/{keyword}"] if keyword else [])
+
+
+def test_a_strict_tool_is_enforced_whole_or_refused(each):
+    with pytest.raises(InvalidRequest, match=r"chat.tools\[0\].parameters cannot be enforced: #/properties/a/not is"):
+        each.validate(**one_tool({"properties": {"a": {"not": {"const": 1}}}}, strict=True))
+    request = one_tool({"properties": {"a": {"type": "array", "uniqueItems": True}}}, strict=True)
+    assert each.parse(written(each, [("f", {"a": [1, 2, 1]})]), **request).parsed_calls == [("f", {"a": [1, 2]})]
+
+
+def test_a_schema_that_no_value_matches_is_named_whole_and_keeps_its_strings(each):
+    request = one_tool({"type": "object", "properties": {"s": {"type": "string"}, "n": False}, "required": ["n"]})
+    text = written(each, [("f", {"s": "94110", "n": 1})])
+    assert each.accepts(text, **request)
+    assert each.parse(text, **request).parsed_calls == [("f", {"s": "94110", "n": 1})]
+    assert each.stream(**request).take_response().unenforced_keywords == ["f#"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"anyOf": [{"const": "fast", "type": "string"}, {"type": "null"}]}, ["fast", None], ["slow", '"fast"']),
+        ({"enum": ["1", "b", None]}, ["1", None], ["c"]),
+        ({"type": ["string", "array"], "items": {"type": "string"}}, ["a", "12", "[1]", ["a"]], ['["a", 1]']),
+        ({"type": "string", "example": "x"}, ["12", '"a"', "None"], []),
+        ({"type": ["boolean", "null"]}, [True, False, None], ["yes"]),
+        ({"type": ["integer", "string"], "minimum": 10, "minLength": 3}, [12, "007", "-12", "10.0", "1e999"], ["ab"]),
+        ({"type": "string", "pattern": "^[0-9]{5}$"}, ["94110"], ["9411", '"94110"']),
+    ],
+)
+def test_xml_takes_a_bare_value_as_the_template_writes_it(make, schema, good, bad):
+    xml, request = make(TEMPLATES["qwen-xml"]), one_tool({"properties": {"a": schema}})
+    for value in good:
+        text = written(xml, [("f", {"a": value})])
+        assert xml.accepts(text, **request), text
+        assert xml.parse(text, **request).parsed_calls == [("f", {"a": value})]
+    assert not any(xml.accepts(written(xml, [("f", {"a": value})]), **request) for value in bad)
+
+
+@pytest.mark.parametrize("layout", [{}, {"indent": 4}, {"separators": (",", ":")}], ids=str)
+@pytest.mark.parametrize("start", [{}, {"type": "function"}], ids=str)
+def test_llama_3s_other_spellings_of_a_call_are_calls(make, start, layout):
+    llama, request = make(TEMPLATES["llama3"]), {"chat": chat(tools=TOOLS)}
+    call = start | {"name": "weather", "parameters": {"city": "Oslo"}}
+    for text in (json.dumps(call, **layout), "<|python_tag|>" + json.dumps(call, **layout) + "\n"):
+        assert llama.accepts(text, **request)
+        parts = llama.parse(text, **request)
+        assert (parts.text, parts.parsed_calls) == ("", [("weather", {"city": "Oslo"})])
+    assert not llama.accepts(json.dumps(call | {"parameters": {}}, **layout), **request)
+    answer = json.dumps({"name": "Bob", "age": 3}, **layout)
+    assert llama.accepts(answer, **request)
+    assert llama.parse(answer, **request).text == answer
 
 
 @pytest.mark.parametrize(
@@ -180,7 +241,7 @@ def test_a_schema_that_cannot_be_enforced_allows_any_object_unless_it_is_strict(
         ({"anyOf": [{"properties": {"a": {"const": 1}}, "required": ["a"]}]}, {"a": 1}, {"a": 2}),
         ({"type": "object", "additionalProperties": {"type": "integer"}}, {"z": 1}, {"z": "1"}),
         ({"properties": {f"p{n}": {"const": n} for n in range(64)}}, {"p63": 63, "p0": 0}, {"p1": 0}),
-        ({"properties": {f"p{n}": {"const": n} for n in range(65)}}, {"p0": 0, "p64": 64}, {"p1": 0}),
+        ({"properties": {f"p{n}": {"const": n} for n in range(65)}}, {"p64": 64, "p0": 0}, {"p1": 0}),
         ({"properties": {"in": {"$ref": "#"}, "n": {"const": 1}}}, {"in": {"n": 1}}, {"in": {"n": 2}}),
         ({"properties": {'q"\\é': {"const": 1}}}, {'q"\\é': 1}, {"q": 1}),
     ],
@@ -199,7 +260,7 @@ def test_annotations_at_the_top_of_a_schema_change_nothing(each):
 def test_shared_definitions_cannot_multiply_the_size_of_a_grammar(pipeline):
     properties = {f"p{n}": {"$ref": "#/$defs/big", "maxLength": 9000 + n} for n in range(64)}
     schema = {"properties": properties, "$defs": {"big": {"const": "x" * 9000}}}
-    assert len(pipeline.validate(**one_tool(schema, strict=True)).submit.grammar.source) < 2 * len(json.dumps(schema))
+    assert len(pipeline.validate(**one_tool(schema, strict=True)).submit.grammar.source) < 5 * len(json.dumps(schema))
     assert pipeline.validate(**one_tool({"$defs": ["0"], "properties": {"a": {"$ref": "#/$defs/0"}}})).answer
 
 

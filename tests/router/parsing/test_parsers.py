@@ -10,7 +10,7 @@ from agents import TEMPLATES, TOOLS, chat, pipelines
 from ropeway.router.parsing.calls import CallParser
 from ropeway.router.parsing.json_arguments import JsonArguments
 from ropeway.router.parsing.reasoning import ReasoningParser
-from ropeway.router.parsing.xml_arguments import Spelling, XmlArguments
+from ropeway.router.parsing.xml_arguments import Spellings, XmlArguments
 from ropeway.router.text.markup import reasoning_tags_of, tool_format_of
 
 TAGS = reasoning_tags_of("<think>")
@@ -47,7 +47,7 @@ def split(dice, text):
 
 def parse_calls(form, pieces):
     def arguments(tool):
-        return XmlArguments({"s": Spelling.STRING}) if form.xml_arguments else JsonArguments()
+        return XmlArguments(Spellings({"s": None}, lambda text, value: True)) if form.xml_arguments else JsonArguments()
 
     parser, text, calls = CallParser(form, form.anchored, str, arguments), "", []
     for piece, last in [*((piece, False) for piece in pieces), ("", True)]:

@@ -1,15 +1,16 @@
 """The grammar of a whole answer: its reasoning, if any, and then text, structured output or calls."""
 
 from dataclasses import dataclass, field
+from itertools import islice
 
 import regex
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.router.errors import InvalidRequest
-from ropeway.router.grammars.calls import calls_rule
+from ropeway.router.grammars.arguments import MAX_NAMED_KEYWORDS, Arguments, arguments_of
 from ropeway.router.grammars.lark import ANY_TEXT, GrammarError, Lark, containing, literal, pattern, text_without
-from ropeway.router.grammars.structured import refusal_of, structured_rule
-from ropeway.router.parsing.xml_arguments import Spelling
+from ropeway.router.grammars.structured import structured_rule
+from ropeway.router.parsing.sets import Sets
 from ropeway.router.text.markup import LEAD, ReasoningTags, ToolFormat
 
 
@@ -30,46 +31,85 @@ class Form:
     def calls_only_at_start(self) -> bool:
         return self.must_call or self.structured is not None or bool(self.tool_format and self.tool_format.anchored)
 
+    @property
+    def may_call_while_reasoning(self) -> bool:
+        """A format with no tags for its calls cannot tell one from the JSON that reasoning quotes."""
+        return bool(self.tags and self.tools and self.tool_format and not self.tool_format.anchored)
+
 
 @dataclass(frozen=True)
 class AnswerGrammar:
-    source: str
-    spellings: dict[str, dict[str, Spelling]]
+    source: str = ""
+    arguments: dict[str, Arguments] = field(default_factory=dict)  # By tool.
+    sets: Sets | None = None  # Those of the structured output.
+
+    @property
+    def unenforced(self) -> tuple[str, ...]:
+        """The first of the keywords that are not enforced, each as its tool's name and a JSON pointer."""
+        named = (name + pointer for name, each in self.arguments.items() for pointer in each.unenforced)
+        return tuple(islice(named, MAX_NAMED_KEYWORDS))
 
 
 def answer_grammar(form: Form) -> AnswerGrammar:
-    """Build and check a grammar, or raise InvalidRequest. Call it on one of the GrammarThreads."""
+    """Build a grammar, or raise InvalidRequest. Call it on one of the GrammarThreads."""
     try:
-        lark = Lark()
-        start, spellings = _start(lark, form)
-        return AnswerGrammar(lark.source(start), spellings)
+        return _answer_grammar(form)
     except GrammarError as error:
-        if form.structured is not None:
-            raise refusal_of(form.structured, error) from None
         raise InvalidRequest(f"cannot be enforced together: {error}", field="chat.tools") from None
 
 
-def _start(lark: Lark, form: Form) -> tuple[str, dict[str, dict[str, Spelling]]]:
+def _answer_grammar(form: Form) -> AnswerGrammar:
+    lark = Lark()
+    markup = form.tool_format
     # The parser takes whatever starts with the opening tag for reasoning, so nothing else may start so.
     like_reasoning = regex.escape(form.tags.opening) + ANY_TEXT if form.tags and not form.opened else None
-    bodies, spellings = [], {}
-    text = ""
+    bodies = []
+    text = calls = ""
+    sets = None
     if form.structured is not None and not form.must_call:
-        bodies.append(structured_rule(lark, form.structured, like_reasoning))
-    elif form.tool_format and not form.must_call:
-        opener = form.tool_format.opener
-        like_call = f"{LEAD}(?:{opener}){ANY_TEXT}" if form.tool_format.anchored else containing(opener)
+        rule, sets = structured_rule(lark, form.structured, like_reasoning)
+        bodies.append(rule)
+    elif markup and not form.must_call:
+        like_call = f"{LEAD}(?:{markup.opener}){ANY_TEXT}" if markup.anchored else containing(markup.opener)
         text = text_without(like_call, *filter(None, [like_reasoning]))
         bodies.append(lark.terminal(text))
-    if form.tool_format and form.tools:
-        calls = calls_rule(lark, form.tool_format, form.tools, form.parallel)
-        before = pattern(LEAD) if form.calls_only_at_start else text
-        bodies.append(f"{lark.terminal(f'{before} {pattern(form.tool_format.before_name)}')} {calls.rule}")
-        spellings = calls.spellings
+    arguments = arguments_of(lark, form.tools, markup.xml_arguments) if markup and form.tools else {}
+    if markup and arguments:
+        lead = lark.terminal(f"{pattern(LEAD) if form.calls_only_at_start else text} {pattern(markup.before_name)}")
+        if markup.anchored:  # Text may start as a call does, up to the end of the name, so one terminal must span both.
+            calls = _call(lark, markup, arguments, lead)
+        else:
+            call = _call(lark, markup, arguments)
+            more = f"({lark.terminal(pattern(markup.between))} {call})*" if form.parallel and markup.between else ""
+            calls = lark.rule(f"{call} {more}")
+        bodies.append(f"{'' if markup.anchored else lead} {calls} {pattern(markup.end) if markup.end else ''}")
     body = lark.rule(" | ".join(bodies))
-    if form.tags is None:
-        return body, spellings
-    closing = form.tags.closing
-    rest = f"{text_without(containing(regex.escape(closing)))} {literal(closing + form.tags.separator)}"
-    reasoning = lark.terminal(rest if form.opened else f"{literal(form.tags.opening)} {rest}")
-    return f"{reasoning}{'' if form.opened or form.must_reason else '?'} {body}", spellings
+    return AnswerGrammar(lark.source(_with_reasoning(lark, form, body, calls) if form.tags else body), arguments, sets)
+
+
+def _call(lark: Lark, markup: ToolFormat, arguments: dict[str, Arguments], lead: str = "") -> str:
+    after_name = lark.terminal(pattern(markup.after_name))
+    heads = {name: lark.terminal(f"{lead} {literal(name)} {after_name}") for name in arguments}
+    return lark.rule("\n  | ".join(f"{heads[name]} {each.rule}" for name, each in arguments.items()))
+
+
+def _with_reasoning(lark: Lark, form: Form, body: str, calls: str) -> str:
+    """Calls within the reasoning are held to their schemas too, since they are delivered if the turn ends with them."""
+    tags, markup = form.tags, form.tool_format
+    assert tags
+    opening = "" if form.opened else literal(tags.opening)
+    closing = literal(tags.closing + tags.separator)
+    skipped = "" if form.opened or form.must_reason else f" | {body}"
+    if not (markup and form.may_call_while_reasoning):
+        reasoning = lark.terminal(f"{opening} {text_without(containing(regex.escape(tags.closing)))} {closing}")
+        return f"{reasoning} {body}{skipped}"
+    thought = lark.terminal(text_without(containing(f"{regex.escape(tags.closing)}|{markup.before_name}")))
+    end = pattern(markup.end) if markup.end else ""
+    last = pattern(f"{markup.end}(?:{tags.end_after_calls})")
+
+    def until(before: str, after: str) -> str:
+        return lark.terminal(f"{before} {thought} {after}")
+
+    head = pattern(markup.before_name)
+    drafts = f"{until(opening, head)} {calls} ({until(end, head)} {calls})*"
+    return f"{until(opening, closing)} {body} | {drafts} ({until(end, closing)} {body} | {last}){skipped}"

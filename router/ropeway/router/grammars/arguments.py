@@ -1,105 +1,76 @@
-"""The rule for a call's arguments, as a JSON object or as XML elements."""
+"""The rule for each tool's arguments."""
 
-import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
-from ropeway.router.grammars.lark import WHITESPACE, GrammarError, Lark, containing, literal, pattern, text_without
-from ropeway.router.grammars.parameters import Parameters
-from ropeway.router.grammars.schemas import resolve
-from ropeway.router.parsing.xml_arguments import PARAMETER_NAME, VALUE_END, Spelling
+from ropeway.protos import inference_pb2 as api
+from ropeway.router.errors import InvalidRequest
+from ropeway.router.grammars.json_rules import JsonRules
+from ropeway.router.grammars.lark import GrammarError, Lark
+from ropeway.router.grammars.schemas.intersections import Intersections
+from ropeway.router.grammars.schemas.schema import Schema, explaining
+from ropeway.router.grammars.xml_rules import XmlRules
+from ropeway.router.parsing.sets import Sets
+from ropeway.router.parsing.xml_arguments import PARAMETER_NAME, Spellings
+from ropeway.router.text.json_text import read_schema
 
-_SPACE = f"(?:{WHITESPACE})?"
-_BEFORE_LAST_BREAK = VALUE_END.removesuffix("\n")
+MAX_NAMED_KEYWORDS = 64  # Of those that a request's tools have, and that are not enforced.
 
 
 @dataclass(frozen=True)
 class Arguments:
+    """One tool's rule, and what the parser and the caller must know of it."""
+
     rule: str
-    spellings: dict[str, Spelling] = field(default_factory=dict)  # What the parser of XML must know.
+    spellings: Spellings | None  # Set if they are written as XML.
+    sets: Sets | None
+    unenforced: list[str]  # JSON pointers.
 
 
-def json_in_any_order(lark: Lark, schema: dict[str, Any]) -> Arguments:
-    if _allows_other_names(schema):
-        raise GrammarError("additionalProperties allows names that properties does not list")
-    parameters = Parameters.of(schema)
-    colon = lark.terminal(pattern(": ?"))
-    entries = [
-        f"{literal(json.dumps(name, ensure_ascii=False))} {colon} {lark.json(each)}"
-        for name, each in parameters.schemas.items()
-    ]
-    comma, closing_brace = lark.terminal(pattern("," + _SPACE)), lark.terminal(pattern(_SPACE + "[}]"))
-    rest = parameters.in_any_order(lark, entries, comma, closing_brace)
-    return Arguments(lark.rule(f"{lark.terminal(pattern('[{]' + _SPACE))} {rest}"))
+def arguments_of(lark: Lark, tools: dict[int, api.Tool], xml: bool) -> dict[str, Arguments]:
+    """`tools` are those that may be called, by their index in the request. Return their arguments by name."""
+    builder = _Builder(lark, xml)
+    built: dict[tuple[str, bool], Arguments] = {}
+    for index, tool in tools.items():
+        if (tool.parameters, tool.strict) not in built:
+            built[tool.parameters, tool.strict] = builder.build(tool, f"chat.tools[{index}].parameters")
+    return {tool.name: built[tool.parameters, tool.strict] for tool in tools.values()}
 
 
-def json_in_order(lark: Lark, schema: dict[str, Any]) -> Arguments:
-    return Arguments(lark.json(schema | {"type": "object"}))
+class _Builder:
+    def __init__(self, lark: Lark, xml: bool) -> None:
+        self._intersections = Intersections()
+        self._json_rules = JsonRules(lark, shown=True)
+        self._xml_rules = XmlRules(lark, self._json_rules) if xml else None
+
+    def build(self, tool: api.Tool, field: str) -> Arguments:
+        given = read_schema(tool.parameters, field) if tool.parameters else {}
+        if given is True or (isinstance(given, dict) and given.keys() <= {"title", "description"}):
+            given = {"properties": {}}
+        try:
+            return self._build(given, len(tool.parameters), tool.strict)
+        except GrammarError as error:
+            if tool.strict:
+                raise InvalidRequest(f"cannot be enforced: {error}", field=field) from None
+            return replace(self._build(_outline(given), len(tool.parameters), strict=False), unenforced=["#"])
+
+    def _build(self, given: Any, characters: int, strict: bool) -> Arguments:
+        self._intersections.grant(characters)
+        xml = self._xml_rules
+        with explaining():
+            schema = Schema(given, self._intersections, strict, of_tool=True)
+            spellings = xml.spellings(schema) if xml else None
+            rule = xml.rule(schema) if xml else self._json_rules.rule(schema, schema.root)
+        skipped = islice(schema.reader.skipped, MAX_NAMED_KEYWORDS)
+        return Arguments(rule, spellings, schema.sets, [each.pointer for each in skipped])
 
 
-def xml_in_any_order(lark: Lark, schema: dict[str, Any]) -> Arguments:
-    parameters = Parameters.of(schema)
-    if not parameters.schemas and _allows_other_names(schema):
-        if isinstance(schema.get("additionalProperties"), dict) and schema["additionalProperties"]:
-            raise GrammarError("additionalProperties cannot be enforced in this model's format for calls")
-        return any_object(lark, schema, xml=True)
-    entries, spellings = [], {}
-    for name, each in parameters.schemas.items():
-        if not re.fullmatch(PARAMETER_NAME, name):
-            raise GrammarError("a name in properties cannot be written in this model's format for calls")
-        spellings[name], value = _xml_value(lark, each)
-        entries.append(literal(f"<parameter={name}>\n") + " " + value)
-    return Arguments(parameters.in_any_order(lark, entries, "", '""'), spellings)
-
-
-def any_object(lark: Lark, schema: Any, xml: bool) -> Arguments:
-    """Allow any arguments. A schema that cannot be enforced still tells the parser which of them are strings."""
-    if not xml:
-        return json_in_order(lark, {})
+def _outline(schema: Any) -> dict[str, Any]:
+    """Return what can be kept of a schema that fails as a whole: which of its parameters are strings."""
     properties = schema.get("properties") if isinstance(schema, dict) else None
     declared = properties.items() if isinstance(properties, dict) else ()
     strings = [name for name, each in declared if isinstance(each, dict) and each.get("type") == "string"]
-    start = lark.terminal(pattern(f"<parameter={PARAMETER_NAME}>\n"))
-    return Arguments(lark.rule(f"({start} {_raw_value(lark)})*"), dict.fromkeys(strings, Spelling.STRING))
-
-
-def _allows_other_names(schema: dict[str, Any]) -> bool:
-    """A schema that lists properties is taken to list them all, unless it says otherwise."""
-    return schema.get("additionalProperties", "properties" not in schema) is not False
-
-
-def _xml_value(lark: Lark, schema: dict[str, Any]) -> tuple[Spelling, str]:
-    """Return how a value is spelled, and what matches it together with its closing tag."""
-    own = {keyword: value for keyword, value in schema.items() if keyword not in ("$defs", "definitions")}
-    if own.keys() == {"$ref"} and isinstance(target := resolve(schema, str(own["$ref"])), dict):
-        own = target
-    types = own.get("type")
-    if own.keys() == {"anyOf"} and own["anyOf"] == [{"type": "string"}, {"type": "null"}]:
-        own = {"type": (types := ["string", "null"])}
-    if not own:
-        return Spelling.JSON, _raw_value(lark)
-    if own.keys() == {"type"} and types in ("string", ["string"]):
-        return Spelling.STRING, _raw_value(lark)
-    if own.keys() == {"type"} and types in (["string", "null"], ["null", "string"]):
-        return Spelling.STRING_OR_NULL, _raw_value(lark)
-    options = own.get("enum", [own.get("const")])
-    if own.keys() - {"type"} in ({"enum"}, {"const"}) and types in ("string", None) and _are_plain_strings(options):
-        return Spelling.STRING, lark.terminal(" | ".join(literal(each + VALUE_END) for each in options))
-    # Any other string keeps its quotes, so that llguidance can hold it to a pattern, a format or a length.
-    value = lark.json(schema)
-    if own == {"type": "boolean"}:
-        value = lark.rule(f'{value} | "True" | "False"')
-    return Spelling.JSON, f"{value} {literal(VALUE_END)}"
-
-
-def _raw_value(lark: Lark) -> str:
-    # A value may not end in the closing tag either, or the line break after it would complete one.
-    text = text_without(containing(VALUE_END), f"(?s:.*){_BEFORE_LAST_BREAK}")
-    return lark.terminal(f"{text} {literal(VALUE_END)}")
-
-
-def _are_plain_strings(options: Any) -> bool:
-    if not isinstance(options, list) or not options:
-        return False
-    return all(isinstance(each, str) and _BEFORE_LAST_BREAK not in each for each in options)
+    listed = {name: {"type": "string"} for name in strings[:1000] if re.fullmatch(PARAMETER_NAME, name)}
+    return {"type": "object", "properties": listed, "additionalProperties": True}

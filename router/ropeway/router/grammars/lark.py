@@ -5,22 +5,16 @@ Its lexer takes the longest match and never backs up. So free text and the marku
 
 import json
 import re
-from typing import Any
+from collections.abc import Iterable
 
 from llguidance import LLMatcher, regex_to_lark
 
-from ropeway.router.text.json_text import objects_in
-
 MAX_GRAMMAR_BYTES = 8 << 20  # Well within a frame of the link.
-# Between two JSON tokens comes a space, or up to two line breaks and an indent. So a model cannot pad for ever.
-WHITESPACE = r"\x20|\n{1,2}[\x20\t]{0,32}"
+MAX_SYMBOLS = 60_000  # llguidance numbers them with 16 bits.
 ANY_TEXT = "(?s:.*)"
+EMPTY = '""'
 # Forcing would allow only the tokenizer's own spelling of fixed text, and workers have no tokenizer.
 _OPTIONS = '%llguidance {"no_forcing": true}'
-_ALL_ESCAPES: dict[str, object] = {"json_allow_general_unicode_escapes": True}
-_NO_UNICODE_ESCAPES: dict[str, object] = {"json_allowed_escapes": 'nrbtf\\"'}
-_KEYWORDS = {"^(Resource|Pointer|Anchor) ": "$ref", "^regex parse error": "pattern"}
-_OVERLAPPING = "oneOf is supported only if its branches plainly exclude each other: use anyOf"
 
 
 class GrammarError(Exception):
@@ -30,30 +24,39 @@ class GrammarError(Exception):
 class Lark:
     """Collects definitions. Each method returns the name to use for what it has defined."""
 
-    def __init__(self, max_bytes: int = MAX_GRAMMAR_BYTES) -> None:
-        self._max_bytes = max_bytes
-        self._bytes = 0
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._symbols = 0
         self._lines: list[str] = []
-        self._names: dict[str, str] = {}  # By definition, so that equal ones are compiled once.
+        self._names: dict[tuple[str, str], str] = {}  # By definition, so that equal ones are compiled once.
+        self._reserved = 0
         self._included: list[dict[str, str]] = []
 
     def rule(self, definition: str) -> str:
-        return self._define("rule", definition)
+        return self._named("r", definition)
 
     def terminal(self, definition: str) -> str:
-        return self._define("TERMINAL", definition)
+        return self._named("T", definition)
 
-    def parametric_rule(self, alternatives: list[str]) -> str:
-        """Define a rule that carries 64 bits. In the alternatives, a NUL stands for its own name."""
-        name = f"rule_{len(self._lines)}"
-        self._add_line(f"{name}::_ : " + "\n  | ".join(alternatives).replace("\0", name))
-        return name
+    def lexeme(self, definition: str) -> str:
+        """Return a rule that is one terminal. Each use of a terminal takes a symbol, but those of a rule share one."""
+        return self.rule(self.terminal(definition))
 
-    def json(self, schema: dict[str, Any]) -> str:
-        # llguidance takes a name that is written with \u escapes for another, whose value is then not checked.
-        escapes = _NO_UNICODE_ESCAPES if any(map(_has_named_and_other_properties, objects_in(schema))) else _ALL_ESCAPES
-        options = {"x-guidance": {"whitespace_pattern": WHITESPACE, **escapes}}
-        return self.rule("%json " + json.dumps(schema | options, ensure_ascii=False))
+    def reserve(self) -> str:
+        """Return the name of a rule that `define` will define later, so that rules can refer to each other."""
+        self._reserved += 1
+        return f"f{self._reserved}"
+
+    def define(self, name: str, definition: str) -> None:
+        line = f"{name}: {definition}"
+        self.bytes += len(line.encode())
+        if self.bytes > MAX_GRAMMAR_BYTES:
+            raise GrammarError(f"the grammar would be over the limit of {MAX_GRAMMAR_BYTES} bytes")
+        if not name.startswith("T"):
+            self._symbols += 1 + 2 * definition.count("{")  # A repetition adds two.
+        if self._symbols > MAX_SYMBOLS:
+            raise GrammarError(f"the grammar would be over the limit of {MAX_SYMBOLS} rules")
+        self._lines.append(line)
 
     def include(self, grammar: str) -> str:
         """Add a whole grammar, whose names stay apart from ours."""
@@ -62,26 +65,24 @@ class Lark:
         return self.rule("@" + name)
 
     def source(self, start: str) -> str:
-        """Return the grammar as workers take it, or raise GrammarError. Call it on one of the GrammarThreads."""
+        """Return the grammar as workers take it."""
         text = "\n".join([_OPTIONS, f"start: {start}", *self._lines])
-        source = json.dumps({"grammars": [{"lark_grammar": text}, *self._included]}, ensure_ascii=False)
-        failed, messages = LLMatcher.validate_grammar_with_warnings(source)
-        if failed:
-            raise GrammarError(_cause(messages[0]))
-        return source
+        return json.dumps({"grammars": [{"lark_grammar": text}, *self._included]}, ensure_ascii=False)
 
-    def _define(self, kind: str, definition: str) -> str:
-        key = f"{kind} {definition}"
+    def _named(self, prefix: str, definition: str) -> str:
+        key = prefix, definition
         if key not in self._names:
-            self._names[key] = f"{kind}_{len(self._lines)}"
-            self._add_line(f"{self._names[key]}: {definition}")
+            self._names[key] = f"{prefix}{len(self._names)}"
+            self.define(self._names[key], definition)
         return self._names[key]
 
-    def _add_line(self, line: str) -> None:
-        self._bytes += len(line.encode())
-        if self._bytes > self._max_bytes:
-            raise GrammarError(f"the grammar would be over the limit of {self._max_bytes} bytes")
-        self._lines.append(line)
+
+def check(source: str) -> None:
+    """Raise GrammarError unless llguidance takes a grammar. Call it on one of the GrammarThreads."""
+    failed, messages = LLMatcher.validate_grammar_with_warnings(source)
+    if failed:
+        # The message quotes a grammar that the caller never saw.
+        raise GrammarError(" ".join(re.sub(r"(?m)^ *(\d+ \|.*|\^+ *)$", "", messages[0]).split())[:400])
 
 
 def literal(text: str) -> str:
@@ -92,24 +93,22 @@ def pattern(expression: str) -> str:
     return f"/{regex_to_lark(expression, '')}/"
 
 
+def any_of(options: Iterable[str]) -> str:
+    return "(" + " | ".join(options) + ")"
+
+
+def all_of(*terminals: str) -> str:
+    return "(" + " & ".join(terminals) + ")"
+
+
+def repeated(item: str, least: int, most: int | None) -> str:
+    return EMPTY if most == 0 else f"({item}){{{least},{'' if most is None else most}}}"
+
+
 def text_without(*expressions: str) -> str:
     """Any text that matches none of the regular expressions."""
-    return "(" + " & ".join([pattern(ANY_TEXT), *(f"~{pattern(each)}" for each in expressions)]) + ")"
+    return all_of(pattern(ANY_TEXT), *(f"~{pattern(each)}" for each in expressions))
 
 
 def containing(expression: str) -> str:
     return f"{ANY_TEXT}(?:{expression}){ANY_TEXT}"
-
-
-def _has_named_and_other_properties(schema: dict[str, Any]) -> bool:
-    named = "properties" in schema or "required" in schema
-    return "patternProperties" in schema or (named and schema.get("additionalProperties") is not False)
-
-
-def _cause(message: str) -> str:
-    """Name the keyword where llguidance does not. Leave out its quotation of a grammar that the caller never saw."""
-    message = " ".join(re.sub(r"(?m)^ *(\d+ \|.*|\^+ *)$", "", message).split())
-    message = re.sub(r"oneOf constraints are not supported\..*", _OVERLAPPING, message)
-    _, in_schema, cause = message.partition("failed to compile JSON schema: ")
-    keyword = next((f"{keyword}: " for sign, keyword in _KEYWORDS.items() if re.search(sign, cause)), "")
-    return (keyword + cause if in_schema else message)[:400]

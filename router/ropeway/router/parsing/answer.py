@@ -10,6 +10,7 @@ from typing import Protocol
 from ropeway.protos import inference_pb2 as api
 from ropeway.router.parsing.calls import CallParser
 from ropeway.router.parsing.reasoning import ReasoningParser
+from ropeway.router.parsing.sets import RepeatFilter
 from ropeway.router.text.text_stream import TextStream
 
 
@@ -57,12 +58,14 @@ class ParsedAnswer:
         stops: Sequence[str],
         reasoning: ReasoningParser | None,
         calls: CallParser | None,
+        repeats: RepeatFilter | None,
     ) -> None:
         self.text = TextStream(stops)
         self.reasoning_tokens = 0
         self._pieces = pieces
         self._reasoning = reasoning
         self._calls = calls
+        self._repeats = repeats
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._unsent_reasoning: list[str] = []
         self._unsent_text: list[str] = []
@@ -73,9 +76,15 @@ class ParsedAnswer:
             self._parse(self._decoder.decode(self._pieces[token]), may_stop, last=False)
 
     def end(self, reason: api.FinishReason) -> api.FinishReason:
+        ended_turn = reason == api.FINISH_REASON_EOS
+        reasoned_calls = self._reasoning.take_calls() if self._reasoning and ended_turn else []
         self._parse(self._decoder.decode(b"", final=True), may_stop=False, last=True)
+        for delta in reasoned_calls:
+            self._add_delta(delta)
+        if self._repeats:
+            self._unsent_text.append(self._repeats.push("", last=True))
         self._unsent_text.append(self.text.flush())
-        called = reason == api.FINISH_REASON_EOS and self._calls and self._calls.complete
+        called = ended_turn and (reasoned_calls or (self._calls and self._calls.complete))
         return api.FINISH_REASON_TOOL_CALLS if called else reason
 
     def write_to(self, response: api.GenerateResponse) -> None:
@@ -93,7 +102,8 @@ class ParsedAnswer:
             self.reasoning_tokens = self._reasoning.tokens
         for part in self._calls.push(text, last) if self._calls else [text]:
             if isinstance(part, str):
-                self._unsent_text.append(self.text.push(part.encode(), may_stop))
+                kept = self._repeats.push(part, last=False) if self._repeats else part
+                self._unsent_text.append(self.text.push(kept.encode(), may_stop))
             else:
                 self._add_delta(part)
             if self.text.matched_stop is not None:

@@ -11,7 +11,7 @@ class JsonArguments:
 
     def push(self, text: str, last: bool) -> tuple[str, str | None]:
         if not self._depth:
-            text = text.lstrip(" ")
+            text = text.lstrip(" \n\t")
             if text and not text.startswith("{"):
                 return "{}", text
         for at, character in enumerate(text):

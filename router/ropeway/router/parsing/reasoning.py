@@ -5,7 +5,9 @@ from enum import Enum, auto
 
 import regex
 
-from ropeway.router.text.markup import ReasoningTags
+from ropeway.protos import inference_pb2 as api
+from ropeway.router.parsing.reasoned_calls import CallMarkup, ReasonedCalls
+from ropeway.router.text.markup import LEAD, ReasoningTags
 
 
 class _State(Enum):
@@ -20,15 +22,18 @@ class ReasoningParser:
     With `separate`, the tags and the line breaks next to them are dropped. Without, they stay in the reasoning.
     """
 
-    def __init__(self, tags: ReasoningTags, opened: bool, separate: bool) -> None:
+    def __init__(self, tags: ReasoningTags, opened: bool, separate: bool, calls: CallMarkup | None = None) -> None:
         self.separate = separate
         self.tokens = 0  # Those that begin before the closing tag, without those of the opening tag.
         self._tags = tags
-        self._closing = regex.compile(r"\n?" + regex.escape(tags.closing))
+        self._call_markup = calls
+        self._calls: ReasonedCalls | None = None  # Set while the reasoning so far ends in calls.
+        call = f"|(?P<call>{LEAD}(?:{calls.start}))" if calls else ""
+        self._closing = regex.compile(r"\n?" + regex.escape(tags.closing) + call)
         self._state = _State.INSIDE if opened else _State.UNDECIDED
         self._held = ""
         self._optional = ""  # Markup that is skipped as far as it comes next.
-        self._recent_lengths: deque[int] = deque(maxlen=len(tags.closing) + 1)  # Of the last tokens counted.
+        self._recent_lengths: deque[int] = deque(maxlen=2 * len(tags.closing))  # Of the last tokens counted.
 
     def push(self, text: str, last: bool = False) -> tuple[str, str]:
         """Take one token's text, or with `last` whatever ends the output. Return the reasoning and the answer in it."""
@@ -50,16 +55,34 @@ class ReasoningParser:
         reasoning, answer = self._inside(text, last)
         return markup + reasoning, answer
 
+    def take_calls(self) -> list[api.ToolCallDelta]:
+        """Once the model has ended its turn, return the whole calls with which its reasoning ends, if any."""
+        if not (self._calls and self._calls.complete):
+            return []
+        deltas, self._calls = self._calls.deltas, None
+        return deltas
+
     def _inside(self, text: str, last: bool) -> tuple[str, str]:
         if not last:
             self.tokens += 1
             self._recent_lengths.append(len(text))
-        skipped, text = self._skip_optional(text)
+        reasoning, text = self._skip_optional(text)
         text, self._held = self._held + text, ""
-        closing = self._closing.search(text, partial=not last)
-        if closing is None:
-            return skipped + text, ""
-        reasoning = skipped + text[: closing.start()]
+        while True:
+            if self._calls:
+                if self._calls.push(text) and not last:
+                    return reasoning, ""
+                draft, text = self._calls.as_text()
+                reasoning += draft
+                self._calls = None
+            closing = self._closing.search(text, partial=not last)
+            if closing is None:
+                return reasoning + text, ""
+            reasoning += text[: closing.start()]
+            if closing.partial or not (self._call_markup and closing["call"]):
+                break
+            self._calls = ReasonedCalls(self._call_markup.parser(), self._tags)
+            text = text[closing.start() :]
         if closing.partial:
             self._held = closing[0]
             return reasoning, ""

@@ -1,7 +1,7 @@
 """Works out what form a request's answer must take, and makes the grammar for the worker and the parser to match."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import xxhash
@@ -9,16 +9,21 @@ import xxhash
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
 from ropeway.router.errors import InvalidRequest
-from ropeway.router.grammars.answer_grammar import Form, answer_grammar
+from ropeway.router.grammars.answer_grammar import AnswerGrammar, Form, answer_grammar
 from ropeway.router.parsing.answer import Answer, ParsedAnswer, PlainAnswer
 from ropeway.router.parsing.calls import ArgumentsParser, CallParser
 from ropeway.router.parsing.json_arguments import JsonArguments
+from ropeway.router.parsing.reasoned_calls import CallMarkup
 from ropeway.router.parsing.reasoning import ReasoningParser
-from ropeway.router.parsing.xml_arguments import Spelling, XmlArguments
+from ropeway.router.parsing.sets import FilteredArguments, RepeatFilter
+from ropeway.router.parsing.xml_arguments import XmlArguments
 from ropeway.router.text.chat import ChatRenderer
+from ropeway.router.text.markup import FREE_TEXT_ONLY, ToolFormat
 from ropeway.router.text.model_folder import ModelFolder
 from ropeway.router.text.token_bytes import TokenBytes
 from ropeway.router.text.vocabulary import MarkedTokenBytes
+
+CallParsers = Callable[[ToolFormat, bool], CallParser]  # The flag says whether calls come only at the start.
 
 _PROMPT_TAIL_TOKENS = 24  # Enough for a tag and the line breaks after it, even with a token for each byte.
 
@@ -26,6 +31,12 @@ _PROMPT_TAIL_TOKENS = 24  # Enough for a tag and the line breaks after it, even 
 def needs_masks(request: api.GenerateRequest) -> bool:
     """Whether validating the request may build a grammar, which must be done on one of the GrammarThreads."""
     return bool(request.HasField("structured_output") or request.chat.tools or request.reasoning.HasField("max_tokens"))
+
+
+@dataclass(frozen=True)
+class Reading:
+    answer: Answer | None = None  # It parses the output, unless that is plain text.
+    unenforced: tuple[str, ...] = ()  # The keywords of the tools' schemas that the grammar leaves out.
 
 
 class AnswerForms:
@@ -42,39 +53,44 @@ class AnswerForms:
             if added.special or added.content in markers:
                 self._spelled[token] = added.content.encode()
 
-    def apply(self, request: api.GenerateRequest, submit: link_pb2.Submit, stops: Sequence[str]) -> Answer | None:
-        """Add any grammar to `submit`. Return what parses the answer, or None if it is plain text."""
+    def apply(self, request: api.GenerateRequest, submit: link_pb2.Submit, stops: Sequence[str]) -> Reading:
+        """Add any grammar to `submit`, and return how to read the answer."""
         if request.skip_special_tokens or not request.HasField("skip_special_tokens"):
             return self._apply(request, submit, stops, self.pieces)
-        return self._apply(request, submit, stops, self._spelled) or PlainAnswer(self._spelled, stops)
+        reading = self._apply(request, submit, stops, self._spelled)
+        return reading if reading.answer else Reading(PlainAnswer(self._spelled, stops))
 
     def _apply(
         self, request: api.GenerateRequest, submit: link_pb2.Submit, stops: Sequence[str], pieces: TokenBytes
-    ) -> Answer | None:
+    ) -> Reading:
         may_reason = self._tags is not None and (request.HasField("chat") or request.HasField("reasoning"))
         if not (may_reason or needs_masks(request) or request.chat.HasField("tool_choice")):
-            return None
+            return Reading()
         form = self._with_reasoning(self._form(request), request, submit.prompt)
         constrained = form.structured is not None or form.tool_format is not None
         budgeted = form.tags is not None and request.reasoning.HasField("max_tokens")
-        spellings: dict[str, dict[str, Spelling]] = {}
         if constrained or budgeted:
             _check_stopping(request.stopping, form, submit)
+        grammar = answer_grammar(form) if constrained else AnswerGrammar()
         if constrained:
-            grammar = answer_grammar(form)
-            submit.grammar.source, spellings = grammar.source, grammar.spellings
+            submit.grammar.source = grammar.source
         if budgeted:
             submit.grammar.budget.CopyFrom(self._budget(form, request.reasoning.max_tokens))
 
         separate = self._separate_reasoning if request.HasField("chat") else constrained or budgeted
         separate = request.reasoning.separate if request.reasoning.HasField("separate") else separate
         if not (constrained or form.tags):
-            return None
-        # Stop strings also end reasoning that stays in an answer of free text.
-        parsed = separate or constrained or budgeted
-        reasoning = ReasoningParser(form.tags, form.opened, separate) if form.tags and parsed else None
-        calls = _call_parser(form, spellings, submit)
-        return ParsedAnswer(pieces, stops, reasoning, calls) if reasoning or calls else PlainAnswer(pieces, stops)
+            return Reading()
+        call_parser = _call_parsers(form, grammar, submit)
+        reasoning = None
+        # Stop strings also end reasoning that stays in an answer of free text, so that one is not parsed.
+        if form.tags and (separate or constrained or budgeted):
+            reasoning = ReasoningParser(form.tags, form.opened, separate, _markup_in_reasoning(form, call_parser))
+        calls = call_parser(form.tool_format, form.calls_only_at_start) if form.tool_format and form.tools else None
+        repeats = RepeatFilter(grammar.sets) if grammar.sets else None
+        if not (reasoning or calls or repeats):
+            return Reading(PlainAnswer(pieces, stops))
+        return Reading(ParsedAnswer(pieces, stops, reasoning, calls, repeats), grammar.unenforced)
 
     def _form(self, request: api.GenerateRequest) -> Form:
         output = request.structured_output
@@ -121,11 +137,14 @@ class AnswerForms:
         closing = form.tags.closing
         # Behind another character, because some tokenizers put a space before a text.
         encode = partial(self._model.tokenizer.encode, add_special_tokens=False)
+        free_text_id = encode("\n" + FREE_TEXT_ONLY).ids[-1]
+        probes = form.may_call_while_reasoning and self.pieces[free_text_id] == FREE_TEXT_ONLY.encode()
         return link_pb2.ReasoningBudget(
             tokens=tokens,
             opening_tag=b"" if form.opened else form.tags.opening.encode(),
             closing_tag=closing.encode(),
             closing_ids=encode("\n" + closing).ids[len(encode("\n").ids) :],
+            free_text_id=free_text_id if probes else None,
         )
 
 
@@ -160,17 +179,26 @@ def _check_stopping(stopping: api.Stopping, form: Form, submit: link_pb2.Submit)
         raise InvalidRequest(f"this model has no end-of-turn token, so it cannot be used with {feature}")
 
 
-def _call_parser(form: Form, spellings: dict[str, dict[str, Spelling]], submit: link_pb2.Submit) -> CallParser | None:
-    if not form.tool_format or not form.tools:
-        return None
-    xml = form.tool_format.xml_arguments
+def _call_parsers(form: Form, grammar: AnswerGrammar, submit: link_pb2.Submit) -> CallParsers:
     # An id depends only on the request and the call's place, so a resumed answer has the same ones.
-    digest = xxhash.xxh3_128_digest(link_pb2.Submit(prompt=submit.prompt, seed=submit.seed).SerializeToString())
+    seeded = link_pb2.Submit(prompt=submit.prompt, seed=submit.seed).SerializeToString() if form.tools else b""
+    digest = xxhash.xxh3_128_digest(seeded)
+    tools = grammar.arguments
 
     def call_id(index: int) -> str:
         return "call_" + xxhash.xxh3_128_hexdigest(digest, seed=index)[:24]
 
-    def arguments_parser(tool: str) -> ArgumentsParser:
-        return XmlArguments(spellings.get(tool, {})) if xml else JsonArguments()
+    def arguments_parser(name: str) -> ArgumentsParser:
+        tool = tools.get(name)  # Only resumed tokens can name another, and the worker then refuses them.
+        parser = XmlArguments(tool.spellings) if tool and tool.spellings else JsonArguments()
+        return FilteredArguments(parser, tool.sets) if tool and tool.sets else parser
 
-    return CallParser(form.tool_format, form.calls_only_at_start, call_id, arguments_parser)
+    return lambda markup, anchored: CallParser(markup, anchored, call_id, arguments_parser)
+
+
+def _markup_in_reasoning(form: Form, call_parser: CallParsers) -> CallMarkup | None:
+    if not (form.tool_format and form.may_call_while_reasoning):
+        return None
+    # If only one call is allowed, any before the last is a draft.
+    markup = form.tool_format if form.parallel else replace(form.tool_format, between=None)
+    return CallMarkup(markup.before_name, partial(call_parser, markup, True))

@@ -40,6 +40,7 @@ class Stream:
         self._decoded = 0  # How many of the output tokens have been detokenized.
         self._unsent_logprobs: list[link_pb2.Logprobs] = []
         self._unsent = api.GenerateResponse(request_id=request_id, seed=request.submit.seed)
+        self._unsent.unenforced_keywords.extend(request.unenforced)
         if request.submit.output:
             self._replay(list(request.submit.output))
         self._sent = len(self.output)  # How many of them the caller has been given.

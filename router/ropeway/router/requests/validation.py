@@ -63,6 +63,7 @@ class ValidRequest:
     fingerprint_suffix: str = ""  # What was chosen for the prompt, for a caller that resumes to bring back.
     adapter: str = ""  # Its name. `submit` has the digest of its version.
     adapter_text: str | None = None  # The digest of that version's own text, from which the prompt was made.
+    unenforced: tuple[str, ...] = ()  # The keywords of its tools' schemas that its grammar leaves out.
 
 
 class Validator:
@@ -127,11 +128,21 @@ class Validator:
             **numbers,
         )
         scoring = _apply_scoring(request, submit) if request.HasField("scoring") else None
-        answer = self._forms.apply(request, submit, stops)
+        reading = self._forms.apply(request, submit, stops)
         vocabulary = self._forms.pieces.vocabulary_frame() if submit.HasField("grammar") else None
         if vocabulary:
             submit.grammar.vocabulary = vocabulary.vocabulary.digest
-        return ValidRequest(submit, stops, reasons, answer, vocabulary, scoring, max_tokens == 0, choices.suffix)
+        return ValidRequest(
+            submit,
+            stops,
+            reasons,
+            reading.answer,
+            vocabulary,
+            scoring,
+            max_tokens == 0,
+            choices.suffix,
+            unenforced=reading.unenforced,
+        )
 
     def decode(self, request: api.DetokenizeRequest, limits: Limits) -> str:
         _check_ids("token_ids", request.token_ids, limits.context_tokens, limits)

@@ -8,6 +8,9 @@ import re
 from dataclasses import dataclass
 
 _GAP = r"[ \n]{0,2}"
+# Between two JSON tokens may come a space, or up to two line breaks and an indent. So a model cannot pad for ever.
+SPACE = r"(?:\x20|\n{1,2}[\x20\t]{0,32})?"
+FREE_TEXT_ONLY = "\0"  # No call holds this character as itself, so a mask that allows it is not within one.
 LEAD = r"\n{0,2}"  # Line breaks just before the first call belong to the call, and not to the text.
 TOOL_NAME = r"[A-Za-z0-9_.:/-]{1,128}"
 
@@ -33,12 +36,21 @@ class ReasoningTags:
     closing: str
     separator: str  # What the template puts between the closing tag and the answer.
 
+    @property
+    def end_after_calls(self) -> str:
+        """A regular expression for what may lie between calls within the reasoning and the end of the turn."""
+        return rf"(?:\n?{re.escape(self.closing)}\n{{0,{len(self.separator)}}})?"
 
-_JSON_NAME = r'\{ ?"name": ?"'
-_JSON_ARGUMENTS = r'", ?"arguments": ?'
+
+_COLON = f"{SPACE}:{SPACE}"
+_COMMA = f"{SPACE},{SPACE}"
+_TYPE = f'"type"{_COLON}"function"{_COMMA}'  # Models copy it from the list of tools.
+_JSON_NAME = rf'\{{{SPACE}(?:{_TYPE})?"name"{_COLON}"'
+_JSON_ARGUMENTS = f'"{_COMMA}"arguments"{_COLON}'
+_JSON_END = rf"{SPACE}\}}"
 
 _HERMES_START = rf"<tool_call>{_GAP}{_JSON_NAME}"
-_HERMES_END = rf"\}}{_GAP}</tool_call>{_GAP}"
+_HERMES_END = f"{_JSON_END}{_GAP}</tool_call>{_GAP}"
 HERMES = ToolFormat(
     name="hermes",
     opener="<tool_call>",
@@ -49,26 +61,28 @@ HERMES = ToolFormat(
     markers=("<tool_call>", "</tool_call>"),
 )
 
+# With no tag, an object that only starts with a name is an answer in JSON. It is a call once it has parameters too.
+_LLAMA3_ARGUMENTS = f'"{_COMMA}"(?:parameters|arguments)"{SPACE}:'
 _LLAMA3 = ToolFormat(
     name="llama3",
-    opener=rf"<\|python_tag\|>|{_JSON_NAME}",
-    before_name=rf"(?:<\|python_tag\|>)?{_JSON_NAME}",
-    after_name=r'", ?"parameters": ?',
+    opener=rf'<\|python_tag\|>|\{{{SPACE}{_TYPE}"name"|{_JSON_NAME}{TOOL_NAME}{_LLAMA3_ARGUMENTS}',
+    before_name=rf"(?:<\|python_tag\|>{_GAP})?{_JSON_NAME}",
+    after_name=_LLAMA3_ARGUMENTS + SPACE,
     between=None,
-    end=r"\}",
+    end=_JSON_END + _GAP,
     anchored=True,
     markers=("<|python_tag|>",),
 )
 
 # A Mistral model may make up an id for a call. It is dropped, since it need not be unique.
-_MISTRAL_LIST_END = r'(?:, ?"id": ?"[A-Za-z0-9]{9}")?\}'
+_MISTRAL_LIST_END = f'(?:{_COMMA}"id"{_COLON}"[A-Za-z0-9]{{9}}")?{_JSON_END}'
 _MISTRAL_LIST = ToolFormat(
     name="mistral",
     opener=r"\[TOOL_CALLS\]",
-    before_name=rf"\[TOOL_CALLS\] ?\[{_JSON_NAME}",
+    before_name=rf"\[TOOL_CALLS\] ?\[{SPACE}{_JSON_NAME}",
     after_name=_JSON_ARGUMENTS,
-    between=rf"{_MISTRAL_LIST_END}, ?{_JSON_NAME}",
-    end=rf"{_MISTRAL_LIST_END}\]",
+    between=_MISTRAL_LIST_END + _COMMA + _JSON_NAME,
+    end=rf"{_MISTRAL_LIST_END}{SPACE}\]",
     markers=("[TOOL_CALLS]",),
 )
 _MISTRAL_TAGGED = ToolFormat(

@@ -5,6 +5,7 @@ from ropeway.protos import link_pb2
 
 class Budget:
     def __init__(self, message: link_pb2.ReasoningBudget) -> None:
+        self.free_text_id = message.free_text_id if message.HasField("free_text_id") else None
         self._tokens_left = message.tokens
         self._unseen_opening = message.opening_tag
         self._closing_tag = message.closing_tag

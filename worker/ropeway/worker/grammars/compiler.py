@@ -23,8 +23,15 @@ from ropeway.worker.scheduling.sequence import Key, Request
 MAX_TENANT_BYTES = 16 << 20
 MAX_BYTES = 32 << 20
 _SMALL_BYTES = 64 << 10  # Any tenant may have this much, so that others cannot shut it out.
-# An object needs four items for each optional property, and llguidance's default allows only 2,000.
-_LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=200_000, verbose_errors=False)
+# An object needs an item for each property, and llguidance's default allows only 2,000.
+# The lexer's default fuel is too little for thousands of ranges, or for a pattern with several look-aheads.
+_LIMITS = LLParserLimits(
+    max_items_in_row=50_000,
+    step_max_items=200_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=5_000_000,
+    verbose_errors=False,
+)
 # Only a mask renews the lexer's budget, but masks take most of the time. So a replay tries first with none, then with
 # one for every 16 tokens, and last with one for each, as when the output was generated.
 _MASK_INTERVALS = 0, 16, 1

@@ -92,6 +92,8 @@ class Matcher:
             return None
         allowed = np.flatnonzero(np.unpackbits(np.frombuffer(self.mask, np.uint8), bitorder="little")).tolist()
         pieces = {token: self._vocabulary.tokens[token] for token in allowed}
+        # JSON allows an escape for any character, but a model seldom writes one that it need not.
+        pieces = {token: piece for token, piece in pieces.items() if b"\\" not in piece} or pieces
         longest = max(pieces, key=lambda token: len(pieces[token]))
         others = (piece for token, piece in pieces.items() if token != longest)
         return int(longest) if all(piece and pieces[longest].startswith(piece) for piece in others) else None
@@ -103,8 +105,9 @@ class Matcher:
     def _compute_mask(self) -> None:
         self.mask = self._grammar_mask(self._grammar) if self._grammar else None
         due = self._budget.due if self._budget else None
-        # In the middle of a character, the grammar does not allow the closing tag yet.
-        if due is not None and self.allows(due):
+        free_text = self._budget.free_text_id if self._budget else None
+        # The closing tag waits for the end of a character, where the grammar allows it, and for that of a call.
+        if due is not None and self.allows(due) and (free_text is None or self.allows(free_text)):
             self.mask = self._vocabulary.mask_of(due)
 
     def _grammar_mask(self, grammar: LLMatcher) -> bytes:

@@ -113,6 +113,8 @@ class CompletionHandler:
         """Run one choice to its end. `last_prompt` holds the token ids of the previous choice's prompt."""
 
         def start_next() -> None:
+            if call.stream:
+                self._reply.name_unenforced(call.stream.request.unenforced)
             if index % self._asked.n == 0:
                 self._body.queued(len(call.prompt))
             if index + 1 == self._asked.choices:

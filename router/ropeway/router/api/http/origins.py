@@ -7,7 +7,7 @@ from aiohttp import web
 
 from ropeway.router.errors import Forbidden
 
-_EXPOSED = "x-request-id, request-id, Retry-After, retry-after-ms, x-ignored-fields"
+_EXPOSED = "x-request-id, request-id, Retry-After, retry-after-ms, x-ignored-fields, x-unenforced-keywords"
 _PREFLIGHT_HEADERS = {"Access-Control-Allow-Methods": "GET, HEAD, POST", "Access-Control-Max-Age": "600"}
 
 

@@ -2,7 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from textwrap import shorten
+from urllib.parse import quote
 
 from aiohttp import web
 
@@ -15,6 +18,7 @@ from ropeway.router.requests.call import Call
 
 MAX_ANSWER_BYTES = 64 << 20
 _PIECE_BYTES = 256 << 10
+_HEADER_CHARACTERS, _KEYWORD_CHARACTERS = 1536, 256
 _COMMENT = b": keep-alive\n\n"
 _JSON_HEADERS = {"Content-Type": "application/json"}
 _STREAM_HEADERS = {
@@ -41,6 +45,16 @@ class Reply:
         self._released = asyncio.Event()
         self._buffered_bytes = 0
         self._written_at = time.monotonic()
+
+    def name_unenforced(self, keywords: Sequence[str]) -> None:
+        """Name the keywords of the tools' schemas that the calls are not held to, as many as a proxy has room for."""
+        if not keywords or self.response.prepared:
+            return
+        names = [quote(each, safe="#/$:") for each in keywords]
+        half = _KEYWORD_CHARACTERS // 2
+        names = [each if len(each) <= _KEYWORD_CHARACTERS else f"{each[:half]}...{each[-half:]}" for each in names]
+        value = shorten(", ".join(names), _HEADER_CHARACTERS, placeholder=" ...", break_on_hyphens=False)
+        self.response.headers["x-unenforced-keywords"] = value
 
     def release(self) -> None:
         """Let the stream begin, because no choice is about to be refused."""

@@ -5,6 +5,7 @@ import uvloop
 
 from ropeway.loadtest.feature_benchmark import scenarios
 from ropeway.loadtest.feature_benchmark.adapters import adapters
+from ropeway.loadtest.feature_benchmark.floods import floods
 from ropeway.loadtest.feature_benchmark.grammars import grammars
 from ropeway.loadtest.feature_benchmark.overhead import overhead
 from ropeway.loadtest.feature_benchmark.packing import packing
@@ -18,6 +19,7 @@ _ON_SERVERS = {
     "target": scenarios.target,
     "telemetry": telemetry,
     "grammars": grammars,
+    "floods": floods,
     "adapters": adapters,
     "ranks": scenarios.ranks,
 }

@@ -1,6 +1,9 @@
 import asyncio
+import sys
 
-from ropeway.loadtest.feature_benchmark import scenarios
+import pytest
+
+from ropeway.loadtest.feature_benchmark import floods, scenarios
 
 
 def test_a_scenario_starts_its_servers_and_reports(tiny):
@@ -9,3 +12,13 @@ def test_a_scenario_starts_its_servers_and_reports(tiny):
 
     assert len(figures) == 6
     assert min(figures.values()) > 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_quiet_tenant_is_served_beside_a_flood_that_stops_with_its_caller(tiny):
+    bench = scenarios.Bench(str(tiny), ("--device=cpu",), rounds=1, scale=0.3)
+
+    figures = asyncio.run(floods.floods(bench, ["abandoned replays"]))
+
+    assert figures["abandoned replays: its calls that ended DEADLINE_EXCEEDED"] > 0
+    assert figures["abandoned replays: schema, max ms"] > 0

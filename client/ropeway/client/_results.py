@@ -9,7 +9,7 @@ from ropeway.client._errors import InvalidAnswer
 from ropeway.client._schemas import Parsed, parse
 from ropeway.protos import inference_pb2 as api
 
-_Result = TypeVar("_Result", "Usage", "ModelInfo", "WorkerStatus")
+_Result = TypeVar("_Result", "Usage", "ModelInfo", "WorkerStatus", "FailedAdapter")
 _FINISH_REASONS: dict[int, Literal["eos", "length", "tool_calls"]] = {
     api.FINISH_REASON_EOS: "eos",
     api.FINISH_REASON_LENGTH: "length",

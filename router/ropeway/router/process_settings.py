@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import resource
+import sys
 from collections.abc import Iterator
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -25,6 +26,11 @@ def limit_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, 1 << 20)
         mallopt(_M_TRIM_THRESHOLD, 8 << 20)
         mallopt(_M_ARENA_MAX, 2)
+
+
+def switch_threads_sooner() -> None:
+    """The loop gives up the GIL dozens of times for a request, and by default waits 5 ms for each busy thread."""
+    sys.setswitchinterval(0.0002)
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from ropeway.router.auth.api_keys import add_api_key
 GENERATE = "/ropeway.v1.Inference/Generate"
 HEALTH = "/grpc.health.v1.Health/Check"
 REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
+INVALID = StatusCode.INVALID_ARGUMENT
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
@@ -49,16 +50,20 @@ def peak_mib(server):
 @needs_proc
 @pytest.mark.parametrize(
     ("method", "code"),
-    [(GENERATE, StatusCode.UNAUTHENTICATED), (HEALTH, None), (REFLECTION, None)],
+    [(GENERATE, StatusCode.UNAUTHENTICATED), (HEALTH, INVALID), (REFLECTION, INVALID)],
     ids=["generate", "health", "reflection"],
 )
 def test_large_messages_from_a_caller_with_no_key_take_little_memory(server, peak_mib, method, code):
     message = padded(30_000_000)
-    calls = [server.channel.unary_stream(method)(message, timeout=60) for _ in range(24)]
+    calls = [server.channel.unary_stream(method)(message, timeout=60) for _ in range(10)]
 
+    with grpc.insecure_channel(server.address, [("grpc.use_local_subchannel_pool", 1)]) as other_connection:
+        other_connection.unary_unary(HEALTH)(b"", timeout=60)
+    still_waiting = not all(call.done() for call in calls)
     codes = {call.code() for call in calls}
 
-    assert code is None or codes == {code}
+    assert codes == {code}
+    assert still_waiting or method == GENERATE, "a health check waited for the flood"
     assert peak_mib() < 350
 
 
@@ -68,8 +73,8 @@ def test_a_tenant_may_hold_only_so_many_bytes_of_messages(fleet, server, keys, p
     stack.callback(fleet.worker.allow, None)
     message = padded(30_000_000)
 
-    calls = [server.channel.unary_stream(GENERATE)(message, timeout=60, metadata=keys["flood"]) for _ in range(24)]
-    eventually(lambda: server.metrics()["ropeway_requests_refused_total"][("queue_full",)] >= 21, seconds=60)
+    calls = [server.channel.unary_stream(GENERATE)(message, timeout=60, metadata=keys["flood"]) for _ in range(10)]
+    eventually(lambda: server.metrics()["ropeway_requests_refused_total"][("queue_full",)] >= 7, seconds=60)
     quiet = server.channel.unary_stream(GENERATE)(padded(1_000_000), timeout=60, metadata=keys["quiet"])
     fleet.worker.allow(None)
 
@@ -92,7 +97,7 @@ def test_a_message_that_would_be_huge_once_parsed_is_refused_unparsed(server, ke
 
     failure = failure_of(server.channel.unary_stream(GENERATE)(empty_messages, timeout=60, metadata=keys["flood"]))
 
-    assert failure.code() == StatusCode.INVALID_ARGUMENT
+    assert failure.code() == INVALID
     assert peak_mib() < 450
 
 
@@ -113,7 +118,7 @@ def test_messages_that_never_arrive_keep_out_no_other_tenant_and_their_own_only_
 
     with ExitStack() as stack:
         stack.callback(leave.set)
-        stalled = [server.channel.stream_stream(GENERATE)(silence(), metadata=keys["flood"]) for _ in range(6)]
+        stalled = [server.channel.stream_stream(GENERATE)(silence(), metadata=keys["flood"]) for _ in range(4)]
 
         assert server.generate(max_tokens=2, headers=dict(keys["quiet"])).text == "hi"
         assert not any(call.done() for call in stalled)

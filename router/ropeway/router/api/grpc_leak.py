@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import grpc
-from grpc._cython import cygrpc
+from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
 _NEWEST_KNOWN = 1, 86  # This relies on private parts of grpcio, so a later version is left as it is.
 _execute_batch = cygrpc.execute_batch

@@ -1,8 +1,10 @@
 """gRPC's health checks and reflection. They need no key, so they receive their messages apart from the tenants."""
 
 from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
@@ -20,8 +22,13 @@ _MAX_HELD_BYTES = 64 << 20
 class OpenServices:
     def __init__(self, ready: Callable[[], bool]) -> None:
         self._health = GrpcHealth(ready, [SERVICE])
-        self._reflection = reflection.aio.ReflectionServicer([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME])
-        self._receiver = Receiver(HeldBytes(_MAX_HELD_BYTES), shared_reads=2, max_reads=3, patience=0.5)
+        self._reflection: Any = reflection.aio.ReflectionServicer([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME])
+        # Each service has its own, so that idle reflection streams keep out no health check.
+        held = HeldBytes(_MAX_HELD_BYTES)
+        self._receivers: dict[type[Message], Receiver] = {
+            kind: Receiver(held, shared_reads=1, max_reads=2, patience=0.5)
+            for kind in (health_pb2.HealthCheckRequest, reflection_pb2.ServerReflectionRequest)
+        }
 
     def add_to(self, server: grpc.aio.Server) -> None:
         status, described = health_pb2.HealthCheckResponse, reflection_pb2.ServerReflectionResponse
@@ -53,8 +60,8 @@ class OpenServices:
         return await self._next(health_pb2.HealthCheckRequest, context) or health_pb2.HealthCheckRequest()
 
     async def _next(self, kind: type[Request], context: Context) -> Request | None:
-        """Each kind of message has turns of its own, so that idle reflection streams keep out no health check."""
-        data = await self._receiver.read(context, kind.__name__)
+        """Connections take turns, since these callers have no tenant."""
+        data = await self._receivers[kind].read(context, context.peer())
         if data is None:
             return None
         if len(data) > MAX_MESSAGE_BYTES:

@@ -14,6 +14,9 @@ from ropeway.router.errors import Overloaded
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _WINDOW_BYTES = 128 << 10
+# Copying and parsing a message holds the GIL throughout, so a tenant's large messages are spaced out to this rate.
+_LARGE_BYTES = 1 << 20
+_BYTES_A_SECOND = 32 << 20
 RECEIVING_OPTIONS = [
     ("grpc.max_receive_message_length", 32 << 20),
     # A caller can send this much of a message that is not being read. Probing would raise it to megabytes.
@@ -35,11 +38,13 @@ class Receiver:
         self._max_reads = max_reads
         self._patience = patience
         self._reading: Counter[str] = Counter()  # By tenant.
+        self._next_large: dict[str, float] = {}  # By tenant, the time before which its next large message must wait.
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}  # The tenant whose turn is next comes first.
 
     async def read(self, context: Context, tenant: str) -> bytes | None:
         """Return a call's next message, or None if it has no more. Raise Overloaded if there is no room for it."""
         loop = asyncio.get_running_loop()
+        watchdog: asyncio.TimerHandle
 
         def watch() -> None:
             nonlocal watchdog
@@ -57,7 +62,17 @@ class Receiver:
                 raise Overloaded(f"the message took over {self._patience:g} s to arrive, while others waited") from None
             finally:
                 watchdog.cancel()
-        return message if isinstance(message, bytes) else None
+            if not isinstance(message, bytes):
+                return None
+            if len(message) > _LARGE_BYTES:
+                await asyncio.sleep(self._delay_for(tenant, len(message), loop.time()))  # It keeps its turn meanwhile.
+            return message
+
+    def _delay_for(self, tenant: str, size: int, now: float) -> float:
+        self._next_large = {each: time for each, time in self._next_large.items() if time > now}
+        start = self._next_large.get(tenant, now)
+        self._next_large[tenant] = start + size / _BYTES_A_SECOND
+        return start - now
 
     @asynccontextmanager
     async def _turn(self, tenant: str) -> AsyncIterator[None]:

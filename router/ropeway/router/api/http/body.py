@@ -51,7 +51,8 @@ class Body(Holding):
                 async for chunk in self._request.content.iter_any():
                     wire_bytes += len(chunk)
                     if inflater:
-                        chunk = await asyncio.to_thread(inflater.decompress, chunk, MAX_BODY_BYTES + 1 - len(data))
+                        inflate = partial(inflater.decompress, chunk, MAX_BODY_BYTES + 1 - len(data))
+                        chunk = await self._inference.prepare(inflate, MAX_BODY_BYTES, self.tenant)
                     self._make_room(max(wire_bytes, len(data) + len(chunk)), input_name)
                     data += chunk
         except TimeoutError:

@@ -19,7 +19,7 @@ from ropeway.worker.grammars import compiler
 from ropeway.worker.speculation.proposal import Guess
 
 WORDS = {"json_schema": json.dumps({"type": "string", "maxLength": 30_000, "pattern": r"^[\w ]+$"})}
-LONG_ANSWER = list(b'"' + b"some words " * 1400)
+LONG_ANSWER = list(b'"' + b"some words " * 300)
 AMBIGUOUS = {"grammar": "start: s\ns: s s | /[a-z ]/"}  # Each character takes longer than the one before.
 BOOLEAN = {"json_schema": '{"type": "boolean"}'}
 
@@ -74,18 +74,27 @@ def connect(fake_worker, pipeline, stack):
     return connect
 
 
+@pytest.fixture
+def little_fuel(monkeypatch):
+    """The lexer's budget covers any one mask, but not a long answer with none."""
+    limits = LLParserLimits(initial_lexer_fuel=30_000, step_lexer_fuel=30_000, verbose_errors=False)
+    monkeypatch.setattr(compiler, "_LIMITS", limits)
+
+
 def is_idle():
     began = time.process_time()
     time.sleep(0.2)
     return time.process_time() - began < 0.02
 
 
+@pytest.mark.usefixtures("little_fuel")
 def test_a_long_answer_can_be_replayed(connect):
     router = connect()
 
     assert router.result(router.submit(WORDS, "a", LONG_ANSWER)) == list(b"aaa")
 
 
+@pytest.mark.usefixtures("little_fuel")
 def test_a_replay_that_fails_leaves_others_with_the_same_schema_alone(connect):
     router = connect()
 

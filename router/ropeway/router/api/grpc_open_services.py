@@ -22,7 +22,9 @@ _MAX_HELD_BYTES = 64 << 20
 class OpenServices:
     def __init__(self, ready: Callable[[], bool]) -> None:
         self._health = GrpcHealth(ready, [SERVICE])
-        self._reflection: Any = reflection.aio.ReflectionServicer([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME])
+        self._reflection: Any = reflection.aio.ReflectionServicer(
+            [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        )
         # Each service has its own, so that idle reflection streams keep out no health check.
         held = HeldBytes(_MAX_HELD_BYTES)
         self._receivers: dict[type[Message], Receiver] = {

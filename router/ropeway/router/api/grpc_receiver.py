@@ -2,8 +2,6 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any, TypeAlias
 
 import grpc
@@ -44,6 +42,25 @@ class Receiver:
     async def read(self, context: Context, tenant: str) -> bytes | None:
         """Return a call's next message, or None if it has no more. Raise Overloaded if there is no room for it."""
         loop = asyncio.get_running_loop()
+        if self._may_read(tenant):
+            self._reading[tenant] += 1
+        else:
+            await self._wait(tenant)
+        due = 0.0
+        try:
+            message = await self._receive(context, tenant)
+            if message and len(message) > _LARGE_BYTES:
+                due = self._time_for(tenant, len(message), loop.time())
+                await asyncio.sleep(due - loop.time())
+            return message
+        finally:
+            if due > loop.time():  # A caller that leaves during the wait does not free its turn any sooner.
+                loop.call_at(due, self._end_read, tenant)
+            else:
+                self._end_read(tenant)
+
+    async def _receive(self, context: Context, tenant: str) -> bytes | None:
+        loop = asyncio.get_running_loop()
         watchdog: asyncio.TimerHandle
 
         def watch() -> None:
@@ -53,37 +70,22 @@ class Receiver:
             else:
                 watchdog = loop.call_later(self._patience / 4, watch)
 
-        async with self._turn(tenant):
-            watchdog = loop.call_later(self._patience, watch)
-            try:
-                async with asyncio.timeout(None) as timeout:
-                    message = await context.read()
-            except TimeoutError:
-                raise Overloaded(f"the message took over {self._patience:g} s to arrive, while others waited") from None
-            finally:
-                watchdog.cancel()
-            if not isinstance(message, bytes):
-                return None
-            if len(message) > _LARGE_BYTES:
-                await asyncio.sleep(self._delay_for(tenant, len(message), loop.time()))  # It keeps its turn meanwhile.
-            return message
-
-    def _delay_for(self, tenant: str, size: int, now: float) -> float:
-        self._next_large = {each: time for each, time in self._next_large.items() if time > now}
-        start = self._next_large.get(tenant, now)
-        self._next_large[tenant] = start + size / _BYTES_A_SECOND
-        return start - now
-
-    @asynccontextmanager
-    async def _turn(self, tenant: str) -> AsyncIterator[None]:
-        if self._may_read(tenant):
-            self._reading[tenant] += 1
-        else:
-            await self._wait(tenant)
+        watchdog = loop.call_later(self._patience, watch)
         try:
-            yield
+            async with asyncio.timeout(None) as timeout:
+                message = await context.read()
+        except TimeoutError:
+            raise Overloaded(f"the message took over {self._patience:g} s to arrive, while others waited") from None
         finally:
-            self._end_read(tenant)
+            watchdog.cancel()
+        return message if isinstance(message, bytes) else None
+
+    def _time_for(self, tenant: str, size: int, now: float) -> float:
+        """Return when a large message may go on, and put the tenant's next one off by its size."""
+        self._next_large = {each: time for each, time in self._next_large.items() if time > now}
+        due = self._next_large.get(tenant, now)
+        self._next_large[tenant] = due + size / _BYTES_A_SECOND
+        return due
 
     def _may_read(self, tenant: str) -> bool:
         return self._reading.total() < (self._shared_reads if tenant in self._reading else self._max_reads)

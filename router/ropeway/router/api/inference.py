@@ -272,7 +272,7 @@ class Inference:
         )
 
     async def prepare(self, work: Callable[[], Value], size: int, tenant: str) -> Value:
-        """Parse a request of `size` bytes with `work`. A large one counts against its tenant's quotas meanwhile."""
+        """Do `work` on a request of `size` bytes. A large one counts against its tenant's quotas meanwhile."""
         if size <= _INLINE_BYTES:
             return work()
         with self._counted(tenant) as scheduling:

@@ -94,7 +94,7 @@ class Compiler:
             return False
         scoring = None if matcher.output else entry.request.scoring  # The scores come before the first token.
         entry.request = replace(entry.request, output=tuple(matcher.output), scoring=scoring, speculate=False)
-        entry.future = self._threads.submit(entry.request.scheduling, _replay(entry, mask_intervals=[1]))
+        entry.future = self._threads.submit(entry.request.scheduling, _replay(entry, [1], "be followed any further"))
         self._pending[key] = entry
         return True
 
@@ -138,22 +138,20 @@ class Compiler:
                 continue
             self._bytes[owner.tenant] = own
             total += entry.size
-            entry.future = self._threads.submit(owner, _replay(entry, _MASK_INTERVALS))
+            purpose = "go on from resume_token_ids" if entry.request.output else "be enforced"
+            entry.future = self._threads.submit(owner, _replay(entry, _MASK_INTERVALS, purpose))
 
 
-def _replay(entry: _Entry, mask_intervals: Sequence[int]) -> Steps[Matcher]:
-    """Compile a request's grammar and follow its output so far, or raise ValueError."""
-    output = entry.request.output
+def _replay(entry: _Entry, mask_intervals: Sequence[int], purpose: str) -> Steps[Matcher]:
+    """Compile a request's grammar and follow its output so far, or raise ValueError that it cannot do `purpose`."""
     for interval in mask_intervals:
         matcher = _new_matcher(entry)
         yield
-        yield from matcher.replay(output, interval)
+        yield from matcher.replay(entry.request.output, interval)
         if not matcher.failed_by_shortcut:
             break
-    if matcher.error and output:
-        raise ValueError(f"the grammar cannot go on from resume_token_ids: {matcher.error}")
     if matcher.error:
-        raise ValueError(f"the grammar cannot be enforced: {matcher.error}")
+        raise ValueError(f"the grammar cannot {purpose}: {matcher.error}")
     return matcher
 
 

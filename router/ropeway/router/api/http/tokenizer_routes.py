@@ -1,8 +1,8 @@
 """Answers the routes that only use the tokenizer: vLLM's /tokenize and /detokenize, and Anthropic's count of tokens."""
 
-import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from msgspec.json import encode
@@ -50,11 +50,13 @@ class TokenizerRoutes:
     async def tokenize(self, body: Body, tenant: str, headers: dict[str, str]) -> bytes:
         asked = await body.read(_read_tokenize, "prompt", tenant)
         ids, text = await self._token_ids(asked, tenant)
+        spell = partial(_spellings, ids, text)
+        spellings = await self._inference.prepare(spell, len(ids), tenant) if asked.wants_spellings else None
         answer: dict[str, Any] = {
             "count": len(ids),
             "max_model_len": self._inference.info().max_context_tokens,
             "tokens": ids,
-            "token_strs": await asyncio.to_thread(_spellings, ids, text) if asked.wants_spellings else None,
+            "token_strs": spellings,
         }
         return encode(answer)
 

@@ -20,12 +20,16 @@ def raise_open_file_limit(wanted: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def limit_freed_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MiB in a heap for each thread, which can triple what large requests take."""
+def reuse_freed_memory() -> None:
+    """Keep large blocks in one heap, from which any thread reuses them.
+
+    By default glibc keeps what is freed in a heap for each thread, which can triple what large requests take. Giving it
+    back at once would cost a page fault for every 4 KiB of the next one, with the GIL held.
+    """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 8 << 20)
-        mallopt(_M_ARENA_MAX, 2)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def switch_threads_sooner() -> None:

@@ -103,7 +103,7 @@ class Router:
         access = self._access
         self.fleet.meters = {address: WorkerMetrics() for address in workers if own}
         process_settings.raise_open_file_limit(2 * MAX_LIVE_REQUESTS)
-        process_settings.limit_freed_memory()
+        process_settings.reuse_freed_memory()
         process_settings.switch_threads_sooner()
         async with contextlib.AsyncExitStack() as stack:
             tasks = [asyncio.create_task(keep_linked(workers, self.fleet, curve=access.curve))]

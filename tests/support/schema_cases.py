@@ -200,10 +200,12 @@ def shuffled(dice, value):
 
 
 def spelled(dice, value):
-    """JSON with its keys in a random order, a random layout, and a random escape for some of its characters."""
+    """JSON in a random order of keys and layout, with a random escape for any character that encoders escape."""
     layout = dice.choice([{}, {"indent": 2}, {"indent": "\t"}, {"separators": (",", ":")}])
 
     def escaped(character):
+        if regex.fullmatch("[ -~]", character) and character not in "\"\\/<>&'+=`":
+            return character
         units = character.encode("utf-16-be").hex()
         long = "".join(r"\u" + dice.choice([str.upper, str.lower])(unit) for unit in regex.findall("....", units))
         usual = json.dumps(character, ensure_ascii=False)[1:-1]

@@ -50,7 +50,7 @@ def finished_answers(pipeline, case):
 
 
 @each_of(CASES)
-def test_a_valid_answer_is_allowed_in_any_order_of_keys_and_with_any_escapes(pipeline, case):
+def test_a_valid_answer_is_allowed_in_any_order_of_keys_and_with_any_encoders_escapes(pipeline, case):
     dice, request = random.Random(case.name), under(case.schema)
     for value in case.values:
         for text in (json.dumps(value), spelled(dice, value), spelled(dice, value)):

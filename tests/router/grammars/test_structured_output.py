@@ -117,10 +117,15 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_its_cause(pipeline, sche
     assert "%json" not in message
 
 
-@pytest.mark.parametrize("filler", [0, 2000], ids=["small", "past the limit on escapes"])
-def test_an_escape_cannot_disguise_a_name(pipeline, filler):
-    first = {"enum": [f"{n:05} and so on, {n}" for n in range(filler + 1)]}
-    request = under({"properties": {"first": first, "aé": {"type": "string"}}})
+def test_only_free_text_may_escape_a_letter(pipeline):
+    request = under({"properties": {"a": {"maxLength": 2}, "b": {"enum": ["b<"]}, "c": {"pattern": "^c.$"}}})
+    assert pipeline.accepts('{"a": "\\u0061\\u0020", "b": "b\\u003c", "c": "c\\u00e9"}', **request)
+    for text in ('{"\\u0061": ""}', '{"b": "\\u0062<"}', '{"c": "\\u0063c"}'):
+        assert not pipeline.accepts(text, **request)
+
+
+def test_an_escape_cannot_disguise_a_name(pipeline):
+    request = under({"properties": {"aé": {"type": "string"}}})
     assert pipeline.accepts('{"a\\u00e9": "\\u00e9", "\\u00e9": 1}', **request)
     for name in ("a\\u00e9", "\\u0061é", "\\u0061\\u00E9"):
         assert not pipeline.accepts(f'{{"{name}": 1}}', **request)
@@ -140,13 +145,16 @@ def test_a_model_that_has_not_seen_the_schema_is_led_to_the_required_names_befor
     schema = {"properties": {"a": {}}, "required": ["a"]}
     assert pipeline.accepts('{"a": 1, "own": 1}', **under(schema))
     assert not pipeline.accepts('{"own": 1, "a": 1}', **under(schema))
-    assert pipeline.accepts('{"own": 1, "a": 1}', **under(schema | {"additionalProperties": True}))
+    inviting = under(schema | {"additionalProperties": True, "maxProperties": 6})
+    assert pipeline.accepts(json.dumps(dict.fromkeys("xyzavw")), **inviting)
+    assert not pipeline.accepts(json.dumps(dict.fromkeys("wxyza")), **inviting)
+    assert not pipeline.accepts(json.dumps(dict.fromkeys("xyzauvw")), **inviting)
 
 
 def test_every_one_of_a_hundred_required_properties_must_be_given(pipeline):
     names = [f"p{n}" for n in range(100)]
     request = under({"required": names, "properties": {"more": {}}, "additionalProperties": {"const": 0}})
-    mixed = [*names[57:], "more", *reversed(names[:57])]
+    mixed = [*names[50:], "more", *reversed(names[:50])]
     assert pipeline.accepts(json.dumps(dict.fromkeys(mixed, 0)), **request)
     for left_out in ("p0", "p70", "p99"):
         assert not pipeline.accepts(json.dumps({name: 0 for name in mixed if name != left_out}), **request)

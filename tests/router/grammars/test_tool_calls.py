@@ -260,7 +260,7 @@ def test_annotations_at_the_top_of_a_schema_change_nothing(each):
 def test_shared_definitions_cannot_multiply_the_size_of_a_grammar(pipeline):
     properties = {f"p{n}": {"$ref": "#/$defs/big", "maxLength": 9000 + n} for n in range(64)}
     schema = {"properties": properties, "$defs": {"big": {"const": "x" * 9000}}}
-    assert len(pipeline.validate(**one_tool(schema, strict=True)).submit.grammar.source) < 5 * len(json.dumps(schema))
+    assert len(pipeline.validate(**one_tool(schema, strict=True)).submit.grammar.source) < 2 * len(json.dumps(schema))
     assert pipeline.validate(**one_tool({"$defs": ["0"], "properties": {"a": {"$ref": "#/$defs/0"}}})).answer
 
 

@@ -77,12 +77,12 @@ def _answer_grammar(form: Form) -> AnswerGrammar:
     if markup and arguments:
         lead = lark.terminal(f"{pattern(LEAD) if form.calls_only_at_start else text} {pattern(markup.before_name)}")
         if markup.anchored:  # Text may start as a call does, up to the end of the name, so one terminal must span both.
-            calls = _call(lark, markup, arguments, lead)
+            bodies.append(f"{_call(lark, markup, arguments, lead)} {pattern(markup.end)}")
         else:
             call = _call(lark, markup, arguments)
             more = f"({lark.terminal(pattern(markup.between))} {call})*" if form.parallel and markup.between else ""
             calls = lark.rule(f"{call} {more}")
-        bodies.append(f"{'' if markup.anchored else lead} {calls} {pattern(markup.end) if markup.end else ''}")
+            bodies.append(f"{lead} {calls} {pattern(markup.end) if markup.end else ''}")
     body = lark.rule(" | ".join(bodies))
     return AnswerGrammar(lark.source(_with_reasoning(lark, form, body, calls) if form.tags else body), arguments, sets)
 

@@ -26,7 +26,7 @@ class Unordered:
     repeatable: Sequence[str] = ()
     least: int = 0  # This and `most` count only the members that are not required.
     most: int | None = None
-    repeatable_last: bool = False  # Whether those must wait for all that are required.
+    most_early: int | None = None  # How many of the repeatable ones may come while a required one is missing.
 
 
 def in_any_order(lark: Lark, members: Unordered, marks: Punctuation) -> str:
@@ -37,6 +37,9 @@ def in_any_order(lark: Lark, members: Unordered, marks: Punctuation) -> str:
     most = members.most if members.most and (repeatable or members.most < len(optional)) else None
     room = _BITS - max(members.least, most or 0).bit_length()
     count = f"[{room}:{_BITS}]"
+    most_early = members.most_early if repeatable and members.required else None
+    early = f"[{room - (most_early or 0).bit_length()}:{room}]"
+    room -= (most_early or 0).bit_length()
     member, after, counted = lark.reserve(), lark.reserve(), lark.reserve()
 
     options, complete = [], []
@@ -58,8 +61,11 @@ def in_any_order(lark: Lark, members: Unordered, marks: Punctuation) -> str:
     for bit, each in enumerate(once, len(flagged)):
         options.append(f"{each} {following}::set_bit({bit}) %if {_all([f'bit_clear({bit})', *has_room])}")
     options += [f"{each} {following}::_ %if {_all(has_room)}" for each in beyond]
-    waiting = complete if members.repeatable_last else []
+    waiting = [] if most_early is None else complete
     options += [f"{each} {following}::_ %if {_all(has_room + waiting)}" for each in repeatable]
+    if most_early:
+        may_be_early = _all([*has_room, f"not({_all(complete)})", f"lt({early}, {most_early})"])
+        options += [f"{each} {following}::incr({early}) %if {may_be_early}" for each in repeatable]
     lark.define(f"{member}::_ ", "\n  | ".join(options))
     if is_counted:
         # The condition always holds. Without one, llguidance takes the rule for an alias, and loses the increment.

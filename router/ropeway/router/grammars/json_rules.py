@@ -1,4 +1,4 @@
-"""The rules for a schema's values, written as JSON in any order of keys and with any escapes."""
+"""The rules for a schema's values, written as JSON in any order of keys."""
 
 import json
 from collections.abc import Callable, Collection
@@ -12,12 +12,14 @@ from ropeway.router.grammars.terminals.numbers import Number, fixed_number, numb
 from ropeway.router.grammars.terminals.strings import QUOTE, Strings, Text
 from ropeway.router.text.markup import SPACE
 
+MAX_EARLY_NAMES = 3
+
 
 class JsonRules:
     """Writes the schemas of one grammar, which share the rules of the parts that they share.
 
-    If the model has not been shown the schemas, a name that an object does not list, and does not ask for, must wait
-    for the required ones. The model would otherwise write names of its own for ever, since it could never close.
+    If the model has not been shown the schemas, names that an object does not list must wait for the required ones,
+    except for a few where the schema asks for them. The model would otherwise write names of its own for ever.
     """
 
     def __init__(self, lark: Lark, shown: bool) -> None:
@@ -69,8 +71,8 @@ class JsonRules:
         if isinstance(part, Array):
             return self._array(schema, schema.members.items(part))
         entries = schema.members.entries(part)
-        members = unordered(schema, entries, self._entry, unlisted_last=not (self._shown or entries.invites_unlisted))
-        return in_any_order(self._lark, members, self._braces)
+        most_early = None if self._shown else MAX_EARLY_NAMES if entries.invites_unlisted else 0
+        return in_any_order(self._lark, unordered(schema, entries, self._entry, most_early), self._braces)
 
     def _entry(self, name: str | Text, value: Choice) -> str:
         key = self._constants([name]) if isinstance(name, str) else self._name(name)
@@ -104,7 +106,7 @@ def fixed_scalar(value: float | None) -> str:
 
 
 def unordered(
-    schema: Schema, entries: Entries, entry: Callable[[str | Text, Choice], str], unlisted_last: bool = False
+    schema: Schema, entries: Entries, entry: Callable[[str | Text, Choice], str], most_early: int | None = None
 ) -> Unordered:
     """Return the entries of an object that can be given, each as `entry` writes it from its name and its value."""
     return Unordered(
@@ -113,5 +115,5 @@ def unordered(
         [entry(names, value) for names, value in entries.unlisted if schema.is_possible(value)],
         entries.least,
         entries.most,
-        unlisted_last,
+        most_early,
     )

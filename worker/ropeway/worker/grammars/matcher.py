@@ -92,8 +92,6 @@ class Matcher:
             return None
         allowed = np.flatnonzero(np.unpackbits(np.frombuffer(self.mask, np.uint8), bitorder="little")).tolist()
         pieces = {token: self._vocabulary.tokens[token] for token in allowed}
-        # JSON allows an escape for any character, but a model seldom writes one that it need not.
-        pieces = {token: piece for token, piece in pieces.items() if b"\\" not in piece} or pieces
         longest = max(pieces, key=lambda token: len(pieces[token]))
         others = (piece for token, piece in pieces.items() if token != longest)
         return int(longest) if all(piece and pieces[longest].startswith(piece) for piece in others) else None

@@ -12,6 +12,9 @@ Ranges = tuple[tuple[int, int], ...]  # Of code points, inclusive, in order and 
 _LAST = 0x10FFFF
 ALL: Ranges = ((0, 0xD7FF), (0xE000, _LAST))  # Half of a surrogate pair is no character.
 _UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, _LAST))
+_SOMETIMES_ESCAPED = "\"&'+/<=>\\`"  # The other printable ASCII characters are plain: no encoder escapes them.
+_ESCAPED_BY_ENCODERS: Ranges = ((0, 0x1F), *((ord(each), ord(each)) for each in _SOMETIMES_ESCAPED), (0x7F, 0xFFFF))
+PLAIN_RUN = f"(?:(?![{re.escape(_SOMETIMES_ESCAPED)}])[ -~])+"
 _SHORT_ESCAPES = {'"': '"', "\\": r"\\", "/": "/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 
 
@@ -57,10 +60,10 @@ def as_itself(ranges: Ranges) -> str:
     return f"[{items}]" if ranges else r"[^\s\S]"
 
 
-def in_json(ranges: Ranges) -> str:
-    """Return a regular expression for every way to write one of the characters in a JSON string."""
+def in_json(ranges: Ranges, escaping_plain: bool = False) -> str:
+    """Return a regular expression for the ways to write one of the characters in a JSON string."""
     escapes = [letter for each, letter in _SHORT_ESCAPES.items() if within(ranges, ((ord(each), ord(each)),))]
-    if basic := within(ranges, ((0, 0xFFFF),)):
+    if basic := within(ranges, ((0, 0xFFFF),) if escaping_plain else _ESCAPED_BY_ENCODERS):
         escapes.append("u" + _hexadecimal(basic, 4))
     for low, high in within(ranges, ((0x10000, _LAST),)):
         for first, second in _surrogates(low - 0x10000, high - 0x10000):

@@ -3,11 +3,10 @@
 import json
 import os
 import re
-import string
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -15,10 +14,7 @@ from ropeway.router.grammars.lark import EMPTY, GrammarError, Lark, all_of, any_
 from ropeway.router.grammars.terminals import characters
 from ropeway.router.grammars.terminals.patterns import Anchor, Character, Group, LookAhead, Node, Repeat, has_assertions
 
-# Past this many characters of fixed text in a grammar, those that no encoder escapes may be written only as themselves.
-MAX_FREELY_ESCAPED = 1 << 14
-_PLAIN = characters.of_characters(string.ascii_letters + string.digits + " ._-")
-_RUNS = re.compile("([A-Za-z0-9 ._-]+)|(.)", re.DOTALL)
+_RUNS = re.compile(f"({characters.PLAIN_RUN})|(.)", re.DOTALL)
 _TRIE_LEVELS, _TRIE_LEAF = 4, 16
 
 _LIMITS = LLParserLimits(precompute_large_lexemes=False)
@@ -55,13 +51,16 @@ class _Rest:
 
 
 class Strings:
-    """Writes strings without their quotes: with any of JSON's escapes if `escaped`, or else as they are."""
+    """Writes strings without their quotes: with JSON's escapes if `escaped`, or else as they are.
+
+    Only free text may escape a plain character, such as a letter. A model does so only when the grammar has ruled out
+    what it wanted, and then spells the rest in escapes too, which takes several times the tokens.
+    """
 
     def __init__(self, lark: Lark, escaped: bool) -> None:
         self._lark = lark
         self._escaped = escaped
         self._characters: dict[characters.Ranges, str] = {}
-        self._fixed_characters = 0
         self._fixed: dict[str, str] = {}
         self._patterns: dict[Pattern, str] = {}
 
@@ -79,27 +78,24 @@ class Strings:
 
     def text(self, text: Text) -> str:
         wanted = [self._pattern(each) for each in text.patterns]
-        if text.least or text.most is not None or not wanted:
-            wanted.append(repeated(self._character(characters.ALL), text.least, text.most))
         unwanted = [self._pattern(each) for each in text.unless]
         if text.except_for:
             unwanted.append(self.one_of(text.except_for))
-        if text.except_for and self._escaped and self._fixed_characters > MAX_FREELY_ESCAPED:
-            # Some of the exceptions lack the escapes of plain characters, which must then not disguise them.
-            others = self._character(characters.within(characters.ALL, characters.complement(_PLAIN)))
-            wanted.append(any_of([pattern(characters.as_itself(_PLAIN)), others]) + "*")
+        if self._escaped and not (wanted or unwanted):
+            return repeated(self._free_character, text.least, text.most)
+        if text.least or text.most is not None or not wanted:
+            wanted.append(repeated(self._character(characters.ALL), text.least, text.most))
         return all_of(*wanted, "~" + any_of(unwanted)) if unwanted else all_of(*wanted)
+
+    @cached_property
+    def _free_character(self) -> str:
+        return self._lark.terminal(pattern(characters.in_json(characters.ALL, escaping_plain=True)))
 
     def _fixed_text(self, text: str) -> str:
         if text not in self._fixed:
-            self._fixed_characters += len(text)
-            if not (self._escaped and text):
-                parts = [literal(text)]
-            elif self._fixed_characters <= MAX_FREELY_ESCAPED:
-                parts = [self._one_character(each) for each in text]
-            else:
-                parts = [literal(run) if run else self._one_character(other) for run, other in _RUNS.findall(text)]
-            self._fixed[text] = self._lark.terminal(" ".join(parts))
+            runs = _RUNS.findall(text) if self._escaped else []
+            parts = [literal(run) if run else self._one_character(other) for run, other in runs]
+            self._fixed[text] = self._lark.terminal(" ".join(parts) or literal(text))
         return self._fixed[text]
 
     def _one_character(self, character: str) -> str:
@@ -111,7 +107,7 @@ class Strings:
             self._characters[ranges] = self._lark.terminal(pattern(expression))
         return self._characters[ranges]
 
-    @property
+    @cached_property
     def _anything(self) -> str:
         return self._lark.terminal(self._character(characters.ALL) + "*")
 

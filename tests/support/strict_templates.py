@@ -68,6 +68,19 @@ NO_TOOLS = (
 # Like Gemma 2's: as above, with no system message at all.
 NO_SYSTEM = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + NO_TOOLS
 
+# Like that of DeepSeek-R1's distillations: only the last system message is kept, and it goes to the start.
+LAST_SYSTEM = (
+    "{% set kept = namespace(rules='') %}"
+    "{% for m in messages if m.role == 'system' %}{% set kept.rules = m.content %}{% endfor %}{{ kept.rules }}"
+    "{% for m in messages if m.role != 'system' %}({{ m.role }}: {{ m.content }}){% endfor %}"
+)
+
+# Like Hermes 3's: it fails on a tool that has no description or no parameters.
+WHOLE_TOOLS = (
+    "{% for tool in tools or [] %}{{ '(tool ' + tool.function.name + ': ' + tool.function.description }}"
+    "{{ tool.function.parameters.properties | list }}){% endfor %}" + LENIENT.removeprefix(_TOOLS)
+)
+
 STRICT_TEMPLATES = {
     "lenient": LENIENT,
     "one system": ONE_SYSTEM,
@@ -76,4 +89,6 @@ STRICT_TEMPLATES = {
     "system last": SYSTEM_LAST,
     "no tools": NO_TOOLS,
     "no system": NO_SYSTEM,
+    "last system": LAST_SYSTEM,
+    "whole tools": WHOLE_TOOLS,
 }

@@ -8,7 +8,16 @@ import time
 import pytest
 from agents import save_agent_folder
 from histories import SPELLINGS, Said, over_grpc, random_history, with_results_shuffled
-from strict_templates import ALTERNATING, LENIENT, NO_TOOLS, ONE_CALL, ONE_SYSTEM, STRICT_TEMPLATES, SYSTEM_LAST
+from strict_templates import (
+    ALTERNATING,
+    LENIENT,
+    NO_TOOLS,
+    ONE_CALL,
+    ONE_SYSTEM,
+    STRICT_TEMPLATES,
+    SYSTEM_LAST,
+    WHOLE_TOOLS,
+)
 from transformers import AutoTokenizer
 
 from ropeway.protos import inference_pb2 as api
@@ -91,6 +100,13 @@ def test_a_template_that_takes_any_order_is_given_the_turns_as_they_are(model_wi
     prompt = model_with(LENIENT).prompt({"messages": [{"role": role, "content": "a"} for role in roles]})
 
     assert prompt == "".join(f"({role}: a)" for role in roles)
+
+
+@pytest.mark.parametrize(
+    ("source", "shown"), [(WHOLE_TOOLS, "now: []"), (LENIENT, '{"name": "now"}')], ids=["so", "not"]
+)
+def test_a_tool_with_only_a_name_is_filled_in_if_the_template_needs_that(model_with, source, shown):
+    assert shown in model_with(source).prompt({"messages": [{"role": "user"}], "tools": [{"name": "now"}]})
 
 
 @each_api

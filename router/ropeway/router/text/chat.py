@@ -120,7 +120,8 @@ class ChatRenderer:
     def _inputs(self, chat: api.Chat, needs: frozenset[Need], effort: str | None) -> ChatInputs:
         continued = chat.continue_final_message
         opens_turn = chat.add_generation_prompt if chat.HasField("add_generation_prompt") else not continued
-        variables: dict[str, Any] = {"tools": _tools(chat) if chat.tools else None, "documents": None}
+        tools = _tools(chat, are_whole=Need.WHOLE_TOOLS in needs) if chat.tools else None
+        variables: dict[str, Any] = {"tools": tools, "documents": None}
         if effort:
             variables["reasoning_effort"] = effort
         variables |= self._template_arguments(chat.template_arguments) | {"add_generation_prompt": opens_turn}
@@ -203,7 +204,7 @@ def _up_to_the_cut(text: str) -> str:
     return before if after.startswith(" ") else before.rstrip()
 
 
-def _tools(chat: api.Chat) -> list[dict[str, Any]]:
+def _tools(chat: api.Chat, are_whole: bool) -> list[dict[str, Any]]:
     if len(chat.tools) > MAX_TOOLS:
         raise InvalidRequest(f"has {len(chat.tools)} entries; the limit is {MAX_TOOLS}", field="chat.tools")
     functions: dict[str, dict[str, Any]] = {}
@@ -214,8 +215,10 @@ def _tools(chat: api.Chat) -> list[dict[str, Any]]:
         if tool.name in functions:
             raise InvalidRequest(f'is "{tool.name}", as is that of an earlier tool', field=f"{field}.name")
         functions[tool.name] = {"name": tool.name}
-        if tool.HasField("description"):
+        if tool.HasField("description") or are_whole:
             functions[tool.name]["description"] = tool.description
         if tool.parameters:
             functions[tool.name]["parameters"] = read_schema(tool.parameters, f"{field}.parameters")
+        elif are_whole:
+            functions[tool.name]["parameters"] = {"type": "object", "properties": {}}
     return [{"type": "function", "function": function} for function in functions.values()]

@@ -20,7 +20,7 @@ _ROLES = {"developer": "system", "function": "tool"}
 
 
 class Need(Enum):
-    """A change that a template needs in a history, or it would refuse the history or leave a part out."""
+    """A change that a template needs in a chat, or it would refuse the chat or leave a part out."""
 
     CALLS_AS_TEXT = auto()
     RESULTS_AS_USERS = auto()
@@ -33,6 +33,7 @@ class Need(Enum):
     ONE_CALL_A_TURN = auto()
     TEXT_BEFORE_MARKER = auto()  # The template drops the text beside calls, so the renderer adds it to the prompt.
     TEXT_APART_FROM_CALLS = auto()
+    WHOLE_TOOLS = auto()  # Every tool has a description and parameters, so the renderer fills them in.
 
 
 @dataclass(frozen=True)

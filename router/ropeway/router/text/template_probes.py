@@ -15,7 +15,12 @@ _HISTORIES = {
     Need.CALLS_AS_TEXT: ["user call"],
     Need.RESULTS_AS_USERS: ["user call tool"],
     Need.ALTERNATING_ROLES: ["user user", "user assistant assistant user", "user call tool user"],
-    Need.LATER_SYSTEM_AS_USERS: ["user system", "user system assistant user", "user assistant system user"],
+    Need.LATER_SYSTEM_AS_USERS: [
+        "user system",
+        "user system assistant user",
+        "user assistant system user",
+        "system user assistant system user",
+    ],
     Need.FIRST_SYSTEM_AS_USERS: ["system user"],
     Need.A_USER: ["system", "system assistant"],
     Need.USER_FIRST: ["assistant user", "call tool user"],
@@ -38,6 +43,9 @@ def needs_of(render: Render, with_tools: bool) -> frozenset[Need]:
         failing = [each for each in histories if not _shows_all(render, each, needs, with_tools)]
         if any(_shows_all(render, each, needs | {need}, with_tools) for each in failing):
             needs |= {need}
+    bare_tool = api.Chat(messages=[api.ChatMessage(role="user", content="?")], tools=[api.Tool(name=_MARK)])
+    if with_tools and render(bare_tool, needs) is None:
+        needs |= {Need.WHOLE_TOOLS}
     return needs
 
 

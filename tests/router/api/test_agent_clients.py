@@ -200,7 +200,7 @@ def test_a_loop_in_the_shape_of_opencodes_is_accepted(server, post):
         "messages": [*said("A", "system"), *said("B", "system"), *said(parts)],
         "tools": [{"type": "function", "function": {"name": "now", "parameters": NOW["parameters"]}}],
         "tool_choice": "auto",
-        "max_tokens": 8000,
+        "max_tokens": 32_000,  # The context has 30,000.
         "stream": True,
         "stream_options": {"include_usage": True},
     }
@@ -215,6 +215,58 @@ def test_a_loop_in_the_shape_of_opencodes_is_accepted(server, post):
 
     assert "".join(each["choices"][0]["delta"]["content"] for each in chunks) == "Noon."
     assert "system: A\n\nB|user: C\n«" in last_prompt(server)
+
+
+def with_a_tool(path, text, limit):
+    if path == RESPONSES:
+        return {"input": text, "tools": [NOW], "max_output_tokens": limit}
+    return {"messages": said(text), "tools": [{"type": "function", "function": {"name": "now"}}], "max_tokens": limit}
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+def test_an_agents_limit_is_lowered_to_what_fits_and_an_answer_that_reaches_it_says_so(post, path):
+    answer = post(path, with_a_tool(path, "x" * 28_700 + say("y" * 500), 32_000)).json
+
+    assert answer["usage"]["total_tokens"] == 30_000
+    if path == CHAT:
+        assert answer["choices"][0]["finish_reason"] == "length"
+    else:
+        assert answer["incomplete_details"] == {"reason": "max_output_tokens"}
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+def test_an_agent_is_still_told_when_to_shorten_its_history_and_a_limit_of_zero_is_not_raised(post, path):
+    assert "prompt is too long" in post(path, with_a_tool(path, "x" * 27_000, 4096), 400).error["message"]
+    assert "tokens is 0" in post(path, with_a_tool(path, "x", 0), 400).error["message"]
+
+
+def test_an_agents_limit_is_lowered_to_the_servers_own(server, tmp_path):
+    flags = f"--worker-address={server.worker.address}", "--max-output-tokens=5"
+    with running("router", save_agent_folder(tmp_path, TEMPLATE), *flags) as limited:
+        response = call(limited.http_address, with_a_tool(CHAT, say("abcdefgh"), 100), CHAT)
+
+    assert response.status == 200, response.text
+    [choice] = json.loads(response.text)["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("abcde", "length")
+
+
+@pytest.mark.parametrize(
+    ("result", "shown"),
+    [
+        ({"content": "0 rows", "is_error": True}, "Error: 0 rows"),
+        ({"is_error": True}, "Error"),
+        ({"content": "error: no such file", "is_error": True}, "error: no such file"),
+        ({"content": "0 rows", "is_error": False}, "0 rows"),
+    ],
+    ids=str,
+)
+def test_the_model_sees_that_a_tool_failed(server, post, result, shown):
+    use = {"type": "tool_use", "id": "a", "name": "now", "input": {}}
+    history = [*said("Q"), *said([use], "assistant"), *said([{"type": "tool_result", "tool_use_id": "a", **result}])]
+
+    post(MESSAGES, asking(MESSAGES, messages=history))
+
+    assert f"|tool: {shown}|" in last_prompt(server)
 
 
 HISTORIES = {

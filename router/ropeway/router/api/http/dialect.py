@@ -7,8 +7,9 @@ from typing import Generic, Protocol, TypeVar
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.router.api.http.completions.logprobs import Vocabulary
-from ropeway.router.errors import RequestError
+from ropeway.router.errors import InvalidRequest, RequestError
 from ropeway.router.requests.call import Call
+from ropeway.router.text.overflow import is_blamed_on_prompt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,7 @@ class HttpRequest:
     names: Mapping[str, str]  # The HTTP parameter for each gRPC field that goes by another name.
     model: str = ""  # The name that the caller gave, if any.
     n: int = 1
-    may_lower_max_tokens: bool = False  # A max_tokens that does not fit is lowered, and not refused.
+    requires_max_tokens: bool = False
     headers: Mapping[str, str] = field(default_factory=dict)  # More for the response.
 
     @property
@@ -46,6 +47,16 @@ class HttpRequest:
         if request.sampling.HasField("seed"):
             request.sampling.seed = (request.sampling.seed + repeat) % 2**64
         return request
+
+    def may_lower_max_tokens(self, request: api.GenerateRequest, error: InvalidRequest) -> bool:
+        """Return whether a choice that got this error may run with as many tokens as fit.
+
+        Agents send a limit that was chosen for a larger model, and so does any caller that must give one. An agent
+        shortens its history when it is told that the prompt is too long, so that error stands.
+        """
+        if error.field != "stopping.max_tokens" or not request.stopping.max_tokens:
+            return False
+        return self.requires_max_tokens or (bool(request.chat.tools) and not is_blamed_on_prompt(error))
 
     def parameters(self, index: int) -> Mapping[str, str]:
         """Return `names` for choice `index`."""

@@ -138,8 +138,7 @@ class CompletionHandler:
                     await self._context.inference.generate(request, call, write, start_next)
                     break
                 except InvalidRequest as error:
-                    is_too_high = error.field == "stopping.max_tokens" and request.stopping.HasField("max_tokens")
-                    if not (is_too_high and self._asked.may_lower_max_tokens):
+                    if not self._asked.may_lower_max_tokens(request, error):
                         raise
                     request.stopping.ClearField("max_tokens")  # The answer may then take all the room that there is.
                 except Overloaded as error:

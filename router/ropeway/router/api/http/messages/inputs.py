@@ -52,7 +52,7 @@ class _ToolUse(_Block):
 class _ToolResult(_Block):
     tool_use_id: str
     content: Raw = NULL
-    is_error: Raw = NULL
+    is_error: bool | None = None
 
 
 class _ToolReference(_Block):
@@ -175,6 +175,8 @@ def _result(fields: Fields, block: _ToolResult, name: str) -> api.ChatMessage:
         text = joined(_texts(fields, name, block.content))
     else:
         text = _ENCRYPTED.sub('"encrypted": true', json_text(name, block.content))
+    if block.is_error and text[:5].lower() != "error":  # No template has a place for the flag.
+        text = f"Error: {text}" if text else "Error"
     return api.ChatMessage(role="tool", tool_call_id=block.tool_use_id, content=text)
 
 

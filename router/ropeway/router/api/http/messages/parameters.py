@@ -79,7 +79,7 @@ def read_messages_request(body: bytearray) -> HttpRequest:
         stream=fields.get("stream", bool, False),
         names=names,
         model=fields.model(),
-        may_lower_max_tokens=True,  # It is required, so agents send a number chosen for a larger model.
+        requires_max_tokens=True,
         headers=fields.unknown.headers,
     )
 

@@ -15,6 +15,8 @@ from ropeway.router.text.fingerprint import Fingerprints
 from ropeway.router.text.model_folder import read_model_folder
 from ropeway.worker.models.config import FAMILIES, WITH_VISION
 
+pytest.importorskip("transformers", "5.23")  # Earlier ones choose other classes. A router does not import it.
+
 TEXTS = [
     "नमस्ते दुनिया",
     "In  1905, we're\n\n12.5 cafe\u0301s",

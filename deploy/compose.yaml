@@ -9,7 +9,7 @@ services:
       dockerfile: deploy/Dockerfile
       args:
         TORCH_INDEX_URL: https://download.pytorch.org/whl/cpu
-    command: [serve, --host=0.0.0.0, --insecure]
+    command: [serve, --host=0.0.0.0, --insecure, --allow-host=ropeway] # Prometheus calls it by that name.
     environment: [ROPEWAY_MODEL, HF_TOKEN] # Passed on from your shell, if set.
     ports: ["127.0.0.1:50051:50051", "127.0.0.1:8000:8000"]
     volumes: ["cache:/cache"]

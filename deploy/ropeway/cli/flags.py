@@ -96,7 +96,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "trust_message_tokens": (bool, "Let special tokens that are spelled out in a message become those tokens.", None),
     "served_model_name": (str, "A name for the model; any other then gets 404. Repeat it for more.", "MODEL"),
     "allow_origin": (ORIGIN, "Let this origin's pages call the HTTP API. Repeat it for more.", None),
-    "allow_host": (_HOST_NAME, "A further Host that a loopback server with no keys answers. Repeat it for more.", None),
+    "allow_host": (_HOST_NAME, "With no keys, answer this Host besides loopback's. Repeat it for more.", None),
     "stream_keep_alive": (_SECONDS, "Longest silence on an HTTP stream, in seconds.", "no limit"),
     "device": (DEVICE, "Where the model runs.", None),
     "threads": (click.IntRange(1, 1024), "CPU threads for each worker.", "its share of the cores"),

@@ -20,7 +20,7 @@ from ropeway.router.api.grpc_leak import stop_leak
 from ropeway.router.api.grpc_open_services import OpenServices
 from ropeway.router.api.grpc_receiver import RECEIVING_OPTIONS
 from ropeway.router.api.grpc_service import InferenceService
-from ropeway.router.api.http.hosts import only_local_hosts
+from ropeway.router.api.http.hosts import host_check
 from ropeway.router.api.http.service import HttpService
 from ropeway.router.api.inference import Inference
 from ropeway.router.auth import tls
@@ -34,7 +34,6 @@ from ropeway.router.scheduling.dispatcher import Dispatcher
 from ropeway.router.settings import RouterSettings, SecuritySettings
 from ropeway.router.text.model_folder import read_model_folder
 from ropeway.router.workers.discovery import keep_linked
-from ropeway.security.exposure import is_local
 from ropeway.telemetry.logs import phase
 from ropeway.telemetry.traces import Traces
 from ropeway.telemetry.worker_metrics import WorkerMetrics
@@ -142,17 +141,17 @@ class Router:
         settings, access = self._settings, self._access
         context = tls.http_context(access.certificates) if access.certificates else None
         serve = partial(serve_http, host=settings.host, tls=context, shared=self._board is not None)
-        host_check = [only_local_hosts([settings.host, *settings.allow_host])] if is_local(settings.host) else []
+        checks = host_check(settings.host, settings.allow_host)
 
         app = operations_app(lambda: True, self.ready, partial(self._metrics.render, not access.authenticates))
         app.add_routes(self._http.routes())
         if not access.authenticates:
-            app.middlewares.extend(host_check)
+            app.middlewares.extend(checks)
         _startup_log.info("HTTP on %s", await stack.enter_async_context(serve(app, port=settings.http_port)))
 
         if settings.metrics_port is not None:
             app = operations_app(lambda: True, self.ready, self._metrics.render)
-            app.middlewares.extend(host_check)  # This port never asks for a key.
+            app.middlewares.extend(checks)  # This port never asks for a key.
             listening = serve(app, port=settings.metrics_port, flag="--metrics-port")
             _startup_log.info("Metrics on %s", await stack.enter_async_context(listening))
 

@@ -1,12 +1,19 @@
 """What a router tells those who have no key: a web page that rebinds its name to loopback, or anyone at /metrics."""
 
+import asyncio
 import json
 from contextlib import closing
+from pathlib import Path
 
 import pytest
+import yaml
+from aiohttp.test_utils import TestClient, TestServer
 from openai_calls import COMPLETIONS, send
 from servers import eventually, free_port
 
+from ropeway.cli.servers import serve
+from ropeway.health.checks import operations_app
+from ropeway.router.api.http.hosts import host_check
 from ropeway.router.auth.api_keys import add_api_key
 
 ROUTES = [("POST", COMPLETIONS), ("GET", "/v1/models"), ("GET", "/metrics"), ("GET", "/version"), ("GET", "/readyz")]
@@ -42,6 +49,7 @@ def keyed(fleet, request):
         "127.0.0.1.site.example",
         "a.models.example",
         "localhost@a",
+        "0.0.0.0:8000",
         "[",
         "",
     ],
@@ -81,3 +89,19 @@ def test_with_keys_only_the_metrics_port_names_tenants(keyed):
     left_out = names(keyed.metrics_address) - names(keyed.http_address)
     assert left_out == {f"ropeway_tenant_{name}_total" for name in ("requests", "refusals", "tokens")}
     assert fetch(keyed.metrics_address, "POST", COMPLETIONS)[0] == 404
+
+
+def test_composes_server_refuses_another_sites_name_though_it_listens_beyond_loopback():
+    compose = yaml.safe_load((Path(__file__).parents[3] / "deploy/compose.yaml").read_text())
+    flags = serve.make_context("serve", compose["services"]["ropeway"]["command"][1:]).params
+    [job] = yaml.safe_load(compose["configs"]["prometheus"]["content"])["scrape_configs"]
+    [scraped] = job["static_configs"][0]["targets"]
+
+    async def statuses(*hosts):
+        app = operations_app(lambda: True, lambda: True, bytes)
+        app.middlewares.extend(host_check(flags["host"], flags["allow_host"]))
+        async with TestClient(TestServer(app)) as client:
+            return [(await client.get("/metrics", headers={"Host": host})).status for host in hosts]
+
+    assert asyncio.run(statuses("site.example:8000", "localhost:8000", scraped, "10.0.0.9")) == [403, 200, 200, 200]
+    assert not host_check(flags["host"], ())

@@ -6,7 +6,7 @@ shows this DNS rebinding.
 
 import ipaddress
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -14,24 +14,30 @@ from aiohttp.typedefs import Handler, Middleware
 from ropeway.router.api.http.failures import error_response, openai_error
 from ropeway.router.errors import Forbidden
 from ropeway.router.monitoring.refusals import log_refusal
+from ropeway.security.exposure import is_local
 
 _HOST = re.compile(r"(?P<name>\[[^\]]+\]|[^:]+)(:\d*)?")
 
 
-def only_local_hosts(further_names: Iterable[str]) -> Middleware:
-    """Return a middleware that answers to loopback's names and to these. A request with no Host is no browser's."""
-    allowed = {_name_of(each) for each in further_names} - {""}
+def host_check(listening_on: str, further_names: Collection[str]) -> list[Middleware]:
+    """Return the middleware, if any, that answers only to loopback's names and to these.
+
+    Beyond loopback, a server does not know its names unless it is given some. There it also answers to any address,
+    as probes and scrapers use, since only a name can be rebound.
+    """
+    local = is_local(listening_on)
+    allowed = {_name_of(each) for each in (listening_on, *further_names)} - {""}
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        name = _name_of(request.headers.get("Host", "localhost"))
-        if name in allowed or _is_loopback(name):
+        name = _name_of(request.headers.get("Host", "localhost"))  # A request with no Host is no browser's.
+        if name in allowed or _is_own(name, local):
             return await handler(request)
         error = Forbidden(f"the Host header, {name[:100]!a}, is not a name of loopback: add it with --allow-host")
         log_refusal(request.path, "", error)
         return error_response(error, openai_error(error))
 
-    return check
+    return [check] if local or further_names else []
 
 
 def _name_of(host: str) -> str:
@@ -40,9 +46,9 @@ def _name_of(host: str) -> str:
     return match["name"].lower().strip("[]").removesuffix(".") if match else ""
 
 
-def _is_loopback(name: str) -> bool:
+def _is_own(name: str, local: bool) -> bool:
     """The name is not looked up, since an attacker's does resolve to loopback."""
     try:
-        return ipaddress.ip_address(name).is_loopback
+        return ipaddress.ip_address(name).is_loopback or not local
     except ValueError:
         return name == "localhost" or name.endswith(".localhost")

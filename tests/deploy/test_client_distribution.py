@@ -91,8 +91,9 @@ def test_it_streams_and_parses_with_only_its_dependencies_which_take_under_50_mb
     assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 50e6
 
 
-def test_its_version_and_requirements_are_the_servers():
+def test_its_version_is_the_servers_and_it_needs_nothing_newer():
     server = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    floors = dict(each.split(">=") for each in server["dependencies"] if ">=" in each)
 
     assert (PROJECT["version"], PROJECT["requires-python"]) == (server["version"], server["requires-python"])
-    assert set(PROJECT["dependencies"]) <= set(server["dependencies"])
+    assert all(floors[each.name] in each.specifier for each in map(Requirement, PROJECT["dependencies"]))

@@ -1,18 +1,7 @@
-"""Reads how much of glibc's heap is in use. Resident memory would also count what is free but not yet returned."""
+"""Marks tests that need glibc's count of the heap in use. Resident memory also counts what is free but not returned."""
 
 import ctypes
 
 import pytest
 
-_LIBC = ctypes.CDLL(None)
-needs_glibc = pytest.mark.skipif(not hasattr(_LIBC, "mallinfo2"), reason="it reads glibc's counters")
-
-
-class _Counters(ctypes.Structure):
-    _fields_ = [(f"count_{number}", ctypes.c_size_t) for number in range(10)]
-
-
-def bytes_in_use():
-    _LIBC.mallinfo2.restype = _Counters
-    counters = _LIBC.mallinfo2()
-    return counters.count_4 + counters.count_7  # These are hblkhd and uordblks.
+needs_glibc = pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="it reads glibc's counters")

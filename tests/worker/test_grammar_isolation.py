@@ -10,11 +10,12 @@ from collections import defaultdict
 import pytest
 from agents import pipelines
 from checkpoints import EOS
-from heap import bytes_in_use, needs_glibc
+from heap import needs_glibc
 from llguidance import LLParserLimits
 from peers import Peer
 from servers import eventually
 
+from ropeway.router.process_settings import bytes_in_use
 from ropeway.worker.grammars import compiler
 from ropeway.worker.speculation.proposal import Guess
 

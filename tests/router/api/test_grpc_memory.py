@@ -1,10 +1,12 @@
 """What gRPC callers send, or leave unfinished, takes a bounded amount of a router's memory."""
 
+import asyncio
 import re
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import grpc
@@ -14,6 +16,8 @@ from heap import needs_glibc
 from servers import eventually, failure_of
 
 from ropeway.protos import inference_pb2 as api
+from ropeway.router.api.grpc_receiver import Receiver
+from ropeway.router.api.held_bytes import HeldBytes
 from ropeway.router.auth.api_keys import add_api_key
 
 GENERATE = "/ropeway.v1.Inference/Generate"
@@ -57,7 +61,7 @@ def test_large_messages_from_a_caller_with_no_key_take_little_memory(server, pea
     message = padded(30_000_000)
     calls = [server.channel.unary_stream(method)(message, timeout=60) for _ in range(10)]
 
-    with grpc.insecure_channel(server.address, [("grpc.use_local_subchannel_pool", 1)]) as other_connection:
+    with own_connection(server) as other_connection:
         other_connection.unary_unary(HEALTH)(b"", timeout=60)
     still_waiting = not all(call.done() for call in calls)
     codes = {call.code() for call in calls}
@@ -109,21 +113,68 @@ def test_a_message_over_the_limit_is_not_buffered(server, keys, peak_mib):
     assert peak_mib() < 450
 
 
-def test_messages_that_never_arrive_keep_out_no_other_tenant_and_their_own_only_briefly(server, keys):
-    leave = threading.Event()
+def held_back(go, message):
+    """Yield a call's message once `go` is set, as a caller on a slow link would."""
+    go.wait()
+    yield message
 
-    def silence():
-        leave.wait()
-        yield from ()
 
-    with ExitStack() as stack:
-        stack.callback(leave.set)
-        stalled = [server.channel.stream_stream(GENERATE)(silence(), metadata=keys["flood"]) for _ in range(4)]
+def own_connection(server):
+    return grpc.insecure_channel(server.address, [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)])
 
-        assert server.generate(max_tokens=2, headers=dict(keys["quiet"])).text == "hi"
-        assert not any(call.done() for call in stalled)
-        assert server.generate(max_tokens=2, headers=dict(keys["flood"])).text == "hi"
-        assert eventually(lambda: [call for call in stalled if call.done()])[0].code() == StatusCode.RESOURCE_EXHAUSTED
+
+@pytest.mark.parametrize("method", [GENERATE, HEALTH, REFLECTION], ids=["generate", "health", "reflection"])
+def test_slow_callers_hold_up_nobody_and_are_answered_in_the_end(server, keys, stack, method):
+    message = padded(10) if method == GENERATE else b""
+    go = threading.Event()
+    stack.callback(go.set)
+    channels = [stack.enter_context(own_connection(server)) for _ in range(20)]
+    slow = [each.stream_stream(method)(held_back(go, message), 60, keys["quiet"]) for each in channels]
+    time.sleep(0.5)
+
+    assert list(server.channel.unary_stream(method)(message, timeout=3, metadata=keys["quiet"]))
+    go.set()
+    assert all(list(call) for call in slow)
+
+
+@needs_proc
+def test_slow_callers_that_then_send_much_at_once_are_told_to_retry(server, keys, peak_mib, stack):
+    go = threading.Event()
+    stack.callback(go.set)
+    message = padded(30_000_000)
+    calls = [server.channel.stream_stream(GENERATE)(held_back(go, message), 60, keys["flood"]) for _ in range(24)]
+    assert server.generate(max_tokens=2, timeout=5, headers=dict(keys["flood"])).text == "hi"
+
+    go.set()
+    codes = set()
+    for call in calls:
+        with suppress(grpc.RpcError):
+            list(call)
+        codes.add(call.code())
+
+    assert codes == {StatusCode.OK, StatusCode.RESOURCE_EXHAUSTED}
+    assert peak_mib() < 600
+
+
+def test_tenants_that_have_sent_large_messages_leave_a_turn_for_another():
+    class Arrived:
+        def __init__(self, size):
+            self._message = bytes(size)
+
+        async def read(self):
+            await asyncio.sleep(0)
+            return self._message
+
+    async def run():
+        receiver = Receiver(HeldBytes(), shared_reads=3, max_reads=5)
+        large = Arrived(30_000_000)
+        flood = [asyncio.create_task(receiver.read(large, f"flood {number % 8}")) for number in range(80)]
+        await asyncio.sleep(0.1)
+        for _ in range(10):
+            await asyncio.wait_for(receiver.read(Arrived(10), "quiet"), 0.5)
+        return sum(each.done() for each in flood)
+
+    assert asyncio.run(run()) < 40
 
 
 @needs_glibc

@@ -28,7 +28,7 @@ class OpenServices:
         # Each service has its own, so that idle reflection streams keep out no health check.
         held = HeldBytes(_MAX_HELD_BYTES)
         self._receivers: dict[type[Message], Receiver] = {
-            kind: Receiver(held, shared_reads=1, max_reads=2, patience=0.5)
+            kind: Receiver(held, shared_reads=1, max_reads=2)
             for kind in (health_pb2.HealthCheckRequest, reflection_pb2.ServerReflectionRequest)
         }
 

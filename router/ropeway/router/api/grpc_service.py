@@ -41,7 +41,7 @@ class InferenceService:
         self._inference = inference
         self._access = access
         self._tracker = tracker
-        self._receiver = Receiver(inference.held, shared_reads=3, max_reads=5, patience=5.0)
+        self._receiver = Receiver(inference.held, shared_reads=3, max_reads=5)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers = {

@@ -29,7 +29,12 @@ _ADVICE = {
     "--enable-request-id-headers --enable-prefix-caching --enable-chunked-prefill": _ALWAYS,
     "--trust-remote-code": "Leave it out: ropeway runs no code from a model's folder.",
     "--dtype": "Leave it out: the device decides the type.",
-    "--tokenizer": "Serve a folder that has the tokenizer's files.",
+    "--tokenizer --tokenizer-revision": "Serve a folder that has the tokenizer's files.",
+    "--chat-template-content-format": "Leave it out: the chat template shows the format of content.",
+    "--seed": "Leave it out: each request has its own seed.",
+    "--swap-space": "Use --preemption swap, and --swap-tokens for the size.",
+    "--pipeline-parallel-size -pp": "Leave it out: only --tensor-parallel-size splits a model.",
+    "--enable-log-requests --disable-log-requests": "Leave it out: prompts are never logged.",
 }
 _BY_FLAG = {flag: advice for flags, advice in _ADVICE.items() for flag in flags.split()}
 

@@ -108,7 +108,7 @@ def test_ranks_divide_the_time_and_add_their_all_reduces():
 )
 def test_ranks_that_cannot_sum_gather_four_times_a_layer(shape, exact, mean_widths):
     latency = 322 * (7e-6 + 3 * 1e-6) + (7e-6 + 6 * 1e-6)
-    values = 80 * (mean_widths + 2 * 8192) + 2 * 8192 + 128_256
+    values = 80 * (mean_widths + 2 * 8192) + 2 * 8192 + 2 * 128_256  # A logit is as large as two other values.
 
     seconds = Collectives(shape, GPUS["l40s"], 4, exact).seconds(ONE_DECODE)
 

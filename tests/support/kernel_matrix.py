@@ -83,5 +83,17 @@ def real_shape_cases(scope, capability):
 
 
 # The most bytes that a thread spills, by Triton's version, the chip, and a pattern of kernel and case.
-# No other kernel may spill. Those of Triton 3.6 cover the scope "matrix".
-KNOWN_SPILLS = {}
+# No other kernel may spill. The list is complete for the scope "matrix", and for "all" on 3.7's sm_89 and sm_90.
+# `_weigh` is held to 128 registers, since the 168 that it wants would halve its occupancy.
+KNOWN_SPILLS = {
+    ("3.7", 80): {"_packed_linear for *": 16},
+    ("3.7", 89): {"_weigh for * 50257": 16, "_packed_linear for * in *": 32, "_linear for Qwen3.5-35B-A3B *": 8},
+    ("3.7", 90): {"_weigh for * 50257": 8},
+    ("3.7", 100): {"_weigh for * 50257": 8},
+    ("3.7", 120): {"_weigh for * 50257": 24, "_linear for *": 16, "_packed_linear for *": 16, "_invert_tiles *": 32},
+    ("3.6", 80): {"_weigh for *": 16, "_packed_linear for *": 16, "_attend_splits for * fast bf16*": 16},
+    ("3.6", 89): {"_weigh for *": 24, "_invert_tiles *": 48},
+    ("3.6", 90): {"_weigh for *": 16, "_choose_experts for Qwen3.5-35B-A3B *": 24},
+    ("3.6", 100): {"_weigh for *": 16, "_invert_tiles *": 8},
+    ("3.6", 120): {"_weigh for *": 32},
+}

@@ -9,8 +9,8 @@ from ropeway.cli.flags import settings_from, to_arguments
 from ropeway.cli.main import main
 from ropeway.cli.supervisor import spread
 from ropeway.worker import host
-from ropeway.worker.parallel.group import settings_by_rank
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.process_group import settings_by_rank
 
 
 @pytest.fixture

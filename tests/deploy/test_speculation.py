@@ -21,7 +21,7 @@ from ropeway.loadtest.workload import Recipe
 from ropeway.protos import inference_pb2 as api
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup import start
+from ropeway.worker.startup.start import start
 
 ONE_THREAD = ("--device=cpu", "--threads=1")
 # Two letters, so that the answer has much to look up.

@@ -26,8 +26,8 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(autouse=True)
 def _no_check_at_the_start(monkeypatch):
     """It would refuse the faults that are planted here before the self-test's own checks could find them."""
-    monkeypatch.setattr("ropeway.worker.preparation.check_kernels", lambda *arguments: {})
-    monkeypatch.setattr("ropeway.worker.preparation.check_replay", lambda *arguments: None)
+    monkeypatch.setattr("ropeway.worker.startup.preparation.check_kernels", lambda *arguments: {})
+    monkeypatch.setattr("ropeway.worker.startup.preparation.check_replay", lambda *arguments: None)
 
 
 def test_the_small_form_passes_from_the_checkout_with_no_grpc_or_zeromq(tmp_path):
@@ -100,7 +100,7 @@ def test_an_adapters_update_that_is_one_percent_off_is_caught(monkeypatch, tmp_p
 
 def test_a_worker_that_has_fallen_back_fails_the_step(monkeypatch, tmp_path):
     fallbacks = {"gated": Fallback("torch", print)}
-    monkeypatch.setattr("ropeway.worker.preparation.check_kernels", lambda *arguments: fallbacks)
+    monkeypatch.setattr("ropeway.worker.startup.preparation.check_kernels", lambda *arguments: fallbacks)
 
     with pytest.raises(RuntimeError, match="failed their check at the start: gated"):
         list(STEPS["model"](Bench("cpu", SMALL, tmp_path, tmp_path)))

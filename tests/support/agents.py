@@ -16,8 +16,8 @@ from ropeway.router.text.model_folder import read_model_folder
 from ropeway.router.text.prompt import Prompts
 from ropeway.router.text.prompt_choices import PromptChoices
 from ropeway.router.text.token_bytes import TokenBytes
-from ropeway.worker import frames
 from ropeway.worker.grammars.compiler import Compiler
+from ropeway.worker.link import frames
 
 
 def _template(call, between="", before="", after="", comment=""):

@@ -12,7 +12,6 @@ from ropeway.worker.adapters.packing import load_adapter
 from ropeway.worker.adapters.tables import BaseRows
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.model_runner import ModelRunner
-from ropeway.worker.execution.pool_size import added_tokens
 from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.cache_groups import cache_groups
 from ropeway.worker.models.config import read_config
@@ -25,7 +24,8 @@ from ropeway.worker.scheduling.original_context import OriginalContext
 from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.scheduling.sequence import Request, Sampling
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup import start
+from ropeway.worker.startup.pool_size import added_tokens
+from ropeway.worker.startup.start import start
 
 
 def load(folder, **settings):
@@ -34,7 +34,7 @@ def load(folder, **settings):
 
 def load_drafting(folder, **settings):
     """Return an engine whose clocks say that drafts cost nothing, so that it always makes some."""
-    with patch("ropeway.worker.preparation.time", SimpleNamespace(monotonic=lambda: 0.0)):
+    with patch("ropeway.worker.startup.preparation.time", SimpleNamespace(monotonic=lambda: 0.0)):
         engine = load(folder, **settings).engine
     return Engine(engine.scheduler, engine.runner, itertools.count().__next__)
 

@@ -11,11 +11,11 @@ from ropeway.kernels.interface import BLOCK_TOKENS, LoraRows, SampleBatch
 from ropeway.kernels.lora import TILE_WORDS
 from ropeway.kernels.sampling import SamplingTable, mask_words
 from ropeway.worker.execution.kv_cache import KVMemory
-from ropeway.worker.kernel_check import traced_calls
 from ropeway.worker.loading.weights import RandomWeights
 from ropeway.worker.models.config import parse_config
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.startup.kernel_check import traced_calls
 
 _LIMITS = Limits(256, 4096, blocks=0, block_tokens=BLOCK_TOKENS, max_loras=1, added_tokens=1024)
 

@@ -27,8 +27,8 @@ from ropeway.protos import inference_pb2 as api
 from ropeway.protos.inference_pb2_grpc import InferenceStub
 from ropeway.protos.link import config_digest
 from ropeway.worker.health import Health
-from ropeway.worker.startup import Worker
-from ropeway.worker.transport import Transport
+from ropeway.worker.link.transport import Transport
+from ropeway.worker.startup.start import Worker
 
 ROPEWAY = [sys.executable, "-P", "-m", "ropeway.cli"]
 # The processes of one parallel run count on from their parent, since their own ids may agree in the last two digits.

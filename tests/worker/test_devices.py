@@ -42,7 +42,7 @@ def check_driver(folder, torch_cuda, device):
     (folder / "torch").mkdir()
     (folder / "torch/__init__.py").write_text("raise AssertionError('torch was imported')")
     (folder / "torch/version.py").write_text(f"cuda = {torch_cuda!r}")
-    done = run(folder, f"from ropeway.worker.devices import check_driver; print(check_driver({device!r}))")
+    done = run(folder, f"from ropeway.worker.startup.devices import check_driver; print(check_driver({device!r}))")
     return done.stdout.strip(), done.stderr.strip()
 
 

@@ -13,13 +13,13 @@ from safetensors.torch import save_file
 from ropeway.kernels import ARITHMETIC_VERSIONS
 from ropeway.kernels.cuda import assembler
 from ropeway.kernels.reference.backend import ReferenceKernels
-from ropeway.worker import fingerprint
-from ropeway.worker.fingerprint import worker_fingerprint
 from ropeway.worker.loading.quantization import Quantization
 from ropeway.worker.loading.weights import RandomWeights, Safetensors
 from ropeway.worker.models import architecture
 from ropeway.worker.models.config import parse_config
 from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.startup import fingerprint
+from ropeway.worker.startup.fingerprint import worker_fingerprint
 
 CPU = torch.device("cpu")
 SETTINGS = {

@@ -4,11 +4,11 @@ import pytest
 
 from ropeway.protos import inference_pb2, link_pb2
 from ropeway.worker.engine import Report
-from ropeway.worker.frames import decode_request, encode_iterations
+from ropeway.worker.link.frames import decode_request, encode_iterations
+from ropeway.worker.link.validation import validate
 from ropeway.worker.scheduling.outputs import Logprobs, Outputs, Progress, Scores, SpanLogprobs
 from ropeway.worker.scheduling.plan import Start
 from ropeway.worker.scheduling.sequence import Key, Scoring
-from ropeway.worker.validation import validate
 
 A1 = Key(b"a", 1)
 B1 = Key(b"b", 1)

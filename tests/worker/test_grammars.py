@@ -15,11 +15,11 @@ from ropeway.fairness.threads import FairThreads
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
 from ropeway.protos.grammars import GrammarThreads
-from ropeway.worker import frames
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.grammars import matcher
 from ropeway.worker.grammars.masks import GrammarMasks
+from ropeway.worker.link import frames
 from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder

@@ -24,11 +24,11 @@ from ropeway.kernels.interface import Kernels, Routing, UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.kernels.sampling import Sampled
 from ropeway.kernels.weight import Weight
-from ropeway.worker.kernel_check import traced_calls
 from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.startup.kernel_check import traced_calls
 
 LIMITS = Limits(2, 20, blocks=0, block_tokens=16, max_loras=1, added_tokens=16)
 HYBRID = "qwen3_5_moe_text"  # With GPT-2, it launches every kernel.

@@ -21,8 +21,8 @@ from ropeway.kernels.driver import driver_cuda_version
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.worker import host
-from ropeway.worker.devices import check_driver
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.devices import check_driver
 
 _RELINK_SECONDS = _FLUSH_SECONDS = 3.0
 

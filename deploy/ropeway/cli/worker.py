@@ -71,8 +71,8 @@ def worker(
 
         from ropeway.kernels.interface import UnsupportedError
         from ropeway.protos.link import config_digest
-        from ropeway.worker.startup import start
-        from ropeway.worker.transport import Transport
+        from ropeway.worker.link.transport import Transport
+        from ropeway.worker.startup.start import start
 
     with phase("Found the weights"):
         # A supervisor passes the revision's folder, and with it an environment that may hold ROPEWAY_REVISION.

@@ -11,13 +11,13 @@ from torch.nn import functional
 
 from ropeway.kernels.check.batches import Span, ints, make_batch
 from ropeway.kernels.interface import BLOCK_TOKENS, UnsupportedError
-from ropeway.worker.backends import choose_kernels
-from ropeway.worker.devices import resolve_device
 from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.backends import choose_kernels
+from ropeway.worker.startup.devices import resolve_device
 
 _CHUNK_TOKENS = 256  # Bounds the memory that logits take.
 

@@ -19,7 +19,7 @@ from ropeway.kernels.interface import UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.worker.scheduling.sequence import Request, Sampling
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup import start
+from ropeway.worker.startup.start import start
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the stand-in needs Triton's interpreter")
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 64}

@@ -18,11 +18,11 @@ from ropeway.kernels.cuda.backend import CudaKernels
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.loadtest.selftest.masking import ScriptedMaskRunner
 from ropeway.loadtest.selftest.scales import FULL
-from ropeway.worker.execution import pool_size
 from ropeway.worker.execution.warm_up import warm_up
 from ropeway.worker.scheduling.sequence import Adapter, Request, Sampling, Scoring
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup import start
+from ropeway.worker.startup import pool_size
+from ropeway.worker.startup.start import start
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the stand-in needs Triton's interpreter")
 CONFIG = FULL.large_model

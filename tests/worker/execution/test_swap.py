@@ -14,7 +14,7 @@ from kernel_backends import backend
 from ropeway.worker.execution import kv_cache
 from ropeway.worker.execution.kv_cache import KVMemory, block_bytes, swap_buffer_bytes
 from ropeway.worker.models.config import read_config
-from ropeway.worker.scheduling.host_pool import HostPool, runs_of
+from ropeway.worker.scheduling.cache.host_pool import HostPool, runs_of
 
 FORMATS = [torch.bfloat16, torch.int8, torch.float8_e4m3fn]
 

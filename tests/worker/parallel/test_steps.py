@@ -16,10 +16,10 @@ from thread_ranks import on_ranks
 
 from ropeway.cli.download import model_folder
 from ropeway.worker.parallel.steps import follow
-from ropeway.worker.preparation import prepare
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup import worker_of
+from ropeway.worker.startup.preparation import prepare
+from ropeway.worker.startup.start import worker_of
 
 
 @contextmanager

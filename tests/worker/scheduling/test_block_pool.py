@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ropeway.worker.scheduling.block_pool import BlockPool
+from ropeway.worker.scheduling.cache.block_pool import BlockPool
 
 
 @given(st.lists(st.tuples(st.sampled_from(["reserve", "take", "release"]), st.integers(0, 3), st.integers(0, 6))))

@@ -11,7 +11,7 @@ from ropeway.kernels.interface import UnsupportedError
 from ropeway.worker.scheduling.cost import CostModel, Work
 from ropeway.worker.scheduling.latency_controller import LatencyController
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup import start
+from ropeway.worker.startup.start import start
 
 
 class Rig:

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ropeway.kernels.errors import UnsupportedError
-from ropeway.worker.cache_setup import for_recurrent_layers, with_state_rows
 from ropeway.worker.engine import Engine
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.scheduling.sequence import Request, Sampling
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.limits import for_recurrent_layers, with_state_rows
 
 BLOCK = 4
 

@@ -32,11 +32,12 @@ def main(leader: Connection, leader_pid: int) -> None:
 
 
 def _follow(leader: Connection) -> None:
-    from ropeway.worker.parallel import group, steps
-    from ropeway.worker.preparation import prepare
+    from ropeway.worker.parallel import steps
+    from ropeway.worker.startup import process_group
+    from ropeway.worker.startup.preparation import prepare
 
     rank, folder, settings, store_port = leader.recv()
-    ranks = group.join(group.connect_to_store(store_port), rank, settings)
+    ranks = process_group.join(process_group.connect_to_store(store_port), rank, settings)
     prepared = prepare(folder, settings, ranks)
     gc.freeze()
     steps.follow(prepared.runner, leader, prepared.model.kernels.lora_dtype)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup import start
+from ropeway.worker.startup.start import start
 
 
 def overhead(folder: Path, lengths: Sequence[tuple[int, int]]) -> dict[str, float]:

@@ -7,11 +7,11 @@ from ropeway.loadtest.simulator.runner import ConstantResult, ConstantRunner
 from ropeway.protos.link import config_digest
 from ropeway.worker.engine import Engine
 from ropeway.worker.health import Health
+from ropeway.worker.link.transport import Transport
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
 from ropeway.worker.scheduling.scheduler import Scheduler
-from ropeway.worker.startup import Worker
-from ropeway.worker.transport import Transport
+from ropeway.worker.startup.start import Worker
 
 VOCAB = 256
 CONTEXT = 1 << 16

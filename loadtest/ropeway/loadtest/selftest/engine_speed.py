@@ -25,7 +25,7 @@ _START = """
 import logging, pathlib, sys
 logging.basicConfig(format="        %(message)s", level=logging.INFO)
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup import start
+from ropeway.worker.startup.start import start
 start(pathlib.Path(sys.argv[1]), WorkerSettings(sys.argv[2], random_weights=True))
 print("ready", flush=True)
 """

@@ -13,12 +13,12 @@ import torch
 
 from ropeway.kernels.interface import BLOCK_TOKENS, Kernels
 from ropeway.loadtest.selftest.findings import Bench
-from ropeway.worker.backends import choose_kernels
 from ropeway.worker.engine import Engine
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup import start
+from ropeway.worker.startup.backends import choose_kernels
+from ropeway.worker.startup.start import start
 
 Mark = Any
 

@@ -9,12 +9,12 @@ from ropeway.kernels.interface import BLOCK_TOKENS
 from ropeway.loadtest.selftest import model_checks, rig
 from ropeway.loadtest.selftest.findings import Bench, Check, Figure
 from ropeway.loadtest.selftest.kernel_checks import STYLES
-from ropeway.worker.kernel_check import check_kernels
 from ropeway.worker.loading.weights import RandomWeights
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.setup import caps
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.kernel_check import check_kernels
 
 
 def time_kernel_check(bench: Bench) -> Iterator[Check | Figure]:

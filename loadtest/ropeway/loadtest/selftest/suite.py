@@ -36,7 +36,7 @@ from ropeway.loadtest.selftest import (
 from ropeway.loadtest.selftest.findings import Bench, Finding
 from ropeway.loadtest.selftest.scales import FULL, SMALL
 from ropeway.worker import host
-from ropeway.worker.devices import resolve_device
+from ropeway.worker.startup.devices import resolve_device
 
 Step = Callable[[Bench], Iterator[Finding]]
 

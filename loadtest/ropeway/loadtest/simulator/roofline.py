@@ -8,13 +8,13 @@ from ropeway.loadtest.simulator.devices import Device
 from ropeway.loadtest.simulator.errors import SimulationError
 from ropeway.loadtest.simulator.machine import BLOCK_TOKENS, Machine, blocks_for
 from ropeway.loadtest.simulator.shapes import Shape
-from ropeway.worker.cache_setup import for_recurrent_layers, frees_windows, with_state_rows
 from ropeway.worker.models.cache_groups import cache_groups
 from ropeway.worker.models.split import check_size
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
 from ropeway.worker.scheduling.setup import caps
 from ropeway.worker.settings import MAX_DEFAULT_SWAP_BYTES, WorkerSettings
+from ropeway.worker.startup.limits import for_recurrent_layers, frees_windows, with_state_rows
 
 _WEIGHT_BYTES = {None: 2, "int8": 1, "fp8": 1 + 4 / 128, "int4": 1 / 2 + 4 / 128}  # With their scales.
 _EXACT_WARNING = "--exact is priced only in the collectives between ranks; what it costs in the kernels is left out"

@@ -11,8 +11,8 @@ from ropeway.loadtest.simulator.machine import Machine
 from ropeway.loadtest.simulator.runner import ConstantRunner
 from ropeway.protos import link_pb2
 from ropeway.router.workers.fleet import Fleet
-from ropeway.worker import frames
 from ropeway.worker.engine import Engine, Report
+from ropeway.worker.link import frames
 from ropeway.worker.scheduling.sequence import Key
 from ropeway.worker.scheduling.setup import scheduler_for
 from ropeway.worker.settings import WorkerSettings

@@ -11,7 +11,8 @@ from statistics import mean, stdev
 from ropeway.loadtest.drivers.http import Http
 from ropeway.loadtest.speculation_benchmark.chat import Answer, ask
 from ropeway.loadtest.target import TargetError
-from ropeway.worker.scheduling import block_pool, host_pool, waiting
+from ropeway.worker.scheduling import waiting
+from ropeway.worker.scheduling.cache import block_pool, host_pool
 
 Prompt = tuple[str, str]  # Its category and its text.
 EDIT = "edit"

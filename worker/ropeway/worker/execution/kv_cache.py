@@ -15,7 +15,7 @@ from ropeway.worker.execution.transfer import staging, upload
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.cache_groups import cache_groups
 from ropeway.worker.models.layers.decoder_layer import Cache
-from ropeway.worker.scheduling.host_pool import runs_of
+from ropeway.worker.scheduling.cache.host_pool import runs_of
 
 _SLAB_BYTES = 256 << 20
 _SWAP_BUFFER_BYTES = 64 << 20  # Copying this much keeps the bus busy for far longer than its launches take.

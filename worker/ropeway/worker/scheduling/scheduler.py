@@ -6,15 +6,15 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterator
 
 from ropeway.worker.scheduling.batch_policy import BatchPolicy, split_budget
-from ropeway.worker.scheduling.kv_cache_manager import KVCacheManager
+from ropeway.worker.scheduling.cache.coordinator import KVCacheManager
+from ropeway.worker.scheduling.cache.paged import WindowManager
+from ropeway.worker.scheduling.cache.recurrent import StateManager
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.outputs import Load, Outputs, Progress, Result, Scores
 from ropeway.worker.scheduling.plan import Admission, Chunk, Plan, Start
 from ropeway.worker.scheduling.scoring import commit_span, scored_spans
 from ropeway.worker.scheduling.sequence import Key, Request, Sequence
-from ropeway.worker.scheduling.state_manager import StateManager
 from ropeway.worker.scheduling.waiting import WaitingQueue, WaitingRequest
-from ropeway.worker.scheduling.window_manager import WindowManager
 
 
 class Scheduler:

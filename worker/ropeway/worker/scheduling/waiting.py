@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ropeway.fairness.queue import Account, FairQueue
-from ropeway.worker.scheduling.kv_cache_manager import WaitingKVState
+from ropeway.worker.scheduling.cache.coordinator import WaitingKVState
 from ropeway.worker.scheduling.sequence import Key, Request
 
 

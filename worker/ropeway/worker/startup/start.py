@@ -19,14 +19,14 @@ from ropeway.worker.engine import Engine
 from ropeway.worker.execution.kv_cache import block_bytes
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.split import check_size
-from ropeway.worker.parallel import group
 from ropeway.worker.parallel.followers import Assignment, Followers
 from ropeway.worker.parallel.steps import BroadcastingRunner
-from ropeway.worker.preparation import Prepared, prepare
 from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.scheduling.setup import scheduler_for
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.speculation.setup import speculative_scheduler
+from ropeway.worker.startup import process_group
+from ropeway.worker.startup.preparation import Prepared, prepare
 
 if TYPE_CHECKING:
     from ropeway.worker.adapters.registry import Registry
@@ -54,12 +54,12 @@ def start(folder: Path, settings: WorkerSettings, finder: Finder = FOLDERS_ONLY)
         return worker_of(prepare(folder, settings, finder=finder))
 
     check_size(read_config(folder), settings.tensor_parallel_size)
-    own, *others = group.settings_by_rank(settings)
+    own, *others = process_group.settings_by_rank(settings)
     with phase(f"Started {settings.tensor_parallel_size} ranks"):
-        store = group.serve_store()
+        store = process_group.serve_store()
         assignments = [Assignment(rank, folder, each, store.port) for rank, each in enumerate(others, 1)]
         followers = Followers(assignments, settings.stall_timeout)
-        ranks = group.join(store, 0, own, followers.deadline)
+        ranks = process_group.join(store, 0, own, followers.deadline)
     worker = worker_of(prepare(folder, own, ranks, finder), followers.connections)
     return replace(worker, memory=partial(_with_followers, followers)) if own.device == "cpu" else worker
 

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ropeway.worker.scheduling.kv_cache_manager import KVCacheManager, WaitingKVState
+from ropeway.worker.scheduling.cache.coordinator import KVCacheManager, WaitingKVState
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import StateCopy
 from ropeway.worker.scheduling.sequence import Request, Sequence

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import chain, islice, takewhile
 
-from ropeway.worker.scheduling.block_pool import BlockPool
-from ropeway.worker.scheduling.host_pool import HostPool
+from ropeway.worker.scheduling.cache.block_pool import BlockPool
+from ropeway.worker.scheduling.cache.host_pool import HostPool
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import NewBlock, StateCopy, Swap
 from ropeway.worker.scheduling.sequence import Request, Sequence

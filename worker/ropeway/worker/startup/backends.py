@@ -4,8 +4,8 @@ import torch
 
 from ropeway.kernels.interface import Kernels
 from ropeway.worker import host
-from ropeway.worker.devices import resolve_device
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.devices import resolve_device
 
 _KV_DTYPES = {"auto": None, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
 

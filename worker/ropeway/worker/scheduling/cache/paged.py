@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ropeway.worker.scheduling.kv_cache_manager import NO_BLOCK, KVCacheManager
+from ropeway.worker.scheduling.cache.coordinator import NO_BLOCK, KVCacheManager
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.sequence import Request, Sequence
 

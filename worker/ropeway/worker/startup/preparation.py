@@ -17,14 +17,9 @@ from ropeway.worker import host
 from ropeway.worker.adapters.packing import load_adapter
 from ropeway.worker.adapters.sources import FOLDERS_ONLY, Finder
 from ropeway.worker.adapters.tables import BaseRows
-from ropeway.worker.backends import choose_kernels
-from ropeway.worker.cache_setup import for_recurrent_layers, frees_windows, with_state_rows
 from ropeway.worker.execution.buckets import decode_buckets_for
 from ropeway.worker.execution.model_runner import ModelRunner
-from ropeway.worker.execution.pool_size import added_tokens, lora_elements, pool_blocks, spare_memory, swap_blocks
 from ropeway.worker.execution.warm_up import check_logits, forms_of_batch, warm_up_every_size
-from ropeway.worker.fingerprint import worker_fingerprint
-from ropeway.worker.kernel_check import check_kernels, check_replay
 from ropeway.worker.loading.weights import RandomWeights, Safetensors, Weights
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.cache_groups import cache_groups
@@ -37,6 +32,11 @@ from ropeway.worker.scheduling.setup import caps
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.speculation.draft_model import DraftModel
 from ropeway.worker.speculation.setup import check_same_tokens, with_draft_rows
+from ropeway.worker.startup.backends import choose_kernels
+from ropeway.worker.startup.fingerprint import worker_fingerprint
+from ropeway.worker.startup.kernel_check import check_kernels, check_replay
+from ropeway.worker.startup.limits import for_recurrent_layers, frees_windows, with_state_rows
+from ropeway.worker.startup.pool_size import added_tokens, lora_elements, pool_blocks, spare_memory, swap_blocks
 
 if TYPE_CHECKING:
     from ropeway.worker.adapters.watcher import Watcher

@@ -12,11 +12,11 @@ from torch._C._distributed_c10d import TCPStore  # torch.distributed has it too,
 
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.worker import host
-from ropeway.worker.backends import choose_kernels
-from ropeway.worker.devices import resolve_device
 from ropeway.worker.parallel.collective_check import Deadline, checked, connection_advice
 from ropeway.worker.ranks import Ranks
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.backends import choose_kernels
+from ropeway.worker.startup.devices import resolve_device
 
 _LOOPBACK = "127.0.0.1"
 # One rank may load for far longer than another. Hung ranks are found by deadlines and heartbeats.

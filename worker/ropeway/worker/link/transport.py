@@ -13,17 +13,18 @@ from ropeway.security.curve import CurveKeys
 from ropeway.security.watched import POLL_SECONDS, Watched
 from ropeway.telemetry.traces import Traces
 from ropeway.telemetry.worker_metrics import WorkerMetrics
-from ropeway.worker import frames, host
+from ropeway.worker import host
 from ropeway.worker.engine import Report
 from ropeway.worker.grammars import masks
 from ropeway.worker.grammars.compiler import Compiler
 from ropeway.worker.health import Health
-from ropeway.worker.link_socket import LinkSocket
+from ropeway.worker.link import frames
+from ropeway.worker.link.socket import LinkSocket
+from ropeway.worker.link.trace_spans import Spans
+from ropeway.worker.link.validation import validate
 from ropeway.worker.scheduling.sequence import Key
-from ropeway.worker.spans import Spans
 from ropeway.worker.speculation.scheduler import SpeculativeScheduler
-from ropeway.worker.startup import Worker
-from ropeway.worker.validation import validate
+from ropeway.worker.startup.start import Worker
 
 _log = logging.getLogger(__name__)
 MAX_WAITING = 8192

@@ -1,0 +1,1 @@
+"""Serves an engine to routers."""

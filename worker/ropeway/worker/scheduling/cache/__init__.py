@@ -1,0 +1,1 @@
+"""Tracks where each sequence's keys, values and recurrent state are."""

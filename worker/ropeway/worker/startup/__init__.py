@@ -1,0 +1,1 @@
+"""Everything that happens once, before a worker serves."""

@@ -10,7 +10,7 @@ from model_oracle import largest_gap, load
 from servers import Answer, failure_of, running
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ropeway.cli.download import model_folder
+from ropeway.hub.download import model_folder
 from ropeway.protos import inference_pb2 as api
 
 PROMPTS = [

@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 from scripted_servers import FAULTY, ROLE_PAUSE, scripted_servers
 
-from ropeway.cli.loadtest import loadtest, workload
+from ropeway.cli.commands.loadtest import loadtest, workload
 from ropeway.loadtest.workload import generate_workload, read_workload
 from ropeway.protos import inference_pb2 as pb
 
@@ -296,6 +296,6 @@ def test_workload_takes_a_distribution_and_refuses_an_impossible_one():
 
 
 def test_defining_the_commands_imports_nothing_heavy():
-    code = "import sys, ropeway.cli.loadtest; print({'numpy', 'grpc', 'aiohttp', 'torch'} & set(sys.modules))"
+    code = "import sys, ropeway.cli.commands.loadtest; print({'numpy', 'grpc', 'aiohttp', 'torch'} & set(sys.modules))"
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

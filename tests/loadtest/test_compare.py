@@ -13,8 +13,8 @@ import pytest
 from click.testing import CliRunner
 from scripted_servers import scripted_servers
 
-from ropeway.cli.compare import compare
-from ropeway.cli.loadtest import loadtest
+from ropeway.cli.commands.compare import compare
+from ropeway.cli.commands.loadtest import loadtest
 from ropeway.loadtest.document import Measurement, document_of, to_json
 from ropeway.loadtest.page.across_runs import curves, distributions
 from ropeway.loadtest.page.chart import Axis

@@ -10,7 +10,7 @@ import selftest_steps
 import torch
 from click.testing import CliRunner
 
-from ropeway.cli.selftest import selftest
+from ropeway.cli.commands.selftest import selftest
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.interface import Fallback
 from ropeway.loadtest.selftest import rig

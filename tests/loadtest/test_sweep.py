@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from fake_model import hashed
 from servers import free_port
 
-from ropeway.cli.compare import compare
-from ropeway.cli.sweep import sweep
+from ropeway.cli.commands.compare import compare
+from ropeway.cli.commands.sweep import sweep
 from ropeway.loadtest.document import Measurement, document_of
 from ropeway.loadtest.records import Record, Round
 from ropeway.loadtest.settings import Settings

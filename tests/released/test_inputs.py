@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from public_surface import leaves
 from released_commands import FILES, RELEASES, recorded
 
-from ropeway.cli.flags import settings_from
+from ropeway.cli.flags.settings import settings_from
 from ropeway.cli.main import main
 from ropeway.fairness.queue import HIGH, LOW, NORMAL
 from ropeway.loadtest.saved.runs import read_results

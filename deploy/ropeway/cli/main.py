@@ -5,20 +5,20 @@ from typing import Any
 
 import click
 
-from ropeway.cli.batch import batch
-from ropeway.cli.chat import chat
-from ropeway.cli.compare import compare
-from ropeway.cli.config import configurable
-from ropeway.cli.generate import generate
-from ropeway.cli.keys import api_key, curve_keys
-from ropeway.cli.loadtest import loadtest, workload
-from ropeway.cli.selftest import selftest
-from ropeway.cli.servers import router, serve
-from ropeway.cli.simulate import simulate
-from ropeway.cli.status import status
-from ropeway.cli.sweep import sweep
-from ropeway.cli.vllm_flags import advice_for
-from ropeway.cli.worker import worker
+from ropeway.cli.commands.batch import batch
+from ropeway.cli.commands.chat import chat
+from ropeway.cli.commands.compare import compare
+from ropeway.cli.commands.generate import generate
+from ropeway.cli.commands.keys import api_key, curve_keys
+from ropeway.cli.commands.loadtest import loadtest, workload
+from ropeway.cli.commands.selftest import selftest
+from ropeway.cli.commands.servers import router, serve
+from ropeway.cli.commands.simulate import simulate
+from ropeway.cli.commands.status import status
+from ropeway.cli.commands.sweep import sweep
+from ropeway.cli.commands.worker import worker
+from ropeway.cli.flags.config import configurable
+from ropeway.cli.flags.vllm import advice_for
 from ropeway.protos.errors import StartupError
 
 _SERVERS = "serve", "router", "worker"

@@ -11,7 +11,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from openai_calls import COMPLETIONS, send
 from servers import eventually, free_port
 
-from ropeway.cli.servers import serve
+from ropeway.cli.commands.servers import serve
 from ropeway.health.checks import operations_app
 from ropeway.router.api.http.hosts import host_check
 from ropeway.router.auth.api_keys import add_api_key

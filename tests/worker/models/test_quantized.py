@@ -11,7 +11,7 @@ from model_oracle import engine_of, largest_gap, load
 from quantizers import FORMATS, compressed_tensors, gptq
 from transformers import AutoModelForCausalLM
 
-from ropeway.cli.download import model_folder
+from ropeway.hub.download import model_folder
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.worker.models.config import parse_config

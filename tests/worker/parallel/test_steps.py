@@ -14,7 +14,7 @@ from fake_model import run_to_end
 from model_oracle import load
 from thread_ranks import on_ranks
 
-from ropeway.cli.download import model_folder
+from ropeway.hub.download import model_folder
 from ropeway.worker.parallel.steps import follow
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 from ropeway.worker.settings import WorkerSettings

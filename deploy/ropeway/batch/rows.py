@@ -1,0 +1,200 @@
+"""The rows of a batch: a JSON object on each line, in ropeway's format or in OpenAI's."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, get_type_hints
+
+import click
+import msgspec
+
+from ropeway.batch.columns import Columns
+from ropeway.batch.file_kind import HEAD_BYTES, other_kind
+from ropeway.batch.openai_rows import KEYS, OpenAIRow, body_defaults, is_openai_row, openai_row
+from ropeway.cli.flags.request import FORM_FLAGS, is_structured, options_from
+from ropeway.cli.flags.request_files import MAX_REQUEST_BYTES, unique_keys
+from ropeway.cli.terminal.screen import one_line
+from ropeway.client import Options, _chat
+from ropeway.client._schemas import schema_text
+
+MAX_ROWS = 1_000_000
+_NOT_OF_THE_ANSWER = {"timeout", "tenant", "headers", "priority"}
+# What other APIs call their options. To ignore one of these would change the answer.
+_OTHER_NAMES = {
+    "max_new_tokens max_completion_tokens max_output_tokens max_length": "write it as max_tokens.",
+    "min_new_tokens": "write it as min_tokens.",
+    "stop_sequences stop_strings": "write it as stop.",
+    "temp do_sample": "write it as temperature.",
+    "logprobs": "write it as top_logprobs.",
+    "chat_template_kwargs reasoning_effort": "write it in template_arguments.",
+    "system system_prompt": "put it in messages, or give --system.",
+    "model lora": "write an adapter's name as adapter.",
+    "n best_of": "write one row for each answer.",
+    "functions": "write it as tools.",
+    "response_format guided_json": "write it as json_schema, or as json_object: true.",
+    "structured_outputs guided_regex guided_choice guided_grammar": "write json_schema, regex, choices or grammar.",
+    "options sampling_params generation_config extra_body": "write each option in the row itself.",
+    "custom_id": "write it as id, or put the request in body and its route in url, as OpenAI's format does.",
+    "row_digest": "this is a file of results.",
+}
+_ADVICE = {name: advice for names, advice in _OTHER_NAMES.items() for name in names.split()}
+_FIELDS: dict[str, Any] = {
+    "id": str | int,
+    "prompt": str | list[int],
+    "messages": list[Any],
+    **{name: kind for name, kind in get_type_hints(Options).items() if name not in _NOT_OF_THE_ANSWER},
+    "json_schema": Any,
+    "tools": list[Any],
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    id: str | int | None
+    prompt: str | list[int] | None
+    messages: list[dict[str, Any]] | None
+    options: dict[str, Any]
+    digest: str  # Of all that the result depends on, the flags included.
+
+
+class Rows:
+    """Reads a private copy, so that a pipe can be read twice and an edit cannot reach a run that is under way."""
+
+    def __init__(self, path: Path, copy: IO[bytes], flags: Mapping[str, Any]) -> None:
+        self._path, self._copy, self._defaults = path, copy, options_from(flags)
+        self._wrapping = {"raw": flags["raw"], "system": flags["system"]}
+        self._flags = flags
+        self.digests: dict[int, str] = {}
+        self.is_openai = False  # The first row decides.
+        with path.open("rb") as source:
+            try:
+                self._read(source)
+            except click.ClickException:
+                if not self.digests:
+                    self._refuse_another_kind(source)
+                raise
+        if not self.digests:
+            raise click.ClickException(f"{path} has no rows")
+
+    def _read(self, source: IO[bytes]) -> None:
+        lines_by_id: dict[bytes, int] = {}  # The ids are hashed, since they may be long.
+        for number, line in enumerate(iter(lambda: source.readline(MAX_REQUEST_BYTES + 1), b""), 1):
+            self._copy.write(line)
+            if row := self._row(number, line):
+                self.digests[number] = row.digest
+            if isinstance(row, OpenAIRow):
+                first = lines_by_id.setdefault(hashlib.sha256(str(row.custom_id).encode()).digest(), number)
+                if first != number:
+                    raise self._fault(number, f"its custom_id is also that of line {first}")
+            if len(self.digests) > MAX_ROWS:
+                raise click.ClickException(f"{self._path} has over {MAX_ROWS:,} rows; split it")
+
+    def _refuse_another_kind(self, source: IO[bytes]) -> None:
+        self._copy.seek(0)
+        head = self._copy.read(HEAD_BYTES)
+        head += source.read(HEAD_BYTES - len(head))
+        if kind := other_kind(self._path, head):
+            raise click.ClickException(one_line(f"{self._path} is not JSON Lines but {kind}")) from None
+
+    def without(self, done: set[int]) -> Iterator[Row | OpenAIRow]:
+        self._copy.seek(0)
+        for number, line in enumerate(self._copy, 1):
+            if number not in done and (row := self._row(number, line)):
+                yield row
+
+    def _options(self, own: dict[str, Any]) -> dict[str, Any]:
+        """A row's form of answer replaces that of the flags, even if it is of another kind."""
+        replaced = FORM_FLAGS if is_structured(own) else ()
+        return {name: value for name, value in self._defaults.items() if name not in replaced} | own
+
+    @cached_property
+    def columns(self) -> Columns:
+        if self.is_openai:
+            parameters = (_FIELDS.keys() | _ADVICE.keys()) - {"id"}
+            return Columns(KEYS, dict.fromkeys(parameters, "put it in body."))
+        return Columns(_FIELDS, _ADVICE)
+
+    @cached_property
+    def _body_defaults(self) -> dict[str, Any]:
+        return body_defaults(self._flags)
+
+    def _row(self, number: int, line: bytes) -> Row | OpenAIRow | None:
+        try:
+            if len(line) > MAX_REQUEST_BYTES:
+                raise ValueError(f"it is over {MAX_REQUEST_BYTES >> 20} MiB")
+            if not (text := line.decode("utf-8-sig").strip()):
+                return None
+            row = json.loads(text, object_pairs_hook=unique_keys)
+            if not self.digests:
+                self.is_openai = is_openai_row(row)
+            if is_openai_row(row) != self.is_openai:
+                verb = "is not" if self.is_openai else "is"
+                raise ValueError(f"it {verb} in OpenAI's format, unlike the rows before it; a file has one format")
+            if self.is_openai:
+                return openai_row(number, row, self.columns, self._body_defaults)
+            return self._own_row(number, row)
+        except UnicodeDecodeError:
+            problem = "it is not UTF-8; save the file as that"
+        except UnicodeEncodeError:
+            problem = "it holds text that is not valid Unicode"
+        except json.JSONDecodeError as error:
+            problem = f"it is not JSON ({error.msg}: column {error.colno}); write one whole object on each line"
+            if b"}\r{" in line:
+                problem = "its rows end with CR alone; save the file with LF or CRLF"
+        except (ValueError, RecursionError) as error:
+            problem = str(error)
+        raise self._fault(number, problem)
+
+    def _own_row(self, number: int, row: Any) -> Row:
+        if not isinstance(row, dict):
+            raise ValueError('it must be one object, such as {"prompt": "Hello"}')
+        values = _checked(self.columns.known_of(row))
+        name, prompt, messages = (values.pop(key, None) for key in ("id", "prompt", "messages"))
+        options = self._options(values)
+        shaping = {key: value for key, value in options.items() if key not in _NOT_OF_THE_ANSWER}
+        if "tools" in shaping:  # As text, because the order of a schema's keys changes the answer.
+            shaping["tools"] = json.dumps(shaping["tools"], ensure_ascii=False)
+        whole = json.dumps([name, prompt, messages, shaping, self._wrapping], sort_keys=True, ensure_ascii=False)
+        return Row(number, name, prompt, messages, options, hashlib.sha256(whole.encode()).hexdigest()[:32])
+
+    def _fault(self, number: int, problem: str) -> click.ClickException:
+        return click.ClickException(one_line(f"{self._path}, line {number}: {problem}"))
+
+
+@contextmanager
+def read_rows(path: Path, flags: Mapping[str, Any]) -> Iterator[Rows]:
+    """Checks every row before any runs."""
+    with tempfile.TemporaryFile() as copy:
+        try:
+            rows = Rows(path, copy, flags)
+        except OSError as error:
+            raise click.ClickException(f"cannot read {path}: {error.strerror}") from None
+        yield rows
+
+
+def _checked(row: dict[str, Any]) -> dict[str, Any]:
+    """A number may be written as 20.0 or "20", as tables export it."""
+    values = {}
+    for key, value in row.items():
+        try:
+            values[key] = msgspec.to_builtins(msgspec.convert(value, _FIELDS[key], strict=False))
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{key}: {error}") from None
+    if ("prompt" in values) == ("messages" in values):
+        raise ValueError("it must have either prompt or messages")
+    if not (values.get("prompt") or values.get("messages")):
+        raise ValueError(f"{'prompt' if 'prompt' in values else 'messages'} is empty")
+    _chat.messages(values.get("messages", []))
+    _chat.tools(values.get("tools", []))
+    if "json_schema" in values:
+        try:
+            values["json_schema"] = schema_text(values["json_schema"])
+        except ValueError as error:
+            raise ValueError(f"json_schema {error}") from None
+    return values

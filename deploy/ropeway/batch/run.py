@@ -1,0 +1,107 @@
+"""Sends the rows of a batch that have no result yet."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
+
+from ropeway.batch.openai_rows import OpenAIRow
+from ropeway.batch.results import Results
+from ropeway.batch.rows import Row, Rows
+from ropeway.cli.flags.connection import connect, explain
+from ropeway.cli.flags.request import as_prompt, system_messages
+from ropeway.cli.terminal.progress import bars, description_column
+from ropeway.cli.terminal.screen import one_line
+from ropeway.client import (
+    AsyncClient,
+    DeadlineExceeded,
+    InvalidRequest,
+    ModelInfo,
+    Overloaded,
+    Prompt,
+    ServerError,
+)
+
+Result = TypeVar("Result")
+
+_LONGEST_WAIT_SECONDS = 3600
+
+
+class Run:
+    def __init__(self, rows: Rows, info: ModelInfo, flags: Mapping[str, Any], results: Results) -> None:
+        self._rows, self._flags, self._results = rows, flags, results
+        self._infos = {"": info}  # By adapter, since one may have a chat template that the model lacks.
+        self._told_of_overload = False
+        self._client: AsyncClient
+        if rows.is_openai:
+            from ropeway.batch.openai_answer import MessageClient, OpenAIAnswers  # It imports much of the router.
+
+            self._client = client = connect(MessageClient, flags)
+            self._openai = OpenAIAnswers(client, flags, self._patiently)
+        else:
+            self._client = connect(AsyncClient, flags)
+
+    async def all(self) -> None:
+        """A row that fails is named and left without a result. A failure that would befall every row ends the run."""
+        pending = self._rows.without(self._results.done)
+
+        async def work() -> None:
+            for row in pending:
+                if problem := await (self._answer_openai(row) if isinstance(row, OpenAIRow) else self._answer(row)):
+                    self._say(f"Line {row.line} failed: {problem}")
+                    await asyncio.sleep(0)  # The client may refuse a row without yielding, and Ctrl-C needs a turn.
+                progress.advance(bar)
+
+        with bars(description_column(), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()) as progress:
+            self._console = progress.console
+            bar = progress.add_task("Rows", total=len(self._rows.digests), completed=len(self._results.done))
+            try:
+                async with self._client, asyncio.TaskGroup() as group:
+                    for _ in range(self._flags["concurrency"]):
+                        group.create_task(work())
+            except ExceptionGroup as failures:
+                raise failures.exceptions[0] from None
+
+    def _say(self, text: str) -> None:
+        self._console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    async def _answer(self, row: Row) -> str | None:
+        """Write the row's result, or return why it has none."""
+        try:
+            answer = await self._patiently(partial(self._client.generate, await self._prompt(row), **row.options))
+        except (InvalidRequest, DeadlineExceeded, ServerError) as error:
+            return explain(error)
+        self._results.add(row, answer)
+        return None
+
+    async def _answer_openai(self, row: OpenAIRow) -> str | None:
+        """Write the row's record, and return its error if it has one."""
+        record = await self._openai.result(row)
+        self._results.add_record(row, record)
+        return one_line(record["error"]["message"]) if record["error"] else None
+
+    async def _patiently(self, call: Callable[[], Awaitable[Result]]) -> Result:
+        """Nobody is waiting for any one row, so it outwaits a quota or a full queue."""
+        while True:
+            try:
+                return await call()
+            except Overloaded as error:
+                if (wait := error.retry_after or 1) > _LONGEST_WAIT_SECONDS:
+                    raise
+                if not self._told_of_overload:
+                    self._told_of_overload = True
+                    self._say(f"Waiting, because {explain(error)}")
+            await asyncio.sleep(wait)
+
+    async def _prompt(self, row: Row) -> Prompt:
+        if row.messages:
+            own = row.messages[0]["role"] == "system"
+            return [*system_messages(None if own else self._flags["system"]), *row.messages]
+        if not isinstance(row.prompt, str):
+            return row.prompt or []
+        adapter = str(row.options.get("adapter") or "")
+        if adapter not in self._infos:
+            self._infos[adapter] = await self._patiently(partial(self._client.model_info, adapter=adapter))
+        return as_prompt(row.prompt, self._flags, self._infos[adapter])

@@ -1,0 +1,63 @@
+"""`ropeway batch`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ropeway.cli.flags.connection import connection_options, explain, first_contact, plain_failures
+from ropeway.cli.flags.output import FILE
+from ropeway.cli.flags.request import check_template_flags, raw_option, request_options, scoring_options
+from ropeway.cli.terminal.screen import note
+from ropeway.supervision.signals import run_loop
+
+
+@click.command()
+@click.argument("rows", type=FILE)
+@click.option("--out", type=FILE, required=True, help="JSON Lines file of results. Rows that it holds are skipped.")
+@click.option("--concurrency", type=click.IntRange(1, 4096), default=64, help="Requests in flight at once.")
+@raw_option
+@request_options
+@scoring_options
+@connection_options
+def batch(rows: Path, out: Path, **flags: Any) -> None:
+    """Answer a JSON Lines file of prompts, going on from where an earlier run stopped.
+
+    Each line of ROWS is like {"prompt": "Hello"} or {"messages": [{"role": "user", "content": "Hello"}]}. It may also
+    have an "id", and fields such as "max_tokens", "json_schema" or "tools", which outrank the flags.
+
+    ROWS may instead be in OpenAI's batch format, with "custom_id", "url" and "body". The results then are too.
+    """
+    with plain_failures():
+        from ropeway.batch.results import open_results
+        from ropeway.batch.rows import read_rows
+        from ropeway.batch.run import Run
+        from ropeway.client import RopewayError
+
+        check_template_flags(flags)
+        with read_rows(rows, flags) as checked:
+            if checked.columns.note:
+                note(checked.columns.note)
+            info = first_contact(flags)
+            check_template_flags(flags, None if flags["adapter"] else info)  # An adapter may have its own template.
+            with open_results(out, checked.digests, info.model) as results:
+                earlier, total = len(results.done), len(checked.digests)
+                run = Run(checked, info, flags, results)
+
+                def summary() -> str:
+                    before = f", {earlier:,} of them from an earlier run" if earlier else ""
+                    errors = f", and error records for {results.failed:,}" if results.failed else ""
+                    return f"{out} has {len(results.done):,} of {total:,} results{before}{errors}."
+
+                try:
+                    run_loop(run.all())
+                except KeyboardInterrupt:
+                    note(f"Interrupted. {summary()} Run it again to go on.")
+                    raise click.exceptions.Exit(130) from None
+                except RopewayError as error:
+                    raise click.ClickException(f"{explain(error)}. {summary()} Run it again to go on.") from None
+    if len(results.done) < total:
+        raise click.ClickException(
+            f"{summary()} Mend the flags, or the rows that failed on the same lines, and run it again."
+        )
+    note(summary())

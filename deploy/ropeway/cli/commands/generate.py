@@ -1,0 +1,123 @@
+"""`ropeway generate`."""
+
+import asyncio
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ropeway.cli.flags.connection import connect, connection_options, first_contact, plain_failures
+from ropeway.cli.flags.request import (
+    as_prompt,
+    check_request_flags,
+    check_template_flags,
+    is_structured,
+    options_from,
+    raw_option,
+    request_options,
+    scoring_options,
+)
+from ropeway.cli.flags.request_files import MAX_REQUEST_BYTES
+from ropeway.cli.flags.settings import DEFAULT_MODEL
+from ropeway.cli.terminal.answer_printer import AnswerPrinter, why_incomplete
+from ropeway.cli.terminal.progress import waiting
+from ropeway.hub.download import model_folder
+from ropeway.router.settings import RouterSettings
+from ropeway.supervision.signals import first_of, run_loop
+from ropeway.telemetry.logs import log_to_stderr
+from ropeway.telemetry.settings import TelemetrySettings
+from ropeway.worker.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from ropeway.client import AsyncClient, ModelInfo
+
+_COMMAND_LINE = click.core.ParameterSource.COMMANDLINE
+_QUIET = TelemetrySettings("text", "warning")
+
+
+@click.command()
+@click.argument("prompt", required=False)
+@click.option("--serve", is_flag=True, help="Start a private server for this one answer, in place of --target.")
+@click.option("--model", default=DEFAULT_MODEL, help="The model for --serve: a hub id or a folder.")
+@raw_option
+@request_options
+@scoring_options
+@connection_options
+def generate(prompt: str | None, serve: bool, model: str, **flags: Any) -> None:
+    """Stream an answer to PROMPT, or to standard input if PROMPT is - or left out.
+
+    A tool call, and each score of the prompt, is a line of JSON. Separated reasoning goes to standard error.
+    """
+    with plain_failures():
+        from ropeway.client import AsyncClient
+
+        check_request_flags(flags)
+        check_template_flags(flags)
+        if not serve and click.get_current_context().get_parameter_source("model") is _COMMAND_LINE:
+            raise click.ClickException("--model needs --serve: a running server has its own model")
+        text = _text_of(prompt)
+        if serve:
+            log_to_stderr(_QUIET)
+            run_loop(_serve_and_print(model, model_folder(model, text=True, weights=True), text, flags))
+        else:
+            run_loop(_print_answer(connect(AsyncClient, flags), first_contact(flags, flags["adapter"]), text, flags))
+
+
+def _text_of(prompt: str | None) -> str:
+    try:
+        if prompt is not None and prompt != "-":
+            return prompt.encode().decode()
+        if sys.stdin is None or (prompt is None and sys.stdin.isatty()):
+            raise click.ClickException("give a PROMPT, or send one to standard input")
+        if len(data := sys.stdin.buffer.read(MAX_REQUEST_BYTES + 1)) > MAX_REQUEST_BYTES:
+            raise click.ClickException(f"standard input is over {MAX_REQUEST_BYTES >> 20} MiB")
+        text = data.decode("utf-8-sig").removesuffix("\n").removesuffix("\r")
+    except UnicodeError:
+        raise click.ClickException("the prompt is not valid UTF-8") from None
+    if not text:
+        raise click.ClickException("give a PROMPT: standard input is empty")
+    return text
+
+
+async def _serve_and_print(model: str, folder: Path, text: str, flags: dict[str, Any]) -> None:
+    with waiting("Starting a private server"):
+        from ropeway.client import AsyncClient
+        from ropeway.router.server import Router
+        from ropeway.supervision.supervisor import spread, supervised
+
+        router = Router(model, folder, RouterSettings(port=0, http_port=0, drain_timeout=0))
+        workers = spread(WorkerSettings(max_num_seqs=1), workers=1)
+
+    async def answer() -> None:
+        await router.opened.wait()
+        async with AsyncClient(router.address) as client:
+            await _print_answer(client, await client.model_info(), text, flags)
+
+    async with supervised(router, folder, workers, _QUIET) as watching:
+        answering = asyncio.create_task(answer())
+        try:
+            await first_of(answering, watching)
+        finally:
+            answering.cancel()
+
+
+async def _print_answer(client: "AsyncClient", info: "ModelInfo", text: str, flags: dict[str, Any]) -> None:
+    from ropeway.client import RopewayError
+
+    check_template_flags(flags, info)
+    options = options_from(flags)
+    printer = AnswerPrinter()
+    async with client, client.stream(as_prompt(text, flags, info), **options) as stream:
+        begun = False
+        try:
+            async for chunk in stream:
+                printer.add(chunk)
+                begun = begun or bool(chunk.token_ids)
+        except RopewayError:
+            printer.abandon(end_line=begun)
+            raise
+        answer = await stream.result()
+    printer.finish(answer)
+    if problem := why_incomplete(answer, structured=is_structured(options)):
+        raise click.ClickException(problem)

@@ -1,0 +1,77 @@
+"""`ropeway status`."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ropeway.cli.flags.connection import FIRST_CALL_SECONDS, connect, connection_options, first_contact, plain_failures
+from ropeway.cli.terminal.screen import one_line, show
+
+if TYPE_CHECKING:
+    from ropeway.client import ModelInfo, Status, WorkerStatus
+
+_COLUMNS = "Worker", "State", "Running", "Waiting", "KV used", "KV tokens", "Preemptions"
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the table.")
+@connection_options
+def status(as_json: bool, **flags: Any) -> None:
+    """Show a server's model, its workers and their load."""
+    with plain_failures():
+        from ropeway.client import Client
+
+        info = first_contact(flags)
+        with connect(Client, flags, timeout=FIRST_CALL_SECONDS) as client:
+            load = client.status()
+        show((json.dumps(asdict(info) | asdict(load), indent=2) if as_json else _table(info, load)) + "\n")
+
+
+def _table(info: "ModelInfo", load: "Status") -> str:
+    summary = (
+        f"{one_line(info.model)}, with a context of {info.max_context_tokens:,} tokens\n"
+        f"Ready workers: {info.ready_workers}. Requests waiting in the router: {load.waiting}."
+    )
+    if info.adapters:
+        summary += f"\nAdapters: {one_line(', '.join(info.adapters))}"
+    parts = [summary, "\n".join(_lines(load.workers)), "\n".join(map(one_line, _notes(load)))]
+    return "\n\n".join(filter(None, parts))
+
+
+def _lines(workers: "Sequence[WorkerStatus]") -> list[str]:
+    rows = [_COLUMNS, *map(_row, workers)] if workers else []
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(cell.ljust(widths[at]) if at < 2 else cell.rjust(widths[at]) for at, cell in enumerate(row))
+        for row in rows
+    ]
+
+
+def _notes(load: "Status") -> Iterator[str]:
+    for address, reason in sorted(load.refused_workers.items()):
+        yield f"The worker {address} is refused: {reason}."
+    for adapter in load.failed_adapters:
+        yield f"The adapter {adapter.name} failed on {_name(adapter.worker) or 'the router'}: {adapter.reason}."
+    for worker in load.workers:
+        for kernel, fallback in sorted(worker.fallbacks.items()):
+            name = _name(worker.address)
+            yield f"On {name}, {kernel} failed its check, and is replaced by {fallback}, which is slower."
+
+
+def _name(address: str) -> str:
+    return address.rpartition("/")[2]
+
+
+def _row(worker: "WorkerStatus") -> tuple[str, ...]:
+    return (
+        one_line(_name(worker.address)),
+        "draining" if worker.draining else "serving",
+        f"{worker.running}/{worker.max_num_seqs}",
+        f"{worker.waiting:,}",
+        f"{worker.kv_usage:.0%}",
+        f"{worker.kv_cache_tokens:,}",
+        f"{worker.preemptions:,}",
+    )

@@ -1,0 +1,1 @@
+"""The flags that commands share, and where their values come from."""

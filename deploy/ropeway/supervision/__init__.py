@@ -1,0 +1,1 @@
+"""Internal: starts, watches, restarts and drains the processes of a server."""

@@ -96,6 +96,18 @@ def test_take_copies_rows(kernels):
     assert torch.equal(taken, expected)
 
 
+def test_take_fills_the_memory_that_it_is_given_and_no_more(kernels):
+    x, rows = strided(randn(kernels, 9, 37)), [8, 0, 3, 3]
+    memory = kernels.allocate((5, 50), kernels.dtype).zero_()
+    expected = memory.clone()
+    expected[1:, 3:40] = x[rows]
+
+    taken = kernels.take(x, ints(rows, kernels.device), memory[1:, 3:40])
+
+    assert torch.equal(memory, expected)
+    assert torch.equal(taken, x[rows])
+
+
 def test_an_iteration_may_sample_no_rows(any_mode):
     none = any_mode.take(randn(any_mode, 3, 48), ints([], any_mode.device))
 

@@ -91,6 +91,51 @@ def test_any_chunking_gives_the_same_bits_in_a_slot_that_was_used(kernels):
     assert torch.equal(torch.cat([*parts, layer.step(decodes=[Span(1, 8, 9)])]), whole)
 
 
+def assert_same_state(layer, other):
+    """The last slot is the padding's."""
+    for ours, theirs in zip(vars(layer.state).values(), vars(other.state).values(), strict=True):
+        assert torch.equal(ours[:-1].nan_to_num(9), theirs[:-1].nan_to_num(9))
+
+
+def one_at_a_time(layer, spans):
+    return torch.cat([layer.step([Span(slot, at, at + 1)]) for slot, start, end in spans for at in range(start, end)])
+
+
+@pytest.mark.parametrize("name", ["reference", "cpu"])
+def test_drafts_have_the_bits_of_one_token_at_a_time_and_leave_no_state(name):
+    kernels = ReferenceKernels() if name == "reference" else backend(name)
+    drafted, single, undrafted = layers = [Layer(kernels, 80) for _ in range(3)]
+    decodes, chunks = [Span(1, 5, 12), Span(0, 0, 2)], [Span(2, 2, 72)]
+    for layer in layers:
+        layer.step(chunks=[Span(1, 0, 5), Span(2, 0, 2)])
+
+    out = drafted.step(decodes, chunks)
+
+    assert torch.equal(out[9:], undrafted.step([Span(1, 5, 6), Span(0, 0, 1)], chunks)[2:])
+    assert_same_state(drafted, undrafted)
+    if name == "reference":
+        assert_close(out[:9], one_at_a_time(single, decodes), kernels.dtype)
+    else:
+        assert torch.equal(out[:9], one_at_a_time(single, decodes))
+
+
+@pytest.mark.parametrize("name", ["cpu"])
+def test_a_replay_leaves_the_state_of_one_token_at_a_time(name):
+    replayed, single = layers = [Layer(backend(name)) for _ in range(2)]
+    accepted, device = [Span(1, 5, 11), Span(0, 1, 2), Span(2, 2, 4)], single.kernels.device
+    for layer in layers:
+        layer.step(chunks=[Span(0, 0, 1), Span(1, 0, 5), Span(2, 0, 2)])
+
+    def as_replay(batch):
+        starts = ints([0, 6, 7, 9, 9, 9], device)
+        return replace(batch, counts=ints([3, 0], device), query_starts=starts, decodes=5, drafts=False)
+
+    replayed.step([*accepted, *[Span(SLOTS - 1, 0, 1)] * 2], change=as_replay)
+    one_at_a_time(single, accepted)
+
+    assert_same_state(replayed, single)
+
+
 def test_padding_rows_touch_no_sequence_s_state():
     kernels = backend("triton")
     padded, exact = Layer(kernels), Layer(kernels)
@@ -104,5 +149,4 @@ def test_padding_rows_touch_no_sequence_s_state():
     padded.step([Span(1, 3, 4), Span(0, 0, 1), Span(2, 0, 1)], change=as_padding)
     exact.step([Span(1, 3, 4)])
 
-    for ours, theirs in zip(vars(padded.state).values(), vars(exact.state).values(), strict=True):
-        assert torch.equal(ours[:-1].nan_to_num(9), theirs[:-1].nan_to_num(9))
+    assert_same_state(padded, exact)

@@ -22,6 +22,7 @@ from ropeway.kernels.weight import Weight, as_weight
 make_first_calls()  # Every model and back end imports this module before it computes anything.
 
 BLOCK_TOKENS = 16
+MAX_DECODE_ROWS = 32  # A token and its drafts.
 # GELU's tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
@@ -67,20 +68,25 @@ class Batch(StepInput):
 
     A running sequence holds a slot, which is its row in `block_tables` and in the `SamplingTable`.
 
-    With `drafts`, adjacent decodes may share a slot, at consecutive positions. Each then sees the keys of those before.
+    Decodes come first, and prefill chunks follow from entry `counts[0]` of `query_starts`. A decode has one row. With
+    `drafts` it has from 1 to MAX_DECODE_ROWS: its token, then its drafts. `decodes` is then an upper bound on the
+    decodes' rows, and so on their number, which lets a recorded step depend on the rows alone.
 
-    In a padded batch the shapes and integers are upper bounds, and only `counts` tells how many sequences there are.
-    The rows after the last sequence are at position 0.
+    In a padded batch the shapes and integers are upper bounds, and the rows after the last sequence are at position 0.
+    Only `counts` tells how many sequences there are. The spare ones are empty, at the end row, and touch no state.
+
+    A replay of accepted drafts has no `drafts` and no chunks, yet its decodes may have several rows, and `decodes` is
+    an upper bound on their number alone. Only `convolve` and `delta_rule` take such a batch.
     """
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens]
-    counts: Tensor  # [2], the number of decodes, which come first and have one token each, and of prefill chunks
-    query_starts: Tensor  # [sequences + 1], the row of each sequence's first token, then the row after the last one
+    counts: Tensor  # [2], the number of decodes and of prefill chunks
+    query_starts: Tensor  # [decodes + chunks + 1], the row of each sequence's first token, then the end row
     sample_rows: Tensor  # [samples], the rows whose next token is wanted
     block_tables: Tensor  # [slots, blocks]; entries past a sequence's last position mean nothing
-    decodes: int  # The number of decodes.
+    decodes: int  # The number of decodes, or an upper bound.
     longest_chunk: int  # The number of tokens in the longest prefill chunk, or 0.
     padded: bool = False
     drafts: bool = False
@@ -217,8 +223,8 @@ class Kernels(Protocol):
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
         """Return rows of a packed matrix of floats or int8. A tied head and embedding can thus share their memory."""
 
-    def take(self, x: Tensor, rows: Tensor) -> Tensor:
-        """Return a copy of the given rows, of which there may be none."""
+    def take(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        """Return a copy of the given rows, of which there may be none. `out` is memory for it, from `allocate`."""
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         """Return `x @ weight.T + bias`."""
@@ -298,9 +304,12 @@ class Kernels(Protocol):
         return self.attention(self.rope_and_store(qkv, rotary, cache, batch, norms), cache, batch, window)
 
     def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
-        """Return SiLU of each channel's causal convolution, and update `state.inputs`. The batch may have no drafts.
+        """Return SiLU of each channel's causal convolution, and update `state.inputs`.
 
         `weight` is float32 `[taps, channels]`, and its last row is for the token itself.
+
+        Drafts may be rejected, so with `batch.drafts` a decode leaves the state that follows its first row. Any other
+        sequence leaves its final state. A decode's rows always have the bits of one token at a time.
         """
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, batch: Batch) -> Tensor:
@@ -308,6 +317,7 @@ class Kernels(Protocol):
 
         A row of `qkv` is its query heads, then as many key heads, then the value heads, which share those in equal
         groups. A row of `gates` is each value head's write strength, as a logit, and then each one's step for `decay`.
+        Drafts and replays are treated as in `convolve`.
         """
 
     def sample(self, logits: Tensor, table: SamplingTable, samples: SampleBatch) -> Sampled:

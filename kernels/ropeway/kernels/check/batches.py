@@ -24,18 +24,23 @@ def ints(values: Iterable[object], device: torch.device) -> Tensor:
 
 
 def make_batch(block_tables: Tensor, decodes: Sequence[Span] = (), chunks: Sequence[Span] = ()) -> Batch:
+    """If a decode has several rows, the batch has drafts, and a spare sequence for each of them."""
     spans, device = [*decodes, *chunks], block_tables.device
+    drafts = sum(span.end - span.start - 1 for span in decodes)
     positions = [position for span in spans for position in range(span.start, span.end)]
     return Batch(
         token_ids=ints([0] * len(positions), device),
         positions=ints(positions, device),
         slots=ints([span.slot for span in spans for _ in range(span.start, span.end)], device),
         counts=ints([len(decodes), len(chunks)], device),
-        query_starts=ints([0, *accumulate(span.end - span.start for span in spans)], device),
+        query_starts=ints(
+            [0, *accumulate(span.end - span.start for span in spans), *[len(positions)] * drafts], device
+        ),
         sample_rows=ints([], device),
         block_tables=block_tables,
-        decodes=len(decodes),
+        decodes=len(decodes) + drafts,
         longest_chunk=max((span.end - span.start for span in chunks), default=0),
+        drafts=drafts > 0,
     )
 
 

@@ -36,8 +36,15 @@ def synthetic_norm(bench: Bench, norm: Norm) -> Norm:
     return replace(norm, weight=1 + gain / 8, eps=0.25, bias=None if norm.bias is None else bias)
 
 
-def take(bench: Bench, strides: Strides) -> Iterator[Case]:
-    return _against_reference(bench, "take", _noise(bench, strides), ints([_ROWS - 1, 0, 3, 3, 1], bench.device))
+def take(bench: Bench, strides: Strides, out_strides: Strides | None) -> Iterator[Case]:
+    x, rows = strides.copy_of(4 * bench.noise(_ROWS, strides.width)), ints([_ROWS - 1, 0, 3, 3, 1], bench.device)
+
+    def run(function: Function) -> list[Tensor]:
+        out = _noise(bench, out_strides, len(rows))
+        taken = function(x, rows, out)
+        return [taken if out is None else out]
+
+    yield Case(f"{_ROWS} rows", run, lambda outs: bench.error(outs[0], x[rows].float()))
 
 
 def gated(bench: Bench, strides: Strides, gate: Strides, activation: Activation) -> Iterator[Case]:

@@ -59,9 +59,9 @@ class Tracer:
         self._note("embed", _weights(table), products.embed, table)
         return self._result(len(ids), table.inputs)
 
-    def take(self, x: Tensor, rows: Tensor) -> Tensor:
-        self._note("take", _width(x), rowwise.take, Strides.of(x))
-        return x.new_empty(len(rows), x.shape[1])
+    def take(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        self._note("take", _width(x), rowwise.take, Strides.of(x), _strides(out))
+        return x.new_empty(len(rows), x.shape[1]) if out is None else out
 
     def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         self._note("normalize", _width(x), rowwise.normalize, Strides.of(x), norm, _strides(add))

@@ -43,6 +43,7 @@ _INPUT_BYTES_PER_TASK = 192 << 10  # A task's rows stay in the second-level cach
 _QUANTIZED_AT_ONCE = 1 << 20  # Weights, of which a float32 copy is made.
 _NO_SCALES = torch.empty(0)  # For the formats that have none, whose kernels never read it.
 _NO_EXPERTS = torch.empty(0, dtype=torch.int32)
+_NO_DRAFTS = torch.zeros(1, dtype=torch.int32)
 
 
 class CpuKernels(Kernels):
@@ -98,8 +99,9 @@ class CpuKernels(Kernels):
         self._launch(linear.embed, len(ids), *_matrix(out), ids, *source, scratch_floats=LANES)
         return out
 
-    def take(self, x: Tensor, rows: Tensor) -> Tensor:
-        out = self._new(len(rows), x.shape[1]).view(x.dtype)
+    def take(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = self._new(len(rows), x.shape[1]).view(x.dtype)
         self._by_rows(rowwise.take, *out.shape, *_matrix(out), *_matrix(x), rows)
         return out
 
@@ -212,7 +214,7 @@ class CpuKernels(Kernels):
         out, (taps, channels) = self._new(*x.shape), weight.shape
         tasks = (batch.decodes + batch.chunks) * -(-channels // recurrent.CHANNELS_PER_TASK)
         operands = out, *_matrix(x), weight, *_matrix(state.inputs), channels, taps
-        self._launch(recurrent.convolve, tasks, *operands, batch.query_starts, batch.positions, batch.slots)
+        self._launch(recurrent.convolve, tasks, *operands, *_sequences(batch))
         return out
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, batch: Batch) -> Tensor:
@@ -223,8 +225,8 @@ class CpuKernels(Kernels):
             (batch.decodes + batch.chunks) * heads,
             *(out, *_matrix(qkv), *_matrix(gates), decay.rate, decay.bias, *_matrix(state.memories)),
             *((qkv.shape[1] - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim),
-            *(batch.query_starts, batch.positions, batch.slots),
-            scratch_floats=value_dim,
+            *_sequences(batch),
+            scratch_floats=(1 + key_dim) * value_dim,
         )
         return out
 
@@ -370,6 +372,10 @@ def _masks(samples: SampleBatch) -> tuple[Tensor, Tensor, int]:
     if samples.mask_numbers is None or samples.masks is None:
         return samples.slots, samples.slots, 0
     return samples.mask_numbers, *_matrix(samples.masks)
+
+
+def _sequences(batch: Batch) -> tuple[Tensor, ...]:
+    return batch.query_starts, batch.positions, batch.slots, batch.counts if batch.drafts else _NO_DRAFTS
 
 
 def _paging(cache: KVCache, batch: Batch) -> tuple[Tensor | int, ...]:

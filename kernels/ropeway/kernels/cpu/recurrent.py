@@ -1,4 +1,7 @@
-"""The convolution and the recurrence of Gated DeltaNet. Prefill and decode take the same steps, a token at a time."""
+"""The convolution and the recurrence of Gated DeltaNet. Prefill and decode take the same steps, a token at a time.
+
+`drafted[0]` is the number of sequences, at the batch's start, whose rows after the first must leave no state.
+"""
 
 import math
 
@@ -25,6 +28,7 @@ def convolve(
     starts: Pointer,
     positions: Pointer,
     slots: Pointer,
+    drafted: Pointer,
 ) -> None:
     """Some channels of one sequence."""
     sequence, part = divmod(task, -(-channels // CHANNELS_PER_TASK))
@@ -36,12 +40,17 @@ def convolve(
         for i in range(count):
             target[i] = source[i] * weight[kept * channels + first + i]
         for back in range(1, min(kept, position) + 1):
-            earlier, factors = own + (position - back) % kept * channels, weight + (kept - back) * channels + first
+            in_batch = row - back >= starts[sequence]
+            earlier = source + -back * x_stride if in_batch else own + (position - back) % kept * channels
+            factors = weight + (kept - back) * channels + first
             for i in range(count):
                 target[i] = fma(earlier[i], factors[i], target[i])
-        newest = own + position % kept * channels
         for i in range(count):
-            target[i], newest[i] = times_sigmoid(target[i], target[i]), source[i]
+            target[i] = times_sigmoid(target[i], target[i])
+        if row == starts[sequence] or sequence >= drafted[0]:
+            newest = own + position % kept * channels
+            for i in range(count):
+                newest[i] = source[i]
 
 
 def delta_rule(
@@ -63,13 +72,21 @@ def delta_rule(
     starts: Pointer,
     positions: Pointer,
     slots: Pointer,
+    drafted: Pointer,
 ) -> None:
     """One value head of one sequence."""
     sequence, head = divmod(task, heads)
+    if starts[sequence] == starts[sequence + 1]:
+        return
     memory = memories + slots[starts[sequence]] * memories_stride + head * key_dim * value_dim
     for i in range(key_dim * value_dim if positions[starts[sequence]] == 0 else 0):
         memory[i] = 0
     for row in range(starts[sequence], starts[sequence + 1]):
+        if row == starts[sequence] + 1 and sequence < drafted[0]:
+            copy = scratch + value_dim
+            for i in range(key_dim * value_dim):
+                copy[i] = memory[i]
+            memory = copy
         query = qkv + row * qkv_stride + head // (heads // key_heads) * key_dim
         key = query + key_heads * key_dim
         value = qkv + row * qkv_stride + 2 * key_heads * key_dim + head * value_dim

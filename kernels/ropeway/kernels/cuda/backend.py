@@ -113,8 +113,8 @@ class CudaKernels(Kernels):
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
         return rowwise.gather(table.weight, ids, self.dtype, table.scales)
 
-    def take(self, x: Tensor, rows: Tensor) -> Tensor:
-        return rowwise.gather(x, rows, x.dtype)
+    def take(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        return rowwise.gather(x, rows, x.dtype, out=out)
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return self._product(x, layer, self.dtype)

@@ -32,7 +32,7 @@ def by_method(gpu: Gpu, dtype: torch.dtype) -> dict[str, list[Fallback]]:
     """Return the fallbacks of each method of `Kernels` that has any, the fastest first."""
     return {
         "embed": [Fallback("torch.index_select", partial(_embed, dtype))],
-        "take": [Fallback("torch.index_select", lambda x, rows: x.index_select(0, rows))],
+        "take": [Fallback("torch.index_select", _take)],
         "normalize": [Fallback("torch's norms", _normalize)],
         "gated": [Fallback("torch's activations", _gated)],
         "gelu": [Fallback("torch's activations", _ACTIVATIONS["gelu"])],
@@ -55,6 +55,11 @@ def by_method(gpu: Gpu, dtype: torch.dtype) -> dict[str, list[Fallback]]:
 def _embed(dtype: torch.dtype, ids: Tensor, table: Linear) -> Tensor:
     scales = None if table.scales is None else table.scales.index_select(0, ids)
     return restore(table.weight.index_select(0, ids), scales).to(dtype)
+
+
+def _take(x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
+    taken = x.index_select(0, rows)
+    return taken if out is None else out.copy_(taken)
 
 
 def _normalize(x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:

@@ -12,11 +12,14 @@ _COLUMNS = 1024  # One 16-byte access for each thread of four warps.
 _GELU_LINEAR, _GELU_CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
 
 
-def gather(x: Tensor, rows: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> Tensor:
+def gather(
+    x: Tensor, rows: Tensor, dtype: torch.dtype, scales: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
     width, columns = x.shape[1], _COLUMNS if scales is None else 2 * _COLUMNS
-    out = x.new_empty(len(rows), width, dtype=dtype)
+    if out is None:
+        out = x.new_empty(len(rows), width, dtype=dtype)
     _gather[len(rows), triton.cdiv(width, columns)](
-        out, x, x.stride(0), scales, rows, width, columns, enable_fp_fusion=False
+        out, out.stride(0), x, x.stride(0), scales, rows, width, columns, enable_fp_fusion=False
     )
     return out
 
@@ -77,6 +80,7 @@ def gelu(x: Tensor) -> Tensor:
 @triton.jit(do_not_specialize=["rows"])
 def _gather(
     out: tl.tensor,
+    out_stride: tl.tensor,
     x: tl.tensor,
     stride: tl.tensor,
     scales: tl.tensor,
@@ -91,7 +95,7 @@ def _gather(
     values = tl.load(x + source * stride + columns, inside)
     if scales is not None:
         values = values.to(tl.float32) * tl.load(scales + source)
-    tl.store(out + row * WIDTH + columns, values, inside)
+    tl.store(out + row * out_stride + columns, values, inside)
 
 
 @triton.jit

@@ -62,8 +62,8 @@ class ReferenceKernels(Kernels):
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
         return table.weight[ids]
 
-    def take(self, x: Tensor, rows: Tensor) -> Tensor:
-        return x[rows]
+    def take(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        return x[rows] if out is None else out.copy_(x[rows])
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return functional.linear(x, layer.weight, layer.bias)

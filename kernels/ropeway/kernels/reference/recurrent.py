@@ -1,6 +1,7 @@
 """Gated DeltaNet's convolution and recurrence, a token at a time."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -11,11 +12,11 @@ from ropeway.kernels.interface import DELTA_NORM_EPS, Batch, Decay, RecurrentSta
 
 def convolve(x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
     out, kept = torch.zeros_like(x), len(weight) - 1
-    for row, slot, position in _tokens(batch):
+    for row, position, inputs in _tokens(batch, state.inputs):
         out[row] = x[row] * weight[kept]
         for back in range(1, min(kept, position) + 1):
-            out[row] += state.inputs[slot, (position - back) % kept] * weight[kept - back]
-        state.inputs[slot, position % kept] = x[row]
+            out[row] += inputs[(position - back) % kept] * weight[kept - back]
+        inputs[position % kept] = x[row]
     return functional.silu(out)
 
 
@@ -29,8 +30,7 @@ def delta_rule(qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, 
     betas = gates[:, :heads].sigmoid()
     factors = torch.exp(-decay.rate * functional.softplus(gates[:, heads:] + decay.bias))
     out = torch.zeros_like(values)
-    for row, slot, position in _tokens(batch):
-        memory = state.memories[slot]
+    for row, position, memory in _tokens(batch, state.memories):
         if position == 0:
             memory.zero_()
         memory *= factors[row, :, None, None]
@@ -40,7 +40,13 @@ def delta_rule(qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, 
     return out.flatten(1)
 
 
-def _tokens(batch: Batch) -> Iterator[tuple[int, int, int]]:
-    """Yield the row, the slot and the position of each token that is not padding."""
-    rows = range(int(batch.query_starts[int(batch.counts.sum())]))
-    return zip(rows, batch.slots.tolist(), batch.positions.tolist(), strict=False)
+def _tokens(batch: Batch, states: Tensor) -> Iterator[tuple[int, int, Tensor]]:
+    """Yield the row, the position and the state of each token that is not padding. Drafts get a copy of the state."""
+    decodes, chunks = batch.counts.tolist()
+    for sequence, (start, end) in enumerate(pairwise(batch.query_starts[: decodes + chunks + 1].tolist())):
+        for row in range(start, end):
+            if row == start:
+                state = states[int(batch.slots[row])]
+            elif batch.drafts and sequence < decodes:
+                state = state.clone()
+            yield row, int(batch.positions[row]), state

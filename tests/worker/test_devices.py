@@ -21,7 +21,7 @@ TOO_OLD = (
     "upgrade the driver to 580 or later, or install a torch that is built for CUDA 12"
 )
 # The installed torch may be any build, so the commands are told which CUDA it is for.
-WITH_CUDA_13 = "from ropeway.worker import devices; devices._torch_cuda_major = lambda: 13; "
+WITH_CUDA_13 = "from ropeway.worker.startup import devices; devices._torch_cuda_major = lambda: 13; "
 
 
 def install_driver(folder, version, status=0, nvml_status=0):

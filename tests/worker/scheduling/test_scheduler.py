@@ -197,7 +197,7 @@ ACTIONS = st.one_of(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=600)
 @given(
     actions=st.lists(ACTIONS, min_size=10, max_size=50),
     slots=st.integers(1, 6),

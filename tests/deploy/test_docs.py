@@ -41,6 +41,8 @@ def test_every_command_in_the_manual_has_real_flags():
     assert len(lines) > 20
     for name, *arguments in (shlex.split(line, comments=True) for line in lines):
         command = main.commands[name]
+        if isinstance(command, click.Group):
+            command = command.get_command(click.Context(command), arguments.pop(0))
         command.make_parser(click.Context(command)).parse_args(arguments)
 
 

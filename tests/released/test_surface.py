@@ -2,6 +2,7 @@
 
 import json
 
+import click
 import public_surface
 import pytest
 from chart import CHART
@@ -14,9 +15,28 @@ from ropeway.loadtest.selftest.findings import Check, Figure
 from ropeway.loadtest.selftest.report import Report
 from ropeway.loadtest.selftest.suite import Ended, Suite
 
+# The changelog tells users of each of these modules to run `ropeway benchmark NAME` in its place.
+BENCHMARKS = {
+    "ropeway.loadtest.feature_benchmark": "features",
+    "ropeway.loadtest.peer_benchmark": "peers",
+    "ropeway.loadtest.perplexity": "perplexity",
+    "ropeway.loadtest.router_benchmark": "router",
+    "ropeway.loadtest.soak": "soak",
+    "ropeway.loadtest.speculation_benchmark": "speculation",
+}
+
+
+def modules():
+    found = public_surface.modules(name for name in recorded("modules") if " " not in name and name not in BENCHMARKS)
+    benchmark = main.commands["benchmark"]
+    for module, name in BENCHMARKS.items():
+        found |= public_surface.command_line(module, benchmark.get_command(click.Context(benchmark), name))
+    return found
+
+
 PARTS = {
     "commands": public_surface.commands,
-    "modules": lambda: public_surface.modules(name for name in recorded("modules") if " " not in name),
+    "modules": modules,
     "client": public_surface.python_client,
     "grpc": public_surface.grpc_api,
     "helm": lambda: public_surface.helm_values(CHART),

@@ -59,9 +59,9 @@ def keys_of(document):
 
 
 def commands():
-    found = {"ropeway selftest --step STEP": list(STEPS)} | _parameters("ropeway", main)
+    found = {"ropeway selftest --step STEP": list(STEPS)} | command_line("ropeway", main)
     for name, command in main.commands.items():
-        found |= _parameters(f"ropeway {name}", command)
+        found |= command_line(f"ropeway {name}", command)
     return found
 
 
@@ -76,11 +76,11 @@ def modules(names):
             runpy.run_module(name, run_name="__main__")
         found[name] = ["prints"] if out.getvalue() else []
         if run.called:
-            found |= _parameters(name, run.call_args.args[0])
+            found |= command_line(name, run.call_args.args[0])
     return found
 
 
-def _parameters(name, command):
+def command_line(name, command):
     found = {name: [f"requires {[each.opts[0] for each in command.params if each.required]}"]}
     arguments = [each for each in command.params if isinstance(each, click.Argument)]
     for parameter in command.params:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ropeway.cli.commands.batch import batch
+from ropeway.cli.commands.benchmark import benchmark
 from ropeway.cli.commands.chat import chat
 from ropeway.cli.commands.compare import compare
 from ropeway.cli.commands.generate import generate
@@ -77,3 +78,4 @@ for command in (
     selftest,
 ):
     main.add_command(configurable(command))
+main.add_command(benchmark)

@@ -30,8 +30,9 @@ def page() -> str:
     groups: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
     for row, names in takers.items():
         groups[tuple(names)].append(row)
+    with_flags = [command for command in commands.values() if command.params]
     for group, rows in groups.items():
-        title = "Every command" if len(group) == len(commands) else ", ".join(group)
+        title = "Every command" if len(group) == len(with_flags) else ", ".join(group)
         lines += ["", f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|", *rows]
     return "\n".join(lines)
 

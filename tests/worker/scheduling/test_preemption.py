@@ -4,7 +4,7 @@ import pytest
 from fake_model import History, fake_engine, request, run_to_end, undisturbed
 
 from ropeway.fairness.queue import HIGH, SchedulingInfo
-from ropeway.loadtest.feature_benchmark.packing import packing
+from ropeway.loadtest.benchmarks.features.packing import packing
 
 
 def run_in_small_pool(**options):

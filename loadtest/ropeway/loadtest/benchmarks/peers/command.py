@@ -1,10 +1,12 @@
+"""`ropeway benchmark peers`."""
+
 import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ropeway.loadtest.peer_benchmark.table import CELLS, HEADER, Rig, measure
+from ropeway.loadtest.benchmarks.peers.table import CELLS, HEADER, Rig, measure
 from ropeway.loadtest.target import TargetError
 from ropeway.loadtest.workload import WorkloadError, generate_workload, read_workload
 
@@ -34,6 +36,3 @@ def main(cells: tuple[str, ...], workload: Path | None, rounds: int, llama_flags
             click.echo("\n".join(measure(cell, rig, rounds)))
     except (TargetError, WorkloadError) as error:
         raise click.ClickException(str(error)) from None
-
-
-main()

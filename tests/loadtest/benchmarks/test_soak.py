@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from ropeway.loadtest.soak.traffic import BrokenStream, read
-from ropeway.loadtest.soak.verdict import IDLE_GAUGES, REQUIRED_EVENTS, Observations, failures
+from ropeway.loadtest.benchmarks.soak.traffic import BrokenStream, read
+from ropeway.loadtest.benchmarks.soak.verdict import IDLE_GAUGES, REQUIRED_EVENTS, Observations, failures
 from ropeway.protos.inference_pb2 import GenerateResponse
 
 TIMES = range(1200)

@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 import grpc
 
-from ropeway.loadtest.soak.connections import connect, cut_on_leaving
-from ropeway.loadtest.soak.verdict import Observations
+from ropeway.loadtest.benchmarks.soak.connections import connect, cut_on_leaving
+from ropeway.loadtest.benchmarks.soak.verdict import Observations
 from ropeway.protos import inference_pb2 as pb
 from ropeway.protos.inference_pb2_grpc import InferenceStub
 

@@ -1,16 +1,18 @@
+"""`ropeway benchmark features`."""
+
 from pathlib import Path
 
 import click
 import uvloop
 
-from ropeway.loadtest.feature_benchmark import scenarios
-from ropeway.loadtest.feature_benchmark.adapters import adapters
-from ropeway.loadtest.feature_benchmark.floods import floods
-from ropeway.loadtest.feature_benchmark.grammars import grammars
-from ropeway.loadtest.feature_benchmark.overhead import overhead
-from ropeway.loadtest.feature_benchmark.packing import packing
-from ropeway.loadtest.feature_benchmark.telemetry import telemetry
-from ropeway.loadtest.feature_benchmark.tool_calls import tool_calls
+from ropeway.loadtest.benchmarks.features import scenarios
+from ropeway.loadtest.benchmarks.features.adapters import adapters
+from ropeway.loadtest.benchmarks.features.floods import floods
+from ropeway.loadtest.benchmarks.features.grammars import grammars
+from ropeway.loadtest.benchmarks.features.overhead import overhead
+from ropeway.loadtest.benchmarks.features.packing import packing
+from ropeway.loadtest.benchmarks.features.telemetry import telemetry
+from ropeway.loadtest.benchmarks.features.tool_calls import tool_calls
 from ropeway.loadtest.workload import read_workload
 
 _ON_SERVERS = {
@@ -48,6 +50,3 @@ def main(
         figures = packing(lengths, pool_tokens) if name == "packing" else overhead(Path(model), lengths * rounds)
     for figure, value in figures.items():
         click.echo(f"{figure}: {value:,.3f}")
-
-
-main()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from ropeway.loadtest.feature_benchmark.scenarios import Bench, Call, Figures
+from ropeway.loadtest.benchmarks.features.scenarios import Bench, Call, Figures
 from ropeway.worker.loading.checkpoint_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ropeway.worker.models.config import read_config
 

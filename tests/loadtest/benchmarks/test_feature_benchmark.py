@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ropeway.loadtest.feature_benchmark import floods, scenarios
+from ropeway.loadtest.benchmarks.features import floods, scenarios
 
 
 def test_a_scenario_starts_its_servers_and_reports(tiny):

@@ -12,7 +12,7 @@ import grpc
 import numpy as np
 import zmq
 
-from ropeway.loadtest.router_benchmark.rig import Rig, rig
+from ropeway.loadtest.benchmarks.router.rig import Rig, rig
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
 

@@ -10,8 +10,8 @@ import psutil
 from aiohttp import web
 
 from ropeway.health.checks import serve_http
+from ropeway.loadtest.benchmarks.features.scenarios import Bench, Figures, together
 from ropeway.loadtest.drivers.ropeway import DIRECT
-from ropeway.loadtest.feature_benchmark.scenarios import Bench, Figures, together
 from ropeway.loadtest.launch import launched
 from ropeway.protos.inference_pb2_grpc import InferenceStub
 

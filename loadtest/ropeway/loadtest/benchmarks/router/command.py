@@ -1,3 +1,5 @@
+"""`ropeway benchmark router`."""
+
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
@@ -5,8 +7,8 @@ from typing import Any
 import click
 import uvloop
 
-from ropeway.loadtest.router_benchmark import scenarios
-from ropeway.loadtest.router_benchmark.rig import QUEUE
+from ropeway.loadtest.benchmarks.router import scenarios
+from ropeway.loadtest.benchmarks.router.rig import QUEUE
 
 _STREAMS = 1000
 
@@ -36,6 +38,3 @@ def main(names: tuple[str, ...], seconds: float, streams: int, queue: int) -> No
                 click.echo(f"{name}: {figure}: {value:,.2f}")
 
     uvloop.run(run())
-
-
-main()

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from itertools import cycle, islice
 from statistics import mean, stdev
 
+from ropeway.loadtest.benchmarks.speculation.chat import Answer, ask
 from ropeway.loadtest.drivers.http import Http
-from ropeway.loadtest.speculation_benchmark.chat import Answer, ask
 from ropeway.loadtest.target import TargetError
 from ropeway.worker.scheduling import waiting
 from ropeway.worker.scheduling.cache import block_pool, host_pool

@@ -1,7 +1,9 @@
+"""`ropeway benchmark soak`."""
+
 import click
 
-from ropeway.loadtest.soak.run import soak
-from ropeway.loadtest.soak.verdict import failures, summary
+from ropeway.loadtest.benchmarks.soak.run import soak
+from ropeway.loadtest.benchmarks.soak.verdict import failures, summary
 from ropeway.loadtest.target import TargetError
 
 
@@ -21,6 +23,3 @@ def main(arguments: tuple[str, ...], minutes: float) -> None:
     found = failures(seen)
     click.echo("\n".join([*summary(seen), *([f"FAILED: {each}" for each in found] or ["Passed"])]))
     raise SystemExit(bool(found))
-
-
-main()

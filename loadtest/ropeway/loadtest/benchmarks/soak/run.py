@@ -13,10 +13,10 @@ import psutil
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
+from ropeway.loadtest.benchmarks.soak.connections import connect
+from ropeway.loadtest.benchmarks.soak.traffic import TENANTS_FILE, Caller
+from ropeway.loadtest.benchmarks.soak.verdict import IDLE_GAUGES, Observations
 from ropeway.loadtest.launch import Server, launched
-from ropeway.loadtest.soak.connections import connect
-from ropeway.loadtest.soak.traffic import TENANTS_FILE, Caller
-from ropeway.loadtest.soak.verdict import IDLE_GAUGES, Observations
 from ropeway.protos import inference_pb2 as pb
 from ropeway.protos.inference_pb2_grpc import InferenceStub
 

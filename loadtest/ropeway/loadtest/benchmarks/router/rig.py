@@ -79,6 +79,6 @@ def _route(folder: Path, workers: list[str], queue: int, ready: Connection, proc
 
 
 def _work(address: str, folder: Path, slots: int, seconds_an_iteration: float) -> None:
-    from ropeway.loadtest.router_benchmark import fake_worker  # It imports torch, which the router must not.
+    from ropeway.loadtest.benchmarks.router import fake_worker  # It imports torch, which the router must not.
 
     fake_worker.serve(address, folder, slots, seconds_an_iteration)

@@ -7,7 +7,7 @@ from checkpoints import save_llama, smol_folder
 from click.testing import CliRunner
 from tokenizers import Tokenizer
 
-from ropeway.loadtest.perplexity import main, perplexity
+from ropeway.loadtest.benchmarks.perplexity import main, perplexity
 from ropeway.worker.settings import WorkerSettings
 
 TEXT = topics["objects"]

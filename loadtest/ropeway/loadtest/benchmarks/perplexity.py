@@ -71,7 +71,3 @@ def main(model_folder: Path, text_file: Path, context: int, device: str) -> None
             click.echo(f"{flags:<32} {measured:9.4f}  x{measured / baseline:.4f}")
     except UnsupportedError as error:
         raise click.ClickException(str(error)) from error
-
-
-if __name__ == "__main__":
-    main()

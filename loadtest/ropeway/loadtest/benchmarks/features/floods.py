@@ -19,9 +19,9 @@ import grpc
 import psutil
 from huggingface_hub import hf_hub_download
 
+from ropeway.loadtest.benchmarks.features import flood_traffic
+from ropeway.loadtest.benchmarks.features.scenarios import Bench, Figures
 from ropeway.loadtest.drivers.ropeway import DIRECT
-from ropeway.loadtest.feature_benchmark import flood_traffic
-from ropeway.loadtest.feature_benchmark.scenarios import Bench, Figures
 from ropeway.loadtest.launch import launched
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos.inference_pb2_grpc import InferenceStub

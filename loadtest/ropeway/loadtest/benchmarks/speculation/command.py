@@ -1,3 +1,5 @@
+"""`ropeway benchmark speculation`."""
+
 import json
 import shlex
 from collections.abc import Sequence
@@ -8,11 +10,11 @@ from typing import Any
 import click
 import uvloop
 
+from ropeway.loadtest.benchmarks.speculation import tables
 from ropeway.loadtest.drivers.contract import RequestFailed
 from ropeway.loadtest.drivers.credentials import read_credentials
 from ropeway.loadtest.drivers.http import connect_http
 from ropeway.loadtest.launch import launched, llama_cpp_served
-from ropeway.loadtest.speculation_benchmark import tables
 from ropeway.loadtest.target import TargetError
 
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
@@ -71,6 +73,3 @@ async def _measure(prompts: Sequence[tables.Prompt], options: dict[str, Any]) ->
             tables.many_clients(*work, clients, options["rounds"]) if clients else tables.one_client(*work)
         ):
             click.echo(line)
-
-
-main()

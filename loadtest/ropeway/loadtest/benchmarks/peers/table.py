@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from ropeway.loadtest.peer_benchmark import contenders
-from ropeway.loadtest.peer_benchmark.contenders import Contender, Rows, Score
+from ropeway.loadtest.benchmarks.peers import contenders
+from ropeway.loadtest.benchmarks.peers.contenders import Contender, Rows, Score
 
 _FIXED = {"long": (1000, 32), "one-line": (24, 48), "two-line": (48, 40)}  # Tokens in and out.
 # The workload, the clients, and how many rows. Few clients get few rows, since they take longer over each.

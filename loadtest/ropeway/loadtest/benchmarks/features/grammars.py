@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from ropeway.loadtest.feature_benchmark.scenarios import Bench, Figures
+from ropeway.loadtest.benchmarks.features.scenarios import Bench, Figures
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos.inference_pb2_grpc import InferenceStub
 

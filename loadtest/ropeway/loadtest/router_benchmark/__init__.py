@@ -1,1 +1,0 @@
-"""`python -m ropeway.loadtest.router_benchmark`: a real router, alone on one core, in front of fake workers."""

@@ -43,7 +43,7 @@ def test_every_command_in_the_manual_has_real_flags():
         command = main.commands[name]
         if isinstance(command, click.Group):
             command = command.get_command(click.Context(command), arguments.pop(0))
-        command.make_parser(click.Context(command)).parse_args(arguments)
+        command.make_parser(click.Context(command, **command.context_settings)).parse_args(arguments)
 
 
 @each_page

@@ -35,7 +35,8 @@ class Decoder:
         self.config = rank_config(config, ranks.size)  # It has only the heads whose cache this rank holds.
         self.kernels = kernels
         self.ranks = ranks
-        self.shard = shard = Shard(kernels, ranks, sums=not kernels.exact and can_split_inputs(config, ranks.size))
+        row_parallel = not kernels.exact and can_split_inputs(config, ranks.size)
+        self.shard = shard = Shard(kernels, ranks, row_parallel)
         self.max_positions = min(config.positions, max_positions or config.positions)
         names = config.names
         root = Loader(weights, kernels, config.quantization)

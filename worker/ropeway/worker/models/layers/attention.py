@@ -9,7 +9,7 @@ from ropeway.kernels.interface import Batch, KVCache, Norm, RecurrentState
 from ropeway.worker.loading.loader import Loader, Modules
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.layers.key_balance import balanced_norms, balancing_gains
-from ropeway.worker.models.layers.projection import Heads, Layout, Shard, close_mixer
+from ropeway.worker.models.layers.projection import Heads, Layout, Shard, project_output
 from ropeway.worker.models.rotary import channel_order
 
 
@@ -52,7 +52,7 @@ class Attention:
             qkv = replace(qkv, gains=balancing_gains(config, loader, qkv, input_norm.weight))
         self._qkv = shard.load(loader, qkv)
         out = Modules((names.attention_out,), (config.hidden_size,), query_width, config.attention_out_bias)
-        self._out = shard.load(loader, shard.closing(out))
+        self._out = shard.load(loader, shard.row_parallel(out))
 
     def __call__(self, x: Tensor, cache: KVCache | RecurrentState, batch: Batch, rows: Tensor | None) -> Tensor:
         assert isinstance(cache, KVCache)
@@ -65,7 +65,7 @@ class Attention:
         attended = kernels.self_attention(qkv, self._rotary, cache, batch, self._qk_norms, self._window)
         if gate is not None:
             attended = kernels.gated(attended, gate, "sigmoid")
-        return close_mixer(self._shard, self._out, attended, batch, rows)
+        return project_output(self._shard, self._out, attended, batch, rows)
 
 
 def _row_order(config: ModelConfig, channels: Tensor) -> Tensor | None:

@@ -6,7 +6,7 @@ from ropeway.kernels.interface import Batch, Decay, KVCache, RecurrentState
 from ropeway.worker.loading.loader import Loader, Modules
 from ropeway.worker.loading.part import Part
 from ropeway.worker.models.architecture import DeltaNet, ModelConfig
-from ropeway.worker.models.layers.projection import Heads, Layout, Shard, close_mixer, own_outputs
+from ropeway.worker.models.layers.projection import Heads, Layout, Shard, own_outputs, project_output
 
 
 class GatedDeltaNet:
@@ -32,7 +32,7 @@ class GatedDeltaNet:
         own_heads = shard.ranks.share(heads)
         self._decay = Decay(rate[own_heads].clone(), loader.floats("dt_bias", heads)[own_heads].clone())
         self._norm = loader.norm("norm", shape.value_dim, config.norm_eps)
-        self._out = shard.load(loader, shard.closing(Modules(("out_proj",), (hidden,), width)))
+        self._out = shard.load(loader, shard.row_parallel(Modules(("out_proj",), (hidden,), width)))
 
     def __call__(self, x: Tensor, cache: KVCache | RecurrentState, batch: Batch, rows: Tensor | None) -> Tensor:
         assert isinstance(cache, RecurrentState)
@@ -42,4 +42,4 @@ class GatedDeltaNet:
         mixed = kernels.delta_rule(qkv, self._gates(x, batch.lora), self._decay, cache, batch)
         normed = kernels.normalize(mixed.view(-1, self._own.value_dim), self._norm).view(mixed.shape)
         gated = kernels.gated(normed, projected[:, channels:], "silu")
-        return close_mixer(self._shard, self._out, gated, batch, rows)
+        return project_output(self._shard, self._out, gated, batch, rows)

@@ -31,7 +31,7 @@ class MixtureOfExperts:
         self._router = shard.load(loader, Layout(router), quantize=False)
         up = Layout(Modules.of(names.up, [inner] * 2, hidden), (Heads(inner),) * 2)
         self._up = shard.kernels.pack_experts(_matrices(loader, shard, up, experts.count), experts.count)
-        down = shard.closing(Modules((names.down,), (hidden,), inner))
+        down = shard.row_parallel(Modules((names.down,), (hidden,), inner))
         self._down = shard.kernels.pack_experts(_matrices(loader, shard, down, experts.count), experts.count)
         self._shared = DenseMLP(config, loader, shard) if experts.shared else None
 

@@ -17,7 +17,7 @@ class DenseMLP:
         widths = [inner] * (2 if config.gated else 1)
         up = Modules.of(names.up, widths, hidden, bias=config.mlp_bias)
         self._up = shard.load(loader, Layout(up, tuple(map(Heads, widths))))
-        self._down = shard.load(loader, shard.closing(Modules((names.down,), (hidden,), inner, config.mlp_bias)))
+        self._down = shard.load(loader, shard.row_parallel(Modules((names.down,), (hidden,), inner, config.mlp_bias)))
 
     def __call__(self, x: Tensor, lora: LoraRows | None) -> Tensor:
         return self._shard.block_outputs(self.own_part(x, lora))

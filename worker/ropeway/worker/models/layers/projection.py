@@ -5,7 +5,7 @@ the MLP's width. The projection that ends the block has one of two forms:
 
 - It is split by its outputs too. The ranks gather its inputs, and then its outputs. No sum crosses ranks, so the bits
   are those of one device.
-- It is split by its inputs, and the ranks add up their results. That is one collective in place of two.
+- Row-parallel: it is split by its inputs, and the ranks add up their results. That is one collective in place of two.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -61,7 +61,8 @@ class Layout:
 
     def segments_of(self, ranks: Ranks) -> Iterator[Segment]:
         """Yield each run of a rank's outputs that belong to one module."""
-        first, widths = 0, self.modules.widths
+        first = 0
+        widths = self.modules.widths
         for at, part in self.stored(self.part_of(ranks)).runs(widths):
             end = first + (widths[at] if part.rows is None else len(part.rows))
             yield Segment(self.modules.names[at], part, range(first, end))
@@ -90,22 +91,28 @@ class Projection:
 class Shard:
     """Loads one rank's part of each projection, and joins its results to the other ranks'."""
 
-    def __init__(self, kernels: Kernels, ranks: Ranks, sums: bool) -> None:
-        """`sums` chooses the second form."""
-        self.kernels, self.ranks = kernels, ranks
+    def __init__(self, kernels: Kernels, ranks: Ranks, row_parallel: bool) -> None:
+        """With `row_parallel`, a projection that ends a block splits its inputs, and all-reduces its outputs."""
+        self.kernels = kernels
+        self.ranks = ranks
         self.layouts: list[tuple[str, Layout]] = []  # With their prefixes, in the order of their segments.
         self.segment_shapes: list[tuple[int, int]] = []  # Outputs and inputs. They are the same on every rank.
-        self._sums = sums and ranks.size > 1
+        self._splits_inputs = row_parallel and ranks.size > 1
 
-    def closing(self, modules: Modules) -> Layout:
-        """Return the layout of a projection that ends a block. Use it between `block_inputs` and `block_outputs`."""
-        return Layout(modules, splits_inputs=True) if self._sums else Layout(modules, (Heads(sum(modules.widths)),))
+    def row_parallel(self, modules: Modules) -> Layout:
+        """Return the layout of a projection that ends a block. Use it between `block_inputs` and `block_outputs`.
+
+        Where no sum may cross ranks, the projection is split by its outputs instead.
+        """
+        if self._splits_inputs:
+            return Layout(modules, splits_inputs=True)
+        return Layout(modules, (Heads(sum(modules.widths)),))
 
     def block_inputs(self, x: Tensor) -> Tensor:
-        return x if self._sums else self.gathered(x)
+        return x if self._splits_inputs else self.gathered(x)
 
     def block_outputs(self, x: Tensor) -> Tensor:
-        return self.summed(x) if self._sums else self.gathered(x)
+        return self.summed(x) if self._splits_inputs else self.gathered(x)
 
     def gathered(self, x: Tensor) -> Tensor:
         if self.ranks.size == 1:
@@ -120,8 +127,9 @@ class Shard:
             self.kernels.collective(self.ranks.broadcast, x)
 
     def load(self, loader: Loader, layout: Layout, *, quantize: bool = True) -> Projection:
-        """Without `quantize` it is kept in floats. That is for small matrices whose errors would matter most."""
-        own, read = layout.part_of(self.ranks), partial(_read, loader, layout)
+        """Load the rank's part of a projection. A small one whose errors would matter most may decline `quantize`."""
+        own = layout.part_of(self.ranks)
+        read = partial(_read, loader, layout)
         matrix = self.matrix(layout, read) if quantize else Weight(as_floats(read(own)))
         bias = loader.biases(layout.modules)
         if bias is not None:
@@ -149,11 +157,12 @@ class Shard:
         return self.kernels.quantized(matrix, as_floats(sample))
 
 
-def close_mixer(shard: Shard, out: Projection, mixed: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
+def project_output(shard: Shard, out: Projection, mixed: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
     """Return a mixer's output for `rows`, which are the batch's `sample_rows`, or for every token if that is None."""
     lora = batch.lora
     if rows is not None:
-        mixed, lora = shard.kernels.take(mixed, rows), batch.sample_lora
+        mixed = shard.kernels.take(mixed, rows)
+        lora = batch.sample_lora
     return shard.block_outputs(out(shard.block_inputs(mixed), lora))
 
 

@@ -154,6 +154,14 @@ def test_a_gate_matches_the_reference(kernels, width, layout, activation):
     assert_close(kernels.gated(up, gate, activation), expected, kernels.dtype)
 
 
+def test_scale_rounds_one_float32_product(kernels):
+    x = strided(randn(kernels, 5, 37))
+
+    expected = (x.float() * torch.tensor(3 / 0.263, dtype=torch.float32)).to(kernels.dtype)
+
+    assert torch.equal(kernels.scale(x, 3 / 0.263), expected)
+
+
 @pytest.mark.parametrize("width", [5, 1100])
 def test_gelu_matches_the_reference(kernels, width):
     x = strided(randn(kernels, 4, width) * 2)

@@ -31,7 +31,7 @@ from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.startup.kernel_check import traced_calls
 
 LIMITS = Limits(2, 20, blocks=0, block_tokens=16, max_loras=1, added_tokens=16)
-HYBRID = "qwen3_5_moe_text"  # With GPT-2, it launches every kernel.
+HYBRID = "qwen3_5_moe_text"  # With GPT-2 and Gemma, it launches every kernel.
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def test_a_cpu_kernel_that_is_one_percent_off_stops_the_start_by_name(folders, m
 
     monkeypatch.setattr(CpuKernels, method, wrong)
     monkeypatch.setattr("ropeway.worker.adapters.watcher.Watcher.start", lambda self: None)
-    folder = folders["gpt2" if method == "gelu" else HYBRID]
+    folder = folders[{"gelu": "gpt2", "scale": "gemma3_text"}.get(method, HYBRID)]
 
     with pytest.raises(UnsupportedError, match=f"the kernel {method} failed its check: it (is off by|gave a wrong)"):
         load(folder, quantize="int4", lora_file=folders[HYBRID] / "no adapters")

@@ -226,6 +226,10 @@ class Kernels(Protocol):
     def take(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
         """Return a copy of the given rows, of which there may be none. `out` is memory for it, from `allocate`."""
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """Return `x * factor`, multiplied in float32."""
+        return x * factor
+
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         """Return `x @ weight.T + bias`."""
 

@@ -47,6 +47,10 @@ def take(bench: Bench, strides: Strides, out_strides: Strides | None) -> Iterato
     yield Case(f"{_ROWS} rows", run, lambda outs: bench.error(outs[0], x[rows].float()))
 
 
+def scale(bench: Bench, strides: Strides, factor: float) -> Iterator[Case]:
+    return _against_reference(bench, "scale", _noise(bench, strides), factor)
+
+
 def gated(bench: Bench, strides: Strides, gate: Strides, activation: Activation) -> Iterator[Case]:
     return _against_reference(bench, "gated", _noise(bench, strides), _noise(bench, gate), activation)
 

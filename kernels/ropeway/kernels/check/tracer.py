@@ -25,7 +25,7 @@ from ropeway.kernels.lora import Segments
 
 # The methods of `Kernels` that a forward pass and its head call, and then the others that launch kernels.
 _TRACED = (
-    *("embed", "take", "normalize", "gated", "gelu", "linear", "logits"),
+    *("embed", "take", "scale", "normalize", "gated", "gelu", "linear", "logits"),
     *("add_lora", "adapt_embeddings", "replace_logits", "pad"),
     *("route", "expert_linear", "combine", "self_attention", "convolve", "delta_rule"),
 )
@@ -62,6 +62,10 @@ class Tracer:
     def take(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
         self._note("take", _width(x), rowwise.take, Strides.of(x), _strides(out))
         return x.new_empty(len(rows), x.shape[1]) if out is None else out
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        self._note("scale", _width(x), rowwise.scale, Strides.of(x), factor)
+        return self._result(*x.shape)
 
     def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         self._note("normalize", _width(x), rowwise.normalize, Strides.of(x), norm, _strides(add))

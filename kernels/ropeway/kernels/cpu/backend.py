@@ -105,6 +105,11 @@ class CpuKernels(Kernels):
         self._by_rows(rowwise.take, *out.shape, *_matrix(out), *_matrix(x), rows)
         return out
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        out = self._new(*x.shape)
+        self._by_rows(rowwise.scale_rows, *out.shape, out, *_matrix(x), float(factor))
+        return out
+
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         x, x_scales = self._tile_inputs(x, layer, _NO_EXPERTS)
         tiles = -(-x.shape[0] // TILE_ROWS)

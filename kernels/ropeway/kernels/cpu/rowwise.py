@@ -40,6 +40,14 @@ def take(
             target[i] = source[i]
 
 
+def scale_rows(
+    task: int, _: Pointer, rows: int, width: int, out: Pointer, x: Pointer, x_stride: int, factor: int
+) -> None:
+    for row in _rows_of(task, rows):
+        for i in range(width):
+            out[row * width + i] = x[row * x_stride + i] * from_bits(factor)
+
+
 def round_rows(
     task: int,
     _: Pointer,

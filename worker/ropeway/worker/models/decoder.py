@@ -59,7 +59,7 @@ class Decoder:
         )
         self._final_norm = multipliers.with_logits_divisor(final_norm, config)
         self.vocabulary = Vocabulary(config, root, body, shard)
-        self._embedding_scaler = multipliers.embedding_scaler(config, kernels.device)
+        self._embedding_scale = multipliers.embedding_scale(config)
         self._position_embedding = None
         if names.position_embedding:
             positions = body.matrix(names.position_embedding, config.positions, config.hidden_size)
@@ -69,8 +69,8 @@ class Decoder:
         """Add the batch to the caches, and return the final hidden states of `batch.sample_rows`, in `out` if given."""
         kernels = self.kernels
         residual = self.vocabulary.embed(batch.token_ids, batch.lora)
-        if self._embedding_scaler:
-            residual = kernels.normalize(residual, self._embedding_scaler)
+        if self._embedding_scale != 1:
+            residual = kernels.scale(residual, self._embedding_scale)
         update = None
         if self._position_embedding:
             update = kernels.embed(batch.positions, self._position_embedding)

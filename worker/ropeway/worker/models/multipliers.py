@@ -10,24 +10,13 @@ that factor, once its epsilon has been divided by the factor's square.
 import math
 from dataclasses import replace
 
-import torch
-
 from ropeway.kernels.interface import Norm
 from ropeway.worker.models.architecture import ModelConfig
 
-_HUGE_EPS = 2.0**80  # In float32, adding any row's mean square leaves it as it is.
 
-
-def embedding_scaler(config: ModelConfig, device: torch.device) -> Norm | None:
-    """Return a norm that only multiplies the embeddings by a constant, or None if they need none.
-
-    Its epsilon is so large that it divides every row by the same power of two, which its gain undoes.
-    """
-    factor = config.embedding_multiplier / config.residual_multiplier
-    if factor == 1:
-        return None
-    gain = torch.full([config.hidden_size], factor * math.sqrt(_HUGE_EPS), dtype=torch.float32, device=device)
-    return Norm(gain, _HUGE_EPS)
+def embedding_scale(config: ModelConfig) -> float:
+    """Return the factor that turns embeddings into the residual stream."""
+    return config.embedding_multiplier / config.residual_multiplier
 
 
 def residual_eps(config: ModelConfig) -> float:

@@ -21,10 +21,10 @@ GPUS = {
     120: Gpu(multiprocessors=170, shared_bytes=99 * KIB, capability=(12, 0)),  # RTX 5090
 }
 TENSOR_MEMORY_COLUMNS = 512
-# sm_89 has the instructions and the shared memory of sm_86, and fp8 besides.
-CHIPS = {"quick": (90, 89), "matrix": (80, 89, 90, 100, 120), "all": tuple(GPUS)}
+CHIPS = {"quick": (90, 89), "matrix": tuple(GPUS), "all": tuple(GPUS)}
 _REAL_SHAPES = {
     80: [("Mixtral-8x7B", "int4 in groups of 128"), ("gemma-3-1b", "int8")],
+    86: [("phi-4", "int4 in groups of 128")],
     89: [("Qwen3-32B", "fp8"), ("gemma-3-27b", "int4")],
     90: [("Qwen3.5-35B-A3B", "int4 in groups of 128"), ("Qwen3-30B-A3B", "fp8")],
     100: [("Llama-3.1-70B", "int4 in groups of 128"), ("phi-4", "bf16")],
@@ -87,6 +87,7 @@ def real_shape_cases(scope, capability):
 # `_weigh` is held to 128 registers, since the 168 that it wants would halve its occupancy.
 KNOWN_SPILLS = {
     ("3.7", 80): {"_packed_linear for *": 16},
+    ("3.7", 86): {"_packed_linear for fp8 *": 16},
     ("3.7", 89): {"_weigh for * 50257": 16, "_packed_linear for * in *": 32, "_linear for Qwen3.5-35B-A3B *": 8},
     ("3.7", 90): {"_weigh for * 50257": 8},
     ("3.7", 100): {"_weigh for * 50257": 8},

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import warnings
+from functools import partial
 from importlib.metadata import version
 
 import pytest
@@ -17,6 +18,7 @@ from kernel_backends import backend
 from model_oracle import engine_of, largest_gap, load
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from same_rounding import float_bound, gap_beyond_rounding
 from transformers import AutoModelForCausalLM
 
 from ropeway.kernels.cpu.backend import CpuKernels
@@ -93,13 +95,16 @@ def test_triton_matches_peft(saved):
 
 @pytest.mark.parametrize("format", ["gptq, desc_act", "fp8, blocks"])
 def test_an_adapter_on_a_quantised_base_matches_peft_on_the_same_weights_in_floats(tmp_path, format):
+    """A CPU keeps adapters in float16, so it and the reference are given one that is rounded already."""
     save_llama(tmp_path, hidden_size=128, intermediate_size=160)
     quantizers.quantize_checkpoint(tmp_path, tmp_path / "floats", *quantizers.FORMATS[format](), ())
     floats = AutoModelForCausalLM.from_pretrained(tmp_path / "floats", dtype=torch.float32)
     oracle = save_adapter(tmp_path / "adapter", floats, spread=0.3)
+    engine_on, kernels = partial(engine_of, tmp_path, adapters=[tmp_path / "adapter"]), CpuKernels(1)
 
     assert gap(tmp_path, tmp_path / "adapter", oracle, ReferenceKernels()) <= 5e-5
-    assert gap(tmp_path, tmp_path / "adapter", oracle, CpuKernels(1)) <= (0.01 if "fp8" in format else 0.25)
+    edit_tensors(tmp_path / "adapter", lambda tensors: {name: each.half() for name, each in tensors.items()})
+    assert gap_beyond_rounding(engine_on, kernels) <= float_bound(kernels)
 
 
 def test_an_adapter_follows_the_rescaling_of_keys_for_an_int8_cache(tmp_path):

@@ -6,6 +6,7 @@ import re
 import shutil
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from families import (
 )
 from kernel_backends import backend
 from model_oracle import assert_matches, engine_of, largest_gap, load
+from same_rounding import float_bound, gap_beyond_rounding
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from ropeway.kernels.cpu.backend import CpuKernels
@@ -72,6 +74,12 @@ def test_triton_matches_transformers_past_the_window(without_choice):
     gap = largest_gap(engine_of(folder, kernels, budget=24), oracle, prompt=24, steps=2)
 
     assert gap <= 16 * torch.finfo(kernels.dtype).eps
+
+
+def test_int8_weights_give_what_the_same_rounded_weights_give_in_floats(without_choice):
+    kernels = backend("cpu", quantize="int8")
+
+    assert gap_beyond_rounding(partial(engine_of, without_choice[0]), kernels) <= float_bound(kernels)
 
 
 def test_the_eight_bit_formats_stay_close(without_choice):

@@ -1,6 +1,8 @@
 """Checkpoints that are quantised already, against transformers on the floats that the format's library reads."""
 
 import json
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import quantizers
@@ -9,6 +11,7 @@ from checkpoints import edit_json, edit_weights, save_model
 from kernel_backends import backend
 from model_oracle import engine_of, largest_gap, load
 from quantizers import FORMATS, compressed_tensors, gptq
+from same_rounding import float_bound, gap_beyond_rounding, highest_logprobs
 from transformers import AutoModelForCausalLM
 
 from ropeway.hub.download import model_folder
@@ -29,6 +32,19 @@ def quantized(tmp_path, format, family="llama", skip=(), **settings):
     return folder, AutoModelForCausalLM.from_pretrained(floats, dtype=torch.float32)
 
 
+class BalancedButUnrounded(ReferenceKernels):
+    """Has a model rescale its keys for an int8 cache, and then keeps them as floats, so that only a fault shows."""
+
+    def __init__(self):
+        super().__init__(kv_dtype=torch.int8)
+
+    def allocate(self, shape, dtype):
+        return super().allocate(shape, torch.float32 if dtype == torch.int8 else dtype)
+
+    def self_attention(self, qkv, rotary, cache, *rest):
+        return super().self_attention(qkv, rotary, replace(cache, key_scales=None, value_scales=None), *rest)
+
+
 def reference_gap(folder, oracle):
     return largest_gap(engine_of(folder, ReferenceKernels()), oracle)
 
@@ -36,10 +52,11 @@ def reference_gap(folder, oracle):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_checkpoint_matches_the_same_weights_in_floats(tmp_path, format):
     folder, oracle = quantized(tmp_path, format)
+    kernels = backend("cpu")
 
     assert reference_gap(folder, oracle) <= 5e-5
-    # A CPU rounds the activations of int4 weights to 8 bits.
-    assert largest_gap(load(folder).engine, oracle) <= (0.01 if "fp8" in format else 0.25)
+    assert gap_beyond_rounding(partial(engine_of, folder), kernels) <= float_bound(kernels)
+    assert torch.equal(highest_logprobs(load(folder).engine), highest_logprobs(engine_of(folder, kernels)))
 
 
 @pytest.mark.parametrize("format", ["gptq, desc_act", "fp8, blocks"])
@@ -48,9 +65,24 @@ def test_quantised_experts_match_on_the_reference_and_in_triton(tmp_path, format
     kernels = backend("triton-fast")
 
     assert reference_gap(folder, oracle) <= 5e-5
-    # A GPU rounds the activations of fp8 weights to fp8.
-    limit = 0.5 if "fp8" in format else 16 * torch.finfo(kernels.dtype).eps
-    assert largest_gap(engine_of(folder, kernels), oracle, prompt=5, steps=1) <= limit
+    assert gap_beyond_rounding(partial(engine_of, folder), kernels, prompt_tokens=5, steps=1) <= float_bound(kernels)
+
+
+@pytest.mark.parametrize(("name", "format", "factor"), [("cpu", "gptq", 1.002), ("triton-fast", "fp8, blocks", 1.02)])
+def test_scales_that_are_off_by_less_than_the_rounding_of_activations_are_noticed(tmp_path, name, format, factor):
+    """The first factor is what keeping the scales in bfloat16 could do. The second is a third of an fp8 rounding."""
+    folder, _ = quantized(tmp_path, format, num_hidden_layers=1)
+    kernels = backend(name)
+    pack = kernels.pack
+
+    def pack_wrongly(weight, bias=None):
+        if getattr(weight, "scales", None) is not None:
+            weight = replace(weight, scales=weight.scales * factor)
+        return pack(weight, bias)
+
+    kernels.pack = pack_wrongly
+
+    assert gap_beyond_rounding(partial(engine_of, folder), kernels, prompt_tokens=5, steps=1) > float_bound(kernels)
 
 
 def test_layers_and_parts_of_a_stack_may_be_left_in_floats(tmp_path, caplog):
@@ -68,7 +100,7 @@ def test_quantised_rows_can_be_reordered_and_rescaled(tmp_path, family, settings
     folder, oracle = quantized(tmp_path, "fp8, channels", family, **settings)
 
     assert reference_gap(folder, oracle) <= 5e-5
-    assert largest_gap(load(folder, kv_dtype="int8").engine, oracle) <= 0.25
+    assert largest_gap(engine_of(folder, BalancedButUnrounded()), oracle) <= 5e-5
 
 
 def test_the_older_status_of_a_compressed_checkpoint_is_accepted(tiny):

@@ -3,6 +3,7 @@
 import calendar
 import json
 import random
+import time
 
 import jsonschema
 import pytest
@@ -10,6 +11,7 @@ from agents import allowed, chat, pipelines, under
 from checkpoints import EOS
 
 from ropeway.router.errors import InvalidRequest
+from ropeway.router.parsing.sets import RepeatFilter, Sets
 
 NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}, "required": ["next"]}
 SCHEMAS = [
@@ -96,6 +98,9 @@ def test_a_model_cannot_pad_with_whitespace_for_ever(pipeline, own_options):
         ({"minimum": 10**400}, "#/minimum must be a number"),
         ({"type": "integer", "multipleOf": 0.123456789}, "#/multipleOf has too many digits"),
         ({"allOf": [{"multipleOf": 997}, {"multipleOf": 991}]}, "#/allOf has too many digits"),
+        ({"prefixItems": [{"multipleOf": 99_991 - n} for n in range(3)]}, "#/prefixItems/2/multipleOf is one too many"),
+        ({"type": "integer", "pattern": r"\p{L}" * 200}, "simpler patterns"),
+        ({"type": "integer", "pattern": "(?i)" + r"\W" * 200}, "simpler patterns"),
         ({"type": "dict"}, "#/type must name"),
         ({"$ref": "#"}, "$ref"),
         ({"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]}, "no finite value"),
@@ -115,6 +120,43 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_its_cause(pipeline, sche
     assert message.startswith("structured_output.json_schema ")
     assert cause in message
     assert "%json" not in message
+
+
+@pytest.mark.parametrize(
+    "schemas",
+    [
+        ['{"type": "integer", "multipleOf": 123456789}'],
+        ['{"type": "integer", "multi\\u0070le\\u004Ff"\n: 1234567.89E2}'],
+        ['{"type": "integer", "allOf": [{"multipleOf": 9973}, {"multipleOf": 9967}]}'],
+        ['{"type": "integer", "allOf": [{"multipleOf": 1e9}, {"multipleOf": 10}]}'],
+        ['{"multipleOf": 99991}', '{"multipleOf": 99989}', '{"multipleOf": 99971}'],
+    ],
+)
+def test_a_schema_within_a_lark_grammar_cannot_have_a_multiple_that_would_exhaust_a_worker(pipeline, schemas):
+    grammar = "start: " + " | ".join(f"%json {each}" for each in schemas)
+    assert "multipleOf" in refusal(pipeline, structured_output={"grammar": grammar})
+
+
+def test_a_schema_within_a_lark_grammar_may_have_ordinary_multiples(pipeline):
+    schema = {"prefixItems": [{"multipleOf": each} for each in (0.01, 0.25, 60, 100)]}
+    request = {"structured_output": {"grammar": f"start: %json {json.dumps(schema)}"}}
+    assert pipeline.accepts("[1.01,0.75,120,3000]", **request)
+    assert not pipeline.accepts("[1.01,0.75,121,3000]", **request)
+
+
+def test_a_negative_look_ahead_may_have_any_max_length(pipeline):
+    request = under({"type": "string", "pattern": r"^(?!/)(?!.*\.\.)", "maxLength": 1_000_000})
+    texts = ['"a/b.c"', '"/a"', '"a/../b"']
+    assert [text for text in texts if pipeline.accepts(text, **request)] == texts[:1]
+
+
+@pytest.mark.parametrize("reference", ["#count", "urn:shapes#/definitions/n", "https://example.org/n.json"])
+def test_a_reference_may_name_the_id_of_draft_4(pipeline, reference):
+    definitions = {"n": {"id": "#count", "type": "integer"}, "m": {"id": "https://example.org/n.json", "const": 1}}
+    schema = {"id": "urn:shapes", "properties": {"id": {"$ref": reference}}, "definitions": definitions}
+    schema["$schema"] = "http://json-schema.org/draft-04/schema#"
+    assert pipeline.accepts('{"id": 1}', **under(schema))
+    assert not pipeline.accepts('{"id": "1"}', **under(schema))
 
 
 def test_only_free_text_may_escape_a_letter(pipeline):
@@ -169,6 +211,7 @@ SET = {"type": "array", "uniqueItems": True}
         (SET, '["a", "b,]", "\\u0061", "b,]", "c"]', '["a", "b,]", "c"]'),
         (SET, "[\n  1,\n  true,\n  1.0\n]", "[\n  1,\n  true\n]"),
         (SET | {"items": SET}, "[[1, 1], [1], []]", "[[1], []]"),
+        (SET, '[[], [""], {}, [ ], {"0": 1}, [1], [[1]], [1.0]]', '[[], [""], {}, {"0": 1}, [1], [[1]]]'),
         (SET, '[{"a": 1, "b": [2, 2]}, {"b": [2, 2], "a": 1}]', '[{"a": 1, "b": [2, 2]}]'),
         ({"properties": {"é": SET, "l": {}}}, '{"l": [1, 1], "\\u00e9": [1, 1]}', '{"l": [1, 1], "\\u00e9": [1]}'),
         (
@@ -187,6 +230,19 @@ def test_a_set_is_given_without_the_repeats_that_the_model_wrote(pipeline, schem
         for token in tokens[cut:]:
             stream.push(len(stream.output), token, None)
         assert pipeline.parse(tokens[:cut], **under(schema)).text + stream.take_response().text == given
+
+
+def test_sets_within_sets_take_a_router_no_longer_than_one_set():
+    def seconds(depth):
+        repeats = RepeatFilter(sets)
+        text = "[0," * depth + json.dumps(list(range(3000))) + "]" * depth
+        began = time.thread_time()
+        assert repeats.push(text, last=True) == text
+        return time.thread_time() - began
+
+    sets = Sets(is_set=True)
+    sets.other_items = sets
+    assert seconds(200) < 5 * seconds(1)
 
 
 def test_a_set_that_is_cut_short_loses_no_text(pipeline):

@@ -184,6 +184,11 @@ def test_only_the_keyword_that_cannot_be_enforced_is_dropped_and_it_is_named(eac
     assert named == ([f"f#/properties/odd/{keyword}"] if keyword else [])
 
 
+def test_a_string_may_have_any_max_length(each):
+    request = one_tool({"properties": {"a": {"type": "string", "maxLength": 1_000_000}}}, strict=True)
+    assert each.accepts(written(each, [("f", {"a": AWKWARD})]), **request)
+
+
 def test_a_strict_tool_is_enforced_whole_or_refused(each):
     with pytest.raises(InvalidRequest, match=r"chat.tools\[0\].parameters cannot be enforced: #/properties/a/not is"):
         each.validate(**one_tool({"properties": {"a": {"not": {"const": 1}}}}, strict=True))

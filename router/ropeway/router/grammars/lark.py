@@ -13,6 +13,9 @@ MAX_GRAMMAR_BYTES = 8 << 20  # Well within a frame of the link.
 MAX_SYMBOLS = 60_000  # llguidance numbers them with 16 bits.
 ANY_TEXT = "(?s:.*)"
 EMPTY = '""'
+# A negated terminal should end in this. The lexer then sees at once that text which has matched it is ruled out. After
+# ANY_TEXT it would first search every way to go on, up to the greatest length that is allowed.
+ANY_BYTES = r"~/[^\s\S]/"
 # Forcing would allow only the tokenizer's own spelling of fixed text, and workers have no tokenizer.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 

@@ -8,6 +8,7 @@ from ropeway.router.grammars.json_rules import JsonRules
 from ropeway.router.grammars.lark import GrammarError, Lark, any_of, check, literal, pattern
 from ropeway.router.grammars.schemas.intersections import Intersections
 from ropeway.router.grammars.schemas.schema import Schema, explaining
+from ropeway.router.grammars.terminals.numbers import check_multiples_in
 from ropeway.router.parsing.sets import Sets
 from ropeway.router.text.json_text import read_schema
 
@@ -46,6 +47,7 @@ def _text_rule(lark: Lark, output: api.StructuredOutput, excluded: str | None) -
             _check_size(kind, len(output.grammar))
             if re.search(r"<\[[\d^*]", output.grammar):
                 raise GrammarError("it names tokens by id, as in <[1]>, but may describe only text")
+            check_multiples_in(output.grammar)
             return lark.include(output.grammar)
         case "regex":
             _check_size(kind, len(output.regex))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ropeway.router.grammars.any_order import Punctuation, in_any_order
 from ropeway.router.grammars.json_rules import JsonRules, fixed_scalar, unordered
-from ropeway.router.grammars.lark import ANY_TEXT, GrammarError, Lark, all_of, any_of, containing, literal, pattern
+from ropeway.router.grammars.lark import ANY_BYTES, ANY_TEXT, GrammarError, Lark, all_of, any_of, literal, pattern
 from ropeway.router.grammars.schemas.schema import Schema
 from ropeway.router.grammars.schemas.shapes import ANY, Array, Choice, Constants, Object, Scalar, Shape
 from ropeway.router.grammars.terminals.numbers import Number, number_rule
@@ -19,8 +19,8 @@ from ropeway.router.grammars.terminals.strings import Strings, Text
 from ropeway.router.parsing.xml_arguments import PARAMETER_NAME, PYTHON_CONSTANTS, VALUE_END, IsJson, Spellings
 from ropeway.router.text.markup import FREE_TEXT_ONLY, SPACE
 
-# A value may not end in the closing tag either, or the line break after it would complete one.
-_NOT_A_VALUE = containing(f"{VALUE_END}|{FREE_TEXT_ONLY}") + f"|{ANY_TEXT}{VALUE_END.rstrip()}"
+_STARTS_NO_VALUE = f"{ANY_TEXT}(?:{VALUE_END}|{FREE_TEXT_ONLY})"
+_ENDS_IN_TAG = f"{ANY_TEXT}{VALUE_END.rstrip()}"  # The line break after such a value would complete the closing tag.
 _FIRST_CHARACTERS = {Text: '"', Object: "{", Array: "[", Number: "-0123456789"}
 
 
@@ -138,8 +138,8 @@ class XmlRules:
             strings = any_of([*map(self._strings.text, value.texts), *words])
             # The lexer must leave a string at once where the text starts as a value that needs rules of its own.
             starts = filter(None, [value.container_start, "-?[0-9.]+\n" if multiples else ""])
-            excluded = "|".join([_NOT_A_VALUE, *(f"(?:{start}){ANY_TEXT}" for start in starts)])
-            bare.append(all_of(strings, "~" + pattern(excluded)))
+            excluded = any_of([f"{pattern('|'.join([_STARTS_NO_VALUE, *starts]))} {ANY_BYTES}", pattern(_ENDS_IN_TAG)])
+            bare.append(all_of(strings, "~" + excluded))
         options = [self._lark.terminal(f"{any_of(bare)} {literal(VALUE_END)}")] if bare else []
         for shape in [*value.containers, *multiples]:
             options.append(f"{self._json_rules.rule(schema, shape)} {literal(VALUE_END)}")

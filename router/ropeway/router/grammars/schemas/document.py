@@ -20,8 +20,9 @@ class Place:
         self.parent = parent
         self.base: str = parent.base if parent else "https://schema.invalid/"  # References are relative to it.
         self._children: dict[str | int, Place] = {}
-        if isinstance(value, dict) and isinstance(value.get("$id"), str):
-            self.base = _joined(self.base, value["$id"])[0]
+        self.id_keyword: str = parent.id_keyword if parent else _id_keyword(value)
+        if isinstance(value, dict) and isinstance(value.get(self.id_keyword), str):
+            self.base = _joined(self.base, value[self.id_keyword])[0]
 
     def __getitem__(self, key: str | int) -> "Place":
         if key not in self._children:
@@ -66,10 +67,16 @@ class Document:
         while pending:
             place = pending.pop()
             pending += [each for each in place.children if each.key not in _DATA or place.key in _BY_NAME]
-            for keyword in ("$id", "$anchor", "$dynamicAnchor"):
+            for keyword in (place.id_keyword, "$anchor", "$dynamicAnchor"):
                 if isinstance(place.value, dict) and isinstance(name := place.value.get(keyword), str):
-                    found[place.base, name.partition("#")[2] if keyword == "$id" else name] = place
+                    found[place.base, name.partition("#")[2] if keyword == place.id_keyword else name] = place
         return found
+
+
+def _id_keyword(root: Any) -> str:
+    """Up to draft 4, `$id` was spelled `id`."""
+    draft = root.get("$schema") if isinstance(root, dict) else None
+    return "id" if isinstance(draft, str) and ("draft-04" in draft or "draft-03" in draft) else "$id"
 
 
 def _joined(base: str, reference: str) -> tuple[str, str]:

@@ -1,18 +1,17 @@
 """Intersects shapes, and counts the work, since a small schema can have exponentially many combinations."""
 
 from dataclasses import replace
-from fractions import Fraction
-from math import gcd, lcm
 
 from ropeway.router.grammars.lark import GrammarError, Lark
 from ropeway.router.grammars.schemas.shapes import ANY, TYPES, Array, Choice, Constants, Object, Scalar, Shape, kind_of
-from ropeway.router.grammars.terminals.numbers import Number, checked_remainders
+from ropeway.router.grammars.terminals.numbers import Multiples, Number, common_multiple
 from ropeway.router.grammars.terminals.patterns import parse_pattern
 from ropeway.router.grammars.terminals.strings import Pattern, Text, TextMatcher
 
 STEPS_FOR_A_REQUEST = 20_000  # Each character of its schemas adds one more.
 _MATCHER_STEPS = 8
 _FAILURE_STEPS = 1000  # The lexer gives up only after a lot of work.
+_LARGE_CLASS_STEPS = 200
 _GRAMMAR_BYTES_FOR_A_STEP = 64
 _REMAINDERS_FOR_A_STEP = 16
 
@@ -26,6 +25,7 @@ class Intersections:
 
     def __init__(self) -> None:
         self._steps = STEPS_FOR_A_REQUEST
+        self._multiples = Multiples()
         self._patterns: dict[str, Pattern] = {}
         self._matchers: dict[Text, TextMatcher] = {}
         self._known: dict[tuple[Shape, Shape], Shape | None] = {}
@@ -41,7 +41,7 @@ class Intersections:
 
     def pattern(self, source: str) -> Pattern:
         if source not in self._patterns:
-            self._patterns[source] = Pattern(parse_pattern(source))
+            self._patterns[source] = Pattern(parse_pattern(source, lambda: self.spend(_LARGE_CLASS_STEPS)))
         return self._patterns[source]
 
     def shapes_of(self, choice: Choice) -> list[Shape]:
@@ -105,7 +105,7 @@ class Intersections:
         if isinstance(first, Number) and isinstance(second, Number):
             number = _numbers(first, second)
             if number and number.multiple_of:
-                self.spend(_MATCHER_STEPS + checked_remainders(number) // _REMAINDERS_FOR_A_STEP)
+                self.spend(_MATCHER_STEPS + self._multiples.add(number) // _REMAINDERS_FOR_A_STEP)
             return number
         if isinstance(first, Number) or isinstance(second, Number | Constants) or type(first) is not type(second):
             return None
@@ -160,7 +160,6 @@ def _is_smaller(first: Constants, second: Constants) -> bool:
 def _numbers(first: Number, second: Number) -> Number | None:
     multiple = first.multiple_of or second.multiple_of
     if first.multiple_of and second.multiple_of:
-        one, other = first.multiple_of, second.multiple_of
-        multiple = Fraction(lcm(one.numerator, other.numerator), gcd(one.denominator, other.denominator))
+        multiple = common_multiple(first.multiple_of, second.multiple_of)
     number = Number(max(first.low, second.low), min(first.high, second.high), first.integer or second.integer, multiple)
     return None if number.is_empty else number

@@ -31,7 +31,8 @@ def explaining() -> Iterator[None]:
     except KeywordError as error:
         raise GrammarError(str(error)) from None
     except TooComplex:
-        raise GrammarError("it combines schemas in too many ways: use fewer of allOf, anyOf and oneOf") from None
+        advice = "use fewer of allOf, anyOf and oneOf, and simpler patterns"
+        raise GrammarError(f"it combines schemas in too many ways: {advice}") from None
 
 
 class Schema:

@@ -1,20 +1,25 @@
 """The terminals for numbers. llguidance's own have no exponents within a range, so a model could not write 1e-5."""
 
 import json
-from contextlib import suppress
+import re
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from math import ceil, floor, inf
+from math import ceil, floor, gcd, inf, lcm
 
 from ropeway.router.grammars.lark import GrammarError, Lark, all_of, any_of, check, pattern
 
+# The lexer may search every remainder of a multiple, and its fuel does not limit that. Each takes about 500 bytes.
 MAX_REMAINDERS = 99_999
+MAX_REMAINDERS_IN_ALL = 200_000
 
 _INTEGER = "(?:0|[1-9][0-9]*)"
 _FRACTION = r"(?:\.[0-9]+)?"
 # Beyond these, a double would be 0 or infinite.
 _EXPONENT = r"[eE](?:[+-]?0*(?:[12]?[0-9]?[0-9]|30[0-8])|-0*(?:3[01][0-9]|32[0-3]))"
+_TOO_MANY_DIGITS = "has too many digits: use a number of up to five digits, or a power of ten"
+_MULTIPLE = re.compile(r'"multipleOf"\s*:\s*([0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)')
+_MAX_COMBINED_DIGITS = 2**16 - 1
 _MAX_EXACT = 2**53  # llguidance keeps a multiple's bounds as doubles, and so would round a larger integer.
 
 
@@ -64,19 +69,58 @@ def number_rule(lark: Lark, number: Number) -> str:
     return lark.terminal(any_of(signs))
 
 
-def checked_remainders(number: Number) -> int:
-    """Return how many remainders the lexer may search for a multiple, or raise GrammarError. It has no limit itself."""
-    assert number.step
-    digits = number.step
-    while digits.denominator > 1:
-        digits *= 10
-    remainders = 1 if str(digits).rstrip("0") == "1" else int(digits)
-    lark = Lark()
-    with suppress(GrammarError, OverflowError):
-        if remainders <= MAX_REMAINDERS:
+class Multiples:
+    """Limits the multiples of one grammar."""
+
+    def __init__(self) -> None:
+        self._steps: set[Fraction] = set()
+        self._remainders = 0
+
+    def add(self, number: Number) -> int:
+        """Return how many remainders the lexer may search for a multiple, or raise GrammarError."""
+        assert number.step
+        remainders = _remainders(number.step)
+        lark = Lark()
+        try:
             check(lark.source(number_rule(lark, number)))
-            return remainders
-    raise GrammarError("has too many digits: use a number of up to five digits, or a power of ten")
+        except (GrammarError, OverflowError):
+            raise GrammarError(_TOO_MANY_DIGITS) from None
+        if number.step not in self._steps:
+            if self._remainders + remainders > MAX_REMAINDERS_IN_ALL:
+                raise GrammarError("is one too many with so many digits: use fewer such numbers, or shorter ones")
+            self._steps.add(number.step)
+            self._remainders += remainders
+        return remainders
+
+
+def check_multiples_in(grammar: str) -> None:
+    """Raise GrammarError if the schemas of a Lark grammar, which llguidance reads itself, may have a costly multiple.
+
+    Any two may be combined, and llguidance multiplies their digits in 32 bits to do so.
+    """
+    unescaped = re.sub(r"\\u00([4-7][0-9a-fA-F])", lambda escape: chr(int(escape[1], 16)), grammar)
+    values = map(float, _MULTIPLE.findall(unescaped) if "%json" in grammar else ())
+    common, scale = None, 1
+    for step in (exactly(each) for each in values if 0 < each < inf):
+        common = common_multiple(common or step, step)
+        while scale % step.denominator:
+            scale *= 10
+        if common * scale > _MAX_COMBINED_DIGITS:
+            problem = f"without its decimal point, their common multiple is over {_MAX_COMBINED_DIGITS}"
+            raise GrammarError(f"the multipleOf values of %json have too many digits: {problem}")
+
+
+def common_multiple(first: Fraction, second: Fraction) -> Fraction:
+    return Fraction(lcm(first.numerator, second.numerator), gcd(first.denominator, second.denominator))
+
+
+def _remainders(step: Fraction) -> int:
+    while step.denominator > 1:
+        step *= 10
+    remainders = 1 if str(step).rstrip("0") == "1" else int(step)
+    if remainders > MAX_REMAINDERS:
+        raise GrammarError(_TOO_MANY_DIGITS)
+    return remainders
 
 
 def fixed_number(value: float) -> str:

@@ -5,6 +5,7 @@ they do not clash, since Pydantic passes a pattern on as it was written.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeAlias
@@ -19,6 +20,7 @@ MAX_PATTERN_CHARACTERS = 1 << 16
 MAX_GROUP_DEPTH = 50
 MAX_COUNT = 1 << 30
 
+_LARGE_CLASS = 128  # Above so many characters, finding their other cases is slow.
 _LINE_ENDS = of_characters("\n\r\u2028\u2029")
 _CLASSES = {
     "d": ((0x30, 0x39),),
@@ -61,11 +63,14 @@ class LookAhead:
 Node: TypeAlias = Anchor | Character | Group | Repeat | LookAhead
 
 
-def parse_pattern(source: str) -> Group:
-    """Raise GrammarError if the pattern is malformed, or needs more than a regular language."""
+def parse_pattern(source: str, on_large_class: Callable[[], None] = lambda: None) -> Group:
+    """Raise GrammarError if the pattern is malformed, or needs more than a regular language.
+
+    `on_large_class` is called before each class that takes far more work than its few characters suggest.
+    """
     if len(source) > MAX_PATTERN_CHARACTERS:
         raise GrammarError(f"has {len(source)} characters; the limit is {MAX_PATTERN_CHARACTERS}")
-    return _Parser(source).group(depth=0)
+    return _Parser(source, on_large_class).group(depth=0)
 
 
 def has_assertions(node: Node) -> bool:
@@ -73,8 +78,9 @@ def has_assertions(node: Node) -> bool:
 
 
 class _Parser:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, on_large_class: Callable[[], None]) -> None:
         self._source = source
+        self._on_large_class = on_large_class
         self._at = 0
         self._flags = ""
 
@@ -143,6 +149,8 @@ class _Parser:
 
     def _character(self, ranges: Ranges, negated: bool = False) -> Character:
         if "i" in self._flags:
+            if sum(high - low for low, high in ranges) > _LARGE_CLASS:
+                self._on_large_class()
             ranges = characters.in_either_case(ranges)
         return Character(characters.within(complement(ranges) if negated else ranges, characters.ALL))
 
@@ -189,6 +197,7 @@ class _Parser:
         raise self._malformed()
 
     def _named_class(self, expression: str) -> Ranges:
+        self._on_large_class()
         try:
             return characters.of_class(expression)
         except regex.error:

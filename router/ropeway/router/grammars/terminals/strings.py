@@ -10,7 +10,17 @@ from functools import cache, cached_property
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from ropeway.router.grammars.lark import EMPTY, GrammarError, Lark, all_of, any_of, literal, pattern, repeated
+from ropeway.router.grammars.lark import (
+    ANY_BYTES,
+    EMPTY,
+    GrammarError,
+    Lark,
+    all_of,
+    any_of,
+    literal,
+    pattern,
+    repeated,
+)
 from ropeway.router.grammars.terminals import characters
 from ropeway.router.grammars.terminals.patterns import Anchor, Character, Group, LookAhead, Node, Repeat, has_assertions
 
@@ -111,6 +121,10 @@ class Strings:
     def _anything(self) -> str:
         return self._lark.terminal(self._character(characters.ALL) + "*")
 
+    @cached_property
+    def _any_bytes(self) -> str:
+        return self._lark.terminal(ANY_BYTES)
+
     def _pattern(self, given: Pattern) -> str:
         """A pattern may match anywhere in a string."""
         if given not in self._patterns:
@@ -131,7 +145,7 @@ class Strings:
         if node is Anchor.END:
             return _Rest(self._ended(rest.at_start), self._ended(rest.later))
         if isinstance(node, LookAhead):
-            ahead = self._before(node.group, _Rest(self._anything, self._anything))
+            ahead = self._before(node.group, _Rest(self._any_bytes, self._any_bytes))
             sign = "~" if node.negative else ""
             return _Rest(self._both(rest.at_start, sign + ahead.at_start), self._both(rest.later, sign + ahead.later))
         if isinstance(node, Group) and node.has_assertions:
@@ -171,7 +185,7 @@ class Strings:
         return _NOTHING if rest == _NOTHING else self._lark.terminal(all_of(rest, condition))
 
     def _ended(self, rest: str) -> str:
-        return EMPTY if rest == self._anything else self._both(rest, EMPTY)
+        return EMPTY if rest in (self._anything, self._any_bytes) else self._both(rest, EMPTY)
 
     def _either(self, options: Iterable[str]) -> str:
         possible = [each for each in options if each != _NOTHING]

@@ -14,7 +14,6 @@ import click
 import msgspec
 
 from ropeway.batch.columns import Columns
-from ropeway.batch.file_kind import HEAD_BYTES, other_kind
 from ropeway.batch.openai_rows import KEYS, OpenAIRow, body_defaults, is_openai_row, openai_row
 from ropeway.cli.flags.request import FORM_FLAGS, is_structured, options_from
 from ropeway.cli.flags.request_files import MAX_REQUEST_BYTES, unique_keys
@@ -23,6 +22,7 @@ from ropeway.client import Options, _chat
 from ropeway.client._schemas import schema_text
 
 MAX_ROWS = 1_000_000
+_HEAD_BYTES = 1 << 16  # How much of a file is read to say why it is not JSON Lines.
 _NOT_OF_THE_ANSWER = {"timeout", "tenant", "headers", "priority"}
 # What other APIs call their options. To ignore one of these would change the answer.
 _OTHER_NAMES = {
@@ -64,10 +64,15 @@ class Row:
 
 
 class Rows:
-    """Reads a private copy, so that a pipe can be read twice and an edit cannot reach a run that is under way."""
+    """The checked rows of a file.
+
+    They come from a private copy, so that a pipe can be read twice and an edit cannot reach a run that is under way.
+    """
 
     def __init__(self, path: Path, copy: IO[bytes], flags: Mapping[str, Any]) -> None:
-        self._path, self._copy, self._defaults = path, copy, options_from(flags)
+        self._path = path
+        self._copy = copy
+        self._defaults = options_from(flags)
         self._wrapping = {"raw": flags["raw"], "system": flags["system"]}
         self._flags = flags
         self.digests: dict[int, str] = {}
@@ -97,9 +102,9 @@ class Rows:
 
     def _refuse_another_kind(self, source: IO[bytes]) -> None:
         self._copy.seek(0)
-        head = self._copy.read(HEAD_BYTES)
-        head += source.read(HEAD_BYTES - len(head))
-        if kind := other_kind(self._path, head):
+        head = self._copy.read(_HEAD_BYTES)
+        head += source.read(_HEAD_BYTES - len(head))
+        if kind := _other_kind(head):
             raise click.ClickException(one_line(f"{self._path} is not JSON Lines but {kind}")) from None
 
     def without(self, done: set[int]) -> Iterator[Row | OpenAIRow]:
@@ -169,13 +174,30 @@ class Rows:
 
 @contextmanager
 def read_rows(path: Path, flags: Mapping[str, Any]) -> Iterator[Rows]:
-    """Checks every row before any runs."""
+    """Check every row before any runs."""
     with tempfile.TemporaryFile() as copy:
         try:
             rows = Rows(path, copy, flags)
         except OSError as error:
             raise click.ClickException(f"cannot read {path}: {error.strerror}") from None
         yield rows
+
+
+def _other_kind(head: bytes) -> str | None:
+    """Return what a file is and what to do about it, or None if it looks like JSON Lines with a faulty first row."""
+    as_lines = 'write one JSON object on each line, in UTF-8, such as {"prompt": "Hello"}'
+    if b"\0" in head:
+        return f"binary, as a spreadsheet, a compressed file or UTF-16 is; {as_lines}"
+    lines = [line.strip() for line in head.decode("utf-8-sig", "replace").splitlines() if line.strip()]
+    if not lines:
+        return None
+    if lines[0].startswith("["):
+        return "a JSON array; put each of its objects on a line, as `jq -c '.[]'` does"
+    if lines[0] == "{":
+        return "indented JSON; put each object on one line, as `jq -c .` does"
+    if any(line.startswith("{") for line in lines[:10]):
+        return None
+    return f"CSV or other text; {as_lines}"
 
 
 def _checked(row: dict[str, Any]) -> dict[str, Any]:

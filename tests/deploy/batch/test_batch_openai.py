@@ -154,15 +154,15 @@ def test_a_table_with_gaps_and_a_column_of_its_own_is_answered(batch):
     [
         ("in.jsonl", b"id,prompt\n1,Hello\n", "CSV"),
         ("in.CSV", b'"prompt"\n"Hello"\n', "CSV"),
-        ("in.txt", b"id\tprompt\n1\tHello\n", "TSV"),
-        ("in.txt", b"Hello, world.\nName a river.\n", "plain text"),
+        ("in.txt", b"id\tprompt\n1\tHello\n", "CSV"),
+        ("in.txt", b"Hello, world.\nName a river.\n", "CSV or other text"),
         ("in.json", b'[{"prompt": "a"}]', "a JSON array"),
         ("in.json", b'\xef\xbb\xbf[\n {"prompt": "a"}\n]', "a JSON array"),
         ("in.json", b'{\n "prompt": "a"\n}', "indented JSON"),
-        ("in.xlsx", b"PK\x03\x04\x14\0", "a zip archive, such as an Excel workbook"),
-        ("in", b"PAR1\x15\0", "a Parquet file"),
-        ("in.gz", gzip.compress(b"{}", mtime=0), "compressed with gzip"),
-        ("in.jsonl", '{"prompt": "a"}'.encode("utf-16"), "UTF-16"),
+        ("in.xlsx", b"PK\x03\x04\x14\0", "binary, as a spreadsheet"),
+        ("in", b"PAR1\x15\0", "binary"),
+        ("in.gz", gzip.compress(b"{}", mtime=0), "binary"),
+        ("in.jsonl", '{"prompt": "a"}'.encode("utf-16"), "binary, as a spreadsheet, a compressed file or UTF-16 is"),
     ],
 )
 def test_another_kind_of_file_is_named(batch, name, content, kind):

@@ -8,7 +8,6 @@ from click.testing import CliRunner
 from tokenizers import Tokenizer
 
 from ropeway.loadtest.benchmarks.perplexity import main, perplexity
-from ropeway.worker.settings import WorkerSettings
 
 TEXT = topics["objects"]
 
@@ -42,8 +41,8 @@ def test_each_format_moves_the_real_models_perplexity_by_under_two_percent():
     ids = Tokenizer.from_file(str(smol_folder() / "tokenizer.json")).encode(TEXT).ids[:257]
 
     baseline, *others = (
-        perplexity(smol_folder(), WorkerSettings(device="cpu", **flags), ids, context=256)
-        for flags in ({}, {"quantize": "int8"}, {"kv_dtype": "int8"})
+        perplexity(smol_folder(), ["--device=cpu", *flags], ids, context=256)
+        for flags in ([], ["--quantize=int8"], ["--kv-dtype=int8"])
     )
 
     for measured in others:

@@ -1,54 +1,39 @@
-"""What the quantised formats cost in quality: a model's perplexity on a text, with each of them off and on."""
+"""`ropeway benchmark perplexity`: what each quantised format costs in quality, by a real server's scores."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import click
 from tokenizers import Tokenizer
-from torch.nn import functional
 
-from ropeway.kernels.check.batches import Span, ints, make_batch
-from ropeway.kernels.interface import BLOCK_TOKENS, UnsupportedError
-from ropeway.worker.execution.kv_cache import KVMemory
-from ropeway.worker.loading.weights import Safetensors
-from ropeway.worker.models.config import read_config
-from ropeway.worker.models.decoder import Decoder
-from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup.backends import choose_kernels
+from ropeway.client import Client, RopewayError
+from ropeway.kernels.errors import UnsupportedError
+from ropeway.loadtest.launch import served
+from ropeway.loadtest.target import TargetError
 from ropeway.worker.startup.devices import resolve_device
 
-_CHUNK_TOKENS = 256  # Bounds the memory that logits take.
+
+def perplexity(folder: Path, flags: Sequence[str], ids: Sequence[int], context: int) -> float:
+    """Serve the model with those flags, and score every token but the first.
+
+    The text is cut into windows, each of which predicts `context` tokens and sees nothing before its own start.
+    """
+    total = 0.0
+    with served(str(folder), ["--workers=1", "--speculation=off", *flags]) as address, Client(address) as client:
+        context = min(context, client.model_info().max_input_tokens - 1)
+        for start in range(0, len(ids) - 1, context):
+            window = ids[start : start + context + 1]
+            scores = client.generate(window, max_tokens=0, prompt_logprobs=0).prompt_logprobs
+            total += sum(score.logprob for score in scores if score.logprob is not None)
+    return math.exp(-total / (len(ids) - 1))
 
 
-def perplexity(folder: Path, settings: WorkerSettings, ids: Sequence[int], context: int) -> float:
-    """Over every token but the first. The text is cut into windows of `context` tokens, each read from nothing."""
-    config, kernels = read_config(folder), choose_kernels(settings)
-    model, device = Decoder(config, Safetensors(folder), kernels), kernels.device
-    context = min(context, config.positions)
-    blocks = -(-context // BLOCK_TOKENS)
-    caches, table, loss = KVMemory(config, kernels, blocks).layers, ints([list(range(blocks))], device), 0.0
-    for origin in range(0, len(ids) - 1, context):
-        window = ints(ids[origin : origin + context + 1], device)
-        inputs, targets = window[:-1], window[1:].long()
-        for start in range(0, len(inputs), _CHUNK_TOKENS):
-            end = min(start + _CHUNK_TOKENS, len(inputs))
-            batch = make_batch(table, chunks=[Span(0, start, end)])
-            batch = replace(batch, token_ids=inputs[start:end], sample_rows=ints(range(end - start), device))
-            logits = model.logits(model.forward(batch, caches)).float()
-            loss += functional.cross_entropy(logits, targets[start:end], reduction="sum").item()
-    return math.exp(loss / (len(ids) - 1))
-
-
-def formats(plain: WorkerSettings) -> dict[str, WorkerSettings]:
-    """By the flags that choose them."""
-    caches = ["int8"] if resolve_device(plain.device) == "cpu" else ["int8", "fp8"]
-    return {
-        **{f"--quantize {format}": replace(plain, quantize=format) for format in ("int8", "fp8", "int4")},
-        **{f"--kv-dtype {cache}": replace(plain, kv_dtype=cache) for cache in caches},
-        "--quantize int8 --kv-dtype int8": replace(plain, quantize="int8", kv_dtype="int8"),
-    }
+def _formats(device: str) -> list[str]:
+    """Return the flags of each format that the device has."""
+    weights = [f"--quantize {format}" for format in ("int8", "fp8", "int4")]
+    caches = ["--kv-dtype int8"] if device == "cpu" else ["--kv-dtype int8", "--kv-dtype fp8"]
+    return [*weights, *caches, "--quantize int8 --kv-dtype int8"]
 
 
 @click.command()
@@ -58,16 +43,29 @@ def formats(plain: WorkerSettings) -> dict[str, WorkerSettings]:
 @click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 def main(model_folder: Path, text_file: Path, context: int, device: str) -> None:
     """Print a model's perplexity on a text in each quantised format, and its ratio to that with none."""
-    tokenizer = Tokenizer.from_file(str(model_folder / "tokenizer.json"))
+    ids = _token_ids(model_folder, text_file)
+    try:
+        device = resolve_device(device)
+        baseline = perplexity(model_folder, [f"--device={device}"], ids, context)
+        click.echo(f"{f'{len(ids):,} tokens, no flags':<32} {baseline:9.4f}")
+        for flags in _formats(device):
+            measured = perplexity(model_folder, [f"--device={device}", *flags.split()], ids, context)
+            click.echo(f"{flags:<32} {measured:9.4f}  x{measured / baseline:.4f}")
+    except (RopewayError, TargetError, UnsupportedError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _token_ids(folder: Path, text_file: Path) -> list[int]:
+    """Split the text here, since a server limits the size of a request."""
+    try:
+        text = text_file.read_text(encoding="utf-8")
+    except UnicodeDecodeError:
+        raise click.ClickException(f"{text_file} is not UTF-8; save the file as that") from None
+    if not (folder / "tokenizer.json").is_file():
+        raise click.ClickException(f"{folder} has no tokenizer.json")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_truncation()
-    ids, plain = tokenizer.encode(text_file.read_text(encoding="utf-8")).ids, WorkerSettings(device=device)
+    ids: list[int] = tokenizer.encode(text).ids
     if len(ids) < 2:
         raise click.ClickException(f"{text_file} has {len(ids)} tokens, but a perplexity needs at least 2")
-    try:
-        baseline = perplexity(model_folder, plain, ids, context)
-        click.echo(f"{f'{len(ids):,} tokens, no flags':<32} {baseline:9.4f}")
-        for flags, settings in formats(plain).items():
-            measured = perplexity(model_folder, settings, ids, context)
-            click.echo(f"{flags:<32} {measured:9.4f}  x{measured / baseline:.4f}")
-    except UnsupportedError as error:
-        raise click.ClickException(str(error)) from error
+    return ids

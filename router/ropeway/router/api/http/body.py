@@ -42,6 +42,10 @@ class Body(Holding):
         return await self._inference.prepare(partial(parse, data), len(data), tenant)
 
     async def _receive(self, input_name: str, compressed: bool) -> bytearray:
+        """Inflate on the tenant's fair share of the threads.
+
+        aiohttp would inflate on the event loop, and to the end, even a body that has been refused.
+        """
         # Adding 32 makes zlib accept a gzip header as well as its own.
         inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if compressed else None
         data = bytearray()

@@ -1,6 +1,7 @@
 """A model hub on loopback, which serves the repository `org/model`."""
 
 import hashlib
+import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,7 +16,8 @@ class Hub:
         self.requests = []
         self.bytes_sent = 0
         self.refusal = lambda method, name: None  # A status and the hub's code for it, or None to answer.
-        self.is_mirror = False  # A mirror's 404 names no commit, so the hub's library cannot remember it.
+        # A mirror lists no files, and its 404 names no commit, so the hub's library cannot remember it.
+        self.is_mirror = False
         hub = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -51,6 +53,8 @@ class Hub:
         self._server.server_close()
 
     def _answer(self, method, path):
+        if listing := re.match(rf"/api/models/{MODEL}/tree/(\w+)", path):
+            return self._listing(method, listing[1])
         repository, _, rest = path[1:].partition("/resolve/")
         revision, _, name = rest.partition("/")
         if name:  # The library also asks about itself.
@@ -67,3 +71,12 @@ class Hub:
         body = self.commits[commit][name]
         body = body.encode() if isinstance(body, str) else body
         return 200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}, body
+
+    def _listing(self, method, commit):
+        if refusal := self.refusal(method, "the listing"):
+            return refusal[0], {"X-Error-Code": refusal[1]}, b""
+        if self.is_mirror:
+            return 404, {}, b""
+        files = self.commits[commit].items()
+        entries = [{"type": "file", "path": name, "size": len(body), "oid": "0"} for name, body in files]
+        return 200, {}, json.dumps(entries).encode()

@@ -1,8 +1,8 @@
-"""From MODEL, a folder or a hub id, to a folder. Routers and workers only ever read folders."""
+"""Turns MODEL, which is a folder or a hub id, into a folder. Routers and workers only ever read folders."""
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +19,7 @@ from ropeway.worker.loading.checkpoint_files import (
     INDEX,
     SHARDS_AND_WHOLE,
     WHOLE,
+    has_every_shard,
     has_weights,
     weight_files,
     weight_map,
@@ -30,7 +31,8 @@ if TYPE_CHECKING:
     from ropeway.hub.repository import Repository
 
 _log = logging.getLogger(__name__)
-_CONFIG, _TOKENIZER = "config.json", "tokenizer.json"
+_CONFIG = "config.json"
+_TOKENIZER = "tokenizer.json"
 _OPTIONAL_TEXT = (
     *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"),
@@ -40,8 +42,14 @@ _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 @dataclass(frozen=True)
 class _Needs:
+    """The parts of a model that a process reads, besides config.json."""
+
     text: bool
     weights: bool
+
+    @property
+    def optional_files(self) -> tuple[str, ...]:
+        return _OPTIONAL_TEXT if self.text else ()
 
     def are_met_by(self, folder: Path) -> bool:
         has_text = not self.text or (folder / _TOKENIZER).exists()
@@ -82,7 +90,7 @@ def with_draft_folder(settings: WorkerSettings) -> WorkerSettings:
 
 
 def adapter_folder(source: str) -> Path:
-    """From an adapter's folder or hub id to its folder."""
+    """Return the folder of an adapter that is given as a folder or a hub id."""
     path = Path(source).expanduser()
     if path.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) and path.is_file():
         return path.parent
@@ -90,30 +98,24 @@ def adapter_folder(source: str) -> Path:
         return path
     from ropeway.hub.repository import Repository
 
-    repository = Repository(source, "main")
+    repository = Repository(source, "main", ADAPTER_CONFIG)
     config = repository.fetch(ADAPTER_CONFIG)
     if config is None:
         raise click.ClickException(f"{repository.no_such_model()}, or it has no {ADAPTER_CONFIG}")
-    pinned = repository.at(config.parent.name)
-    if (config.parent / ADAPTER_WEIGHTS).exists():
-        _complete_adapter_text(pinned, config.parent)
-        return config.parent
-    for name in TEXT_FILES:
-        pinned.fetch(name)
-    if not pinned.fetch(ADAPTER_WEIGHTS):  # They come last, so that a download that was cut short never looks whole.
+    folder = config.parent
+    if (folder / ADAPTER_WEIGHTS).exists():
+        cached = repository.at(folder.name, retries=False)
+        try:
+            cached.download(TEXT_FILES)
+        except click.ClickException as error:
+            _warn_of_cached_copy(cached, TEXT_FILES, error)
+        return folder
+    pinned = repository.at(folder.name)
+    pinned.download(TEXT_FILES)
+    pinned.download([ADAPTER_WEIGHTS])  # They come last, so that a download that was cut short never looks whole.
+    if not (folder / ADAPTER_WEIGHTS).exists():
         raise click.ClickException(f"{source} has no {ADAPTER_WEIGHTS}")
-    return config.parent
-
-
-def _complete_adapter_text(repository: "Repository", folder: Path) -> None:
-    """Ask about the files of which the cache knows nothing. Nothing that happens at the hub stops a cached adapter."""
-    unknown = [name for name in TEXT_FILES if repository.is_unknown(name)]
-    try:
-        for name in filter(repository.commit_with, unknown):
-            repository.fetch(name)
-    except click.ClickException as error:
-        lacking = " or ".join(name for name in unknown if not (folder / name).exists())
-        _log.warning("Using the cached copy of %s, as if it had no %s: %s", repository.model, lacking, error)
+    return folder
 
 
 def with_adapter_folders(settings: WorkerSettings) -> WorkerSettings:
@@ -126,84 +128,90 @@ def with_adapter_folders(settings: WorkerSettings) -> WorkerSettings:
 
 
 def _from_hub(model: str, revision: str, needs: _Needs) -> Path:
-    """Nothing that happens at the hub stops a model that is cached."""
+    """Return the folder of a hub's model. Nothing that happens at the hub stops a model that is cached."""
     from ropeway.hub.repository import Repository
 
-    repository = Repository(model, revision)
+    repository = Repository(model, revision, _CONFIG)
     cached = repository.cached_folder()
     if cached is None or not needs.are_met_by(cached):
         return _download(repository, needs)
-    unknown = [name for name in _OPTIONAL_TEXT if needs.text and repository.is_unknown(name)]
     try:
-        return _update(repository, needs, cached, unknown)
+        return _update(repository, needs, cached)
     except (click.ClickException, UnsupportedError) as error:
-        lacking = [name for name in unknown if not (cached / name).exists()]
-        caveat = f", as if it had no {' or '.join(lacking)}" if lacking else ""
-        _log.warning("Using the cached copy of %s at commit %s%s: %s", model, cached.name, caveat, error)
+        _warn_of_cached_copy(repository.at(cached.name), needs.optional_files, error)
         return cached
 
 
-def _update(repository: "Repository", needs: _Needs, cached: Path, unknown: list[str]) -> Path:
-    """Follow the revision to its present commit, or else ask about the files of which the cache knows nothing."""
+def _update(repository: "Repository", needs: _Needs, cached: Path) -> Path:
+    """Return the folder of the revision's present commit, which may be the cached one."""
     commit = cached.name if repository.revision == cached.name else repository.commit_with(_CONFIG)
     if commit is None:
         raise click.ClickException(repository.no_such_model())
-    pinned = repository.at(commit)
+    pinned = repository.at(commit, retries=False)
     if commit == cached.name:
-        for name in filter(pinned.commit_with, unknown):
-            pinned.fetch(name)
+        pinned.download(needs.optional_files)  # Another program may have cached only some of them.
         return cached
-    for name in (*_OPTIONAL_TEXT, _TOKENIZER, INDEX, WHOLE):
-        pinned.commit_with(name)  # If the hub is in trouble, this fails at once, where a download would retry.
     folder = _download(pinned, needs)
-    # This points the cache's revision at the new commit, so it waits until that has all that the old one has.
+    # A fetch points the cache's revision at the new commit, so it waits until that has all that the old one has.
     if _Needs(text=(cached / _TOKENIZER).exists(), weights=has_weights(cached)).are_met_by(folder):
         repository.fetch(_CONFIG)
     return folder
 
 
+def _warn_of_cached_copy(cached: "Repository", optional_files: Iterable[str], error: Exception) -> None:
+    lacking = cached.uncached(optional_files)
+    caveat = f", as if it had no {' or '.join(lacking)}" if lacking else ""
+    _log.warning("Using the cached copy of %s at commit %s%s: %s", cached.model, cached.revision, caveat, error)
+
+
 def _download(repository: "Repository", needs: _Needs) -> Path:
-    """Every file comes from the commit that config.json had."""
+    """Download config.json, and then the other files from the same commit."""
     from ropeway.worker.models.config import read_config
 
     config = repository.fetch(_CONFIG)
     if config is None:
         _refuse_another_kind(repository)
         raise click.ClickException(f"{repository.no_such_model()}, or it has no {_CONFIG}")
-    pinned = repository.at(config.parent.name)
+    folder = config.parent
+    pinned = repository.at(folder.name)
     if needs.weights:
-        read_config(config.parent, _tensor_formats(pinned, config.parent))  # It refuses a model that cannot be served.
+        read_config(folder, _tensor_formats(pinned, folder))  # It refuses a model that cannot be served.
     if needs.text:
-        for name in _OPTIONAL_TEXT:
-            pinned.fetch(name)
-        if not pinned.fetch(_TOKENIZER):  # It comes last, so that a download that was cut short never looks whole.
+        pinned.download(_OPTIONAL_TEXT)
+        pinned.download([_TOKENIZER])  # It comes last, so that a download that was cut short never looks whole.
+        if not (folder / _TOKENIZER).exists():
             raise click.ClickException(
                 f"{pinned.model} has no {_TOKENIZER}, which transformers' save_pretrained writes"
             )
     if needs.weights:
-        _download_weights(pinned)
-    return config.parent
+        _download_weights(pinned, folder)
+    return folder
 
 
 def _tensor_formats(repository: "Repository", folder: Path) -> Iterator[tuple[str, str]]:
-    repository.fetch(INDEX)
+    repository.download([INDEX])
     for file in filter(repository.commit_with, weight_files(folder)):
         yield from repository.tensor_formats(file).items()
 
 
-def _download_weights(repository: "Repository") -> None:
-    missing: str | None = WHOLE
-    if index := repository.fetch(INDEX):
-        shards = sorted(set(weight_map(index.parent).values()))
-        missing = next((shard for shard in shards if not repository.fetch(shard)), None)
+def _download_weights(repository: "Repository", folder: Path) -> None:
+    """Download the shards, or the whole file if any shard is missing."""
+    repository.download([INDEX])
+    shards = sorted(set(weight_map(folder).values())) if (folder / INDEX).exists() else []
+    repository.download(shards)
+    if has_every_shard(folder):
         with suppress(click.ClickException):  # Only a warning depends on the answer.
-            if missing is None and WHOLE not in shards and repository.commit_with(WHOLE):
+            if WHOLE not in shards and repository.commit_with(WHOLE):
                 _log.warning(SHARDS_AND_WHOLE, repository.model)
-    if missing and not repository.fetch(WHOLE):
-        _refuse_another_kind(repository)
-        if any(map(repository.commit_with, _PICKLES)):
-            raise _is_pickled(repository.model)
-        raise click.ClickException(f"{repository.model} has no {missing}")
+        return
+    repository.download([WHOLE])
+    if (folder / WHOLE).exists():
+        return
+    _refuse_another_kind(repository)
+    if any(map(repository.commit_with, _PICKLES)):
+        raise _is_pickled(repository.model)
+    missing = next((shard for shard in shards if not (folder / shard).exists()), WHOLE)
+    raise click.ClickException(f"{repository.model} has no {missing}")
 
 
 def _refuse_another_kind(repository: "Repository") -> None:

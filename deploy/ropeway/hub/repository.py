@@ -1,9 +1,13 @@
 """One repository on the hub, and the hub library's cache of it. Each failure becomes one line that names its cause."""
 
 import errno
+import glob
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path
 
@@ -12,9 +16,11 @@ from huggingface_hub import (
     HfApi,
     constants,
     errors,
+    get_cached_repo_tree,
     get_hf_file_metadata,
     hf_hub_download,
     hf_hub_url,
+    snapshot_download,
     try_to_load_from_cache,
 )
 
@@ -23,26 +29,43 @@ from ropeway.cli.terminal.progress import downloading
 _ASK_SECONDS = 3.0  # The longest that one question to a silent hub delays a cached model.
 
 
+@dataclass(frozen=True)
 class Repository:
-    """Files are fetched by name, since some mirrors serve no listings."""
+    """One revision of a model's repository, or of an adapter's."""
 
-    def __init__(self, model: str, revision: str) -> None:
-        self.model = model
-        self.revision = revision
+    model: str
+    revision: str
+    config: str  # The file that every such repository has. It is fetched first, and so gives the commit.
+    retries: bool = True  # Without them a hub in trouble fails at once, so that a cached copy can start.
 
-    def at(self, commit: str) -> "Repository":
-        return Repository(self.model, commit)
+    def at(self, commit: str, retries: bool = True) -> "Repository":
+        return replace(self, revision=commit, retries=retries and self.retries)
 
     def cached_folder(self) -> Path | None:
-        with self._explained("config.json"):
-            config = try_to_load_from_cache(self.model, "config.json", revision=self.revision)
+        with self._explained(self.config):
+            config = try_to_load_from_cache(self.model, self.config, revision=self.revision)
             if isinstance(config, str):
                 return Path(config).parent
         return None
 
-    def is_unknown(self, name: str) -> bool:
-        """Whether the cache has neither the file nor a record that the repository lacks it."""
-        return try_to_load_from_cache(self.model, name, revision=self.revision) is None
+    def uncached(self, names: Iterable[str]) -> list[str]:
+        """Return the files that the cache lacks, except those that it knows the repository to lack too."""
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            listed = {file.path for file in get_cached_repo_tree(self.model, revision=self.revision)}
+            names = [name for name in names if name in listed]
+        return [name for name in names if try_to_load_from_cache(self.model, name, revision=self.revision) is None]
+
+    def download(self, names: Iterable[str]) -> None:
+        """Bring into the cache those of the files that the repository has."""
+        wanted = self.uncached(names)
+        if wanted and self.retries:
+            what = wanted[0] if len(wanted) == 1 else self.model
+            patterns = [self.config, *map(glob.escape, wanted)]  # The library warns if nothing matches.
+            with downloading(what) as bar, _exiting_on_interrupt(), suppress(Exception):
+                snapshot_download(self.model, revision=self.revision, allow_patterns=patterns, tqdm_class=bar)
+        # A mirror that serves no listing leaves every file for this. After a failure, it names the file and the cause.
+        for name in self.uncached(wanted):
+            self.fetch(name)
 
     def commit_with(self, name: str) -> str | None:
         """Return the revision's commit, or None if it lacks the file. It asks once, where a download would retry."""
@@ -54,7 +77,9 @@ class Repository:
         return None
 
     def fetch(self, name: str) -> Path | None:
-        """Return the file, from the cache if it is there, or None if the repository lacks it."""
+        """Return one file, from the cache if it is there, or None if the repository lacks it."""
+        if not self.retries and not self.commit_with(name):
+            return None
         with self._explained(name), downloading(name) as bar:
             return Path(hf_hub_download(self.model, name, revision=self.revision, tqdm_class=bar))
         return None
@@ -89,6 +114,20 @@ class Repository:
         if isinstance(error, errors.RevisionNotFoundError):
             return f"{self.model} has no revision {self.revision}"
         return f"cannot download {name} of {self.model}: {_reason(error)}"
+
+
+@contextmanager
+def _exiting_on_interrupt() -> Iterator[None]:
+    """Make Ctrl-C end the process. A KeyboardInterrupt would wait for the library's threads to finish their files."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _means_no_such_file(error: BaseException, name: str) -> bool:

@@ -206,7 +206,7 @@ def test_progress_is_drawn_on_a_terminal_and_logged_in_json_logs_and_pipes():
         log_to_stderr(TelemetrySettings(sys.argv[1]))
         with waiting("Loading"):
             pass
-        with downloading("weights") as tqdm, tqdm(total=2_000_000, initial=1_000_000):
+        with downloading("weights") as tqdm, tqdm(total=2_000_000, initial=1_000_000, unit="B"):
             pass
         print("done")"""
     command = [sys.executable, "-c", code]

@@ -4,7 +4,9 @@ import errno
 import json
 import logging
 import os
+import signal
 import subprocess
+import threading
 import time
 from contextlib import closing
 from types import SimpleNamespace
@@ -36,10 +38,14 @@ SHARDED = TEXT | INDEX | {"1.safetensors": "one", "2.safetensors": "two"}
 ADAPTER = {"adapter_config.json": '{"base_model_name_or_path": "org/base"}', "adapter_model.safetensors": "small"}
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
+on_hub = pytest.mark.parametrize("hub", ["hub"], indirect=True)
+
+
+@pytest.fixture(params=["hub", "mirror"])
+def hub(request, tmp_path, monkeypatch):
     """`hub.waits` lists the library's pauses between tries, which take no time here."""
     with closing(Hub()) as hub:
+        hub.is_mirror = request.param == "mirror"
         hub.waits = []
         template = hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", hub.endpoint)
@@ -64,10 +70,8 @@ def failure(model=MODEL, **options):
     return raised.value.message
 
 
-@pytest.mark.parametrize("is_mirror", [False, True])
 @pytest.mark.parametrize(("files", "status"), [(WHOLE, 503), (SHARDED, 429), (WHOLE, None)])
-def test_a_cached_model_starts_at_once_while_the_hub_is_down(hub, caplog, files, status, is_mirror):
-    hub.is_mirror = is_mirror
+def test_a_cached_model_starts_at_once_while_the_hub_is_down(hub, caplog, files, status):
     hub.push(files)
     assert found() == files
     hub.requests.clear()
@@ -78,11 +82,10 @@ def test_a_cached_model_starts_at_once_while_the_hub_is_down(hub, caplog, files,
     assert found() == files
     assert (hub.waits, hub.requests) == ([], ["config.json"] if status else [])
     assert "Using the cached copy" in caplog.text
-    assert ("as if it had no" in caplog.text) == is_mirror
+    assert ("as if it had no" in caplog.text) == hub.is_mirror
 
 
 def test_a_cached_model_starts_at_once_when_the_hub_fails_only_over_a_file_that_it_lacks(hub):
-    hub.is_mirror = True
     hub.push(WHOLE)
     found()
     hub.refusal = lambda _, name: None if name in WHOLE else (503, "")
@@ -132,6 +135,31 @@ def test_fetching_a_part_of_a_newer_commit_leaves_the_whole_older_one_in_use(hub
     hub.refusal = lambda *_: (503, "")
 
     assert found() == WHOLE
+
+
+@on_hub
+def test_shards_come_at_once_and_no_file_that_the_listing_lacks_is_downloaded(hub):
+    both = threading.Barrier(2, timeout=10)
+
+    def meet(method, name):
+        if method == "GET" and name.endswith(".safetensors"):
+            both.wait()
+
+    hub.push(SHARDED | {"onnx/model.safetensors": "It is not fetched."})
+    hub.refusal = meet
+
+    assert found() == SHARDED
+    assert not both.broken
+    assert set(hub.requests) == {*SHARDED, "model.safetensors"}  # Whether that exists decides a warning.
+
+
+@on_hub
+@pytest.mark.parametrize("status", [403, 404, 503])
+def test_files_come_by_name_when_a_listing_is_refused(hub, status):
+    hub.push(SHARDED)
+    hub.refusal = lambda _, name: (status, "") if name == "the listing" else None
+
+    assert found() == SHARDED
 
 
 def test_a_file_that_exists_but_is_refused_does_not_pass_for_missing(hub):
@@ -318,6 +346,7 @@ def test_a_revision_is_a_branch_or_a_commit_and_is_cached_apart(hub, tmp_path):
     assert (found(revision="V1"), found(revision=commit), found()) == (SHARDED, SHARDED, WHOLE)
 
 
+@on_hub
 @pytest.mark.parametrize("command", ["serve", "router", "worker"])
 def test_each_server_takes_a_revision(hub, monkeypatch, tmp_path, command):
     hub.push(WHOLE)
@@ -336,19 +365,44 @@ def test_a_long_wait_is_logged_from_time_to_time_when_nobody_watches(monkeypatch
 
     with progress.downloading("weights") as tqdm:
         eventually(lambda: "Looking for weights" in caplog.text)
-        with tqdm(total=900_000_000, initial=300_000_000):
+        with tqdm(total=900_000_000, initial=300_000_000, unit="B"):
             eventually(lambda: caplog.text.count("Downloading weights: 300 of 900 MB") > 1)
     with progress.waiting("Loading"):
         eventually(lambda: "Loading" in caplog.text)
 
 
+def environment_for(hub, tmp_path):
+    variables = {"HF_ENDPOINT": hub.endpoint, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    return {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | variables
+
+
+@on_hub
+def test_ctrl_c_does_not_wait_for_a_download(hub, tmp_path, stack):
+    begun, released = threading.Event(), threading.Event()
+    stack.callback(released.set)
+
+    def stall(method, name):
+        if (method, name) == ("GET", "model.safetensors"):
+            begun.set()
+            released.wait()
+
+    hub.push(WHOLE)
+    hub.refusal = stall
+    command = [*ROPEWAY, "generate", "hi", "--serve", f"--model={MODEL}"]
+    process = subprocess.Popen(command, env=environment_for(hub, tmp_path))
+    stack.callback(process.kill)
+    assert begun.wait(60)
+
+    process.send_signal(signal.SIGINT)
+
+    assert process.wait(5) == 130
+
+
 def test_a_first_run_tells_a_pipe_what_it_downloads(hub, tmp_path):
     hub.push(TEXT | {"tokenizer.json": "x" * 2_000_000})
-    variables = {"HF_ENDPOINT": hub.endpoint, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | variables
 
     command = [*ROPEWAY, "generate", "hi", "--serve", f"--model={MODEL}"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment_for(hub, tmp_path), capture_output=True, text=True)
 
     assert "Downloading tokenizer.json: 0 of 2 MB" in done.stderr
     assert done.stdout == ""

@@ -33,20 +33,24 @@ def waiting(description: str) -> Iterator[None]:
 
 @contextmanager
 def downloading(what: str) -> Iterator[Any]:
-    """Gives a class for the hub library's `tqdm_class`, which reports here and draws nothing itself."""
+    """Yield a class for the hub library's `tqdm_class`, which reports here and draws nothing itself."""
     from huggingface_hub.utils.tqdm import tqdm
     from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn
 
     class Report(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
+            # The library also makes bars that count files, and bytes as they are compressed on the network.
+            self._counts_size = options.get("unit") == "B" and not str(options.get("name")).endswith("transfer")
+            self._announced = watched()
             options |= {"disable": False, "file": io.StringIO(), "position": 0}
             super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
-            if not watched():
-                _log.info("%s", news())
 
         def display(self, *arguments: Any, **options: Any) -> bool:
-            size = {"total": self.total, "completed": self.n}
-            progress.update(task, description=one_line(f"Downloading {what}"), **size)
+            if self._counts_size and self.total != 0:
+                progress.update(task, description=one_line(f"Downloading {what}"), total=self.total, completed=self.n)
+                if not self._announced:
+                    self._announced = True
+                    _log.info("%s", news())
             return False
 
     def news() -> str:

@@ -148,10 +148,19 @@ def test_matrix_kernels_feed_the_tensor_cores_from_a_pipeline(builds, capability
 def test_exact_decode_and_prefill_multiply_and_sum_a_row_alike(builds, capability):
     for case in attention_cases(SCOPE, capability):
         if case.exact:
-            decode, prefill = named([kernel for kernel in builds if kernel["case"] == str(case)], ATTENTION_KERNELS)
+            own = [kernel for kernel in builds if kernel["case"] == str(case)]
+            decode, prefill, with_drafts = named(own, ATTENTION_KERNELS)
             assert decode["row_reductions"], case
             for fact in ("matrix_instructions", "operand_widths", "row_reductions"):
-                assert decode[fact] == prefill[fact], case
+                assert decode[fact] == prefill[fact] == with_drafts[fact], case
+
+
+def test_the_recurrence_sums_alike_with_drafts_and_without(builds):
+    kernels = named([kernel for kernel in builds if kernel["case"] == "delta net"], {"_delta_rule"})
+
+    assert {kernel["options"]["DRAFTS"] for kernel in kernels} == {False, True}
+    assert kernels[0]["row_reductions"]
+    assert all(kernel["row_reductions"] == kernels[0]["row_reductions"] for kernel in kernels)
 
 
 @pytest.mark.parametrize("names", [{"_scan"}, {"_choose", "_score"}], ids=["masked or not", "sampled or scored"])

@@ -101,7 +101,7 @@ def one_at_a_time(layer, spans):
     return torch.cat([layer.step([Span(slot, at, at + 1)]) for slot, start, end in spans for at in range(start, end)])
 
 
-@pytest.mark.parametrize("name", ["reference", "cpu"])
+@pytest.mark.parametrize("name", ["reference", "cpu", "triton", "triton-fast"])
 def test_drafts_have_the_bits_of_one_token_at_a_time_and_leave_no_state(name):
     kernels = ReferenceKernels() if name == "reference" else backend(name)
     drafted, single, undrafted = layers = [Layer(kernels, 80) for _ in range(3)]
@@ -119,7 +119,7 @@ def test_drafts_have_the_bits_of_one_token_at_a_time_and_leave_no_state(name):
         assert torch.equal(out[:9], one_at_a_time(single, decodes))
 
 
-@pytest.mark.parametrize("name", ["cpu"])
+@pytest.mark.parametrize("name", ["cpu", "triton-fast"])
 def test_a_replay_leaves_the_state_of_one_token_at_a_time(name):
     replayed, single = layers = [Layer(backend(name)) for _ in range(2)]
     accepted, device = [Span(1, 5, 11), Span(0, 1, 2), Span(2, 2, 4)], single.kernels.device

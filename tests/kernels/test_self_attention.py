@@ -33,7 +33,7 @@ def attend(layer, decodes, chunks=(), padded_to=None):
             token_ids=ints([0] * most_tokens, device),
             positions=ints([*batch.positions.tolist(), *[0] * spare], device),
             slots=ints([*batch.slots.tolist(), *[len(layer.qkv) - 1] * spare], device),
-            query_starts=ints([*starts, *[2**30] * (most_decodes + most_chunks + 1 - len(starts))], device),
+            query_starts=ints([*starts, *[tokens] * (most_decodes + most_chunks + 1 - len(starts))], device),
             decodes=most_decodes,
             longest_chunk=most_tokens if most_chunks else 0,
             padded=True,
@@ -81,8 +81,10 @@ def test_decodes_in_one_launch_give_the_bits_of_separate_launches(kv_dtype):
         ([], [Span(0, 5, 14)], (16, 4, 4)),
         ([Span(2, 140, 141)], [Span(0, 5, 45), Span(1, 0, 1)], (48, 4, 4)),
         ([Span(2, 9, 10), Span(1, 0, 1)], [Span(0, 5, 19)], (16, 3, 1)),
+        ([Span(0, 125, 131), Span(1, 3, 4)], [], (8, 8, 0)),
+        ([Span(2, 140, 143), Span(1, 0, 2)], [Span(0, 5, 45), Span(3, 0, 1)], (48, 8, 4)),
     ],
-    ids=["decodes", "prefill", "mixed", "full"],
+    ids=["decodes", "prefill", "mixed", "full", "drafts", "drafts and prefill"],
 )
 def test_padding_changes_no_bit_of_a_real_row(any_mode, decodes, chunks, padded_to):
     shape, spans = Shape(4, 1, 64), decodes + chunks

@@ -91,14 +91,20 @@ def batch_of(decodes, chunks=(), samples=1):
     return Batch(*(empty(*shape, dtype=torch.int32) for shape in shapes), decodes, max(chunks, default=0))
 
 
+def with_drafts(batches):
+    return [*batches, *(replace(batch, drafts=True) for batch in batches if batch.decodes)]
+
+
 def warm_up_batches():
     """The least that the runner's warm-up runs: a decode, every power of two of prefill, and a batch with both."""
-    return [batch_of(1), *(batch_of(0, [2**power]) for power in range(13)), batch_of(1, [1])]
+    return with_drafts([batch_of(1), *(batch_of(0, [2**power]) for power in range(13)), batch_of(1, [1])])
 
 
 def serving_batches():
     sizes = (1, 2, 15, 16, 17, 48, 129, 256)
-    return [batch_of(n, chunks, samples) for n in sizes for chunks in ([], [1], [n] * 15) for samples in (0, n)]
+    return with_drafts(
+        [batch_of(n, chunks, samples) for n in sizes for chunks in ([], [1], [n] * 15) for samples in (0, n)]
+    )
 
 
 def backend(gpu, **options):

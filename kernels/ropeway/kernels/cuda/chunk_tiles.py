@@ -30,7 +30,8 @@ def tile_number(query_starts: tl.tensor, counts: tl.tensor, GROUP: tl.constexpr,
     Chunk c begins at tile `rows before it // ROWS + c`, which needs no prefix sum and wastes at most one tile a chunk.
     """
     decodes, chunks = tl.load(counts), tl.load(counts + 1)
-    tiles = (tl.load(query_starts + decodes + chunks) - decodes) * GROUP // ROWS + chunks
+    starts = query_starts + decodes
+    tiles = (tl.load(starts + chunks) - tl.load(starts)) * GROUP // ROWS + chunks
     return tiles - 1 - tl.program_id(1)  # A chunk's last tile has the most keys, so it starts first.
 
 
@@ -40,10 +41,11 @@ def locate_tile(query_starts: tl.tensor, counts: tl.tensor, GROUP: tl.constexpr,
     tile = tile_number(query_starts, counts, GROUP, ROWS)
     decodes, chunks = tl.load(counts), tl.load(counts + 1)
     starts = query_starts + decodes
+    origin = tl.load(starts)
     low, high = chunks * 0, chunks
     while high - low > 1:
         middle = (low + high) // 2
-        reached = (tl.load(starts + middle) - decodes) * GROUP // ROWS + middle <= tile
+        reached = (tl.load(starts + middle) - origin) * GROUP // ROWS + middle <= tile
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
     start = tl.load(starts + low)
-    return start, tl.load(starts + low + 1) - start, (tile - (start - decodes) * GROUP // ROWS - low) * ROWS
+    return start, tl.load(starts + low + 1) - start, (tile - (start - origin) * GROUP // ROWS - low) * ROWS

@@ -1,7 +1,7 @@
-"""Attention for sequences with one new token.
+"""Attention for decodes, which have one new token and perhaps a few drafts.
 
-A unit of work is one KV head of one sequence with that head's queries, so each key is read once. A group with more
-queries than a tile has rows makes several units. A unit's context is cut into splits, which its programs (its lanes)
+A unit of work is one KV head of one decode with that head's queries, token by token, so each key is read once. More
+queries than a tile has rows make several units. A unit's context is cut into splits, which its programs (its lanes)
 take side by side. Each split leaves a partial state, and the lane that finishes last merges them in order.
 
 The number of decodes is read from device memory, so one launch in a CUDA graph serves any number up to its bound.
@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ropeway.kernels.cuda.attention_tiles import MAX_SPLITS, Tiles
+from ropeway.kernels.cuda.draft_tiles import count_tiles, locate_tile
 from ropeway.kernels.cuda.gpu import Gpu
 from ropeway.kernels.cuda.quantize import scales_of
 from ropeway.kernels.cuda.rope import norm_arguments, rotate_and_store, rotated_queries
@@ -23,6 +24,7 @@ from ropeway.kernels.interface import Batch, KVCache, Norm
 _PROGRAMS_PER_MULTIPROCESSOR = 8
 _MIN_LANES = tl.constexpr(2)  # Shortens the wait for one long sequence in a large batch.
 _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
+_MERGED_ROWS = tl.constexpr(16)  # At once, with drafts. The rest of a tall tile is often empty.
 
 
 class Counters:
@@ -57,13 +59,15 @@ def attend_decodes(
     _, kv_heads, _, head_dim = cache.keys.shape
     group = out.shape[1] // head_dim // kv_heads
     dims = triton.next_power_of_2(head_dim)
-    units = batch.decodes * kv_heads * triton.cdiv(group, tiles.decode_rows)
+    units = batch.decodes * kv_heads * triton.cdiv(group, tiles.decode_rows)  # Drafts need no more than decodes.
 
     # The kernel gives each unit enough lanes to reach `busy` programs. This is the most that so many units can need.
     busy = _PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors
     programs = min(max(busy + units - 1, _MIN_LANES.value * units), MAX_SPLITS * units)
-    size = (MAX_SPLITS * units if tiles.exact else programs, min(group, tiles.decode_rows))
-    partials = tuple(out.new_empty(shape, dtype=torch.float32) for shape in (size, size, (*size, dims)))
+    rows = MAX_SPLITS * units * min(group, tiles.decode_rows)
+    if not tiles.exact:  # Each program leaves one partial state.
+        rows = min(rows, programs * (tiles.decode_rows if batch.drafts else min(group, tiles.decode_rows)))
+    partials = tuple(out.new_empty(shape, dtype=torch.float32) for shape in (rows, rows, (rows, dims)))
 
     _attend_splits[(programs,)](
         out,
@@ -79,6 +83,7 @@ def attend_decodes(
         cache.keys.stride(1),
         scales_of(cache),
         batch.counts,
+        batch.query_starts if batch.drafts else None,
         batch.positions,
         batch.slots,
         batch.block_tables,
@@ -100,7 +105,7 @@ def attend_decodes(
     )
 
 
-@triton.jit(do_not_specialize=["counts", "positions", "slots", "block_tables", "table_stride", "busy"])
+@triton.jit(do_not_specialize=["counts", "query_starts", "positions", "slots", "block_tables", "table_stride", "busy"])
 def _attend_splits(
     out: tl.tensor,
     partials: tl.tuple,
@@ -115,6 +120,7 @@ def _attend_splits(
     head_stride: tl.tensor,
     scales: tl.tuple,
     counts: tl.tensor,
+    query_starts: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     block_tables: tl.tensor,
@@ -130,31 +136,48 @@ def _attend_splits(
     KEYS: tl.constexpr,
     STRIPE: tl.constexpr,
 ) -> None:
+    """`query_starts` is None unless the batch has drafts, and `rotary` is None if it has."""
     HEADS: tl.constexpr = KV_HEADS * GROUP
-    PARTS: tl.constexpr = (GROUP + ROWS - 1) // ROWS  # Units for each KV head of a sequence.
-    HEIGHT: tl.constexpr = GROUP if GROUP < ROWS else ROWS  # The rows of a partial state.
-    units = tl.load(counts) * (KV_HEADS * PARTS)
+    PARTS: tl.constexpr = (GROUP + ROWS - 1) // ROWS  # Units for each KV head of a decode without drafts.
+    HEIGHT: tl.constexpr = GROUP if GROUP < ROWS else ROWS  # The rows of such a unit's partial state.
+    MERGED_ROWS: tl.constexpr = triton.next_power_of_2(HEIGHT) if query_starts is None else _MERGED_ROWS
+    decodes = tl.load(counts)
+    units = (decodes * PARTS if query_starts is None else count_tiles(query_starts, decodes, GROUP, ROWS)) * KV_HEADS
     lanes = tl.minimum(tl.maximum(tl.cdiv(busy, tl.maximum(units, 1)), _MIN_LANES), _MAX_SPLITS)
     if tl.program_id(0) >= units * lanes:
         return
     unit = tl.program_id(0) % units
     lane = tl.program_id(0) // units
-    token = unit // (KV_HEADS * PARTS)
-    kv_head = unit // PARTS % KV_HEADS
-    position = tl.load(positions + token)
+
+    # The decode has `rows` queries for the KV head. The unit's partial states have `height` rows each.
+    if query_starts is None:
+        token, kv_head, first_row = unit // (KV_HEADS * PARTS), unit // PARTS % KV_HEADS, unit % PARTS * ROWS
+        rows: tl.constexpr = GROUP
+        height: tl.constexpr = HEIGHT
+        rows_before = unit * HEIGHT
+        position = tl.load(positions + token)
+        first, last = position, position
+    else:
+        token, length, first_row = locate_tile(query_starts, decodes, unit // KV_HEADS, GROUP, ROWS)
+        kv_head, rows = unit % KV_HEADS, length * GROUP
+        height = tl.minimum(rows - first_row, ROWS)
+        rows_before = token * HEADS + kv_head * rows + first_row
+        origin = tl.load(positions + token)
+        first, last = origin + first_row // GROUP, origin + (first_row + height - 1) // GROUP
+        position = origin + (first_row + tl.arange(0, ROWS)[:, None]) // GROUP
     block_table = block_tables + tl.load(slots + token) * table_stride
 
     splits = _MAX_SPLITS if EXACT else lanes  # An exact result fixes the splits, so there a lane may take several.
-    reached = splits_reached(position, splits, STRIPE * KEYS)
+    reached = splits_reached(last, splits, STRIPE * KEYS)
     if lane >= reached:
         return
 
-    members = unit % PARTS * ROWS + tl.arange(0, ROWS)[:, None]
+    members = first_row + tl.arange(0, ROWS)[:, None]
     row = queries + token.to(tl.int64) * query_stride
-    heads = row + (kv_head * GROUP + members) * HEAD_DIM
+    heads = _heads(row, query_stride, kv_head, members, query_starts is not None, GROUP, HEAD_DIM)
     if rotary is None:
         dims = tl.arange(0, DIMS)[None, :]
-        group = tl.load(heads + dims, (members < GROUP) & (dims < HEAD_DIM), 0.0)
+        group = tl.load(heads + dims, (members < rows) & (dims < HEAD_DIM), 0.0)
     else:
         group = rotated_queries(heads, members < GROUP, position, rotary, norms, HEAD_DIM, DIMS)
         # The one lane that reads the new key stores it first. Units that share a KV head each store the same bytes.
@@ -168,28 +191,49 @@ def _attend_splits(
         tl.debug_barrier()  # One thread may read what another has just stored.
 
     pages = (keys + kv_head * head_stride, values + kv_head * head_stride, block_stride, block_table, kv_head)
-    start, end = first_visible(position, window), position + 1
+    start, end = first_visible(first, window), last + 1
+    first_partial = rows_before.to(tl.int64) * splits
     for split in range(lane, reached, lanes):
         state = empty_state(ROWS, DIMS)
         state = attend(
             state, group, position, window, pages, scales, start, end, split, splits, HEAD_DIM, KEYS, STRIPE, True
         )
-        _store_partial(partials, unit * splits + split, state, HEIGHT)
+        _store_partial(partials, first_partial + split * height, state, height)
 
     # After the barrier, the atomic publishes the stores of every thread. It also lets the last lane see the others'.
     tl.debug_barrier()
     if tl.atomic_add(counters + unit, 1, sem="acq_rel", scope="gpu") == tl.minimum(lanes, reached) - 1:
         tl.store(counters + unit, 0)
-        merged = _merge_partials(partials, unit * splits, reached, HEIGHT, DIMS)
-        first_head = out + (token.to(tl.int64) * HEADS + kv_head * GROUP) * HEAD_DIM
-        _store_result(first_head, unit % PARTS * ROWS, merged, GROUP, HEAD_DIM)
+        out += token.to(tl.int64) * HEADS * HEAD_DIM
+        for done in range(0, height, MERGED_ROWS):
+            merged = _merge_partials(partials, first_partial, reached, height, done, MERGED_ROWS, DIMS)
+            own, columns = first_row + done + tl.arange(0, MERGED_ROWS)[:, None], tl.arange(0, DIMS)[None, :]
+            results = _heads(out, HEADS * HEAD_DIM, kv_head, own, query_starts is not None, GROUP, HEAD_DIM)
+            tl.store(results + columns, merged, (own < rows) & (columns < HEAD_DIM))
 
 
 @triton.jit
-def _store_partial(partials: tl.tuple, index: tl.tensor, state: tl.tuple, HEIGHT: tl.constexpr) -> None:
+def _heads(
+    first_token: tl.tensor,
+    stride: tl.tensor,
+    kv_head: tl.tensor,
+    rows: tl.tensor,
+    DRAFTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    """Pointers to some of a decode's rows for one KV head, in a `[tokens, heads * head_dim]` matrix."""
+    if DRAFTS:
+        first_token += rows // GROUP * stride
+        rows %= GROUP
+    return first_token + (kv_head * GROUP + rows) * HEAD_DIM
+
+
+@triton.jit
+def _store_partial(partials: tl.tuple, first: tl.tensor, state: tl.tuple, height: tl.tensor) -> None:
     ROWS: tl.constexpr = state[2].shape[0]
-    peaks, totals, weighted = _partial(partials, index, HEIGHT, ROWS, state[2].shape[1])
-    real = tl.arange(0, ROWS) < HEIGHT
+    peaks, totals, weighted = _partial(partials, first, ROWS, state[2].shape[1])
+    real = tl.arange(0, ROWS) < height
     tl.store(peaks, state[0], real)
     tl.store(totals, state[1], real)
     tl.store(weighted, state[2], real[:, None])
@@ -197,14 +241,22 @@ def _store_partial(partials: tl.tuple, index: tl.tensor, state: tl.tuple, HEIGHT
 
 @triton.jit
 def _merge_partials(
-    partials: tl.tuple, first: tl.tensor, count: tl.tensor, HEIGHT: tl.constexpr, DIMS: tl.constexpr
+    partials: tl.tuple,
+    first: tl.tensor,
+    count: tl.tensor,
+    height: tl.tensor,
+    skipped: tl.tensor,
+    ROWS: tl.constexpr,
+    DIMS: tl.constexpr,
 ) -> tl.tensor:
-    """The result of `count` partial states. They are read past the L1 cache, since other multiprocessors wrote them."""
-    ROWS: tl.constexpr = triton.next_power_of_2(HEIGHT)
-    real = tl.arange(0, ROWS) < HEIGHT
+    """The result of `count` partial states, for the rows that follow the skipped ones.
+
+    They are read past the L1 cache, since other multiprocessors wrote them.
+    """
+    real = skipped + tl.arange(0, ROWS) < height
     state = empty_state(ROWS, DIMS)
     for split in tl.range(count, loop_unroll_factor=4 if ROWS * DIMS <= 2048 else 1):
-        peaks, totals, weighted = _partial(partials, first + split, HEIGHT, ROWS, DIMS)
+        peaks, totals, weighted = _partial(partials, first + split * height + skipped, ROWS, DIMS)
         peak = tl.load(peaks, real, 0.0, cache_modifier=".cg")
         total = tl.load(totals, real, 1.0, cache_modifier=".cg")
         state = merge(state, (peak, total, tl.load(weighted, real[:, None], 0.0, cache_modifier=".cg")))
@@ -212,20 +264,8 @@ def _merge_partials(
 
 
 @triton.jit
-def _store_result(
-    first_head: tl.tensor, first_member: tl.tensor, merged: tl.tensor, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr
-) -> None:
-    members = first_member + tl.arange(0, merged.shape[0])[:, None]
-    dims = tl.arange(0, merged.shape[1])[None, :]
-    tl.store(first_head + members * HEAD_DIM + dims, merged, (members < GROUP) & (dims < HEAD_DIM))
-
-
-@triton.jit
-def _partial(
-    partials: tl.tuple, index: tl.tensor, HEIGHT: tl.constexpr, ROWS: tl.constexpr, DIMS: tl.constexpr
-) -> tl.tuple:
-    """Pointers to the three parts of a partial state."""
+def _partial(partials: tl.tuple, first: tl.tensor, ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
+    """Pointers to the three parts of a partial state, from the row `first` on."""
     peaks, totals, weighted = partials
-    first = index.to(tl.int64) * HEIGHT
     rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)
     return peaks + first + rows, totals + first + rows, weighted + first * DIMS + (rows[:, None] * DIMS + dims[None, :])

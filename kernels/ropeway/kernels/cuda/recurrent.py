@@ -21,7 +21,9 @@ def convolve(x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> 
     grid = rows, triton.cdiv(channels, _COLUMNS)
     operands = x, x.stride(0), state.inputs, state.inputs.stride(0), batch.positions, batch.slots
     _convolve[grid](out, weight, *operands, kept, channels, _COLUMNS, enable_fp_fusion=False)
-    _keep_inputs[grid](*operands, kept, channels, _COLUMNS)
+    _keep_inputs[grid](
+        *operands, (batch.counts, batch.query_starts) if batch.drafts else None, kept, channels, _COLUMNS
+    )
     return out
 
 
@@ -54,6 +56,7 @@ def delta_rule(
         KEYS=triton.next_power_of_2(key_dim),
         VALUES=values,
         DECODES_ONLY=decodes_only,
+        DRAFTS=batch.drafts,
         enable_fp_fusion=False,
     )
     return out
@@ -104,15 +107,21 @@ def _keep_inputs(
     history_stride: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
+    drafted: tl.tuple,
     KEPT: tl.constexpr,
     CHANNELS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Keep a sequence's last rows. Of a decode with drafts, keep only the first."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     slot = tl.load(slots + row)
-    is_among_last = tl.load(slots + row + KEPT, row + KEPT < tl.num_programs(0), -1) != slot
-    wanted = (columns < CHANNELS) & is_among_last
+    is_kept = tl.load(slots + row + KEPT, row + KEPT < tl.num_programs(0), -1) != slot
+    if drafted is not None:
+        counts, starts = drafted
+        is_first = tl.load(slots + row - 1, row > 0, -1) != slot
+        is_kept = tl.where(row < tl.load(starts + tl.load(counts)), is_first, is_kept)
+    wanted = (columns < CHANNELS) & is_kept
     history += slot.to(tl.int64) * history_stride + tl.load(positions + row) % KEPT * CHANNELS
     tl.store(history + columns, tl.load(x + row * x_stride + columns, wanted), wanted)
 
@@ -139,6 +148,7 @@ def _delta_rule(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     DECODES_ONLY: tl.constexpr,
+    DRAFTS: tl.constexpr,
 ) -> None:
     """Some columns of one head's memory stay in registers while the sequence's tokens pass."""
     sequence, head = tl.program_id(0), tl.program_id(1)
@@ -151,6 +161,7 @@ def _delta_rule(
     memory = tl.load(memories, real & (tl.load(positions + first_row) > 0), 0.0)
     rate, bias = tl.load(decay_rate + head), tl.load(decay_bias + head)
     own_keys = head // (HEADS // KEY_HEADS) * KEY_DIM + keys
+    stored_row = tl.where(sequence < tl.load(counts), first_row, end_row - 1)  # If the batch has drafts.
     for row in range(first_row, end_row):
         token = qkv + row * qkv_stride
         query = tl.load(token + own_keys, real, 0.0).to(tl.float32)
@@ -163,4 +174,7 @@ def _delta_rule(
         memory *= tl.exp(log_decay)
         memory += key * ((value - tl.sum(memory * key, 0, keep_dims=True)) * beta)
         tl.store(out + (row * HEADS + head) * VALUE_DIM + values, tl.sum(memory * query, 0, keep_dims=True))
-    tl.store(memories, memory, real)
+        if DRAFTS:
+            tl.store(memories, memory, real & (row == stored_row))
+    if not DRAFTS:
+        tl.store(memories, memory, real)

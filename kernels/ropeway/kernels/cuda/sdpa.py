@@ -4,7 +4,7 @@ SDPA takes contiguous keys, so each call copies its sequences out of the cache. 
 waits for the device, and no graph can hold this.
 """
 
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -35,18 +35,19 @@ def self_attention(
 
     def attend(rows: slice, sequences: int) -> None:
         """The rows are an equal number of tokens from each of the sequences."""
-        span = positions[rows][-1] - positions[rows][0] if sequences == 1 else 0
+        tokens = (rows.stop - rows.start) // sequences
         keys = max(positions[rows]) + 1
-        keys = keys if window is None else min(keys, window + span)
+        keys = keys if window is None else min(keys, window + tokens - 1)
         tables = batch.block_tables[batch.slots[rows].view(sequences, -1)[:, 0]]
         own_queries = queries[rows].unflatten(0, (sequences, -1))
         out[rows] = _attend(own_queries, batch.positions[rows].view(sequences, -1), tables, keys, cache, window)
 
-    step = max(1, _KEYS_AT_ONCE // (max(positions[: batch.decodes], default=0) + 1))
-    for first in range(0, batch.decodes, step):
-        count = min(step, batch.decodes - first)
-        attend(slice(first, first + count), count)
-    for start, end in pairwise(batch.query_starts[batch.decodes :].tolist()):
+    (decodes, chunks), starts = batch.counts.tolist(), batch.query_starts.tolist()
+    step = max(1, _KEYS_AT_ONCE // (max(positions[: starts[decodes]], default=0) + 1))
+    for _, run in groupby(range(decodes), lambda decode: (decode // step, starts[decode + 1] - starts[decode])):
+        alike = list(run)
+        attend(slice(starts[alike[0]], starts[alike[-1] + 1]), len(alike))
+    for start, end in pairwise(starts[decodes : decodes + chunks + 1]):
         step = max(1, _MASK_CELLS // (group * (positions[end - 1] + 1)))
         for first in range(start, end, step):
             attend(slice(first, min(first + step, end)), 1)

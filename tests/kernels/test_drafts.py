@@ -1,0 +1,86 @@
+"""Attention for decodes with drafts, which are one sequence of several rows."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from kernel_backends import assert_close, backend, oracle
+
+from ropeway.kernels.check.batches import Span, make_batch
+from ropeway.kernels.interface import MAX_DECODE_ROWS
+from ropeway.loadtest.selftest.attention_layer import Layer, Shape
+
+# The first crosses a stripe of keys, so its later rows reach a split that its first does not.
+DECODES, CHUNKS = [Span(0, 253, 259), Span(2, 17, 18), Span(1, 0, 3)], [Span(3, 30, 65), Span(4, 0, 2)]
+
+
+def layer_before(kernels, shape, spans, dtype, window=None):
+    """What lies behind the window is never written, and holds NaN."""
+    layer = Layer(kernels, shape, [span.end for span in sorted(spans)], dtype=dtype, window=window)
+    layer.remember([Span(slot, max(0, start + 1 - window) if window else 0, start) for slot, start, _ in spans])
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "kv_dtype", "decodes"),
+    [
+        (Shape(8, 2, 64), None, None, DECODES),
+        (Shape(3, 1, 80), 4, None, DECODES),
+        (Shape(7, 1, 32), 45, torch.int8, DECODES),
+        (Shape(71, 1, 16), None, None, [Span(0, 31, 34), Span(2, 17, 18), Span(1, 0, 2)]),
+        (Shape(3, 1, 16), 20, None, [Span(0, 5, 6), Span(2, 9, 9 + MAX_DECODE_ROWS), Span(1, 0, 1)]),
+    ],
+    ids=["plain", "a window shorter than the drafts", "int8", "a group larger than a tile", "the most drafts"],
+)
+def test_drafts_beside_chunks_match_the_reference_and_when_exact_one_token_at_a_time(
+    any_mode, shape, window, kv_dtype, decodes
+):
+    name = "cpu" if any_mode.name == "cpu" else "triton" if any_mode.exact else "triton-fast"
+    kernels = backend(name, kv_dtype=kv_dtype)
+    layer, single, reference = (
+        layer_before(each, shape, decodes + CHUNKS, kernels.dtype, window)
+        for each in (kernels, kernels, oracle(kernels))
+    )
+
+    out = layer.step(decodes, CHUNKS)
+
+    assert_close(out, reference.step(decodes, CHUNKS), torch.float16 if name == "cpu" else kernels.dtype)
+    if kernels.exact:
+        rows = [single.step([Span(slot, at, at + 1)]) for slot, start, end in decodes for at in range(start, end)]
+        assert torch.equal(out, torch.cat([*rows, single.step(chunks=CHUNKS)]))
+
+
+def test_a_batch_that_allows_drafts_but_has_none_gives_the_same_bits(any_mode):
+    decodes = [Span(0, 300, 301), Span(2, 17, 18), Span(1, 0, 1)]
+    layer = layer_before(any_mode, Shape(4, 2, 32), decodes + CHUNKS, any_mode.dtype)
+    queries, batch = layer.store(decodes, CHUNKS)
+
+    allowed = any_mode.attention(queries, layer.cache, replace(batch, drafts=True)).clone()
+
+    assert torch.equal(allowed, any_mode.attention(queries, layer.cache, batch))
+
+
+def test_a_gpu_finds_its_decode_among_more_than_it_scans_at_once(monkeypatch):
+    kernels = backend("triton-fast")
+    from ropeway.kernels.cuda import draft_tiles
+
+    monkeypatch.setattr(draft_tiles, "_DECODES_AT_ONCE", type(draft_tiles._DECODES_AT_ONCE)(2))
+    decodes = [Span(slot, 3, 3 + rows) for slot, rows in enumerate([5, 1, 2, 9, 4])]
+    layers = [layer_before(each, Shape(4, 1, 16), decodes, kernels.dtype) for each in (kernels, oracle(kernels))]
+
+    assert_close(*(layer.step(decodes) for layer in layers), kernels.dtype)
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_sdpa_takes_drafts_beside_chunks(window):
+    kernels, decodes = backend("triton-fast"), [*DECODES, Span(5, 40, 43)]
+    layer, reference = (
+        layer_before(each, Shape(4, 2, 32), decodes + CHUNKS, kernels.dtype, window)
+        for each in (kernels, oracle(kernels))
+    )
+    qkv = torch.cat([layer.qkv[slot][start:end] for slot, start, end in decodes + CHUNKS]).to(kernels.device)
+    sdpa = kernels.fallbacks("self_attention")[0].function
+
+    out = sdpa(qkv, layer.rotary, layer.cache, make_batch(layer.block_tables, decodes, CHUNKS), None, window)
+
+    assert_close(out, reference.step(decodes, CHUNKS), kernels.dtype)

@@ -41,7 +41,7 @@ class OpenAIRow:
 @request_options
 @scoring_options
 def _request_flags() -> None:
-    """It is never run, and only lists the flags that shape a request."""
+    """List the flags that shape a request. This command is never run."""
 
 
 def is_openai_row(row: Any) -> bool:

@@ -29,15 +29,18 @@ _ELSEWHERE = "Give another --out"
 
 class Results:
     def __init__(self, path: Path, file: IO[bytes], digests: Mapping[int, str], model: str) -> None:
-        """Changes nothing unless every line is a result of these rows."""
-        self._path, self._file, self._model = path, file, model
+        """Read the results so far. The file is left as it is unless every line is a result of these rows."""
+        self._path = path
+        self._file = file
+        self._model = model
         self.done: set[int] = set()
         self.failed = 0  # The error records of this run.
-        self._old_errors: set[int] = set()  # Their lines in this file.
-        file.seek(whole := 0)
+        self._old_errors: set[int] = set()  # The lines that hold earlier runs' error records.
+        file.seek(0)
+        whole_bytes = 0
         for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
             if not line.endswith(b"\n") and len(line) < _LONGEST_LINE and _START.startswith(line[: len(_START)]):
-                file.truncate(whole)
+                file.truncate(whole_bytes)
                 break
             if line.strip() or not (self.done or self._old_errors):
                 answered = self._answered_line(number, line, digests)
@@ -45,10 +48,10 @@ class Results:
                     self._old_errors.add(number)
                 else:
                     self.done.add(answered)
-            whole += len(line)
+            whole_bytes += len(line)
 
     def drop_old_errors(self, stack: ExitStack) -> None:
-        """Their rows run again, and a row has one record. A copy replaces the file, so that a crash loses nothing."""
+        """Remove the error records, whose rows will run again. A copy replaces the file, so a crash loses nothing."""
         if not self._old_errors:
             return
         path = self._path.resolve()
@@ -68,7 +71,9 @@ class Results:
         """Return the input's line that a result answers, or None for an error record, whose row may have changed."""
         try:
             result = json.loads(text)
-            line, digest, model = int(result["line"]), result["row_digest"], result["model"]
+            line = int(result["line"])
+            digest = result["row_digest"]
+            model = result["model"]
         except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
             problem = f"its line {number} is not a result of `ropeway batch`. {_ELSEWHERE}"
         else:

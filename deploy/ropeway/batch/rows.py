@@ -114,7 +114,7 @@ class Rows:
                 yield row
 
     def _options(self, own: dict[str, Any]) -> dict[str, Any]:
-        """A row's form of answer replaces that of the flags, even if it is of another kind."""
+        """Merge a row's options into the flags'. Its form of answer replaces theirs, even one of another kind."""
         replaced = FORM_FLAGS if is_structured(own) else ()
         return {name: value for name, value in self._defaults.items() if name not in replaced} | own
 
@@ -133,7 +133,8 @@ class Rows:
         try:
             if len(line) > MAX_REQUEST_BYTES:
                 raise ValueError(f"it is over {MAX_REQUEST_BYTES >> 20} MiB")
-            if not (text := line.decode("utf-8-sig").strip()):
+            text = line.decode("utf-8-sig").strip()
+            if not text:
                 return None
             row = json.loads(text, object_pairs_hook=unique_keys)
             if not self.digests:
@@ -201,7 +202,7 @@ def _other_kind(head: bytes) -> str | None:
 
 
 def _checked(row: dict[str, Any]) -> dict[str, Any]:
-    """A number may be written as 20.0 or "20", as tables export it."""
+    """Return the row with each value checked. A number may be written as 20.0 or "20", as tables export it."""
     values = {}
     for key, value in row.items():
         try:

@@ -31,7 +31,9 @@ _LONGEST_WAIT_SECONDS = 3600
 
 class Run:
     def __init__(self, rows: Rows, info: ModelInfo, flags: Mapping[str, Any], results: Results) -> None:
-        self._rows, self._flags, self._results = rows, flags, results
+        self._rows = rows
+        self._flags = flags
+        self._results = results
         self._infos = {"": info}  # By adapter, since one may have a chat template that the model lacks.
         self._told_of_overload = False
         self._client: AsyncClient
@@ -44,7 +46,7 @@ class Run:
             self._client = connect(AsyncClient, flags)
 
     async def all(self) -> None:
-        """A row that fails is named and left without a result. A failure that would befall every row ends the run."""
+        """Answer the pending rows, and name those that fail. A failure that would befall every row ends the run."""
         pending = self._rows.without(self._results.done)
 
         async def work() -> None:
@@ -83,12 +85,13 @@ class Run:
         return one_line(record["error"]["message"]) if record["error"] else None
 
     async def _patiently(self, call: Callable[[], Awaitable[Result]]) -> Result:
-        """Nobody is waiting for any one row, so it outwaits a quota or a full queue."""
+        """Repeat the call while a quota or a full queue refuses it, since nobody is waiting for any one row."""
         while True:
             try:
                 return await call()
             except Overloaded as error:
-                if (wait := error.retry_after or 1) > _LONGEST_WAIT_SECONDS:
+                wait = error.retry_after or 1
+                if wait > _LONGEST_WAIT_SECONDS:
                     raise
                 if not self._told_of_overload:
                     self._told_of_overload = True

@@ -17,7 +17,8 @@ import click
 
 _log = logging.getLogger(__name__)
 _LONGEST_SOCKET_FOLDER = 64  # A socket's whole path may be about 100 bytes.
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30.0
+_FIRST_PAUSE_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 30.0
 
 
 def private_folder() -> "tempfile.TemporaryDirectory[str]":
@@ -30,7 +31,10 @@ async def keep(
     start: Callable[[], AbstractAsyncContextManager[tuple[asyncio.subprocess.Process, Callable[[], bool]]]],
     opened: asyncio.Event,
 ) -> None:
-    """`start` gives a process and a test of whether it has hung. Until `opened` is set, its end is an error."""
+    """Start a process, and restart it whenever it ends or hangs. Until `opened` is set, its end is an error.
+
+    `start` gives the process and a test of whether it has hung.
+    """
     pause = _FIRST_PAUSE_SECONDS
     while True:
         began = time.monotonic()

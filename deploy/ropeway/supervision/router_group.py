@@ -56,7 +56,7 @@ def default_processes(workers: int) -> int:
 
 
 class RouterGroup:
-    """It is served and watched as a lone `Router` is."""
+    """Starts and restarts router processes, and has the interface of a lone `Router`."""
 
     def __init__(self, spec: RouterSpec, processes: int) -> None:
         self.opened = asyncio.Event()
@@ -93,7 +93,8 @@ class RouterGroup:
                 keeping = children.keep(f"router-{index}", partial(self._process, spec), self.opened)
                 tasks.append(asyncio.create_task(keeping))
             tasks.append(asyncio.create_task(self._open(settings)))
-            tasks.append(watching := asyncio.gather(*tasks))
+            watching = asyncio.gather(*tasks)
+            tasks.append(watching)
             stack.push_async_callback(_stop, tasks)
             yield watching
 
@@ -114,14 +115,18 @@ class RouterGroup:
     @contextlib.asynccontextmanager
     async def _process(self, spec: ProcessSpec) -> AsyncIterator[tuple[asyncio.subprocess.Process, Callable[[], bool]]]:
         settings = spec.router.settings
-        last_beat, seconds_silent, last_look = 0.0, 0.0, time.monotonic()
+        last_beat = 0.0
+        seconds_silent = 0.0
+        last_look = time.monotonic()
 
         def hung() -> bool:
-            """Time for which this process was itself held up does not count as the child's silence."""
+            """Return whether the child's heartbeat has stopped. Time for which this process stalled does not count."""
             nonlocal last_beat, seconds_silent, last_look
-            beat, now = self._board.states()[spec.index].heartbeat, time.monotonic()
+            beat = self._board.states()[spec.index].heartbeat
+            now = time.monotonic()
             seconds_silent = seconds_silent + min(now - last_look, 0.5) if beat and beat == last_beat else 0.0
-            last_beat, last_look = beat, now
+            last_beat = beat
+            last_look = now
             return seconds_silent > settings.stall_timeout
 
         seconds = settings.drain_delay + settings.drain_timeout + _EXIT_SECONDS
@@ -135,13 +140,13 @@ class RouterGroup:
 
 
 async def _stop(tasks: list["asyncio.Future[Any]"]) -> None:
-    """The last is the gathering of the others. Cancelling it as well would cut their drains short."""
+    """Cancel every task but the last, which gathers the others. Cancelling that too would cut their drains short."""
     await children.cancel(tasks[:-1])
     await asyncio.gather(tasks[-1], return_exceptions=True)
 
 
 def _share_of(settings: RouterSettings, index: int, processes: int) -> RouterSettings:
-    """Each process has its own queue, and sheds from it alone, so the queue's limits are divided."""
+    """Return one process's settings. Each has a queue of its own, so the queue's limits are divided."""
     return replace(
         settings,
         max_queued_requests=(settings.max_queued_requests + index) // processes,

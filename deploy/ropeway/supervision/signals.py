@@ -19,7 +19,8 @@ async def until_signalled(
     heeded: Collection[int] = (signal.SIGTERM, signal.SIGINT),
 ) -> None:
     """The first signal starts a drain, and a second ends the process."""
-    loop, signalled = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    signalled = asyncio.Event()
 
     def on_signal(number: int) -> None:
         if signalled.is_set():

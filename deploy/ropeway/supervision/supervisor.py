@@ -37,7 +37,8 @@ def spread(settings: WorkerSettings, workers: int | None) -> list[WorkerSettings
         return [replace(settings, device=wanted)]
     gpus = 0 if wanted == "cpu" else _count_gpus()
     if gpus or wanted.startswith("cuda"):
-        size, start = settings.tensor_parallel_size, int(wanted.partition(":")[2] or 0)
+        size = settings.tensor_parallel_size
+        start = int(wanted.partition(":")[2] or 0)
         devices = [f"cuda:{first}" for first in range(start, gpus - size + 1, size)]
         if workers and workers > len(devices):
             needed = "a GPU" if size == 1 else f"{size} GPUs"
@@ -47,12 +48,13 @@ def spread(settings: WorkerSettings, workers: int | None) -> list[WorkerSettings
             raise click.ClickException(f"--tensor-parallel-size is {size}, but there are {gpus} GPUs")
         return [replace(settings, device=device) for device in devices[:workers]]
     workers = workers or 1
-    threads, memory = settings.threads or max(1, host.cores() // workers), settings.cpu_memory_utilization / workers
+    threads = settings.threads or max(1, host.cores() // workers)
+    memory = settings.cpu_memory_utilization / workers
     return [replace(settings, device="cpu", threads=threads, cpu_memory_utilization=memory)] * workers
 
 
 def _count_gpus() -> int:
-    """Asked of another process: torch has no place in a router, and takes seconds to import."""
+    """Count the GPUs in another process, since torch has no place in a router and takes seconds to import."""
     if driver_cuda_version() is None:
         return 0
     return int(subprocess.check_output([sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]))
@@ -83,7 +85,8 @@ async def supervised(
             owned.append(asyncio.create_task(children.keep(f"worker-{index}", start, router.opened)))
         stack.push_async_callback(children.cancel, owned)
         chores = await stack.enter_async_context(router.serving(addresses, own=True))
-        owned.append(watching := asyncio.gather(*owned, chores))
+        watching = asyncio.gather(*owned, chores)
+        owned.append(watching)
         yield watching
 
 

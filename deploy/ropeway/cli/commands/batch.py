@@ -41,7 +41,8 @@ def batch(rows: Path, out: Path, **flags: Any) -> None:
             info = first_contact(flags)
             check_template_flags(flags, None if flags["adapter"] else info)  # An adapter may have its own template.
             with open_results(out, checked.digests, info.model) as results:
-                earlier, total = len(results.done), len(checked.digests)
+                earlier = len(results.done)
+                total = len(checked.digests)
                 run = Run(checked, info, flags, results)
 
                 def summary() -> str:

@@ -42,7 +42,8 @@ def chat(**flags: Any) -> None:
         info = first_contact(flags, flags["adapter"])
         if not info.has_chat_template:
             raise click.ClickException("the server's model has no chat template; `ropeway generate` can continue text")
-        typed, opening = bool(sys.stdin and sys.stdin.isatty()), system_messages(flags["system"])
+        typed = bool(sys.stdin and sys.stdin.isatty())
+        opening = system_messages(flags["system"])
         if typed:
             note(f"{info.model}. Ctrl-C stops an answer, /clear starts again, and Ctrl-D leaves.")
         with connect(Client, flags) as client:
@@ -132,10 +133,12 @@ class _Conversation:
     def _overflow(self, messages: list[dict[str, Any]]) -> str | None:
         from ropeway.client import RopewayError
 
-        info, wanted = self.info, self.options.get("max_tokens") or 1
+        info = self.info
+        wanted = self.options.get("max_tokens") or 1
         room = min(info.max_input_tokens, info.max_context_tokens - wanted)
         with contextlib.suppress(RopewayError):
-            tools, adapter = self.options.get("tools"), self.options.get("adapter")
+            tools = self.options.get("tools")
+            adapter = self.options.get("adapter")
             tokens = len(self.client.tokenize(messages, tools=tools, adapter=adapter, timeout=10))
             if 0 < room < tokens:
                 earlier = any(message["role"] == "assistant" for message in messages)

@@ -104,7 +104,8 @@ def _router(
 ) -> Iterator["Router | RouterGroup"]:
     from ropeway.supervision.router_group import RouterGroup, RouterSpec, default_processes
 
-    settings, telemetry = settings_from(RouterSettings, flags), settings_from(TelemetrySettings, flags)
+    settings = settings_from(RouterSettings, flags)
+    telemetry = settings_from(TelemetrySettings, flags)
     random_weights = flags.get("random_weights", False)
     processes = flags["router_processes"] or default_processes(workers)
     if processes > 1:

@@ -86,7 +86,8 @@ def simulated_run(values: dict[str, Any], settings: "Settings") -> "Document":
     from ropeway.loadtest.simulator.errors import SimulationError
     from ropeway.protos.errors import StartupError
 
-    router, worker = settings_from(RouterSettings, values), settings_from(WorkerSettings, values)
+    router = settings_from(RouterSettings, values)
+    worker = settings_from(WorkerSettings, values)
     if conflict := worker.conflict():
         raise click.ClickException(conflict)
     try:

@@ -125,7 +125,8 @@ def _steps(
     """Every value is checked before any is run."""
     from ropeway.loadtest.saved.runs import MAX_RUNS
 
-    name, context = findings.setting, click.get_current_context()
+    name = findings.setting
+    context = click.get_current_context()
     if not all(choices) or len(set(choices)) < len(choices):
         raise click.UsageError("--vary takes a setting and values that differ, as in clients=1,4,16")
     if (runs := len(choices) * len(values["target"])) > MAX_RUNS:
@@ -140,7 +141,8 @@ def _steps(
     if own is None or name not in own.options() or name.replace("-", "_") in values:
         others = f"a setting of ropeway {own.command.name}" if own else "a setting of a server that follows --"
         raise click.UsageError(f"cannot vary {name!r}: name one of {', '.join(_LOAD_SETTINGS)}, or {others}")
-    servers, settings = [own.with_setting(name, each) for each in choices], load_settings(values)
+    servers = [own.with_setting(name, each) for each in choices]
+    settings = load_settings(values)
     return [partial(_measure(each, settings, values, findings), settings) for each in servers]
 
 
@@ -175,7 +177,8 @@ def _find_rate(own: OwnServer | None, values: dict[str, Any], findings: "Finding
         trials.append(trial)
         findings.steps = [(each.label, each.run) for each in sorted(trials, key=lambda each: each.rate)]
     findings.capacity = capacity_of(trials, goal)
-    sampled, simulated = bool(values["workload"]), trials[0].run["simulated"]
+    sampled = bool(values["workload"])
+    simulated = trials[0].run["simulated"]
     findings.conclusions += conclusions_of(findings.capacity, goal, sampled=sampled, simulated=simulated)
     if findings.capacity["rate"] is None:
         raise click.ClickException("no rate met the limits")

@@ -48,16 +48,19 @@ def worker(
     from ropeway.telemetry.metrics import Page
     from ropeway.telemetry.worker_metrics import WorkerMetrics
 
-    settings, telemetry = settings_from(WorkerSettings, flags), settings_from(TelemetrySettings, flags)
+    settings = settings_from(WorkerSettings, flags)
+    telemetry = settings_from(TelemetrySettings, flags)
     health = Health(time.monotonic, settings.stall_timeout, settings.drain_timeout)
     if supervised:
         exit_with_stdin()
     drain_on_signal(health, supervised)
     log_to_stderr(telemetry)
-    curve, metrics = _curve_keys(listen, flags["curve_keys"], flags["insecure"]), WorkerMetrics()
+    curve = _curve_keys(listen, flags["curve_keys"], flags["insecure"])
+    metrics = WorkerMetrics()
 
     def scrape() -> bytes:
-        metrics.write(page := Page())
+        page = Page()
+        metrics.write(page)
         if curve:
             curve.write(page)
         return page.render()

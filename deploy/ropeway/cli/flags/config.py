@@ -73,7 +73,8 @@ def _truth(source: str, value: str) -> bool:
 def _read_opposite_variables(opposites: _Parameters) -> dict[str, Any]:
     defaults = {}
     for name, parameter in opposites.items():
-        opposite, own = _variable(name), _variable(_name(parameter))
+        opposite = _variable(name)
+        own = _variable(_name(parameter))
         if not os.environ.get(opposite):
             continue
         value = not _truth(opposite, os.environ[opposite])

@@ -59,7 +59,7 @@ def connect(kind: type[AnyClient], flags: Mapping[str, Any], **changes: Any) -> 
 
 
 def first_contact(flags: Mapping[str, Any], adapter: str | None = None) -> "ModelInfo":
-    """With no retries, so that a wrong address is reported at once."""
+    """Ask a server about its model, with no retries, so that a wrong address is reported at once."""
     from ropeway.client import Client, Unavailable
 
     with connect(Client, flags, retries=0, timeout=FIRST_CALL_SECONDS * len(flags["target"])) as client:
@@ -71,13 +71,13 @@ def first_contact(flags: Mapping[str, Any], adapter: str | None = None) -> "Mode
 
 
 def quiet_grpc() -> None:
-    """Call it before gRPC is imported, which is when that reads how much to log."""
+    """Turn off gRPC's own log. Call this before gRPC is imported, which is when it reads the setting."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
 @contextmanager
 def plain_failures() -> Iterator[None]:
-    """Enter it before gRPC is imported."""
+    """Turn a client's error or Ctrl-C into one line. Enter this before gRPC is imported."""
     quiet_grpc()
     try:
         from ropeway.client import RopewayError

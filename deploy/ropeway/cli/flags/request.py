@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from ropeway.client import ModelInfo, Options, Prompt
 
 _MOST = 2**32 - 1
-_ID, _PENALTY, _SHARE = click.IntRange(0, _MOST), Number(-2, 2), Number(0, 1)
+_ID = click.IntRange(0, _MOST)
+_PENALTY = Number(-2, 2)
+_SHARE = Number(0, 1)
 
 # The flags that give an answer its form, by the names of their options in the client.
 FORM_FLAGS = {
@@ -142,7 +144,7 @@ def _biases(context: click.Context, option: click.Parameter, values: tuple[str, 
 
 
 def options_from(flags: Mapping[str, Any]) -> "Options":
-    """Only those that were given. Each has the name of its flag."""
+    """Return the client's options for the flags that were given. Each has the name of its flag."""
     from ropeway.client import Options
 
     given = {name: flags.get(name) for name in Options.__optional_keys__ - {"tenant"}}

@@ -23,7 +23,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 class Pattern(click.types.StringParamType):
     def __init__(self, name: str, pattern: str) -> None:
-        self.name, self._pattern = name, pattern
+        self.name = name
+        self._pattern = pattern
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         value = value if "/" in value else value.lower()  # Only a path has a case.
@@ -37,13 +38,14 @@ class Pattern(click.types.StringParamType):
 
 class Number(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        if math.isnan(number := super().convert(value, param, ctx)):
+        number = super().convert(value, param, ctx)
+        if math.isnan(number):
             self.fail(f"{value!r} is not a number", param, ctx)
         return float(number)
 
 
 class CasedPattern(Pattern):
-    """Its case is kept."""
+    """A pattern whose value keeps its case."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         super().convert(value, param, ctx)
@@ -65,7 +67,8 @@ _HOST_NAME = Pattern("NAME", r"([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?")
 # An endpoint may be compared with the variable that it came from.
 _ENDPOINT = CasedPattern("[http[s]://]HOST:PORT", r"(https?://|(?!.*://))[^\s/]+(/\S*)?")
 _SHARE = Number(0, 1, min_open=True)
-_SECONDS, _SECONDS_OR_ZERO = Number(0, 86_400, min_open=True), Number(0, 86_400)
+_SECONDS = Number(0, 86_400, min_open=True)
+_SECONDS_OR_ZERO = Number(0, 86_400)
 
 revision_flag = click.option(
     "--revision", metavar="REV", help="Branch, tag or whole commit hash of a hub model.", show_default="main"
@@ -164,10 +167,12 @@ def flags_of(*settings: type[Any], without: Collection[str] = ()) -> Callable[[C
             if field.name in without:
                 continue
             kind, text, shown = _FLAGS[field.name]
-            flag, default = field.name.replace("_", "-"), field.default
+            flag = field.name.replace("_", "-")
+            default = field.default
             names = f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"
             if default is True:  # Its name, in the environment and in files too, is the one that changes something.
-                names, default = f"--no-{flag}/--{flag}", False
+                names = f"--no-{flag}/--{flag}"
+                default = False
             option = click.option(
                 names, type=kind, default=default, help=text, show_default=shown, multiple=default == ()
             )

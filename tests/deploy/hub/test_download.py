@@ -162,6 +162,15 @@ def test_files_come_by_name_when_a_listing_is_refused(hub, status):
     assert found() == SHARDED
 
 
+def test_a_download_leaves_no_thread_behind(hub):
+    hub.push(SHARDED)
+    before = set(threading.enumerate())
+
+    found()
+
+    eventually(lambda: set(threading.enumerate()) <= before, 5)
+
+
 def test_a_file_that_exists_but_is_refused_does_not_pass_for_missing(hub):
     hub.push(WHOLE)
     hub.refusal = lambda method, name: (403, "") if (method, name) == ("GET", "tokenizer_config.json") else None

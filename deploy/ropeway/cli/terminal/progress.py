@@ -38,11 +38,13 @@ def downloading(what: str) -> Iterator[Any]:
     from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn
 
     class Report(tqdm):
+        monitor_interval = 0  # Otherwise each such class would start a thread that never ends.
+
         def __init__(self, *arguments: Any, **options: Any) -> None:
             # The library also makes bars that count files, and bytes as they are compressed on the network.
             self._counts_size = options.get("unit") == "B" and not str(options.get("name")).endswith("transfer")
             self._announced = watched()
-            options |= {"disable": False, "file": io.StringIO(), "position": 0}
+            options |= {"disable": False, "file": io.StringIO(), "position": 0, "miniters": 1}
             super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
 
         def display(self, *arguments: Any, **options: Any) -> bool:

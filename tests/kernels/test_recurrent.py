@@ -104,8 +104,8 @@ def one_at_a_time(layer, spans):
 @pytest.mark.parametrize("name", ["reference", "cpu", "triton", "triton-fast"])
 def test_drafts_have_the_bits_of_one_token_at_a_time_and_leave_no_state(name):
     kernels = ReferenceKernels() if name == "reference" else backend(name)
-    drafted, single, undrafted = layers = [Layer(kernels, 80) for _ in range(3)]
-    decodes, chunks = [Span(1, 5, 12), Span(0, 0, 2)], [Span(2, 2, 72)]
+    drafted, single, undrafted = layers = [Layer(kernels) for _ in range(3)]
+    decodes, chunks = [Span(1, 5, 12), Span(0, 0, 2)], [Span(2, 2, 7)]
     for layer in layers:
         layer.step(chunks=[Span(1, 0, 5), Span(2, 0, 2)])
 

@@ -116,6 +116,7 @@ def test_every_eight_bit_kernel_that_is_one_percent_off_is_caught(monkeypatch, t
     assert wrong == [
         "attention, large model, exact, int8 cache",
         "decodes alone, large model, exact, int8 cache",
+        "drafts, large model, exact, int8 cache",
         "linear, exact, int8 weights",
         "embed, int8 weights",
     ]
@@ -134,7 +135,7 @@ def test_a_fault_in_wide_heads_or_large_groups_is_caught(monkeypatch, tmp_path):
     wrong = [check.name for check in STEPS["attention"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
 
     cases = ["8 heads of 256 with norms", "20 query heads for a KV head"]
-    assert wrong == [f"{check}, {case}, exact" for case in cases for check in ("attention", "decodes alone")]
+    assert wrong == [f"{check}, {case}, exact" for case in cases for check in ("attention", "decodes alone", "drafts")]
 
 
 def test_a_long_context_that_loses_one_block_is_caught(monkeypatch, tmp_path):

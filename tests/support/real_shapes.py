@@ -17,7 +17,7 @@ from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.startup.kernel_check import traced_calls
 
-_LIMITS = Limits(256, 4096, blocks=0, block_tokens=BLOCK_TOKENS, max_loras=1, added_tokens=1024)
+_LIMITS = Limits(256, 4096, blocks=0, block_tokens=BLOCK_TOKENS, max_loras=1, added_tokens=1024, max_draft_rows=256)
 
 
 class _EmptyWeights(RandomWeights):

@@ -1,6 +1,7 @@
 """Prints, for published models' shapes, the builds that serving launches and the kernel check does not."""
 
 import json
+from dataclasses import replace
 from itertools import cycle
 
 import triton
@@ -12,6 +13,7 @@ from triton.runtime.jit import JITFunction
 
 SIZES = (1, 2, 16, 17, 33, 65, 129, 256)
 BATCHES = [batch_of(size, chunks, size) for size in SIZES for chunks in ([], [size] * 15)]
+BATCHES.append(replace(batch_of(17, [17], 17), drafts=True))
 
 
 def main():

@@ -43,8 +43,9 @@ def folders(tmp_path_factory):
     return folders
 
 
-def calls_of(folder, kernels, context=40):
-    return traced_calls(Decoder(read_config(folder), Safetensors(folder), kernels, context), LIMITS)
+def calls_of(folder, kernels, context=40, draft_rows=0):
+    model = Decoder(read_config(folder), Safetensors(folder), kernels, context)
+    return traced_calls(model, replace(LIMITS, max_draft_rows=draft_rows))
 
 
 def largest_error(calls, function):
@@ -116,6 +117,26 @@ def test_a_cpu_kernel_whose_last_bit_differs_between_launches_stops_the_start(ti
 
     with pytest.raises(UnsupportedError, match=r"the kernel self_attention .* gave different results in two launches"):
         load(tiny)
+
+
+@pytest.mark.parametrize("method", ["self_attention", "convolve", "delta_rule"])
+def test_a_worker_that_speculates_finds_a_kernel_that_mistreats_drafts(folders, method):
+    """Attention is one percent off, and the others store the state that follows the drafts."""
+    kernels = backend("cpu")
+    right = getattr(kernels, method)
+
+    def wrong(*arguments):
+        if method == "self_attention":
+            return right(*arguments) * (1.01 if arguments[3].drafts else 1)
+        return right(*arguments[:-1], replace(arguments[-1], drafts=False))
+
+    plain, speculating = (
+        [call for call in calls_of(folders[HYBRID], kernels, draft_rows=rows) if call.method == method]
+        for rows in (0, 8)
+    )
+
+    assert largest_error(speculating, right) < 1
+    assert largest_error(plain, wrong) < 1 < largest_error(speculating, wrong)
 
 
 def test_a_cpu_kernel_that_does_not_compile_stops_the_start(tiny, monkeypatch):
@@ -211,7 +232,7 @@ def test_uneven_weights_fail_no_sound_kernel(tmp_path, quantize):
 def test_sound_triton_kernels_use_under_half_of_their_tolerance(folders, family, name, formats):
     kernels = backend(name, **formats)
 
-    for call in calls_of(folders[family], kernels):
+    for call in calls_of(folders[family], kernels, draft_rows=8 * (family == HYBRID and not kernels.exact)):
         assert largest_error([call], getattr(kernels, call.method)) < 0.5, call[:2]
 
 
@@ -232,7 +253,7 @@ def test_sdpa_is_right_in_slices(folders, monkeypatch):
     kernels = backend("triton-fast")
     monkeypatch.setattr("ropeway.kernels.cuda.sdpa._KEYS_AT_ONCE", 130)
     monkeypatch.setattr("ropeway.kernels.cuda.sdpa._MASK_CELLS", 700)
-    calls = [call for call in calls_of(folders["gemma3_text"], kernels, 60) if call.method == "self_attention"]
+    calls = [call for call in calls_of(folders["gemma3_text"], kernels, 60, 8) if call.method == "self_attention"]
 
     assert len(calls) == 2, "with a window and without"
     assert first_fault(calls, kernels.fallbacks("self_attention")[0].function) is None

@@ -14,14 +14,22 @@ from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Decay, KVCache, Norm,
 # On a GPU, the splits of a decode wrap around after 4,096 keys. A CPU's kernel is one loop over blocks.
 _GPU_CONTEXT, _CPU_CONTEXT = 4400, 150
 _GPU_CHUNK, _CPU_CHUNK = 150, 21  # Each makes several tiles, of which the last is part full.
+_DRAFTED_ROWS = 7  # With three query heads for each KV head or more, they make several tiles.
 
 
 def self_attention(
-    bench: Bench, strides: Strides, like: KVCache, norms: tuple[Norm, Norm] | None, window: int | None, two_tables: bool
+    bench: Bench,
+    strides: Strides,
+    like: KVCache,
+    norms: tuple[Norm, Norm] | None,
+    window: int | None,
+    two_tables: bool,
+    drafts: bool,
 ) -> Iterator[Case]:
     """A batch with prefill, and then one of decodes alone, for which a GPU has another kernel.
 
-    With `two_tables`, the odd slots rotate by a second rotary table, which follows the first.
+    With `two_tables`, the odd slots rotate by a second rotary table, which follows the first. With `drafts`, a last
+    batch computes the ends of the sequences again, as decodes of several rows, and a chunk follows them.
     """
     _, kv_heads, _, head_dim = like.keys.shape
     context = max(4, min(bench.context, _GPU_CONTEXT if bench.on_gpu else _CPU_CONTEXT))
@@ -33,6 +41,9 @@ def self_attention(
     per_slot = -(-context // BLOCK_TOKENS)
     tables = ints(reversed(range(4 * per_slot)), bench.device).view(per_slot, 4).T.contiguous()
     batches = [make_batch(tables, chunks=history), make_batch(tables, *mixed), make_batch(tables, decodes)]
+    if drafts:
+        drafted = [Span(0, max(0, context - _DRAFTED_ROWS), context), Span(3, 1, 2), Span(1, context - 2, context)]
+        batches.append(make_batch(tables, drafted, [Span(2, 0, chunk)]))
     if two_tables:
         batches = [replace(batch, rotary_rows=batch.positions + batch.slots % 2 * context) for batch in batches]
     rows = [bench.noise(len(batch.slots), strides.width) for batch in batches]
@@ -54,23 +65,24 @@ def self_attention(
         reference = bench.reference
         own_cache = poisoned_cache(reference, tables.numel(), kv_heads, head_dim)
         reference.rope_and_store(rows[0], rotary, own_cache, batches[0], norms)
-        expected = [reference.self_attention(rows[at], rotary, own_cache, batches[at], norms, window) for at in (1, 2)]
+        steps = zip(rows[1:], batches[1:], strict=True)
+        expected = [reference.self_attention(qkv, rotary, own_cache, batch, norms, window) for qkv, batch in steps]
         return worst(*map(bench.error, outs[1:], expected))
 
     yield Case(f"a context of {context} tokens", run, error)
 
 
-def convolve(bench: Bench, strides: Strides, taps: int, like: RecurrentState) -> Iterator[Case]:
+def convolve(bench: Bench, strides: Strides, taps: int, like: RecurrentState, drafts: bool) -> Iterator[Case]:
     weight = bench.noise(taps, strides.width)
 
     def step(function: Function, inputs: Sequence[Tensor], state: RecurrentState, batch: Batch) -> Tensor:
         out: Tensor = function(inputs[0], weight, state, batch)
         return out
 
-    return _recurrent(bench, "convolve", [strides], like, step)
+    return _recurrent(bench, "convolve", [strides], like, drafts, step)
 
 
-def delta_rule(bench: Bench, strides: Strides, gates: Strides, like: RecurrentState) -> Iterator[Case]:
+def delta_rule(bench: Bench, strides: Strides, gates: Strides, like: RecurrentState, drafts: bool) -> Iterator[Case]:
     """The heads' memories last from a few tokens to hundreds, so a tile's result depends on the tiles before."""
     heads = like.memories.shape[1]
     decay = Decay(torch.logspace(-2.5, -0.5, heads).to(bench.device), bench.noise(heads))
@@ -79,7 +91,7 @@ def delta_rule(bench: Bench, strides: Strides, gates: Strides, like: RecurrentSt
         out: Tensor = function(*inputs, decay, state, batch)
         return out
 
-    return _recurrent(bench, "delta_rule", [strides, gates], like, step)
+    return _recurrent(bench, "delta_rule", [strides, gates], like, drafts, step)
 
 
 def _recurrent(
@@ -87,16 +99,23 @@ def _recurrent(
     method: str,
     strides: Sequence[Strides],
     like: RecurrentState,
+    drafts: bool,
     step: Callable[[Function, Sequence[Tensor], RecurrentState, Batch], Tensor],
 ) -> Iterator[Case]:
     """Each batch reads the state that the one before has left. Unwritten state is NaN."""
     chunk = min(bench.tokens, _GPU_CHUNK if bench.on_gpu else _CPU_CHUNK)
     tables = ints([[0]] * 2, bench.device)
-    batches = (
+    batches = [
         make_batch(tables, chunks=[Span(1, 0, 2), Span(0, 0, 1)]),
         make_batch(tables, [Span(0, 1, 2)], [Span(1, 2, 2 + chunk)]),
         make_batch(tables, [Span(1, 2 + chunk, 3 + chunk), Span(0, 2, 3)]),
-    )
+    ]
+    if drafts:  # Five follow position 3, of which two are accepted and replayed.
+        batches += [
+            make_batch(tables, [Span(0, 3, 9)], [Span(1, 3 + chunk, 5 + chunk)]),
+            replace(make_batch(tables, [Span(0, 4, 6)]), drafts=False),
+            make_batch(tables, [Span(1, 5 + chunk, 6 + chunk), Span(0, 6, 7)]),
+        ]
     inputs = [[each.copy_of(bench.noise(len(batch.slots), each.width)) for each in strides] for batch in batches]
 
     def run(function: Function, convert: Callable[[Tensor], Tensor] = lambda x: x) -> list[Tensor]:

@@ -132,17 +132,18 @@ class Tracer:
         shape = f"{heads} query heads and {kv_heads} KV heads of {head_dim}, {str(cache.keys.dtype)[6:]} cache"
         like = KVCache(cache.keys, cache.values)  # Whose block table it has makes no other kernel.
         two_tables = batch.rotary_rows is not None
-        self._note("self_attention", shape, mixers.self_attention, Strides.of(qkv), like, norms, window, two_tables)
+        arguments = Strides.of(qkv), like, norms, window, two_tables, batch.drafts
+        self._note("self_attention", shape, mixers.self_attention, *arguments)
         return self._result(len(qkv), heads * head_dim)
 
     def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
-        self._note("convolve", _width(x), mixers.convolve, Strides.of(x), len(weight), state)
+        self._note("convolve", _width(x), mixers.convolve, Strides.of(x), len(weight), state, batch.drafts)
         return self._result(*x.shape)
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, batch: Batch) -> Tensor:
         _, heads, key_dim, value_dim = state.memories.shape
         shape = f"{heads} heads of {key_dim} by {value_dim}"
-        self._note("delta_rule", shape, mixers.delta_rule, Strides.of(qkv), Strides.of(gates), state)
+        self._note("delta_rule", shape, mixers.delta_rule, Strides.of(qkv), Strides.of(gates), state, batch.drafts)
         return self._result(len(qkv), heads * value_dim)
 
     def collective(self, operation: Callable[[Tensor, Tensor], None], x: Tensor, width: int | None = None) -> Tensor:

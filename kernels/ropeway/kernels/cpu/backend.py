@@ -206,12 +206,14 @@ class CpuKernels(Kernels):
         group = width // head_dim // kv_heads
         filling = math.lcm(attention.QUERY_ROWS, group) // group  # The fewest tokens that fill tiles.
         per_task = filling if batch.longest_chunk > 1 or batch.drafts else 1
+        pass_rows = attention.PASS_ROWS if batch.drafts else attention.QUERY_ROWS
         shape = tokens, per_task, width // head_dim, kv_heads, head_dim, window or _NO_WINDOW
         self._launch(
             attention.attention,
             kv_heads * -(-tokens // per_task),
             *(*shape, out, *_matrix(queries), *_paging(cache, batch)),
-            scratch_floats=attention.scratch_floats(head_dim, batch.block_tables.shape[1]),
+            *(batch.query_starts, _drafted(batch), self._threads),
+            scratch_floats=attention.scratch_floats(pass_rows, head_dim, batch.block_tables.shape[1]),
         )
         return out
 
@@ -379,8 +381,13 @@ def _masks(samples: SampleBatch) -> tuple[Tensor, Tensor, int]:
     return samples.mask_numbers, *_matrix(samples.masks)
 
 
+def _drafted(batch: Batch) -> Tensor:
+    """Its first entry is the number of decodes that may have drafts."""
+    return batch.counts if batch.drafts else _NO_DRAFTS
+
+
 def _sequences(batch: Batch) -> tuple[Tensor, ...]:
-    return batch.query_starts, batch.positions, batch.slots, batch.counts if batch.drafts else _NO_DRAFTS
+    return batch.query_starts, batch.positions, batch.slots, _drafted(batch)
 
 
 def _paging(cache: KVCache, batch: Batch) -> tuple[Tensor | int, ...]:

@@ -20,7 +20,7 @@ from ropeway.kernels.cpu.native import I32, I64, Pointer, call, compiled, instru
 
 # A launch is a row of int64: the kernel's address, its first task's number, one past its last, then its arguments.
 _ADDRESS, _FIRST, _END, _ARGUMENTS = range(4)
-_MAX_ARGUMENTS = 17
+_MAX_ARGUMENTS = 20
 _ROW = _ARGUMENTS + _MAX_ARGUMENTS
 _APART = 16  # Counters this far apart share no cache line.
 _SPINS = 4000  # A few microseconds. After that, the task that we wait for may belong to a thread that needs this core.

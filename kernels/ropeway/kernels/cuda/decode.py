@@ -193,7 +193,8 @@ def _attend_splits(
     pages = (keys + kv_head * head_stride, values + kv_head * head_stride, block_stride, block_table, kv_head)
     start, end = first_visible(first, window), last + 1
     first_partial = rows_before.to(tl.int64) * splits
-    for split in range(lane, reached, lanes):
+    for turn in range(tl.cdiv(reached - lane, lanes) if EXACT else 1):  # A loop of one turn would cost registers.
+        split = lane + turn * lanes
         state = empty_state(ROWS, DIMS)
         state = attend(
             state, group, position, window, pages, scales, start, end, split, splits, HEAD_DIM, KEYS, STRIPE, True

@@ -17,11 +17,13 @@ _DIM = 128
 _CHECKED: tuple[tuple[list[Span], list[Span]], ...] = (
     ([], [Span(0, 0, 300), Span(1, 0, 1), Span(2, 0, 64)]),
     ([Span(1, 1, 2)], [Span(2, 64, 129), Span(0, 300, 330)]),
+    ([Span(0, 330, 336), Span(1, 2, 4)], [Span(2, 129, 131)]),
+    ([Span(0, 331, 332), Span(1, 3, 4)], []),
 )
 
 
 def check_delta_net(bench: Bench) -> Iterator[Check]:
-    """The second batch reads the memories that the first has left."""
+    """Each batch reads the memories that the one before has left. The third has drafts, which must leave none."""
 
     def outputs(kernels: Kernels) -> Tensor:
         prepare = _layer(bench, kernels)

@@ -75,6 +75,8 @@ def check_attention(bench: Bench, kv_dtype: str = "auto") -> Iterator[Check]:
     decodes = [Span(0, context - 1, context), Span(1, 0, 1), Span(2, 130, 131)]
     chunks = [Span(3, 0, 300), Span(4, 250, 251), Span(5, context - 200, context)]
     lengths = [span.end for span in decodes + chunks]
+    with_drafts = [Span(3, 250, 259), Span(2, 130, 131), Span(5, context - 200, context - 197)]
+    again = [*range(253, 262), 2, *range(-200, -197), 303]  # Their rows in the first batch, and then that of slot 4.
     large = shape_of(bench.scale.large_model)
     cases: dict[str, tuple[Shape, dict[str, Any]]] = {
         "large model": (large, {}),
@@ -94,7 +96,10 @@ def check_attention(bench: Bench, kv_dtype: str = "auto") -> Iterator[Check]:
             yield close_by_row(f"attention, {case}, {mode}", actual, expected, sixteen_bits(kernels))
             alone = Layer(kernels, shape, lengths, dtype=kernels.dtype, **options).run_decodes(decodes)
             yield close_by_row(f"decodes alone, {case}, {mode}", alone, expected[: len(alone)], sixteen_bits(kernels))
+            drafted = layer.step(with_drafts, [Span(4, 250, 251)])
+            yield close_by_row(f"drafts, {case}, {mode}", drafted, expected[again], sixteen_bits(kernels))
             if kernels.exact:
+                yield equal(f"drafts equal prefill, {case}", drafted, actual[again])
                 decoded = [layer.step([Span(5, at, at + 1)]) for at in range(context - 200, context)]
                 yield equal(f"decode equals prefill, {case}", torch.cat(decoded), actual[-200:])
 

@@ -103,6 +103,8 @@ def _trace(tracer: Tracer, model: Decoder, limits: Limits) -> None:
     batch = replace(make_batch(tables[0], chunks=[Span(0, 0, 2)]), sample_rows=ints([0, 1], device))
     if chooses_factors(model, limits):
         batch = replace(batch, rotary_rows=batch.positions)
+    if limits.max_draft_rows:
+        batch = replace(batch, drafts=True)
     if limits.max_loras:
         unread = LoraRows(tables, tables)
         batch = replace(batch, lora=unread, sample_lora=unread)

@@ -1,9 +1,12 @@
 """Fixtures import what they need themselves, because tests/kernels must run with only torch, Triton and pytest."""
 
 import gc
+import os
 import signal
+import sys
 import tempfile
 from contextlib import ExitStack, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -28,17 +31,69 @@ SLOW_FILES = """
     test_random_schemas test_real_schemas test_sweep test_tables test_terminal test_traces
 """.split()  # noqa: SIM905
 
+# The README's command leaves these out, and `.ci/run` runs them after it. They take the longest and break the least.
+# Each file has patterns for its tests' names.
+COSTLY = {
+    # Compiling from nothing.
+    "test_assembler": ["*"],
+    "test_cpu_widths": ["*"],
+    "test_cuda_builds": ["*"],
+    "test_install": ["*_serves_from_outside_the_checkout"],
+    "test_kernel_tests_alone": ["*_with_only_torch_*"],
+    # Whole models and long inputs in Triton's interpreter, and the checks of a GPU's own checks.
+    "test_families": ["test_triton_*"],
+    "test_gpu_fallbacks": ["*"],
+    "test_gpu_serving": ["test_the_gpu_path_*", "test_a_fallback_*", "test_an_exact_gpu_*"],
+    "test_gpu_start": ["*"],
+    "test_kernel_check": ["test_at_a_gpu_s_length_*", "test_sound_triton_*", "*_at_real_shapes"],
+    "test_kernels": ["test_a_position_is_the_same_*triton*"],
+    "test_recurrent": ["test_the_chunked_form_matches_*"],
+    "test_selftest": ["*"],
+    # Restarts of real processes under load.
+    "test_adapter_text": ["*_is_killed"],
+    "test_collective_check": ["*_that_hangs_*"],
+    "test_failover": ["test_32_streams_*", "*_behind_haproxy_*"],
+    "test_ranks_and_adapters": ["test_a_rank_that_fails_*"],
+    "test_router_processes": ["test_losing_a_process_*"],
+    "test_soak": ["*"],
+    "test_speculation": ["test_streams_move_*"],
+    # Whole deployments, large inputs, and long runs of real models.
+    "test_agent_clients": ["*_limit_is_lowered_to_what_fits_*"],
+    "test_chart_fleet": ["*"],
+    "test_determinism": ["test_the_real_model_*"],
+    "test_examples": ["test_an_example_runs*"],
+    "test_grpc_memory": ["*"],
+    "test_image": ["*_passes_its_health_check"],
+    "test_monitoring": ["*"],
+    "test_real_model": ["test_gpt2_*", "test_the_larger_*"],
+    "test_real_schemas": ["*"],
+    "test_split": ["test_four_ranks_*", "test_a_quantised_checkpoint_*", "*_in_triton*"],
+    # The benchmarks.
+    "test_feature_benchmark": ["*"],
+    "test_perplexity": ["*"],
+    "test_router_benchmark": ["*"],
+}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.stem in SLOW_FILES or "triton" in item.name:
+        is_costly = any(fnmatchcase(item.name, pattern) for pattern in COSTLY.get(item.path.stem, ()))
+        if is_costly:
+            item.add_marker(pytest.mark.costly)
+        if is_costly or item.path.stem in SLOW_FILES or "triton" in item.name:
             item.add_marker(pytest.mark.slow)
 
 
 def pytest_configure(config):
-    """A shell's background job ignores Ctrl-C, and so would every process that a test starts."""
+    # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # The tests start hundreds of processes, and compiling the sources again would be a fifth of each server's start.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    if config.getoption("numprocesses", None):
+        # The idle threads of torch and numpy spin, on the core that another test process needs.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser, pluginmanager):

@@ -54,7 +54,8 @@ def test_the_client_asks_the_proxy_for_another_machine(proxy):
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http"])
-def test_traces_reach_a_collector_on_loopback_directly(text_only, fake_worker, proxy, protocol):
+def test_traces_reach_a_collector_on_loopback_directly(text_only, fake_worker, proxy, protocol, monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "50")  # Spans would otherwise wait 5 s for their batch.
     with closing(Receiver()) as receiver:
         flags = f"--otlp-endpoint={receiver.endpoints[protocol]}", f"--otlp-protocol={protocol}"
         with running("router", text_only, f"--worker-address={fake_worker().address}", *flags) as router:

@@ -22,7 +22,7 @@ with suppress(ModuleNotFoundError):
 SLOW_FILES = """
     test_adapter_text test_against_ropeway test_agent_clients test_assembler test_attention_tiles test_chart_fleet
     test_client test_collective_check test_command test_cpu_widths test_cuda_backend test_cuda_builds test_determinism
-    test_examples test_exposure
+    test_every_combination test_examples test_exposure
     test_failover test_families test_feature_benchmark test_fleet test_gpu_fallbacks test_gpu_faults
     test_gpu_serving test_gpu_start test_grammar_isolation test_grpc_memory test_image test_install test_kernel_check
     test_kernel_tests_alone test_longrope test_monitoring test_openai_model test_perplexity test_quantized

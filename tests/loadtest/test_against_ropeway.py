@@ -59,7 +59,7 @@ def test_stops_turns_prefixes_and_cancels_reach_the_scheduler(measure):
         return status.waiting, status.workers[0].running, status.workers[0].waiting, status.workers[0].kv_usage
 
     eventually(lambda: gauges() == (0, 0, 0, 0))
-    decodes = sum(len(plan.decode_slots) for plan in worker.runner.plans[before:])
+    decodes = sum(plan.decodes for plan in worker.runner.plans[before:])
     assert decodes < 4 * 99  # Fewer than the answers alone would have taken in full.
 
 

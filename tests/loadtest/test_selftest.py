@@ -18,7 +18,7 @@ from ropeway.loadtest.selftest.findings import Bench, Check, Figure
 from ropeway.loadtest.selftest.report import Report
 from ropeway.loadtest.selftest.scales import SMALL, TARGETS
 from ropeway.loadtest.selftest.suite import PARTS, STEPS, Ended, Suite
-from ropeway.worker.execution.kv_cache import KVMemory
+from ropeway.worker.execution.block_memory import BlockMemory
 
 ROOT = Path(__file__).parents[2]
 
@@ -204,8 +204,10 @@ def test_a_sampler_that_ignores_masks_and_a_score_that_is_slightly_off_are_caugh
 
 
 def test_a_swap_that_drops_its_last_block_is_caught(monkeypatch, tmp_path):
-    right = KVMemory.swap
-    monkeypatch.setattr(KVMemory, "swap", lambda memory, out, blocks, host: right(memory, out, blocks[:-1], host[:-1]))
+    right = BlockMemory.swap
+    monkeypatch.setattr(
+        BlockMemory, "swap", lambda memory, out, blocks, host: right(memory, out, blocks[:-1], host[:-1])
+    )
 
     assert {check.passed for check in STEPS["swap"](Bench("cpu", SMALL, tmp_path, tmp_path))} == {False}
 

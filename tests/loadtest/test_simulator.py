@@ -20,7 +20,7 @@ from ropeway.loadtest.workload import Recipe
 from ropeway.router.settings import RouterSettings
 from ropeway.worker.loading.quantization import Quantization
 from ropeway.worker.models.architecture import DeltaNet, Experts
-from ropeway.worker.scheduling.plan import Chunk, Plan
+from ropeway.worker.scheduling.plan import Plan, Span
 from ropeway.worker.settings import WorkerSettings
 
 ROOMY = RouterSettings(max_queued_requests=10_000)
@@ -55,9 +55,9 @@ def test_shapes_have_their_models_published_sizes(tmp_path):
 
 
 def test_the_roofline_follows_bandwidth_for_decodes_and_arithmetic_for_prefill():
-    lone = Plan(decode_slots=(0,), decode_positions=(0,))
-    long = Plan(decode_slots=(0,), decode_positions=(100_000,))
-    prefill = Plan(chunks=(Chunk(0, 0, (0,) * 8192, False),))
+    lone = Plan.of([Span(0, 0)])
+    long = Plan.of([Span(0, 100_000)])
+    prefill = Plan.of([Span(0, 0, (0,) * 8192, samples=0)])
     full, eight_bit = h100().machine, h100(quantize="int8", kv_dtype="fp8").machine
 
     assert full.seconds(lone) == pytest.approx(15.0e9 / 3.35e12, rel=0.01)
@@ -72,8 +72,8 @@ def test_the_roofline_follows_bandwidth_for_decodes_and_arithmetic_for_prefill()
 LLAMA_70B = SHAPES["70b"]
 WITH_EXPERTS = replace(LLAMA_70B, experts=Experts(8, 2, 1024, tuple(range(80))))
 RECURRENT = replace(LLAMA_70B, delta_net=DeltaNet(16, 32, 128, 128, 4, tuple(range(60))))
-ONE_DECODE = Plan(decode_slots=(0,), decode_positions=(0,), sampling=(0,))
-PREFILL = Plan(chunks=(Chunk(0, 0, (0,) * 8192, False),))
+ONE_DECODE = Plan.of([Span(0, 0)])
+PREFILL = Plan.of([Span(0, 0, (0,) * 8192, samples=0)])
 
 
 def on_ranks(ranks, shape=LLAMA_70B):
@@ -84,7 +84,7 @@ def test_ranks_divide_the_weights_and_the_cache_until_kv_heads_repeat():
     assert on_ranks(4).limits.pool_tokens == pytest.approx((72 * 2**30 - 141.1e9 / 4) / (327_680 / 4), rel=0.001)
     # Each of the 8 KV heads is on two ranks, and so are its 2.7 GB of weights in all.
     assert on_ranks(16).limits.pool_tokens == pytest.approx((72 * 2**30 - 143.8e9 / 16) / (327_680 / 8), rel=0.001)
-    assert 4 * RECURRENT.of_rank(4).delta_net.state_bytes == RECURRENT.delta_net.state_bytes
+    assert 4 * RECURRENT.of_rank(4).delta_net.cache_spec.floats == RECURRENT.delta_net.cache_spec.floats
     assert 4 * WITH_EXPERTS.of_rank(4).weights - WITH_EXPERTS.weights == 3 * 80 * 8 * 8192  # The routers are whole.
 
 
@@ -132,7 +132,7 @@ def test_a_fit_on_one_workload_predicts_another_when_the_cost_has_a_knee(tmp_pat
 
     fitted = Deployment(fitted_machine(tmp_path / "run.json", WorkerSettings()))
 
-    assert fitted.machine.limits == real.machine.limits
+    assert replace(fitted.machine.limits, groups=real.machine.limits.groups) == real.machine.limits
     for clients, prompt in (1, 20), (8, 1000):
         other = {"rows": 8, "prompt_median": prompt, "sigma": 0}
         assert speed(fitted, clients, **other) == pytest.approx(speed(real, clients, **other), rel=0.05)

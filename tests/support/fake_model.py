@@ -3,17 +3,16 @@
 import itertools
 import zlib
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from ropeway.worker.engine import Engine
-from ropeway.worker.scheduling.batch_policy import BatchPolicy
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.outputs import Logprobs, SpanLogprobs
-from ropeway.worker.scheduling.scheduler import Scheduler
+from ropeway.worker.scheduling.plan import LAST_TOKEN
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling
-from ropeway.worker.speculation.scheduler import SpeculativeScheduler
-from ropeway.worker.speculation.speculator import Speculator
+from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.engine_setup import build_engine
 
 VOCAB = 200
 
@@ -74,6 +73,7 @@ class FakeRunner:
         self._host = {}
         self._unsampled = None  # The slot and length of each sequence that the last forward pass left to be sampled.
         self._scored = []
+        self._sampled = []  # By row of the last result.
 
     def launch(self, plan):
         self.launch_forward(plan)
@@ -82,7 +82,7 @@ class FakeRunner:
     def launch_forward(self, plan):
         assert self._unsampled is None, "the last forward pass has not been sampled"
         self.plans.append(plan)
-        for swap in plan.swaps:
+        for swap in plan.copies:
             assert all(0 <= block < self.limits.swap_blocks for block in swap.host_blocks)
             pairs = zip(swap.blocks, swap.host_blocks, strict=True)
             for (block, host_block), offset in itertools.product(pairs, range(self.limits.block_tokens)):
@@ -90,39 +90,42 @@ class FakeRunner:
                     self._host[host_block, offset] = self._cache.get((block, offset))
                 else:
                     self._cache[block, offset] = self._host[host_block, offset]
-        for slot, spare_slot in plan.accepted:
-            self._last[slot] = self._last[spare_slot]
+        for slot, _, rows in plan.accepted:
+            self._last[slot] = self._sampled[rows[-1]]
         for slot, request in plan.admitted:
             self.requests[slot] = request
             self._tables[slot] = {}
-        for slot, index, block in plan.new_blocks:
+        for _, slot, index, block in plan.new_blocks:
             assert 0 <= block < self.limits.blocks
             self._tables[slot][index] = block
-        self._last |= {draft.spare_slot: draft.token for draft in plan.drafts}
-        decodes = zip(plan.decode_slots, plan.decode_positions, plan.sampling_slots, strict=False)
-        runs = [(slot, position, [self._last[source]], True) for slot, position, source in decodes]
-        runs += [(chunk.slot, chunk.start, chunk.token_ids, chunk.samples) for chunk in plan.chunks]
-        assert len({slot for slot, *_ in runs}) == len(runs) - len(plan.drafts) <= self.limits.max_num_seqs
-        assert not plan.drafts or len(runs) <= self.limits.max_draft_rows
+        runs = [
+            (span.slot, span.start, [self._last[span.slot] if each == LAST_TOKEN else each for each in span.token_ids])
+            for span in plan.spans()
+        ]
+        assert len(set(plan.slots)) == len(runs) <= self.limits.max_num_seqs
+        assert not plan.drafts or sum(plan.samples) <= self.limits.max_draft_rows
         assert 0 < plan.tokens <= self.limits.max_num_batched_tokens
-        for slot, start, tokens, _ in runs:
+        self._unsampled = []
+        for (slot, start, tokens), samples in zip(runs, plan.samples, strict=True):
             assert tokens
             for position, token in enumerate(tokens, start):
                 self._cache[self._cache_offset(slot, position)] = token
-        self._unsampled = [(slot, start + len(tokens)) for slot, start, tokens, samples in runs if samples]
+            self._unsampled += [(slot, start + len(tokens) - back) for back in reversed(range(samples))]
         self._scored = [self._score(span, runs) for span in plan.scored]
 
     def launch_sampling(self, masks):
         rows, self._unsampled = self._unsampled, None
         tokens, logprobs = [], []
-        for (slot, length), sampling_slot in zip(rows, self.plans[-1].sampling_slots, strict=True):
+        for row, (slot, length) in enumerate(rows):
             token = self._sample(slot, length)
-            if sampling_slot in masks:
-                token = within_mask(token, masks[sampling_slot], self._context(slot, length))
-            self._last[sampling_slot] = token
+            if row in masks:
+                token = within_mask(token, masks[row], self._context(slot, length))
+            if not row or rows[row - 1][0] != slot:  # A draft's token stays out of the slot until it is accepted.
+                self._last[slot] = token
             wanted = self.requests[slot].sampling.top_logprobs is not None
             tokens.append(token)
             logprobs.append(logprob_of([*self._context(slot, length), token]) if wanted else None)
+        self._sampled = tokens
         return FakeResult(tokens, logprobs, self._scored)
 
     def _sample(self, slot, length):
@@ -137,7 +140,7 @@ class FakeRunner:
         return [self._cache[self._cache_offset(slot, position)] for position in range(length)]
 
     def _score(self, span, runs):
-        rows = [(slot, start + offset) for slot, start, tokens, _ in runs for offset in range(len(tokens))]
+        rows = [(slot, start + offset) for slot, start, tokens in runs for offset in range(len(tokens))]
         logprobs = [
             logprob_of([*self._context(slot, position + 1), token])
             for (slot, position), token in zip(rows[span.row :], span.token_ids, strict=False)
@@ -158,21 +161,28 @@ def fake_engine(
     headroom=4,
     clock=None,
     drafter=None,
+    masks=None,
     **policies,
 ):
     """Return an engine and its runner. The default clock advances by 1 at each reading, about twice an iteration."""
     draft_rows = min(64, max_num_batched_tokens) if drafter else 0
     limits = Limits(max_num_seqs, max_num_batched_tokens, blocks, block_tokens, swap_blocks, headroom, draft_rows)
     runner = FakeRunner(limits, next_token)
-    scheduler = scheduler_of(limits, drafter, ageing, **policies)
-    return Engine(scheduler, runner, clock or itertools.count().__next__, depth), runner
+    return engine_of(limits, runner, drafter, depth, clock, masks, ageing, **policies), runner
 
 
-def scheduler_of(limits, drafter, ageing=float("inf"), prefix_cache=True, policy=None, target_seconds=float("inf")):
-    if drafter is None:
-        return Scheduler(limits, ageing, prefix_cache, policy)
-    speculator = Speculator(drafter, limits.max_draft_rows, target_seconds)
-    return SpeculativeScheduler(limits, ageing, prefix_cache, policy or BatchPolicy(), speculator)
+def engine_of(limits, runner, drafter=None, depth=1, clock=None, masks=None, ageing=float("inf"), policy=None, **flags):
+    """Build an engine as the server does. A `policy` takes the place of the one that the flags would choose."""
+    settings = WorkerSettings(priority_ageing=ageing, **flags)
+    engine = build_engine(limits, settings, runner, clock or itertools.count().__next__, depth, drafter, masks)
+    engine.scheduler.policy = policy or engine.scheduler.policy
+    return engine
+
+
+def with_free_drafts(engine):
+    """Let every iteration take as long as any other, overlapped or not, so that drafts are always worth their rows."""
+    engine.commit = partial(engine.commit, elapsed=1.0)
+    return engine
 
 
 def request(number, prompt=1, output=1, **more):

@@ -1,31 +1,26 @@
 """Holds an engine's log-probabilities to transformers'."""
 
-import itertools
 from dataclasses import replace
-from types import SimpleNamespace
-from unittest.mock import patch
 
+import fake_model
 import torch
-from fake_model import run_to_end
+from fake_model import run_to_end, with_free_drafts
 
 from ropeway.worker.adapters.packing import load_adapter
 from ropeway.worker.adapters.tables import BaseRows
-from ropeway.worker.engine import Engine
+from ropeway.worker.execution.buckets import decode_buckets_for
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.loading.weights import Safetensors
-from ropeway.worker.models.cache_groups import cache_groups
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.ranks import ALONE
-from ropeway.worker.scheduling.adapter_policy import AdapterPolicy
-from ropeway.worker.scheduling.batch_policy import BatchPolicy
-from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.scheduling.original_context import OriginalContext
-from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.scheduling.sequence import Request, Sampling
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.engine_setup import build_engine
+from ropeway.worker.startup.limits import AdapterRoom, Device, batch_limits, with_pools
 from ropeway.worker.startup.pool_size import added_tokens
-from ropeway.worker.startup.start import start
+from ropeway.worker.startup.preparation import prepare
+from ropeway.worker.startup.start import drafter_of, start
 
 
 def load(folder, **settings):
@@ -34,34 +29,52 @@ def load(folder, **settings):
 
 def load_drafting(folder, **settings):
     """Return an engine whose clocks say that drafts cost nothing, so that it always makes some."""
-    with patch("ropeway.worker.startup.preparation.time", SimpleNamespace(monotonic=lambda: 0.0)):
-        engine = load(folder, **settings).engine
-    return Engine(engine.scheduler, engine.runner, itertools.count().__next__)
+    prepared = prepare(folder, WorkerSettings(**{"device": "cpu", "kv_cache_tokens": 4096, **settings}))
+    return drafting_engine(prepared)
 
 
-def engine_of(folder, kernels, slots=1, budget=16, blocks=40, swap=0, ranks=ALONE, adapters=(), room=None, **policies):
-    """`blocks` is for each group of layers. `engine.adapters` has an `Adapter` for each folder; `room` of them fit."""
-    config = replace(read_config(folder), frees_windows=not swap)
-    windows = tuple(group.window for group in cache_groups(config))
-    limits = Limits(slots, budget, blocks * len(windows), 16, swap, headroom_tokens=1, windows=windows)
-    limits = replace(limits, snapshots=8 if config.delta_net else 0)
-    if config.original_context:
-        limits = replace(limits, original_context=OriginalContext(config.original_context))
-    weights = Safetensors(folder, ranks)
-    model = Decoder(config, weights, kernels, ranks=ranks)
-    packed = [load_adapter(each, model, BaseRows(model, weights)) for each in adapters]
-    if packed:
-        sizes = sorted((each.adapter.size for each in packed), reverse=True)
-        added = added_tokens(model, [each.adapter.vocab_size for each in packed], WorkerSettings())
-        limits = replace(limits, max_loras=len(packed), lora_elements=sum(sizes[:room]), added_tokens=added)
-        policies["policy"] = AdapterPolicy(BatchPolicy(), limits)
-    runner = ModelRunner(model, limits)
-    for each in packed:
-        runner.adapters.weights[each.digest] = [each.parts[ranks.rank]]
+def drafting_engine(prepared, runner=None, drafter=None, depth=1, masks=None):
+    """Every iteration takes as long as any other, and a draft model takes no time."""
+    drafter = drafter or drafter_of(prepared, clock=lambda: 0.0)
+    limits, runner = prepared.runner.limits, runner or prepared.runner
+    return with_free_drafts(build_engine(limits, prepared.settings, runner, depth=depth, drafter=drafter, masks=masks))
+
+
+def limits_of(config, slots=1, budget=16, blocks=40, swap=0, drafts=False, adapters=None):
+    """Choose limits as the server does, but with next to no headroom, so that a small pool is shared."""
+    settings = WorkerSettings(
+        max_num_seqs=slots,
+        max_num_batched_tokens=budget,
+        speculation="lookup" if drafts else "off",
+        preemption="swap" if swap else "recompute",
+        swap_tokens=16 * swap or None,
+    )
+    limits = batch_limits(settings, Device("cpu", 16), config, adapters=adapters or AdapterRoom())
+    return replace(with_pools(limits, settings, blocks, block_bytes=1), headroom_tokens=1)
+
+
+def runner_of(model, limits, padded=False):
+    """Return a runner whose caches hold NaN, so that reading what was never written shows."""
+    runner = ModelRunner(model, limits, decode_buckets_for(limits) if padded else ())
     for part in (part for layer in runner.caches for part in vars(layer).values()):
         if part is not None and part.is_floating_point():
             part.fill_(torch.nan)
-    engine = Engine(Scheduler(limits, **policies), runner, lambda: 0.0, 1)
+    return runner
+
+
+def engine_of(folder, kernels, slots=1, budget=16, blocks=40, swap=0, ranks=ALONE, adapters=(), room=None, **policies):
+    """`engine.adapters` has an `Adapter` for each folder; `room` of them fit."""
+    weights = Safetensors(folder, ranks)
+    model = Decoder(read_config(folder), weights, kernels, ranks=ranks)
+    packed = [load_adapter(each, model, BaseRows(model, weights)) for each in adapters]
+    sizes = sorted((each.adapter.size for each in packed), reverse=True)
+    added = added_tokens(model, [each.adapter.vocab_size for each in packed], WorkerSettings())
+    adapter_room = AdapterRoom(len(packed), sum(sizes[:room]), added) if packed else None
+    limits = limits_of(model.config, slots, budget, blocks, swap, adapters=adapter_room)
+    runner = runner_of(model, limits)
+    for each in packed:
+        runner.adapters.weights[each.digest] = [each.parts[ranks.rank]]
+    engine = fake_model.engine_of(limits, runner, clock=lambda: 0.0, **policies)
     engine.adapters = [each.adapter for each in packed]
     return engine
 

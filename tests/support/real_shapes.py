@@ -10,7 +10,7 @@ from real_models import MODELS
 from ropeway.kernels.interface import BLOCK_TOKENS, LoraRows, SampleBatch
 from ropeway.kernels.lora import TILE_WORDS
 from ropeway.kernels.sampling import SamplingTable, mask_words
-from ropeway.worker.execution.kv_cache import KVMemory
+from ropeway.worker.execution.cache_memory import plain_caches
 from ropeway.worker.loading.weights import RandomWeights
 from ropeway.worker.models.config import parse_config
 from ropeway.worker.models.decoder import Decoder
@@ -31,7 +31,7 @@ class RealShape:
     def __init__(self, gpu, name, format):
         kernels = EmptyKernels(gpu, format, exact=format == "bf16")
         self._model = Decoder(parse_config(MODELS[name]), _EmptyWeights(torch.device("cpu")), kernels)
-        self._caches = KVMemory(self._model.config, kernels, blocks=9, state_rows=9).layers
+        self._caches = plain_caches(self._model.config, kernels, blocks=9, state_rows=9)
 
     def check(self):
         """Launch what the kernel check does."""

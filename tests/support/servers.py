@@ -26,6 +26,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos.inference_pb2_grpc import InferenceStub
 from ropeway.protos.link import config_digest
+from ropeway.worker.grammars.masks import GrammarMasks, grammar_threads
 from ropeway.worker.health import Health
 from ropeway.worker.link.transport import Transport
 from ropeway.worker.startup.start import Worker
@@ -190,7 +191,8 @@ class FakeWorker:
 
     def __init__(self, address, folder, next_token=echo, fingerprint="fake", curve=None, **limits):
         self.address, self.fingerprint = address, fingerprint
-        self.engine, self.runner = fake_engine(next_token=next_token, **{"blocks": 10_000, **limits})
+        masks = GrammarMasks(grammar_threads())
+        self.engine, self.runner = fake_engine(next_token=next_token, masks=masks, **{"blocks": 10_000, **limits})
         self.delay, self._permits, self._stopping = 0.0, None, threading.Event()
         launch_forward = self.runner.launch_forward
 
@@ -203,7 +205,7 @@ class FakeWorker:
         self.runner.launch_forward = paced
         pool = self.runner.limits.pool_tokens
         self.health = Health(lambda: math.inf if self._stopping.is_set() else 0, stall_timeout=1, drain_timeout=1)
-        worker = Worker(self.engine, 258, fingerprint, exact=True, max_context_tokens=pool)
+        worker = Worker(self.engine, masks, 258, fingerprint, exact=True, max_context_tokens=pool)
         transport = Transport(address, worker, config_digest(folder), self.health, curve)
         self._thread = threading.Thread(target=transport.serve)
         self._thread.start()

@@ -104,7 +104,7 @@ def test_every_field_of_the_config_changes_the_fingerprint():
     }
     variants |= {name: replace(CONFIG, **{name: part}) for name, part in parts.items()}
     for field in fields(CONFIG):
-        if field.name not in ("rope", "names", "has_vision_tower", "frees_windows", *parts):
+        if field.name not in ("rope", "names", "has_vision_tower", *parts):
             variants[field.name] = replace(CONFIG, **{field.name: another(getattr(CONFIG, field.name))})
     for field in fields(CONFIG.rope):
         rope = replace(CONFIG.rope, **{field.name: another(getattr(CONFIG.rope, field.name))})

@@ -1,21 +1,20 @@
 """Masks in the engine: an answer under a grammar depends on its request and on nothing else."""
 
-import itertools
 import json
 import threading
 import time
+from contextlib import closing
 
 import pytest
 from agents import TOOLS, chat, pipelines, say, scripted
 from checkpoints import EOS
-from fake_model import History, fake_engine, request, scheduler_of
+from fake_model import History, engine_of, fake_engine, request
 
 from ropeway.fairness.queue import SchedulingInfo
 from ropeway.fairness.threads import FairThreads
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
 from ropeway.protos.grammars import GrammarThreads
-from ropeway.worker.engine import Engine
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.grammars import matcher
 from ropeway.worker.grammars.masks import GrammarMasks
@@ -52,7 +51,7 @@ def real_engine(tiny):
 
     def make(slots=16, budget=64, blocks=400, swap=0, depth=1, drafter=None):
         limits = Limits(slots, budget, blocks, 16, swap, headroom_tokens=16, max_draft_rows=budget if drafter else 0)
-        return Engine(scheduler_of(limits, drafter), ModelRunner(model, limits, ()), itertools.count().__next__, depth)
+        return engine_of(limits, ModelRunner(model, limits), drafter, depth, masks=new_masks())
 
     return make
 
@@ -60,6 +59,10 @@ def real_engine(tiny):
 @pytest.fixture(scope="module")
 def alone(pipeline, real_engine):
     return run(pipeline, real_engine(slots=1), CROWD)
+
+
+def new_masks():
+    return GrammarMasks(FairThreads(GrammarThreads(), 4, 4, time.monotonic))
 
 
 def submit(pipeline, engine, number, fields):
@@ -73,10 +76,7 @@ def submit(pipeline, engine, number, fields):
 
 def run(pipeline, engine, requests, failing=()):
     history = History()
-    with GrammarThreads() as threads:
-        engine.masks = GrammarMasks(engine.scheduler.paused, FairThreads(threads, 4, 4, time.monotonic))
-        if engine.scheduler.limits.max_draft_rows:
-            engine.scheduler.speculator.grammars = engine.masks
+    with closing(engine.masks.threads):
         for number, fields in enumerate(requests):
             submit(pipeline, engine, number, fields)
             history.resumed_from[number] = fields.get("resume_token_ids", ())
@@ -186,13 +186,13 @@ def test_another_worker_goes_on_with_the_same_tokens(pipeline, real_engine, alon
 def test_a_budget_ends_only_reasoning_that_is_open(pipeline, script, budget, start):
     fields = {"chat": chat(say(script)), "reasoning": {"max_tokens": budget}, "stopping": {"max_tokens": 60}}
 
-    [output] = run(pipeline, fake_engine(next_token=scripted)[0], [fields]).outputs.values()
+    [output] = run(pipeline, fake_engine(masks=new_masks(), next_token=scripted)[0], [fields]).outputs.values()
 
     assert output == [*start.encode(), EOS]
 
 
 def test_the_forward_pass_is_launched_before_the_previous_tokens_are_awaited(pipeline):
-    engine, runner = fake_engine(depth=2)
+    engine, runner = fake_engine(masks=new_masks(), depth=2)
     events = []
     for owner, name in [(runner, "launch_forward"), (runner, "launch_sampling"), (engine.scheduler, "commit")]:
         method = getattr(owner, name)
@@ -210,9 +210,8 @@ def test_the_forward_pass_is_launched_before_the_previous_tokens_are_awaited(pip
 
 def test_a_slow_grammar_delays_only_its_own_request(pipeline, monkeypatch):
     monkeypatch.setattr(matcher, "SLOW_MASK_SECONDS", -1)
-    engine, history, gate = fake_engine(depth=2)[0], History(), threading.Event()
-    with GrammarThreads() as threads:
-        engine.masks = GrammarMasks(engine.scheduler.paused, FairThreads(threads, 4, 4, time.monotonic))
+    engine, history, gate = fake_engine(masks=new_masks(), depth=2)[0], History(), threading.Event()
+    with closing(engine.masks.threads):
         submit(pipeline, engine, 0, {"structured_output": {"regex": "abc"}, "stopping": {"max_tokens": 9}})
         advance = matcher.Matcher.advance
         monkeypatch.setattr(matcher.Matcher, "advance", lambda *given: gate.wait(20) and advance(*given))
@@ -230,9 +229,8 @@ def test_a_slow_grammar_delays_only_its_own_request(pipeline, monkeypatch):
 
 def paused_after_a_step(pipeline, tenants, seconds):
     """Run an iteration in which each mask takes so long. Return whose requests the next one sends to threads."""
-    engine, history = fake_engine(max_num_seqs=len(tenants))[0], History()
-    with GrammarThreads() as threads:
-        engine.masks = GrammarMasks(engine.scheduler.paused, FairThreads(threads, 4, 4, time.monotonic))
+    engine, history = fake_engine(masks=new_masks(), max_num_seqs=len(tenants))[0], History()
+    with closing(engine.masks.threads):
         for number, tenant in enumerate(tenants):
             own = pipeline.matcher(structured_output={"regex": "a*"})
             own.owner = SchedulingInfo(tenant)

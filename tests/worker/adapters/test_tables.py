@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 from functools import cache
 
+import fake_model
 import pytest
 import torch
 from adapters import save_adapter, save_table_adapter
@@ -19,7 +20,6 @@ from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
-from ropeway.worker.engine import Engine
 from ropeway.worker.ranks import ALONE
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling, Scoring
 
@@ -141,11 +141,11 @@ def test_drafts_change_no_bit(saved):
     folder, flags = saved(VARIED[0])[0], tuple(f"a{n}={saved(form)[1]}" for n, form in enumerate(VARIED))
     worker = load(folder, lora=flags, speculation="lookup", kernel_check=False)
     digests = worker.adapters.take_news().adapters.digests
-    engine = Engine(worker.engine.scheduler, worker.engine.runner, lambda: 0.0, 1)  # No timing decides on drafts.
     requests = crowd_of([worker.adapters.take(Key(b"", 0), digests[name]) for name in sorted(digests)], 6)
-    wanted = run_to_end(engine, requests)
+    wanted = run_to_end(worker.engine, requests)
     outputs = {each.key: wanted.outputs[each.key.id] for each in requests}
-    engine.scheduler.speculator.drafter = ScriptedDrafter(outputs, wrong_share=0.2)
+    runner = worker.engine.runner
+    engine = fake_model.engine_of(runner.limits, runner, ScriptedDrafter(outputs, wrong_share=0.2))
 
     got = run_to_end(engine, [replace(each, speculate=True) for each in requests])
 

@@ -141,8 +141,8 @@ def test_mixed_batches_and_swaps_that_the_host_does_not_wait_for_keep_the_refere
         history = run_to_end(Engine(Scheduler(limits), runner, lambda: 0.0, depth=2), REQUESTS)
 
     assert history.outputs == reference.outputs
-    assert any(plan.decode_slots and plan.chunks for plan in plans)
-    assert {swap.to_host for plan in plans for swap in plan.swaps} == {True, False}
+    assert any(plan.decodes and plan.chunks for plan in plans)
+    assert {swap.to_host for plan in plans for swap in plan.copies} == {True, False}
 
 
 def test_an_exact_gpu_gives_the_same_bits_alone_in_a_crowd_and_resumed(model, reference, tmp_path):

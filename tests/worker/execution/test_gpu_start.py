@@ -1,6 +1,5 @@
 """A worker's start and its launches at the shape of Llama-3.1-8B, on a stand-in for the GPU that holds no data."""
 
-import itertools
 import json
 import random
 from collections import Counter
@@ -11,7 +10,7 @@ import pytest
 import torch
 from checkpoints import save_byte_tokenizer
 from fake_cuda import H100_BYTES, fake_cuda
-from fake_model import History
+from fake_model import History, with_free_drafts
 from kernel_backends import HAS_GPU
 
 from ropeway.kernels.cuda.backend import CudaKernels
@@ -187,12 +186,15 @@ def test_a_gpu_speculates_only_if_told_to(on_an_h100):
     assert on_an_h100[0].max_draft_rows == 0
 
 
-def test_drafts_and_a_draft_model_run_from_graphs_of_the_warm_up_within_the_share_of_memory(tmp_path):
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
+def test_drafts_and_a_draft_model_run_from_graphs_of_the_warm_up_within_the_share_of_memory(tmp_path, family):
+    config = [each for each in FULL.families if each["model_type"] == family != "llama"]
     save_byte_tokenizer(tmp_path)
     settings = {"draft_model": str(tmp_path), "max_num_seqs": 12, "max_num_batched_tokens": 128}
-    with started(tmp_path, 8 * GIB, layers=2, **settings) as (gpu, engine):
+    with started(tmp_path, 8 * GIB, *config, layers=2, **settings) as (gpu, engine):
         # Every iteration takes as long as any other, and guesses are free, so drafts are always worth their rows.
-        engine._clock, engine.scheduler.speculator.drafter._clock = itertools.count().__next__, lambda: 0.0
+        with_free_drafts(engine)
+        engine.scheduler._drafts.speculation._drafter._clock = lambda: 0.0
         events = serve(gpu, engine, [(20, 60)] * 5, iterations=40, speculate=True)
 
         assert engine.totals.drafted_tokens > 0

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kernel_backends import backend
 
-from ropeway.worker.execution import kv_cache
-from ropeway.worker.execution.kv_cache import KVMemory, block_bytes, swap_buffer_bytes
+from ropeway.worker.execution import block_memory
+from ropeway.worker.execution.block_memory import SWAP_BUFFER_BYTES, BlockMemory
+from ropeway.worker.execution.cache_memory import block_bytes
 from ropeway.worker.models.config import read_config
 from ropeway.worker.scheduling.cache.host_pool import HostPool, runs_of
 
@@ -32,9 +33,13 @@ def kernels_of(name, kv_dtype, device=None):
     return kernels
 
 
+def memory_of(config, kernels, blocks, swap_blocks):
+    return BlockMemory(config.cache_specs[0], config.layers, kernels, blocks, swap_blocks)
+
+
 def bytes_of(memory):
     """A view, [blocks, bytes], of every tensor that a kernel reads."""
-    parts = [part for layer in memory.layers for part in vars(layer).values() if part is not None]
+    parts = [part for layer in memory.caches for part in vars(layer).values() if part is not None]
     return [part.flatten(1).view(torch.uint8) for part in parts]
 
 
@@ -52,9 +57,9 @@ def scramble(memory):
 )
 def test_scattered_blocks_come_back_bit_for_bit_and_no_other_block_changes(tiny, monkeypatch, name, kv_dtype):
     config, kernels = read_config(tiny), kernels_of(name, kv_dtype)
-    monkeypatch.setattr(kv_cache, "_SWAP_BUFFER_BYTES", 4 * block_bytes(config, kernels))
-    monkeypatch.setattr(kv_cache, "_SLAB_BYTES", 3 * block_bytes(config, kernels))
-    memory = KVMemory(config, kernels, blocks=30, swap_blocks=20)
+    monkeypatch.setattr(block_memory, "SWAP_BUFFER_BYTES", 4 * block_bytes(config, kernels))
+    monkeypatch.setattr(block_memory, "_SLAB_BYTES", 3 * block_bytes(config, kernels))
+    memory = memory_of(config, kernels, blocks=30, swap_blocks=20)
     host_blocks = (*range(2, 11), 19, 18, 0, 13, 14)
     sources, targets = (tuple(random.Random(seed).sample(range(30), 14)) for seed in (1, 2))
     before = scramble(memory)
@@ -76,7 +81,7 @@ def test_scattered_blocks_come_back_bit_for_bit_and_no_other_block_changes(tiny,
     ids=str,
 )
 def test_swapping_4000_tokens_of_the_8b_shape_takes_a_few_launches(llama_8b, kv_dtype, groups, kernel_launches, copies):
-    memory = KVMemory(llama_8b, kernels_of("triton", kv_dtype, META), blocks=30_000, swap_blocks=250)
+    memory = memory_of(llama_8b, kernels_of("triton", kv_dtype, META), blocks=30_000, swap_blocks=250)
     blocks = tuple(random.Random(0).sample(range(30_000), 250))
 
     with DeviceOperations() as outward:
@@ -90,7 +95,7 @@ def test_swapping_4000_tokens_of_the_8b_shape_takes_a_few_launches(llama_8b, kv_
 
 @pytest.mark.parametrize("layers", [1, 32])
 def test_each_run_of_host_blocks_is_one_copy_whatever_the_layers(llama_8b, layers):
-    memory = KVMemory(replace(llama_8b, layers=layers), kernels_of("triton", torch.bfloat16, META), 99, swap_blocks=40)
+    memory = memory_of(replace(llama_8b, layers=layers), kernels_of("triton", torch.bfloat16, META), 99, swap_blocks=40)
 
     with DeviceOperations() as operations:
         memory.swap(True, tuple(range(0, 60, 3)), (*range(25, 40), *range(5)))
@@ -104,12 +109,12 @@ def test_the_swap_buffer_is_as_large_as_declared_and_exists_only_with_swap(llama
 
     def bytes_beside_the_pool(swap_blocks):
         with DeviceOperations() as operations:
-            KVMemory(llama_8b, kernels, 10, swap_blocks)
+            memory_of(llama_8b, kernels, 10, swap_blocks)
         return operations.allocated_bytes - 10 * block_bytes(llama_8b, kernels)
 
     assert bytes_beside_the_pool(0) == 0
     assert bytes_beside_the_pool(3) == 3 * block_bytes(llama_8b, kernels)
-    assert bytes_beside_the_pool(200) == swap_buffer_bytes(llama_8b, kernels) <= 64 << 20
+    assert bytes_beside_the_pool(200) == SWAP_BUFFER_BYTES - SWAP_BUFFER_BYTES % block_bytes(llama_8b, kernels)
 
 
 def test_the_host_pool_prefers_one_run_and_otherwise_takes_the_longest():

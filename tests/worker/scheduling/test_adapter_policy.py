@@ -57,7 +57,7 @@ def test_the_adapters_in_use_always_fit_and_every_request_ends():
     by_slot, most = {}, (0, 0)
     for plan in runner.plans:
         by_slot |= {slot: each.adapter for slot, each in plan.admitted}
-        used = {by_slot[slot] for slot in (*plan.decode_slots, *(chunk.slot for chunk in plan.chunks))} - {None}
+        used = {by_slot[slot] for slot in plan.slots} - {None}
         most = max(most[0], len(used)), max(most[1], sum(each.size for each in used))
     assert most == (3, 6)
 

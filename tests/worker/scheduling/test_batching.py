@@ -5,8 +5,8 @@ import pytest
 from fake_model import History, fake_engine, request, run_to_end
 
 from ropeway.fairness.queue import SchedulingInfo
-from ropeway.worker.scheduling.setup import batch_policy_for
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.engine_setup import batch_policy_for
 
 OUTPUTS = [26, 19, 7, 4, 10, 7, 21, 5, 9, 12, 33, 9, 4, 19, 13, 4]
 

@@ -98,8 +98,8 @@ def test_the_batch_stops_growing_at_the_target_and_everyone_still_finishes():
 
     history = run_to_end(rig.engine, [request(n, prompt=20, output=150) for n in range(64)])
 
-    gaps = sorted(seconds for plan, seconds in rig.iterations if plan.decode_slots)
-    assert 16 <= max(len(plan.decode_slots) for plan, _ in rig.iterations) < 30
+    gaps = sorted(seconds for plan, seconds in rig.iterations if plan.decodes)
+    assert 16 <= max(plan.decodes for plan, _ in rig.iterations) < 30
     assert gaps[len(gaps) * 99 // 100] < 0.04 * 1.15
     assert len(history.outputs) == 64
 

@@ -82,7 +82,7 @@ def test_random_pauses_among_preemptions_and_cancels_change_no_token(depth, swap
         launched = len(runner.plans)
         history.step(engine)
         for plan in runner.plans[launched:]:
-            slots = [*plan.decode_slots, *(chunk.slot for chunk in plan.chunks)]
+            slots = plan.slots
             assert scheduler.paused.isdisjoint(runner.requests[slot].key for slot in slots)
 
     assert min(len(cancelled), len(history.preempted)) >= 3

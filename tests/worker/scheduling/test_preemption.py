@@ -14,7 +14,7 @@ def run_in_small_pool(**options):
     history = run_to_end(engine, requests)
     assert history.outputs == {n: undisturbed(each) for n, each in enumerate(requests)}
     recomputed = sum(plan.tokens for plan in runner.plans) - 8 * 207
-    return history, recomputed, sum(swap.to_host for plan in runner.plans for swap in plan.swaps)
+    return history, recomputed, sum(swap.to_host for plan in runner.plans for swap in plan.copies)
 
 
 def test_a_swapped_sequence_computes_nothing_again():
@@ -42,7 +42,7 @@ def test_cancelling_a_swapped_request_frees_its_place_on_the_host():
         history.step(engine)
         engine.scheduler.cancel((b"", number))
 
-    assert [swap.to_host for plan in runner.plans for swap in plan.swaps] == [True, True]
+    assert [swap.to_host for plan in runner.plans for swap in plan.copies] == [True, True]
 
 
 @pytest.mark.parametrize("depth", [1, 2])

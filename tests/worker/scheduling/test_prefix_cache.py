@@ -64,7 +64,7 @@ def test_shared_blocks_let_more_run_than_the_pool_could_hold_apart():
 
     run_to_end(engine, [sharing(n, tail=1, output=3) for n in range(8)])
 
-    assert max(len(plan.decode_slots) for plan in runner.plans) == 8
+    assert max(plan.decodes for plan in runner.plans) == 8
 
 
 @pytest.mark.parametrize(

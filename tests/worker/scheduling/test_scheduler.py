@@ -184,7 +184,7 @@ def test_a_plan_is_plain_data_that_another_process_could_run():
 
     run_to_end(engine, [request(n, prompt=4, output=40) for n in range(3)])
 
-    assert any(plan.swaps for plan in runner.plans)
+    assert any(plan.copies for plan in runner.plans)
     assert pickle.loads(pickle.dumps(runner.plans)) == runner.plans
 
 
@@ -247,7 +247,7 @@ def test_whatever_happens_every_request_gets_its_own_tokens_and_nothing_leaks(
         assert history.outputs.get(number, []) == undisturbed(each)[: cancelled.get(number)]
     assert engine.scheduler.load() == EMPTY
     assert not len(engine.scheduler._waiting._fair_queue)
-    host = engine.scheduler._kv_cache._host_pool
+    host = engine.scheduler._cache._managers[0]._host_pool
     assert host.take(host.available) == tuple(range(swap_blocks))
     whole_pool = request(99, prompt=blocks * 4 - 1)
     assert run_to_end(engine, [whole_pool]).outputs[99] == undisturbed(whole_pool)

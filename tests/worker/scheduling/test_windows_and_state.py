@@ -1,22 +1,33 @@
-"""Windowed layers that free blocks, and recurrent layers with snapshots, on a model that checks what it reads."""
+"""Windowed and recurrent layers, with hits, swap and drafts, on a model that checks everything that it reads."""
 
+import random
 from collections import defaultdict
 from dataclasses import replace
 
+import fake_model
 import pytest
 from fake_model import FakeResult, History, run_to_end
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ropeway.fairness.queue import SchedulingInfo
 from ropeway.kernels.errors import UnsupportedError
-from ropeway.worker.engine import Engine
+from ropeway.loadtest.selftest.speculation import ScriptedDrafter
+from ropeway.loadtest.simulator.shapes import SHAPES
+from ropeway.worker.cache_specs import AttentionSpec, RecurrentSpec, cache_groups
+from ropeway.worker.models.architecture import DeltaNet
 from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.scheduling.scheduler import Scheduler
-from ropeway.worker.scheduling.sequence import Request, Sampling
+from ropeway.worker.scheduling.plan import LAST_TOKEN, Copy
+from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup.limits import for_recurrent_layers, with_state_rows
+from ropeway.worker.startup.limits import Device, batch_limits
 
 BLOCK = 4
+FULL, STATE = AttentionSpec(1, 16), RecurrentSpec(1, 1, 1, 1, 1)
+
+
+def window(tokens, head_dim=16):
+    return AttentionSpec(1, head_dim, tokens)
 
 
 def next_token(text):
@@ -28,60 +39,123 @@ class CheckingRunner:
 
     def __init__(self, limits):
         self.limits = limits
-        self._tables, self._keys, self._states, self._texts = defaultdict(dict), {}, {}, {}
+        self.plans = []
+        self._tables = defaultdict(dict)
+        self._device = defaultdict(dict)  # By pool and block, as is the next. A state is at offset 0 of its row.
+        self._host = {}
+        self._last = {}  # By slot: the text whose last token is the next decode's input.
+        self._sampled = []  # The same, by row of the last result.
 
     def launch(self, plan):
-        for source, target in plan.state_copies:
-            self._states[target] = self._states[source]
-        self._texts |= {slot: request.prompt + request.output for slot, request in plan.admitted}
-        for row, index, block in plan.new_blocks:
-            self._tables[row][index] = block
-        runs = [(slot, at, at + 1) for slot, at in zip(plan.decode_slots, plan.decode_positions, strict=True)]
-        runs += [(chunk.slot, chunk.start, chunk.start + len(chunk.token_ids)) for chunk in plan.chunks]
-        for group, window in enumerate(self.limits.windows):
-            for slot, start, end in runs:
-                self._keys |= {
-                    self._place(group, slot, at): (group, self._texts[slot][: at + 1]) for at in range(start, end)
-                }
-            for slot, start, end in runs:
-                for at in range(max(0, start + 1 - window) if window else 0, end):
-                    assert self._keys[self._place(group, slot, at)] == (group, self._texts[slot][: at + 1])
-        for slot, start, end in runs if self.limits.snapshots else ():
-            assert start == 0 or self._states[slot] == self._texts[slot][:start]
-            self._states[slot] = self._texts[slot][:end]
-        tokens = [next_token(self._texts[slot]) for slot in plan.sampling_slots]
-        for slot, token in zip(plan.sampling_slots, tokens, strict=True):
-            self._texts[slot] += (token,)
-        return FakeResult(tokens, [None] * len(tokens), [])
+        self.plans.append(plan)
+        for slot, start, rows in plan.accepted:
+            self._last[slot] = self._sampled[rows[-1]]
+            self._advance_states(slot, self._last[slot][:-1], start)
+        for copy in plan.copies:
+            self._copy(copy)
+        prefills = {slot: request.prompt + request.output for slot, request in plan.admitted}
+        self._last |= prefills
+        for group, slot, index, block in plan.new_blocks:
+            self._tables[group, slot][index] = block
+        texts = [self._last[span.slot][: span.start + 1] + span.token_ids[1:] for span in plan.spans()]
+        self._attend(plan, texts)
+        self._sampled = []
+        for span, text in zip(plan.spans(), texts, strict=True):
+            kept = span.start + 1 if span.token_ids[0] == LAST_TOKEN else len(text)
+            self._advance_states(span.slot, text[:kept], span.start)
+            contexts = [text[: len(text) - back] for back in reversed(range(span.samples))]
+            sampled = [(*context, next_token(context)) for context in contexts]
+            self._sampled += sampled
+            if sampled:
+                self._last[span.slot] = sampled[0]
+        return FakeResult([text[-1] for text in self._sampled], [None] * len(self._sampled), [])
 
-    def _place(self, group, slot, position):
-        block = self._tables[group * (self.limits.max_num_seqs + 1) + slot][position // BLOCK]
-        return block, position % BLOCK
+    def _copy(self, copy):
+        if isinstance(copy, Copy):
+            self._device[copy.pool, copy.target] = dict(self._device[copy.pool, copy.source])
+            return
+        for block, host_block in zip(copy.blocks, copy.host_blocks, strict=True):
+            if copy.to_host:
+                self._host[copy.pool, host_block] = dict(self._device[copy.pool, block])
+            else:
+                self._device[copy.pool, block] = dict(self._host[copy.pool, host_block])
+
+    def _attend(self, plan, texts):
+        for group, (spec, _, pool) in enumerate(self.limits.groups):
+            if spec == STATE:
+                continue
+            for span, text in zip(plan.spans(), texts, strict=True):
+                for at in range(span.start, len(text)):
+                    self._device[pool, self._tables[group, span.slot][at // BLOCK]][at % BLOCK] = group, text[: at + 1]
+            for span, text in zip(plan.spans(), texts, strict=True):
+                for at in range(max(0, span.start + 1 - spec.window) if spec.window else 0, len(text)):
+                    block = self._device[pool, self._tables[group, span.slot][at // BLOCK]]
+                    assert block[at % BLOCK] == (group, text[: at + 1])
+
+    def _advance_states(self, slot, text, start):
+        for spec, _, pool in self.limits.groups:
+            if spec == STATE:
+                assert start == 0 or self._device[pool, slot][0] == text[:start]
+                self._device[pool, slot][0] = text
 
 
-def engine_of(slots=4, budget=64, tokens=400, depth=1, **kinds):
-    limits = Limits(slots, budget, tokens // BLOCK * len(kinds.get("windows", [0])), BLOCK, headroom_tokens=1, **kinds)
-    return Engine(Scheduler(limits), CheckingRunner(limits), lambda: 0.0, depth)
+def engine_of(specs=(FULL,), budget=64, tokens=400, depth=1, snapshots=9, swap=0, drafter=None):
+    limits = Limits(
+        4,
+        budget,
+        tokens // BLOCK,
+        BLOCK,
+        swap_blocks=swap,
+        headroom_tokens=1,
+        max_draft_rows=budget if drafter else 0,
+        groups=cache_groups(specs),
+        snapshots=snapshots,
+        swap_states=swap // 10,
+    )
+    return fake_model.engine_of(limits, CheckingRunner(limits), drafter, depth)
 
 
-def request(number, prompt, max_tokens):
-    return Request((b"", number), tuple(prompt), max_tokens, Sampling(3))
+def request(number, prompt, max_tokens, **more):
+    return Request(Key(b"", number), tuple(prompt), max_tokens, Sampling(3), speculate=True, **more)
 
 
-KINDS = [{"windows": (9,)}, {"windows": (None, 9, 9)}, {"windows": (None, 1)}, {"snapshots": 1}, {"snapshots": 9}]
+def output_of(each):
+    return fake_model.undisturbed(each, lambda text, _: next_token(text))
 
 
-@pytest.mark.parametrize("kinds", KINDS, ids=str)
-@settings(max_examples=60)
+KINDS = {
+    "one window": [window(9)],
+    "full and windows": [FULL, window(9), window(9)],
+    "a window of 1": [FULL, window(1)],
+    "two windows and two shapes": [FULL, window(5), window(14, head_dim=32)],
+    "recurrent": [STATE, FULL],
+    "recurrent and a window": [STATE, FULL, window(9)],
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=100)
 @given(
-    shapes=st.lists(st.tuples(st.integers(0, 40), st.integers(1, 9), st.integers(1, 45)), min_size=1, max_size=8),
+    shapes=st.lists(
+        st.tuples(st.integers(0, 40), st.integers(1, 9), st.integers(1, 45), st.integers(0, 1)), min_size=1, max_size=8
+    ),
     budget=st.integers(4, 30),
     depth=st.integers(1, 2),
     gap=st.integers(0, 12),
+    snapshots=st.sampled_from([1, 9]),
+    swap=st.sampled_from([0, 10, 60]),
+    wrong_share=st.sampled_from([None, 0, 0.3]),
 )
-def test_every_read_is_right_through_chunks_hits_and_preemption(kinds, shapes, budget, depth, gap):
-    requests = [request(n, [7] * shared + [n % 3] * own, out) for n, (shared, own, out) in enumerate(shapes)]
-    engine, history = engine_of(budget=budget, tokens=96, depth=depth, **kinds), History()
+def test_every_read_is_right_through_chunks_hits_preemption_swap_and_drafts(
+    kind, shapes, budget, depth, gap, snapshots, swap, wrong_share
+):
+    requests = [
+        request(n, [2] * shared + [n % 3] * own, out, scheduling=SchedulingInfo(priority=priority))
+        for n, (shared, own, out, priority) in enumerate(shapes)
+    ]
+    outputs = {each.key: output_of(each) for each in requests}
+    drafter = None if wrong_share is None else ScriptedDrafter(outputs, wrong_share)
+    engine, history = engine_of(KINDS[kind], budget, 96, depth, snapshots, swap, drafter), History()
 
     for each in requests:
         engine.scheduler.submit(each)
@@ -89,27 +163,56 @@ def test_every_read_is_right_through_chunks_hits_and_preemption(kinds, shapes, b
             history.step(engine)
     run_to_end(engine, history=history)
 
-    for number, each in enumerate(requests):
-        text = list(each.prompt)
-        for _ in range(each.max_tokens):
-            text.append(next_token(text))
-        assert history.outputs[number] == text[len(each.prompt) :]
-    pool = engine.scheduler._kv_cache._pool
-    assert (pool.available, pool.ref_counts) == (pool.size, {})
+    assert history.outputs == {key.id: output for key, output in outputs.items()}
+    for pool, _ in engine.scheduler._cache._pools:
+        assert (pool.available, pool.ref_counts) == (pool.size, {})
+    for manager in engine.scheduler._cache._managers:
+        assert [run.start for run in manager._host_pool._free] == [0] * bool(swap)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("drafts", [False, True])
+def test_with_swap_a_preempted_sequence_computes_nothing_again_but_its_last_token(kind, depth, drafts):
+    draw = random.Random(0)
+    priorities = [SchedulingInfo(priority=n // 4) for n in range(6)]
+    requests = [request(n, [n, *draw.choices(range(3), k=9)], 80, scheduling=priorities[n]) for n in range(6)]
+    drafter = ScriptedDrafter({each.key: output_of(each) for each in requests}, 0.3) if drafts else None
+    engine, history = engine_of(KINDS[kind], tokens=100, depth=depth, swap=200, drafter=drafter), History()
+
+    for each in requests:
+        engine.scheduler.submit(each)
+        for _ in range(4):
+            history.step(engine)
+    run_to_end(engine, history=history)
+
+    assert history.preempted
+    assert engine.totals.prefill_tokens <= 6 * 10 + len(history.preempted)
+
+
+def test_drafts_stop_where_a_snapshot_is_due_so_that_the_next_turn_still_hits():
+    first = request(0, range(50), 20)
+    engine = engine_of(KINDS["recurrent"], drafter=ScriptedDrafter({first.key: output_of(first)}, 0))
+    output = run_to_end(engine, [first]).outputs[0]
+
+    second = run_to_end(engine, [replace(request(1, [*range(50), *output, 1, 2], 1), speculate=False)])
+
+    assert engine.totals.accepted_tokens > 8
+    assert second.cached[1] == 64
 
 
 def test_windowed_layers_hold_only_their_window_so_more_sequences_fit():
     requests = [request(n, [n], 90) for n in range(3)]
 
-    freeing = run_to_end(engine_of(tokens=100, windows=(None, *[8] * 5)), requests)
+    freeing = run_to_end(engine_of([FULL, *[window(8)] * 5], tokens=100), requests)
     keeping = run_to_end(engine_of(tokens=100), requests)
 
     assert (bool(freeing.preempted), bool(keeping.preempted)) == (False, True)
 
 
-@pytest.mark.parametrize(("kinds", "cached"), [({"windows": (None, 9)}, 68), ({"snapshots": 9}, 64)], ids=str)
-def test_a_conversation_s_next_turn_is_a_hit(kinds, cached):
-    engine = engine_of(**kinds)
+@pytest.mark.parametrize(("kind", "cached"), [("full and windows", 68), ("recurrent", 64)])
+def test_a_conversation_s_next_turn_is_a_hit(kind, cached):
+    engine = engine_of(KINDS[kind])
     first = run_to_end(engine, [request(0, range(50), 20)])
 
     second = run_to_end(engine, [request(1, [*range(50), *first.outputs[0], 1, 2], 1)])
@@ -120,7 +223,7 @@ def test_a_conversation_s_next_turn_is_a_hit(kinds, cached):
 
 
 def test_a_shared_prefix_gets_a_snapshot_from_its_second_user():
-    engine = engine_of(snapshots=9)
+    engine = engine_of(KINDS["recurrent"])
 
     hits = [run_to_end(engine, [request(n, [*range(30), *[n] * 40], 1)]).cached[n] for n in range(3)]
 
@@ -128,22 +231,21 @@ def test_a_shared_prefix_gets_a_snapshot_from_its_second_user():
 
 
 def test_requests_that_arrive_together_compute_their_shared_prefix_once():
-    history = run_to_end(engine_of(snapshots=9, budget=20), [request(n, [*range(50), *[n] * 9], 1) for n in range(4)])
+    history = run_to_end(
+        engine_of(KINDS["recurrent"], budget=20), [request(n, [*range(50), *[n] * 9], 1) for n in range(4)]
+    )
 
     assert history.cached == {0: 0, 1: 48, 2: 48, 3: 48}
 
 
 def test_state_limits_the_default_slots_and_refuses_too_many_that_are_asked_for():
-    limits, default = Limits(256, 512, 1, 16), WorkerSettings()
+    net = DeltaNet(key_heads=1, value_heads=1, key_dim=2, value_dim=7, taps=2, layers=(0,))  # Its state is 100 bytes.
+    model, device = replace(SHAPES["135m"], delta_net=net).to_config(), Device("cuda", 16, spare_bytes=10_000)
 
-    fitted = with_state_rows(limits, 100, 10_000, default)
+    fitted = batch_limits(WorkerSettings(), device, model)
+    with_draft_model = batch_limits(WorkerSettings(), device, model, draft_state=50)
 
     assert (fitted.max_num_seqs, fitted.snapshots) == (26, 13)
+    assert (with_draft_model.max_num_seqs, with_draft_model.snapshots) == (15, 8)
     with pytest.raises(UnsupportedError, match="lower --max-num-seqs"):
-        with_state_rows(limits, 100, 10_000, replace(default, max_num_seqs=256))
-
-
-@pytest.mark.parametrize("flags", [{"preemption": "swap"}, {"speculation": "lookup"}], ids=str)
-def test_what_recurrent_layers_cannot_do_is_refused(flags):
-    with pytest.raises(UnsupportedError, match="recurrent layers"):
-        for_recurrent_layers(WorkerSettings(**flags))
+        batch_limits(WorkerSettings(max_num_seqs=256), device, model)

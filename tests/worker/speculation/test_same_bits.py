@@ -1,30 +1,29 @@
 """With real kernels, tokens and log-probabilities are those of a worker that does not speculate."""
 
-import itertools
 import random
 from dataclasses import replace
 
+import fake_model
 import pytest
 from checkpoints import save_llama, save_model
 from fake_cuda import fake_cuda
 from fake_gpu import CUDA
-from fake_model import run_to_end, scheduler_of
+from fake_model import run_to_end
+from families import DELTA_NET, TYPICAL
 from kernel_backends import HAS_GPU
+from model_oracle import limits_of, runner_of
 
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.cuda.backend import CudaKernels
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
-from ropeway.worker.engine import Engine
-from ropeway.worker.execution.buckets import decode_buckets_for
-from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
-from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 from ropeway.worker.speculation.draft_model import DraftModel
 from ropeway.worker.speculation.lookup import Lookup
+from ropeway.worker.startup.limits import draft_limits
 
 VOCAB = 258
 FEW = dict.fromkeys(range(6), 8.0)  # A bias under which a random model repeats itself, and penalties matter.
@@ -43,15 +42,11 @@ def decoder_of(folder, kernels):
 
 
 def engine_of(model, drafter=None, slots=1, budget=64, blocks=100, swap=0, depth=1, padded=False):
-    limits = Limits(slots, budget, blocks, 16, swap, headroom_tokens=1, max_draft_rows=budget if drafter else 0)
-    buckets = decode_buckets_for(limits) if padded else ()
+    limits = limits_of(model.config, slots, budget, blocks, swap, drafts=bool(drafter))
     if isinstance(drafter, Decoder):
-        drafter = DraftModel(ModelRunner(drafter, limits, buckets), limits, VOCAB, drafter.max_positions, lambda: 0)
-    runner = ModelRunner(model, limits, buckets)
-    for layer in runner.caches:
-        layer.keys.fill_(float("nan"))
-        layer.values.fill_(float("nan"))
-    return Engine(scheduler_of(limits, drafter), runner, itertools.count().__next__, depth)
+        runner = runner_of(drafter, draft_limits(limits, drafter.config), padded)
+        drafter = DraftModel(runner, runner.limits, VOCAB, drafter.max_positions, lambda: 0)
+    return fake_model.with_free_drafts(fake_model.engine_of(limits, runner_of(model, limits, padded), drafter, depth))
 
 
 def random_requests(draw, count, longest_output):
@@ -126,8 +121,22 @@ def test_drafts_change_nothing_past_a_sliding_window(tmp_path):
     assert (drafted.outputs, drafted.logprobs) == (plain.outputs, plain.logprobs)
 
 
-def test_the_reference_back_end_checks_drafts(tiny):
-    model, requests = decoder_of(tiny, ReferenceKernels()), random_requests(random.Random(0), 6, 24)
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])
+def test_a_recurrent_or_windowed_draft_model_that_equals_its_target_is_always_right(tmp_path, family):
+    """A single wrong guess would show that it had read a wrong key or state."""
+    save_model(tmp_path, family, **TYPICAL[family])
+    model = decoder_of(tmp_path, CpuKernels(1))
+    requests = [each for each in random_requests(random.Random(0), 18, 90) if each.key.id % len(STYLES) in (1, 2)]
+    engine = engine_of(model, drafter=model, slots=3, budget=12)
+
+    run_to_end(engine, requests)
+
+    assert engine.totals.accepted_tokens == engine.totals.drafted_tokens > 50
+
+
+def test_the_reference_back_end_checks_drafts(tmp_path):
+    save_model(tmp_path, "qwen3_5_text", **DELTA_NET)
+    model, requests = decoder_of(tmp_path, ReferenceKernels()), random_requests(random.Random(0), 6, 24)
     plain = run_to_end(engine_of(model), requests)
     engine = engine_of(model, scripted(plain, 0.2), slots=3)
 
@@ -136,15 +145,19 @@ def test_the_reference_back_end_checks_drafts(tiny):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the stand-in needs Triton's interpreter")
-@pytest.mark.parametrize("exact", [False, True])
-def test_triton_checks_drafts_in_graphs(tmp_path, exact):
-    save_llama(tmp_path, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, max_position_embeddings=64)
+@pytest.mark.parametrize(("exact", "recurrent"), [(False, False), (True, False), (True, True)])
+def test_triton_checks_drafts_in_graphs(tmp_path, exact, recurrent):
+    shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
+    if recurrent:
+        save_model(tmp_path, "qwen3_5_text", **DELTA_NET, **shape)
+    else:
+        save_llama(tmp_path, num_hidden_layers=1, **shape)
     sampling = Sampling(VOCAB, top_logprobs=1, temperature=0.7, frequency_penalty=0.5, logit_bias=FEW)
     requests = [Request(Key(b"", 0), tuple(range(9)), 20, sampling, speculate=True)]
     with fake_cuda(multiprocessors=1) as gpu:
         model = decoder_of(tmp_path, CudaKernels(CUDA, exact=exact, graphs=True))
         plain = run_to_end(engine_of(model, budget=4, blocks=2, depth=2, padded=True), requests)
-        engine = engine_of(model, scripted(plain, 0.2), budget=4, blocks=2, depth=2, padded=True)
+        engine = engine_of(model, scripted(plain, 0.5), budget=4, blocks=2, depth=2, padded=True)
         gpu.history.clear()
         drafted = run_to_end(engine, requests)
         kinds = [event["what"] for event in gpu.history]

@@ -6,7 +6,6 @@ import pytest
 from fake_model import VOCAB, FakeRunner, fake_engine, hashed, request, run_to_end, undisturbed
 
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
-from ropeway.worker.scheduling.latency_controller import LatencyController
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.speculation.costs import RowCosts
 from ropeway.worker.speculation.draft_model import DraftModel
@@ -86,7 +85,7 @@ def test_one_request_that_guesses_well_does_not_slow_the_others_much():
 
 def test_drafts_keep_within_the_latency_target():
     free = run(Lookup(), 1, copying)[2]
-    _, engine, machine = run(Lookup(), 1, copying, policy=LatencyController(0.03), target_seconds=0.03)
+    _, engine, machine = run(Lookup(), 1, copying, target_itl_ms=30)
 
     assert max(free.seconds) > 0.03
     assert sum(seconds > 0.03 for seconds in machine.seconds) <= 3

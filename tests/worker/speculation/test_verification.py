@@ -36,6 +36,11 @@ def draft_model(next_token, slots=8, tokens=64, blocks=1000, vocab=VOCAB, positi
     return DraftModel(runner, limits, vocab, positions, clock=lambda: 0), runner
 
 
+def last_decoded(plans):
+    """Return the last position of each decode, with its drafts."""
+    return [span.start + span.samples - 1 for plan in plans for span in plan.spans()[: plan.decodes]]
+
+
 def random_requests(draw):
     shared = tuple(draw.choices(range(VOCAB), k=20))
     requests = []
@@ -109,7 +114,7 @@ def test_nothing_after_the_end_is_sent_counted_or_cached(ended_by, length):
 
     assert history.outputs[3] == output[:length]
     assert history.count < length == counted
-    assert max(max(plan.decode_positions, default=0) for plan in runner.plans) == 6 + length - 2
+    assert max(last_decoded(runner.plans)) == 6 + length - 2
     assert later.cached[1] == (6 + length - 1) // 4 * 4
 
 
@@ -126,22 +131,22 @@ def test_drafts_are_cut_at_the_end_of_a_block_if_the_pool_is_empty_and_nobody_is
     assert history.outputs == run_to_end(plain, requests).outputs
     assert any(plan.drafts for plan in runner.plans)
     assert history.preempted == squeezed.preempted == []
-    beside = [plan for plan in crowded_runner.plans if len(set(plan.decode_slots)) == 2]
-    assert max(position for plan in beside for position in plan.decode_positions if position < 50) == 3
+    beside = [plan for plan in crowded_runner.plans if plan.decodes == 2]
+    assert max(position for position in last_decoded(beside) if position < 50) == 3
 
 
 def test_a_rejected_draft_never_reaches_the_prefix_cache():
     first = drafting(0, prompt=3, output=40)
     engine, runner = fake_engine(drafter=scripted([first], wrong_share=1))
     output = run_to_end(engine, [first]).outputs[0]
-    plan = next(plan for plan in reversed(runner.plans) if len(plan.drafts) > 4)
+    plan = next(plan for plan in reversed(runner.plans) if plan.drafts > 4)
     text = (*first.prompt, *output)
-    as_drafted = (*text[: plan.decode_positions[0] + 1], *(draft.token for draft in plan.drafts))
+    as_drafted = (*text[: plan.starts[0] + 1], *plan.token_ids[0][1:])
     later = [replace(request(number, output=5), prompt=prompt) for number, prompt in ((1, text), (2, as_drafted))]
 
     history = run_to_end(engine, later)
 
-    assert history.cached == {1: 40, 2: (plan.decode_positions[0] + 1) // 4 * 4}
+    assert history.cached == {1: 40, 2: (plan.starts[0] + 1) // 4 * 4}
     assert history.outputs == {each.key.id: undisturbed(each) for each in later}
 
 
@@ -176,6 +181,34 @@ def test_iterations_overlap_only_while_no_request_can_use_drafts():
     assert set(ahead[-40:-1]) == {1}
 
 
+def test_iterations_overlap_while_a_request_that_may_have_drafts_has_none():
+    """The text cannot be guessed for 60 tokens, and then repeats itself."""
+    engine, runner = fake_engine(
+        depth=2, drafter=Lookup(), next_token=lambda context, _: context[-9] if len(context) > 63 else len(context)
+    )
+    engine.scheduler.submit(drafting(0, prompt=3, output=200))
+    history, ahead = History(), []
+
+    while not engine.idle:
+        history.step(engine)
+        ahead.append(len(runner.plans) - history.count)
+
+    assert set(ahead[:60]) == {1}
+    assert engine.totals.accepted_tokens > 100
+
+
+def test_drafts_run_beside_prefill_and_leave_it_half_of_the_budget():
+    requests = [drafting(0, prompt=3, output=900), request(1, prompt=600)]
+    engine, runner = fake_engine(max_num_batched_tokens=21, drafter=scripted(requests))
+
+    history = run_to_end(engine, requests)
+
+    mixed = [plan for plan in runner.plans if plan.chunks and plan.decodes][1:-1]
+    assert all(plan.drafts and plan.tokens == 21 and len(plan.chunks[0].token_ids) >= 10 for plan in mixed)
+    assert len(mixed) > 20
+    assert history.outputs == {each.key.id: undisturbed(each) for each in requests}
+
+
 def test_the_draft_model_reads_its_own_cache_rightly_through_hits_preemptions_and_reused_blocks():
     """It is the target's equal, so a single wrong guess would show a wrong key."""
     for seed in range(40):
@@ -208,5 +241,5 @@ def test_the_draft_model_is_given_no_position_or_token_that_it_lacks():
     for drafter in (short, narrow):
         assert run_to_end(fake_engine(drafter=drafter)[0], [each]).outputs[0] == undisturbed(each)
 
-    assert max(max(plan.decode_positions, default=0) for plan in runner.plans) in (18, 19)
+    assert max(last_decoded(runner.plans)) in (18, 19)
     assert max(token for plan in narrow_runner.plans for chunk in plan.chunks for token in chunk.token_ids) < VOCAB // 2

@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
 from ropeway.worker.scheduling.cost import Totals
 from ropeway.worker.scheduling.outputs import Progress, Result
@@ -18,16 +18,17 @@ _WARNING_INTERVAL_SECONDS = 30.0
 
 
 class Runner(Protocol):
+    """Launches an iteration whole, or in two parts so that the masks may be computed while the forward pass runs."""
+
     def launch(self, plan: Plan) -> Result:
         """Start an iteration. The device may still be running it when this returns."""
-
-
-class MaskingRunner(Runner, Protocol):
-    """Launches an iteration in two parts, so that the masks may be computed while the forward pass runs."""
+        self.launch_forward(plan)
+        return self.launch_sampling({})
 
     def launch_forward(self, plan: Plan) -> None: ...
 
-    def launch_sampling(self, masks: Mapping[int, bytes]) -> Result: ...
+    def launch_sampling(self, masks: Mapping[int, bytes]) -> Result:
+        """Start the rest of the iteration. Each row that has a mask samples among the tokens that it allows."""
 
 
 class Masks(Protocol):
@@ -45,7 +46,7 @@ class Masks(Protocol):
         """Take note of a new plan, and return whether any of its samples needs a mask."""
 
     def for_plan(self, plan: Plan) -> Mapping[int, bytes]:
-        """Return the masks by slot. Every earlier plan must have been committed."""
+        """Return the masks by row of the result. Every earlier plan must have been committed."""
 
     def advance(self, progress: Progress) -> Mapping[Key, str]:
         """Follow an iteration's tokens. Return the reason for each request that failed because of its mask."""
@@ -70,14 +71,21 @@ class _InFlight(NamedTuple):
 class Engine:
     """Keeps up to `depth` iterations in flight. With two, the host plans each while the device runs the one before."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, clock: Callable[[], float], depth: int = 1) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        clock: Callable[[], float],
+        depth: int = 1,
+        masks: Masks | None = None,
+    ) -> None:
         self.scheduler = scheduler
         self.runner = runner
-        self.masks: Masks | None = None  # Whoever sets this must have given a MaskingRunner.
+        self.masks = masks
         self.totals = Totals()
         self.computed_tokens = 0
         self._clock = clock
-        self._depth = depth
+        self.depth = depth
         self._in_flight: deque[_InFlight] = deque()
         self._busy_since = 0.0  # The time of the last commit, or of the launch that ended a pause.
         self._warnings = _Warnings(scheduler)
@@ -112,17 +120,16 @@ class Engine:
             self._in_flight.append(_InFlight(plan, self.runner.launch(plan), now))
             return self._commit_if_due(launched=True)
 
-        runner = cast(MaskingRunner, self.runner)
-        runner.launch_forward(plan)
+        self.runner.launch_forward(plan)
         previous = self._commit_if_due(launched=False)
         assert not self._in_flight, "masks allow a depth of at most 2"
-        self._in_flight.append(_InFlight(plan, runner.launch_sampling(masks.for_plan(plan)), now))
+        self._in_flight.append(_InFlight(plan, self.runner.launch_sampling(masks.for_plan(plan)), now))
         return previous or self._commit_if_due(launched=True)
 
     def _commit_if_due(self, launched: bool) -> Report | None:
         if not self._in_flight:
             return None
-        if launched and len(self._in_flight) < self._depth:
+        if launched and len(self._in_flight) < self.depth:
             return None
         report = self.commit()
         self._warnings.log_if_due(report.committed_at)
@@ -139,7 +146,7 @@ class Engine:
     def _plan(self) -> tuple[Plan, float]:
         now = self._clock()
         plan = self.scheduler.plan(now)
-        if not self._in_flight and not plan.decode_slots:
+        if not self._in_flight and not plan.decodes:
             self._busy_since = now  # No sequence has been waiting for its next token since the last commit.
         return plan, now
 
@@ -157,7 +164,7 @@ class Engine:
         self._busy_since = now
 
         self.totals.add(plan.work, elapsed, len(progress.preempted))
-        self.totals.drafted_tokens += len(plan.drafts)
+        self.totals.drafted_tokens += plan.drafts
         self.totals.accepted_tokens += progress.accepted_drafts
         self.computed_tokens += plan.tokens
         self.scheduler.observe(plan, elapsed)

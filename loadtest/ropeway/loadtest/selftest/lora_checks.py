@@ -13,7 +13,7 @@ from ropeway.kernels.lora import Replacement, Segments, Update, pack_adapter, ti
 from ropeway.loadtest.selftest import rig
 from ropeway.loadtest.selftest.findings import Bench, Check, Figure
 from ropeway.loadtest.selftest.kernel_checks import close_by_row, equal, modes, sixteen_bits
-from ropeway.worker.execution.kv_cache import KVMemory
+from ropeway.worker.execution.cache_memory import plain_caches
 from ropeway.worker.loading.weights import RandomWeights
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
@@ -59,7 +59,7 @@ def time_lora(bench: Bench) -> Iterator[Figure]:
 
     for rows in (1, bench.scale.decoding_sequences):
         per_slot = length // BLOCK_TOKENS + 1
-        caches = KVMemory(config, kernels, rows * per_slot).layers
+        caches = plain_caches(config, kernels, rows * per_slot)
         for cache in caches:
             assert isinstance(cache, KVCache)
             cache.keys.zero_()

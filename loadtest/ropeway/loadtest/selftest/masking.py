@@ -18,7 +18,7 @@ def mask_of(allowed: Iterable[int], vocab: int) -> bytes:
 
 
 class ScriptedMaskRunner:
-    """Runs plans with the masks that `masks` returns for a request and an output index. None leaves a token free."""
+    """Runs plans that have no drafts, with the mask that `masks` returns for a request and an output index, if any."""
 
     def __init__(self, inner: ModelRunner, masks: Callable[[Request, int], bytes | None]) -> None:
         self.inner = inner
@@ -33,14 +33,12 @@ class ScriptedMaskRunner:
     def launch_forward(self, plan: Plan) -> None:
         self.inner.launch_forward(plan)
         self._requests.update(plan.admitted)
-        lengths = {slot: position + 1 for slot, position in zip(plan.decode_slots, plan.decode_positions, strict=True)}
-        lengths |= {chunk.slot: chunk.start + len(chunk.token_ids) for chunk in plan.chunks if chunk.samples}
         self._next_masks = {}
-        for slot, length in lengths.items():
-            request = self._requests[slot]
-            mask = self._masks(request, length - len(request.prompt))
+        for row, span in enumerate(span for span in plan.spans() if span.samples):
+            request = self._requests[span.slot]
+            mask = self._masks(request, span.start + len(span.token_ids) - len(request.prompt))
             if mask is not None:
-                self._next_masks[slot] = mask
+                self._next_masks[row] = mask
 
     def launch_sampling(self, masks: Mapping[int, bytes]) -> Result:
         return self.inner.launch_sampling({**self._next_masks, **masks})

@@ -16,7 +16,7 @@ from ropeway.loadtest.selftest.findings import Bench, Check
 from ropeway.loadtest.selftest.kernel_checks import STYLES
 from ropeway.loadtest.selftest.rig import engine_of, folder_of, requests_of, runner_of
 from ropeway.worker.engine import Engine
-from ropeway.worker.execution.kv_cache import KVMemory
+from ropeway.worker.execution.cache_memory import plain_caches
 from ropeway.worker.loading.weights import RandomWeights
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
@@ -112,7 +112,7 @@ def _error(reference: Decoder, request: Request, answer: list[tuple[int, Logprob
     batch = replace(batch, token_ids=ints(ids, cpu), sample_rows=ints(range(len(request.prompt) - 1, len(ids)), cpu))
     if len(ids) <= (reference.config.original_context or 0):
         batch = replace(batch, rotary_rows=batch.positions + reference.max_positions)
-    caches = KVMemory(reference.config, reference.kernels, blocks).layers
+    caches = plain_caches(reference.config, reference.kernels, blocks)
     expected = reference.logits(reference.forward(batch, caches)).log_softmax(-1)
     reported = torch.tensor([[each.logprob, *each.top_logprobs] for _, each in answer])
     return (reported - expected.gather(1, torch.tensor([[token, *each.top_ids] for token, each in answer]))).abs().max()

@@ -11,10 +11,11 @@ from ropeway.loadtest.selftest.findings import Bench, Check, Figure
 from ropeway.loadtest.selftest.kernel_checks import STYLES
 from ropeway.worker.engine import Engine
 from ropeway.worker.scheduling.sequence import Key, Request, Sequence
+from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.speculation.acceptance import Guess
 from ropeway.worker.speculation.budget import DraftBudget
 from ropeway.worker.speculation.proposal import Proposal
-from ropeway.worker.speculation.scheduler import SpeculativeScheduler
+from ropeway.worker.startup.engine_setup import build_engine
 
 _LENGTHS = [(1 + 7 * number, 90 - 9 * number) for number in range(5)]
 _CLIENTS = (1, 4, 16, 64)
@@ -36,6 +37,9 @@ class ScriptedDrafter:
                 if not proposal.add(Guess((token + wrong) % request.sampling.vocab_size, prior=1 - 1e-6)):
                     break
 
+    def preview(self, proposals: list[Proposal], budget: DraftBudget) -> bool:
+        return True
+
     def forget(self, sequence: Sequence) -> None:
         pass
 
@@ -49,9 +53,11 @@ def check_speculation(bench: Bench) -> Iterator[Check]:
         engine = rig.engine_of(bench, config, exact=mode == "exact", speculation="lookup", **model_checks.SQUEEZED)
         compiles, waits = model_checks.count_compiles(bench), model_checks.count_waits(bench, engine)
         expected = model_checks.run_to_end(engine, plain).answers
-        assert isinstance(engine.scheduler, SpeculativeScheduler)
         outputs = {key: [token for token, _ in answer] for key, answer in expected.items()}
-        engine.scheduler.speculator.drafter = ScriptedDrafter(outputs, wrong_share=0.2)
+        drafter = ScriptedDrafter(outputs, wrong_share=0.2)
+        engine = build_engine(
+            engine.scheduler.limits, WorkerSettings(), engine.runner, depth=engine.depth, drafter=drafter
+        )
         answers = model_checks.run_to_end(engine, requests).answers
 
         totals = engine.totals

@@ -12,9 +12,9 @@ from ropeway.loadtest.selftest.kernel_checks import STYLES
 from ropeway.worker.loading.weights import RandomWeights
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
-from ropeway.worker.scheduling.setup import caps
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup.kernel_check import check_kernels
+from ropeway.worker.startup.limits import Device, batch_limits
 
 
 def time_kernel_check(bench: Bench) -> Iterator[Check | Figure]:
@@ -22,7 +22,8 @@ def time_kernel_check(bench: Bench) -> Iterator[Check | Figure]:
     kernels = rig.kernels_of(bench)
     config = read_config(rig.folder_of(bench, bench.scale.large_model | {"num_hidden_layers": 2}))
     model = Decoder(config, RandomWeights(kernels.device), kernels)
-    limits = caps(WorkerSettings(max_num_seqs=bench.scale.slots), kernels.device.type, BLOCK_TOKENS, 0)
+    settings = WorkerSettings(max_num_seqs=bench.scale.slots)
+    limits = batch_limits(settings, Device(kernels.device.type, BLOCK_TOKENS), config)
     seconds = []
     for _ in range(2):
         began = time.perf_counter()

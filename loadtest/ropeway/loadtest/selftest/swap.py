@@ -6,10 +6,12 @@ import time
 from collections.abc import Iterator
 
 from ropeway.kernels.check.batches import ints
-from ropeway.kernels.interface import BLOCK_TOKENS, KVCache
+from ropeway.kernels.interface import BLOCK_TOKENS
 from ropeway.loadtest.selftest import rig
 from ropeway.loadtest.selftest.findings import Bench, Check, Figure
-from ropeway.worker.execution.kv_cache import KVMemory, block_bytes
+from ropeway.worker.cache_specs import AttentionSpec
+from ropeway.worker.execution.block_memory import BlockMemory
+from ropeway.worker.execution.cache_memory import block_bytes
 from ropeway.worker.models.config import read_config
 
 _TOKENS = 4000
@@ -22,7 +24,7 @@ def check_swap(bench: Bench) -> Iterator[Check]:
     """The sequence returns to other blocks, and no other block may change. The host does not wait between copies."""
     memory, _ = _memory(bench)
     sources, targets = _scattered_blocks()
-    parts = [part for layer in memory.layers if isinstance(layer, KVCache) for part in (layer.keys, layer.values)]
+    parts = [part for layer in memory.caches for part in (layer.keys, layer.values)]
     expected = [part.normal_().clone() for part in parts]
     moves = ints([sources, targets], parts[0].device)
     for part in expected:
@@ -52,11 +54,12 @@ def time_swap(bench: Bench) -> Iterator[Figure]:
         yield Figure(f"swap {direction} of {_TOKENS:,} tokens, large model", 1000 * seconds, "ms", detail)
 
 
-def _memory(bench: Bench) -> tuple[KVMemory, int]:
+def _memory(bench: Bench) -> tuple[BlockMemory, int]:
     """Return a pool with room for the sequence twice over, and the bytes in one of its blocks."""
     kernels = rig.kernels_of(bench)
     config = read_config(rig.folder_of(bench, bench.scale.large_model))
-    return KVMemory(config, kernels, 2 * _BLOCKS, swap_blocks=_BLOCKS), block_bytes(config, kernels)
+    spec = AttentionSpec(config.kv_heads, config.head_dim)
+    return BlockMemory(spec, config.layers, kernels, 2 * _BLOCKS, swap_blocks=_BLOCKS), block_bytes(config, kernels)
 
 
 def _scattered_blocks() -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -15,8 +15,8 @@ from ropeway.loadtest.simulator.errors import SimulationError
 from ropeway.loadtest.simulator.machine import BLOCK_TOKENS, Machine, blocks_for, keys_per_token
 from ropeway.worker.scheduling.cost import Totals, Work
 from ropeway.worker.scheduling.plan import Plan
-from ropeway.worker.scheduling.setup import caps
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.limits import Device, batch_limits, with_pools
 
 _MIN_WINDOWS = 10
 _KNEES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384)
@@ -104,14 +104,15 @@ def fitted_machine(path: Path, settings: WorkerSettings) -> Machine:
         raise SimulationError(f"{path}: {error}") from None
     slots = settings.max_num_seqs or slots
     budget = settings.max_num_batched_tokens or max(budget, slots)
-    limits = caps(replace(settings, max_num_seqs=slots, max_num_batched_tokens=budget), "cpu", BLOCK_TOKENS)
+    settings = replace(settings, max_num_seqs=slots, max_num_batched_tokens=budget, speculation="off")
     blocks = blocks_for(settings.kv_cache_tokens or pool)
-    swap_blocks = (blocks_for(settings.swap_tokens or 0) or blocks) if settings.preemption == "swap" else 0
+    # A saved run does not tell a block's size, so no limit on bytes applies to the host's pool.
+    limits = with_pools(batch_limits(settings, Device("cpu", BLOCK_TOKENS)), settings, blocks, block_bytes=1)
     cost = fit(windows)
     details = {"kind": "fitted", "file": path.name, "windows": len(windows), "error": cost.error, "knee": cost.knee}
     return Machine(
         f"fit of {path.name}",
-        replace(limits, blocks=blocks, swap_blocks=swap_blocks),
+        limits,
         blocks * BLOCK_TOKENS,
         cost.seconds,
         details | {"seconds": dict(zip(_TERMS, cost.rates, strict=True))},

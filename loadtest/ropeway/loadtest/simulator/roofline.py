@@ -6,15 +6,14 @@ from ropeway.kernels.errors import UnsupportedError
 from ropeway.loadtest.simulator.collectives import Collectives
 from ropeway.loadtest.simulator.devices import Device
 from ropeway.loadtest.simulator.errors import SimulationError
-from ropeway.loadtest.simulator.machine import BLOCK_TOKENS, Machine, blocks_for
+from ropeway.loadtest.simulator.machine import BLOCK_TOKENS, Machine
 from ropeway.loadtest.simulator.shapes import Shape
-from ropeway.worker.models.cache_groups import cache_groups
+from ropeway.worker.cache_specs import AttentionSpec, by_pool, cache_groups, state_bytes, token_bytes
 from ropeway.worker.models.split import check_size
 from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.scheduling.plan import Plan
-from ropeway.worker.scheduling.setup import caps
-from ropeway.worker.settings import MAX_DEFAULT_SWAP_BYTES, WorkerSettings
-from ropeway.worker.startup.limits import for_recurrent_layers, frees_windows, with_state_rows
+from ropeway.worker.scheduling.plan import Plan, Swap
+from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup import limits as sizing
 
 _WEIGHT_BYTES = {None: 2, "int8": 1, "fp8": 1 + 4 / 128, "int4": 1 / 2 + 4 / 128}  # With their scales.
 _EXACT_WARNING = "--exact is priced only in the collectives between ranks; what it costs in the kernels is left out"
@@ -36,15 +35,17 @@ class _Matrices:
 class _Attention:
     """The time of the layers that have one window, or none."""
 
-    def __init__(self, shape: Shape, layers: int, window: int | None, device: Device, kv_dtype: str) -> None:
+    def __init__(self, shape: Shape, layers: int, window: int | None, device: Device, value_bytes: int) -> None:
         self._window = window
         # These are the seconds to read one token's keys and values, and for one query to attend to it.
-        self._key_seconds = layers * shape.kv_bytes(kv_dtype) / device.bytes_per_second
+        key_bytes = AttentionSpec(shape.kv_heads, shape.head_dim).token_bytes(value_bytes)
+        self._key_seconds = layers * key_bytes / device.bytes_per_second
         self._pair_seconds = 4 * layers * shape.heads * shape.head_dim / device.flops
 
     def seconds(self, plan: Plan) -> float:
         window = self._window
-        earlier = [min(each, window - 1) for each in plan.decode_positions] if window else plan.decode_positions
+        positions = plan.starts[: plan.decodes]
+        earlier = [min(each, window - 1) for each in positions] if window else positions
         seconds = (sum(earlier) + len(earlier)) * max(self._key_seconds, self._pair_seconds)
         for chunk in plan.chunks:
             length, start = len(chunk.token_ids), min(chunk.start, window or chunk.start)
@@ -65,18 +66,31 @@ class Roofline:
         self._head = _Matrices(shape.head_weights, table_bytes, device)
         windowed = len(shape.windowed_layers)
         kinds = (shape.attention_layers - windowed, None), (windowed, shape.window)
-        self._attention = [_Attention(shape, layers, window, device, kv_dtype) for layers, window in kinds if layers]
+        value_bytes = _value_bytes(kv_dtype)
+        self._attention = [_Attention(shape, layers, window, device, value_bytes) for layers, window in kinds if layers]
+        groups = cache_groups(shape.to_config().cache_specs)
         # A recurrent state is read and written once for each sequence in an iteration, and for each copy.
-        self._state_seconds = 2 * shape.delta_net.state_bytes / device.bytes_per_second if shape.delta_net else 0
-        self._swap_seconds = BLOCK_TOKENS * shape.layers * shape.kv_bytes(kv_dtype) / device.host_bytes_per_second
+        self._state_seconds = 2 * state_bytes(groups) / device.bytes_per_second
+        # For each pool, this is the time to swap a block or a state.
+        self._swap_seconds = [
+            (BLOCK_TOKENS * token_bytes([first], value_bytes) + state_bytes([first])) / device.host_bytes_per_second
+            for first, *_ in by_pool(groups)
+        ]
 
     def seconds(self, plan: Plan) -> float:
         seconds = sum(attention.seconds(plan) for attention in self._attention)
-        seconds += (len(plan.decode_slots) + len(plan.chunks) + len(plan.state_copies)) * self._state_seconds
-        for swap in plan.swaps:
-            seconds += len(swap.blocks) * self._swap_seconds
+        seconds += len(plan.slots) * self._state_seconds
+        for copy in plan.copies:
+            if isinstance(copy, Swap):
+                seconds += len(copy.blocks) * self._swap_seconds[copy.pool]
+            else:
+                seconds += self._state_seconds
         rows = plan.tokens
-        return seconds + sum(each.seconds(rows) for each in self._layers) + self._head.seconds(len(plan.sampling))
+        return seconds + sum(each.seconds(rows) for each in self._layers) + self._head.seconds(sum(plan.samples))
+
+
+def _value_bytes(kv_dtype: str) -> int:
+    return 2 if kv_dtype == "auto" else 1
 
 
 def _weight_bytes(shape: Shape, quantize: str | None) -> tuple[float, int]:
@@ -110,33 +124,24 @@ def _limits_and_warnings(shape: Shape, device: Device, settings: WorkerSettings)
 
     A `--kv-cache-tokens` that does not fit gets only a warning, so that a model can be tried on too small a device.
     """
-    groups = cache_groups(replace(shape, frees_windows=frees_windows(settings)))
-    limits = caps(settings, "cuda", BLOCK_TOKENS, device.memory_bytes)
-    limits = replace(limits, windows=tuple(group.window for group in groups))
-    block_bytes = BLOCK_TOKENS * len(groups[0].layers) * shape.kv_bytes(settings.kv_dtype)
     usable = device.memory_bytes * settings.gpu_memory_utilization
     layer_bytes, table_bytes = _weight_bytes(shape, settings.quantize)
     weights = int((shape.layer_weights + shape.expert_weights) * layer_bytes) + shape.table_weights * table_bytes
-    if shape.delta_net:
-        try:
-            limits = with_state_rows(
-                limits, shape.delta_net.state_bytes, usable - weights, for_recurrent_layers(settings)
-            )
-        except UnsupportedError as error:
-            raise SimulationError(f"{error}, or raise --tensor-parallel-size") from None
-        weights += limits.snapshot_rows.stop * shape.delta_net.state_bytes
-    blocks = min(int(usable - weights) // block_bytes, len(groups) * limits.max_num_seqs * blocks_for(shape.positions))
-    if settings.kv_cache_tokens:
-        blocks = len(groups) * blocks_for(settings.kv_cache_tokens)
-    elif blocks < len(groups):
+    gpu = sizing.Device("cuda", BLOCK_TOKENS, device.memory_bytes, usable - weights)
+    try:
+        limits = sizing.batch_limits(replace(settings, speculation="off"), gpu, shape.to_config())
+    except UnsupportedError as error:
+        raise SimulationError(f"{error}, or raise --tensor-parallel-size") from None
+    weights += sizing.device_state_bytes(limits)
+    block_bytes = BLOCK_TOKENS * token_bytes(limits.groups, _value_bytes(settings.kv_dtype))
+    blocks = sizing.pool_blocks(limits, settings, shape.positions, int(usable - weights) // block_bytes)
+    if blocks < 1:
         raise SimulationError(
             f"{weights / 2**30:.1f} GiB of weights leave no room for a KV cache in {usable / 2**30:.1f} GiB of a GPU: "
             "raise --tensor-parallel-size or --memory-gib, use --quantize int8, or give --kv-cache-tokens"
         )
-    swap_blocks = blocks_for(settings.swap_tokens or 0) or min(blocks, MAX_DEFAULT_SWAP_BYTES // block_bytes)
-    limits = replace(limits, blocks=blocks, swap_blocks=swap_blocks if settings.preemption == "swap" else 0)
-    warnings = _memory_warnings(weights, blocks // len(groups), block_bytes * len(groups), device.memory_bytes, usable)
-    return limits, warnings
+    warnings = _memory_warnings(weights, blocks, block_bytes, device.memory_bytes, usable)
+    return sizing.with_pools(limits, settings, blocks, block_bytes), warnings
 
 
 def _memory_warnings(weights: int, blocks: int, block_bytes: int, memory: float, usable: float) -> tuple[str, ...]:

@@ -1,7 +1,9 @@
 """A runner with no model, for measuring everything around one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ropeway.worker.engine import Runner
 from ropeway.worker.scheduling.outputs import Logprobs, SpanLogprobs
 from ropeway.worker.scheduling.plan import Plan
 
@@ -21,11 +23,15 @@ class ConstantResult:
         return SpanLogprobs([], [], [])
 
 
-class ConstantRunner:
+class ConstantRunner(Runner):
     """Samples the same token for every sequence, and takes no time."""
 
     def __init__(self, token: int = 0) -> None:
         self._token = token
+        self._rows = 0
 
-    def launch(self, plan: Plan) -> ConstantResult:
-        return ConstantResult(self._token, len(plan.sampling))
+    def launch_forward(self, plan: Plan) -> None:
+        self._rows = sum(plan.samples)
+
+    def launch_sampling(self, masks: Mapping[int, bytes]) -> ConstantResult:
+        return ConstantResult(self._token, self._rows)

@@ -28,7 +28,6 @@ class Shape:
     attention_gate: bool = False
     window: int | None = None
     windowed_layers: tuple[int, ...] = ()
-    frees_windows: bool = False
     experts: Experts | None = None
     delta_net: DeltaNet | None = None
     quantization: Quantization | None = None
@@ -66,11 +65,6 @@ class Shape:
     def table_weights(self) -> int:
         """The number of weights in the head and the embedding."""
         return self.head_weights * (1 if self.tied_embeddings else 2)
-
-    def kv_bytes(self, kv_dtype: str) -> int:
-        """Return the bytes of one token's keys and values in a layer. An 8-bit format has a scale for each head."""
-        head_bytes = 2 * self.head_dim if kv_dtype == "auto" else self.head_dim + 4
-        return 2 * self.kv_heads * head_bytes
 
     def to_config(self) -> ModelConfig:
         """Return a model of these sizes, for the worker's rules on how one is split. The rest of it is arbitrary."""

@@ -11,11 +11,11 @@ from ropeway.loadtest.simulator.machine import Machine
 from ropeway.loadtest.simulator.runner import ConstantRunner
 from ropeway.protos import link_pb2
 from ropeway.router.workers.fleet import Fleet
-from ropeway.worker.engine import Engine, Report
+from ropeway.worker.engine import Report
 from ropeway.worker.link import frames
 from ropeway.worker.scheduling.sequence import Key
-from ropeway.worker.scheduling.setup import scheduler_for
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.engine_setup import build_engine
 
 _ROUTER = b""  # A simulation has only one.
 
@@ -45,8 +45,8 @@ class VirtualWorker:
         self._machine = machine
         self._clock = clock
         self._fleet = fleet
-        self._scheduler = scheduler_for(machine.limits, settings)
-        self._engine = Engine(self._scheduler, ConstantRunner(), clock.now)
+        self._engine = build_engine(machine.limits, settings, ConstantRunner(), clock.now)
+        self._scheduler = self._engine.scheduler
         self._whole_batches = settings.batching != "continuous"
         self._inbox: deque[link_pb2.ToWorker] = deque()
         self._last_id = 0

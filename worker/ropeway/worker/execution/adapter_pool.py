@@ -43,7 +43,7 @@ class AdapterPool:
         """Return both with their adapters. One that has none is returned as it is, and so costs no more."""
         for slot, request in plan.admitted:
             self._by_slot[slot] = request.adapter
-        by_row = [self._by_slot[slot] for slot in plan.decode_slots]
+        by_row = [self._by_slot[slot] for slot in plan.sampling_slots[: plan.decode_rows]]
         sampling = list(by_row)
         for chunk in plan.chunks:
             by_row += [self._by_slot[chunk.slot]] * len(chunk.token_ids)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ropeway.kernels.interface import BLOCK_TOKENS, Batch, SampleBatch
 from ropeway.worker.execution.buckets import MAX_PADDED_CHUNKS, PrefillBucket
+from ropeway.worker.execution.cache_memory import padding_blocks
 from ropeway.worker.execution.transfer import staging, upload
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
@@ -60,10 +61,13 @@ class BatchBuilder:
         self._decode_buckets = decode_buckets
         self._prefill_buckets = prefill_buckets
         self._padding_slot = slots
-        padding_block = limits.blocks
-        table_shape = len(limits.windows), slots + 1, -(-positions // BLOCK_TOKENS)
-        self.tables = torch.full(table_shape, padding_block, dtype=torch.int32, device=device)
-        self._usual_blocks = len(limits.windows) * (tokens // BLOCK_TOKENS + 2 * slots)
+        self._spare_slots = np.array(limits.spare_slots)
+        paddings = padding_blocks(limits)
+        table_shape = len(paddings), slots + 1, -(-positions // BLOCK_TOKENS)
+        self.tables = torch.empty(table_shape, dtype=torch.int32, device=device)
+        for table, padding_block in zip(self.tables, paddings, strict=True):
+            table.fill_(padding_block)
+        self._usual_blocks = len(paddings) * (tokens // BLOCK_TOKENS + 2 * slots)
         samples = limits.max_samples
         sizes = _Sections(
             token_ids=tokens,
@@ -99,9 +103,9 @@ class BatchBuilder:
         if new_entries is not None:
             cells, blocks = new_entries
             self.tables.view(-1)[cells] = blocks
-        decodes = len(plan.decode_slots)
+        rows = plan.decode_rows
         sections = self._sections
-        torch.index_select(last_tokens, 0, sections.sample_slots[:decodes], out=sections.token_ids[:decodes])
+        torch.index_select(last_tokens, 0, sections.sample_slots[:rows], out=sections.token_ids[:rows])
         if self._last_sizes != (shape, samples):  # One decode usually follows another of its size.
             self._last_sizes = shape, samples
             self._last_views = self._views(shape, samples)
@@ -126,35 +130,40 @@ class BatchBuilder:
         return batch, SampleBatch(sections.sample_slots[:samples], sections.sample_positions[:samples], padded)
 
     def _shape_of(self, plan: Plan) -> _Shape:
-        tokens, decodes, chunks = plan.tokens, len(plan.decode_slots), len(plan.chunks)
+        """The decodes' rows stand for their number, so that one recorded step serves any mix of drafts."""
+        decodes = plan.decode_rows
+        chunks = len(plan.chunks)
+        drafts = plan.drafts > 0
         if not chunks:
             padded = bool(self._decode_buckets)
             rows = self._next_decode_bucket(decodes) if padded else decodes
-            return _Shape(rows, rows, chunks=0, longest_chunk=0, samples=rows, padded=padded, drafts=bool(plan.drafts))
+            return _Shape(rows, rows, chunks=0, longest_chunk=0, samples=rows, padded=padded, drafts=drafts)
         scored = sum(len(span.token_ids) for span in plan.scored)
         for bucket in () if scored else self._prefill_buckets:  # No graph has room for scored rows.
-            if bucket.holds(tokens, decodes, chunks):
-                sequences = bucket.sequences
-                return _Shape(bucket.tokens, sequences, bucket.chunks, bucket.tokens, samples=sequences, padded=True)
+            if bucket.holds(plan.tokens, decodes, chunks):
+                rows = bucket.sequences
+                drafts = len(self._spare_slots) > 0  # One graph then serves batches with drafts and without.
+                return _Shape(bucket.tokens, rows, bucket.chunks, bucket.tokens, rows, padded=True, drafts=drafts)
         longest_chunk = max(len(chunk.token_ids) for chunk in plan.chunks)
-        samples = decodes + sum(chunk.samples for chunk in plan.chunks)
-        return _Shape(tokens, decodes, chunks, longest_chunk, samples + scored, padded=False)
+        samples = sum(plan.samples) + scored
+        return _Shape(plan.tokens, decodes, chunks, longest_chunk, samples, padded=False, drafts=drafts)
 
     def _write_sequences(self, host: _Sections[NDArray[np.int32]], plan: Plan, shape: _Shape) -> None:
-        decodes = len(plan.decode_slots)
-        host.counts[:2] = decodes, len(plan.chunks)
-        host.slots[:decodes] = plan.decode_slots
-        host.positions[:decodes] = plan.decode_positions
-        host.query_starts[: decodes + 1] = np.arange(decodes + 1)
+        host.counts[:2] = plan.decodes, len(plan.chunks)
+        plain = 0 if plan.drafts else plan.decodes  # These have one row each, so they are written all at once.
+        host.slots[:plain] = plan.slots[:plain]
+        host.positions[:plain] = plan.starts[:plain]
+        host.query_starts[: plain + 1] = np.arange(plain + 1)
 
-        tokens = decodes
-        for sequence, chunk in enumerate(plan.chunks, decodes):
-            rows = slice(tokens, tokens + len(chunk.token_ids))
-            host.token_ids[rows] = chunk.token_ids
-            host.slots[rows] = chunk.slot
-            host.positions[rows] = np.arange(chunk.start, chunk.start + len(chunk.token_ids))
+        tokens = plain
+        for sequence, span in enumerate(plan.spans() if plan.drafts else plan.chunks, plain):
+            rows = slice(tokens, tokens + len(span.token_ids))
+            host.token_ids[rows] = span.token_ids
+            host.slots[rows] = span.slot
+            host.positions[rows] = np.arange(span.start, span.start + len(span.token_ids))
             tokens = rows.stop
             host.query_starts[sequence + 1] = tokens
+        host.query_starts[len(plan.slots) : shape.decodes + shape.chunks + 1] = tokens
 
         padding = slice(tokens, shape.tokens)
         host.token_ids[padding] = 0
@@ -162,16 +171,19 @@ class BatchBuilder:
         host.slots[padding] = self._padding_slot
 
     def _write_samples(self, host: _Sections[NDArray[np.int32]], plan: Plan, shape: _Shape) -> int:
-        """Every decode samples, and so does the last token of a prefill. Return their number, with any padding."""
-        count = len(plan.decode_slots)
-        host.sample_rows[:count] = host.query_starts[:count]
-        for sequence, chunk in enumerate(plan.chunks, count):
+        """Every row of a decode samples, and so does the last of a prefill. Return their number, with any padding."""
+        count = plan.decode_rows
+        host.sample_rows[:count] = np.arange(count)
+        for sequence, chunk in enumerate(plan.chunks, plan.decodes):
             if chunk.samples:
                 host.sample_rows[count] = host.query_starts[sequence + 1] - 1
                 count += 1
         rows = host.sample_rows[:count]
-        host.sample_slots[:count] = plan.sampling_slots if plan.drafts else host.slots[rows]
+        host.sample_slots[:count] = host.slots[rows]
         host.sample_positions[:count] = host.positions[rows]
+        for row, span in plan.spans_with_drafts:
+            drafts = slice(row + 1, row + span.samples)
+            host.sample_slots[drafts] = self._spare_slots[drafts]
         if not self._decode_buckets:
             return count
 
@@ -186,9 +198,10 @@ class BatchBuilder:
 
     def _write_new_blocks(self, host: _Sections[NDArray[np.int32]], plan: Plan) -> tuple[Tensor, Tensor]:
         """Return the cells of the block tables that change, and their blocks, as they will be on the device."""
-        count, width = len(plan.new_blocks), self.tables.shape[2]
-        cells = [slot * width + index for slot, index, _ in plan.new_blocks]
-        blocks = [block for _, _, block in plan.new_blocks]
+        count = len(plan.new_blocks)
+        _, slots, width = self.tables.shape
+        cells = [(group * slots + slot) * width + index for group, slot, index, _ in plan.new_blocks]
+        blocks = [each.block for each in plan.new_blocks]
         if count > self._usual_blocks:  # Cache hits and swaps bring any number at once.
             uploaded = upload([cells, blocks], torch.int32, self._buffer.device)
             return uploaded[0], uploaded[1]
@@ -199,7 +212,7 @@ class BatchBuilder:
 
 def _write_scored_rows(host: _Sections[NDArray[np.int32]], plan: Plan) -> None:
     """List the rows that score after those that sample. No row does both."""
-    count = len(plan.sampling_slots)
+    count = sum(plan.samples)
     for span in plan.scored:
         length = len(span.token_ids)
         host.sample_rows[count : count + length] = np.arange(span.row, span.row + length)

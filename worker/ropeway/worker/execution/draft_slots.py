@@ -9,10 +9,14 @@ from ropeway.worker.scheduling.plan import Accepted, Plan
 
 
 class DraftSlots:
-    """A draft's spare slot holds what its sequence's slot would, had it sampled the drafts up to this one."""
+    """A draft samples in the spare slot of its row, so that a rejected one leaves nothing in its sequence's slot.
 
-    def __init__(self, table: SamplingTable) -> None:
+    The spare slot holds what the sequence's would, had it sampled the drafts up to this one.
+    """
+
+    def __init__(self, table: SamplingTable, spare_slots: range) -> None:
         self._table = table
+        self._spare_slots = spare_slots
         self._device = table.last_tokens.device
         self._adjusted: dict[int, bool] = {}  # By slot. Only these need the rows that are as wide as the vocabulary.
 
@@ -27,24 +31,30 @@ class DraftSlots:
 
     def _copy_back(self, accepted: tuple[Accepted, ...]) -> None:
         table = self._table
-        slots, spare_slots = upload(list(zip(*accepted, strict=True)), torch.int64, self._device)
+        pairs = [(each.slot, self._spare_slots[each.rows[-1]]) for each in accepted]
+        slots, spare_slots = upload(list(zip(*pairs, strict=True)), torch.int64, self._device)
         table.last_tokens[slots] = table.last_tokens[spare_slots]
-        for slot, spare_slot in accepted:
+        for slot, spare_slot in pairs:
             if self._adjusted.get(slot):
                 table.token_stats[slot].copy_(table.token_stats[spare_slot])
 
     def _copy_out(self, plan: Plan) -> None:
         table = self._table
-        rows = [(plan.decode_slots[draft.row], draft.spare_slot, draft.token) for draft in plan.drafts]
-        slots, spare_slots, tokens = upload(list(zip(*rows, strict=True)), torch.int64, self._device)
+        drafts = [
+            (span.slot, self._spare_slots[row], token)
+            for first_row, span in plan.spans_with_drafts
+            for row, token in enumerate(span.token_ids[1:], first_row + 1)
+        ]
+        slots, spare_slots, tokens = upload(list(zip(*drafts, strict=True)), torch.int64, self._device)
         table.int_params[spare_slots] = table.int_params[slots]
         table.float_params[spare_slots] = table.float_params[slots]
         table.last_tokens[spare_slots] = tokens.int()
 
-        sampling_slots = plan.sampling_slots
-        for row, token, spare_slot in plan.drafts:
-            if self._adjusted.get(plan.decode_slots[row]):
-                previous = sampling_slots[row - 1]
+        latest: dict[int, int] = {}  # By slot, the spare slot of its latest draft.
+        for slot, spare_slot, token in drafts:
+            if self._adjusted.get(slot):
+                previous = latest.get(slot, slot)
                 table.bias[spare_slot].copy_(table.bias[previous])
                 table.token_stats[spare_slot].copy_(table.token_stats[previous])
                 table.token_stats[spare_slot, token].add_(ONCE_IN_OUTPUT)
+                latest[slot] = spare_slot

@@ -8,7 +8,6 @@ import torch
 from ropeway.kernels.interface import SampleBatch
 from ropeway.kernels.sampling import NO_MASK, mask_words
 from ropeway.worker.execution.transfer import staging
-from ropeway.worker.scheduling.plan import Plan
 
 
 class MaskBuffer:
@@ -21,18 +20,15 @@ class MaskBuffer:
         self._masks = self._buffer[self._start :].view(rows, self._words)
         self._last: tuple[SampleBatch, SampleBatch] | None = None  # The last argument and result of `_view`.
 
-    def attach(self, samples: SampleBatch, plan: Plan, masks: Mapping[int, bytes]) -> SampleBatch:
-        """Upload the masks of the slots that sample in the plan, and return the batch with them."""
-        masked = [(row, masks[slot]) for row, slot in enumerate(plan.sampling_slots) if slot in masks]
-        if not masked:
-            return samples
-        used = self._buffer[: self._start + len(masked) * self._words]
+    def attach(self, samples: SampleBatch, masks: Mapping[int, bytes]) -> SampleBatch:
+        """Upload the masks, which are given by row, and return the batch with them."""
+        used = self._buffer[: self._start + len(masks) * self._words]
         host = staging(used.shape, used.dtype, used.device)
         words = host.numpy()
         words[: self._start] = NO_MASK
-        words[[row for row, _ in masked]] = range(len(masked))
+        words[list(masks)] = range(len(masks))
         size = self._words * words.itemsize  # The model's vocabulary may differ in size from the tokenizer's.
-        words[self._start :].data.cast("B")[:] = b"".join([mask[:size].ljust(size, b"\0") for _, mask in masked])
+        words[self._start :].data.cast("B")[:] = b"".join([mask[:size].ljust(size, b"\0") for mask in masks.values()])
         used.copy_(host, non_blocking=True)
         return self._view(samples)
 

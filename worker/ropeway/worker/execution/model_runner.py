@@ -5,18 +5,20 @@ from contextlib import contextmanager
 
 from ropeway.kernels.interface import Batch, SampleBatch
 from ropeway.kernels.sampling import Sampled, SamplingTable
+from ropeway.worker.cache_specs import cache_groups
 from ropeway.worker.execution.adapter_pool import AdapterPool
 from ropeway.worker.execution.batch import BatchBuilder
 from ropeway.worker.execution.buckets import prefill_buckets
+from ropeway.worker.execution.cache_memory import CacheMemory
+from ropeway.worker.execution.draft_replay import DraftReplay
 from ropeway.worker.execution.draft_slots import DraftSlots
-from ropeway.worker.execution.kv_cache import KVMemory
 from ropeway.worker.execution.masks import MaskBuffer
 from ropeway.worker.execution.rotary_rows import RotaryRows, chooses_factors
 from ropeway.worker.execution.sampler import Result, load_sampling_settings
 from ropeway.worker.execution.scorer import ScoredRows, Scorer
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.scheduling.plan import Plan, ScoredSpan
+from ropeway.worker.scheduling.plan import Plan, ScoredTokens
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 
 
@@ -36,13 +38,16 @@ class ModelRunner:
         self.decode_buckets = decode_buckets
         self.prefill_buckets = prefill_buckets(limits) if decode_buckets else ()
         self._batches = BatchBuilder(limits, config.positions, decode_buckets, self.prefill_buckets, kernels.device)
-        self._memory = KVMemory(
-            config, kernels, limits.blocks + 1, limits.swap_blocks, limits.snapshot_rows.stop, self._batches.tables
-        )
-        self.caches = caches = self._memory.layers
+        groups = cache_groups(config.cache_specs)
+        assert len(groups) == len(limits.groups), "the scheduler must have a manager for each of the model's groups"
+        self._memory = CacheMemory(groups, limits, kernels, self._batches.tables)
+        self.caches = caches = self._memory.caches
+        self.draft_replay = None
+        if limits.max_draft_rows and self._memory.replays_drafts:
+            self.draft_replay = DraftReplay(model, caches, limits, self._batches.tables[0], graphs=bool(decode_buckets))
         most_tokens = config.vocab_size + limits.added_tokens
         self._table = table = SamplingTable.allocate(limits.spare_slots.stop, most_tokens, kernels.device)
-        self._draft_slots = DraftSlots(table) if limits.max_draft_rows else None
+        self._draft_slots = DraftSlots(table, limits.spare_slots) if limits.max_draft_rows else None
         self._masks = MaskBuffer(limits.max_samples, most_tokens, kernels.device)
         self.adapters = AdapterPool(kernels, limits) if limits.max_loras else None
         self._rotary_rows = RotaryRows(model, limits) if chooses_factors(model, limits) else None
@@ -77,11 +82,10 @@ class ModelRunner:
 
     def launch_forward(self, plan: Plan) -> None:
         """Start an iteration's forward pass, which needs no mask. `launch_sampling` must follow before the next."""
-        for swap in plan.swaps:
-            self._memory.swap(swap.to_host, swap.blocks, swap.host_blocks)
-        if states := self._memory.states:
-            for source, target in plan.state_copies:
-                states.copy(source, target)
+        if self.draft_replay and plan.accepted:
+            self.draft_replay.launch(plan.accepted)
+        for copy in plan.copies:
+            self._memory.copy(copy)
         if self._draft_slots:
             self._draft_slots.prepare(plan)
         if plan.admitted:
@@ -92,17 +96,17 @@ class ModelRunner:
         if self.adapters:
             batch, samples = self.adapters.attach(batch, samples, plan)
         self.forward(batch)
-        scored = self.score(plan.scored, first_row=len(plan.sampling_slots)) if plan.scored else None
+        scored = self.score(plan.scored, first_row=sum(plan.samples)) if plan.scored else None
         self._launched = plan, samples, scored
 
     def launch_sampling(self, masks: Mapping[int, bytes]) -> Result:
-        """Start the rest of the iteration. Each slot that has a mask samples among the tokens that it allows."""
+        """Start the rest of the iteration. Each row that has a mask samples among the tokens that it allows."""
         plan, samples, scored = self._launched
         if masks:
-            samples = self._masks.attach(samples, plan, masks)
-        return Result(self.sample(samples), len(plan.sampling), scored)
+            samples = self._masks.attach(samples, masks)
+        return Result(self.sample(samples), sum(plan.samples), scored)
 
-    def score(self, spans: tuple[ScoredSpan, ...], first_row: int) -> ScoredRows:
+    def score(self, spans: tuple[ScoredTokens, ...], first_row: int) -> ScoredRows:
         """Start scoring the spans, from the hidden states that the last forward pass left."""
         return self._scorer.launch(spans, self.hidden_states[first_row:])
 
@@ -110,6 +114,8 @@ class ModelRunner:
         """Run the steps eagerly for good. The graphs are kept, since freeing one can free cuBLAS's workspace."""
         self.stopped_replaying = True
         self.forward, self.sample = self._eager_steps
+        if self.draft_replay:
+            self.draft_replay.stop_graphs()
 
     @contextmanager
     def eagerly(self) -> Iterator[None]:

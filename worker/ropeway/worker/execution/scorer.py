@@ -12,7 +12,7 @@ from ropeway.worker.execution.adapter_pool import AdapterPool
 from ropeway.worker.execution.transfer import staging, upload
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.outputs import SpanLogprobs
-from ropeway.worker.scheduling.plan import ScoredSpan
+from ropeway.worker.scheduling.plan import ScoredTokens
 
 SLICE_ROWS = 128  # The most rows whose logits exist at once.
 
@@ -20,7 +20,7 @@ SLICE_ROWS = 128  # The most rows whose logits exist at once.
 class ScoredRows:
     """An iteration's scores, which are whole once the device has passed the point at which they were launched."""
 
-    def __init__(self, host: Sampled, spans: tuple[ScoredSpan, ...]) -> None:
+    def __init__(self, host: Sampled, spans: tuple[ScoredTokens, ...]) -> None:
         self._host = host
         self._spans = spans
         self._first_rows = [0, *accumulate(len(span.token_ids) for span in spans)]
@@ -44,7 +44,7 @@ class Scorer:
         self._adapters = adapters
         self._added_tokens = added_tokens
 
-    def launch(self, spans: tuple[ScoredSpan, ...], hidden_states: Tensor) -> ScoredRows:
+    def launch(self, spans: tuple[ScoredTokens, ...], hidden_states: Tensor) -> ScoredRows:
         """Start scoring the spans, whose rows lie end to end from the start of `hidden_states`."""
         kernels = self._model.kernels
         # Each span stands in for a slot, because a request may want other alternatives for its prompt than its output.
@@ -63,7 +63,7 @@ class Scorer:
         return ScoredRows(Sampled(host), spans)
 
 
-def _int_params(spans: tuple[ScoredSpan, ...]) -> Tensor:
+def _int_params(spans: tuple[ScoredTokens, ...]) -> Tensor:
     int_params = np.zeros((len(spans), len(IntParam)), dtype=np.int64)
     int_params[:, IntParam.VOCAB_SIZE] = [span.vocab_size for span in spans]
     int_params[:, IntParam.TOP_LOGPROBS] = [span.top_logprobs for span in spans]

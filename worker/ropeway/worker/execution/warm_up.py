@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.kernels.sampling import NO_TOKEN
 from ropeway.worker.execution.buckets import PrefillBucket
+from ropeway.worker.execution.cache_memory import padding_blocks
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.execution.scorer import SLICE_ROWS
-from ropeway.worker.scheduling.plan import Chunk, Draft, NewBlock, Plan, ScoredSpan
+from ropeway.worker.scheduling.plan import LAST_TOKEN, MAX_DRAFTS, NewBlock, Plan, ScoredTokens, Span
 
 _FIRST_TOKEN_ONLY = b"\1"  # A batch with masks has sampling kernels and graphs of its own.
 
@@ -27,16 +28,15 @@ def warm_up(runner: ModelRunner, decodes: int = 0, prefill_tokens: int = 0, max_
     """Run one batch of this size. Its prefill is cut into as many chunks as there is room for, and each samples."""
     count = min(prefill_tokens, max_chunks or runner.limits.max_num_seqs - decodes)
     lengths = [min((prefill_tokens + number) // count, runner.max_positions) for number in range(count)]
-    chunks = tuple(Chunk(slot, 0, (0,) * length, samples=True) for slot, length in enumerate(lengths, decodes))
-    plan = Plan(decode_slots=tuple(range(decodes)), decode_positions=(0,) * decodes, chunks=chunks)
-    runner.launch(plan).tokens()
+    chunks = [Span(slot, 0, (0,) * length) for slot, length in enumerate(lengths, decodes)]
+    runner.launch(Plan.of([*(Span(slot, 0) for slot in range(decodes)), *chunks])).tokens()
 
 
 def one_token_prompt(runner: ModelRunner, token: int) -> Plan:
     """Return the plan for a prompt in slot 0. It gets a block of its own, where padding cannot disturb it."""
-    rows = runner.limits.max_num_seqs + 1
-    blocks = tuple(NewBlock(group * rows, table_index=0, block=group) for group in range(len(runner.limits.windows)))
-    return Plan(new_blocks=blocks, chunks=(Chunk(0, 0, (token,), samples=True),), sampling=(0,))
+    paddings = padding_blocks(runner.limits)
+    blocks = tuple(NewBlock(group, 0, 0, group % padding) for group, padding in enumerate(paddings))
+    return Plan.of([Span(0, 0, (token,))], new_blocks=blocks)
 
 
 def check_logits(runner: ModelRunner) -> None:
@@ -61,12 +61,14 @@ def warm_up_every_size(runner: ModelRunner) -> None:
             warm_up(runner, decodes=rows)
         runner.launch_sampling({0: _FIRST_TOKEN_ONLY}).tokens()
     for rows in reversed(_powers_of_two(min(SLICE_ROWS, limits.max_num_batched_tokens))):
-        runner.score((_span_of(rows),), first_row=0)
+        runner.score((_scored(rows),), first_row=0)
     # An eager batch's kernels are chosen by the next power of two of its size, and by whether it is mixed.
     for tokens in reversed(_powers_of_two(limits.max_num_batched_tokens)):
         warm_up(runner, prefill_tokens=tokens)
     if limits.max_num_seqs > 1:
         warm_up(runner, decodes=1, prefill_tokens=1)
+    if runner.draft_replay:
+        runner.draft_replay.warm_up()
 
 
 def warm_up_the_largest(runner: ModelRunner) -> None:
@@ -94,8 +96,11 @@ def _warm_up_bucket(runner: ModelRunner, bucket: PrefillBucket) -> None:
 
 
 def _warm_up_drafts(runner: ModelRunner, rows: int) -> None:
-    drafts = tuple(Draft(row, 0, runner.limits.spare_slots[row]) for row in range(1, rows))
-    runner.launch(Plan(decode_slots=(0,) * rows, decode_positions=(0,) * rows, drafts=drafts)).tokens()
+    """Run so many rows of decodes with drafts, or as many as the slots can have."""
+    longest = min(1 + MAX_DRAFTS, runner.max_positions)
+    lengths = [min(longest, rows - first) for first in range(0, rows, longest)][: runner.limits.max_num_seqs]
+    spans = [Span(slot, 0, (LAST_TOKEN, *[0] * (length - 1)), length) for slot, length in enumerate(lengths)]
+    runner.launch(Plan.of(spans)).tokens()
 
 
 def _score_the_largest(runner: ModelRunner) -> None:
@@ -103,12 +108,12 @@ def _score_the_largest(runner: ModelRunner) -> None:
     rows = runner.limits.max_num_batched_tokens
     starts = range(0, rows, runner.max_positions)[: runner.limits.max_num_seqs]
     lengths = [min(runner.max_positions, rows - start) for start in starts]
-    chunks = tuple(Chunk(slot, 0, (0,) * length, samples=False) for slot, length in enumerate(lengths))
-    runner.launch(Plan(chunks=chunks, scored=(_span_of(sum(lengths)),))).tokens()
+    chunks = [Span(slot, 0, (0,) * length, samples=0) for slot, length in enumerate(lengths)]
+    runner.launch(Plan.of(chunks, scored=(_scored(sum(lengths)),))).tokens()
 
 
-def _span_of(rows: int) -> ScoredSpan:
-    return ScoredSpan(sequence=0, row=0, start=1, token_ids=(0,) * rows, top_logprobs=0, vocab_size=1)
+def _scored(rows: int) -> ScoredTokens:
+    return ScoredTokens(sequence=0, row=0, start=1, token_ids=(0,) * rows, top_logprobs=0, vocab_size=1)
 
 
 def _powers_of_two(limit: int) -> tuple[int, ...]:

@@ -1,9 +1,12 @@
 """Follows guesses of a request's next tokens through its grammar."""
 
 import time
+from typing import TYPE_CHECKING
 
 from ropeway.worker.grammars.loop_share import LoopShare
-from ropeway.worker.grammars.matcher import Matcher
+
+if TYPE_CHECKING:
+    from ropeway.worker.grammars.matcher import Matcher
 
 MAX_SECONDS = 0.005  # For one request in one iteration. The batch waits for this work.
 
@@ -11,7 +14,7 @@ MAX_SECONDS = 0.005  # For one request in one iteration. The batch waits for thi
 class Lookahead:
     """It advances a copy of the matcher, so a guess that is rejected leaves the request's masks as they were."""
 
-    def __init__(self, matcher: Matcher, share: LoopShare) -> None:
+    def __init__(self, matcher: "Matcher", share: LoopShare) -> None:
         self.masks: list[bytes | None] = []  # The one that follows each token that was taken.
         self._matcher = matcher
         self._share = share

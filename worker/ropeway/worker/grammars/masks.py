@@ -1,19 +1,31 @@
 """Keeps a matcher for each request that has a grammar, and gives the engine their masks."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ropeway.fairness.threads import FairThreads
+from ropeway.protos.grammars import GRAMMAR_THREADS, GrammarThreads
+from ropeway.worker import host
 from ropeway.worker.grammars.lookahead import Lookahead
 from ropeway.worker.grammars.loop_share import LoopShare
-from ropeway.worker.grammars.matcher import Matcher
 from ropeway.worker.scheduling.outputs import Progress
 from ropeway.worker.scheduling.plan import Plan
 from ropeway.worker.scheduling.sequence import Key
 
+if TYPE_CHECKING:  # The self-test starts workers where llguidance is missing.
+    from ropeway.worker.grammars.matcher import Matcher
+
 POLL_SECONDS = 0.002  # How long the worker's loop sleeps at most, while threads work on grammars.
+
+
+def grammar_threads() -> FairThreads:
+    """Return the threads on which a worker compiles grammars and computes slow masks. They start when needed."""
+    per_tenant = min(max(2, host.cores() // 4), GRAMMAR_THREADS // 2)  # Most cores stay free for the model.
+    return FairThreads(GrammarThreads(), GRAMMAR_THREADS, per_tenant, time.monotonic)
 
 
 class GrammarMasks:
@@ -24,9 +36,9 @@ class GrammarMasks:
     the batch goes on without it.
     """
 
-    def __init__(self, paused: set[Key], threads: FairThreads) -> None:
-        self._paused = paused
-        self._threads = threads
+    def __init__(self, threads: FairThreads) -> None:
+        self.paused: set[Key] = set()  # The scheduler leaves these out of its plans.
+        self.threads = threads
         self._share = LoopShare()
         self._matchers: dict[Key, Matcher] = {}
         self._keys: dict[int, Key] = {}  # By slot.
@@ -36,19 +48,19 @@ class GrammarMasks:
     def __len__(self) -> int:
         return len(self._matchers)
 
-    def add(self, key: Key, matcher: Matcher) -> None:
+    def add(self, key: Key, matcher: "Matcher") -> None:
         self._matchers[key] = matcher
 
     def remove(self, key: Key) -> None:
         self._matchers.pop(key, None)
         if future := self._computing.pop(key, None):
-            self._threads.stop(future)
-        self._paused.discard(key)
+            self.threads.stop(future)
+        self.paused.discard(key)
 
     def resume_ready(self) -> None:
         for key in [key for key, future in self._computing.items() if future.done()]:
             self._computing.pop(key).result()
-            self._paused.discard(key)
+            self.paused.discard(key)
 
     def wait(self) -> None:
         wait(self._computing.values(), POLL_SECONDS, FIRST_COMPLETED)
@@ -66,18 +78,14 @@ class GrammarMasks:
 
     def for_plan(self, plan: Plan) -> dict[int, bytes]:
         masks = {}
-        for slot in plan.sampling_slots:
+        for row, slot in enumerate(plan.sampling_slots):
             key = self._keys.get(slot)
-            if key is None or (matcher := self._matchers.get(key)) is None:
+            if key is None or key not in self._matchers:
                 continue
-            if matcher.mask is not None:
-                masks[slot] = matcher.mask
-            if matcher.slow or not self._share.reserve(matcher.owner.tenant, matcher.mean_seconds):
-                self._paused.add(key)
-        for draft in plan.drafts:
-            key = self._keys.get(plan.decode_slots[draft.row])
-            if key in self._draft_masks and (mask := next(self._draft_masks[key])) is not None:
-                masks[draft.spare_slot] = mask
+            is_draft = row > 0 and plan.sampling_slots[row - 1] == slot
+            mask = next(self._draft_masks[key]) if is_draft else self._take_mask(key)
+            if mask is not None:
+                masks[row] = mask
         self._draft_masks.clear()
         self._share.begin_iteration()
         return masks
@@ -92,11 +100,18 @@ class GrammarMasks:
                 new_tokens[key].append(token)
         for key, tokens in new_tokens.items():
             matcher = self._matchers[key]
-            if key in self._paused:
-                self._computing[key] = self._threads.call(matcher.owner, partial(matcher.advance, tokens, True))
+            if key in self.paused:
+                self._computing[key] = self.threads.call(matcher.owner, partial(matcher.advance, tokens, True))
             else:
                 matcher.advance(tokens)
                 self._share.spent(matcher.owner.tenant, matcher.last_seconds)
         # One that was preempted after its sample was launched got no token, so its mask still holds.
-        self._paused.intersection_update(self._computing)
+        self.paused.intersection_update(self._computing)
         return {key: f"the grammar cannot be followed any further: {error}" for key, error in errors.items() if error}
+
+    def _take_mask(self, key: Key) -> bytes | None:
+        """Return a request's mask, and pause the request if the next one must be computed on a thread."""
+        matcher = self._matchers[key]
+        if matcher.slow or not self._share.reserve(matcher.owner.tenant, matcher.mean_seconds):
+            self.paused.add(key)
+        return matcher.mask

@@ -6,14 +6,11 @@ import uuid
 from collections import defaultdict
 from dataclasses import replace
 
-from ropeway.fairness.threads import FairThreads
 from ropeway.protos import link_pb2
-from ropeway.protos.grammars import GRAMMAR_THREADS, GrammarThreads
 from ropeway.security.curve import CurveKeys
 from ropeway.security.watched import POLL_SECONDS, Watched
 from ropeway.telemetry.traces import Traces
 from ropeway.telemetry.worker_metrics import WorkerMetrics
-from ropeway.worker import host
 from ropeway.worker.engine import Report
 from ropeway.worker.grammars import masks
 from ropeway.worker.grammars.compiler import Compiler
@@ -23,7 +20,6 @@ from ropeway.worker.link.socket import LinkSocket
 from ropeway.worker.link.trace_spans import Spans
 from ropeway.worker.link.validation import validate
 from ropeway.worker.scheduling.sequence import Key
-from ropeway.worker.speculation.scheduler import SpeculativeScheduler
 from ropeway.worker.startup.start import Worker
 
 _log = logging.getLogger(__name__)
@@ -47,13 +43,8 @@ class Transport:
     ) -> None:
         self._engine = worker.engine
         self._scheduler = worker.engine.scheduler
-        per_tenant = min(max(2, host.cores() // 4), GRAMMAR_THREADS // 2)  # Most cores stay free for the model.
-        self._grammar_threads = FairThreads(GrammarThreads(), GRAMMAR_THREADS, per_tenant, time.monotonic)
-        self._compiler = Compiler(self._grammar_threads)
-        self._masks = masks.GrammarMasks(self._scheduler.paused, self._grammar_threads)
-        self._engine.masks = self._masks
-        if isinstance(self._scheduler, SpeculativeScheduler):
-            self._scheduler.speculator.grammars = self._masks
+        self._masks = worker.masks
+        self._compiler = Compiler(worker.masks.threads)
         self._adapters = worker.adapters
         self._health = health
         self._curve = curve
@@ -82,7 +73,7 @@ class Transport:
         finally:
             if self._spans:
                 self._spans.end_all()
-            self._grammar_threads.close()
+            self._masks.threads.close()
             self._socket.close()
 
     def _loop(self) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ropeway.worker.cache_specs import AttentionSpec, CacheSpec, RecurrentSpec
 from ropeway.worker.loading.quantization import Quantization
 from ropeway.worker.models.rope import Rope
 
@@ -67,14 +68,8 @@ class DeltaNet:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
-    def state_floats(self) -> int:
-        """For one sequence in one layer."""
-        return (self.taps - 1) * self.channels + self.value_heads * self.key_dim * self.value_dim
-
-    @property
-    def state_bytes(self) -> int:
-        """For one sequence."""
-        return 4 * self.state_floats * len(self.layers)
+    def cache_spec(self) -> RecurrentSpec:
+        return RecurrentSpec(self.taps - 1, self.channels, self.value_heads, self.key_dim, self.value_dim)
 
 
 @dataclass(frozen=True)
@@ -111,7 +106,16 @@ class ModelConfig:
     delta_net: DeltaNet | None = None
     quantization: Quantization | None = None
     has_vision_tower: bool = False  # It is not loaded.
-    frees_windows: bool = False  # The worker's choice, and not the checkpoint's: see `cache_groups`.
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        """What each layer keeps for a sequence."""
+        windows = [self.window if layer in self.windowed_layers else None for layer in range(self.layers)]
+        specs: list[CacheSpec] = [AttentionSpec(self.kv_heads, self.head_dim, window) for window in windows]
+        if self.delta_net:
+            for layer in self.delta_net.layers:
+                specs[layer] = self.delta_net.cache_spec
+        return specs
 
     @property
     def original_context(self) -> int | None:

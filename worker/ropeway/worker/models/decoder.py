@@ -80,6 +80,11 @@ class Decoder:
             residual, update = layer(residual, update, own_cache, batch, batch.sample_rows if drops_rows else None)
         return kernels.normalize(residual, self._final_norm, update, out)
 
+    def replay_drafts(self, batch: Batch, caches: Sequence[Cache]) -> None:
+        """See `Mixer.replay_drafts`."""
+        for layer, own_cache in zip(self._layers, caches, strict=True):
+            layer.mixer.replay_drafts(own_cache, batch)
+
     def logits(self, hidden_states: Tensor, lora: LoraRows | None = None, added_tokens: int = 0) -> Tensor:
         """Return `[rows, vocab]` in float32. With `lora` there are `added_tokens` more columns."""
         return self.vocabulary.logits(hidden_states, lora, added_tokens)

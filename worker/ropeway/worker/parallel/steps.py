@@ -18,11 +18,11 @@ from ropeway.worker.scheduling.plan import Plan
 class _Step(NamedTuple):
     """A forward pass, the sampling of the last one, or both.
 
-    Only rank 0's tokens count, so the masks are not sent. Their slots are, so that every rank uses the same graph.
+    Only rank 0's tokens count, so the masks are not sent. Their rows are, so that every rank uses the same graph.
     """
 
     plan: Plan | None
-    masked_slots: tuple[int, ...] | None
+    masked_rows: tuple[int, ...] | None
 
 
 class _AdapterPart(NamedTuple):
@@ -95,11 +95,11 @@ def follow(runner: ModelRunner, leader: Connection, lora_dtype: torch.dtype) -> 
     while True:
         heartbeat.send_if_due()
         match leader.recv() if leader.poll(HEARTBEAT_SECONDS) else None:
-            case _Step(plan, masked_slots):
+            case _Step(plan, masked_rows):
                 if plan is not None:
                     runner.launch_forward(plan)
-                if masked_slots is not None:
-                    heartbeat.unfinished.append(runner.launch_sampling(dict.fromkeys(masked_slots, b"\1")))
+                if masked_rows is not None:
+                    heartbeat.unfinished.append(runner.launch_sampling(dict.fromkeys(masked_rows, b"\1")))
             case _AdapterPart(digest, content):
                 assert runner.adapters is not None
                 if content is None:

@@ -25,7 +25,7 @@ class AdapterPolicy(BatchPolicy):
             return False
         return self._inner.can_admit(request, running)
 
-    def next_past(
+    def next_that_may_overtake(
         self, blocked: Request, waiting: WaitingQueue, running: Collection[Sequence]
     ) -> WaitingRequest | None:
         if blocked.adapter is None:

@@ -22,7 +22,7 @@ class BatchPolicy:
         """Return whether the request may run beside these sequences."""
         return True
 
-    def next_past(
+    def next_that_may_overtake(
         self, blocked: Request, waiting: WaitingQueue, running: Collection[Sequence]
     ) -> WaitingRequest | None:
         """Return a request that may be admitted ahead of the one whose turn it is, which does not fit."""

@@ -2,20 +2,25 @@
 
 from dataclasses import dataclass
 
+from ropeway.worker.cache_specs import AttentionSpec, CacheGroup
 from ropeway.worker.scheduling.original_context import OriginalContext
+
+# Every model whose layers all keep all of their keys is scheduled like this one.
+FULL_ATTENTION = (CacheGroup(AttentionSpec(kv_heads=1, head_dim=1), layers=(0,)),)
 
 
 @dataclass(frozen=True)
 class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
-    blocks: int
+    blocks: int  # This and `swap_blocks` are what each group adds to its pool.
     block_tokens: int
     swap_blocks: int = 0
     headroom_tokens: int = 64  # A request is admitted only if every sequence could then grow by this much.
-    max_draft_rows: int = 0  # The most rows, decodes included, in an iteration that has drafts. With 0, none has any.
-    windows: tuple[int | None, ...] = (None,)  # For each group of layers that has a block table.
-    snapshots: int = 0  # Of recurrent state. A model that has such state needs at least one.
+    max_draft_rows: int = 0  # The most rows that sample in an iteration that has drafts. With 0, none has any.
+    groups: tuple[CacheGroup, ...] = FULL_ATTENTION
+    snapshots: int = 0  # The rows for snapshots of recurrent state. A model that has such state needs at least one.
+    swap_states: int = 0  # The host's rows for the recurrent state of swapped sequences.
     max_loras: int = 0  # The most adapters that the running sequences may have. With 0, none has any.
     lora_elements: int = 0  # The most that their sizes may add up to.
     original_context: OriginalContext | None = None  # Only a model with LongRoPE has one.
@@ -27,8 +32,8 @@ class Limits:
 
     @property
     def pool_tokens(self) -> int:
-        """The most tokens that the pool holds with none of their blocks freed."""
-        return self.blocks // len(self.windows) * self.block_tokens
+        """The most tokens that the pools hold with none of their blocks freed."""
+        return self.blocks * self.block_tokens
 
     @property
     def snapshot_rows(self) -> range:

@@ -1,11 +1,30 @@
 """What the scheduler tells the runner to do in one iteration. It is plain data, and shares no state with either."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from itertools import accumulate, chain, repeat
+from typing import Any, NamedTuple, Self
 
 from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.scheduling.sequence import Key, Request
+
+LAST_TOKEN = -1  # In a span, it stands for the token that the slot sampled last, which the runner reads on the device.
+MAX_DRAFTS = 31  # For one span. With its first token, that makes a whole number of most tiles.
+
+
+class Span(NamedTuple):
+    """The adjacent tokens of one sequence that run in an iteration.
+
+    A decode is `LAST_TOKEN` and then any drafts, and all of its rows sample. A chunk of prefill has only known tokens,
+    and its last row samples if it ends the prefill.
+    """
+
+    slot: int
+    start: int  # The position of its first token.
+    token_ids: tuple[int, ...] = (LAST_TOKEN,)
+    samples: int = 1  # So many of its last rows sample a token.
+    sequence: int = 0
 
 
 class Admission(NamedTuple):
@@ -16,18 +35,29 @@ class Admission(NamedTuple):
 
 
 class NewBlock(NamedTuple):
-    """One entry to write into a slot's block table. With several tables, `slot` counts the rows of those before."""
+    """One entry to write into a block table."""
 
+    group: int
     slot: int
     table_index: int
     block: int
 
 
-class StateCopy(NamedTuple):
-    """A copy between two rows of recurrent state: a slot's and a snapshot's."""
+class Copy(NamedTuple):
+    """A copy within a pool, such as from a slot's recurrent state to a snapshot."""
 
+    pool: int
     source: int
     target: int
+
+
+class Swap(NamedTuple):
+    """A copy between a pool on the device and its counterpart on the host. A row of state counts as a block."""
+
+    pool: int
+    to_host: bool
+    blocks: tuple[int, ...]
+    host_blocks: tuple[int, ...]
 
 
 class Start(NamedTuple):
@@ -37,94 +67,108 @@ class Start(NamedTuple):
     cached_tokens: int  # It did not have to compute these, because they were cached or swapped in.
 
 
-class Draft(NamedTuple):
-    """A decode row whose input is a guess of what the row before it samples. Both are of one sequence."""
-
-    row: int
-    token: int
-    spare_slot: int  # It samples here, so that a rejected draft leaves nothing in the slot of its sequence.
-
-
 class Accepted(NamedTuple):
-    """A sequence goes on from the sampling state of its last accepted draft."""
+    """The drafts of one span that the model sampled too. Their sequence goes on from the last of them."""
 
     slot: int
-    spare_slot: int
+    start: int  # The position of the first.
+    rows: range  # Their rows in the batch that ran them.
 
 
 @dataclass(frozen=True, slots=True)
-class Chunk:
-    """The part of one sequence's prefill that runs in this iteration."""
-
-    slot: int
-    start: int  # The position of its first token.
-    token_ids: tuple[int, ...]
-    samples: bool  # Only the chunk that ends a prefill samples a token.
-
-
-@dataclass(frozen=True, slots=True)
-class ScoredSpan:
-    """Adjacent prompt tokens of one sequence, whose log-probabilities this iteration computes."""
+class ScoredTokens:
+    """Adjacent prompt tokens of one span, whose log-probabilities this iteration computes."""
 
     sequence: int
-    row: int  # The batch's row for the token before the first. Each decode has a row, and then each token of a chunk.
+    row: int  # The batch's row for the token before the first.
     start: int  # The position of the first.
     token_ids: tuple[int, ...]
     top_logprobs: int
     vocab_size: int
 
 
-@dataclass(frozen=True, slots=True)
-class Swap:
-    """A copy of blocks between the device's pool and the host's."""
-
-    to_host: bool
-    blocks: tuple[int, ...]
-    host_blocks: tuple[int, ...]
-
-
 @dataclass(frozen=True)
 class Plan:
-    """The work of one iteration.
+    """The work of one iteration: a `Span` for each sequence, the decodes first.
 
-    A decode's input is the token that its slot sampled last, which the runner reads on the device. So a plan can be
-    made before the result of the previous one is known, unless that one has drafts.
+    The spans are stored as columns, because an object for each would slow the host down in a large batch. No span names
+    its slot's last token, so a plan can be made before the previous result is known, unless that one has drafts.
     """
 
+    slots: tuple[int, ...] = ()
+    starts: tuple[int, ...] = ()
+    token_ids: tuple[tuple[int, ...], ...] = ()
+    samples: tuple[int, ...] = ()
+    sequences: tuple[int, ...] = ()
+    decodes: int = 0
+    scored: tuple[ScoredTokens, ...] = ()
+    started: tuple[Start, ...] = ()
+    # The runner applies these in this order, before it computes anything.
+    accepted: tuple[Accepted, ...] = ()  # From the last plan that had drafts.
+    copies: tuple[Copy | Swap, ...] = ()
     admitted: tuple[Admission, ...] = ()
     new_blocks: tuple[NewBlock, ...] = ()
-    swaps: tuple[Swap, ...] = ()  # The runner makes them in this order, before it computes anything.
-    state_copies: tuple[StateCopy, ...] = ()  # So are these.
-    decode_slots: tuple[int, ...] = ()
-    decode_positions: tuple[int, ...] = ()
-    chunks: tuple[Chunk, ...] = ()
-    # The id of the sequence in each row of the result: first the decodes, then the chunks that sample.
-    sampling: tuple[int, ...] = ()
-    started: tuple[Start, ...] = ()
-    scored: tuple[ScoredSpan, ...] = ()
-    drafts: tuple[Draft, ...] = ()  # They are among the decodes. A plan that has any has no chunks.
-    accepted: tuple[Accepted, ...] = ()  # From the previous plan. The runner applies them before `admitted`.
+
+    @classmethod
+    def of(cls, spans: Iterable[Span], **others: Any) -> Self:
+        """Make a plan from its spans, of which the decodes must come first."""
+        columns: dict[str, Any] = dict(zip(_COLUMNS, zip(*spans, strict=True), strict=False))
+        decodes = sum(tokens[0] == LAST_TOKEN for tokens in columns.get("token_ids", ()))
+        return cls(**columns, decodes=decodes, **others)
+
+    def spans(self, first: int = 0) -> list[Span]:
+        return list(map(Span, *(getattr(self, column)[first:] for column in _COLUMNS)))
+
+    @cached_property
+    def chunks(self) -> list[Span]:
+        """The spans of prefill."""
+        return self.spans(self.decodes) if len(self.slots) > self.decodes else []
+
+    @cached_property
+    def decode_rows(self) -> int:
+        """The number of rows that the decodes have, with their drafts. They are the batch's first, and the result's."""
+        return sum(self.samples[: self.decodes])
 
     @property
+    def drafts(self) -> int:
+        return self.decode_rows - self.decodes
+
+    @cached_property
     def tokens(self) -> int:
-        return len(self.decode_slots) + sum(len(chunk.token_ids) for chunk in self.chunks)
+        return self.decode_rows + sum(len(chunk.token_ids) for chunk in self.chunks)
 
-    @property
+    @cached_property
+    def sampling(self) -> tuple[int, ...]:
+        """The id of the sequence in each row of the result."""
+        return self._by_result_row(self.sequences)
+
+    @cached_property
     def sampling_slots(self) -> tuple[int, ...]:
-        """The slot in which each row of the result samples."""
-        slots = [*self.decode_slots, *(chunk.slot for chunk in self.chunks if chunk.samples)]
-        for draft in self.drafts:
-            slots[draft.row] = draft.spare_slot
-        return tuple(slots)
+        """The slot of the sequence in each row of the result."""
+        return self._by_result_row(self.slots)
+
+    @cached_property
+    def spans_with_drafts(self) -> list[tuple[int, Span]]:
+        """Each decode that has drafts, with the row of its first token."""
+        if not self.drafts:
+            return []
+        first_rows = accumulate(self.samples, initial=0)
+        return [(row, span) for row, span in zip(first_rows, self.spans(), strict=False) if span.samples > 1]
 
     @cached_property
     def work(self) -> Work:
         """The work apart from the drafts."""
         chunks = ((chunk.start, len(chunk.token_ids)) for chunk in self.chunks)
-        decodes = len(self.decode_slots) - len(self.drafts)
-        return Work.of(decodes, sum(self.decode_positions) - self.draft_context, chunks)
+        return Work.of(self.decodes, sum(self.starts[: self.decodes]), chunks)
 
     @property
     def draft_context(self) -> int:
         """The number of keys that the drafts attend to."""
-        return sum(self.decode_positions[draft.row] for draft in self.drafts)
+        return sum(sum(range(span.start + 1, span.start + span.samples)) for _, span in self.spans_with_drafts)
+
+    def _by_result_row(self, column: tuple[int, ...]) -> tuple[int, ...]:
+        plain = 0 if self.drafts else self.decodes  # These have one row each.
+        return column[:plain] + tuple(chain.from_iterable(map(repeat, column[plain:], self.samples[plain:])))
+
+
+_COLUMNS = "slots", "starts", "token_ids", "samples", "sequences"  # They are in the order of `Span`'s fields.

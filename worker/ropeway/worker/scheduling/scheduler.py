@@ -3,16 +3,15 @@
 import itertools
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from ropeway.worker.scheduling.batch_policy import BatchPolicy, split_budget
-from ropeway.worker.scheduling.cache.coordinator import KVCacheManager
-from ropeway.worker.scheduling.cache.paged import WindowManager
-from ropeway.worker.scheduling.cache.recurrent import StateManager
+from ropeway.worker.scheduling.cache.coordinator import KVCacheCoordinator
+from ropeway.worker.scheduling.drafts import Drafts, Speculation
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.outputs import Load, Outputs, Progress, Result, Scores
-from ropeway.worker.scheduling.plan import Admission, Chunk, Plan, Start
-from ropeway.worker.scheduling.scoring import commit_span, scored_spans
+from ropeway.worker.scheduling.plan import LAST_TOKEN, Admission, Plan, Span, Start
+from ropeway.worker.scheduling.scoring import commit_span, scored_tokens
 from ropeway.worker.scheduling.sequence import Key, Request, Sequence
 from ropeway.worker.scheduling.waiting import WaitingQueue, WaitingRequest
 
@@ -30,14 +29,17 @@ class Scheduler:
         ageing_seconds: float = math.inf,
         prefix_cache: bool = True,
         policy: BatchPolicy | None = None,
+        speculation: Speculation | None = None,
+        paused: set[Key] | None = None,
     ) -> None:
         self.limits = limits
         self.policy = policy or BatchPolicy()
         self.evictions = 0  # It counts the preemptions for lack of blocks, and not those for priority.
         # These are left out of new plans, but may be admitted or preempted. The caller adds and removes them.
-        self.paused: set[Key] = set()
-        manager = StateManager if limits.snapshots else WindowManager if any(limits.windows) else KVCacheManager
-        self._kv_cache = manager(limits, prefix_cache)
+        self.paused = set() if paused is None else paused
+        self._cache = KVCacheCoordinator(limits, prefix_cache)
+        self._drafts = Drafts(limits, self._cache, speculation) if speculation else None
+        self._plans_in_flight = 0
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
         self._waiting = WaitingQueue(ageing_seconds)
         self._running: dict[int, Sequence] = {}  # By sequence id, oldest first.
@@ -56,13 +58,15 @@ class Scheduler:
 
     @property
     def can_plan_ahead(self) -> bool:
-        """Whether the next plan may be made before the last is committed."""
-        return True
+        """Whether the next plan may be made before the last is committed. Drafts follow from the last token."""
+        if self._drafts and self._drafts.speculation.wants_drafts:
+            return False
+        return not (self._cache.swaps_only_committed and self._may_preempt())
 
     def load(self) -> Load:
         prefill_left = sum(sequence.prefill_left for sequence in self._prefilling.values())
         queued_tokens = self._waiting.prefill_tokens + prefill_left
-        return Load(len(self._running), len(self._waiting), queued_tokens, self._kv_cache.usage)
+        return Load(len(self._running), len(self._waiting), queued_tokens, self._cache.usage)
 
     def ready_at(self) -> float:
         """Return the time from which there is something to plan, if no other request arrives."""
@@ -70,7 +74,7 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         assert len(request.prompt) + request.max_tokens <= self.limits.pool_tokens
-        self._waiting.push(request, self._kv_cache.initial_state(request), preempted=False)
+        self._waiting.push(request, self._cache.initial_state(request), preempted=False)
 
     def cancel(self, key: Key) -> None:
         """Drop a request and free what it holds. An unknown key is ignored, since the request may just have ended."""
@@ -78,18 +82,18 @@ class Scheduler:
             self._retire(self._running_by_key[key])
         elif key in self._waiting:
             waiting = self._waiting.cancel(key)
-            self._kv_cache.discard(waiting.kv_state)
+            self._cache.discard(waiting.kv_state)
 
     def plan(self, now: float) -> Plan:
-        """Give every decoding sequence its token, then spend the rest of the budget on prefill.
+        """Give every decoding sequence its token, then spend the rest of the budget on prefill and drafts.
 
         The scheduler counts planned tokens as computed, so a plan that has any must be run. One that has none is
         `Plan()`, and need not be.
         """
-        self._kv_cache.begin_plan(self._running.values())
+        self._cache.begin_plan(self._running.values())
         self._allocate_decode_blocks()
         for sequence in self._prefilling.values():
-            self._kv_cache.reuse_cached_blocks(sequence)
+            self._cache.reuse_cached_blocks(sequence)
         self._admit_waiting(now)
 
         decodes = self._decoding(self._running.values())
@@ -100,33 +104,46 @@ class Scheduler:
         if not decodes and not chunk_sizes:
             return Plan()
 
+        drafts = self._drafts.add(decodes, chunk_sizes, self._plans_in_flight > 0) if self._drafts else {}
+        inputs: list[tuple[int, ...]] = [(LAST_TOKEN,)] * len(decodes)
+        if drafts:
+            inputs = [(LAST_TOKEN, *drafts.get(sequence, ())) for sequence in decodes]
+        samples = list(map(len, inputs))
+        spare_tokens = self.limits.max_num_batched_tokens - sum(samples)
+        if sum(chunk_sizes.values()) > spare_tokens:
+            chunk_sizes = self._split_budget(spare_tokens, list(chunk_sizes))
+
         started = [Start(each.request.key, each.computed_tokens) for each in chunk_sizes if not each.started]
         chunks = [self._next_chunk(sequence, size) for sequence, size in chunk_sizes.items()]
-        sampling = decodes + [sequence for sequence in chunk_sizes if not sequence.prefill_left]
-        new_blocks, swaps = self._kv_cache.take_changes()
+        sequences = [*decodes, *chunk_sizes]
+        new_blocks, copies = self._cache.take_changes()
         admitted = tuple(self._admitted.values())
         self._admitted.clear()
+        self._plans_in_flight += 1
         return Plan(
+            slots=tuple([sequence.slot for sequence in sequences]),
+            starts=(*positions, *[chunk.start for chunk in chunks]),
+            token_ids=(*inputs, *[chunk.token_ids for chunk in chunks]),
+            samples=(*samples, *[chunk.samples for chunk in chunks]),
+            sequences=tuple([sequence.id for sequence in sequences]),
+            decodes=len(decodes),
+            scored=scored_tokens(chunk_sizes, chunks, sum(samples)) if chunks else (),
+            started=tuple(started),
+            accepted=self._drafts.take_accepted() if self._drafts else (),
+            copies=copies,
             admitted=admitted,
             new_blocks=new_blocks,
-            swaps=swaps,
-            state_copies=self._kv_cache.take_state_copies(),
-            decode_slots=tuple([sequence.slot for sequence in decodes]),
-            decode_positions=tuple(positions),
-            chunks=tuple(chunks),
-            sampling=tuple([sequence.id for sequence in sampling]),
-            started=tuple(started),
-            scored=scored_spans(chunk_sizes, chunks, len(decodes)) if chunks else (),
         )
 
     def commit(self, plan: Plan, result: Result) -> Progress:
         """Wait for a plan's result, append its tokens, and retire the sequences that finish or fail."""
         outputs = Outputs(keys=[], indexes=[], token_ids=[], logprobs=[])
         tokens = result.tokens()
+        self._plans_in_flight -= 1
         scores, failed = self._commit_scores(plan, result)
         ended = list(failed)
         block_tokens = self.limits.block_tokens
-        for row, (sequence_id, token) in enumerate(zip(plan.sampling, tokens, strict=True)):
+        for row, (sequence_id, token) in self._verified_rows(plan, tokens):
             sequence = self._running.get(sequence_id)
             if sequence is None:
                 continue  # It has finished, been cancelled or been preempted since the plan was made.
@@ -134,7 +151,7 @@ class Scheduler:
             index = len(sequence.output)
             length = len(request.prompt) + index
             if length % block_tokens == 0:
-                self._kv_cache.cache_full_blocks(sequence, length)
+                self._cache.cache_full_blocks(sequence, length)
 
             if token < 0:
                 failed.append(request.key)
@@ -154,11 +171,22 @@ class Scheduler:
 
         preempted = tuple(self._preempted)
         self._preempted.clear()
-        return Progress(outputs, plan.started, preempted, tuple(failed), tuple(ended), tuple(scores))
+        accepted_drafts = len(outputs.keys) - len(set(outputs.keys)) if plan.drafts else 0
+        return Progress(outputs, plan.started, preempted, tuple(failed), tuple(ended), tuple(scores), accepted_drafts)
 
     def observe(self, plan: Plan, seconds: float) -> None:
-        """Learn from the time that a committed plan took."""
-        self.policy.observe(plan.work, seconds, len(plan.decode_slots) - len(plan.drafts))
+        """Learn from the time that a committed plan took. Drafts only take time that the policy leaves."""
+        if self._drafts:
+            seconds = self._drafts.speculation.observe(plan, seconds)
+        self.policy.observe(plan.work, seconds, plan.decodes)
+
+    def _verified_rows(self, plan: Plan, tokens: list[int]) -> Iterable[tuple[int, tuple[int, int]]]:
+        """Number the result's pairs of a sequence's id and a token, and leave out those after a rejected draft."""
+        rows = enumerate(zip(plan.sampling, tokens, strict=True))
+        if not (self._drafts and plan.drafts):
+            return rows
+        rejected = self._drafts.verify(plan, tokens, self._running)
+        return [(row, pair) for row, pair in rows if row not in rejected]
 
     def _commit_scores(self, plan: Plan, result: Result) -> tuple[list[Scores], list[Key]]:
         """Return the scores of the sequences that still run, and the keys of those that fail for lack of any."""
@@ -186,14 +214,25 @@ class Scheduler:
 
     def _allocate_decode_blocks(self) -> None:
         """Give a new block to each decoding sequence that has filled its last one, preempting if none is free."""
-        block_tokens = self.limits.block_tokens
-        at_block_end = [each for each in self._running.values() if each.computed_tokens % block_tokens == 0]
-        for sequence in self._decoding(at_block_end):
+        for sequence in self._at_block_end():
             # The victim may be this sequence, or one that comes later in the list.
-            while sequence.id in self._running and not self._kv_cache.allocate_decode(sequence):
+            while sequence.id in self._running and not self._cache.allocate(sequence, sequence.computed_tokens + 1):
                 youngest_first = reversed(self._running.values())
                 self._preempt(min(youngest_first, key=_preemption_order))
                 self.evictions += 1
+
+    def _at_block_end(self) -> list[Sequence]:
+        block_tokens = self.limits.block_tokens
+        return self._decoding([each for each in self._running.values() if each.computed_tokens % block_tokens == 0])
+
+    def _may_preempt(self) -> bool:
+        """Return whether the next plan might preempt a sequence, for blocks or for a higher class."""
+        if not self._cache.has_room(len(self._at_block_end())):
+            return True
+        if not self._waiting:
+            return False
+        priority = self._waiting.top().account.priority
+        return any(each.account.priority < priority and not each.protected for each in self._running.values())
 
     def _admits_at(self) -> float:
         if not self._waiting:
@@ -210,15 +249,15 @@ class Scheduler:
             if not self._fits(candidate, victims=[]):
                 victims = self._victims_for(top)
                 if victims is None:
-                    self._admit_past(candidate)
+                    self._admit_overtaking(candidate)
                     break
                 for victim in victims:
                     self._preempt(victim)
                 candidate = top
             self._admit(candidate, protected=candidate is not top)
 
-    def _admit_past(self, blocked: WaitingRequest) -> None:
-        while waiting := self.policy.next_past(blocked.request, self._waiting, self._running.values()):
+    def _admit_overtaking(self, blocked: WaitingRequest) -> None:
+        while waiting := self.policy.next_that_may_overtake(blocked.request, self._waiting, self._running.values()):
             if not self._fits(waiting, victims=[]):
                 return
             self._admit(waiting, protected=False)
@@ -230,7 +269,7 @@ class Scheduler:
         sequence = Sequence(next(self._sequence_ids), request, waiting.account, slot, protected)
         if self.limits.original_context:
             self.limits.original_context.confine(sequence)
-        self._kv_cache.admit(sequence, waiting.kv_state)
+        self._cache.admit(sequence, waiting.kv_state)
         self._running[sequence.id] = sequence
         self._running_by_key[request.key] = sequence
         self._prefilling[sequence.id] = sequence
@@ -244,7 +283,7 @@ class Scheduler:
         staying = [sequence for sequence in self._running.values() if sequence not in leaving]
         if not self.policy.can_admit(waiting.request, staying):
             return False
-        return self._kv_cache.can_allocate(waiting.request, waiting.kv_state, staying, victims)
+        return self._cache.can_allocate(waiting.request, waiting.kv_state, staying, victims)
 
     def _victims_for(self, waiting: WaitingRequest) -> list[Sequence] | None:
         """Return the fewest sequences of lower classes that must be preempted for the request to fit.
@@ -264,24 +303,30 @@ class Scheduler:
         unpaused = self._unpaused(self._prefilling.values())
         if not unpaused:
             return {}
-        prefills = self._kv_cache.without_duplicates(list(unpaused))
+        prefills = self._cache.without_duplicates(list(unpaused))
         spare_tokens = self.limits.max_num_batched_tokens - len(decode_positions)
         budget = self.policy.prefill_budget(spare_tokens, decode_positions, prefills)
-        return self._kv_cache.cut_chunks(split_budget(budget, prefills))
+        return self._split_budget(budget, prefills)
 
-    def _next_chunk(self, sequence: Sequence, size: int) -> Chunk:
+    def _split_budget(self, budget: int, prefills: list[Sequence]) -> dict[Sequence, int]:
+        sizes = split_budget(budget, prefills)
+        return {each: min(size, self._cache.longest_span(each, each.computed_tokens)) for each, size in sizes.items()}
+
+    def _next_chunk(self, sequence: Sequence, size: int) -> Span:
         start = sequence.computed_tokens
         sequence.started = True
-        self._kv_cache.allocate_prefill(sequence, size)
+        sequence.computed_tokens += size
+        self._cache.allocate(sequence, sequence.computed_tokens)  # Its blocks were reserved when it was admitted.
+        self._cache.cache_full_blocks(sequence, sequence.computed_tokens)
         ends_prefill = not sequence.prefill_left
         if ends_prefill:
             del self._prefilling[sequence.id]
-        return Chunk(sequence.slot, start, sequence.prefill[start : start + size], samples=ends_prefill)
+        return Span(sequence.slot, start, sequence.prefill[start : start + size], int(ends_prefill), sequence.id)
 
     def _preempt(self, sequence: Sequence, keep_keys: bool = True) -> None:
         """Queue the request again with its output so far, to be swapped in or recomputed later."""
         request = sequence.remainder()
-        kv_state = self._kv_cache.swap_out(sequence, request) if keep_keys else self._kv_cache.initial_state(request)
+        kv_state = self._cache.swap_out(sequence, request) if keep_keys else self._cache.initial_state(request)
         # It is queued before it is retired, so that its tenant's account stays open and keeps its counter.
         self._waiting.push(request, kv_state, preempted=True)
         self._retire(sequence)
@@ -294,7 +339,9 @@ class Scheduler:
         self._prefilling.pop(sequence.id, None)
         self._admitted.pop(sequence.slot, None)
         self._waiting.close(sequence.account)
-        self._kv_cache.release(sequence)
+        self._cache.free(sequence)
+        if self._drafts:
+            self._drafts.speculation.forget(sequence)
         self._free_slots.append(sequence.slot)
 
 

@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterable
 
 from ropeway.worker.scheduling.outputs import Result, Scores
-from ropeway.worker.scheduling.plan import Chunk, ScoredSpan
+from ropeway.worker.scheduling.plan import ScoredTokens, Span
 from ropeway.worker.scheduling.sequence import Sequence
 
 
-def scored_spans(sequences: Iterable[Sequence], chunks: list[Chunk], decodes: int) -> tuple[ScoredSpan, ...]:
-    """Return the tokens that each sequence's chunk scores. The chunks follow the decodes in the batch."""
+def scored_tokens(sequences: Iterable[Sequence], chunks: list[Span], first_row: int) -> tuple[ScoredTokens, ...]:
+    """Return the tokens that each sequence's chunk scores. The chunks lie end to end from `first_row` of the batch."""
     spans = []
-    first_row = decodes
     for sequence, chunk in zip(sequences, chunks, strict=True):
         request = sequence.request
         if request.scoring is not None:
@@ -22,12 +21,12 @@ def scored_spans(sequences: Iterable[Sequence], chunks: list[Chunk], decodes: in
             vocab_size = request.sampling.vocab_size
             top_logprobs = min(request.scoring.top_logprobs, vocab_size)
             if token_ids:
-                spans.append(ScoredSpan(sequence.id, row, start, token_ids, top_logprobs, vocab_size))
+                spans.append(ScoredTokens(sequence.id, row, start, token_ids, top_logprobs, vocab_size))
         first_row += len(chunk.token_ids)
     return tuple(spans)
 
 
-def commit_span(sequence: Sequence, span: ScoredSpan, result: Result, number: int) -> Scores | None:
+def commit_span(sequence: Sequence, span: ScoredTokens, result: Result, number: int) -> Scores | None:
     """Record that the plan's span of this number is scored. Return None if the model gave no usable logits."""
     values = result.scores(number)
     if any(map(math.isnan, values.logprobs)):

@@ -117,7 +117,7 @@ class Sequence:
         self.started = False  # Whether any plan has had a chunk of it.
         self.scored_until = 0  # The position after its last committed score, if it has any.
 
-        self.blocks: list[int] = []
+        self.blocks = 0  # The length of each of its block tables.
         self.reserved_blocks = 0  # Set aside for the rest of its prefill, and not yet taken.
         self.block_hashes: list[bytes] = []  # One for each full block. It is empty with no prefix cache.
         self.num_cached_blocks = 0  # How many of its first blocks have been offered to the prefix cache.
@@ -125,6 +125,11 @@ class Sequence:
     @property
     def prefill_left(self) -> int:
         return self.prefill_tokens - self.computed_tokens
+
+    @property
+    def committed_tokens(self) -> int:
+        """The length of its prompt and its committed output."""
+        return len(self.request.prompt) + len(self.output)
 
     def remainder(self) -> Request:
         """Return the request that takes up where the sequence's committed tokens and scores end."""

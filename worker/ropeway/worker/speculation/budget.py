@@ -4,12 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ropeway.worker.speculation.costs import RowCosts
+from ropeway.worker.scheduling.cost import Work
+from ropeway.worker.speculation.costs import IterationCosts
 from ropeway.worker.speculation.proposal import Proposal
-
-# The drafts may bring an iteration to this many rows more than have been timed, or to this share more.
-_UNTIMED_ROWS = 4
-_UNTIMED_SHARE = 0.25
 
 
 class _Row(NamedTuple):
@@ -25,26 +22,25 @@ class DraftBudget:
     guesses well slow all the others.
     """
 
-    def __init__(self, costs: RowCosts, decodes: int, context: int, max_rows: int, max_seconds: float) -> None:
+    def __init__(self, costs: IterationCosts, work: Work, max_drafts: int, max_seconds: float) -> None:
+        """`work` is that of the iteration without drafts."""
         self.drafter_seconds = 0.0  # A drafter adds the time that it has taken, if that is worth counting.
         self._costs = costs
-        self._decodes = decodes
-        self._context = context
+        self._work = work
         self._max_seconds = max_seconds
-        self.plain_seconds = costs.seconds(decodes, context)  # The time of the iteration without drafts.
-        timed_rows = max(decodes, costs.most_rows)
-        self._max_drafts = min(max_rows, timed_rows + max(_UNTIMED_ROWS, int(_UNTIMED_SHARE * timed_rows))) - decodes
+        self._max_drafts = min(max_drafts, costs.max_drafts(work))
+        self.plain_seconds = costs.seconds(work)
 
         # A guess with a lower chance cannot pay for its row. From 1 up, no guess can.
         self.min_chance = 1.0
-        if self._max_drafts > 0 and 0 < self.plain_seconds < max_seconds:
-            slowdown = costs.seconds(decodes + 1, context, context // decodes) / self.plain_seconds
-            self.min_chance = min(slowdown, 2) ** decodes - 1
+        if 0 < self.plain_seconds < max_seconds:
+            slowdown = costs.seconds(work, 1, work.context_tokens // work.sequences) / self.plain_seconds
+            self.min_chance = min(slowdown, 2) ** work.sequences - 1
 
     @property
     def seconds_per_token(self) -> float:
         """The time of a token without drafts."""
-        return self.plain_seconds / self._decodes
+        return self.plain_seconds / (self._work.sequences + self._work.prefill_tokens)
 
     @property
     def spare_seconds(self) -> float:
@@ -73,10 +69,10 @@ class DraftBudget:
         for count, row in enumerate(rows[: self._max_drafts], 1):
             gain += row.gain
             draft_context += row.position
-            seconds = drafter_seconds + self._costs.seconds(self._decodes + count, self._context, draft_context)
+            seconds = drafter_seconds + self._costs.seconds(self._work, count, draft_context)
             if seconds > self._max_seconds:
                 break
-            values.append(gain / self._decodes - math.log(seconds))
+            values.append(gain / self._work.sequences - math.log(seconds))
         return values
 
 

@@ -1,104 +1,121 @@
-"""Tracks what the draft model's KV cache holds, and makes the plans that its runner takes.
+"""Tracks what the draft model's cache holds, and makes the plans that its runner takes.
 
-That cache has the block numbers of the target's, so it needs no allocator. It is filled only for sequences that are
-drafted for, and is never swapped: whatever it lacks is computed when it is next wanted.
+That cache has pools of its own. It is filled only for sequences that are drafted for, and is never swapped: whatever
+it lacks is computed when it is next wanted. A sequence for which it has no room gets no guesses.
 """
 
 from dataclasses import dataclass, field, replace
 
-from ropeway.worker.scheduling.plan import Admission, Chunk, NewBlock, Plan
+from ropeway.worker.cache_specs import RecurrentSpec
+from ropeway.worker.scheduling.cache.coordinator import KVCacheCoordinator, WaitingKVState
+from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.plan import Admission, Copy, Plan, Span
 from ropeway.worker.scheduling.sequence import Request, Sequence
 
 
 @dataclass(slots=True)
 class _State:
-    computed_tokens: int = 0  # It counts committed tokens only.
-    guesses: list[int] = field(default_factory=list)  # They were computed after those, and may since have come true.
-    table_entries: int = 0  # How many of the first entries of the slot's block table are final.
-    hashed_blocks: int = 0  # How many of its first blocks have had their hashes recorded.
+    sequence: Sequence  # The draft model's own, which shares its id, slot and output with the target's.
+    guesses: list[int] = field(default_factory=list)  # They are its last computed tokens, and may have come true.
 
 
 class DraftCache:
-    """Each sequence that it is given has a decode in the plan that is being made."""
+    """Guesses run one at a time, so they enter a recurrent state. That is saved before them, and restored after."""
 
-    def __init__(self, block_tokens: int, vocab_size: int) -> None:
-        self._block_tokens = block_tokens
+    def __init__(self, limits: Limits, vocab_size: int, prefix_cache: bool = True) -> None:
         self._vocab_size = vocab_size
+        self._state_pools = [pool for spec, _, pool in limits.groups if isinstance(spec, RecurrentSpec)]
+        # Each slot's state is saved in one of the snapshots' rows, so none is left for the prefix cache.
+        self._saved_rows = limits.snapshot_rows
+        self._prefix_cache = prefix_cache and not self._state_pools
+        self._cache = KVCacheCoordinator(limits, self._prefix_cache)
         self._states: dict[int, _State] = {}  # By sequence id.
-        self._hashes: dict[int, bytes] = {}  # By block, for those that are whole. It serves the prefix cache's hits.
+        # The next plan that has any tokens carries these.
+        self._copies: list[Copy] = []
+        self._admitted: dict[int, Admission] = {}  # By slot.
 
     def forget(self, sequence: Sequence) -> None:
-        self._states.pop(sequence.id, None)
+        if state := self._states.pop(sequence.id, None):
+            self._cache.free(state.sequence)
 
-    def missing_tokens(self, sequence: Sequence) -> int:
-        """Count the tokens to run for the first guess. The last always runs, since its logits are needed."""
-        state = self._states.setdefault(sequence.id, _State())
-        last = sequence.computed_tokens - 1
+    def missing_tokens(self, sequence: Sequence) -> int | None:
+        """Count the tokens to run for the first guess, or return None if there is no room for the sequence.
+
+        The last token always runs, since its logits are needed.
+        """
+        state = self._states.get(sequence.id) or self._admit(sequence)
+        if state is None:
+            return None
+        own = state.sequence
         if state.guesses:
-            self._keep_true_guesses(sequence, state, last)
-        hashes = sequence.block_hashes
-        for index in range(state.hashed_blocks, min(len(hashes), last // self._block_tokens)):
-            end = (index + 1) * self._block_tokens
-            if end <= state.computed_tokens:
-                self._hashes[sequence.blocks[index]] = hashes[index]
-            elif self._hashes.get(sequence.blocks[index]) == hashes[index]:
-                state.computed_tokens = end
-            else:
-                break
-            state.hashed_blocks = index + 1
-        return sequence.computed_tokens - state.computed_tokens
+            self._take_back_guesses(state)
+        self._cache.begin_plan([own])
+        self._cache.reuse_cached_blocks(own)
+        return own.committed_tokens - own.computed_tokens
 
     def plan_chunks(self, sizes: dict[Sequence, int]) -> Plan:
         """Plan so many of each sequence's missing tokens. One that then lacks none samples its first guess."""
-        admitted, new_blocks, chunks, sampling = [], [], [], []
+        spans = []
         for sequence, size in sizes.items():
-            state = self._states[sequence.id]
-            if not state.table_entries:
-                admitted.append(Admission(sequence.slot, self._for_drafting(sequence.request)))
-            start = state.computed_tokens
-            state.computed_tokens += size
-            new_blocks += self._prepare_blocks(sequence, start, state.computed_tokens)
-            samples = state.computed_tokens == sequence.computed_tokens
-            tokens = self._known(sequence.tokens_between(start, start + size))
-            chunks.append(Chunk(sequence.slot, start, tokens, samples))
-            if samples:
-                sampling.append(sequence.id)
-        return Plan(tuple(admitted), tuple(new_blocks), chunks=tuple(chunks), sampling=tuple(sampling))
+            own = self._states[sequence.id].sequence
+            start = own.computed_tokens
+            if not self._cache.allocate(own, start + size):
+                continue
+            own.computed_tokens += size
+            self._cache.cache_full_blocks(own, own.computed_tokens)
+            tokens = self._known(own.tokens_between(start, start + size))
+            spans.append(Span(own.slot, start, tokens, int(own.computed_tokens == own.committed_tokens), own.id))
+        return self._plan(spans)
 
     def plan_decodes(self, last_guesses: dict[Sequence, int]) -> Plan:
         """Plan each sequence's next guess, from the one that it has just sampled."""
-        new_blocks, positions = [], []
+        spans = []
         for sequence, token in last_guesses.items():
             state = self._states[sequence.id]
-            position = state.computed_tokens + len(state.guesses)
+            own = state.sequence
+            if not self._cache.allocate(own, own.computed_tokens + 1):
+                continue
+            if not state.guesses:
+                self._copies += [Copy(pool, own.slot, self._saved_rows[own.slot]) for pool in self._state_pools]
             state.guesses.append(token)
-            new_blocks += self._prepare_blocks(sequence, position, position + 1)
-            positions.append(position)
-        return Plan(
-            new_blocks=tuple(new_blocks),
-            decode_slots=tuple(sequence.slot for sequence in last_guesses),
-            decode_positions=tuple(positions),
-            sampling=tuple(sequence.id for sequence in last_guesses),
-        )
+            spans.append(Span(own.slot, own.computed_tokens, sequence=own.id))
+            own.computed_tokens += 1
+        return self._plan(spans)
 
-    def _keep_true_guesses(self, sequence: Sequence, state: _State, last: int) -> None:
-        """A block that held only guesses may have been given back, so those in it are computed again."""
-        end = min(last, state.computed_tokens + -state.computed_tokens % self._block_tokens)
-        for guess, token in zip(state.guesses, sequence.tokens_from(state.computed_tokens), strict=False):
-            if guess != token or state.computed_tokens == end:
-                break
-            state.computed_tokens += 1
+    def _plan(self, spans: list[Span]) -> Plan:
+        if not spans:
+            return Plan()
+        new_blocks, _ = self._cache.take_changes()  # With no swap and no snapshot, it makes no copies.
+        copies = tuple(self._copies)
+        admitted = tuple(self._admitted.values())
+        self._copies.clear()
+        self._admitted.clear()
+        return Plan.of(spans, copies=copies, admitted=admitted, new_blocks=new_blocks)
+
+    def _admit(self, sequence: Sequence) -> _State | None:
+        kv_state = WaitingKVState(list(sequence.block_hashes) if self._prefix_cache else [])
+        if not self._cache.can_allocate(sequence.request, kv_state, staying=[], victims=[]):
+            return None
+        own = Sequence(sequence.id, sequence.request, sequence.account, sequence.slot, protected=False)
+        own.output = sequence.output
+        self._cache.admit(own, kv_state)
+        self._admitted[own.slot] = Admission(own.slot, self._for_drafting(own.request))
+        self._states[sequence.id] = _State(own)
+        return self._states[sequence.id]
+
+    def _take_back_guesses(self, state: _State) -> None:
+        """Keep the keys of the guesses that came true. A recurrent state goes back to before them all."""
+        own = state.sequence
+        kept = own.computed_tokens - len(state.guesses)
+        if self._state_pools:
+            self._copies += [Copy(pool, self._saved_rows[own.slot], own.slot) for pool in self._state_pools]
+        else:
+            for guess, token in zip(state.guesses, own.tokens_from(kept)[:-1], strict=False):
+                if guess != token:
+                    break
+                kept += 1
+        self._cache.rewind(own, kept)
         state.guesses.clear()
-
-    def _prepare_blocks(self, sequence: Sequence, start: int, end: int) -> list[NewBlock]:
-        """Note that these positions are being written, and return the entries that the block table lacks for them."""
-        state = self._states[sequence.id]
-        blocks = -(-end // self._block_tokens)
-        for block in sequence.blocks[start // self._block_tokens : blocks]:
-            self._hashes.pop(block, None)
-        missing = range(state.table_entries, blocks)
-        state.table_entries = -(-state.computed_tokens // self._block_tokens)
-        return [NewBlock(sequence.slot, index, sequence.blocks[index]) for index in missing]
 
     def _known(self, tokens: tuple[int, ...]) -> tuple[int, ...]:
         """Put token 0 in place of each that the draft model lacks."""

@@ -26,34 +26,45 @@ class DraftModel:
     """Runs steps of the small model, each a guess for every sequence, for as long as another is expected to pay."""
 
     def __init__(
-        self, runner: Runner, limits: Limits, vocab_size: int, max_positions: int, clock: Callable[[], float]
+        self,
+        runner: Runner,
+        limits: Limits,
+        vocab_size: int,
+        max_positions: int,
+        clock: Callable[[], float],
+        prefix_cache: bool = True,
     ) -> None:
         self._runner = runner
         self._max_tokens = limits.max_num_batched_tokens
         self._max_positions = max_positions
         self._clock = clock
-        self._cache = DraftCache(limits.block_tokens, vocab_size)
+        self._cache = DraftCache(limits, vocab_size, prefix_cache)
         self._costs = RowCosts()
         self._idle_seconds = 0.0
 
     def propose(self, proposals: list[Proposal], budget: DraftBudget) -> None:
-        stepping = self._worth_a_step(proposals, proposals, budget)
-        sizes = self._chunk_sizes(stepping, budget)
+        sizes = self._first_step(proposals, budget)
         if not sizes:
-            self._idle_seconds += budget.plain_seconds
-            if self._idle_seconds > _IDLE_STEPS * self._costs.seconds(1, 0):
-                self._idle_seconds = 0.0
-                self._costs.drop_older_half()
             return
-
-        self._idle_seconds = 0.0
-        growing = self._step(self._cache.plan_chunks(sizes), stepping, budget)
+        growing = self._step(self._cache.plan_chunks(sizes), proposals, budget)
         while stepping := self._worth_a_step(growing, proposals, budget):
             plan = self._cache.plan_decodes({each.sequence: each.guesses[-1].token for each in stepping})
             growing = self._step(plan, stepping, budget)
 
+    def preview(self, proposals: list[Proposal], budget: DraftBudget) -> bool:
+        return bool(self._first_step(proposals, budget))
+
     def forget(self, sequence: Sequence) -> None:
         self._cache.forget(sequence)
+
+    def _first_step(self, proposals: list[Proposal], budget: DraftBudget) -> dict[Sequence, int]:
+        """Return the sizes of the chunks that are worth running, and keep count of the time for which none has been."""
+        sizes = self._chunk_sizes(self._worth_a_step(proposals, proposals, budget), budget)
+        self._idle_seconds = 0.0 if sizes else self._idle_seconds + budget.plain_seconds
+        if self._idle_seconds > _IDLE_STEPS * self._costs.seconds(1, 0):
+            self._idle_seconds = 0.0
+            self._costs.drop_older_half()
+        return sizes
 
     def _worth_a_step(self, growing: list[Proposal], proposals: list[Proposal], budget: DraftBudget) -> list[Proposal]:
         """Return those of the growing proposals that should get one more guess."""
@@ -72,12 +83,13 @@ class DraftModel:
 
         One that is far behind catches up over several iterations, and only if it has enough left to write to repay it.
         """
-        missing = {each: self._cache.missing_tokens(each.sequence) for each in proposals}
+        counts = {each: self._cache.missing_tokens(each.sequence) for each in proposals}
+        missing = {each: count for each, count in counts.items() if count is not None}
         context = sum(each.position for each in proposals)
         tokens_left = self._affordable_tokens(len(proposals), context, budget)
         one_row = self._costs.seconds(1, 0)
         sizes = {}
-        for proposal in sorted(proposals, key=missing.__getitem__):
+        for proposal in sorted(missing, key=missing.__getitem__):
             saving = budget.seconds_per_token * proposal.tokens_left * proposal.acceptance.rate / 2
             if tokens_left and self._costs.seconds(missing[proposal], 0) - one_row <= saving:
                 sizes[proposal.sequence] = min(missing[proposal], tokens_left)
@@ -94,6 +106,8 @@ class DraftModel:
 
     def _step(self, plan: Plan, proposals: list[Proposal], budget: DraftBudget) -> list[Proposal]:
         """Run a plan, and return the proposals that it has added a guess to."""
+        if not plan.tokens:
+            return []  # The draft model's pool is full.
         began = self._clock()
         result = self._runner.launch(plan)
         tokens = result.tokens()

@@ -16,6 +16,7 @@ _VOTE_GROWTH = 3.0  # A match's vote is multiplied by this for each token of its
 _NEARBY_TOKENS = 24
 _NEARBY_VOTES = 4.0
 _MIN_CHANCE = 0.03
+_MIN_PREVIEW_CHANCE = 0.2  # A less likely draft does not make up for the host's time, which overlap would have hidden.
 _MAX_NEW_TOKENS = 2048  # A longer prompt is indexed over several iterations, and has no guesses until then.
 
 
@@ -31,6 +32,12 @@ class Lookup:
             for guess in text.guesses(proposal.sequence):
                 if not proposal.add(guess) or proposal.chance < min_chance:
                     break
+
+    def preview(self, proposals: list[Proposal], budget: DraftBudget) -> bool:
+        """The first guess is for the token in flight, so only a second could have been a draft."""
+        self.propose(proposals, budget)
+        min_chance = max(_MIN_PREVIEW_CHANCE, budget.min_chance)
+        return any(len(each.chances) > 1 and each.chances[1] >= min_chance for each in proposals)
 
     def forget(self, sequence: Sequence) -> None:
         self._texts.pop(sequence.id, None)

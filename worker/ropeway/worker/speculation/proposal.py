@@ -2,21 +2,20 @@
 
 from collections.abc import Callable
 
+from ropeway.worker.scheduling.plan import MAX_DRAFTS
 from ropeway.worker.scheduling.sequence import Sequence
 from ropeway.worker.speculation.acceptance import Acceptance, Guess
 
-MAX_DRAFTS = 31  # For one sequence in one iteration. With its decode, that makes a whole number of most tiles.
-
 
 class Proposal:
-    """Every token of the sequence is committed, and its last is the input of the decode that is being planned."""
+    """Collects the guesses that follow a sequence's last committed token."""
 
     def __init__(self, sequence: Sequence, acceptance: Acceptance, allocate: Callable[[Sequence, int], bool]) -> None:
         """`allocate` gives a sequence blocks for a number of tokens, or returns False."""
         self.sequence = sequence
         self.acceptance = acceptance
-        self.position = sequence.computed_tokens - 1  # That of the decode.
-        self.tokens_left = sequence.last_position - sequence.computed_tokens  # Those that it may sample after that.
+        self.position = sequence.committed_tokens - 1  # The position of that token.
+        self.tokens_left = sequence.last_position - sequence.committed_tokens  # Those that may follow the next one.
         self.guesses: list[Guess] = []
         self.chances: list[float] = []  # For each guess, the chance that it and all before it are right.
         self._allocate = allocate

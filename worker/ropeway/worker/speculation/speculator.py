@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Protocol
 
+from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.scheduling.plan import Plan
-from ropeway.worker.scheduling.sequence import Key, Sequence
+from ropeway.worker.scheduling.sequence import Key, Request, Sequence
 from ropeway.worker.speculation.acceptance import Acceptance, Guess
 from ropeway.worker.speculation.budget import DraftBudget
-from ropeway.worker.speculation.costs import RowCosts
+from ropeway.worker.speculation.costs import DecodeCosts, IterationCosts, PrefillCosts
 from ropeway.worker.speculation.proposal import Proposal
 
 _FORCED_PRIOR = 0.9  # A grammar forces text, which the model may cut into other tokens.
@@ -19,6 +20,9 @@ _TARGET_SHARE = 0.85  # Drafts may fill this share of the target for the gap bet
 class Drafter(Protocol):
     def propose(self, proposals: list[Proposal], budget: DraftBudget) -> None:
         """Add guesses to the proposals. They decide only how fast the output comes, never what it is."""
+
+    def preview(self, proposals: list[Proposal], budget: DraftBudget) -> bool:
+        """Return whether guesses would probably pay once the token in flight is known. No model may be run for this."""
 
     def forget(self, sequence: Sequence) -> None:
         """Drop what is kept for a sequence that has left the batch."""
@@ -42,66 +46,86 @@ class Grammars(Protocol):
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, max_rows: int, target_seconds: float = math.inf) -> None:
-        self.grammars: Grammars | None = None  # It must be set before a masked request is submitted.
-        self.drafter = drafter
-        self._max_rows = max_rows
+    """The scheduler's `Speculation`. It needs `grammars` only for masked requests."""
+
+    def __init__(self, drafter: Drafter, grammars: Grammars | None = None, target_seconds: float = math.inf) -> None:
+        self.wants_drafts = False
+        self._drafter = drafter
+        self._grammars = grammars
         self._max_seconds = _TARGET_SHARE * target_seconds
-        self._costs = RowCosts()
+        self._decode_costs = DecodeCosts()
+        self._prefill_costs = PrefillCosts()
         self._acceptance: defaultdict[int, Acceptance] = defaultdict(Acceptance)  # By sequence id.
-        self._proposals: list[Proposal] = []  # Those of the plan in flight.
+        self._proposals: list[Proposal] = []  # Their first guesses are for the tokens of the oldest plan in flight.
         self._drafter_seconds = 0.0
 
     def choose_drafts(
-        self, plan: Plan, sequences: list[Sequence], allocate: Callable[[Sequence, int], bool]
+        self, sequences: list[Sequence], work: Work, max_drafts: int, allocate: Callable[[Sequence, int], bool]
     ) -> dict[Sequence, list[int]]:
-        """Return drafts for these sequences, which are among the plan's decodes. No other plan may be in flight."""
-        decodes = len(plan.decode_slots)
-        budget = DraftBudget(self._costs, decodes, sum(plan.decode_positions), self._max_rows, self._max_seconds)
+        self.wants_drafts = False
+        budget = DraftBudget(self._costs_for(work), work, max_drafts, self._max_seconds)
         if budget.min_chance >= 1:
             return {}
         proposals = [Proposal(sequence, self._acceptance[sequence.id], allocate) for sequence in sequences]
-        self.drafter.propose(proposals, budget)
+        self._drafter.propose(proposals, budget)
         for proposal in proposals:
             if proposal.sequence.request.sampling.masked:
                 self._apply_grammar(proposal)
         self._proposals = proposals
         self._drafter_seconds = budget.drafter_seconds
         counts = budget.choose(proposals)
-        return {proposal.sequence: proposal.tokens[:count] for proposal, count in zip(proposals, counts, strict=True)}
+        self.wants_drafts = any(counts)
+        return {each.sequence: each.tokens[:count] for each, count in zip(proposals, counts, strict=True) if count}
+
+    def preview(self, sequences: list[Sequence], work: Work, max_drafts: int) -> None:
+        self.wants_drafts = False
+        budget = DraftBudget(self._costs_for(work), work, max_drafts, self._max_seconds)
+        if (
+            self._proposals or budget.min_chance >= 1
+        ):  # Any proposals are for this same text, and were not worth sending.
+            return
+        self._proposals = [Proposal(each, self._acceptance[each.id], lambda *_: True) for each in sequences]
+        self.wants_drafts = self._drafter.preview(self._proposals, budget) or any(map(self._has_forced_text, sequences))
 
     def observe(self, plan: Plan, seconds: float) -> float:
-        """Learn from a committed plan. Return the time that it would have taken without speculation."""
-        if plan.chunks:
-            return seconds
         for proposal in self._proposals:
             proposal.acceptance.learn(proposal.guesses, proposal.sequence.tokens_from(proposal.position + 1))
         seconds -= self._drafter_seconds
         self._proposals = []
         self._drafter_seconds = 0.0
+        if not plan.decodes:
+            return seconds
 
-        rows = len(plan.decode_slots)
+        costs = self._costs_for(plan.work)
         draft_context = plan.draft_context
-        context = sum(plan.decode_positions) - draft_context
-        self._costs.observe(rows, context, draft_context, seconds)
+        costs.observe(plan.work, plan.drafts, draft_context, seconds)
         if not plan.drafts:
             return seconds
-        plain_seconds = self._costs.seconds(rows - len(plan.drafts), context)
-        return seconds * plain_seconds / self._costs.seconds(rows, context, draft_context)
+        return seconds * costs.seconds(plan.work) / costs.seconds(plan.work, plan.drafts, draft_context)
 
     def forget(self, sequence: Sequence) -> None:
         self._acceptance.pop(sequence.id, None)
-        self.drafter.forget(sequence)
+        self._drafter.forget(sequence)
+
+    def _costs_for(self, work: Work) -> IterationCosts:
+        return self._prefill_costs if work.prefill_tokens else self._decode_costs
+
+    def _look_ahead(self, request: Request) -> Lookahead:
+        assert self._grammars is not None
+        return self._grammars.look_ahead(request.key)
+
+    def _has_forced_text(self, sequence: Sequence) -> bool:
+        return sequence.request.sampling.masked and self._look_ahead(sequence.request).forced_token() is not None
 
     def _apply_grammar(self, proposal: Proposal) -> None:
         """Keep the guesses as far as the grammar allows them, and go on with the text that it forces."""
-        assert self.grammars is not None
-        grammar = self.grammars.look_ahead(proposal.sequence.request.key)
+        grammar = self._look_ahead(proposal.sequence.request)
         guesses = iter(proposal.take_guesses())
         while not proposal.full:
             guess = next(guesses, None)
             if guess is None or not grammar.allows(guess.token):
-                guess, guesses = None, iter([])
+                guess = None
+                guesses = iter([])
             forced = grammar.forced_token()
             if forced is not None and (guess is None or guess.token == forced):
                 guess = Guess(forced, _FORCED_PRIOR)

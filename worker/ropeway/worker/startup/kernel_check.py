@@ -14,7 +14,7 @@ from ropeway.kernels.check.case import Bench, Call, Function
 from ropeway.kernels.check.tracer import METHODS, Tracer
 from ropeway.kernels.check.verdict import CheckError, first_fault, same_bits
 from ropeway.kernels.interface import Fallback, Kernels, LoraRows, UnsupportedError
-from ropeway.worker.execution.kv_cache import KVMemory
+from ropeway.worker.execution.cache_memory import plain_caches
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.execution.rotary_rows import chooses_factors
 from ropeway.worker.execution.scorer import SLICE_ROWS
@@ -23,6 +23,8 @@ from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.ranks import Ranks
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
+from ropeway.worker.scheduling.plan import Span as PlanSpan
+from ropeway.worker.startup.limits import draft_limits
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ def traced_calls(model: Decoder, limits: Limits, draft: Decoder | None = None) -
     tracer = Tracer(Bench(model.kernels, limits.max_num_batched_tokens, most_samples, model.max_positions))
     _trace(tracer, model, limits)
     if draft:
-        _trace(tracer, draft, replace(limits, max_loras=0, added_tokens=0))
+        _trace(tracer, draft, draft_limits(limits, draft.config))
     return tracer.calls
 
 
@@ -71,7 +73,7 @@ def check_replay(runner: ModelRunner, model: Decoder) -> None:
 
 def _prefill_and_decode(runner: ModelRunner, token: int) -> list[tuple[Tensor, int]]:
     """Return the hidden state and the sampled token of a prompt of one token, and then of a decode that follows it."""
-    decode = Plan(decode_slots=(0,), decode_positions=(min(1, runner.max_positions - 1),), sampling=(0,))
+    decode = Plan.of([PlanSpan(0, min(1, runner.max_positions - 1))])
     results = []
     for plan in (one_token_prompt(runner, token), decode):
         [sampled] = runner.launch(plan).tokens()
@@ -98,15 +100,15 @@ def _agree(replayed: list[tuple[Tensor, int]], eager: list[tuple[Tensor, int]], 
 def _trace(tracer: Tracer, model: Decoder, limits: Limits) -> None:
     """A batch with prefill makes every call that any batch does."""
     device = model.kernels.device
-    tables = torch.zeros(model.config.layers, 1, 1, dtype=torch.int32, device=device)  # One for each group, at most.
-    caches = KVMemory(model.config, model.kernels, blocks=1, block_tables=tables).layers
-    batch = replace(make_batch(tables[0], chunks=[Span(0, 0, 2)]), sample_rows=ints([0, 1], device))
+    table = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    caches = plain_caches(model.config, model.kernels, blocks=1)
+    batch = replace(make_batch(table, chunks=[Span(0, 0, 2)]), sample_rows=ints([0, 1], device))
     if chooses_factors(model, limits):
         batch = replace(batch, rotary_rows=batch.positions)
     if limits.max_draft_rows:
         batch = replace(batch, drafts=True)
     if limits.max_loras:
-        unread = LoraRows(tables, tables)
+        unread = LoraRows(table, table)
         batch = replace(batch, lora=unread, sample_lora=unread)
     with tracer.tracing():
         hidden_states = model.forward(batch, caches)

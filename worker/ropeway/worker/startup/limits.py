@@ -1,36 +1,153 @@
-"""Fits a worker's limits to a model that has sliding windows or recurrent layers. It needs no torch."""
+"""Chooses a worker's limits, for the server, the simulator and the tests. It needs no torch.
 
+There are two steps, because the memory that is left for the pools depends on the largest iteration.
+"""
+
+import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from ropeway.kernels.errors import UnsupportedError
-from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.cache_specs import cache_groups, state_bytes
+from ropeway.worker.models.architecture import ModelConfig
+from ropeway.worker.scheduling.limits import FULL_ATTENTION, Limits
+from ropeway.worker.scheduling.original_context import OriginalContext
+from ropeway.worker.settings import MAX_DEFAULT_SWAP_BYTES, WorkerSettings
 
+_DEFAULT_SEQS = {"cpu": 64, "cuda": 256}
+_DEFAULT_BATCHED_TOKENS = {"cpu": 256, "cuda": 8192}
+# A GPU with this much memory has room in its KV pool for twice the sequences, which would otherwise wait for a slot.
+_LARGE_GPU_BYTES = 70 << 30
+_LARGE_GPU_SEQS = 512
+# With more rows than these, an iteration is bound by arithmetic, and a draft costs as much as the token that it saves.
+_MAX_DRAFT_ROWS = {"cpu": 64, "cuda": 128}
 _STATE_SHARE = 0.4  # Of the memory that the weights leave. The KV cache and the activations need the rest.
 _SNAPSHOTS_PER_SLOT = 4  # At most.
 
 
-def frees_windows(settings: WorkerSettings) -> bool:
-    """Swap and a draft model's cache know only one block table, so with either, windowed layers keep their blocks."""
-    return settings.preemption != "swap" and not settings.draft_model
+class Device(NamedTuple):
+    type: str
+    block_tokens: int
+    total_bytes: float = 0  # Only a GPU's matter.
+    spare_bytes: float = math.inf  # The part of the worker's share that the weights leave.
 
 
-def for_recurrent_layers(settings: WorkerSettings) -> WorkerSettings:
-    if settings.preemption == "swap":
-        raise UnsupportedError("--preemption swap cannot move the state of recurrent layers; use recompute")
-    if settings.speculation in ("lookup", "draft") or settings.draft_model:
-        raise UnsupportedError("recurrent layers cannot take back a wrong draft; use --speculation off")
-    return replace(settings, speculation="off")
+class AdapterRoom(NamedTuple):
+    """The fields of `Limits` that adapters need."""
+
+    max_loras: int = 0
+    lora_elements: int = 0
+    added_tokens: int = 0
 
 
-def with_state_rows(limits: Limits, state_bytes: int, memory_bytes: float, settings: WorkerSettings) -> Limits:
-    """Share the rows of state that fit between slots and snapshots. A `--max-num-seqs` that was given is kept."""
-    rows = int(_STATE_SHARE * memory_bytes) // state_bytes - 1
-    slots = limits.max_num_seqs if settings.max_num_seqs else max(1, min(limits.max_num_seqs, 2 * rows // 3))
-    snapshots = max(1, min(rows - slots, _SNAPSHOTS_PER_SLOT * slots) if settings.prefix_cache else 1)
-    if (slots + 1 + snapshots) * state_bytes > memory_bytes:
+_NO_ADAPTERS = AdapterRoom()
+
+
+def batched_tokens(settings: WorkerSettings, device_type: str) -> int:
+    """Return the most tokens in an iteration."""
+    return settings.max_num_batched_tokens or max(_DEFAULT_BATCHED_TOKENS[device_type], settings.max_num_seqs or 0)
+
+
+def batch_limits(
+    settings: WorkerSettings,
+    device: Device,
+    model: ModelConfig | None = None,
+    draft_state: int = 0,
+    adapters: AdapterRoom = _NO_ADAPTERS,
+) -> Limits:
+    """Choose the limits on an iteration. Each pool has one block for each group, until `with_pools` sizes it.
+
+    `draft_state` is the size of a sequence's recurrent state in the draft model.
+    """
+    default_slots = _LARGE_GPU_SEQS if device.total_bytes >= _LARGE_GPU_BYTES else _DEFAULT_SEQS[device.type]
+    slots = settings.max_num_seqs or default_slots
+    tokens = batched_tokens(settings, device.type)
+    groups = cache_groups(model.cache_specs) if model else FULL_ATTENTION
+    slots, snapshots = _state_rows(min(slots, tokens), state_bytes(groups), draft_state, device.spare_bytes, settings)
+    speculates = settings.speculation_method(device.type) != "off"
+    original_context = model and model.original_context
+    return Limits(
+        slots,
+        tokens,
+        blocks=1,
+        block_tokens=device.block_tokens,
+        max_draft_rows=min(_MAX_DRAFT_ROWS[device.type], tokens) if speculates else 0,
+        groups=groups,
+        snapshots=snapshots,
+        original_context=OriginalContext(original_context) if original_context else None,
+        **adapters._asdict(),
+    )
+
+
+def draft_limits(limits: Limits, draft_model: ModelConfig) -> Limits:
+    """A draft model has its target's slots and as many blocks, but checks no drafts, swaps nothing and has no adapters.
+
+    If it is recurrent, each slot has a row in which its state is saved before the guesses.
+    """
+    groups = cache_groups(draft_model.cache_specs)
+    return Limits(
+        limits.max_num_seqs,
+        limits.max_num_batched_tokens,
+        limits.blocks,
+        limits.block_tokens,
+        headroom_tokens=limits.headroom_tokens,
+        groups=groups,
+        snapshots=limits.max_num_seqs if state_bytes(groups) else 0,
+        original_context=limits.original_context,
+    )
+
+
+def device_state_bytes(limits: Limits) -> int:
+    """Return the memory of the recurrent state of all slots and snapshots."""
+    return limits.snapshot_rows.stop * state_bytes(limits.groups)
+
+
+def pool_blocks(limits: Limits, settings: WorkerSettings, positions: int, fitting_blocks: int) -> int:
+    """Return the blocks that were asked for, or else those that fit, up to what the slots could ever fill."""
+    if settings.kv_cache_tokens:
+        return -(-settings.kv_cache_tokens // limits.block_tokens)
+    return min(fitting_blocks, limits.max_num_seqs * -(-positions // limits.block_tokens))
+
+
+def with_pools(
+    limits: Limits, settings: WorkerSettings, blocks: int, block_bytes: int, host_bytes: float = math.inf
+) -> Limits:
+    """Give each group so many blocks, which take `block_bytes` for one in every group, and size the host's pools.
+
+    By default those are as large as the device's, within 4 GiB and a quarter of `host_bytes`. Recurrent state may take
+    half of that.
+    """
+    if settings.preemption != "swap":
+        return replace(limits, blocks=blocks)
+    room = int(min(MAX_DEFAULT_SWAP_BYTES, host_bytes / 4))
+    state = state_bytes(limits.groups)
+    states = max(1, min(limits.max_num_seqs, room // 2 // state)) if state else 0
+    swap_blocks = max(0, min(blocks, (room - states * state) // block_bytes))
+    if settings.swap_tokens is not None:
+        swap_blocks = -(-settings.swap_tokens // limits.block_tokens)
+        if swap_blocks * block_bytes + states * state > host_bytes:
+            tokens = int(max(0, host_bytes - states * state)) // block_bytes * limits.block_tokens
+            raise UnsupportedError(
+                f"--swap-tokens is {settings.swap_tokens}, but the host's free memory holds {tokens}"
+            )
+    return replace(limits, blocks=blocks, swap_blocks=swap_blocks, swap_states=states)
+
+
+def _state_rows(slots: int, state: int, draft_state: int, memory: float, settings: WorkerSettings) -> tuple[int, int]:
+    """Share out the memory for recurrent state, and return the slots and the snapshots. `--max-num-seqs` is kept."""
+    slot_bytes = state + 2 * draft_state
+    if not slot_bytes:
+        return slots, 0
+    share = _STATE_SHARE * memory - slot_bytes  # Padding has a row too.
+    if not settings.max_num_seqs:
+        slots = max(1, int(min(slots, share / (slot_bytes + state / 2))))
+    snapshots = 0
+    if state:
+        most = _SNAPSHOTS_PER_SLOT * slots if settings.prefix_cache else 1
+        snapshots = max(1, int(min(most, (share - slots * slot_bytes) / state)))
+    if (slots + 1) * slot_bytes + snapshots * state > memory:
         raise UnsupportedError(
-            f"the recurrent state of a sequence takes {state_bytes / 2**20:,.0f} MiB, and memory does not hold that of "
+            f"the recurrent state of a sequence takes {slot_bytes / 2**20:,.0f} MiB, and memory does not hold that of "
             f"{slots}: lower --max-num-seqs, or use --quantize"
         )
-    return replace(limits, max_num_seqs=slots, snapshots=snapshots)
+    return slots, snapshots

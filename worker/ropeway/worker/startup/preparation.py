@@ -1,7 +1,6 @@
 """Loads a rank's part of a model, sizes its KV cache and warms up its runner. Every rank of a worker runs this."""
 
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,26 +16,23 @@ from ropeway.worker import host
 from ropeway.worker.adapters.packing import load_adapter
 from ropeway.worker.adapters.sources import FOLDERS_ONLY, Finder
 from ropeway.worker.adapters.tables import BaseRows
+from ropeway.worker.cache_specs import cache_groups, state_bytes
 from ropeway.worker.execution.buckets import decode_buckets_for
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.execution.warm_up import check_logits, forms_of_batch, warm_up_every_size
 from ropeway.worker.loading.weights import RandomWeights, Safetensors, Weights
 from ropeway.worker.models.architecture import ModelConfig
-from ropeway.worker.models.cache_groups import cache_groups
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.ranks import ALONE, Ranks
 from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.scheduling.original_context import OriginalContext
-from ropeway.worker.scheduling.setup import caps
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.speculation.draft_model import DraftModel
-from ropeway.worker.speculation.setup import check_same_tokens, with_draft_rows
+from ropeway.worker.speculation.vocabularies import check_same_tokens
 from ropeway.worker.startup.backends import choose_kernels
 from ropeway.worker.startup.fingerprint import worker_fingerprint
 from ropeway.worker.startup.kernel_check import check_kernels, check_replay
-from ropeway.worker.startup.limits import for_recurrent_layers, frees_windows, with_state_rows
-from ropeway.worker.startup.pool_size import added_tokens, lora_elements, pool_blocks, spare_memory, swap_blocks
+from ropeway.worker.startup.limits import AdapterRoom, Device, batch_limits, batched_tokens, draft_limits
+from ropeway.worker.startup.pool_size import added_tokens, lora_elements, spare_memory, with_measured_pools
 
 if TYPE_CHECKING:
     from ropeway.worker.adapters.watcher import Watcher
@@ -53,7 +49,7 @@ class Prepared:
     max_context_tokens: int
     fallbacks: dict[str, str]  # What replaces each kernel or collective that failed its check.
     # Only rank 0 has these.
-    drafter: DraftModel | None
+    draft: tuple[Decoder, ModelRunner] | None
     adapters: "Watcher | None"
 
 
@@ -64,50 +60,50 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder
         check_same_tokens(folder, Path(settings.draft_model))
     kernels = choose_kernels(settings)
     on_gpu = kernels.device.type == "cuda"
-    gpu_bytes = ranks.least(torch.cuda.mem_get_info(kernels.device)[1]) if on_gpu else 0
-    limits = caps(settings, kernels.device.type, BLOCK_TOKENS, gpu_bytes)
-    limits = with_draft_rows(limits, settings, kernels.device.type)
-    limits = replace(limits, windows=tuple(group.window for group in cache_groups(config)))
-    if config.original_context:
-        limits = replace(limits, original_context=OriginalContext(config.original_context))
     # The warm-up may run an iteration's tokens as one sequence.
-    positions = max(context, limits.max_num_batched_tokens)
+    positions = max(context, batched_tokens(settings, kernels.device.type))
     with phase("Loaded the weights"):
         weights = _weights(folder, settings, kernels, ranks)
         model = Decoder(config, weights, kernels, positions, ranks)
         draft = _draft_model(settings, kernels, positions) if ranks.rank == 0 else None
     host.return_freed_memory()  # Matrices were copied and stacked before they were packed.
-    adapters = None
-    if settings.has_adapters:
-        adapters = _adapters(model, weights, settings, finder) if ranks.rank == 0 else None
-        elements, vocab_size = ranks.collect(adapters and (adapters.max_size, adapters.max_vocab_size))[0]
-        added = vocab_size - config.vocab_size
-        limits = replace(limits, max_loras=settings.max_loras, lora_elements=elements, added_tokens=added)
-    if model.config.delta_net:
-        limits = with_state_rows(limits, model.config.delta_net.state_bytes, spare_memory(model, settings), settings)
+    adapters = _adapters(model, weights, settings, finder) if settings.has_adapters and ranks.rank == 0 else None
+    limits = _batch_limits(model, draft, adapters, settings)
     replaced = {}
     if settings.kernel_check:
         with phase("Checked the kernels"):
             replaced = check_kernels(model, limits, draft)
         host.return_freed_memory()
-    if not all(fallback.capturable for fallback in replaced.values()):
+    if not on_gpu or not all(fallback.capturable for fallback in replaced.values()):
         settings = replace(settings, cuda_graphs=False)
     with phase("Prepared the kernels"):
-        buckets = decode_buckets_for(limits) if on_gpu and settings.cuda_graphs else ()
-        blocks = pool_blocks(model, limits, buckets, settings, draft)
-        limits = replace(limits, blocks=blocks, swap_blocks=swap_blocks(model, blocks, settings))
-        runner = _warmed_up(model, limits, buckets, settings)
-        draft_runner = _draft_runner(draft, limits, buckets, settings) if draft else None
-    drafter = None
-    if draft and draft_runner:
-        vocab_size = draft.config.vocab_size
-        drafter = DraftModel(draft_runner, draft_runner.limits, vocab_size, draft.max_positions, time.monotonic)
+        limits = with_measured_pools(model, limits, settings, draft)
+        runner = _warmed_up(model, limits, settings)
+        with _naming_the_draft_model():
+            draft_runner = _warmed_up(draft, draft_limits(limits, draft.config), settings) if draft else None
     fallbacks = {method: fallback.name for method, fallback in replaced.items()} | dict(ranks.fallbacks)
     if any(each and each.stopped_replaying for each in (runner, draft_runner)):
         fallbacks["graphs"] = "eager launches"
     fingerprint = worker_fingerprint(config, weights.digest(), kernels)
     context = min(context, limits.pool_tokens)
-    return Prepared(settings, model, runner, fingerprint, context, fallbacks, drafter, adapters)
+    drafting = (draft, draft_runner) if draft and draft_runner else None
+    return Prepared(settings, model, runner, fingerprint, context, fallbacks, drafting, adapters)
+
+
+def _batch_limits(
+    model: Decoder, draft: Decoder | None, adapters: "Watcher | None", settings: WorkerSettings
+) -> Limits:
+    """Every rank chooses the same limits, from what only rank 0 has loaded and from the least memory of any."""
+    room = AdapterRoom()
+    if adapters:
+        added = int(adapters.max_vocab_size) - model.config.vocab_size
+        room = AdapterRoom(settings.max_loras, int(adapters.max_size), added)
+    draft_state = state_bytes(cache_groups(draft.config.cache_specs)) if draft else 0
+    room, draft_state = model.ranks.collect((room, draft_state))[0]
+    device = model.kernels.device
+    total_bytes = model.ranks.least(torch.cuda.mem_get_info(device)[1]) if device.type == "cuda" else 0
+    memory = Device(device.type, BLOCK_TOKENS, total_bytes, spare_memory(model, settings))
+    return batch_limits(settings, memory, model.config, draft_state, AdapterRoom(*room))
 
 
 def _model_and_settings(folder: Path, settings: WorkerSettings) -> tuple[ModelConfig, WorkerSettings]:
@@ -118,9 +114,7 @@ def _model_and_settings(folder: Path, settings: WorkerSettings) -> tuple[ModelCo
         config = replace(config, rope=config.rope.for_context(settings.max_context_tokens))
     if settings.random_weights and config.quantization and not settings.quantize:
         settings = replace(settings, quantize=config.quantization.format)
-    if config.delta_net:
-        settings = for_recurrent_layers(settings)
-    return replace(config, frees_windows=frees_windows(settings)), settings
+    return config, settings
 
 
 def _weights(
@@ -141,8 +135,8 @@ def _adapters(model: Decoder, weights: Weights, settings: WorkerSettings, finder
     return watcher
 
 
-def _warmed_up(model: Decoder, limits: Limits, buckets: tuple[int, ...], settings: WorkerSettings) -> ModelRunner:
-    runner = ModelRunner(model, limits, buckets)
+def _warmed_up(model: Decoder, limits: Limits, settings: WorkerSettings) -> ModelRunner:
+    runner = ModelRunner(model, limits, decode_buckets_for(limits) if settings.cuda_graphs else ())
     for _ in forms_of_batch(runner):
         if model.kernels.device.type == "cuda":
             warm_up_every_size(runner)
@@ -157,17 +151,7 @@ def _draft_model(settings: WorkerSettings, kernels: Kernels, positions: int) -> 
         return None
     folder = Path(settings.draft_model)
     with _naming_the_draft_model():
-        config = read_config(folder)
-        if config.delta_net:
-            raise UnsupportedError("recurrent layers cannot take back a wrong draft")
-        return Decoder(config, _weights(folder, settings, kernels), kernels, positions)
-
-
-def _draft_runner(draft: Decoder, limits: Limits, buckets: tuple[int, ...], settings: WorkerSettings) -> ModelRunner:
-    """It has the target's slots and blocks, but checks no drafts, swaps nothing and has no adapters."""
-    limits = replace(limits, swap_blocks=0, max_draft_rows=0, max_loras=0, added_tokens=0)
-    with _naming_the_draft_model():
-        return _warmed_up(draft, limits, decode_buckets_for(limits) if buckets else (), settings)
+        return Decoder(read_config(folder), _weights(folder, settings, kernels), kernels, positions)
 
 
 @contextmanager

@@ -16,16 +16,16 @@ from ropeway.telemetry.logs import phase
 from ropeway.worker import host
 from ropeway.worker.adapters.sources import FOLDERS_ONLY, Finder
 from ropeway.worker.engine import Engine
-from ropeway.worker.execution.kv_cache import block_bytes
+from ropeway.worker.execution.cache_memory import block_bytes
+from ropeway.worker.grammars.masks import GrammarMasks, grammar_threads
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.split import check_size
 from ropeway.worker.parallel.followers import Assignment, Followers
 from ropeway.worker.parallel.steps import BroadcastingRunner
-from ropeway.worker.scheduling.scheduler import Scheduler
-from ropeway.worker.scheduling.setup import scheduler_for
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.speculation.setup import speculative_scheduler
+from ropeway.worker.speculation.draft_model import DraftModel
 from ropeway.worker.startup import process_group
+from ropeway.worker.startup.engine_setup import build_engine
 from ropeway.worker.startup.preparation import Prepared, prepare
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Worker:
     engine: Engine
+    masks: GrammarMasks  # The engine's. The transport adds each request's matcher to them.
     vocab_size: int
     fingerprint: str
     exact: bool
@@ -68,10 +69,6 @@ def worker_of(prepared: Prepared, followers: Sequence[Connection] = ()) -> Worke
     runner, settings, model = prepared.runner, prepared.settings, prepared.model
     limits, kernels = runner.limits, model.kernels
     _log_sizes(prepared)
-    if limits.max_draft_rows:
-        scheduler: Scheduler = speculative_scheduler(limits, settings, prepared.drafter)
-    else:
-        scheduler = scheduler_for(limits, settings)
     adapters = None
     if prepared.adapters and runner.adapters:
         from ropeway.worker.adapters.registry import Registry  # The self-test runs where its imports are missing.
@@ -80,8 +77,12 @@ def worker_of(prepared: Prepared, followers: Sequence[Connection] = ()) -> Worke
         prepared.adapters.start()
     on_gpu = kernels.device.type == "cuda"
     launcher = BroadcastingRunner(runner, followers) if followers else runner
+    depth = 2 if on_gpu else 1
+    masks = GrammarMasks(grammar_threads())
+    engine = build_engine(limits, settings, launcher, time.monotonic, depth, drafter_of(prepared), masks)
     return Worker(
-        Engine(scheduler, launcher, time.monotonic, depth=2 if on_gpu else 1),
+        engine,
+        masks,
         model.config.vocab_size,
         prepared.fingerprint,
         kernels.exact,
@@ -90,6 +91,15 @@ def worker_of(prepared: Prepared, followers: Sequence[Connection] = ()) -> Worke
         adapters,
         prepared.fallbacks,
     )
+
+
+def drafter_of(prepared: Prepared, clock: Callable[[], float] = time.monotonic) -> DraftModel | None:
+    """Return the drafter that runs a model, if the worker has one."""
+    if prepared.draft is None:
+        return None
+    model, runner = prepared.draft
+    prefix_cache = prepared.settings.prefix_cache
+    return DraftModel(runner, runner.limits, model.config.vocab_size, model.max_positions, clock, prefix_cache)
 
 
 def _log_sizes(prepared: Prepared) -> None:

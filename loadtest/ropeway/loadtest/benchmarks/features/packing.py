@@ -23,13 +23,12 @@ def packing(lengths: Sequence[tuple[int, int]], pool_tokens: int) -> dict[str, f
     while len(scheduler):
         plan = scheduler.plan(0.0)
         written.update((slot, 0) for slot, _ in plan.admitted)
-        written.update((slot, at + 1) for slot, at in zip(plan.decode_slots, plan.decode_positions, strict=True))
-        written.update((chunk.slot, chunk.start + len(chunk.token_ids)) for chunk in plan.chunks)
+        written.update((span.slot, span.start + len(span.token_ids)) for span in plan.spans())
         computed += plan.tokens
         if (load := scheduler.load()).waiting:
             running.append(load.running)
             allocated += load.kv_usage * limits.blocks * _BLOCK_TOKENS
-            filled += sum(written[slot] for slot in (*plan.decode_slots, *(chunk.slot for chunk in plan.chunks)))
+            filled += sum(written[slot] for slot in plan.slots)
         scheduler.commit(plan, ConstantRunner().launch(plan))
     reserving = _running_if_reserved(lengths, pool_tokens)
     return {

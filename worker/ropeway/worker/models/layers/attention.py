@@ -67,6 +67,9 @@ class Attention:
             attended = kernels.gated(attended, gate, "sigmoid")
         return project_output(self._shard, self._out, attended, batch, rows)
 
+    def replay_drafts(self, cache: KVCache | RecurrentState, batch: Batch) -> None:
+        """Every draft's keys were stored, and those of a rejected one are overwritten, so there is nothing to add."""
+
 
 def _row_order(config: ModelConfig, channels: Tensor) -> Tensor | None:
     """Return the stored rows as queries, keys, values and any gates, or None if they are stored so.

@@ -25,6 +25,9 @@ class Mixer(Protocol):
     def __call__(self, x: Tensor, cache: Cache, batch: Batch, rows: Tensor | None) -> Tensor:
         """Add every token to the cache, and return the output for `rows`, or for every token if that is None."""
 
+    def replay_drafts(self, cache: Cache, batch: Batch) -> None:
+        """Add accepted drafts to a cache that left them out. `sample_rows` has their rows in their own batch."""
+
 
 class MLP(Protocol):
     """The part of a layer that works on each token alone."""

@@ -1,32 +1,8 @@
-"""Builds what speculation needs from a worker's settings."""
+"""Checks that a draft model suits its target."""
 
-import math
-from dataclasses import replace
 from pathlib import Path
 
 from ropeway.kernels.errors import UnsupportedError
-from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.scheduling.setup import policy_within
-from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.speculation.lookup import Lookup
-from ropeway.worker.speculation.scheduler import SpeculativeScheduler
-from ropeway.worker.speculation.speculator import Drafter, Speculator
-
-# With more rows than these, an iteration is bound by arithmetic, and a draft costs as much as the token that it saves.
-_MAX_DRAFT_ROWS = {"cpu": 64, "cuda": 128}
-
-
-def with_draft_rows(limits: Limits, settings: WorkerSettings, device_type: str) -> Limits:
-    if settings.speculation_method(device_type) == "off":
-        return limits
-    return replace(limits, max_draft_rows=min(_MAX_DRAFT_ROWS[device_type], limits.max_num_batched_tokens))
-
-
-def speculative_scheduler(limits: Limits, settings: WorkerSettings, drafter: Drafter | None) -> SpeculativeScheduler:
-    target_seconds = settings.target_itl_ms / 1000 if settings.target_itl_ms else math.inf
-    speculator = Speculator(drafter or Lookup(), limits.max_draft_rows, target_seconds)
-    policy = policy_within(limits, settings)
-    return SpeculativeScheduler(limits, settings.priority_ageing, settings.prefix_cache, policy, speculator)
 
 
 def check_same_tokens(folder: Path, draft_folder: Path) -> None:

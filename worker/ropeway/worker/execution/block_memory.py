@@ -1,8 +1,6 @@
-"""The memory behind the block pool, and behind the host's pool that blocks are swapped to."""
+"""The memory behind a pool of blocks, and behind the host's pool that they are swapped to."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,70 +8,36 @@ from torch import Tensor
 
 from ropeway.kernels.eight_bit import LIMITS
 from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, KVCache
-from ropeway.worker.execution.state_memory import StateMemory
+from ropeway.worker.cache_specs import AttentionSpec
 from ropeway.worker.execution.transfer import staging, upload
-from ropeway.worker.models.architecture import ModelConfig
-from ropeway.worker.models.cache_groups import cache_groups
-from ropeway.worker.models.layers.decoder_layer import Cache
 from ropeway.worker.scheduling.cache.host_pool import runs_of
 
 _SLAB_BYTES = 256 << 20
-_SWAP_BUFFER_BYTES = 64 << 20  # Copying this much keeps the bus busy for far longer than its launches take.
+SWAP_BUFFER_BYTES = 64 << 20  # Copying this much keeps the bus busy for far longer than its launches take.
 _WORD = torch.int64  # Swap moves every format as words, which all of torch's indexing kernels support.
 
 
-def _parts(config: ModelConfig, kernels: Kernels) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """A block's keys in one layer: their shape and format, and then those of their scales, if they have any."""
-    rows = config.kv_heads, BLOCK_TOKENS
-    return [((*rows, config.head_dim), kernels.kv_dtype)] + [(rows, torch.float32)] * (kernels.kv_dtype in LIMITS)
+class BlockMemory:
+    """Owns the KV tensors and the swap pool. A block has room for one group of layers.
 
+    Nothing is initialised: no kernel uses an unwritten position, and on a CPU untouched pages are free.
+    """
 
-def block_bytes(config: ModelConfig, kernels: Kernels) -> int:
-    layers = len(cache_groups(config)[0].layers)
-    return 2 * layers * sum(math.prod(shape) * dtype.itemsize for shape, dtype in _parts(config, kernels))
-
-
-def swap_buffer_bytes(config: ModelConfig, kernels: Kernels) -> int:
-    """Return the most device memory that `KVMemory` allocates beside the pool when it has blocks to swap to."""
-    return _swap_buffer_blocks(config, kernels) * block_bytes(config, kernels)
-
-
-def _swap_buffer_blocks(config: ModelConfig, kernels: Kernels) -> int:
-    """Only the GPU back end has a swap buffer. On a CPU it would save no launch and copy every byte twice."""
-    return max(1, _SWAP_BUFFER_BYTES // block_bytes(config, kernels)) if kernels.name == "cuda" else 0
-
-
-class KVMemory:
-    """It is not initialised: no kernel uses an unwritten position, and on a CPU untouched pages are free."""
-
-    def __init__(
-        self,
-        config: ModelConfig,
-        kernels: Kernels,
-        blocks: int,
-        swap_blocks: int = 0,
-        state_rows: int = 1,
-        block_tables: Tensor | None = None,
-    ) -> None:
-        """A model with several groups of layers needs `block_tables`, which has one for each."""
-        groups = cache_groups(config)
-        depth = len(groups[0].layers)
-        pools = [kernels.allocate((depth, 2, blocks, *shape), dtype) for shape, dtype in _parts(config, kernels)]
-        self.states = StateMemory(config.delta_net, kernels, state_rows) if config.delta_net else None
-        caches: dict[int, Cache] = dict(self.states.layers) if self.states else {}
-        for number, group in enumerate(groups):
-            assert block_tables is not None or number == 0
-            table = block_tables[number] if number and block_tables is not None else None
-            for at, layer in enumerate(group.layers):
-                caches[layer] = replace(KVCache(*(half for pool in pools for half in pool[at])), block_tables=table)
-        self.layers = [caches[layer] for layer in range(config.layers)]
+    def __init__(self, spec: AttentionSpec, layers: int, kernels: Kernels, blocks: int, swap_blocks: int = 0) -> None:
+        shape = layers, 2, blocks, spec.kv_heads, BLOCK_TOKENS
+        pools = [kernels.allocate((*shape, spec.head_dim), kernels.kv_dtype)]
+        if kernels.kv_dtype in LIMITS:
+            pools.append(kernels.allocate(shape, torch.float32))  # These are the scales.
+        self.caches = [KVCache(*(half for pool in pools for half in pool[layer])) for layer in range(layers)]
         self._device = kernels.device
-        self._buffer_blocks = min(swap_blocks, _swap_buffer_blocks(config, kernels))
+        self._buffer_blocks = 0  # On a CPU, a swap buffer would save no launch and copy every byte twice.
+        if kernels.name == "cuda":
+            block_bytes = sum(pool.nbytes for pool in pools) // blocks
+            self._buffer_blocks = min(swap_blocks, max(1, SWAP_BUFFER_BYTES // block_bytes))
         self._swappers = [_Swapper(pool, swap_blocks, self._buffer_blocks) for pool in pools if swap_blocks]
-        self._rows_of_block_0 = np.arange(2 * depth) * blocks
+        self._rows_of_block_0 = np.arange(2 * layers) * blocks
 
     def swap(self, to_host: bool, blocks: tuple[int, ...], host_blocks: tuple[int, ...]) -> None:
-        """A GPU copies in its stream's order, after the iterations launched so far, and the host does not wait."""
         if not self._buffer_blocks:
             for swapper in self._swappers:
                 swapper.copy_each_block(to_host, blocks, host_blocks)

@@ -1,0 +1,167 @@
+"""No feature of a worker excludes another, and no mix of them changes a bit of an answer."""
+
+import json
+import random
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import cache
+from multiprocessing import Pipe
+
+import pytest
+import torch
+from adapters import save_adapter
+from agents import pipelines
+from checkpoints import save_model
+from fake_model import History
+from families import TYPICAL
+from model_oracle import drafting_engine
+from thread_ranks import on_ranks
+
+from ropeway.worker.grammars.masks import GrammarMasks, grammar_threads
+from ropeway.worker.parallel.steps import BroadcastingRunner, follow
+from ropeway.worker.scheduling.cache.paged import WindowManager
+from ropeway.worker.scheduling.plan import Swap
+from ropeway.worker.scheduling.sequence import Key, Request, Sampling, Scoring
+from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.preparation import prepare
+
+VOCAB = 258
+TWO_KEY_HEADS = {"linear_num_key_heads": 2}  # Two ranks need one each.
+MODELS = {
+    "full": ("qwen3", TYPICAL["qwen3"]),
+    "windowed": ("gemma3_text", TYPICAL["gemma3_text"]),
+    "recurrent": ("qwen3_5_text", TYPICAL["qwen3_5_text"] | TWO_KEY_HEADS),
+    "experts": ("qwen3_moe", TYPICAL["qwen3_moe"]),
+}
+NUMBERS = json.dumps({"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 9}, "minItems": 60})
+GRAMMARS = [None, {"regex": "(forced text, [a-c]{3} ){20}"}, None, {"json_schema": NUMBERS}]
+FEW = dict.fromkeys(range(97, 100), 12.0)  # Under this bias a random model repeats itself, so lookup finds guesses.
+STYLES = [{"logit_bias": FEW}, {"temperature": 0.8, "logit_bias": FEW, "frequency_penalty": 0.02}, {"temperature": 1.0}]
+PLAIN = {"max_num_seqs": 1, "speculation": "off", "prefix_cache": False, "kv_cache_tokens": 512}
+
+
+@pytest.fixture(scope="module")
+def pipeline(tmp_path_factory):
+    with pipelines(tmp_path_factory) as make:
+        yield make()
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @cache
+    def save(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        family, changes = MODELS[kind]
+        save_adapter(folder / "adapter", save_model(folder, family, **changes), spread=0.02)
+        return folder
+
+    return save
+
+
+@pytest.fixture(scope="module")
+def plain(saved, pipeline):
+    @cache
+    def run(kind):
+        with started(saved(kind), 1, 1, PLAIN) as (engine, adapter):
+            return serve(engine, pipeline, requests_of(adapter), random.Random(0))[0]
+
+    return run
+
+
+@contextmanager
+def started(folder, size, depth, flags):
+    """Prepare each rank as the server does, on a thread. Yield rank 0's engine, and its adapter."""
+    settings = WorkerSettings("cpu", 1, kernel_check=False, lora=(f"a={folder}/adapter",), **flags)
+    pipes, ready = [Pipe() for _ in range(size - 1)], Future()
+
+    def run(ranks):
+        prepared = prepare(folder, settings, ranks)
+        if ranks.rank == 0:
+            ready.set_result(prepared)
+            return
+        with suppress(EOFError, OSError):
+            follow(prepared.runner, pipes[ranks.rank - 1][1], torch.float16)
+
+    ended = ThreadPoolExecutor(1).submit(on_ranks, size, run)
+    try:
+        wait([ready, ended], return_when=FIRST_COMPLETED)
+        prepared = ready.result() if ready.done() else ended.result()
+        [loaded] = prepared.adapters.catalog.adapters.values()
+        prepared.runner.adapters.weights[loaded.digest] = loaded.parts
+        runner = BroadcastingRunner(prepared.runner, [ours for ours, _ in pipes])
+        masks = GrammarMasks(grammar_threads())
+        with closing(masks.threads):
+            yield drafting_engine(prepared, runner, depth=depth, masks=masks), loaded.adapter
+    finally:
+        for ours, _ in pipes:
+            ours.close()
+        ended.result()
+
+
+def requests_of(adapter):
+    """Return requests and their grammars. Between them they cross a grammar, an adapter and scoring in every way."""
+    draw = random.Random(1)
+    shared = draw.choices(range(256), k=40)
+    requests = []
+    for number in range(8):
+        grammar = GRAMMARS[number % 4]
+        style = STYLES[number % len(STYLES)]
+        request = Request(
+            Key(b"", number),
+            prompt=(*shared[: draw.choice([0, 20, 40])], *draw.choices(range(256), k=draw.randint(2, 12))),
+            max_tokens=draw.randint(110, 140),
+            sampling=Sampling(VOCAB, seed=number, top_logprobs=2, masked=bool(grammar), **style),
+            scoring=Scoring(start=1, top_logprobs=1) if number & 2 else None,
+            adapter=adapter if number & 4 else None,
+            speculate=True,
+        )
+        requests.append((request, grammar))
+    return requests
+
+
+def serve(engine, pipeline, requests, draw):
+    """Send the requests in a random order, at random times. Return the history, and the most blocks of any window."""
+    history, held = History(), 0
+    scheduler = engine.scheduler
+    windows = [each for each in scheduler._cache._managers if isinstance(each, WindowManager)]
+    arrivals = draw.sample(requests, len(requests))
+    while arrivals or not engine.idle:
+        if arrivals and draw.random() < 0.5:
+            request, grammar = arrivals.pop()
+            if grammar:
+                engine.masks.add(request.key, pipeline.matcher(structured_output=grammar))
+            scheduler.submit(replace(request, scheduling=replace(request.scheduling, priority=len(arrivals) < 2)))
+        history.step(engine)
+        running = scheduler._running.values()
+        held = max([held, *(len(each.held_blocks(sequence)) for each in windows for sequence in running)])
+    return history, held
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("speculation", ["off", "lookup", "draft"])
+@pytest.mark.parametrize("preemption", ["recompute", "swap"])
+@pytest.mark.parametrize("kind", MODELS)
+def test_every_combination_gives_the_plain_servers_bits(saved, plain, pipeline, kind, preemption, speculation, ranks):
+    draw = random.Random(f"{kind} {preemption} {speculation} {ranks}")
+    draft_kind = draw.choice([other for other in MODELS if other != kind])  # The same noise makes it agree at times.
+    flags = {
+        "preemption": preemption,
+        "speculation": speculation,
+        "draft_model": str(saved(draft_kind)) if speculation == "draft" else None,
+        "max_num_seqs": draw.randint(4, 6),
+        "max_num_batched_tokens": draw.randint(16, 32),
+        "kv_cache_tokens": 512,
+    }
+    with started(saved(kind), ranks, draw.randint(1, 2), flags) as (engine, adapter):
+        plans, launch_forward = [], engine.runner._runner.launch_forward
+        engine.runner._runner.launch_forward = lambda plan: plans.append(plan) or launch_forward(plan)
+        history, held = serve(engine, pipeline, requests_of(adapter), draw)
+
+    expected, totals = plain(kind), engine.totals
+    assert (history.outputs, history.logprobs, history.scores) == (expected.outputs, expected.logprobs, expected.scores)
+    assert history.preempted
+    assert any(isinstance(copy, Swap) for plan in plans for copy in plan.copies) == (preemption == "swap")
+    assert (0 < totals.accepted_tokens < totals.drafted_tokens) == (speculation != "off")
+    # A window of 21 tokens and a span of 32 touch five blocks at most, where a whole sequence has at least seven.
+    assert 0 < held <= 5 if kind == "windowed" else held == 0

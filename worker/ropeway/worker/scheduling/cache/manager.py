@@ -1,0 +1,73 @@
+"""What the coordinator asks of the manager of each group of layers."""
+
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ropeway.worker.scheduling.plan import Copy, NewBlock, Swap
+from ropeway.worker.scheduling.sequence import Sequence
+
+NO_END = sys.maxsize
+
+
+@dataclass
+class Changes:
+    """Collects what the next plan must tell the runner."""
+
+    # These are keyed by group, slot and table index. If a slot changes hands within a plan, the later entry must win.
+    new_blocks: dict[tuple[int, int, int], NewBlock] = field(default_factory=dict)
+    copies: list[Copy | Swap] = field(default_factory=list)
+
+
+class CacheManager(Protocol):
+    """Keeps one group's part of each sequence. A manager leaves out the steps that its kind of layer has no use for."""
+
+    exports_only_latest: bool = False  # Whether it can export a sequence only as the last plan leaves it.
+
+    def longest_hit(self, hashes: list[bytes], first: int, end: int) -> int:
+        """Return the most blocks, up to `end`, after which a sequence that has the `first` could go on."""
+
+    def add(self, sequence: Sequence, known_blocks: int) -> None:
+        """Start to track a sequence. Some group has cached its first `known_blocks`, though maybe not all groups."""
+
+    def use_hit(self, sequence: Sequence, blocks: int) -> None:
+        """Let a sequence go on after so many blocks, which `longest_hit` has just found."""
+
+    def allocate(self, sequence: Sequence, blocks: int) -> None:
+        """Take so many more blocks, which are reserved."""
+        return
+
+    def rewind(self, sequence: Sequence, blocks: int) -> None:
+        """Give back all but the first `blocks`. The rest held only rejected drafts."""
+        return
+
+    def cache_blocks(self, sequence: Sequence, indexes: range) -> None:
+        """Offer these full blocks of a sequence to the prefix cache."""
+        return
+
+    def free(self, sequence: Sequence) -> None:
+        """Give back all that a sequence holds, and stop tracking it."""
+
+    def export_to_host(self, sequence: Sequence, tokens: int) -> Swap | None:
+        """Take room on the host for what a sequence needs to go on after `tokens`, and return the copy to make.
+
+        Return None if there is no room, or if the group no longer has all of it.
+        """
+
+    def import_from_host(self, sequence: Sequence, tokens: int, host_blocks: tuple[int, ...]) -> None:
+        """Let a new sequence go on after the `tokens` that were exported."""
+
+    def free_on_host(self, host_blocks: tuple[int, ...]) -> None: ...
+
+    def begin_plan(self, running: Collection[Sequence]) -> None:
+        """Free or save whatever is due, now that the last plan has moved these sequences on."""
+        return
+
+    def span_end(self, sequence: Sequence, start: int) -> int:
+        """Return the position at which a span that begins at `start` must end, at the latest."""
+        return NO_END
+
+    def waits_for_hit(self, sequence: Sequence, prefills: list[Sequence]) -> bool:
+        """Return whether a sequence should sit out, because one of these prefills is about to give it a hit."""
+        return False

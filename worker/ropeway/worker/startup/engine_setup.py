@@ -1,0 +1,49 @@
+"""Builds an engine, whole, for the server, the simulator and the tests. It needs no torch."""
+
+import math
+import time
+from collections.abc import Callable
+
+from ropeway.worker.engine import Engine, Runner
+from ropeway.worker.grammars.masks import GrammarMasks
+from ropeway.worker.scheduling.adapter_policy import AdapterPolicy
+from ropeway.worker.scheduling.batch_policy import BatchPolicy, WholeBatchPolicy
+from ropeway.worker.scheduling.latency_controller import LatencyController
+from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.scheduler import Scheduler
+from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.speculation.lookup import Lookup
+from ropeway.worker.speculation.speculator import Drafter, Speculator
+
+
+def build_engine(
+    limits: Limits,
+    settings: WorkerSettings,
+    runner: Runner,
+    clock: Callable[[], float] = time.monotonic,
+    depth: int = 1,
+    drafter: Drafter | None = None,
+    masks: GrammarMasks | None = None,
+) -> Engine:
+    """If the limits have rows for drafts and there is no drafter, guesses come from lookup."""
+    speculator = None
+    if limits.max_draft_rows:
+        target_seconds = settings.target_itl_ms / 1000 if settings.target_itl_ms else math.inf
+        speculator = Speculator(drafter or Lookup(), masks, target_seconds)
+    policy = batch_policy_for(settings)
+    if limits.max_loras:
+        policy = AdapterPolicy(policy, limits)
+    paused = None if masks is None else masks.paused
+    scheduler = Scheduler(limits, settings.priority_ageing, settings.prefix_cache, policy, speculator, paused)
+    return Engine(scheduler, runner, clock, depth, masks)
+
+
+def batch_policy_for(settings: WorkerSettings) -> BatchPolicy:
+    if settings.batching == "static":
+        # Static batching runs a partial batch only so that no request waits for ever.
+        return WholeBatchPolicy(max_delay=30.0, max_quiet=2.0)
+    if settings.batching == "dynamic":
+        return WholeBatchPolicy(max_delay=settings.max_batch_delay_ms / 1000)
+    if settings.target_itl_ms:
+        return LatencyController(settings.target_itl_ms / 1000)
+    return BatchPolicy()

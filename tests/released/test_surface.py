@@ -24,6 +24,7 @@ BENCHMARKS = {
     "ropeway.loadtest.soak": "soak",
     "ropeway.loadtest.speculation_benchmark": "speculation",
 }
+DROPPED_KEY = "simulation.cost.shape.frees_windows"  # No manual showed it, and it was always false.
 
 
 def modules():
@@ -84,7 +85,8 @@ def test_a_document_has_every_key_that_the_release_wrote(server, tmp_path, monke
 
     write(name, server)
 
-    assert set(keys_of(read(FILES / name))) - set(keys_of(read(tmp_path / name))) == set()
+    lost = set(keys_of(read(FILES / name))) - set(keys_of(read(tmp_path / name)))
+    assert {key for key in lost if not key.endswith(DROPPED_KEY)} == set()
 
 
 def test_a_self_test_report_has_every_key_that_the_release_wrote():

@@ -4,6 +4,7 @@ import calendar
 import json
 import random
 import time
+from fractions import Fraction
 
 import jsonschema
 import pytest
@@ -142,6 +143,15 @@ def test_a_schema_within_a_lark_grammar_may_have_ordinary_multiples(pipeline):
     request = {"structured_output": {"grammar": f"start: %json {json.dumps(schema)}"}}
     assert pipeline.accepts("[1.01,0.75,120,3000]", **request)
     assert not pipeline.accepts("[1.01,0.75,121,3000]", **request)
+
+
+@pytest.mark.parametrize("step", ["0.25", "0.05", "0.125", "0.75", "0.008", "0.01", "2.5", "1.0", "5"])
+@pytest.mark.parametrize(("low", "high"), [(-3, 10), (0.7, 0.8)])
+def test_a_multiple_may_be_written_as_python_writes_a_float(pipeline, step, low, high):
+    multiple = {"type": ["number", "null"], "multipleOf": float(step), "minimum": low, "maximum": high}
+    texts = ["0", "0.0", "0.7", "0.75", "0.8", "0.875", "1.5", "-1.5", "2", "2.0", "2.04", "2.5", "10.0", "15.0"]
+    valid = [text for text in texts if low <= float(text) <= high and not Fraction(text) % Fraction(step)]
+    assert [text for text in texts if pipeline.accepts(f"[{text}]", **under({"items": multiple}))] == valid
 
 
 def test_a_negative_look_ahead_may_have_any_max_length(pipeline):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from fractions import Fraction
 from math import ceil, floor, gcd, inf, lcm
@@ -12,6 +12,7 @@ from ropeway.router.grammars.lark import GrammarError, Lark, all_of, any_of, che
 # The lexer may search every remainder of a multiple, and its fuel does not limit that. Each takes about 500 bytes.
 MAX_REMAINDERS = 99_999
 MAX_REMAINDERS_IN_ALL = 200_000
+_MAX_SHORTENED_REMAINDERS = 999  # A multiple with more must be written with all of its decimals, or none.
 
 _INTEGER = "(?:0|[1-9][0-9]*)"
 _FRACTION = r"(?:\.[0-9]+)?"
@@ -56,7 +57,7 @@ def exactly(value: float) -> Fraction:
 def number_rule(lark: Lark, number: Number) -> str:
     """Return a terminal, or for a multiple a rule, since only llguidance's own schemas can describe one."""
     if number.multiple_of:
-        return lark.rule("%json " + json.dumps(_multiples(number)))
+        return _multiple_rule(lark, number)
     if (number.low, number.high) == (-inf, inf):
         return lark.terminal(pattern(f"-?{_INTEGER}" + ("" if number.integer else f"{_FRACTION}(?:{_EXPONENT})?")))
     signs = []
@@ -79,7 +80,7 @@ class Multiples:
     def add(self, number: Number) -> int:
         """Return how many remainders the lexer may search for a multiple, or raise GrammarError."""
         assert number.step
-        remainders = _remainders(number.step)
+        remainders = sum(map(_remainders, _steps_by_decimals(number.step)))
         lark = Lark()
         try:
             check(lark.source(number_rule(lark, number)))
@@ -137,6 +138,30 @@ def _with_zeros(decimal: Decimal) -> str:
     return rf"{whole}\.{fraction}0*" if fraction else rf"{whole}(?:\.0+)?"
 
 
+def _multiple_rule(lark: Lark, number: Number) -> str:
+    step = number.step
+    assert step
+    shorter = (replace(number, multiple_of=each) for each in _steps_by_decimals(step)[1:])
+    options = [_multiples(each) for each in (number, *(each for each in shorter if not each.is_empty))]
+    schema = {"anyOf": options, "x-guidance": {"whitespace_flexible": False}}
+    zeros = "" if number.integer or step.denominator > 1 else " " + pattern(r"\.0+") + "?"
+    return lark.rule(f"%json {json.dumps(schema)}{zeros}")
+
+
+def _steps_by_decimals(step: Fraction) -> list[Fraction]:
+    """Return a step, and then the steps of its multiples that have fewer decimals.
+
+    llguidance wants all of a step's decimals, so that for 0.25 it allows 2.50, but 2.5 only as a multiple of 0.5.
+    """
+    steps = [step]
+    if 1 < _remainders(step) <= _MAX_SHORTENED_REMAINDERS:
+        unit = Fraction(1, 10)
+        while (shorter := common_multiple(step, unit)) != step:
+            steps.append(shorter)
+            unit /= 10
+    return steps
+
+
 def _multiples(number: Number) -> dict[str, object]:
     step = number.step
     assert step
@@ -145,7 +170,7 @@ def _multiples(number: Number) -> dict[str, object]:
         schema["minimum"] = float(ceil(exactly(max(number.low, -_MAX_EXACT)) / step) * step)
     if number.high < inf:
         schema["maximum"] = float(floor(exactly(min(number.high, _MAX_EXACT)) / step) * step)
-    return schema | {"x-guidance": {"whitespace_flexible": False}}
+    return schema
 
 
 def _magnitudes(lark: Lark, low: float, high: float, integer: bool) -> str:

@@ -13,9 +13,9 @@ import uvloop
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos.inference_pb2_grpc import InferenceStub
-from ropeway.router.process_settings import bytes_in_use
 from ropeway.router.server import Router
 from ropeway.router.settings import RouterSettings
+from ropeway.telemetry.heap import bytes_in_use
 
 CALLS = 450
 

@@ -15,8 +15,10 @@ from llguidance import LLParserLimits
 from peers import Peer
 from servers import eventually
 
-from ropeway.router.process_settings import bytes_in_use
-from ropeway.worker.grammars import compiler
+from ropeway.protos import link_pb2
+from ropeway.telemetry.heap import bytes_in_use
+from ropeway.worker import host
+from ropeway.worker.grammars import compiler, memory_limit
 from ropeway.worker.speculation.proposal import Guess
 
 WORDS = {"json_schema": json.dumps({"type": "string", "maxLength": 30_000, "pattern": r"^[\w ]+$"})}
@@ -38,6 +40,7 @@ class Router(Peer):
         super().__init__(address)
         self.outputs = defaultdict(list)
         self.failures = {}
+        self.failure_kinds = []
         self._pipeline = pipeline
         self._ids = itertools.count(1)
         self.socket.send(pipeline.validate(structured_output=BOOLEAN).vocabulary.SerializeToString())
@@ -60,6 +63,7 @@ class Router(Peer):
             for each, token in zip(iteration.ids, iteration.tokens, strict=True):
                 self.outputs[each].append(token)
             self.failures |= {failure.id: failure.message for failure in iteration.failures}
+            self.failure_kinds += [failure.kind for failure in iteration.failures]
         return self.failures.get(number, output)
 
 
@@ -197,3 +201,35 @@ def test_wrong_drafts_that_use_up_the_lexer_do_not_fail_their_request(connect, m
 
     assert router.result(router.submit(form, "a", tokens=40), 40) == list(b"a" * 40)
     assert router.worker.engine.totals.iterations > 40  # One was lost to the failure.
+
+
+def growing(count):
+    """Each token of this grammar makes the lexer search so many remainders, and keep them."""
+    return {"grammar": f"start: T\nT: /(b*(ab*){{{count}}})*b*(ab*){{0,{count - 2}}}/ & /[ab]{{20000}}/"}
+
+
+@pytest.fixture
+def little_memory(monkeypatch):
+    monkeypatch.setattr(host, "free_memory", lambda: 32 << 20)
+    monkeypatch.setattr(memory_limit, "MIN_ALLOWANCE", 0)
+    monkeypatch.setattr(memory_limit, "MIN_SECONDS", 0.1)
+
+
+@needs_glibc
+@pytest.mark.usefixtures("little_memory")
+@pytest.mark.parametrize("count", [9973, 499], ids=["in long steps", "in short steps"])
+def test_a_request_whose_lexer_keeps_growing_is_ended_alone_and_freed(connect, count):
+    router = connect()
+    router.worker.delay = 0.001
+    others = [router.submit({"regex": "a*b"}, tenant, tokens=30_000) for tenant in ("flood", "quiet")]
+    router.result(others[-1])
+    before = bytes_in_use()
+    tokens = 1_500_000 // count
+
+    culprit = router.submit(growing(count), "flood", tokens=tokens)
+
+    assert "too much of the worker's memory" in router.result(culprit, tokens)
+    assert router.failure_kinds == [link_pb2.Failure.INVALID]  # A router sends such a request nowhere else.
+    eventually(lambda: bytes_in_use() - before < 6 << 20, seconds=3)
+    for other in others:
+        assert set(router.result(other, len(router.outputs[other]) + 300)) == {ord("a")}

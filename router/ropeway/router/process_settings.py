@@ -7,17 +7,8 @@ import resource
 import sys
 from collections.abc import Iterator
 
-import psutil
-
 _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-
-
-class _HeapCounters(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
-    ]
 
 
 def raise_open_file_limit(wanted: int) -> None:
@@ -40,15 +31,6 @@ def reuse_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
         mallopt(_M_ARENA_MAX, 1)
-
-
-def bytes_in_use() -> int:
-    """Return how much of the heap is in use. Without glibc's counters, this includes what is free but resident."""
-    if mallinfo2 := getattr(_LIBC, "mallinfo2", None):
-        mallinfo2.restype = _HeapCounters
-        counters = mallinfo2()
-        return int(counters.hblkhd + counters.uordblks)
-    return psutil.Process().memory_info().rss
 
 
 def switch_threads_sooner() -> None:

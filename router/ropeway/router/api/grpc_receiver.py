@@ -10,7 +10,7 @@ import grpc
 
 from ropeway.router.api.held_bytes import HeldBytes, Holding
 from ropeway.router.errors import Overloaded
-from ropeway.router.process_settings import bytes_in_use
+from ropeway.telemetry.heap import bytes_in_use
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 

@@ -4,6 +4,7 @@ No compiled grammar is kept for another request. Copies of one share a lexer, wi
 one request could fail the rest. A typical schema compiles in a few milliseconds.
 """
 
+import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -14,8 +15,11 @@ from llguidance import LLMatcher, LLParserLimits
 from ropeway.fairness.threads import FairThreads, Steps
 from ropeway.protos import link_pb2
 from ropeway.protos.link import MAX_VOCABULARIES
+from ropeway.telemetry.heap import bytes_in_use
+from ropeway.worker import host
 from ropeway.worker.grammars.budget import Budget
 from ropeway.worker.grammars.matcher import Matcher
+from ropeway.worker.grammars.memory_limit import MemoryLimit
 from ropeway.worker.grammars.vocabulary import Vocabulary
 from ropeway.worker.scheduling.sequence import Key, Request
 
@@ -54,6 +58,7 @@ class Compiler:
         self._pending: dict[Key, _Entry] = {}  # Those whose matchers have not been taken, oldest first.
         self._bytes: Counter[str] = Counter()  # By tenant, of the entries that have a future.
         self._may_have_room = False
+        self.memory = MemoryLimit(bytes_in_use, host.free_memory, time.monotonic)
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -94,7 +99,8 @@ class Compiler:
             return False
         scoring = None if matcher.output else entry.request.scoring  # The scores come before the first token.
         entry.request = replace(entry.request, output=tuple(matcher.output), scoring=scoring, speculate=False)
-        entry.future = self._threads.submit(entry.request.scheduling, _replay(entry, [1], "be followed any further"))
+        steps = _replay(entry, self.memory, [1], "be followed any further")
+        entry.future = self._threads.submit(entry.request.scheduling, steps)
         self._pending[key] = entry
         return True
 
@@ -111,6 +117,10 @@ class Compiler:
             self._bytes[tenant] -= entry.size
             if not self._bytes[tenant]:
                 del self._bytes[tenant]
+
+    def over_memory_limit(self) -> list[Key]:
+        """Return the live requests that must end, because their matchers take too much memory."""
+        return [key for key in self.memory.requests_to_end() if key in self._entries]
 
     def take_finished(self) -> list[tuple[Request, Future[Matcher]]]:
         """Start on the grammars that there is memory for, and return the requests whose matchers are done."""
@@ -139,13 +149,13 @@ class Compiler:
             self._bytes[owner.tenant] = own
             total += entry.size
             purpose = "go on from resume_token_ids" if entry.request.output else "be enforced"
-            entry.future = self._threads.submit(owner, _replay(entry, _MASK_INTERVALS, purpose))
+            entry.future = self._threads.submit(owner, _replay(entry, self.memory, _MASK_INTERVALS, purpose))
 
 
-def _replay(entry: _Entry, mask_intervals: Sequence[int], purpose: str) -> Steps[Matcher]:
+def _replay(entry: _Entry, memory: MemoryLimit, mask_intervals: Sequence[int], purpose: str) -> Steps[Matcher]:
     """Compile a request's grammar and follow its output so far, or raise ValueError that it cannot do `purpose`."""
     for interval in mask_intervals:
-        matcher = _new_matcher(entry)
+        matcher = _new_matcher(entry, memory)
         yield
         yield from matcher.replay(entry.request.output, interval)
         if not matcher.failed_by_shortcut:
@@ -155,8 +165,12 @@ def _replay(entry: _Entry, mask_intervals: Sequence[int], purpose: str) -> Steps
     return matcher
 
 
-def _new_matcher(entry: _Entry) -> Matcher:
+def _new_matcher(entry: _Entry, memory: MemoryLimit) -> Matcher:
     source = entry.grammar.source
-    grammar = LLMatcher(entry.vocabulary.tokenizer(), source, log_level=0, limits=_LIMITS) if source else None
+    tokenizer = entry.vocabulary.tokenizer() if source else None
+    meter = memory.new_meter(entry.request.key, entry.request.scheduling.tenant)
+    began = time.thread_time()
+    grammar = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS) if tokenizer else None
+    meter.add_step(time.thread_time() - began)
     budget = Budget(entry.grammar.budget) if entry.grammar.HasField("budget") else None
-    return Matcher(grammar, budget, entry.vocabulary, entry.request.scheduling)
+    return Matcher(grammar, budget, entry.vocabulary, entry.request.scheduling, meter)

@@ -10,6 +10,7 @@ from llguidance import LLMatcher
 from ropeway.fairness.queue import SchedulingInfo
 from ropeway.fairness.threads import Steps
 from ropeway.worker.grammars.budget import Budget
+from ropeway.worker.grammars.memory_limit import Meter
 from ropeway.worker.grammars.vocabulary import Vocabulary
 
 SLOW_MASK_SECONDS = 0.005  # A grammar whose masks take longer on average has them computed on a thread.
@@ -21,7 +22,12 @@ class Matcher:
     """Its mask depends only on the tokens so far, so a preempted or moved request gets the masks that it would have."""
 
     def __init__(
-        self, grammar: LLMatcher | None, budget: Budget | None, vocabulary: Vocabulary, owner: SchedulingInfo
+        self,
+        grammar: LLMatcher | None,
+        budget: Budget | None,
+        vocabulary: Vocabulary,
+        owner: SchedulingInfo,
+        meter: Meter,
     ) -> None:
         self.owner = owner
         self.output: list[int] = []
@@ -36,6 +42,7 @@ class Matcher:
         self._budget = budget
         self._vocabulary = vocabulary
         self._witness: LLMatcher | None = None  # A copy from before its first shortcut, which shares the lexer.
+        self._meter = meter
 
     @property
     def slow(self) -> bool:
@@ -49,6 +56,7 @@ class Matcher:
         self._compute_mask()
         self.last_seconds = time.thread_time() - began
         self.mean_seconds += _SMOOTHING * (self.last_seconds - self.mean_seconds)
+        self._meter.add_step(self.last_seconds)
 
     def replay(self, output: Sequence[int], mask_interval: int) -> Steps[None]:
         """Follow an output from its start, with a mask after every so many tokens, or with 0 only at its end."""
@@ -60,7 +68,9 @@ class Matcher:
                 yield
             if self._grammar and self._grammar.is_error():
                 break
+            began = time.monotonic()  # This thread's clock would miss the work, which one of llguidance's does.
             self.take(token, on_thread=True)
+            self._meter.add_step(time.monotonic() - began)
             yield
         self.advance([])
 

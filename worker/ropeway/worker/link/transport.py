@@ -81,6 +81,7 @@ class Transport:
         while not self._health.out_of_time:
             self._health.tick()
             self._refresh_if_due()
+            self._end_costly_grammars()
             if self._health.draining and not drain_announced:
                 drain_announced = True
                 self._send_iteration(None)
@@ -114,6 +115,7 @@ class Transport:
         if self._adapters:
             self._adapters.refresh(live=[*self._scheduler, *self._compiler])
             if self._adapters.has_news:
+                self._compiler.memory.reset_baseline()
                 self._send_iteration(None)
 
     def _receive(self) -> None:
@@ -166,6 +168,17 @@ class Transport:
             else:
                 self._masks.add(request.key, compiled.result())
                 self._scheduler.submit(request)
+
+    def _end_costly_grammars(self) -> None:
+        """End the requests whose grammars take too much memory. They are invalid, so no other worker is given them."""
+        keys = self._compiler.over_memory_limit()
+        reason = "the grammar takes too much of the worker's memory: simplify it, or send fewer such requests at once"
+        for key in keys:
+            self._cancel(key)
+            self._fail(key, link_pb2.Failure.INVALID, reason)
+        if keys:
+            _log.warning("Grammars took too much memory, so %d of one tenant's requests were ended", len(keys))
+            self._send_iteration(None)
 
     def _cancel(self, key: Key) -> None:
         self._scheduler.cancel(key)

@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 
 import kernel_builds
 import triton
-from kernel_matrix import CHIPS, GPUS, KNOWN_SPILLS, TENSOR_MEMORY_COLUMNS, attention_cases
+from kernel_matrix import CHIPS, GPUS, KNOWN_SPILLS, TENSOR_MEMORY_COLUMNS, attention_cases, real_shape_cases
 
 from ropeway.kernels import cuda
 from ropeway.kernels.cuda import matmul, packed_matmul
@@ -165,7 +165,8 @@ def test_the_recurrence_sums_alike_with_drafts_and_without(builds):
 
 @pytest.mark.parametrize("names", [{"_scan"}, {"_choose", "_score"}], ids=["masked or not", "sampled or scored"])
 def test_both_builds_of_a_log_probability_sum_alike(builds, names):
-    cases = {kernel["case"] for kernel in named(builds, {"_score"})}
+    cases = {kernel["case"] for kernel in builds if kernel["case"].startswith("masks and scores")}
+    assert cases
     for case in cases:
         first, second = named([kernel for kernel in builds if kernel["case"] == case], names)
         assert first["vector_sums"], case
@@ -193,9 +194,14 @@ def test_every_tiling_of_a_format_feeds_its_inputs_in_the_same_order(builds, cap
     assert (None in by_format["int8"]) == (capability == 100)
 
 
-def test_streaming_kernels_load_16_bytes_at_a_time(builds):
-    """Heads of 16 are too small to give each thread that much, and an odd vocabulary's rows are not aligned."""
+def test_streaming_kernels_load_16_bytes_at_a_time(builds, capability):
+    """Heads of 16 are too small to give each thread that much, and an odd vocabulary's rows are not aligned.
+
+    A whole model also gathers rows of one word, which say where each token's embedding is.
+    """
+    of_one_word = {f"_gather for {name} in {format}" for name, format in real_shape_cases(SCOPE, capability)}
     streaming = [kernel for kernel in named(builds, STREAMING_KERNELS) if kernel["options"].get("HEAD_DIM") != 16]
     streaming = [kernel for kernel in streaming if str(kernel_builds.ODD_VOCAB) not in kernel["case"]]
+    streaming = [kernel for kernel in streaming if label(kernel) not in of_one_word]
 
     assert labels(kernel for kernel in streaming if not kernel["wide_loads"]) == []

@@ -25,8 +25,8 @@ SLOW_FILES = """
     test_every_combination test_examples test_exposure
     test_failover test_families test_feature_benchmark test_fleet test_gpu_fallbacks test_gpu_faults
     test_gpu_serving test_gpu_start test_grammar_isolation test_grpc_memory test_image test_install test_kernel_check
-    test_kernel_tests_alone test_longrope test_monitoring test_openai_model test_perplexity test_quantized
-    test_ranks_and_adapters test_real_model test_router_benchmark test_router_processes test_security
+    test_kernel_tests_alone test_longrope test_monitoring test_multi_token_head test_openai_model test_perplexity
+    test_quantized test_ranks_and_adapters test_real_model test_router_benchmark test_router_processes test_security
     test_self_attention test_selftest test_serve test_simulator test_soak test_speculation test_split test_steps
     test_random_schemas test_real_schemas test_sweep test_tables test_terminal test_traces
 """.split()  # noqa: SIM905
@@ -47,6 +47,7 @@ COSTLY = {
     "test_gpu_start": ["*"],
     "test_kernel_check": ["test_at_a_gpu_s_length_*", "test_sound_triton_*", "*_at_real_shapes"],
     "test_kernels": ["test_a_position_is_the_same_*triton*"],
+    "test_multi_token_head": ["test_triton_*"],
     "test_recurrent": ["test_the_chunked_form_matches_*"],
     "test_selftest": ["*"],
     # Restarts of real processes under load.

@@ -63,6 +63,34 @@ def save_model(folder, family, dtype=torch.bfloat16, max_shard_size="1GB", **cha
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
+def add_multi_token_head(folder, imitates=False):
+    """Give a saved Qwen3.5 of two layers a random head, under the names that the released checkpoints have.
+
+    With `imitates`, no layer of either adds anything, so both go by the last token alone and the head is always right.
+    """
+
+    def edit(tensors):
+        generator = torch.Generator().manual_seed(0)
+        final_norm = tensors["model.norm.weight"]
+        width = len(final_norm)
+        last_layer = {name: each for name, each in tensors.items() if name.startswith("model.layers.1.")}
+        shapes = {name.replace("model.layers.1.", "mtp.layers.0."): each.shape for name, each in last_layer.items()}
+        shapes |= {f"mtp.{name}.weight": [width] for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+        shapes["mtp.fc.weight"] = [width, 2 * width]
+        for name, shape in shapes.items():
+            tensors[name] = (0.15 * torch.randn(shape, generator=generator)).to(final_norm.dtype)
+        if not imitates:
+            return
+        for name, tensor in tensors.items():
+            if any(part in name for part in ("o_proj", "out_proj", "down_proj", "pre_fc_norm_embedding")):
+                tensor.zero_()
+        tensors["mtp.fc.weight"] = torch.eye(width, 2 * width, dtype=final_norm.dtype)
+        tensors["mtp.norm.weight"] = final_norm.clone()
+
+    edit_weights(folder, edit)
+    edit_json(folder / "config.json", mtp_num_hidden_layers=1)
+
+
 def save_byte_tokenizer(folder):
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 

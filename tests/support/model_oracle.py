@@ -35,8 +35,8 @@ def load_drafting(folder, **settings):
 
 def drafting_engine(prepared, runner=None, drafter=None, depth=1, masks=None):
     """Every iteration takes as long as any other, and a draft model takes no time."""
-    drafter = drafter or drafter_of(prepared, clock=lambda: 0.0)
     limits, runner = prepared.runner.limits, runner or prepared.runner
+    drafter = drafter or drafter_of(prepared, runner, clock=lambda: 0.0)
     return with_free_drafts(build_engine(limits, prepared.settings, runner, depth=depth, drafter=drafter, masks=masks))
 
 

@@ -6,13 +6,14 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cache
+from itertools import count, product
 from multiprocessing import Pipe
 
 import pytest
 import torch
 from adapters import save_adapter
 from agents import pipelines
-from checkpoints import save_model
+from checkpoints import add_multi_token_head, save_model
 from fake_model import History
 from families import TYPICAL
 from model_oracle import drafting_engine
@@ -25,6 +26,7 @@ from ropeway.worker.scheduling.plan import Swap
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling, Scoring
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup.preparation import prepare
+from ropeway.worker.startup.start import drafter_of
 
 VOCAB = 258
 TWO_KEY_HEADS = {"linear_num_key_heads": 2}  # Two ranks need one each.
@@ -54,6 +56,8 @@ def saved(tmp_path_factory):
         folder = tmp_path_factory.mktemp(kind)
         family, changes = MODELS[kind]
         save_adapter(folder / "adapter", save_model(folder, family, **changes), spread=0.02)
+        if kind == "recurrent":
+            add_multi_token_head(folder)
         return folder
 
     return save
@@ -92,7 +96,8 @@ def started(folder, size, depth, flags):
         runner = BroadcastingRunner(prepared.runner, [ours for ours, _ in pipes])
         masks = GrammarMasks(grammar_threads())
         with closing(masks.threads):
-            yield drafting_engine(prepared, runner, depth=depth, masks=masks), loaded.adapter
+            drafter = drafter_of(prepared, runner, count(step=0.02).__next__)  # Free steps would go on to no purpose.
+            yield drafting_engine(prepared, runner, drafter, depth, masks), loaded.adapter
     finally:
         for ours, _ in pipes:
             ours.close()
@@ -139,9 +144,8 @@ def serve(engine, pipeline, requests, draw):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("speculation", ["off", "lookup", "draft"])
 @pytest.mark.parametrize("preemption", ["recompute", "swap"])
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize(("kind", "speculation"), [*product(MODELS, ["off", "lookup", "draft"]), ("recurrent", "mtp")])
 def test_every_combination_gives_the_plain_servers_bits(saved, plain, pipeline, kind, preemption, speculation, ranks):
     draw = random.Random(f"{kind} {preemption} {speculation} {ranks}")
     draft_kind = draw.choice([other for other in MODELS if other != kind])  # The same noise makes it agree at times.
@@ -156,6 +160,8 @@ def test_every_combination_gives_the_plain_servers_bits(saved, plain, pipeline, 
     with started(saved(kind), ranks, draw.randint(1, 2), flags) as (engine, adapter):
         plans, launch_forward = [], engine.runner._runner.launch_forward
         engine.runner._runner.launch_forward = lambda plan: plans.append(plan) or launch_forward(plan)
+        guesses, launch_guess = [], engine.runner.launch_guess
+        engine.runner.launch_guess = lambda plan, first: guesses.append(first) or launch_guess(plan, first)
         history, held = serve(engine, pipeline, requests_of(adapter), draw)
 
     expected, totals = plain(kind), engine.totals
@@ -163,5 +169,6 @@ def test_every_combination_gives_the_plain_servers_bits(saved, plain, pipeline, 
     assert history.preempted
     assert any(isinstance(copy, Swap) for plan in plans for copy in plan.copies) == (preemption == "swap")
     assert (0 < totals.accepted_tokens < totals.drafted_tokens) == (speculation != "off")
+    assert set(guesses) == ({True, False} if speculation == "mtp" else set())
     # A window of 21 tokens and a span of 32 touch five blocks at most, where a whole sequence has at least seven.
     assert 0 < held <= 5 if kind == "windowed" else held == 0

@@ -104,7 +104,7 @@ def test_every_field_of_the_config_changes_the_fingerprint():
     }
     variants |= {name: replace(CONFIG, **{name: part}) for name, part in parts.items()}
     for field in fields(CONFIG):
-        if field.name not in ("rope", "names", "has_vision_tower", *parts):
+        if field.name not in ("rope", "names", "has_vision_tower", "head_layers", *parts):
             variants[field.name] = replace(CONFIG, **{field.name: another(getattr(CONFIG, field.name))})
     for field in fields(CONFIG.rope):
         rope = replace(CONFIG.rope, **{field.name: another(getattr(CONFIG.rope, field.name))})
@@ -123,7 +123,7 @@ def test_every_tensor_name_of_a_family_changes_the_fingerprint_even_with_random_
 
     changes = {field.name: another(getattr(CONFIG.names, field.name)) for field in fields(CONFIG.names)}
     changes |= {"qkv": ("fused",), "qk_norms": ("q_norm", "k_norm")}
-    for unread_here in ("other_prefixes", "experts", "shared_gate"):
+    for unread_here in ("other_prefixes", "experts", "shared_gate", "multi_token_head"):
         del changes[unread_here]
     unchanged = loaded()
 

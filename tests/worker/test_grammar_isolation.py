@@ -184,7 +184,7 @@ class AlwaysGuesses:
     def __init__(self, text):
         self._text = text
 
-    def propose(self, proposals, budget):
+    def propose(self, proposals, budget, plan_step):
         for proposal in proposals:
             for token in self._text:
                 if not proposal.add(Guess(token, prior=1 - 1e-6)):

@@ -20,6 +20,7 @@ from ropeway.loadtest.selftest.scales import FULL
 from ropeway.worker.execution.warm_up import warm_up
 from ropeway.worker.scheduling.sequence import Adapter, Request, Sampling, Scoring
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.speculation.lookup import Lookup
 from ropeway.worker.startup import pool_size
 from ropeway.worker.startup.start import start
 
@@ -186,18 +187,25 @@ def test_a_gpu_speculates_only_if_told_to(on_an_h100):
     assert on_an_h100[0].max_draft_rows == 0
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
-def test_drafts_and_a_draft_model_run_from_graphs_of_the_warm_up_within_the_share_of_memory(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "drafter"), [("llama", "draft"), ("qwen3_5_moe_text", "draft"), ("qwen3_5_moe_text", "mtp")]
+)
+def test_drafts_and_their_drafter_run_from_graphs_of_the_warm_up_within_the_share_of_memory(
+    tmp_path, monkeypatch, family, drafter
+):
+    monkeypatch.setattr(Lookup, "propose", lambda *_: None)  # Every token is the same here, so it would always win.
     config = [each for each in FULL.families if each["model_type"] == family != "llama"]
     save_byte_tokenizer(tmp_path)
-    settings = {"draft_model": str(tmp_path), "max_num_seqs": 12, "max_num_batched_tokens": 128}
+    settings = {"speculation": drafter, "max_num_seqs": 12, "max_num_batched_tokens": 128}
+    settings["draft_model"] = str(tmp_path) if drafter == "draft" else None
     with started(tmp_path, 8 * GIB, *config, layers=2, **settings) as (gpu, engine):
         # Every iteration takes as long as any other, and guesses are free, so drafts are always worth their rows.
         with_free_drafts(engine)
-        engine.scheduler._drafts.speculation._drafter._clock = lambda: 0.0
+        engine.scheduler._drafts.speculation._drafter._steps._clock = lambda: 0.0
         events = serve(gpu, engine, [(20, 60)] * 5, iterations=40, speculate=True)
 
         assert engine.totals.drafted_tokens > 0
+        assert engine.scheduler._drafts.speculation._drafter._steps.costs.most_rows >= 5
         assert [event for event in events if event["what"] in ("capture", "stall")] == []
         assert all(event["padded"] for event in events if event["what"] == "step")
         assert gpu.used_bytes <= 0.901 * 8 * GIB

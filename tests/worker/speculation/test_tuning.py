@@ -66,8 +66,8 @@ def test_a_batch_that_is_bound_by_arithmetic_gets_next_to_no_drafts():
 
 def test_a_request_whose_guesses_fail_soon_gets_only_the_free_rows():
     class Hopeful(ScriptedDrafter):
-        def propose(self, proposals, budget):
-            super().propose(proposals, budget)
+        def propose(self, proposals, budget, plan_step):
+            super().propose(proposals, budget, plan_step)
             for proposal in proposals:
                 guesses = proposal.take_guesses()
                 assert all(proposal.add(guess._replace(prior=0.95)) for guess in guesses)

@@ -44,12 +44,12 @@ class WorkerSettings:
         return bool(self.lora or self.lora_file)
 
     def speculation_method(self, device_type: str) -> str:
-        """Return "off", "lookup" or "draft". No GPU has yet shown that speculation never makes it slower."""
+        """Return "off", "lookup", "mtp" or "draft". No GPU has yet shown that speculation never makes it slower."""
         if self.speculation:
             return self.speculation
         if self.draft_model:
             return "draft"
-        return "lookup" if device_type == "cpu" else "off"
+        return "mtp" if device_type == "cpu" else "off"
 
     def conflict(self) -> str | None:
         if self.swap_tokens and self.preemption != "swap":

@@ -125,9 +125,10 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "batching": (one_of("continuous", "static", "dynamic"), "The last two exist to be compared against.", None),
     "max_batch_delay_ms": (Number(0, 30_000), "Longest wait for a full batch, with --batching dynamic.", None),
     "speculation": (
-        one_of("off", "lookup", "draft"),
-        "Check guesses of the next tokens, from the request's own text or a small model. No exact answer changes.",
-        "draft with --draft-model, else lookup on a CPU and off on a GPU",
+        one_of("off", "lookup", "mtp", "draft"),
+        "Check guesses of the next tokens. lookup takes them from the request's own text, mtp also from the model's "
+        "multi-token head if it has one, and draft from a small model. No exact answer changes.",
+        "draft with --draft-model, else mtp on a CPU and off on a GPU",
     ),
     "draft_model": (str, "A hub id or folder: the small model for --speculation draft, with MODEL's tokenizer.", None),
     "tensor_parallel_size": (

@@ -8,7 +8,7 @@ _ADVICE = {
     "--kv-cache-dtype": "Use --kv-dtype.",
     "--quantization -q": "Use --quantize for a checkpoint of floats. A quantised one needs no flag.",
     "--no-enable-prefix-caching": "Use --no-prefix-cache.",
-    "--speculative-config": "Use --speculation lookup for ngram, or --draft-model.",
+    "--speculative-config": "Use --speculation lookup for ngram, --speculation mtp, or --draft-model.",
     "--enforce-eager": "Use --no-cuda-graphs.",
     "--disable-custom-all-reduce": "Use --no-symmetric-memory.",
     "--load-format": "Leave it out, or use --random-weights for dummy.",

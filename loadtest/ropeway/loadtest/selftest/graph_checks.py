@@ -58,9 +58,11 @@ class _CountingDecoder(Decoder):
 
     passes = 0
 
-    def forward(self, batch: Batch, caches: Sequence[Cache], out: Tensor | None = None) -> Tensor:
+    def forward(
+        self, batch: Batch, caches: Sequence[Cache], out: Tensor | None = None, every_row: Tensor | None = None
+    ) -> Tensor:
         self.passes += 1
-        return super().forward(batch, caches, out)
+        return super().forward(batch, caches, out, every_row)
 
 
 def _engine(bench: Bench, *, exact: bool, graphs: bool, padded: bool) -> tuple[Engine, _CountingDecoder]:

@@ -10,6 +10,7 @@ from ropeway.loadtest.selftest import model_checks, rig
 from ropeway.loadtest.selftest.findings import Bench, Check, Figure
 from ropeway.loadtest.selftest.kernel_checks import STYLES
 from ropeway.worker.engine import Engine
+from ropeway.worker.scheduling.drafts import PlanStep
 from ropeway.worker.scheduling.sequence import Key, Request, Sequence
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.speculation.acceptance import Guess
@@ -29,7 +30,7 @@ class ScriptedDrafter:
         self._wrong_share = wrong_share
         self._random = random.Random(0)
 
-    def propose(self, proposals: list[Proposal], budget: DraftBudget) -> None:
+    def propose(self, proposals: list[Proposal], budget: DraftBudget, plan_step: PlanStep) -> None:
         for proposal in proposals:
             request = proposal.sequence.request
             for token in self._outputs[request.key][len(proposal.sequence.output) :][:8]:

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import NamedTuple
+
+from torch import Tensor
 
 from ropeway.kernels.interface import Batch, SampleBatch
 from ropeway.kernels.sampling import Sampled, SamplingTable
@@ -12,6 +15,7 @@ from ropeway.worker.execution.buckets import prefill_buckets
 from ropeway.worker.execution.cache_memory import CacheMemory
 from ropeway.worker.execution.draft_replay import DraftReplay
 from ropeway.worker.execution.draft_slots import DraftSlots
+from ropeway.worker.execution.head_runner import HeadRunner
 from ropeway.worker.execution.masks import MaskBuffer
 from ropeway.worker.execution.rotary_rows import RotaryRows, chooses_factors
 from ropeway.worker.execution.sampler import Result, load_sampling_settings
@@ -22,10 +26,20 @@ from ropeway.worker.scheduling.plan import Plan, ScoredTokens
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 
 
+class _Launched(NamedTuple):
+    """What the last forward pass left for sampling."""
+
+    plan: Plan
+    batch: Batch  # It has no adapters.
+    samples: SampleBatch
+    scored: ScoredRows | None
+
+
 class ModelRunner:
     """Runs an iteration as two compiled steps: `forward` leaves hidden states in a buffer, and `sample` reads them.
 
-    The head belongs to `sample`, so that no graph of the forward pass has to keep its own logits.
+    The vocabulary's head belongs to `sample`, so that no graph of the forward pass has to keep its own logits. A
+    multi-token head runs after both.
 
     With `decode_buckets`, batches are padded for CUDA graphs. Padding has a slot and a block of its own, one past those
     that the scheduler hands out.
@@ -52,7 +66,9 @@ class ModelRunner:
         self.adapters = AdapterPool(kernels, limits) if limits.max_loras else None
         self._rotary_rows = RotaryRows(model, limits) if chooses_factors(model, limits) else None
         self._scorer = Scorer(model, table, self.adapters, limits.added_tokens)
-        self._launched: tuple[Plan, SampleBatch, ScoredRows | None]  # What the last forward pass left for sampling.
+        self.head = HeadRunner(model, caches[-1], limits, table) if model.head else None
+        every_row = self.head.hidden_states if self.head else None
+        self._launched: _Launched
         rows = max(limits.max_num_seqs, limits.max_num_batched_tokens)  # Those that sample, then those that score.
         self.hidden_states = hidden_states = kernels.allocate((rows, config.hidden_size), kernels.dtype)
 
@@ -61,7 +77,7 @@ class ModelRunner:
         load_sampling_settings(table, [(slot, greedy) for slot in range(limits.max_num_seqs + 1)])
 
         def forward(batch: Batch) -> None:
-            model.forward(batch, caches, out=hidden_states[: len(batch.sample_rows)])
+            model.forward(batch, caches, hidden_states[: len(batch.sample_rows)], every_row)
 
         def sample(samples: SampleBatch) -> Sampled:
             logits = model.logits(hidden_states[: len(samples.slots)], samples.lora, limits.added_tokens)
@@ -82,29 +98,29 @@ class ModelRunner:
 
     def launch_forward(self, plan: Plan) -> None:
         """Start an iteration's forward pass, which needs no mask. `launch_sampling` must follow before the next."""
-        if self.draft_replay and plan.accepted:
-            self.draft_replay.launch(plan.accepted)
-        for copy in plan.copies:
-            self._memory.copy(copy)
-        if self._draft_slots:
-            self._draft_slots.prepare(plan)
-        if plan.admitted:
-            load_sampling_settings(self._table, plan.admitted)
-        batch, samples = self._batches.build(plan, self._table.last_tokens)
-        if self._rotary_rows:
-            batch = self._rotary_rows.attach(batch, plan)
+        plain_batch, samples = self._prepare(plan, self._table.last_tokens)
+        batch = plain_batch
         if self.adapters:
             batch, samples = self.adapters.attach(batch, samples, plan)
         self.forward(batch)
         scored = self.score(plan.scored, first_row=sum(plan.samples)) if plan.scored else None
-        self._launched = plan, samples, scored
+        self._launched = _Launched(plan, plain_batch, samples, scored)
 
     def launch_sampling(self, masks: Mapping[int, bytes]) -> Result:
         """Start the rest of the iteration. Each row that has a mask samples among the tokens that it allows."""
-        plan, samples, scored = self._launched
+        plan, batch, samples, scored = self._launched
         if masks:
             samples = self._masks.attach(samples, masks)
-        return Result(self.sample(samples), sum(plan.samples), scored)
+        result = Result(self.sample(samples), sum(plan.samples), scored)
+        if self.head:
+            self.head.launch_after_sampling(plan, batch, samples)
+        return result
+
+    def launch_guess(self, plan: Plan, first: bool) -> Result:
+        """Start a step of the multi-token head, between two iterations. See `HeadRunner.launch_guess`."""
+        assert self.head is not None
+        batch, samples = self._prepare(plan, self.head.table.last_tokens)
+        return self.head.launch_guess(plan, batch, samples, first)
 
     def score(self, spans: tuple[ScoredTokens, ...], first_row: int) -> ScoredRows:
         """Start scoring the spans, from the hidden states that the last forward pass left."""
@@ -116,13 +132,36 @@ class ModelRunner:
         self.forward, self.sample = self._eager_steps
         if self.draft_replay:
             self.draft_replay.stop_graphs()
+        if self.head:
+            self.head.eager = True
 
     @contextmanager
     def eagerly(self) -> Iterator[None]:
         """Run the steps without compiling them, as each is run once before its graph is captured."""
         compiled = self.forward, self.sample
         self.forward, self.sample = self._eager_steps
+        if self.head:
+            self.head.eager = True
         try:
             yield
         finally:
             self.forward, self.sample = compiled
+            if self.head:
+                self.head.eager = self.stopped_replaying
+
+    def _prepare(self, plan: Plan, last_tokens: Tensor) -> tuple[Batch, SampleBatch]:
+        """Apply a plan's changes to the caches and the slots, and lay out its batch."""
+        if self.draft_replay and plan.accepted:
+            self.draft_replay.launch(plan.accepted)
+        for copy in plan.copies:
+            self._memory.copy(copy)
+        if self._draft_slots:
+            self._draft_slots.prepare(plan)
+        if self.head:
+            self.head.prepare(plan)
+        if plan.admitted:
+            load_sampling_settings(self._table, plan.admitted)
+        batch, samples = self._batches.build(plan, last_tokens)
+        if self._rotary_rows:
+            batch = self._rotary_rows.attach(batch, plan)
+        return batch, samples

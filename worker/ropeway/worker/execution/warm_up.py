@@ -60,6 +60,7 @@ def warm_up_every_size(runner: ModelRunner) -> None:
         if rows <= limits.max_num_seqs:
             warm_up(runner, decodes=rows)
         runner.launch_sampling({0: _FIRST_TOKEN_ONLY}).tokens()
+        _warm_up_guesses(runner, rows)
     for rows in reversed(_powers_of_two(min(SLICE_ROWS, limits.max_num_batched_tokens))):
         runner.score((_scored(rows),), first_row=0)
     # An eager batch's kernels are chosen by the next power of two of its size, and by whether it is mixed.
@@ -87,6 +88,7 @@ def _run_the_largest(runner: ModelRunner) -> None:
     warm_up(runner, decodes=runner.limits.max_num_seqs)
     if runner.limits.max_draft_rows:
         _warm_up_drafts(runner, runner.limits.max_draft_rows)
+    _warm_up_guesses(runner, runner.limits.max_num_seqs)
     warm_up(runner, prefill_tokens=runner.limits.max_num_batched_tokens)
 
 
@@ -101,6 +103,13 @@ def _warm_up_drafts(runner: ModelRunner, rows: int) -> None:
     lengths = [min(longest, rows - first) for first in range(0, rows, longest)][: runner.limits.max_num_seqs]
     spans = [Span(slot, 0, (LAST_TOKEN, *[0] * (length - 1)), length) for slot, length in enumerate(lengths)]
     runner.launch(Plan.of(spans)).tokens()
+
+
+def _warm_up_guesses(runner: ModelRunner, rows: int) -> None:
+    """Run a step of any multi-token head for so many sequences, or for as many as can have drafts."""
+    if runner.head:
+        slots = range(min(rows, runner.limits.max_num_seqs, runner.limits.max_draft_rows))
+        runner.launch_guess(Plan.of([Span(slot, 0) for slot in slots]), first=False).tokens()
 
 
 def _score_the_largest(runner: ModelRunner) -> None:

@@ -40,6 +40,7 @@ class TensorNames:
     mlp_out_norm: str | None = None
     experts: tuple[ExpertNames, ...] = ()  # In a layer: each way that checkpoints store them, the usual one first.
     shared_gate: str | None = None  # In a layer: the gate of the shared expert.
+    multi_token_head: str | None = None  # Before the names of that head's tensors, if the model may have one.
 
 
 @dataclass(frozen=True)
@@ -106,16 +107,17 @@ class ModelConfig:
     delta_net: DeltaNet | None = None
     quantization: Quantization | None = None
     has_vision_tower: bool = False  # It is not loaded.
+    head_layers: int = 0  # The attention layers of a multi-token head that has been loaded.
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
-        """What each layer keeps for a sequence."""
+        """What each layer keeps for a sequence. Those of a multi-token head come last."""
         windows = [self.window if layer in self.windowed_layers else None for layer in range(self.layers)]
         specs: list[CacheSpec] = [AttentionSpec(self.kv_heads, self.head_dim, window) for window in windows]
         if self.delta_net:
             for layer in self.delta_net.layers:
                 specs[layer] = self.delta_net.cache_spec
-        return specs
+        return specs + [AttentionSpec(self.kv_heads, self.head_dim)] * self.head_layers
 
     @property
     def original_context(self) -> int | None:

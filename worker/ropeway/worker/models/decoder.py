@@ -1,6 +1,7 @@
 """The forward pass of every family: an embedding, a stack of layers, a norm and a head."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -14,6 +15,7 @@ from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.layers.decoder_layer import Cache, build_layer
 from ropeway.worker.models.layers.projection import Shard
 from ropeway.worker.models.layers.vocabulary import Vocabulary
+from ropeway.worker.models.multi_token_head import load_head
 from ropeway.worker.models.rope import Rope
 from ropeway.worker.models.rotary import rotary_table
 from ropeway.worker.models.split import can_split_inputs, check_size, rank_config
@@ -28,11 +30,15 @@ class Decoder:
         kernels: Kernels,
         max_positions: int | None = None,
         ranks: Ranks = ALONE,
+        head_weights: Weights | None = None,
     ) -> None:
-        """`max_positions` shortens the rotary table, for a caller whose sequences never fill the model's context."""
+        """`max_positions` shortens the rotary table, for a caller whose sequences never fill the model's context.
+
+        A multi-token head is loaded only from `head_weights`. It changes no answer, so it must stay out of the digest
+        of `weights`.
+        """
         kernels.check_attention(config.heads, config.kv_heads, config.head_dim)
         check_size(config, ranks.size)
-        self.config = rank_config(config, ranks.size)  # It has only the heads whose cache this rank holds.
         self.kernels = kernels
         self.ranks = ranks
         row_parallel = not kernels.exact and can_split_inputs(config, ranks.size)
@@ -64,9 +70,21 @@ class Decoder:
         if names.position_embedding:
             positions = body.matrix(names.position_embedding, config.positions, config.hidden_size)
             self._position_embedding = body.table(positions)
+        self.head = None
+        if head_weights is not None:
+            head_shard = Shard(kernels, ranks, row_parallel)  # Adapters update every projection of the model's shard.
+            head_root = Loader(head_weights, kernels, config.quantization)
+            self.head = load_head(config, head_root, head_shard, self.vocabulary, rotary(config.rope))
+        # It has only the heads whose cache this rank holds.
+        self.config = replace(rank_config(config, ranks.size), head_layers=1 if self.head else 0)
 
-    def forward(self, batch: Batch, caches: Sequence[Cache], out: Tensor | None = None) -> Tensor:
-        """Add the batch to the caches, and return the final hidden states of `batch.sample_rows`, in `out` if given."""
+    def forward(
+        self, batch: Batch, caches: Sequence[Cache], out: Tensor | None = None, every_row: Tensor | None = None
+    ) -> Tensor:
+        """Add the batch to the caches, and return the final hidden states of `batch.sample_rows`, in `out` if given.
+
+        With `every_row`, the first rows of that matrix get the final hidden states of all the batch's tokens.
+        """
         kernels = self.kernels
         residual = self.vocabulary.embed(batch.token_ids, batch.lora)
         if self._embedding_scale != 1:
@@ -74,15 +92,18 @@ class Decoder:
         update = None
         if self._position_embedding:
             update = kernels.embed(batch.positions, self._position_embedding)
-        for layer, own_cache in zip(self._layers, caches, strict=True):
+        for layer, own_cache in zip(self._layers, caches, strict=False):
             # Once the last layer has stored its keys and values, only the rows that sample are needed.
-            drops_rows = layer is self._layers[-1] and batch.longest_chunk > 0
+            drops_rows = layer is self._layers[-1] and batch.longest_chunk > 0 and every_row is None
             residual, update = layer(residual, update, own_cache, batch, batch.sample_rows if drops_rows else None)
-        return kernels.normalize(residual, self._final_norm, update, out)
+        if every_row is None:
+            return kernels.normalize(residual, self._final_norm, update, out)
+        hidden_states = kernels.normalize(residual, self._final_norm, update, every_row[: len(residual)])
+        return kernels.take(hidden_states, batch.sample_rows, out)
 
     def replay_drafts(self, batch: Batch, caches: Sequence[Cache]) -> None:
         """See `Mixer.replay_drafts`."""
-        for layer, own_cache in zip(self._layers, caches, strict=True):
+        for layer, own_cache in zip(self._layers, caches, strict=False):
             layer.mixer.replay_drafts(own_cache, batch)
 
     def logits(self, hidden_states: Tensor, lora: LoraRows | None = None, added_tokens: int = 0) -> Tensor:

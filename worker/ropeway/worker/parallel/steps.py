@@ -25,6 +25,13 @@ class _Step(NamedTuple):
     masked_rows: tuple[int, ...] | None
 
 
+class _Guess(NamedTuple):
+    """A step of the multi-token head."""
+
+    plan: Plan
+    first: bool
+
+
 class _AdapterPart(NamedTuple):
     """A follower keeps its part of an adapter until it is sent None."""
 
@@ -52,7 +59,11 @@ class BroadcastingRunner:
         self._send(_Step(None, tuple(masks)))
         return self._runner.launch_sampling(masks)
 
-    def _send(self, step: _Step) -> None:
+    def launch_guess(self, plan: Plan, first: bool) -> Result:
+        self._send(_Guess(plan, first))
+        return self._runner.launch_guess(plan, first)
+
+    def _send(self, step: _Step | _Guess) -> None:
         if step.plan and step.plan.admitted and self._runner.adapters:
             self._send_adapters(step.plan, self._runner.adapters.weights)
         message = pickle.dumps(step)
@@ -100,6 +111,8 @@ def follow(runner: ModelRunner, leader: Connection, lora_dtype: torch.dtype) -> 
                     runner.launch_forward(plan)
                 if masked_rows is not None:
                     heartbeat.unfinished.append(runner.launch_sampling(dict.fromkeys(masked_rows, b"\1")))
+            case _Guess(plan, first):
+                heartbeat.unfinished.append(runner.launch_guess(plan, first))
             case _AdapterPart(digest, content):
                 assert runner.adapters is not None
                 if content is None:

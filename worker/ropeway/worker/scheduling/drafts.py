@@ -7,8 +7,11 @@ from typing import Protocol
 from ropeway.worker.scheduling.cache.coordinator import KVCacheCoordinator
 from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.scheduling.plan import Accepted, Plan
+from ropeway.worker.scheduling.plan import Accepted, Plan, Span
 from ropeway.worker.scheduling.sequence import Sequence
+
+# Plans a drafter's step that uses the model's own cache. The plan carries the changes to it that are still pending.
+PlanStep = Callable[[list[Span]], Plan]
 
 
 class Speculation(Protocol):
@@ -17,7 +20,12 @@ class Speculation(Protocol):
     wants_drafts: bool  # Whether the last plan had drafts, or the next should have some.
 
     def choose_drafts(
-        self, sequences: list[Sequence], work: Work, max_drafts: int, allocate: Callable[[Sequence, int], bool]
+        self,
+        sequences: list[Sequence],
+        work: Work,
+        max_drafts: int,
+        allocate: Callable[[Sequence, int], bool],
+        plan_step: PlanStep,
     ) -> Mapping[Sequence, list[int]]:
         """Return drafts for some of these decodes. `allocate` gives a sequence room for so many tokens, if it can."""
 
@@ -61,7 +69,7 @@ class Drafts:
         if in_flight:
             self.speculation.preview(sequences, work, max_drafts)
             return {}
-        drafts = self.speculation.choose_drafts(sequences, work, max_drafts, self._allocate)
+        drafts = self.speculation.choose_drafts(sequences, work, max_drafts, self._allocate, self._plan_step)
         for sequence in sequences:  # Each may have been given blocks for guesses that are not sent.
             self._cache.rewind(sequence, sequence.computed_tokens + len(drafts.get(sequence, ())))
         return drafts
@@ -86,6 +94,11 @@ class Drafts:
         accepted = tuple(self._accepted)
         self._accepted.clear()
         return accepted
+
+    def _plan_step(self, spans: list[Span]) -> Plan:
+        """The step may write to a new block, which may first have to be swapped out for its last holder."""
+        new_blocks, copies = self._cache.take_changes()
+        return Plan.of(spans, accepted=self.take_accepted(), copies=copies, new_blocks=new_blocks)
 
     def _allocate(self, sequence: Sequence, tokens: int) -> bool:
         start = sequence.computed_tokens - 1

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ropeway.worker.scheduling.drafts import PlanStep
 from ropeway.worker.scheduling.sequence import Sequence
 from ropeway.worker.speculation.acceptance import Guess
 from ropeway.worker.speculation.budget import DraftBudget
@@ -24,7 +25,7 @@ class Lookup:
     def __init__(self) -> None:
         self._texts: defaultdict[int, _Text] = defaultdict(_Text)  # By sequence id.
 
-    def propose(self, proposals: list[Proposal], budget: DraftBudget) -> None:
+    def propose(self, proposals: list[Proposal], budget: DraftBudget, plan_step: PlanStep | None = None) -> None:
         """A text is indexed only when it is searched, so a full batch pays for none."""
         min_chance = max(_MIN_CHANCE, budget.min_chance)
         for proposal in proposals:

@@ -44,6 +44,14 @@ class Proposal:
         self.guesses.append(guess)
         return True
 
+    def alternative(self, acceptance: Acceptance) -> "Proposal":
+        """Return an empty proposal for the same tokens, whose guesses have another source."""
+        return Proposal(self.sequence, acceptance, self._allocate)
+
+    def learn(self) -> None:
+        """Compare the guesses with the tokens that have been committed since they were made."""
+        self.acceptance.learn(self.guesses, self.sequence.tokens_from(self.position + 1))
+
     def take_guesses(self) -> list[Guess]:
         """Remove the guesses, and return them."""
         guesses, self.guesses, self.chances = self.guesses, [], []

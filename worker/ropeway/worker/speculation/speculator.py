@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ropeway.worker.scheduling.cost import Work
+from ropeway.worker.scheduling.drafts import PlanStep
 from ropeway.worker.scheduling.plan import Plan
 from ropeway.worker.scheduling.sequence import Key, Request, Sequence
 from ropeway.worker.speculation.acceptance import Acceptance, Guess
@@ -18,8 +19,8 @@ _TARGET_SHARE = 0.85  # Drafts may fill this share of the target for the gap bet
 
 
 class Drafter(Protocol):
-    def propose(self, proposals: list[Proposal], budget: DraftBudget) -> None:
-        """Add guesses to the proposals. They decide only how fast the output comes, never what it is."""
+    def propose(self, proposals: list[Proposal], budget: DraftBudget, plan_step: PlanStep) -> None:
+        """Add guesses to the proposals, or replace a proposal with its `alternative`. No output depends on them."""
 
     def preview(self, proposals: list[Proposal], budget: DraftBudget) -> bool:
         """Return whether guesses would probably pay once the token in flight is known. No model may be run for this."""
@@ -60,14 +61,19 @@ class Speculator:
         self._drafter_seconds = 0.0
 
     def choose_drafts(
-        self, sequences: list[Sequence], work: Work, max_drafts: int, allocate: Callable[[Sequence, int], bool]
+        self,
+        sequences: list[Sequence],
+        work: Work,
+        max_drafts: int,
+        allocate: Callable[[Sequence, int], bool],
+        plan_step: PlanStep,
     ) -> dict[Sequence, list[int]]:
         self.wants_drafts = False
         budget = DraftBudget(self._costs_for(work), work, max_drafts, self._max_seconds)
         if budget.min_chance >= 1:
             return {}
         proposals = [Proposal(sequence, self._acceptance[sequence.id], allocate) for sequence in sequences]
-        self._drafter.propose(proposals, budget)
+        self._drafter.propose(proposals, budget, plan_step)
         for proposal in proposals:
             if proposal.sequence.request.sampling.masked:
                 self._apply_grammar(proposal)
@@ -89,7 +95,7 @@ class Speculator:
 
     def observe(self, plan: Plan, seconds: float) -> float:
         for proposal in self._proposals:
-            proposal.acceptance.learn(proposal.guesses, proposal.sequence.tokens_from(proposal.position + 1))
+            proposal.learn()
         seconds -= self._drafter_seconds
         self._proposals = []
         self._drafter_seconds = 0.0

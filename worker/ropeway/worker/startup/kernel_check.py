@@ -112,6 +112,9 @@ def _trace(tracer: Tracer, model: Decoder, limits: Limits) -> None:
         batch = replace(batch, lora=unread, sample_lora=unread)
     with tracer.tracing():
         hidden_states = model.forward(batch, caches)
+        if model.head:
+            model.head.forward(batch, hidden_states, caches[-1])
+            model.kernels.take(hidden_states, batch.sample_rows, out=hidden_states)
         for lora in (None, batch.lora):
             logits = model.logits(hidden_states, lora, limits.added_tokens)
             tracer.note_sampling(logits, model.config.vocab_size + limits.added_tokens)

@@ -64,7 +64,7 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder
     positions = max(context, batched_tokens(settings, kernels.device.type))
     with phase("Loaded the weights"):
         weights = _weights(folder, settings, kernels, ranks)
-        model = Decoder(config, weights, kernels, positions, ranks)
+        model = Decoder(config, weights, kernels, positions, ranks, _head_weights(folder, config, settings, kernels))
         draft = _draft_model(settings, kernels, positions) if ranks.rank == 0 else None
     host.return_freed_memory()  # Matrices were copied and stacked before they were packed.
     adapters = _adapters(model, weights, settings, finder) if settings.has_adapters and ranks.rank == 0 else None
@@ -121,6 +121,17 @@ def _weights(
     folder: Path, settings: WorkerSettings, kernels: Kernels, ranks: Ranks = ALONE
 ) -> RandomWeights | Safetensors:
     return RandomWeights(kernels.device) if settings.random_weights else Safetensors(folder, ranks)
+
+
+def _head_weights(folder: Path, config: ModelConfig, settings: WorkerSettings, kernels: Kernels) -> Weights | None:
+    """Open the checkpoint again if its multi-token head is wanted."""
+    if settings.speculation_method(kernels.device.type) != "mtp":
+        return None
+    if config.names.multi_token_head:
+        return _weights(folder, settings, kernels)
+    if settings.speculation:
+        _log.info("Guesses come from lookup alone, since this family of models has no multi-token head")
+    return None
 
 
 def _adapters(model: Decoder, weights: Weights, settings: WorkerSettings, finder: Finder) -> "Watcher":

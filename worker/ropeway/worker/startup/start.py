@@ -24,6 +24,8 @@ from ropeway.worker.parallel.followers import Assignment, Followers
 from ropeway.worker.parallel.steps import BroadcastingRunner
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.speculation.draft_model import DraftModel
+from ropeway.worker.speculation.head_drafter import Guesser, HeadDrafter
+from ropeway.worker.speculation.speculator import Drafter
 from ropeway.worker.startup import process_group
 from ropeway.worker.startup.engine_setup import build_engine
 from ropeway.worker.startup.preparation import Prepared, prepare
@@ -79,7 +81,7 @@ def worker_of(prepared: Prepared, followers: Sequence[Connection] = ()) -> Worke
     launcher = BroadcastingRunner(runner, followers) if followers else runner
     depth = 2 if on_gpu else 1
     masks = GrammarMasks(grammar_threads())
-    engine = build_engine(limits, settings, launcher, time.monotonic, depth, drafter_of(prepared), masks)
+    engine = build_engine(limits, settings, launcher, time.monotonic, depth, drafter_of(prepared, launcher), masks)
     return Worker(
         engine,
         masks,
@@ -93,8 +95,10 @@ def worker_of(prepared: Prepared, followers: Sequence[Connection] = ()) -> Worke
     )
 
 
-def drafter_of(prepared: Prepared, clock: Callable[[], float] = time.monotonic) -> DraftModel | None:
-    """Return the drafter that runs a model, if the worker has one."""
+def drafter_of(prepared: Prepared, launcher: Guesser, clock: Callable[[], float] = time.monotonic) -> Drafter | None:
+    """Return the drafter that runs a model, if the worker has one. `launcher` reaches every rank."""
+    if prepared.model.head:
+        return HeadDrafter(launcher, prepared.model.max_positions, clock)
     if prepared.draft is None:
         return None
     model, runner = prepared.draft

@@ -10,7 +10,7 @@ from ropeway.worker.models.windows import FULL
 
 ARCHITECTURE = "Qwen3_5ForCausalLM"
 DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25}
-NAMES = replace(qwen3.NAMES, other_prefixes=("model.language_model.", "language_model.model."))
+NAMES = replace(qwen3.NAMES, other_prefixes=("model.language_model.", "language_model.model."), multi_token_head="mtp.")
 _LINEAR = "linear_attention"
 _MAX_KEY_DIM = 256
 _MAX_TAPS = 16

@@ -174,9 +174,7 @@ def fake_engine(
 def engine_of(limits, runner, drafter=None, depth=1, clock=None, masks=None, ageing=float("inf"), policy=None, **flags):
     """Build an engine as the server does. A `policy` takes the place of the one that the flags would choose."""
     settings = WorkerSettings(priority_ageing=ageing, **flags)
-    engine = build_engine(limits, settings, runner, clock or itertools.count().__next__, depth, drafter, masks)
-    engine.scheduler.policy = policy or engine.scheduler.policy
-    return engine
+    return build_engine(limits, settings, runner, clock or itertools.count().__next__, depth, drafter, masks, policy)
 
 
 def with_free_drafts(engine):

@@ -24,13 +24,14 @@ def build_engine(
     depth: int = 1,
     drafter: Drafter | None = None,
     masks: GrammarMasks | None = None,
+    policy: BatchPolicy | None = None,
 ) -> Engine:
-    """If the limits have rows for drafts and there is no drafter, guesses come from lookup."""
+    """Without a `drafter`, any guesses come from lookup. Without a `policy`, the settings choose one."""
     speculator = None
     if limits.max_draft_rows:
         target_seconds = settings.target_itl_ms / 1000 if settings.target_itl_ms else math.inf
         speculator = Speculator(drafter or Lookup(), masks, target_seconds)
-    policy = batch_policy_for(settings)
+    policy = policy or batch_policy_for(settings)
     if limits.max_loras:
         policy = AdapterPolicy(policy, limits)
     paused = None if masks is None else masks.paused

@@ -11,9 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kernel_backends import backend
 
-from ropeway.worker.execution import block_memory
+from ropeway.worker.cache_specs import RecurrentSpec
+from ropeway.worker.execution import block_memory, state_memory
 from ropeway.worker.execution.block_memory import SWAP_BUFFER_BYTES, BlockMemory
 from ropeway.worker.execution.cache_memory import block_bytes
+from ropeway.worker.execution.state_memory import StateMemory
 from ropeway.worker.models.config import read_config
 from ropeway.worker.scheduling.cache.host_pool import HostPool, runs_of
 
@@ -115,6 +117,32 @@ def test_the_swap_buffer_is_as_large_as_declared_and_exists_only_with_swap(llama
     assert bytes_beside_the_pool(0) == 0
     assert bytes_beside_the_pool(3) == 3 * block_bytes(llama_8b, kernels)
     assert bytes_beside_the_pool(200) == SWAP_BUFFER_BYTES - SWAP_BUFFER_BYTES % block_bytes(llama_8b, kernels)
+
+
+def test_swapped_states_take_about_their_own_size_although_pinned_memory_is_rounded_up(monkeypatch):
+    spec, layers = RecurrentSpec(3, 10_240, 48, 128, 128), 48
+    pinned = []
+
+    def staging(shape, dtype, device):
+        pinned.append(torch.empty(shape, dtype=dtype, device=META))
+        return pinned[-1]
+
+    monkeypatch.setattr(state_memory, "staging", staging)
+    StateMemory(spec, layers, kernels_of("triton", torch.bfloat16, META), rows=2, host_rows=3)
+
+    rounded_bytes = sum(1 << (each.nbytes - 1).bit_length() for each in pinned)
+    assert 1 <= rounded_bytes / (3 * layers * 4 * spec.floats) < 1.02
+
+
+def test_a_state_of_several_pieces_comes_back_bit_for_bit_in_another_row():
+    memory = StateMemory(RecurrentSpec(3, 100, 40, 128, 128), 2, kernels_of("cpu", torch.float16), rows=2, host_rows=2)
+    parts = [part for cache in memory.caches for part in (cache.inputs, cache.memories)]
+    before = [part.normal_().clone() for part in parts]
+
+    memory.swap(True, (0, 1), (1, 0))
+    memory.swap(False, (0, 1), (0, 1))
+
+    assert all(torch.equal(part, old.flip(0)) for part, old in zip(parts, before, strict=True))
 
 
 def test_the_host_pool_prefers_one_run_and_otherwise_takes_the_longest():

@@ -8,11 +8,13 @@ from ropeway.worker.cache_specs import RecurrentSpec
 from ropeway.worker.execution.transfer import staging
 from ropeway.worker.models.layers.delta_net import DeltaNetCache
 
+_PIECE_FLOATS = 1 << 20  # torch rounds pinned memory up to a power of two, so the host keeps a row in pieces of one.
+
 
 class StateMemory:
     """Has a row for each slot, one for padding, and one for each snapshot.
 
-    A row holds every layer's state, so a snapshot or a swap is one copy. Nothing reads it at position 0, so it is not
+    A row holds every layer's state, so a snapshot is one copy. Nothing reads a row at position 0, so none is
     initialised.
     """
 
@@ -20,7 +22,8 @@ class StateMemory:
         self, spec: RecurrentSpec, layers: int, kernels: Kernels, rows: int, host_rows: int = 0, draft_rows: int = 0
     ) -> None:
         self._rows = kernels.allocate((rows, layers, spec.floats), torch.float32)
-        self._host_rows = [staging((layers, spec.floats), torch.float32, kernels.device) for _ in range(host_rows)]
+        shapes = [piece.shape for piece in self._pieces(0)]
+        self._host_rows = [[staging(each, torch.float32, kernels.device) for each in shapes] for _ in range(host_rows)]
         inputs_floats = spec.kept_inputs * spec.channels
         row_numbers = torch.arange(draft_rows, dtype=torch.int32, device=kernels.device)
 
@@ -43,7 +46,11 @@ class StateMemory:
 
     def swap(self, to_host: bool, rows: tuple[int, ...], host_rows: tuple[int, ...]) -> None:
         for row, host_row in zip(rows, host_rows, strict=True):
-            if to_host:
-                self._host_rows[host_row].copy_(self._rows[row], non_blocking=True)
-            else:
-                self._rows[row].copy_(self._host_rows[host_row], non_blocking=True)
+            for on_device, on_host in zip(self._pieces(row), self._host_rows[host_row], strict=True):
+                if to_host:
+                    on_host.copy_(on_device, non_blocking=True)
+                else:
+                    on_device.copy_(on_host, non_blocking=True)
+
+    def _pieces(self, row: int) -> list[Tensor]:
+        return list(self._rows[row].view(-1).split(_PIECE_FLOATS))

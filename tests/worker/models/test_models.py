@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from checkpoints import edit_json, edit_weights, save_llama
+from checkpoints import edit_json, edit_weights, save_byte_tokenizer, save_llama
 from model_oracle import assert_matches, load
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -13,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.worker.models.config import parse_config
 from ropeway.worker.models.rotary import rotary_table
+from ropeway.worker.startup import pool_size
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3["original_max_position_embeddings"] = 256
@@ -179,3 +180,14 @@ def test_the_pool_is_sized_from_free_memory_unless_it_is_given(tiny):
     assert 0 < pool(kv_cache_tokens=None, cpu_memory_utilization=1e-4) < 64 * 4096
     with pytest.raises(UnsupportedError, match="--kv-cache-tokens is"):
         pool(kv_cache_tokens=10**12)
+
+
+def test_the_swap_pool_may_not_take_the_memory_of_a_draft_model_s_cache(tmp_path, monkeypatch):
+    save_llama(tmp_path)
+    save_byte_tokenizer(tmp_path)
+    runner = load(tmp_path).engine.runner
+    token_bytes = sum(cache.keys[0].nbytes + cache.values[0].nbytes for cache in runner.caches) // 16
+    monkeypatch.setattr(pool_size, "_host_memory", lambda ranks: 4096 * token_bytes)
+
+    with pytest.raises(UnsupportedError, match=r"--swap-tokens is 3072, but the host's free memory holds 2048$"):
+        load(tmp_path, kv_cache_tokens=1024, draft_model=str(tmp_path), preemption="swap", swap_tokens=3072)

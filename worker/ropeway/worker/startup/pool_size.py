@@ -51,9 +51,8 @@ def with_measured_pools(
         flag = "--gpu-memory-utilization" if on_gpu else "--cpu-memory-utilization"
         raise UnsupportedError(f"no memory is left for the KV cache: raise {flag}, or lower --max-num-batched-tokens")
     blocks = model.ranks.least(blocks)
-    own_size = block_bytes(model.config, model.kernels)
-    host_bytes = _host_memory(model.ranks) - (0 if on_gpu else blocks * own_size)
-    return with_pools(limits, settings, blocks, own_size, host_bytes)
+    host_bytes = _host_memory(model.ranks) if on_gpu else model.ranks.least(free - blocks * size)
+    return with_pools(limits, settings, blocks, block_bytes(model.config, model.kernels), host_bytes)
 
 
 def lora_elements(model: Decoder, sizes: list[int], own_rows: int, settings: WorkerSettings) -> int:

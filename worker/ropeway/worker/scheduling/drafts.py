@@ -30,7 +30,7 @@ class Speculation(Protocol):
         """Return drafts for some of these decodes. `allocate` gives a sequence room for so many tokens, if it can."""
 
     def preview(self, sequences: list[Sequence], work: Work, max_drafts: int) -> None:
-        """Set `wants_drafts` while a plan is in flight, so that the sequences' last tokens are not known yet."""
+        """Set `wants_drafts` without knowing the sequences' last tokens, which a plan in flight is sampling."""
 
     def observe(self, plan: Plan, seconds: float) -> float:
         """Learn from a committed plan. Return the time that it would have taken without speculation."""
@@ -40,7 +40,10 @@ class Speculation(Protocol):
 
 
 class Drafts:
-    """A draft is accepted only if it is the token that the row before it sampled, so no output depends on drafts."""
+    """Adds drafts to a plan's decodes, and verifies them when it is committed.
+
+    A draft is accepted only if it is the token that the row before it sampled, so no output depends on drafts.
+    """
 
     def __init__(self, limits: Limits, cache: KVCacheCoordinator, speculation: Speculation) -> None:
         self.speculation = speculation
@@ -53,7 +56,7 @@ class Drafts:
     ) -> Mapping[Sequence, list[int]]:
         """Return drafts for decodes whose first tokens are planned, and count them as computed.
 
-        Drafts may take up to half of the tokens that the decodes leave from the chunks, which must then be cut.
+        The chunks keep at least half of the tokens that the decodes leave. The caller cuts them if drafts need more.
         """
         spare_tokens = self._limits.max_num_batched_tokens - len(decodes)
         prefill_tokens = min(sum(chunk_sizes.values()), math.ceil(spare_tokens / 2))

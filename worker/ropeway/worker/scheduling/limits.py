@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ropeway.worker.cache_specs import AttentionSpec, CacheGroup
 from ropeway.worker.scheduling.original_context import OriginalContext
 
-# Every model whose layers all keep all of their keys is scheduled like this one.
+# The groups of a model without windows or state. Their shape does not matter to the scheduler.
 FULL_ATTENTION = (CacheGroup(AttentionSpec(kv_heads=1, head_dim=1), layers=(0,)),)
 
 
@@ -13,16 +13,16 @@ FULL_ATTENTION = (CacheGroup(AttentionSpec(kv_heads=1, head_dim=1), layers=(0,))
 class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
-    blocks: int  # This and `swap_blocks` are what each group adds to its pool.
+    blocks: int  # Each group adds so many to its pool on the device, and `swap_blocks` to that on the host.
     block_tokens: int
     swap_blocks: int = 0
     headroom_tokens: int = 64  # A request is admitted only if every sequence could then grow by this much.
-    max_draft_rows: int = 0  # The most rows that sample in an iteration that has drafts. With 0, none has any.
+    max_draft_rows: int = 0  # The most rows that sample in an iteration that has drafts. 0 turns speculation off.
     groups: tuple[CacheGroup, ...] = FULL_ATTENTION
     snapshots: int = 0  # The rows for snapshots of recurrent state. A model that has such state needs at least one.
     swap_states: int = 0  # The host's rows for the recurrent state of swapped sequences.
-    max_loras: int = 0  # The most adapters that the running sequences may have. With 0, none has any.
-    lora_elements: int = 0  # The most that their sizes may add up to.
+    max_loras: int = 0  # The most adapters that the running sequences may have. 0 turns adapters off.
+    lora_elements: int = 0  # The most that those adapters' sizes may add up to.
     original_context: OriginalContext | None = None  # Only a model with LongRoPE has one.
     added_tokens: int = 0  # The most tokens that an adapter may have beyond the model's.
 
@@ -37,7 +37,7 @@ class Limits:
 
     @property
     def snapshot_rows(self) -> range:
-        """The rows of state that follow those of the slots, and the one for padding."""
+        """The rows of state that hold snapshots. They come after the slots' rows and the padding's."""
         return range(self.max_num_seqs + 1, self.max_num_seqs + 1 + self.snapshots)
 
     @property
@@ -46,5 +46,5 @@ class Limits:
 
     @property
     def spare_slots(self) -> range:
-        """The slots in which drafts sample, by row. They follow those of the sequences, and the one for padding."""
+        """The slots in which drafts sample, by row. They come after the sequences' slots and the padding's."""
         return range(self.max_num_seqs + 1, self.max_num_seqs + 1 + self.max_draft_rows)

@@ -1,4 +1,4 @@
-"""What the scheduler tells the runner to do in one iteration. It is plain data, and shares no state with either."""
+"""A plan tells the runner what to do in one iteration. It is plain data, and shares no state with the scheduler."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.scheduling.sequence import Key, Request
 
-LAST_TOKEN = -1  # In a span, it stands for the token that the slot sampled last, which the runner reads on the device.
-MAX_DRAFTS = 31  # For one span. With its first token, that makes a whole number of most tiles.
+LAST_TOKEN = -1  # Stands in a span for the token that its slot sampled last, which the runner reads on the device.
+MAX_DRAFTS = 31  # The most in one span. With the span's first token, they fill most kernels' tiles exactly.
 
 
 class Span(NamedTuple):
@@ -23,7 +23,7 @@ class Span(NamedTuple):
     slot: int
     start: int  # The position of its first token.
     token_ids: tuple[int, ...] = (LAST_TOKEN,)
-    samples: int = 1  # So many of its last rows sample a token.
+    samples: int = 1  # How many of its last rows sample a token.
     sequence: int = 0
 
 
@@ -64,14 +64,14 @@ class Start(NamedTuple):
     """A sequence runs its first chunk."""
 
     key: Key
-    cached_tokens: int  # It did not have to compute these, because they were cached or swapped in.
+    cached_tokens: int  # The tokens that it skips, because they were cached or swapped in.
 
 
 class Accepted(NamedTuple):
     """The drafts of one span that the model sampled too. Their sequence goes on from the last of them."""
 
     slot: int
-    start: int  # The position of the first.
+    start: int  # The position of the first accepted draft.
     rows: range  # Their rows in the batch that ran them.
 
 
@@ -80,8 +80,8 @@ class ScoredTokens:
     """Adjacent prompt tokens of one span, whose log-probabilities this iteration computes."""
 
     sequence: int
-    row: int  # The batch's row for the token before the first.
-    start: int  # The position of the first.
+    row: int  # The batch's row whose logits score the first token.
+    start: int  # The position of the first token.
     token_ids: tuple[int, ...]
     top_logprobs: int
     vocab_size: int
@@ -92,7 +92,7 @@ class Plan:
     """The work of one iteration: a `Span` for each sequence, the decodes first.
 
     The spans are stored as columns, because an object for each would slow the host down in a large batch. No span names
-    its slot's last token, so a plan can be made before the previous result is known, unless that one has drafts.
+    its slot's last token, so a plan can be made while the previous one runs, if neither has drafts.
     """
 
     slots: tuple[int, ...] = ()
@@ -167,8 +167,8 @@ class Plan:
         return sum(sum(range(span.start + 1, span.start + span.samples)) for _, span in self.spans_with_drafts)
 
     def _by_result_row(self, column: tuple[int, ...]) -> tuple[int, ...]:
-        plain = 0 if self.drafts else self.decodes  # These have one row each.
+        plain = 0 if self.drafts else self.decodes  # Decodes without drafts have one row each.
         return column[:plain] + tuple(chain.from_iterable(map(repeat, column[plain:], self.samples[plain:])))
 
 
-_COLUMNS = "slots", "starts", "token_ids", "samples", "sequences"  # They are in the order of `Span`'s fields.
+_COLUMNS = "slots", "starts", "token_ids", "samples", "sequences"  # In the order of `Span`'s fields.

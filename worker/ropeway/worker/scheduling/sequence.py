@@ -16,8 +16,8 @@ class Key(NamedTuple):
 
 class Adapter(NamedTuple):
     digest: str
-    size: int  # What it takes of `Limits.lora_elements`.
-    vocab_size: int = 0  # It differs from the model's if the adapter's embeddings were resized.
+    size: int  # The adapter's part of `Limits.lora_elements`.
+    vocab_size: int = 0  # This differs from the model's if the adapter's embeddings were resized.
     changes_head: bool = False
 
 
@@ -109,8 +109,8 @@ class Sequence:
 
         self.prefill = request.prompt + request.output
         self.prefill_tokens = len(self.prefill)
-        self.output = list(request.output)  # It holds only committed tokens.
-        self.computed_tokens = 0  # It counts planned tokens, so it may be ahead of `output`.
+        self.output = list(request.output)  # Only committed tokens are here.
+        self.computed_tokens = 0  # Planned tokens count as computed, so this may be ahead of `output`.
         # The last token is sampled but never fed back, so this is also the most tokens that are ever computed.
         # An `OriginalContext` may lower it, and the request then goes on in a new sequence.
         self.last_position = len(request.prompt) + request.max_tokens - 1
@@ -119,7 +119,7 @@ class Sequence:
 
         self.blocks = 0  # The length of each of its block tables.
         self.reserved_blocks = 0  # Set aside for the rest of its prefill, and not yet taken.
-        self.block_hashes: list[bytes] = []  # One for each full block. It is empty with no prefix cache.
+        self.block_hashes: list[bytes] = []  # One for each full block, or none without a prefix cache.
         self.num_cached_blocks = 0  # How many of its first blocks have been offered to the prefix cache.
 
     @property

@@ -86,10 +86,8 @@ class Speculator:
     def preview(self, sequences: list[Sequence], work: Work, max_drafts: int) -> None:
         self.wants_drafts = False
         budget = DraftBudget(self._costs_for(work), work, max_drafts, self._max_seconds)
-        if (
-            self._proposals or budget.min_chance >= 1
-        ):  # Any proposals are for this same text, and were not worth sending.
-            return
+        if self._proposals or budget.min_chance >= 1:
+            return  # Any proposals are for this same text, and were not worth sending.
         self._proposals = [Proposal(each, self._acceptance[each.id], lambda *_: True) for each in sequences]
         self.wants_drafts = self._drafter.preview(self._proposals, budget) or any(map(self._has_forced_text, sequences))
 

@@ -26,7 +26,7 @@ from ropeway.worker.scheduling.sequence import Request, Sequence
 class WaitingKVState:
     """The block hashes of a waiting request, and what it has on the host."""
 
-    block_hashes: list[bytes]  # One for each full block. It is empty with no prefix cache.
+    block_hashes: list[bytes]  # One for each full block, or none without a prefix cache.
     swapped_tokens: int = 0
     host_blocks: tuple[tuple[int, ...], ...] = ()  # For each group.
 
@@ -37,7 +37,7 @@ class _SharedPool(NamedTuple):
 
 
 class KVCacheCoordinator:
-    """Has a manager for each group. Every block table of a sequence grows at once, so blocks are counted for one."""
+    """Drives a manager for each group. A sequence's block tables grow together, so counts of blocks are per table."""
 
     def __init__(self, limits: Limits, prefix_cache: bool) -> None:
         self._block_tokens = limits.block_tokens
@@ -127,14 +127,14 @@ class KVCacheCoordinator:
         """Skip the next blocks of a prefill for as long as the prefix cache has them."""
         first, offset = divmod(sequence.computed_tokens, self._block_tokens)
         if offset:
-            return  # It is partway through a block of its own.
+            return  # The sequence is partway through a block of its own.
         hit = self._longest_hit(sequence.block_hashes, first, sequence.request)
         if hit > first:
             self._unreserve(sequence, hit - first)
             self._use_hit(sequence, hit)
 
     def without_duplicates(self, prefills: list[Sequence]) -> list[Sequence]:
-        """Leave out each prefill whose next block an earlier one will compute. It gets that block from the cache."""
+        """Leave out each prefill whose next block an earlier one will compute, so that it gets a hit later."""
         kept = []
         next_hashes: set[bytes] = set()
         for sequence in prefills:
@@ -209,7 +209,7 @@ class KVCacheCoordinator:
         return kv_state
 
     def discard(self, kv_state: WaitingKVState) -> None:
-        """Free what a request that no longer waits has on the host."""
+        """Free the host's blocks of a request that has left the queue."""
         for manager, host_blocks in zip(self._managers, kv_state.host_blocks, strict=False):
             manager.free_on_host(host_blocks)
 
@@ -229,7 +229,7 @@ class KVCacheCoordinator:
         return _SharedPool(pool, managers)
 
     def _longest_hit(self, hashes: list[bytes], first: int, request: Request) -> int:
-        """Return the most blocks after which every group could go on. Each shortens the hit until all agree."""
+        """Return the blocks in the longest hit that all groups share. Each shortens the hit until all agree."""
         end = max(first, self._shareable_blocks(hashes, request))
         managers = cycle(self._managers)
         agreeing = 0

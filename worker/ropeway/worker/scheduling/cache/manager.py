@@ -1,4 +1,4 @@
-"""What the coordinator asks of the manager of each group of layers."""
+"""Defines the interface between the coordinator and the manager of each group of layers."""
 
 import sys
 from collections.abc import Collection
@@ -15,7 +15,7 @@ NO_END = sys.maxsize
 class Changes:
     """Collects what the next plan must tell the runner."""
 
-    # These are keyed by group, slot and table index. If a slot changes hands within a plan, the later entry must win.
+    # The key is the group, slot and table index, so that the later entry wins if a slot changes hands within a plan.
     new_blocks: dict[tuple[int, int, int], NewBlock] = field(default_factory=dict)
     copies: list[Copy | Swap] = field(default_factory=list)
 
@@ -26,16 +26,16 @@ class CacheManager(Protocol):
     exports_only_latest: bool = False  # Whether it can export a sequence only as the last plan leaves it.
 
     def longest_hit(self, hashes: list[bytes], first: int, end: int) -> int:
-        """Return the most blocks, up to `end`, after which a sequence that has the `first` could go on."""
+        """Return the blocks in the longest hit, up to `end`, for a sequence that already has its `first` blocks."""
 
     def add(self, sequence: Sequence, known_blocks: int) -> None:
         """Start to track a sequence. Some group has cached its first `known_blocks`, though maybe not all groups."""
 
     def use_hit(self, sequence: Sequence, blocks: int) -> None:
-        """Let a sequence go on after so many blocks, which `longest_hit` has just found."""
+        """Give a sequence the cached prefix of so many blocks, which `longest_hit` has just found."""
 
     def allocate(self, sequence: Sequence, blocks: int) -> None:
-        """Take so many more blocks, which are reserved."""
+        """Give a sequence so many more blocks. The coordinator has reserved them."""
         return
 
     def rewind(self, sequence: Sequence, blocks: int) -> None:
@@ -56,7 +56,7 @@ class CacheManager(Protocol):
         """
 
     def import_from_host(self, sequence: Sequence, tokens: int, host_blocks: tuple[int, ...]) -> None:
-        """Let a new sequence go on after the `tokens` that were exported."""
+        """Plan the copy that restores a new sequence's first `tokens` from the host."""
 
     def free_on_host(self, host_blocks: tuple[int, ...]) -> None: ...
 

@@ -10,7 +10,7 @@ from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import NewBlock, Swap
 from ropeway.worker.scheduling.sequence import Sequence
 
-_NO_BLOCK = -1  # In a block table, it stands for a block that is out of the window.
+_NO_BLOCK = -1  # Stands in a block table for a block that is out of the window.
 
 
 class PagedManager(CacheManager):
@@ -23,7 +23,7 @@ class PagedManager(CacheManager):
         self._pool = pool
         self._host_pool = host_pool
         self._changes = changes
-        self._suffix = group.to_bytes(2) if group else b""  # It keeps apart the hashes of groups that share a pool.
+        self._suffix = group.to_bytes(2) if group else b""  # Groups that share a pool must not share hashes.
         self._tables: dict[int, list[int]] = {}  # By sequence id.
 
     def longest_hit(self, hashes: list[bytes], first: int, end: int) -> int:
@@ -39,7 +39,7 @@ class PagedManager(CacheManager):
     def blocks_spared(self, hashes: list[bytes], tokens: int, leaving: Counter[int]) -> int:
         """Count the blocks among a request's first `tokens` that would take nothing from the pool.
 
-        It cannot see some of them, and other sequences would still hold others without the `leaving` references.
+        They are the blocks outside its window, and the hits that stay in use once the `leaving` references go.
         """
         first = self._first_visible(tokens)
         ref_counts = self._pool.ref_counts
@@ -83,7 +83,7 @@ class PagedManager(CacheManager):
         return Swap(self._pool_number, True, tuple(blocks), self._host_pool.take(len(blocks)))
 
     def import_from_host(self, sequence: Sequence, tokens: int, host_blocks: tuple[int, ...]) -> None:
-        """Blocks that the prefix cache still has are shared, and only the others are copied."""
+        """Share the blocks that the prefix cache still has, and copy only the others."""
         hashes = sequence.block_hashes[: tokens // self._block_tokens]
         copied = {}
         for index, host_block in enumerate(host_blocks, self._skip_to_visible(sequence, tokens)):
@@ -134,7 +134,7 @@ class WindowManager(PagedManager):
         self._freed_tokens: dict[int, int] = {}  # By sequence id, the tokens in its blocks that have left the window.
 
     def longest_hit(self, hashes: list[bytes], first: int, end: int) -> int:
-        """Only the blocks that the token after the hit can see must be cached, so the search runs backwards."""
+        """Search backwards, since only the blocks in the window of the token after the hit must be cached."""
         index = end
         while index > max(first, self._first_visible(end * self._block_tokens)):
             index -= 1
@@ -154,8 +154,9 @@ class WindowManager(PagedManager):
         del self._freed_tokens[sequence.id]
 
     def begin_plan(self, running: Collection[Sequence]) -> None:
-        """Free the blocks that have left the window. Within a plan, another sequence could overwrite them too soon.
+        """Free the blocks that have left the window.
 
+        This waits for a new plan, because within one, another sequence could overwrite blocks that are still read.
         The window is that of the last planned token, which a preempted sequence may have to compute again.
         """
         freed = self._freed_tokens

@@ -30,7 +30,7 @@ class _Snapshots:
     """The snapshots that one sequence is to take or to use."""
 
     sequence: Sequence
-    stops: set[int]  # The positions at which its prefill is still to be cut for one.
+    stops: set[int]  # The positions at which a chunk must end, so that a snapshot can be taken.
     awaited: _Awaited | None
     output_hash: bytes | None = None  # The hash of this sequence's latest snapshot during decode.
 
@@ -106,7 +106,7 @@ class StateManager(CacheManager):
                     own.output_hash = self._save(sequence)
 
     def span_end(self, sequence: Sequence, start: int) -> int:
-        """A span ends where the next snapshot is due."""
+        """Return the position at which the next snapshot is due."""
         if self._hasher and start >= sequence.prefill_tokens:
             return start - start % self._interval + self._interval
         return min((stop for stop in self._of[sequence.id].stops if stop > start), default=NO_END)
@@ -116,7 +116,7 @@ class StateManager(CacheManager):
         return awaited is not None and awaited.sequence in prefills and awaited.sequence.computed_tokens < awaited.end
 
     def _ask_for_snapshot(self, sequence: Sequence) -> _Awaited | None:
-        """Find the running prefill that shares the most with a new one, and have it stop where they part."""
+        """Find the running prefill that shares the longest prefix with a new one, and ask for a snapshot there."""
         hashes = sequence.block_hashes[: sequence.request.skippable_tokens // self._block_tokens]
         best = None
         best_end = sequence.computed_tokens + (_MIN_SHARED_BLOCKS - 1) * self._block_tokens
@@ -150,5 +150,5 @@ class StateManager(CacheManager):
 
 
 def _common_blocks(first: list[bytes], second: list[bytes]) -> int:
-    """A hash covers every block before its own, so a search by halves finds where two prompts part."""
+    """Count the blocks that two prompts share. A hash covers every earlier block, so a binary search works."""
     return bisect_left(range(min(len(first), len(second))), True, key=lambda index: first[index] != second[index])

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import fake_model
 import pytest
-from fake_model import FakeResult, History, run_to_end
+from fake_model import FakeResult, History, run_to_end, with_free_drafts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -123,6 +123,13 @@ def output_of(each):
     return fake_model.undisturbed(each, lambda text, _: next_token(text))
 
 
+def assert_all_is_free(engine, swap):
+    for pool, _ in engine.scheduler._cache._pools:
+        assert (pool.available, pool.ref_counts) == (pool.size, {})
+    for manager in engine.scheduler._cache._managers:
+        assert [run.start for run in manager._host_pool._free] == [0] * bool(swap)
+
+
 KINDS = {
     "one window": [window(9)],
     "full and windows": [FULL, window(9), window(9)],
@@ -164,10 +171,35 @@ def test_every_read_is_right_through_chunks_hits_preemption_swap_and_drafts(
     run_to_end(engine, history=history)
 
     assert history.outputs == {key.id: output for key, output in outputs.items()}
-    for pool, _ in engine.scheduler._cache._pools:
-        assert (pool.available, pool.ref_counts) == (pool.size, {})
-    for manager in engine.scheduler._cache._managers:
-        assert [run.start for run in manager._host_pool._free] == [0] * bool(swap)
+    assert_all_is_free(engine, swap)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("depth", [1, 2])
+def test_every_read_is_right_while_requests_are_paused_and_cancelled(kind, depth):
+    """Pauses leave plans empty, so their copies and accepted drafts wait while slots change hands."""
+    draw = random.Random(depth)
+    prompts = [[2] * draw.randint(0, 40) + [n % 3] * draw.randint(1, 9) for n in range(40)]
+    classes = [SchedulingInfo(priority=draw.randrange(3)) for _ in prompts]
+    requests = [request(n, prompt, 40, scheduling=classes[n]) for n, prompt in enumerate(prompts)]
+    outputs = {each.key: output_of(each) for each in requests}
+    engine = with_free_drafts(engine_of(KINDS[kind], 16, 96, depth, swap=60, drafter=ScriptedDrafter(outputs, 0.3)))
+    scheduler, history, cancelled = engine.scheduler, History(), set()
+
+    for each in requests:
+        scheduler.submit(each)
+        for _ in range(6):
+            scheduler.paused = {key for key in scheduler if draw.random() < 0.5}
+            if scheduler.paused and draw.random() < 0.05:
+                cancelled.add(min(scheduler.paused))
+                scheduler.cancel(min(scheduler.paused))
+            history.step(engine)
+    scheduler.paused = set()
+    run_to_end(engine, history=history)
+
+    assert all([cancelled, history.preempted, engine.totals.accepted_tokens])
+    assert all(history.outputs[key.id] == outputs[key] for key in outputs.keys() - cancelled)
+    assert_all_is_free(engine, swap=60)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -104,9 +104,10 @@ class Scheduler:
 
         drafts = self._drafts.add(decodes, chunk_sizes, self._plans_in_flight > 0) if self._drafts else {}
         inputs: list[tuple[int, ...]] = [(LAST_TOKEN,)] * len(decodes)
+        samples = [1] * len(decodes)
         if drafts:
             inputs = [(LAST_TOKEN, *drafts.get(sequence, ())) for sequence in decodes]
-        samples = list(map(len, inputs))
+            samples = list(map(len, inputs))
         spare_tokens = self.limits.max_num_batched_tokens - sum(samples)
         if sum(chunk_sizes.values()) > spare_tokens:
             chunk_sizes = self._split_budget(spare_tokens, list(chunk_sizes))

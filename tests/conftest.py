@@ -62,6 +62,7 @@ COSTLY = {
     "test_agent_clients": ["*_limit_is_lowered_to_what_fits_*"],
     "test_chart_fleet": ["*"],
     "test_determinism": ["test_the_real_model_*"],
+    "test_every_combination": ["*-2?"],  # These have two ranks.
     "test_examples": ["test_an_example_runs*"],
     "test_grpc_memory": ["*"],
     "test_image": ["*_passes_its_health_check"],
@@ -73,6 +74,7 @@ COSTLY = {
     "test_feature_benchmark": ["*"],
     "test_perplexity": ["*"],
     "test_router_benchmark": ["*"],
+    "test_sweep": ["*"],
 }
 
 

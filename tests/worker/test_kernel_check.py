@@ -110,7 +110,7 @@ def test_a_cpu_kernel_whose_last_bit_differs_between_launches_stops_the_start(ti
 
     def racing(*arguments):
         out = right(*arguments)
-        out.view(torch.int32)[0, 0] ^= next(launches) % 2
+        out.view(torch.int32)[0, 0] ^= next(launches) == 1
         return out
 
     monkeypatch.setattr(CpuKernels, "attention", racing)

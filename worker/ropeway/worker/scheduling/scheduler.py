@@ -7,7 +7,7 @@ from ropeway.worker.scheduling.batch_policy import BatchPolicy, split_budget
 from ropeway.worker.scheduling.cache.coordinator import KVCacheCoordinator
 from ropeway.worker.scheduling.drafts import Drafts, Speculation
 from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.scheduling.outputs import Load, Outputs, Progress, Result, Scores
+from ropeway.worker.scheduling.outputs import Load, Logprobs, Outputs, Progress, Result, Scores
 from ropeway.worker.scheduling.plan import LAST_TOKEN, Plan, Span, Start
 from ropeway.worker.scheduling.running import RunningBatch
 from ropeway.worker.scheduling.scoring import commit_span, scored_tokens
@@ -134,7 +134,10 @@ class Scheduler:
 
     def commit(self, plan: Plan, result: Result) -> Progress:
         """Wait for a plan's result, append its tokens, and retire the sequences that finish or fail."""
-        outputs = Outputs(keys=[], indexes=[], token_ids=[], logprobs=[])
+        keys: list[Key] = []
+        indexes: list[int] = []
+        token_ids: list[int] = []
+        logprobs: list[Logprobs | None] = []
         tokens = result.tokens()
         self._plans_in_flight -= 1
         scores, failed = self._commit_scores(plan, result)
@@ -156,10 +159,10 @@ class Scheduler:
                 sequence.output.append(token)
                 sequence.account.charge(1)
                 top = request.sampling.top_logprobs
-                outputs.keys.append(request.key)
-                outputs.indexes.append(index)
-                outputs.token_ids.append(token)
-                outputs.logprobs.append(None if top is None else result.logprobs(row, top))
+                keys.append(request.key)
+                indexes.append(index)
+                token_ids.append(token)
+                logprobs.append(None if top is None else result.logprobs(row, top))
             if token < 0 or index + 1 == request.max_tokens or token in request.stop_token_ids:
                 self._batch.retire(sequence)
                 ended.append(request.key)
@@ -167,7 +170,8 @@ class Scheduler:
                 self._batch.preempt(sequence, keep_keys=False)
 
         preempted = self._batch.take_preempted()
-        accepted_drafts = len(outputs.keys) - len(set(outputs.keys)) if plan.drafts else 0
+        accepted_drafts = len(keys) - len(set(keys)) if plan.drafts else 0
+        outputs = Outputs(keys, indexes, token_ids, logprobs)
         return Progress(outputs, plan.started, preempted, tuple(failed), tuple(ended), tuple(scores), accepted_drafts)
 
     def observe(self, plan: Plan, seconds: float) -> None:

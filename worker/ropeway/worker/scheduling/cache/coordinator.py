@@ -155,7 +155,10 @@ class KVCacheCoordinator:
 
     def has_room(self, blocks: int) -> bool:
         """Return whether every group could have so many more blocks."""
-        return all(len(managers) * blocks <= pool.available for pool, managers in self._pools)
+        for pool, managers in self._pools:  # noqa: SIM110 - A generator would cost more than the rest of `allocate`.
+            if len(managers) * blocks > pool.available:
+                return False
+        return True
 
     def allocate(self, sequence: Sequence, tokens: int) -> bool:
         """Give a sequence blocks for its first `tokens`, its reserved ones first. Return False if there are too few."""

@@ -62,6 +62,7 @@ class BatchBuilder:
         self._prefill_buckets = prefill_buckets
         self._padding_slot = slots
         self._spare_slots = np.array(limits.spare_slots)
+        self._row_numbers = np.arange(limits.max_samples + 1, dtype=np.int32)
         paddings = padding_blocks(limits)
         table_shape = len(paddings), slots + 1, -(-positions // BLOCK_TOKENS)
         self.tables = torch.empty(table_shape, dtype=torch.int32, device=device)
@@ -153,7 +154,7 @@ class BatchBuilder:
         plain = 0 if plan.drafts else plan.decodes  # These have one row each, so they are written all at once.
         host.slots[:plain] = plan.slots[:plain]
         host.positions[:plain] = plan.starts[:plain]
-        host.query_starts[: plain + 1] = np.arange(plain + 1)
+        host.query_starts[: plain + 1] = self._row_numbers[: plain + 1]
 
         tokens = plain
         for sequence, span in enumerate(plan.spans() if plan.drafts else plan.chunks, plain):
@@ -173,7 +174,7 @@ class BatchBuilder:
     def _write_samples(self, host: _Sections[NDArray[np.int32]], plan: Plan, shape: _Shape) -> int:
         """Every row of a decode samples, and so does the last of a prefill. Return their number, with any padding."""
         count = plan.decode_rows
-        host.sample_rows[:count] = np.arange(count)
+        host.sample_rows[:count] = self._row_numbers[:count]
         for sequence, chunk in enumerate(plan.chunks, plan.decodes):
             if chunk.samples:
                 host.sample_rows[count] = host.query_starts[sequence + 1] - 1

@@ -165,11 +165,14 @@ class KVCacheCoordinator:
         blocks = self._blocks_for(tokens) - sequence.blocks
         if blocks <= 0:
             return True
-        unreserved = max(0, blocks - sequence.reserved_blocks)
-        if not self.has_room(unreserved):
+        unreserved = blocks - sequence.reserved_blocks
+        if unreserved <= 0:
+            sequence.reserved_blocks -= blocks
+        elif self.has_room(unreserved):
+            self._reserve(unreserved)
+            sequence.reserved_blocks = 0
+        else:
             return False
-        self._reserve(unreserved)
-        sequence.reserved_blocks -= blocks - unreserved
         sequence.blocks += blocks
         for manager in self._managers:
             manager.allocate(sequence, blocks)

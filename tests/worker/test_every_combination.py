@@ -14,7 +14,7 @@ import torch
 from adapters import save_adapter
 from agents import pipelines
 from checkpoints import add_multi_token_head, save_model
-from fake_model import History
+from fake_model import History, run_to_end
 from families import TYPICAL
 from model_oracle import drafting_engine
 from thread_ranks import on_ranks
@@ -172,3 +172,23 @@ def test_every_combination_gives_the_plain_servers_bits(saved, plain, pipeline, 
     assert set(guesses) == ({True, False} if speculation == "mtp" else set())
     # A window of 21 tokens and a span of 32 touch five blocks at most, where a whole sequence has at least seven.
     assert 0 < held <= 5 if kind == "windowed" else held == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "speculation"),
+    [("windowed", "lookup"), ("recurrent", "lookup"), ("recurrent", "draft"), ("recurrent", "mtp")],
+)
+def test_a_stream_that_moves_to_a_worker_with_drafts_and_swap_goes_on_with_the_same_bits(
+    saved, plain, kind, speculation
+):
+    expected, cut = plain(kind), 37
+    draft_model = str(saved(kind)) if speculation == "draft" else None
+    flags = {"preemption": "swap", "speculation": speculation, "draft_model": draft_model, "kv_cache_tokens": 512}
+    with started(saved(kind), 1, 1, flags | {"max_num_seqs": 4}) as (engine, adapter):
+        requests = [each for each, grammar in requests_of(adapter) if not grammar]
+        moved = [replace(each, output=tuple(expected.outputs[each.key.id][:cut]), scoring=None) for each in requests]
+        history = run_to_end(engine, moved)
+
+    assert history.outputs == {each.key.id: expected.outputs[each.key.id] for each in moved}
+    assert history.logprobs == {each.key.id: expected.logprobs[each.key.id][cut:] for each in moved}
+    assert engine.totals.accepted_tokens > 0

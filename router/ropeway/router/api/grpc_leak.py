@@ -29,7 +29,9 @@ def stop_leak() -> None:
 def _start_batch(copiers: WeakKeyDictionary[Any, "_Copier"], call: Any, operations: Any, loop: Any) -> Any:
     if not isinstance(operations[0], cygrpc.ReceiveMessageOperation):
         return _Batch(call, operations, loop).outcome
-    return _Read(call, operations, loop, copiers.setdefault(loop, _Copier())).outcome
+    if loop not in copiers:
+        copiers[loop] = _Copier()
+    return _Read(call, operations, loop, copiers[loop]).outcome
 
 
 class _Batch:

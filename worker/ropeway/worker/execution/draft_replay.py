@@ -21,6 +21,7 @@ class DraftReplay:
     """Runs a step of its own, on the inputs that those layers kept. Its batch is padded to a power of two."""
 
     def __init__(self, model: Decoder, caches: Sequence[Cache], limits: Limits, tables: Tensor, graphs: bool) -> None:
+        self.eager = False  # Whether the step runs without being compiled.
         self._padding_slot = limits.max_num_seqs
         self._most_rows = _padded(limits.max_draft_rows)
         self._buffer = torch.zeros(_SECTIONS, self._most_rows + 4, dtype=torch.int32, device=model.kernels.device)
@@ -47,11 +48,7 @@ class DraftReplay:
 
         self._batch_of = batch_of
         self._eager_step: Callable[[Batch], Tensor] = replay
-        self._step = model.kernels.compile(replay)
-        self._compiled_step = self._step  # It is kept, since freeing a graph can free cuBLAS's workspace.
-
-    def stop_graphs(self) -> None:
-        self._step = self._eager_step
+        self._compiled_step = model.kernels.compile(replay)
 
     def launch(self, accepted: Sequence[Accepted]) -> None:
         host = np.zeros(self._buffer.shape, dtype=np.int32)
@@ -67,7 +64,8 @@ class DraftReplay:
             query_starts[number:] = end
         slots[end:] = self._padding_slot
         upload_into(self._buffer, host)
-        self._step(self._batch_of(_padded(end)))
+        step = self._eager_step if self.eager else self._compiled_step
+        step(self._batch_of(_padded(end)))
 
     def warm_up(self) -> None:
         """Run every size once, the largest first, in the padding slot."""

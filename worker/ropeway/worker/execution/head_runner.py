@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ropeway.kernels.interface import Batch, SampleBatch
 from ropeway.kernels.sampling import Sampled, SamplingTable
-from ropeway.worker.execution.sampler import Result, load_sampling_settings
+from ropeway.worker.execution.sampler import Result, load_sampling_settings, make_greedy
 from ropeway.worker.execution.transfer import upload, upload_into
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.models.layers.decoder_layer import Cache
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
-from ropeway.worker.scheduling.sequence import Key, Request, Sampling
+from ropeway.worker.scheduling.sequence import Request, Sampling
 
 
 class _Steps(NamedTuple):
@@ -50,8 +50,7 @@ class HeadRunner:
             int_params=torch.zeros_like(table.int_params),
             last_tokens=torch.zeros_like(table.last_tokens),
         )
-        greedy = Request(key=Key(b"", 0), prompt=(0,), max_tokens=1, sampling=Sampling(self._vocab_size))
-        load_sampling_settings(guess_table, [(slot, greedy) for slot in range(limits.max_num_seqs + 1)])
+        make_greedy(guess_table, limits.max_num_seqs + 1, self._vocab_size)
 
         def forward(batch: Batch) -> Tensor:
             inputs = hidden_states[: len(batch.token_ids)]

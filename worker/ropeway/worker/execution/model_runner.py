@@ -18,12 +18,11 @@ from ropeway.worker.execution.draft_slots import DraftSlots
 from ropeway.worker.execution.head_runner import HeadRunner
 from ropeway.worker.execution.masks import MaskBuffer
 from ropeway.worker.execution.rotary_rows import RotaryRows, chooses_factors
-from ropeway.worker.execution.sampler import Result, load_sampling_settings
+from ropeway.worker.execution.sampler import Result, load_sampling_settings, make_greedy
 from ropeway.worker.execution.scorer import ScoredRows, Scorer
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan, ScoredTokens
-from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 
 
 class _Launched(NamedTuple):
@@ -72,9 +71,7 @@ class ModelRunner:
         rows = max(limits.max_num_seqs, limits.max_num_batched_tokens)  # Those that sample, then those that score.
         self.hidden_states = hidden_states = kernels.allocate((rows, config.hidden_size), kernels.dtype)
 
-        # Every slot starts out greedy, which is all that padding and the warm-up need.
-        greedy = Request(key=Key(b"", 0), prompt=(0,), max_tokens=1, sampling=Sampling(config.vocab_size))
-        load_sampling_settings(table, [(slot, greedy) for slot in range(limits.max_num_seqs + 1)])
+        make_greedy(table, limits.max_num_seqs + 1, config.vocab_size)
 
         def forward(batch: Batch) -> None:
             model.forward(batch, caches, hidden_states[: len(batch.sample_rows)], every_row)
@@ -130,24 +127,24 @@ class ModelRunner:
         """Run the steps eagerly for good. The graphs are kept, since freeing one can free cuBLAS's workspace."""
         self.stopped_replaying = True
         self.forward, self.sample = self._eager_steps
-        if self.draft_replay:
-            self.draft_replay.stop_graphs()
-        if self.head:
-            self.head.eager = True
+        self._set_other_steps(eager=True)
 
     @contextmanager
     def eagerly(self) -> Iterator[None]:
         """Run the steps without compiling them, as each is run once before its graph is captured."""
         compiled = self.forward, self.sample
         self.forward, self.sample = self._eager_steps
-        if self.head:
-            self.head.eager = True
+        self._set_other_steps(eager=True)
         try:
             yield
         finally:
             self.forward, self.sample = compiled
-            if self.head:
-                self.head.eager = self.stopped_replaying
+            self._set_other_steps(eager=self.stopped_replaying)
+
+    def _set_other_steps(self, eager: bool) -> None:
+        for owner in (self.draft_replay, self.head):
+            if owner:
+                owner.eager = eager
 
     def _prepare(self, plan: Plan, last_tokens: Tensor) -> tuple[Batch, SampleBatch]:
         """Apply a plan's changes to the caches and the slots, and lay out its batch."""

@@ -9,7 +9,7 @@ from ropeway.kernels.sampling import IN_PROMPT, ONCE_IN_OUTPUT, STOPS, FloatPara
 from ropeway.worker.execution.scorer import ScoredRows
 from ropeway.worker.execution.transfer import download, upload_into, upload_together
 from ropeway.worker.scheduling.outputs import Logprobs, SpanLogprobs
-from ropeway.worker.scheduling.sequence import Request
+from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 
 
 def load_sampling_settings(table: SamplingTable, admitted: Sequence[tuple[int, Request]]) -> None:
@@ -32,6 +32,12 @@ def load_sampling_settings(table: SamplingTable, admitted: Sequence[tuple[int, R
             bias[list(request.sampling.logit_bias)] = list(request.sampling.logit_bias.values())
             upload_into(table.token_stats[slot], token_stats)
             upload_into(table.bias[slot], bias)
+
+
+def make_greedy(table: SamplingTable, slots: int, vocab_size: int) -> None:
+    """Let the first slots sample greedily, which is all that padding and the warm-up need."""
+    greedy = Request(key=Key(b"", 0), prompt=(0,), max_tokens=1, sampling=Sampling(vocab_size))
+    load_sampling_settings(table, [(slot, greedy) for slot in range(slots)])
 
 
 def is_adjusted(request: Request) -> bool:

@@ -1,12 +1,13 @@
 """Starts a server on loopback for the length of a measurement."""
 
+import os
 import re
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,19 +42,41 @@ def launched(model: str, flags: Sequence[str]) -> Iterator[Server]:
 @contextmanager
 def llama_cpp_served(program: Path, gguf: Path, flags: Sequence[str]) -> Iterator[str]:
     """Runs llama.cpp's server, and gives its address."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = _free_port()
     command = [str(program), "-m", str(gguf), "--host", "127.0.0.1", "--port", str(port), "--cache-ram", "0", *flags]
     with started(command, ready="listening on"):
         yield f"127.0.0.1:{port}"
 
 
 @contextmanager
-def started(command: Sequence[str], ready: str) -> Iterator[tuple[int, re.Match[str]]]:
-    """Runs a program, and waits until its output matches `ready`. Gives its pid and the match."""
+def vllm_served(program: Path, model: str, threads: int, flags: Sequence[str]) -> Iterator[str]:
+    """Runs `vllm serve` on a CPU, and gives its address."""
+    port = _free_port()
+    command = [str(program), "serve", model, "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--enable-prefix-caching", "--enable-prompt-tokens-details", *flags]
+    defaults = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",  # With the next, this keeps the sockets between its processes on loopback.
+        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+        "VLLM_CPU_OMP_THREADS_BIND": f"0-{threads - 1}",
+        "VLLM_CPU_KVCACHE_SPACE": "4",  # In GiB. It would take most of the memory, which other contenders need.
+    }
+    with started(command, ready="Application startup complete", defaults=defaults):
+        yield f"127.0.0.1:{port}"
+
+
+@contextmanager
+def started(
+    command: Sequence[str], ready: str, defaults: Mapping[str, str] | None = None
+) -> Iterator[tuple[int, re.Match[str]]]:
+    """Runs a program, and waits until its output matches `ready`. Gives its pid and the match.
+
+    `defaults` are for variables that the environment does not set.
+    """
+    environment = {**(defaults or {}), **os.environ}
     with tempfile.NamedTemporaryFile() as log:
         try:
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
         except OSError as error:
             raise TargetError(f"cannot run {command[0]}: {error.strerror}") from None
         try:
@@ -70,6 +93,11 @@ def started(command: Sequence[str], ready: str) -> Iterator[tuple[int, re.Match[
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def _cause(log: Path) -> str:

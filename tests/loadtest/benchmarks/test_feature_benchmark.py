@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ropeway.loadtest.benchmarks.features import floods, scenarios
+from ropeway.loadtest.benchmarks.features import context, floods, scenarios
 
 
 def test_a_scenario_starts_its_servers_and_reports(tiny):
@@ -12,6 +12,16 @@ def test_a_scenario_starts_its_servers_and_reports(tiny):
 
     assert len(figures) == 6
     assert min(figures.values()) > 0
+
+
+def test_the_gap_between_tokens_is_compared_at_long_and_short_contexts_in_each_round(tiny, capsys):
+    figures = asyncio.run(context.context(scenarios.Bench(str(tiny), ("--device=cpu",), rounds=1, scale=0.1)))
+
+    for case in ("1 stream at 7,000 tokens", "16 streams that share 4,000 tokens"):
+        ratio = figures[f"{case}, long, ms"] / figures[f"{case}, short, ms"]
+        assert figures[f"{case}, long / short"] == pytest.approx(ratio)
+        assert ratio > 0
+    assert capsys.readouterr().err.count("round 1") == 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -7,6 +7,7 @@ import uvloop
 
 from ropeway.loadtest.benchmarks.features import scenarios
 from ropeway.loadtest.benchmarks.features.adapters import adapters
+from ropeway.loadtest.benchmarks.features.context import context
 from ropeway.loadtest.benchmarks.features.floods import floods
 from ropeway.loadtest.benchmarks.features.grammars import grammars
 from ropeway.loadtest.benchmarks.features.overhead import overhead
@@ -17,6 +18,7 @@ from ropeway.loadtest.workload import read_workload
 
 _ON_SERVERS = {
     "prefix": scenarios.prefix,
+    "context": context,
     "preemption": scenarios.preemption,
     "target": scenarios.target,
     "telemetry": telemetry,

@@ -2,6 +2,7 @@
 
 import itertools
 import zlib
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -82,6 +83,10 @@ class FakeRunner:
     def launch_forward(self, plan):
         assert self._unsampled is None, "the last forward pass has not been sampled"
         self.plans.append(plan)
+        for slot, start, rows, branch in plan.accepted:
+            self._last[slot] = self._sampled[rows[-1]]
+            if branch is not None:
+                self._copy_block(self.limits.branch_slots[branch], slot, start)
         for swap in plan.copies:
             assert all(0 <= block < self.limits.swap_blocks for block in swap.host_blocks)
             pairs = zip(swap.blocks, swap.host_blocks, strict=True)
@@ -90,8 +95,6 @@ class FakeRunner:
                     self._host[host_block, offset] = self._cache.get((block, offset))
                 else:
                     self._cache[block, offset] = self._host[host_block, offset]
-        for slot, _, rows in plan.accepted:
-            self._last[slot] = self._sampled[rows[-1]]
         for slot, request in plan.admitted:
             self.requests[slot] = request
             self._tables[slot] = {}
@@ -99,14 +102,15 @@ class FakeRunner:
             assert 0 <= block < self.limits.blocks
             self._tables[slot][index] = block
         runs = [
-            (span.slot, span.start, [self._last[span.slot] if each == LAST_TOKEN else each for each in span.token_ids])
-            for span in plan.spans()
+            (slot, start, [self._last[slot] if each == LAST_TOKEN else each for each in token_ids], samples)
+            for slot, start, token_ids, samples, _ in plan.spans()
         ]
         assert len(set(plan.slots)) == len(runs) <= self.limits.max_num_seqs
         assert not plan.drafts or sum(plan.samples) <= self.limits.max_draft_rows
         assert 0 < plan.tokens <= self.limits.max_num_batched_tokens
         self._unsampled = []
-        for (slot, start, tokens), samples in zip(runs, plan.samples, strict=True):
+        runs = self._with_branches_apart(runs, plan)
+        for slot, start, tokens, samples in runs:
             assert tokens
             for position, token in enumerate(tokens, start):
                 self._cache[self._cache_offset(slot, position)] = token
@@ -128,6 +132,25 @@ class FakeRunner:
         self._sampled = tokens
         return FakeResult(tokens, logprobs, self._scored)
 
+    def _with_branches_apart(self, runs, plan):
+        """Give each branch a run and a block table of its own, with a copy of the one block that it may write to."""
+        runs = list(runs)
+        for number, (slot, start, rows) in enumerate(plan.branches):
+            own, at = self.limits.branch_slots[number], plan.slots.index(slot) + number
+            tokens, cut = runs[at][2], len(runs[at][2]) - len(rows)
+            runs[at : at + 1] = (slot, start, tokens[:cut], cut), (own, start, tokens[cut:], len(rows))
+            index = start // self.limits.block_tokens
+            assert (start + len(rows) - 1) // self.limits.block_tokens == index
+            self.requests[own] = self.requests[slot]
+            self._tables[own] = self._tables[slot] | {index: self.limits.blocks + number}
+            self._copy_block(slot, own, start)
+        return runs
+
+    def _copy_block(self, source_slot, target_slot, position):
+        source, target = (self._cache_offset(slot, position)[0] for slot in (source_slot, target_slot))
+        for offset in range(self.limits.block_tokens):
+            self._cache[target, offset] = self._cache.get((source, offset))
+
     def _sample(self, slot, length):
         """Some tests replace it, to skip reading the whole context."""
         return self.next_token(self._context(slot, length), self.requests[slot])
@@ -140,7 +163,7 @@ class FakeRunner:
         return [self._cache[self._cache_offset(slot, position)] for position in range(length)]
 
     def _score(self, span, runs):
-        rows = [(slot, start + offset) for slot, start, tokens in runs for offset in range(len(tokens))]
+        rows = [(slot, start + offset) for slot, start, tokens, _ in runs for offset in range(len(tokens))]
         logprobs = [
             logprob_of([*self._context(slot, position + 1), token])
             for (slot, position), token in zip(rows[span.row :], span.token_ids, strict=False)
@@ -181,6 +204,19 @@ def with_free_drafts(engine):
     """Let every iteration take as long as any other, overlapped or not, so that drafts are always worth their rows."""
     engine.commit = partial(engine.commit, elapsed=1.0)
     return engine
+
+
+def count_branches(engine):
+    """Return a counter of the branches that the engine goes on to send, and of those that win."""
+    counts, plan = Counter(), engine.scheduler.plan
+
+    def counted(now):
+        made = plan(now)
+        counts.update(sent=len(made.branches), won=sum(each.branch is not None for each in made.accepted))
+        return made
+
+    engine.scheduler.plan = counted
+    return counts
 
 
 def request(number, prompt=1, output=1, **more):

@@ -14,11 +14,12 @@ import torch
 from adapters import save_adapter
 from agents import pipelines
 from checkpoints import add_multi_token_head, save_model
-from fake_model import History, run_to_end
+from fake_model import History, count_branches, run_to_end
 from families import TYPICAL
 from model_oracle import drafting_engine
 from thread_ranks import on_ranks
 
+from ropeway.loadtest.selftest.speculation import ScriptedDrafter
 from ropeway.worker.grammars.masks import GrammarMasks, grammar_threads
 from ropeway.worker.parallel.steps import BroadcastingRunner, follow
 from ropeway.worker.scheduling.cache.paged import WindowManager
@@ -74,7 +75,7 @@ def plain(saved, pipeline):
 
 
 @contextmanager
-def started(folder, size, depth, flags):
+def started(folder, size, depth, flags, drafter=None):
     """Prepare each rank as the server does, on a thread. Yield rank 0's engine, and its adapter."""
     settings = WorkerSettings("cpu", 1, kernel_check=False, lora=(f"a={folder}/adapter",), **flags)
     pipes, ready = [Pipe() for _ in range(size - 1)], Future()
@@ -96,7 +97,8 @@ def started(folder, size, depth, flags):
         runner = BroadcastingRunner(prepared.runner, [ours for ours, _ in pipes])
         masks = GrammarMasks(grammar_threads())
         with closing(masks.threads):
-            drafter = drafter_of(prepared, runner, count(step=0.02).__next__)  # Free steps would go on to no purpose.
+            clock = count(step=0.02).__next__  # Free steps would go on to no purpose.
+            drafter = drafter or drafter_of(prepared, runner, clock)
             yield drafting_engine(prepared, runner, drafter, depth, masks), loaded.adapter
     finally:
         for ours, _ in pipes:
@@ -145,30 +147,39 @@ def serve(engine, pipeline, requests, draw):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("preemption", ["recompute", "swap"])
-@pytest.mark.parametrize(("kind", "speculation"), [*product(MODELS, ["off", "lookup", "draft"]), ("recurrent", "mtp")])
+@pytest.mark.parametrize(
+    ("kind", "speculation"),
+    [*product(MODELS, ["off", "lookup", "draft"]), ("recurrent", "mtp"), ("windowed", "branches")],
+)
 def test_every_combination_gives_the_plain_servers_bits(saved, plain, pipeline, kind, preemption, speculation, ranks):
     draw = random.Random(f"{kind} {preemption} {speculation} {ranks}")
     draft_kind = draw.choice([other for other in MODELS if other != kind])  # The same noise makes it agree at times.
     flags = {
         "preemption": preemption,
-        "speculation": speculation,
+        "speculation": "lookup" if speculation == "branches" else speculation,
         "draft_model": str(saved(draft_kind)) if speculation == "draft" else None,
         "max_num_seqs": draw.randint(4, 6),
         "max_num_batched_tokens": draw.randint(16, 32),
         "kv_cache_tokens": 512,
     }
-    with started(saved(kind), ranks, draw.randint(1, 2), flags) as (engine, adapter):
+    expected = plain(kind)
+    outputs = {Key(b"", number): output for number, output in expected.outputs.items()}
+    drafter = ScriptedDrafter(outputs, wrong_share=0.1, doubt_share=0.8) if speculation == "branches" else None
+    with started(saved(kind), ranks, draw.randint(1, 2), flags, drafter) as (engine, adapter):
         plans, launch_forward = [], engine.runner._runner.launch_forward
         engine.runner._runner.launch_forward = lambda plan: plans.append(plan) or launch_forward(plan)
         guesses, launch_guess = [], engine.runner.launch_guess
         engine.runner.launch_guess = lambda plan, first: guesses.append(first) or launch_guess(plan, first)
+        branches = count_branches(engine)
         history, held = serve(engine, pipeline, requests_of(adapter), draw)
 
-    expected, totals = plain(kind), engine.totals
+    totals = engine.totals
     assert (history.outputs, history.logprobs, history.scores) == (expected.outputs, expected.logprobs, expected.scores)
     assert history.preempted
     assert any(isinstance(copy, Swap) for plan in plans for copy in plan.copies) == (preemption == "swap")
     assert (0 < totals.accepted_tokens < totals.drafted_tokens) == (speculation != "off")
+    assert 5 < branches["won"] < branches["sent"] - 5 or speculation != "branches"
+    assert not branches["sent"] or kind != "recurrent"
     assert set(guesses) == ({True, False} if speculation == "mtp" else set())
     # A window of 21 tokens and a span of 32 touch five blocks at most, where a whole sequence has at least seven.
     assert 0 < held <= 5 if kind == "windowed" else held == 0

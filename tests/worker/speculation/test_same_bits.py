@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import fake_model
 import pytest
+import torch
 from checkpoints import save_llama, save_model
 from fake_cuda import fake_cuda
 from fake_gpu import CUDA
-from fake_model import run_to_end
+from fake_model import count_branches, run_to_end
 from families import DELTA_NET, TYPICAL
 from kernel_backends import HAS_GPU
 from model_oracle import limits_of, runner_of
@@ -65,8 +66,9 @@ def random_requests(draw, count, longest_output):
     ]
 
 
-def scripted(history, wrong_share):
-    return ScriptedDrafter({Key(b"", number): output for number, output in history.outputs.items()}, wrong_share)
+def scripted(history, wrong_share, doubt_share=0):
+    outputs = {Key(b"", number): output for number, output in history.outputs.items()}
+    return ScriptedDrafter(outputs, wrong_share, doubt_share)
 
 
 @pytest.fixture(scope="module")
@@ -86,11 +88,12 @@ def test_no_drafter_changes_a_bit_alone_in_a_crowd_preempted_or_resumed(model, r
     draw = random.Random(seed)
     requests = random_requests(draw, count=12, longest_output=60)
     plain = run_to_end(engine_of(model), requests)
-    drafters = {"lookup": Lookup(), "draft model": rounded, "often right": scripted(plain, 0.2)}
+    drafters = {"lookup": Lookup(), "draft model": rounded, "often right": scripted(plain, 0.2, 0.5)}
     schedule = {"slots": (1, 5, 12)[seed % 3], "blocks": 8, "swap": seed // 3 * 8, "depth": 1 + seed % 2}
     engine = engine_of(model, drafters.get(kind) or scripted(plain, 1), padded=seed % 2, **schedule)
     cuts = [draw.choice([0, len(plain.outputs[number]) // 2]) for number in range(len(requests))]
     resumed = [replace(each, output=tuple(plain.outputs[each.key.id][: cuts[each.key.id]])) for each in requests]
+    branches = count_branches(engine)
 
     drafted = run_to_end(engine, resumed)
 
@@ -99,6 +102,7 @@ def test_no_drafter_changes_a_bit_alone_in_a_crowd_preempted_or_resumed(model, r
     assert bool(drafted.preempted) == (schedule["slots"] > 1)
     assert engine.totals.drafted_tokens > engine.totals.accepted_tokens
     assert (engine.totals.accepted_tokens == 0) == (kind == "always wrong")
+    assert 0 < branches["won"] < branches["sent"] or kind != "often right"
 
 
 def test_a_draft_model_draws_with_the_targets_noise(model):
@@ -108,6 +112,24 @@ def test_a_draft_model_draws_with_the_targets_noise(model):
     run_to_end(engine, requests)
 
     assert engine.totals.accepted_tokens == engine.totals.drafted_tokens > 50
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "kv_dtype"),
+    [("gemma3_text", {}, torch.int8), ("phi3", {"original_max_position_embeddings": 40}, None)],
+    ids=["two groups in 8 bits", "LongRoPE"],
+)
+def test_branches_keep_the_bits_in_every_kind_of_cache(tmp_path, family, changes, kv_dtype):
+    save_model(tmp_path, family, **TYPICAL[family] | changes)
+    model, requests = decoder_of(tmp_path, CpuKernels(1, kv_dtype=kv_dtype)), random_requests(random.Random(0), 18, 60)
+    plain = run_to_end(engine_of(model), requests)
+    engine = engine_of(model, scripted(plain, 0.1, doubt_share=1), slots=3)
+    branches = count_branches(engine)
+
+    drafted = run_to_end(engine, requests)
+
+    assert (drafted.outputs, drafted.logprobs) == (plain.outputs, plain.logprobs)
+    assert 10 < branches["won"] < branches["sent"] - 10
 
 
 def test_drafts_change_nothing_past_a_sliding_window(tmp_path):
@@ -157,12 +179,14 @@ def test_triton_checks_drafts_in_graphs(tmp_path, exact, recurrent):
     with fake_cuda(multiprocessors=1) as gpu:
         model = decoder_of(tmp_path, CudaKernels(CUDA, exact=exact, graphs=True))
         plain = run_to_end(engine_of(model, budget=4, blocks=2, depth=2, padded=True), requests)
-        engine = engine_of(model, scripted(plain, 0.5), budget=4, blocks=2, depth=2, padded=True)
+        engine = engine_of(model, scripted(plain, 0.3, 0.7), budget=4, blocks=2, depth=2, padded=True)
+        branches = count_branches(engine)
         gpu.history.clear()
         drafted = run_to_end(engine, requests)
         kinds = [event["what"] for event in gpu.history]
 
     assert 4 < engine.totals.accepted_tokens < engine.totals.drafted_tokens
+    assert branches["sent"] == 0 if recurrent else branches["won"] > 0
     assert kinds.count("replay") > kinds.count("capture")
     assert drafted.outputs == plain.outputs
     if exact:

@@ -4,7 +4,18 @@ import random
 from dataclasses import replace
 
 import pytest
-from fake_model import VOCAB, FakeRunner, History, fake_engine, hashed, logprob_of, request, run_to_end, undisturbed
+from fake_model import (
+    VOCAB,
+    FakeRunner,
+    History,
+    count_branches,
+    fake_engine,
+    hashed,
+    logprob_of,
+    request,
+    run_to_end,
+    undisturbed,
+)
 
 from ropeway.fairness.queue import SchedulingInfo
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
@@ -56,9 +67,9 @@ def random_requests(draw):
     return requests
 
 
-@pytest.mark.parametrize("kind", ["lookup", "draft model", "often right", "always wrong"])
+@pytest.mark.parametrize("kind", ["lookup", "draft model", "often right", "always wrong", "two branches"])
 def test_no_drafter_changes_a_token_or_leaks_a_block_under_any_schedule(kind):
-    drafted = accepted = preempted = 0
+    drafted = accepted = preempted = won = 0
     for seed in range(60):
         draw = random.Random(seed)
         requests = random_requests(draw)
@@ -69,6 +80,7 @@ def test_no_drafter_changes_a_token_or_leaks_a_block_under_any_schedule(kind):
             "draft model": draft_model(lambda context, _: context[-5:][0], slots, tokens, blocks)[0],
             "often right": ScriptedDrafter(outputs, 0.2),
             "always wrong": ScriptedDrafter(outputs, 1),
+            "two branches": ScriptedDrafter(outputs, 0.1, doubt_share=1),
         }[kind]
         options = {
             "depth": draw.randint(1, 2),
@@ -76,6 +88,7 @@ def test_no_drafter_changes_a_token_or_leaks_a_block_under_any_schedule(kind):
             "prefix_cache": draw.random() < 0.7,
         }
         engine, _ = fake_engine(slots, tokens, blocks, next_token=looping, drafter=drafter, **options)
+        branches = count_branches(engine)
         history, cancelled = History(), draw.choice(requests)
         for each in requests:
             engine.scheduler.submit(each)
@@ -93,7 +106,9 @@ def test_no_drafter_changes_a_token_or_leaks_a_block_under_any_schedule(kind):
         drafted += engine.totals.drafted_tokens
         accepted += engine.totals.accepted_tokens
         preempted += len(history.preempted)
+        won += branches["won"]
     assert drafted > 1000
+    assert won > 200 or kind != "two branches"
     assert preempted > 20
     assert accepted == 0 if kind == "always wrong" else accepted > 500
 

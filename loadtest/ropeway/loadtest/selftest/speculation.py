@@ -20,22 +20,30 @@ from ropeway.worker.startup.engine_setup import build_engine
 
 _LENGTHS = [(1 + 7 * number, 90 - 9 * number) for number in range(5)]
 _CLIENTS = (1, 4, 16, 64)
+_SURE = 1 - 1e-6
 
 
 class ScriptedDrafter:
-    """Guesses each request's known output, but gets a share of the tokens wrong. It claims to be sure of them all."""
+    """Guesses each request's known output, but gets a share of the tokens wrong. It claims to be sure of them all.
 
-    def __init__(self, outputs: Mapping[Key, list[int]], wrong_share: float) -> None:
+    In `doubt_share` of its proposals it has two branches, and doubts the first guess. Either branch may be wrong.
+    """
+
+    def __init__(self, outputs: Mapping[Key, list[int]], wrong_share: float, doubt_share: float = 0.0) -> None:
         self._outputs = outputs
         self._wrong_share = wrong_share
+        self._doubt_share = doubt_share
         self._random = random.Random(0)
 
     def propose(self, proposals: list[Proposal], budget: DraftBudget, plan_step: PlanStep) -> None:
         for proposal in proposals:
-            request = proposal.sequence.request
-            for token in self._outputs[request.key][len(proposal.sequence.output) :][:8]:
-                wrong = self._random.random() < self._wrong_share
-                if not proposal.add(Guess((token + wrong) % request.sampling.vocab_size, prior=1 - 1e-6)):
+            guesses = self._guesses(proposal.sequence)
+            if self._doubt_share and self._random.random() < self._doubt_share:
+                other = [Guess(int(guesses[0].token == 0), _SURE), *guesses[1:2]]
+                guesses, proposal.runner_up = self._random.sample([guesses[:4], other], 2)
+                guesses[0] = guesses[0]._replace(prior=0.3)
+            for guess in guesses:
+                if not proposal.add(guess):
                     break
 
     def preview(self, proposals: list[Proposal], budget: DraftBudget) -> bool:
@@ -43,6 +51,13 @@ class ScriptedDrafter:
 
     def forget(self, sequence: Sequence) -> None:
         pass
+
+    def _guesses(self, sequence: Sequence) -> list[Guess]:
+        guesses = []
+        for token in self._outputs[sequence.request.key][len(sequence.output) :][:8]:
+            wrong = self._random.random() < self._wrong_share
+            guesses.append(Guess((token + wrong) % sequence.request.sampling.vocab_size, _SURE))
+        return guesses
 
 
 def check_speculation(bench: Bench) -> Iterator[Check]:
@@ -55,7 +70,7 @@ def check_speculation(bench: Bench) -> Iterator[Check]:
         compiles, waits = model_checks.count_compiles(bench), model_checks.count_waits(bench, engine)
         expected = model_checks.run_to_end(engine, plain).answers
         outputs = {key: [token for token, _ in answer] for key, answer in expected.items()}
-        drafter = ScriptedDrafter(outputs, wrong_share=0.2)
+        drafter = ScriptedDrafter(outputs, wrong_share=0.2, doubt_share=0.5)
         engine = build_engine(
             engine.scheduler.limits, WorkerSettings(), engine.runner, depth=engine.depth, drafter=drafter
         )

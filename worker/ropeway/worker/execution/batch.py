@@ -62,9 +62,10 @@ class BatchBuilder:
         self._prefill_buckets = prefill_buckets
         self._padding_slot = slots
         self._spare_slots = np.array(limits.spare_slots)
+        self._branch_slots = limits.branch_slots
         self._row_numbers = np.arange(limits.max_samples + 1, dtype=np.int32)
         paddings = padding_blocks(limits)
-        table_shape = len(paddings), slots + 1, -(-positions // BLOCK_TOKENS)
+        table_shape = len(paddings), limits.branch_slots.stop, -(-positions // BLOCK_TOKENS)
         self.tables = torch.empty(table_shape, dtype=torch.int32, device=device)
         for table, padding_block in zip(self.tables, paddings, strict=True):
             table.fill_(padding_block)
@@ -96,6 +97,8 @@ class BatchBuilder:
         on_host = _Sections(*(flat[start:] for start in self._starts))
         self._write_sequences(on_host, plan, shape)
         samples = self._write_samples(on_host, plan, shape)
+        if plan.branches:
+            _write_branches(on_host, plan, self._branch_slots)
         if plan.scored:
             _write_scored_rows(on_host, plan)
         new_entries = self._write_new_blocks(on_host, plan) if plan.new_blocks else None
@@ -209,6 +212,17 @@ class BatchBuilder:
         host.table_cells[:count] = cells
         host.new_blocks[:count] = blocks
         return self._sections.table_cells[:count], self._sections.new_blocks[:count]
+
+
+def _write_branches(host: _Sections[NDArray[np.int32]], plan: Plan, branch_slots: range) -> None:
+    """Cut each branch off its decode, so that the kernels see one more decode, which has a block table of its own."""
+    for (_, start, rows), slot in zip(plan.branches, branch_slots, strict=False):
+        host.slots[rows] = slot
+        host.positions[rows] = np.arange(start, start + len(rows))
+        host.sample_positions[rows] = host.positions[rows]
+    starts = [*host.query_starts[: len(plan.slots) + 1], *(branch.rows.start for branch in plan.branches)]
+    host.query_starts[: len(starts)] = sorted(starts)
+    host.counts[0] += len(plan.branches)
 
 
 def _write_scored_rows(host: _Sections[NDArray[np.int32]], plan: Plan) -> None:

@@ -14,7 +14,7 @@ from ropeway.worker.scheduling.cache.host_pool import runs_of
 
 _SLAB_BYTES = 256 << 20
 SWAP_BUFFER_BYTES = 64 << 20  # Copying this much keeps the bus busy for far longer than its launches take.
-_WORD = torch.int64  # Swap moves every format as words, which all of torch's indexing kernels support.
+_WORD = torch.int64  # Copies move every format as words, which all of torch's indexing kernels support.
 
 
 class BlockMemory:
@@ -29,13 +29,18 @@ class BlockMemory:
         if kernels.kv_dtype in LIMITS:
             pools.append(kernels.allocate(shape, torch.float32))  # These are the scales.
         self.caches = [KVCache(*(half for pool in pools for half in pool[layer])) for layer in range(layers)]
+        self._pools = [pool.flatten(3).flatten(0, 1).view(_WORD) for pool in pools]  # [2 * layers, blocks, words]
         self._device = kernels.device
         self._buffer_blocks = 0  # On a CPU, a swap buffer would save no launch and copy every byte twice.
         if kernels.name == "cuda":
             block_bytes = sum(pool.nbytes for pool in pools) // blocks
             self._buffer_blocks = min(swap_blocks, max(1, SWAP_BUFFER_BYTES // block_bytes))
-        self._swappers = [_Swapper(pool, swap_blocks, self._buffer_blocks) for pool in pools if swap_blocks]
+        self._swappers = [_Swapper(pool, swap_blocks, self._buffer_blocks) for pool in self._pools if swap_blocks]
         self._rows_of_block_0 = np.arange(2 * layers) * blocks
+
+    def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
+        for pool in self._pools:
+            pool.index_copy_(1, targets, pool.index_select(1, sources))
 
     def swap(self, to_host: bool, blocks: tuple[int, ...], host_blocks: tuple[int, ...]) -> None:
         if not self._buffer_blocks:
@@ -57,7 +62,7 @@ class _Swapper:
     """
 
     def __init__(self, pool: Tensor, swap_blocks: int, buffer_blocks: int) -> None:
-        self._pool = pool.flatten(3).flatten(0, 1).view(_WORD)  # [2 * layers, blocks, words]
+        self._pool = pool
         rows, _, words = self._pool.shape
         self._buffer = self._pool.new_empty(buffer_blocks, rows, words)
         # A slab is just under a power of two in size, since torch rounds pinned memory up to one.

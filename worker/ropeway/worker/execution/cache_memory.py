@@ -44,14 +44,17 @@ class CacheMemory:
 
     def __init__(self, groups: Sequence[CacheGroup], limits: Limits, kernels: Kernels, block_tables: Tensor) -> None:
         self._pools: list[BlockMemory | StateMemory] = []
+        self.paged: list[tuple[BlockMemory, Tensor]] = []  # Each pool of blocks, with its groups' block tables.
         caches: dict[int, Cache] = {}
         tables = iter([None, *block_tables[1:]])  # A batch carries the first.
         for own_groups in by_pool(groups):
             spec, layers, _ = own_groups[0]
             if isinstance(spec, AttentionSpec):
-                blocks = len(own_groups) * limits.blocks + 1
+                blocks = len(own_groups) * (limits.blocks + len(limits.branch_slots)) + 1
                 memory = BlockMemory(spec, len(layers), kernels, blocks, len(own_groups) * limits.swap_blocks)
                 self._pools.append(memory)
+                first_table = groups.index(own_groups[0])
+                self.paged.append((memory, block_tables[first_table : first_table + len(own_groups)]))
                 for group, table in zip(own_groups, tables, strict=False):
                     for layer, cache in zip(group.layers, memory.caches, strict=False):
                         caches[layer] = replace(cache, block_tables=table)
@@ -69,5 +72,5 @@ class CacheMemory:
         if isinstance(copy, Swap):
             pool.swap(copy.to_host, copy.blocks, copy.host_blocks)
         else:
-            assert isinstance(pool, StateMemory), "blocks are shared, and never copied"
+            assert isinstance(pool, StateMemory), "sequences share blocks, and never copy them"
             pool.copy(copy.source, copy.target)

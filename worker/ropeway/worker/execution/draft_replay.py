@@ -55,7 +55,7 @@ class DraftReplay:
         rows, positions, slots, counts, query_starts = host
         counts[0] = len(accepted)
         end = 0
-        for number, (slot, start, own_rows) in enumerate(accepted, 1):
+        for number, (slot, start, own_rows, _) in enumerate(accepted, 1):
             place = slice(end, end + len(own_rows))
             rows[place] = own_rows
             positions[place] = range(start, start + len(own_rows))

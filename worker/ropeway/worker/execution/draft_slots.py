@@ -51,10 +51,12 @@ class DraftSlots:
         table.last_tokens[spare_slots] = tokens.int()
 
         latest: dict[int, int] = {}  # By slot, the spare slot of its latest draft.
+        restarts = {self._spare_slots[branch.rows.start] for branch in plan.branches}
         for slot, spare_slot, token in drafts:
             if self._adjusted.get(slot):
-                previous = latest.get(slot, slot)
+                previous = slot if spare_slot in restarts else latest.get(slot, slot)
                 table.bias[spare_slot].copy_(table.bias[previous])
                 table.token_stats[spare_slot].copy_(table.token_stats[previous])
-                table.token_stats[spare_slot, token].add_(ONCE_IN_OUTPUT)
+                if spare_slot not in restarts:  # A branch's first token has been sampled, and so counted.
+                    table.token_stats[spare_slot, token].add_(ONCE_IN_OUTPUT)
                 latest[slot] = spare_slot

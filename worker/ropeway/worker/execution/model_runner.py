@@ -11,6 +11,7 @@ from ropeway.kernels.sampling import Sampled, SamplingTable
 from ropeway.worker.cache_specs import cache_groups
 from ropeway.worker.execution.adapter_pool import AdapterPool
 from ropeway.worker.execution.batch import BatchBuilder
+from ropeway.worker.execution.branch_blocks import BranchBlocks
 from ropeway.worker.execution.buckets import prefill_buckets
 from ropeway.worker.execution.cache_memory import CacheMemory
 from ropeway.worker.execution.draft_replay import DraftReplay
@@ -55,6 +56,7 @@ class ModelRunner:
         assert len(groups) == len(limits.groups), "the scheduler must have a manager for each of the model's groups"
         self._memory = CacheMemory(groups, limits, kernels, self._batches.tables)
         self.caches = caches = self._memory.caches
+        self._branch_blocks = [BranchBlocks(memory, tables, limits) for memory, tables in self._memory.paged]
         self.draft_replay = None
         if limits.max_draft_rows and self._memory.replays_drafts:
             self.draft_replay = DraftReplay(model, caches, limits, self._batches.tables[0], graphs=bool(decode_buckets))
@@ -150,6 +152,9 @@ class ModelRunner:
         """Apply a plan's changes to the caches and the slots, and lay out its batch."""
         if self.draft_replay and plan.accepted:
             self.draft_replay.launch(plan.accepted)
+        if plan.accepted:
+            for blocks in self._branch_blocks:
+                blocks.copy_back(plan.accepted)
         for copy in plan.copies:
             self._memory.copy(copy)
         if self._draft_slots:
@@ -159,6 +164,9 @@ class ModelRunner:
         if plan.admitted:
             load_sampling_settings(self._table, plan.admitted)
         batch, samples = self._batches.build(plan, last_tokens)
+        if plan.branches:
+            for blocks in self._branch_blocks:
+                blocks.copy_out(plan.branches)
         if self._rotary_rows:
             batch = self._rotary_rows.attach(batch, plan)
         return batch, samples

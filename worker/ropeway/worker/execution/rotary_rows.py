@@ -24,7 +24,8 @@ class RotaryRows:
         self._original_context = limits.original_context
         self._first_short_row = model.max_positions
         self._device = model.kernels.device
-        self._first_rows = torch.zeros(limits.max_num_seqs + 1, dtype=torch.int32, device=self._device)  # By slot.
+        self._first_rows = torch.zeros(limits.branch_slots.stop, dtype=torch.int32, device=self._device)  # By slot.
+        self._branch_slots = limits.branch_slots
         self._rows = torch.zeros(limits.max_num_batched_tokens, dtype=torch.int32, device=self._device)
         self._last: tuple[Batch, Batch] | None = None
 
@@ -34,6 +35,8 @@ class RotaryRows:
             firsts = [self._first_short_row * self._original_context.holds(request) for _, request in plan.admitted]
             uploaded = upload([slots, firsts], torch.int32, self._device)
             self._first_rows[uploaded[0]] = uploaded[1]
+        for branch, slot in zip(plan.branches, self._branch_slots, strict=False):
+            self._first_rows[slot].copy_(self._first_rows[branch.slot])
         rows = self._rows[: len(batch.slots)]
         torch.index_select(self._first_rows, 0, batch.slots, out=rows)
         rows += batch.positions

@@ -7,6 +7,7 @@ from ropeway.worker.scheduling.original_context import OriginalContext
 
 # The groups of a model without windows or state. Their shape does not matter to the scheduler.
 FULL_ATTENTION = (CacheGroup(AttentionSpec(kv_heads=1, head_dim=1), layers=(0,)),)
+_ROWS_PER_BRANCH = 8  # Each branch holds a block of memory, so there is room for one in so many of `max_draft_rows`.
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,13 @@ class Limits:
     @property
     def max_samples(self) -> int:
         return max(self.max_num_seqs, self.max_draft_rows)
+
+    @property
+    def branch_slots(self) -> range:
+        """The block tables of an iteration's branches, after the padding's. Recurrent state is too large to branch."""
+        paged = all(isinstance(group.spec, AttentionSpec) for group in self.groups)
+        branches = -(-self.max_draft_rows // _ROWS_PER_BRANCH) if paged else 0
+        return range(self.max_num_seqs + 1, self.max_num_seqs + 1 + branches)
 
     @property
     def spare_slots(self) -> range:

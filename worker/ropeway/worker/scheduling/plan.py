@@ -16,8 +16,8 @@ MAX_DRAFTS = 31  # The most in one span. With the span's first token, they fill 
 class Span(NamedTuple):
     """The adjacent tokens of one sequence that run in an iteration.
 
-    A decode is `LAST_TOKEN` and then any drafts, and all of its rows sample. A chunk of prefill has only known tokens,
-    and its last row samples if it ends the prefill.
+    A decode is `LAST_TOKEN` and then any drafts, and all of its rows sample. It may end with a `Branch`. A chunk of
+    prefill has only known tokens, and its last row samples if it ends the prefill.
     """
 
     slot: int
@@ -25,6 +25,17 @@ class Span(NamedTuple):
     token_ids: tuple[int, ...] = (LAST_TOKEN,)
     samples: int = 1  # How many of its last rows sample a token.
     sequence: int = 0
+
+
+class Branch(NamedTuple):
+    """The last rows of a decode, which start again from its first token and go on with other drafts.
+
+    They all lie in that token's block. Their keys go to a copy of it, which replaces it if the branch is accepted.
+    """
+
+    slot: int
+    start: int  # The position of the decode's first token.
+    rows: range
 
 
 class Admission(NamedTuple):
@@ -73,6 +84,7 @@ class Accepted(NamedTuple):
     slot: int
     start: int  # The position of the first accepted draft.
     rows: range  # Their rows in the batch that ran them.
+    branch: int | None = None  # If those are a branch's rows, this is its place in that plan's `branches`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +113,7 @@ class Plan:
     samples: tuple[int, ...] = ()
     sequences: tuple[int, ...] = ()
     decodes: int = 0
+    branches: tuple[Branch, ...] = ()
     scored: tuple[ScoredTokens, ...] = ()
     started: tuple[Start, ...] = ()
     # The runner applies these in this order, before it computes anything.

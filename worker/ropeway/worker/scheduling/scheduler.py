@@ -124,6 +124,7 @@ class Scheduler:
             samples=(*samples, *[chunk.samples for chunk in chunks]),
             sequences=tuple([sequence.id for sequence in sequences]),
             decodes=len(decodes),
+            branches=self._drafts.branches if self._drafts and drafts else (),
             scored=scored_tokens(chunk_sizes, chunks, sum(samples)) if chunks else (),
             started=tuple(started),
             accepted=self._drafts.take_accepted() if self._drafts else (),

@@ -16,6 +16,7 @@ assert len(_PRIORS) == LONGEST_MATCH + 1
 _VOTE_GROWTH = 3.0  # A match's vote is multiplied by this for each token of its length.
 _NEARBY_TOKENS = 24
 _NEARBY_VOTES = 4.0
+_RUNNER_UP_SHARE = 0.5  # Matches that lost the vote are right only so often, even when the winners are wrong.
 _MIN_CHANCE = 0.03
 _MIN_PREVIEW_CHANCE = 0.2  # A less likely draft does not make up for the host's time, which overlap would have hidden.
 _MAX_NEW_TOKENS = 2048  # A longer prompt is indexed over several iterations, and has no guesses until then.
@@ -33,6 +34,8 @@ class Lookup:
             for guess in text.guesses(proposal.sequence):
                 if not proposal.add(guess) or proposal.chance < min_chance:
                     break
+            if proposal.guesses:
+                proposal.runner_up = text.runner_up(proposal.guesses[0].token)
 
     def preview(self, proposals: list[Proposal], budget: DraftBudget) -> bool:
         """The first guess is for the token in flight, so only a second could have been a draft."""
@@ -54,9 +57,9 @@ class _Text:
         self._index = NgramIndex()
         self._source = 0  # The position after the last match of several tokens.
         self._copy_distance = 0  # How far that was behind the end of the text.
+        self._lengths: dict[int, int] = {}  # Those of the last search's matches, by the position after each.
 
     def guesses(self, sequence: Sequence) -> Iterator[Guess]:
-        """Let the matches vote on each token. Those that lose drop out."""
         tokens = self._index.tokens
         new_tokens = sequence.tokens_between(len(tokens), len(tokens) + _MAX_NEW_TOKENS)
         self._index.extend(new_tokens)
@@ -64,12 +67,27 @@ class _Text:
             return
         in_step = len(tokens) - self._copy_distance if self._copy_distance else 0
         lengths = self._index.matches(also=in_step) or {in_step: 0}
+        self._lengths = lengths
         votes = {position: self._votes(position, length) for position, length in lengths.items()}
         leader = max(votes, key=votes.__getitem__)
         if lengths[leader] > 1:
             self._source = leader
             self._copy_distance = len(tokens) - leader
+        yield from self._vote(votes)
 
+    def runner_up(self, token: int) -> Iterator[Guess]:
+        """Guess again from the last search's matches, without those that go on with this token."""
+        tokens = self._index.tokens
+        votes = {at: self._votes(at, length) for at, length in self._lengths.items() if tokens[at] != token}
+        if votes:
+            guesses = self._vote(votes)
+            first = next(guesses)
+            yield Guess(first.token, _RUNNER_UP_SHARE * first.prior)
+            yield from guesses
+
+    def _vote(self, votes: dict[int, float]) -> Iterator[Guess]:
+        """Let the matches vote on each token. Those that lose drop out."""
+        tokens, lengths = self._index.tokens, self._lengths
         guessed: list[int] = []
         while True:
             ballots: defaultdict[int, dict[int, float]] = defaultdict(dict)

@@ -1,6 +1,6 @@
 """The guesses for one sequence's next tokens, as a drafter builds them up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ropeway.worker.scheduling.plan import MAX_DRAFTS
 from ropeway.worker.scheduling.sequence import Sequence
@@ -18,6 +18,8 @@ class Proposal:
         self.tokens_left = sequence.last_position - sequence.committed_tokens  # Those that may follow the next one.
         self.guesses: list[Guess] = []
         self.chances: list[float] = []  # For each guess, the chance that it and all before it are right.
+        # Guesses for the case that the first is wrong. They are read only if a second branch might pay.
+        self.runner_up: Iterable[Guess] = ()
         self._allocate = allocate
 
     @property

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ropeway.worker.scheduling.cost import Work
-from ropeway.worker.scheduling.drafts import PlanStep
+from ropeway.worker.scheduling.drafts import Choice, PlanStep
 from ropeway.worker.scheduling.plan import Plan
 from ropeway.worker.scheduling.sequence import Key, Request, Sequence
 from ropeway.worker.speculation.acceptance import Acceptance, Guess
+from ropeway.worker.speculation.branches import Branches
 from ropeway.worker.speculation.budget import DraftBudget
 from ropeway.worker.speculation.costs import DecodeCosts, IterationCosts, PrefillCosts
 from ropeway.worker.speculation.proposal import Proposal
@@ -49,10 +50,17 @@ class Grammars(Protocol):
 class Speculator:
     """The scheduler's `Speculation`. It needs `grammars` only for masked requests."""
 
-    def __init__(self, drafter: Drafter, grammars: Grammars | None = None, target_seconds: float = math.inf) -> None:
+    def __init__(
+        self,
+        drafter: Drafter,
+        grammars: Grammars | None = None,
+        target_seconds: float = math.inf,
+        branches: Branches | None = None,
+    ) -> None:
         self.wants_drafts = False
         self._drafter = drafter
         self._grammars = grammars
+        self._branches = branches
         self._max_seconds = _TARGET_SHARE * target_seconds
         self._decode_costs = DecodeCosts()
         self._prefill_costs = PrefillCosts()
@@ -67,7 +75,7 @@ class Speculator:
         max_drafts: int,
         allocate: Callable[[Sequence, int], bool],
         plan_step: PlanStep,
-    ) -> dict[Sequence, list[int]]:
+    ) -> dict[Sequence, Choice]:
         self.wants_drafts = False
         budget = DraftBudget(self._costs_for(work), work, max_drafts, self._max_seconds)
         if budget.min_chance >= 1:
@@ -81,7 +89,10 @@ class Speculator:
         self._drafter_seconds = budget.drafter_seconds
         counts = budget.choose(proposals)
         self.wants_drafts = any(counts)
-        return {each.sequence: each.tokens[:count] for each, count in zip(proposals, counts, strict=True) if count}
+        drafts = {each: count for each, count in zip(proposals, counts, strict=True) if count}
+        if drafts and self._branches and (chosen := self._branches.choose(drafts, work, budget)):
+            return chosen
+        return {each.sequence: Choice(each.tokens[:count], []) for each, count in drafts.items()}
 
     def preview(self, sequences: list[Sequence], work: Work, max_drafts: int) -> None:
         self.wants_drafts = False
@@ -94,6 +105,8 @@ class Speculator:
     def observe(self, plan: Plan, seconds: float) -> float:
         for proposal in self._proposals:
             proposal.learn()
+        if self._branches:
+            seconds = self._branches.observe(seconds)
         seconds -= self._drafter_seconds
         self._proposals = []
         self._drafter_seconds = 0.0

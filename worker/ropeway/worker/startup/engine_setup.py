@@ -12,6 +12,7 @@ from ropeway.worker.scheduling.latency_controller import LatencyController
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.speculation.branches import Branches
 from ropeway.worker.speculation.lookup import Lookup
 from ropeway.worker.speculation.speculator import Drafter, Speculator
 
@@ -30,7 +31,8 @@ def build_engine(
     speculator = None
     if limits.max_draft_rows:
         target_seconds = settings.target_itl_ms / 1000 if settings.target_itl_ms else math.inf
-        speculator = Speculator(drafter or Lookup(), masks, target_seconds)
+        branches = Branches(limits) if limits.branch_slots else None
+        speculator = Speculator(drafter or Lookup(), masks, target_seconds, branches)
     policy = policy or batch_policy_for(settings)
     if limits.max_loras:
         policy = AdapterPolicy(policy, limits)

@@ -2,7 +2,7 @@
 
 An int4 group goes on with a word for each column and 8 inputs. Byte b has input b in its low half, and input b + 4 in
 its high half. The activations are int8, with a scale for each group. A group's sum is exact, whichever instructions
-make it, and the groups are added in order.
+make it, and the groups are added in order. Arm's `dot_tile` has its own order within a group.
 """
 
 from typing import Any
@@ -10,14 +10,13 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from ropeway.kernels.cpu.native import FEATURES, I32, I64, call
+from ropeway.kernels.cpu.native import F32, FEATURES, I32, I64, call
 from ropeway.kernels.cpu.tile_frame import TileFrame
 from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_shuffle, emit_spread, emit_store
 from ropeway.kernels.weight import FP8_GROUP
 
 FP8_SCALE_FACTOR = 256  # fp8's bits are read as float16, whose exponent has a bias that is 8 larger.
 _I8, _I16 = ir.IntType(8), ir.IntType(16)
-_WORDS = ir.VectorType(I32, LANES)
 _ROUND_WORDS = 4  # For each column. Their 8 products of pairs, each at most 2 * 15 * 127, add up within 16 bits.
 _WIDE = "+avx512bw" in FEATURES
 _VNNI = "+avx512vnni" in FEATURES if _WIDE else "+avxvnni" in FEATURES
@@ -44,8 +43,7 @@ class GroupTile(TileFrame):
                     position = builder.add(builder.mul(group.index, I64(FP8_GROUP)), k)
                     for row, panel in self._cells:
                         spread = emit_spread(builder, builder.gep(self._inputs[row], [position]))
-                        total = emit_fma(builder, spread, weights[panel], builder.load(sums[row, panel]))
-                        builder.store(total, sums[row, panel])
+                        self._add_product(sums[row, panel], spread, weights[panel])
         self._store(sums)
 
     def in_int4(self) -> None:
@@ -63,14 +61,11 @@ class GroupTile(TileFrame):
                 self._round(wholes, words, [builder.gep(row, [builder.mul(first, I64(2))]) for row in inputs])
 
             for panel, head in enumerate(heads):
-                scale, minus_zero = _emit_scale_and_minus_zero(builder, head)
+                scale, minus_zero = emit_scale_and_minus_zero(builder, head)
                 for row, x in enumerate(inputs):
                     parts = [builder.load(part) for part in wholes[row, panel]]
                     whole = builder.sitofp(emit_shuffle(builder, parts[0], parts[-1], list(range(LANES))), VECTOR)
-                    centred = emit_fma(builder, minus_zero, emit_spread(builder, builder.gep(x, [I64(1)])), whole)
-                    both_scales = builder.fmul(scale, emit_spread(builder, x))
-                    total = emit_fma(builder, centred, both_scales, builder.load(sums[row, panel]))
-                    builder.store(total, sums[row, panel])
+                    emit_add_group(builder, sums[row, panel], whole, scale, minus_zero, x)
         self._store(sums)
 
     def _round(self, wholes: dict[tuple[int, int], list[Any]], words: list[Any], inputs: list[Any]) -> None:
@@ -110,11 +105,19 @@ def _emit_widen_fp8(builder: Any, pointer: Any) -> Any:
     return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), VECTOR)
 
 
-def _emit_scale_and_minus_zero(builder: Any, pointer: Any) -> tuple[Any, Any]:
+def emit_scale_and_minus_zero(builder: Any, pointer: Any, lanes: int = LANES) -> tuple[Any, Any]:
     """See `four_bit.group_words`."""
-    words = emit_load(builder, pointer, _WORDS)
-    scale = builder.bitcast(builder.and_(words, _WORDS([-256] * LANES)), VECTOR)
-    return scale, builder.fneg(builder.sitofp(builder.and_(words, _WORDS([255] * LANES)), VECTOR))
+    words, floats = emit_load(builder, pointer, ir.VectorType(I32, lanes)), ir.VectorType(F32, lanes)
+    scale = builder.bitcast(builder.and_(words, words.type([-256] * lanes)), floats)
+    return scale, builder.fneg(builder.sitofp(builder.and_(words, words.type([255] * lanes)), floats))
+
+
+def emit_add_group(builder: Any, total: Any, whole: Any, scale: Any, minus_zero: Any, x: Any) -> None:
+    """Add an int4 group to the vector at `total`. `whole` is the sum of its products with the inputs at `x`."""
+    lanes = whole.type.count
+    centred = emit_fma(builder, minus_zero, emit_spread(builder, builder.gep(x, [I64(1)]), F32, lanes), whole)
+    both_scales = builder.fmul(scale, emit_spread(builder, x, F32, lanes))
+    emit_store(builder, emit_fma(builder, centred, both_scales, emit_load(builder, total, whole.type)), total)
 
 
 def _emit_nibbles(builder: Any, pointer: Any, half: int) -> list[Any]:

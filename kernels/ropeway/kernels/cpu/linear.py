@@ -1,5 +1,6 @@
 """Linear layers, experts and embeddings, on the panels that `packing` makes."""
 
+from ropeway.kernels.cpu.arm import INT8_RUN, INT8_STEP
 from ropeway.kernels.cpu.native import Pointer, has_groups, inline, is_int8
 from ropeway.kernels.cpu.tile import CACHE_LINE, TILE_PANELS, TILE_ROWS, multiply, widen
 from ropeway.kernels.cpu.vector import LANES
@@ -104,9 +105,9 @@ def embed(
 ) -> None:
     panel, lane = divmod(ids[token], LANES)
     if is_int8(table):
-        column = table + (panel * -(-width // 2) * LANES + lane) * 2
+        column = table + panel * -(-width // INT8_STEP) * INT8_STEP * LANES + lane * INT8_RUN
         for k in range(width):
-            out[token * out_stride + k] = column[k // 2 * 2 * LANES + k % 2] * scales[ids[token]]
+            out[token * out_stride + k] = column[k // INT8_RUN * INT8_RUN * LANES + k % INT8_RUN] * scales[ids[token]]
     else:
         for k in range(width):
             widen(scratch, table + (panel * width + k) * LANES)

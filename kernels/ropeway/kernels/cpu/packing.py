@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ropeway.kernels.cpu.arm import HAS_SDOT, INT8_RUN, INT8_STEP
+from ropeway.kernels.cpu.dot_tile import BLOCK_INPUTS
 from ropeway.kernels.cpu.group_tile import FP8_SCALE_FACTOR
 from ropeway.kernels.cpu.vector import LANES
 from ropeway.kernels.four_bit import group_words, scales_and_zeros
@@ -14,6 +16,9 @@ from ropeway.kernels.weight import Weight
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 _SLICE_WEIGHTS = 1 << 20
+# In int4: a column's adjacent bytes, and how many inputs apart the two halves of a byte are.
+_INT4_RUN, _INT4_APART = (INT8_RUN, BLOCK_INPUTS) if HAS_SDOT else (4, 4)
+_RUN_DTYPES = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def pack(weight: Weight, bias: Tensor | None, allocate: Allocate) -> Linear:
@@ -48,13 +53,14 @@ def unpack(layer: Linear, outputs: slice) -> Weight:
     scales = zeros = None
     if layer.format == "int4":
         scales, zeros = scales_and_zeros(by_output(panels[..., :LANES]))
-        octets = panels[..., LANES:].reshape(count, -1, LANES, 1).view(torch.uint8)
-        values = by_output(torch.cat([octets & 15, octets >> 4], dim=3))
+        runs = panels[..., LANES:].contiguous().view(torch.uint8).view(count, -1, LANES, _INT4_RUN)
+        octets = by_output(runs).unflatten(1, (-1, _INT4_APART))
+        values = torch.cat([octets & 15, octets >> 4], dim=2).flatten(1)
     elif layer.format == "fp8":
         scales = by_output(panels[..., : 4 * LANES].contiguous().view(torch.float32)) / FP8_SCALE_FACTOR
         values = by_output(panels[..., 4 * LANES :].reshape(count, -1, LANES)).view(torch.float8_e4m3fn)
     elif layer.scales is not None:
-        scales, values = layer.scales[first:end, None], by_output(panels.view(count, depth, LANES, 2))
+        scales, values = layer.scales[first:end, None], by_output(panels.view(count, -1, LANES, INT8_RUN))
     else:
         halves = 2 if panels.dtype == torch.bfloat16 else 1
         values = by_output(panels.view(count, depth, -1, halves).transpose(2, 3).flatten(2))
@@ -69,14 +75,20 @@ def _in_panels(x: Tensor, multiple: int = 1) -> Tensor:
     return x.contiguous().view(-1, LANES, x.shape[1])
 
 
+def _in_runs(x: Tensor, run: int) -> Tensor:
+    """[panels, LANES, columns] -> [panels, runs, LANES], where an element is `run` adjacent bytes of a row."""
+    return x.view(_RUN_DTYPES[run]).transpose(1, 2).contiguous()
+
+
 def _floats(weight: Weight) -> Tensor:
     halves = 2 if weight.values.dtype == torch.bfloat16 else 1  # Columns j and j + 8 share a word: see the tile.
     return _in_panels(weight.values).view(-1, halves, LANES // halves, weight.values.shape[1]).transpose(1, 3)
 
 
 def _int8_pairs(weight: Weight) -> Tensor:
-    """A step is a pair of inputs, and a column's pair is adjacent."""
-    return _in_panels(weight.values, 2).view(torch.int16).transpose(1, 2).contiguous().view(torch.int8)
+    """A step is a pair of inputs, even where more than two of a column's weights are adjacent."""
+    runs = _in_runs(_in_panels(weight.values, INT8_STEP), INT8_RUN)
+    return runs.view(torch.int8).view(len(runs), -1, 2 * LANES)
 
 
 def _fp8_groups(weight: Weight) -> Tensor:
@@ -90,6 +102,6 @@ def _int4_groups(weight: Weight) -> Tensor:
     assert weight.scales is not None
     assert weight.zeros is not None
     heads = _in_panels(group_words(weight.scales, weight.zeros)).transpose(1, 2)
-    quads = _in_panels(weight.values, weight.group).view(torch.int32)
-    words = (quads[..., ::2] | quads[..., 1::2] << 4).transpose(1, 2)
-    return torch.cat([heads, words.reshape(*heads.shape[:2], -1)], dim=2)
+    quads = _in_panels(weight.values, weight.group).view(torch.int32).unflatten(2, (-1, 2, _INT4_APART // 4))
+    words = _in_runs((quads[..., 0, :] | quads[..., 1, :] << 4).flatten(2), _INT4_RUN).view(torch.int32)
+    return torch.cat([heads, words.view(*heads.shape[:2], -1)], dim=2)

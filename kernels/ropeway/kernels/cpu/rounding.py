@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from numba import float32, types
 
+from ropeway.kernels.cpu.arm import HAS_SDOT
+from ropeway.kernels.cpu.dot_tile import BLOCK_INPUTS, split_bytes
 from ropeway.kernels.cpu.native import Float, Pointer, from_bits, inline, instruction, pointer_to, to_bits
 from ropeway.kernels.eight_bit import LIMITS, SMALLEST_SCALE
 
@@ -42,11 +44,14 @@ def nearest(x: Float) -> int:
 
 @inline
 def round_to_pairs(out: Pointer, x: Pointer, width: int) -> Float:
-    """Write `x` as int16, two to a word of `out`, and return its scale. An odd width meets a weight of zero."""
+    """Write `x` as int16, as the int8 tile takes it, and return its scale. What follows it meets weights of zero."""
     scale, shorts = scale_of(x, width, INT16_LIMIT), _as_shorts(out)
     inverse = float32(1) / scale
     for i in range(width):
         shorts[i] = nearest(x[i] * inverse)
+    if HAS_SDOT:
+        for block in range(-(-width // BLOCK_INPUTS)):
+            split_bytes(shorts + block * BLOCK_INPUTS)
     return scale
 
 

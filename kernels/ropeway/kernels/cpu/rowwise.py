@@ -4,6 +4,7 @@ import math
 
 from numba import float32
 
+from ropeway.kernels.cpu.arm import INT8_RUN
 from ropeway.kernels.cpu.native import Float, Pointer, from_bits, inline, is_int8, to_float16
 from ropeway.kernels.cpu.rounding import INT8_LIMIT, nearest, round_to_groups, round_to_pairs, scale_of
 from ropeway.kernels.cpu.vector import times_sigmoid, total, total_of_squares
@@ -210,7 +211,7 @@ def rope_and_store(
 ) -> None:
     """Queries rotate in place. A block holds values as [tokens, head_dim].
 
-    It holds keys as a panel: [head_dim, tokens], or in int8 [head_dim / 2, tokens, 2].
+    It holds keys as a panel: [head_dim, tokens], or in int8 [head_dim / INT8_RUN, tokens, INT8_RUN].
     """
     half = head_dim // 2
     for row in _rows_of(task, rows):
@@ -231,7 +232,8 @@ def rope_and_store(
                 for i in range(head_dim):
                     key[i] /= scale  # Apart from the scattered stores, so that it vectorises.
                 for i in range(half):
-                    pair = keys + at + (i * BLOCK_TOKENS + offset) * 2
+                    run, place = divmod(i, INT8_RUN // 2)
+                    pair = keys + at + (run * BLOCK_TOKENS + offset) * INT8_RUN + 2 * place
                     pair[0], pair[1] = nearest(key[2 * i]), nearest(key[2 * i + 1])
                 scale = value_scales[cache_offset] = scale_of(value, head_dim, INT8_LIMIT)
                 for i in range(head_dim):

@@ -14,10 +14,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ropeway.kernels.cpu.arm import HAS_SDOT
+from ropeway.kernels.cpu.dot_tile import DotTile
 from ropeway.kernels.cpu.group_tile import GroupTile
 from ropeway.kernels.cpu.native import BFLOAT16, FEATURES, FLOAT16, I32, I64, call
 from ropeway.kernels.cpu.rounding import INT8_LIMIT, INT16_LIMIT
-from ropeway.kernels.cpu.tile_frame import TileFrame
+from ropeway.kernels.cpu.tile_frame import STRETCH, TileFrame
 from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_shuffle, emit_spread, emit_store
 
 # A full tile, with a row of weights for each panel, takes 14 of AVX2's 16 registers, or 18 of AVX-512's 32 wider ones.
@@ -26,8 +28,7 @@ TILE_ROWS, TILE_PANELS = (8, 2) if "+avx512f" in FEATURES else (6, 1)
 CACHE_LINE = 64
 
 _WHOLES = ir.VectorType(I32, LANES)
-_STRETCH = 256  # Pairs that are summed as int32 before the sum moves to float32.
-assert 2 * _STRETCH * INT8_LIMIT * INT16_LIMIT < 2**31
+assert 2 * STRETCH * INT8_LIMIT * INT16_LIMIT < 2**31
 
 
 def _emit_unpacked(builder: Any, pairs: Any) -> Any:
@@ -102,7 +103,7 @@ class _Tile(TileFrame):
             for row, inputs in enumerate(self._inputs):
                 spread = emit_spread(builder, builder.gep(inputs, [k]))
                 for panel, weight in enumerate(weights):
-                    builder.store(emit_fma(builder, spread, weight, builder.load(sums[row, panel])), sums[row, panel])
+                    self._add_product(sums[row, panel], spread, weight)
 
         self._sweep(I64(0), self._depth, LANES * element.bitwidth // 8, accumulate)
         for at in self._cells:
@@ -120,13 +121,10 @@ class _Tile(TileFrame):
                     added = builder.add(builder.load(sums[row, panel]), products)
                     builder.store(_emit_pinned(builder, added), sums[row, panel])
 
-        with cgutils.for_range_slice(builder, I64(0), self._depth, I64(_STRETCH)) as (begin, _):
+        with self._stretches() as (begin, steps):
             sums = {at: cgutils.alloca_once_value(builder, _WHOLES([0] * LANES)) for at in self._cells}
-            left = builder.sub(self._depth, begin)
-            steps = builder.select(builder.icmp_signed("<", left, I64(_STRETCH)), left, I64(_STRETCH))
             self._sweep(begin, steps, pairs.count, accumulate)
-            fresh = builder.icmp_signed("==", begin, I64(0))
-            so_far = [builder.select(fresh, *either) for either in zip(self._start, self._out, strict=True)]
+            so_far = self._so_far(begin)
             for row, panel in self._cells:
                 of_row = emit_spread(builder, builder.gep(row_scales, [I64(row)]))
                 scale = builder.fmul(of_row, emit_load(builder, self._cell((column_scales, I64(0)), row, panel)))
@@ -160,11 +158,14 @@ def multiply(
 
     `scales` is None or (the rows', the columns'). With them an int8 `w` takes the integer tile, where a step of the
     depth is a pair: two int16 in a word of `x`, and two adjacent int8 for each column. Other formats ignore them.
+    Arm's `dot_tile` also counts pairs, but takes whole steps of `INT8_STEP` inputs, in its own order.
     A `w` of int32 or uint8 holds the int4 or fp8 groups of `group_tile`.
     """
     element = w[0].dtype
     in_integers = element == types.int8 and scales != types.none
     widths = (1, TILE_PANELS) if element in (types.int32, types.uint8) else (1, 2, 4)  # Only attention passes more.
+    if in_integers and HAS_SDOT:
+        widths = (1,)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         rows, panels, *matrices, depth, ahead, scales = arguments
@@ -182,11 +183,11 @@ def multiply(
                         first = builder.add(done, builder.mul(loop.index, I64(width)))
                         frame = builder, height, width, first, operands
                         if element == types.int32:
-                            GroupTile(*frame).in_int4()
+                            (DotTile if HAS_SDOT else GroupTile)(*frame).in_int4()
                         elif element == types.uint8:
                             GroupTile(*frame).in_fp8()
                         elif in_integers:
-                            _Tile(*frame).in_integers(*cgutils.unpack_tuple(builder, scales))
+                            (DotTile if HAS_SDOT else _Tile)(*frame).in_integers(*cgutils.unpack_tuple(builder, scales))
                         else:
                             _Tile(*frame).in_floats(element)
                     done = builder.add(done, builder.mul(count, I64(width)))

@@ -1,9 +1,17 @@
 """What the tiles of every weight format share: where their operands are, and how they prefetch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from llvmlite import ir
+from numba.core import cgutils
+
+from ropeway.kernels.cpu.arm import IS_ARM
 from ropeway.kernels.cpu.native import I64, emit_prefetch
-from ropeway.kernels.cpu.vector import LANES
+from ropeway.kernels.cpu.vector import LANES, emit_fma, emit_shuffle
+
+STRETCH = 256  # Pairs of int8 weights that are summed as int32 before the sum moves to float32.
 
 
 class TileFrame:
@@ -25,8 +33,40 @@ class TileFrame:
     def _weights(self, k: Any) -> list[Any]:
         return [self._builder.gep(column, [self._builder.mul(k, self._w_stride)]) for column in self._columns]
 
+    @contextmanager
+    def _stretches(self) -> Iterator[tuple[Any, Any]]:
+        """Loop down the depth of an int8 tile. Each stretch has its first pair and its number of pairs."""
+        builder = self._builder
+        with cgutils.for_range_slice(builder, I64(0), self._depth, I64(STRETCH)) as (begin, _):
+            left = builder.sub(self._depth, begin)
+            yield begin, builder.select(builder.icmp_signed("<", left, I64(STRETCH)), left, I64(STRETCH))
+
+    def _so_far(self, begin: Any) -> list[Any]:
+        """Return the matrix that the stretch from `begin` adds to."""
+        fresh = self._builder.icmp_signed("==", begin, I64(0))
+        return [self._builder.select(fresh, *either) for either in zip(self._start, self._out, strict=True)]
+
+    def _add_product(self, cell: Any, inputs: Any, weights: Any) -> None:
+        total = emit_fma(self._builder, inputs, weights, self._builder.load(cell))
+        is_crowded = IS_ARM and len(self._cells) >= 4
+        self._builder.store(_emit_before_later_loads(self._builder, total) if is_crowded else total, cell)
+
     def _prefetch(self, lines: int) -> None:
         builder, (cursor, step) = self._builder, self._ahead
         for _ in range(lines):
             emit_prefetch(builder, builder.load(cursor))
             builder.store(builder.gep(builder.load(cursor), [step]), cursor)
+
+
+def _emit_before_later_loads(builder: Any, vector: Any) -> Any:
+    """Return the same value, through an empty instruction that needs its four NEON registers and that no load may pass.
+
+    LLVM would otherwise load every row's input at once, and spill sums to make room.
+    """
+    parts = [emit_shuffle(builder, vector, vector, list(range(i, i + 4))) for i in range(0, LANES, 4)]
+    kinds = [part.type for part in parts]
+    signature = ir.FunctionType(ir.LiteralStructType(kinds), kinds)
+    same = builder.asm(signature, "", "=w,=w,=w,=w,0,1,2,3,~{memory}", parts, side_effect=True)
+    parts = [builder.extract_value(same, i) for i in range(4)]
+    low, high = (emit_shuffle(builder, parts[i], parts[i + 1], list(range(8))) for i in (0, 2))
+    return emit_shuffle(builder, low, high, list(range(LANES)))

@@ -17,21 +17,21 @@ def emit_load(builder: Any, pointer: Any, kind: Any = VECTOR) -> Any:
 
 
 def emit_store(builder: Any, vector: Any, pointer: Any) -> None:
-    builder.store(vector, builder.bitcast(pointer, VECTOR.as_pointer()), align=1)
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return call(builder, f"llvm.fma.v{LANES}f32", VECTOR, a, b, c)
+    return call(builder, f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
 
 
 def emit_shuffle(builder: Any, low: Any, high: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(low, high, ir.VectorType(I32, len(lanes))(lanes))
 
 
-def emit_spread(builder: Any, pointer: Any, element: Any = F32) -> Any:
+def emit_spread(builder: Any, pointer: Any, element: Any = F32, lanes: int = LANES) -> Any:
     """One value from memory, in every lane."""
-    one = builder.insert_element(ir.VectorType(element, LANES)(None), emit_load(builder, pointer, element), I32(0))
-    return emit_shuffle(builder, one, one, [0] * LANES)
+    one = builder.insert_element(ir.VectorType(element, lanes)(None), emit_load(builder, pointer, element), I32(0))
+    return emit_shuffle(builder, one, one, [0] * lanes)
 
 
 @instruction(types.void, None, None)

@@ -36,6 +36,7 @@ SLOW_FILES = """
 COSTLY = {
     # Compiling from nothing.
     "test_assembler": ["*"],
+    "test_cpu_arm": ["*"],
     "test_cpu_widths": ["*"],
     "test_cuda_builds": ["*"],
     "test_install": ["*_serves_from_outside_the_checkout"],

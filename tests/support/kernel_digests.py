@@ -5,11 +5,13 @@ from functools import partial
 from hashlib import sha256
 
 import torch
+from kernel_sampling import Row, sample
 
 from ropeway.kernels.check.batches import Span, ints, make_batch
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.cpu.tile import TILE_PANELS, TILE_ROWS
-from ropeway.kernels.interface import Decay, RecurrentState
+from ropeway.kernels.interface import Decay, Norm, RecurrentState
+from ropeway.kernels.weight import Weight
 from ropeway.loadtest.selftest.attention_layer import Layer, Shape
 
 ROWS = 19  # Every height of tile has its turn, after none, one and two full tiles.
@@ -21,6 +23,26 @@ def linear(format):
     kernels, x = CpuKernels(2, quantize=format), torch.randn(ROWS, INPUTS)
     layer = kernels.pack(torch.randn(200, INPUTS).bfloat16(), torch.randn(200))
     return [kernels.linear(x[:rows], layer) for rows in range(1, ROWS + 1)]
+
+
+def int4_groups(group):
+    """Checkpoints have other groups than the quantiser makes."""
+    kernels, x = CpuKernels(2), torch.randn(11, INPUTS)
+    scales = torch.rand(40, -(-INPUTS // group)).half().float()
+    weight = Weight(torch.randint(16, (40, INPUTS), dtype=torch.uint8), scales, (scales * 15).round(), group)
+    layer = kernels.pack(weight)
+    return [kernels.linear(x, layer), kernels.unpack(layer, slice(16, 40)).restore()]
+
+
+def largest_int8_sums():
+    kernels, signs = CpuKernels(2, quantize="int8"), torch.tensor([[1.0], [-1.0]]).repeat(1, 2 * INPUTS)
+    return [kernels.linear(signs, kernels.pack(signs))]
+
+
+def int8_rows():
+    kernels = CpuKernels(2, quantize="int8")
+    table = kernels.pack(torch.randn(40, INPUTS))
+    return [kernels.embed(ints(range(40), kernels.device), table), kernels.unpack(table, slice(16, 40)).restore()]
 
 
 def experts(format):
@@ -50,12 +72,29 @@ def delta_net():
     return [qkv, out, state.memories]
 
 
+def norm_and_gate():
+    kernels, x = CpuKernels(2), torch.randn(ROWS, INPUTS)
+    normed = kernels.normalize(x, Norm(torch.rand(INPUTS), 1e-6))
+    return [normed, kernels.gated(x, normed, "silu"), kernels.gated(x, normed, "gelu")]
+
+
+def sampling():
+    rows = [Row(temperature=0.8, top_p=0.9, top_k=10 * seed, top_logprobs=0, seed=seed) for seed in range(ROWS)]
+    sampled, _ = sample(CpuKernels(2), torch.randn(ROWS, INPUTS), rows)
+    return [sampled.tokens, sampled.logprobs]
+
+
 CASES = {
     **{f"{name} linear": partial(linear, format) for name, format in FORMATS.items()},
+    **{f"int4 groups of {group}": partial(int4_groups, group) for group in (32, 128)},
+    "largest int8 sums": largest_int8_sums,
+    "int8 rows": int8_rows,
     **{f"{name} experts": partial(experts, format) for name, format in FORMATS.items()},
     "attention": partial(attention, torch.float16),
     "int8 attention": partial(attention, torch.int8),
     "DeltaNet": delta_net,
+    "norm and gate": norm_and_gate,
+    "sampling": sampling,
 }
 
 

@@ -14,9 +14,10 @@ from ropeway.worker.speculation.proposal import Proposal
 
 _MIN_CHANCE = 0.03
 _MAX_ROW_COST = 0.15  # Few branches are worth it if a row must add this share to its sequence's expected tokens.
+_MARGIN = 0.02  # Branches must promise this much more speed, since the best of many predictions is often too hopeful.
 _LEARNING_RATE = 0.05
 _MAX_ERROR = 0.25  # A timing counts as being off by at most this share, since a stall says nothing of branches.
-_DECAY = 0.998  # The overhead fades, so that branches which it has ruled out are tried again.
+_DECAY = 0.9995  # The overhead fades, so that branches which it has ruled out are tried again.
 
 
 class _Candidate(NamedTuple):
@@ -69,7 +70,7 @@ class Branches:
         plain = [each for each in candidates if not each.in_branch and each.index < counts[each.proposal]]
         to_beat = max(self._outcomes(plain, work, budget), default=None)
         best = max(self._outcomes(candidates, work, budget), default=None)
-        if not (best and to_beat) or best.value <= to_beat.value:
+        if not (best and to_beat) or best.value <= to_beat.value + _MARGIN:
             return {}
         taken = candidates[: best.candidates]
         if not any(each.in_branch for each in taken):

@@ -66,7 +66,8 @@ class _Sums:
                 total = self._emit("smmla", total, pair, weights[number % 2])
             else:
                 for word, weight in enumerate(weights):
-                    total = self._emit("sdot", total, weight, emit_shuffle(builder, *[rows[number]] * 2, [word] * 4))
+                    spread = emit_shuffle(builder, rows[number], rows[number], [word] * _QUAD)
+                    total = self._emit("sdot", total, weight, spread)
             builder.store(total, register)
 
     def result(self, row: int, quad: int) -> Any:

@@ -163,9 +163,9 @@ def multiply(
     """
     element = w[0].dtype
     in_integers = element == types.int8 and scales != types.none
-    widths = (1, TILE_PANELS) if element in (types.int32, types.uint8) else (1, 2, 4)  # Only attention passes more.
+    widths = [1, TILE_PANELS] if element in (types.int32, types.uint8) else [1, 2, 4]  # Only attention passes more.
     if in_integers and HAS_SDOT:
-        widths = (1,)
+        widths = [1]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         rows, panels, *matrices, depth, ahead, scales = arguments

@@ -140,7 +140,7 @@ def test_a_worker_that_speculates_finds_a_kernel_that_mistreats_drafts(folders, 
 
 
 def test_a_cpu_kernel_that_does_not_compile_stops_the_start(tiny, monkeypatch):
-    def gated(task, scratch, rows, width, out, x, x_stride, gates, gates_stride, activation):
+    def gated(task, scratch, width, out, x, x_stride, gates, gates_stride, activation):
         out[0] = "text"
 
     monkeypatch.setattr(rowwise, "gated", gated)

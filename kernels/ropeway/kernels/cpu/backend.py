@@ -10,10 +10,23 @@ import torch
 from torch import Tensor
 
 from ropeway.kernels import four_bit
-from ropeway.kernels.cpu import attention, experts, linear, lora, packing, quantize, recurrent, rowwise, sampler
+from ropeway.kernels.cpu import (
+    attention,
+    experts,
+    linear,
+    logprobs,
+    lora,
+    packing,
+    quantize,
+    recurrent,
+    rowwise,
+    sampler,
+)
 from ropeway.kernels.cpu.memory import Arena, Buffers, borrowed
 from ropeway.kernels.cpu.only_kernels import Guard
 from ropeway.kernels.cpu.program import Program, ThreadPool
+from ropeway.kernels.cpu.sampler_blocks import parts_of, work_floats
+from ropeway.kernels.cpu.tasks import STRETCH, stretches
 from ropeway.kernels.cpu.tile import TILE_ROWS
 from ropeway.kernels.cpu.vector import LANES
 from ropeway.kernels.expert_stack import stack_experts
@@ -96,24 +109,27 @@ class CpuKernels(Kernels):
 
     def embed(self, ids: Tensor, table: Linear) -> Tensor:
         out, source = self._new(len(ids), table.inputs), (table.weight, _scales(table.scales), table.inputs)
-        self._launch(linear.embed, len(ids), *_matrix(out), ids, *source, scratch_floats=LANES)
+        tasks = len(ids) * stretches(table.inputs)
+        self._launch(linear.embed, tasks, *_matrix(out), ids, *source, scratch_floats=LANES)
         return out
 
     def take(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = self._new(len(rows), x.shape[1]).view(x.dtype)
-        self._by_rows(rowwise.take, *out.shape, *_matrix(out), *_matrix(x), rows)
+        self._by_stretches(rowwise.take, *out.shape, *_matrix(out), *_matrix(x), rows)
         return out
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         out = self._new(*x.shape)
-        self._by_rows(rowwise.scale_rows, *out.shape, out, *_matrix(x), float(factor))
+        self._by_stretches(rowwise.scale_rows, *out.shape, out, *_matrix(x), float(factor))
         return out
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         x, x_scales = self._tile_inputs(x, layer, _NO_EXPERTS)
         tiles = -(-x.shape[0] // TILE_ROWS)
         row_parts = -(-tiles // max(4, _INPUT_BYTES_PER_TASK // (4 * TILE_ROWS * x.shape[1])))
+        # A narrow layer has too few panels for the threads, and then its rows are cut finer.
+        row_parts = max(row_parts, min(tiles, -(-4 * self._threads // len(layer.weight))))
         # One tile is bound by memory, which likes long runs. More are bound by arithmetic, which likes an even load.
         return self._multiply(x, x_scales, layer, row_parts, self._threads * (1 if tiles == 1 else 8), _NO_EXPERTS)
 
@@ -121,17 +137,16 @@ class CpuKernels(Kernels):
         return self.linear(x, head)
 
     def add_lora(self, out: Tensor, x: Tensor, segments: Segments, rows: LoraRows) -> None:
-        inputs = x.shape[1]
-        self._launch(
-            lora.add_lora,
-            len(rows.tiles) * segments.total,
-            *(*_matrix(out), *_matrix(x), inputs, *_adapters(rows), segments.first, segments.total),
-            scratch_floats=lora.scratch_floats(inputs, segments.widest),
-        )
+        inputs, count = x.shape[1], len(rows.tiles) * segments.total
+        shrunk, scratch = self._new(count, lora.SHRUNK_FLOATS), lora.scratch_floats(inputs, segments.widest)
+        # Only the kernel knows which tiles and segments are in use, so each is shared among all the threads.
+        operands = *_matrix(out), *_matrix(x), inputs, *_adapters(rows), segments.first, segments.total, self._threads
+        for expands in (0, 1):
+            self._launch(lora.add_lora, count * self._threads, *operands, shrunk, expands, scratch_floats=scratch)
 
     def adapt_embeddings(self, out: Tensor, ids: Tensor, segment: int, rows: LoraRows) -> None:
-        operands = *_matrix(out), out.shape[1], ids, *_adapters(rows), segment
-        self._launch(lora.adapt_embeddings, len(rows.tiles), *operands, scratch_floats=PANEL + MAX_RANK)
+        operands = *_matrix(out), out.shape[1], ids, *_adapters(rows), segment, self._threads
+        self._launch(lora.adapt_embeddings, len(rows.tiles) * self._threads, *operands, scratch_floats=PANEL + MAX_RANK)
 
     def replace_logits(self, out: Tensor, x: Tensor, segment: int, rows: LoraRows) -> None:
         operands = *_matrix(out), *_matrix(x), x.shape[1], *_adapters(rows), segment, self._threads
@@ -140,7 +155,7 @@ class CpuKernels(Kernels):
 
     def pad(self, x: Tensor, columns: int) -> Tensor:
         out = self._new(len(x), x.shape[1] + columns)
-        self._by_rows(rowwise.pad, *x.shape, *_matrix(out), *_matrix(x))
+        self._by_stretches(rowwise.pad, *out.shape, out, *_matrix(x), x.shape[1])
         return out
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
@@ -164,7 +179,8 @@ class CpuKernels(Kernels):
         (tokens, top_k), width = routing.rows.shape, x.shape[1]
         out = self._new(tokens, width)
         routed = *_matrix(x), routing.rows, routing.weights, top_k
-        self._launch(experts.combine, tokens, out, width, *routed, *_optional(shared, x), *_optional(gate, x))
+        tasks = tokens * stretches(width)
+        self._launch(experts.combine, tasks, out, width, *routed, *_optional(shared, x), *_optional(gate, x))
         return out
 
     def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -172,19 +188,19 @@ class CpuKernels(Kernels):
             out = self._new(*x.shape)
         operands = *_matrix(out), *_matrix(x), *_optional(add, x), norm.weight, float(norm.eps)
         if norm.bias is None:
-            self._by_rows(rowwise.rms_norm, *x.shape, *operands)
+            self._launch(rowwise.rms_norm, *x.shape, *operands)
         else:
-            self._by_rows(rowwise.layer_norm, *x.shape, *operands, norm.bias)
+            self._launch(rowwise.layer_norm, *x.shape, *operands, norm.bias)
         return out
 
     def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         out = self._new(*x.shape)
-        self._by_rows(rowwise.gated, *out.shape, out, *_matrix(x), *_matrix(gate), rowwise.ACTIVATIONS[activation])
+        self._by_stretches(rowwise.gated, *out.shape, out, *_matrix(x), *_matrix(gate), rowwise.ACTIVATIONS[activation])
         return out
 
     def gelu(self, x: Tensor) -> Tensor:
         out = self._new(*x.shape)
-        self._by_rows(rowwise.gelu, *out.shape, *_matrix(out), *_matrix(x))
+        self._by_stretches(rowwise.gelu, *out.shape, *_matrix(out), *_matrix(x))
         return out
 
     def rope_and_store(
@@ -194,10 +210,10 @@ class CpuKernels(Kernels):
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
         for norm, first, count in zip(norms or (), (0, heads), (heads, kv_heads), strict=False):
             part = _matrix(qkv[:, first * head_dim :])
-            self._by_rows(rowwise.norm_heads, tokens, count, head_dim, *part, norm.weight, float(norm.eps))
+            self._launch(rowwise.norm_heads, tokens, count, head_dim, *part, norm.weight, float(norm.eps))
         shape = tokens, heads, kv_heads, head_dim
         rows = batch.positions if batch.rotary_rows is None else batch.rotary_rows
-        self._by_rows(rowwise.rope_and_store, *shape, *_matrix(qkv), rotary, rows, *_paging(cache, batch))
+        self._launch(rowwise.rope_and_store, *shape, *_matrix(qkv), rotary, rows, *_paging(cache, batch))
         return qkv[:, : heads * head_dim]
 
     def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
@@ -219,19 +235,22 @@ class CpuKernels(Kernels):
 
     def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
         out, (taps, channels) = self._new(*x.shape), weight.shape
-        tasks = (batch.decodes + batch.chunks) * -(-channels // recurrent.CHANNELS_PER_TASK)
-        operands = out, *_matrix(x), weight, *_matrix(state.inputs), channels, taps
-        self._launch(recurrent.convolve, tasks, *operands, *_sequences(batch))
+        sequences = batch.decodes + batch.chunks
+        # Not every sequence has as many rows, so each is shared among all the threads.
+        parts = max(stretches(channels, recurrent.MOST_CHANNELS_PER_TASK), self._parts(1, channels))
+        operands = out, *_matrix(x), weight, *_matrix(state.inputs), channels, taps, parts
+        self._launch(recurrent.convolve, sequences * parts, *operands, *_sequences(batch))
         return out
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, decay: Decay, state: RecurrentState, batch: Batch) -> Tensor:
         _, heads, key_dim, value_dim = state.memories.shape
         out = self._new(qkv.shape[0], heads * value_dim)
+        parts = self._parts(heads, value_dim)
         self._launch(
             recurrent.delta_rule,
-            (batch.decodes + batch.chunks) * heads,
+            (batch.decodes + batch.chunks) * heads * parts,
             *(out, *_matrix(qkv), *_matrix(gates), decay.rate, decay.bias, *_matrix(state.memories)),
-            *((qkv.shape[1] - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim),
+            *((qkv.shape[1] - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim, parts),
             *_sequences(batch),
             scratch_floats=(1 + key_dim) * value_dim,
         )
@@ -244,7 +263,8 @@ class CpuKernels(Kernels):
         state = table.float_params, table.int_params, table.token_stats, *_matrix(table.bias), table.last_tokens
         slots = samples.slots
         masks = _masks(samples)
-        self._launch(sampler.choose, rows, *inputs, samples.positions, slots, *state, *masks, scratch_floats=scratch)
+        operands = *inputs, samples.positions, slots, *state, *masks
+        self._in_stages(sampler.choose, sampler.STAGES, logits, *operands, scratch=scratch)
         self._write_logprobs(out, logits, table, slots, out.tokens)
         return out
 
@@ -296,19 +316,21 @@ class CpuKernels(Kernels):
                 self._new(rows, width),
                 (layer.order, layer.input_scales, row_experts, row_experts.shape[0]),
             )
-            self._by_rows(rowwise.map_inputs, rows, width, ordered, *_matrix(x), *orders)
+            self._by_stretches(rowwise.map_inputs, rows, width, ordered, *_matrix(x), *orders)
             x = ordered
         if layer.format == "int8":
             pairs, scales = self._new(rows, depth), self._new(rows, 1)
-            self._by_rows(rowwise.round_rows, rows, width, *_matrix(pairs), scales, *_matrix(x))
+            self._launch(rowwise.round_rows, rows, width, *_matrix(pairs), scales, *_matrix(x))
             return pairs, scales
         if layer.format == "int4":
             groups = self._new(rows, depth * (2 + layer.group // 4))
-            self._by_rows(rowwise.round_groups, rows, width, *_matrix(groups), *_matrix(x), layer.group)
+            length = STRETCH + -STRETCH % layer.group
+            operands = width, *_matrix(groups), *_matrix(x), layer.group, length
+            self._launch(rowwise.round_groups, rows * stretches(width, length), *operands)
             return groups, _NO_SCALES
         if layer.format == "fp8" and width % layer.group:
             padded = self._new(rows, depth * layer.group)
-            self._by_rows(rowwise.pad, rows, width, *_matrix(padded), *_matrix(x))
+            self._by_stretches(rowwise.pad, *padded.shape, padded, *_matrix(x), width)
             return padded, _NO_SCALES
         return x, _NO_SCALES
 
@@ -325,10 +347,9 @@ class CpuKernels(Kernels):
     def _write_logprobs(
         self, out: Sampled, logits: Tensor, table: SamplingTable, slots: Tensor, tokens: Tensor
     ) -> None:
-        rows, vocab = logits.shape
         results = out.logprobs, out.top_ids, out.top_logprobs
         inputs = *_matrix(tokens), *_matrix(logits), slots, table.int_params
-        self._launch(sampler.logprobs, rows, *results, *inputs, scratch_floats=vocab)
+        self._in_stages(logprobs.logprobs, logprobs.STAGES, logits, *results, *inputs)
 
     def _run(self, program: Program, defer: bool = False) -> None:
         if self._deferred is not None:
@@ -347,8 +368,27 @@ class CpuKernels(Kernels):
     def _new(self, rows: int, width: int) -> Tensor:
         return torch.empty(rows, width) if self._recording is None else self._buffers.take(rows, width)
 
-    def _by_rows(self, kernel: Callable[..., None], rows: int, *arguments: Any) -> None:
-        self._launch(kernel, -(-rows // rowwise.ROWS_PER_TASK), rows, *arguments)
+    def _by_stretches(self, kernel: Callable[..., None], rows: int, width: int, *arguments: Any) -> None:
+        self._launch(kernel, rows * stretches(width), width, *arguments)
+
+    def _in_stages(
+        self, kernel: Callable[..., None], stages: dict[int, bool], logits: Tensor, *arguments: Any, scratch: int = 0
+    ) -> None:
+        """Launch a kernel over rows of logits: whole, or stage by stage if threads must share a row."""
+        rows, vocab = logits.shape
+        parts = parts_of(rows, vocab, self._threads)
+        if parts == 1:
+            scratch += work_floats(1, vocab)
+            self._launch(kernel, rows, sum(stages), 1, logits, 0, *arguments, scratch_floats=scratch)
+            return
+        work = self._new(rows, work_floats(parts, vocab))
+        for stage, is_shared in stages.items():
+            tasks = rows * parts if is_shared else rows
+            self._launch(kernel, tasks, stage, parts, *_matrix(work), *arguments, scratch_floats=scratch)
+
+    def _parts(self, items: int, width: int) -> int:
+        """Return how many tasks share the columns of each item, so that every thread has a task."""
+        return min(-(-self._threads // max(1, items)), -(-width // LANES))
 
     def _launch(self, kernel: Callable[..., None], tasks: int, *arguments: Any, scratch_floats: int = 0) -> None:
         program = self._recording or Program()

@@ -5,6 +5,7 @@ import math
 from numba import float32
 
 from ropeway.kernels.cpu.native import Pointer, fma
+from ropeway.kernels.cpu.tasks import STRETCH, stretch_of
 from ropeway.kernels.cpu.vector import exp, times_sigmoid, total
 
 
@@ -64,7 +65,7 @@ def sort(
 
 
 def combine(
-    token: int,
+    task: int,
     _: Pointer,
     out: Pointer,
     width: int,
@@ -80,11 +81,12 @@ def combine(
     gate_stride: int,
     has_gate: int,
 ) -> None:
-    target = out + token * width
+    token, first, count = stretch_of(task, width, STRETCH)
+    target = out + token * width + first
     share = times_sigmoid(float32(1), gate[token * gate_stride]) if has_gate else float32(1)
-    for i in range(width):
-        target[i] = shared[token * shared_stride + i] * share if has_shared else float32(0)
+    for i in range(count):
+        target[i] = shared[token * shared_stride + first + i] * share if has_shared else float32(0)
     for pair in range(token * top_k, (token + 1) * top_k):
-        source, weight = x + rows[pair] * x_stride, weights[pair]
-        for i in range(width):
+        source, weight = x + rows[pair] * x_stride + first, weights[pair]
+        for i in range(count):
             target[i] = fma(source[i], weight, target[i])

@@ -2,6 +2,7 @@
 
 from ropeway.kernels.cpu.arm import INT8_RUN, INT8_STEP
 from ropeway.kernels.cpu.native import Pointer, has_groups, inline, is_int8
+from ropeway.kernels.cpu.tasks import STRETCH, share, stretch_of
 from ropeway.kernels.cpu.tile import CACHE_LINE, TILE_PANELS, TILE_ROWS, multiply, widen
 from ropeway.kernels.cpu.vector import LANES
 
@@ -42,11 +43,6 @@ def _rectangle(
             )
 
 
-@inline
-def _share(count: int, part: int, parts: int) -> tuple[int, int]:
-    return count * part // parts, count * (part + 1) // parts
-
-
 def linear(
     task: int,
     scratch: Pointer,
@@ -77,10 +73,10 @@ def linear(
         weights, scales = weights + expert * panels * depth * step, scales + expert * panels * LANES
     else:
         tiles = -(-rows // TILE_ROWS)
-        first_tile, end_tile = _share(tiles, row_part, row_parts)
+        first_tile, end_tile = share(tiles, row_part, row_parts)
         own_rows = rows * first_tile // tiles, rows * end_tile // tiles
     layer = weights, scales, bias, depth, step
-    _rectangle((out, out_stride), (x, x_stride), x_scales, layer, own_rows, _share(panels, column_part, column_parts))
+    _rectangle((out, out_stride), (x, x_stride), x_scales, layer, own_rows, share(panels, column_part, column_parts))
 
 
 @inline
@@ -94,7 +90,7 @@ def _used_expert(starts: Pointer, experts: int, number: int) -> int:
 
 
 def embed(
-    token: int,
+    task: int,
     scratch: Pointer,
     out: Pointer,
     out_stride: int,
@@ -103,12 +99,13 @@ def embed(
     scales: Pointer,
     width: int,
 ) -> None:
+    token, first, count = stretch_of(task, width, STRETCH)
     panel, lane = divmod(ids[token], LANES)
     if is_int8(table):
         column = table + panel * -(-width // INT8_STEP) * INT8_STEP * LANES + lane * INT8_RUN
-        for k in range(width):
+        for k in range(first, first + count):
             out[token * out_stride + k] = column[k // INT8_RUN * INT8_RUN * LANES + k % INT8_RUN] * scales[ids[token]]
     else:
-        for k in range(width):
+        for k in range(first, first + count):
             widen(scratch, table + (panel * width + k) * LANES)
             out[token * out_stride + k] = scratch[lane]

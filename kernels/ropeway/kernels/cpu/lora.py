@@ -2,6 +2,7 @@
 
 from ropeway.kernels import lora
 from ropeway.kernels.cpu.native import Pointer, inline
+from ropeway.kernels.cpu.tasks import aligned_share
 from ropeway.kernels.cpu.tile import CACHE_LINE, TILE_ROWS, multiply, widen
 from ropeway.kernels.lora import MAX_RANK, PANEL, TILE_WORDS, Entry, Tile
 
@@ -11,6 +12,7 @@ _ENTRY_WORDS = len(Entry)
 _PANEL_WORDS = PANEL // 2  # The weights are float16.
 _AHEAD = 2048  # Weights are prefetched this far ahead. B follows A, so it is on its way when A ends.
 REPLACED_AT_ONCE = 4 * PANEL
+SHRUNK_FLOATS = lora.TILE_ROWS * MAX_RANK  # For each segment of each tile.
 
 
 def scratch_floats(inputs: int, widest: int) -> int:
@@ -62,36 +64,46 @@ def add_lora(
     tiles: Pointer,
     first_segment: int,
     segments: int,
+    parts: int,
+    shrunk: Pointer,
+    expands: int,
 ) -> None:
-    """One segment of one tile. Its rows are copied together, so that each weight is read once for them all."""
-    tile = tiles + task // segments * TILE_WORDS
+    """Some columns of one segment of one tile. Its rows are copied together, so that each weight is read once.
+
+    A first launch multiplies `x` by A into `shrunk`, and one that `expands` adds the product of that and B to `out`.
+    One kernel does both because the tile's code is large, and would be compiled for each.
+    """
+    number, part = divmod(task, parts)
+    tile = tiles + number // segments * TILE_WORDS
     count, rows = tile[_COUNT] + 0, tile + _ROWS
     if not count:
         return
-    entry = _entry(pool_words, tile, first_segment + task % segments)
-    rank, outputs = entry[_RANK] + 0, entry[_OUTPUTS] + 0
-    if not rank:
+    entry = _entry(pool_words, tile, first_segment + number % segments)
+    rank = entry[_RANK] + 0
+    first, columns = aligned_share(entry[_OUTPUTS] + 0 if expands else rank, part, parts, PANEL)
+    if not rank or not columns:
         return
-    out = out + entry[_FIRST_OUTPUT]
-    width = outputs + -outputs % PANEL
-    shrunk = scratch + count * inputs
-    expanded = shrunk + count * rank
-    for i in range(count * (rank + width)):
-        shrunk[i] = 0
-    for row in range(count):
-        _copy(scratch + row * inputs, x + rows[row] * x_stride, inputs)
+    shrunk, weights = shrunk + number * SHRUNK_FLOATS, pool + (tile[_ADAPTER] + entry[_OFFSET]) * PANEL
+    width = columns + -columns % PANEL
+    sums = scratch
+    for i in range(count * width):
+        sums[i] = 0
+    if expands:
+        source, depth, weights = shrunk, rank, weights + rank * inputs
+    else:
+        source, depth = sums + count * width, inputs
+        for row in range(count):
+            _copy(source + row * inputs, x + rows[row] * x_stride, inputs)
 
-    # A loop, because the tile's code is large, and would be compiled once for each call.
-    weights, source, depth = pool + (tile[_ADAPTER] + entry[_OFFSET]) * PANEL, scratch, inputs
-    for columns in (rank, width):
-        target = source + count * depth
-        _add_product(target, columns // PANEL, source, depth, weights, count)
-        weights, source, depth = weights + columns * depth, target, columns
+    _add_product(sums, width // PANEL, source, depth, weights + first * depth, count)
 
     for row in range(count):
-        target, source = out + rows[row] * out_stride, expanded + row * width
-        for i in range(outputs):
-            target[i] += source[i]
+        if expands:
+            target = out + rows[row] * out_stride + entry[_FIRST_OUTPUT] + first
+            for i in range(columns):
+                target[i] += sums[row * width + i]
+        else:
+            _copy(shrunk + row * rank + first, sums + row * width, columns)
 
 
 def replace_logits(
@@ -146,9 +158,9 @@ def _place_of(number: int, numbers: Pointer, count: int) -> int:
 
 
 @inline
-def _read_row(out: Pointer, matrix: Pointer, row: int, width: int, lanes: Pointer) -> None:
-    """Copy a row of a matrix that lies in panels. `lanes` is scratch memory for a row of a panel."""
-    for i in range(width):
+def _read_row(out: Pointer, matrix: Pointer, row: int, width: int, columns: range, lanes: Pointer) -> None:
+    """Copy part of a row of a matrix that lies in panels. `lanes` is scratch memory for a row of a panel."""
+    for i in columns:
         widen(lanes, matrix + (row // PANEL * width + i) * PANEL)
         out[i] = lanes[row % PANEL]
 
@@ -164,9 +176,12 @@ def adapt_embeddings(
     pool_words: Pointer,
     tiles: Pointer,
     segment: int,
+    parts: int,
 ) -> None:
-    """One tile."""
-    tile = tiles + task * TILE_WORDS
+    """One of the `parts` of one tile's columns."""
+    tile = tiles + task // parts * TILE_WORDS
+    start, count = aligned_share(width, task % parts, parts, PANEL)
+    columns = range(start, start + count)
     if not tile[_COUNT]:
         return
     replaced, numbers, values = _replacement(pool, pool_words, tile, segment)
@@ -178,13 +193,13 @@ def adapt_embeddings(
         target, token = out + row * out_stride, ids[row] + 0
         place = _place_of(token, numbers, replaced)
         if place >= 0:
-            _read_row(target, values, place, width, lanes)
+            _read_row(target, values, place, width, columns, lanes)
         output = token - entry[_FIRST_OUTPUT]
         if not 0 <= output < entry[_OUTPUTS]:
             continue
-        _read_row(factors, a + rank * width, output, rank, lanes)
+        _read_row(factors, a + rank * width, output, rank, range(rank), lanes)
         for first in range(0, rank, PANEL):
-            for i in range(width):
+            for i in columns:
                 widen(lanes, a + first * width + i * PANEL)
                 total = target[i]
                 for lane in range(PANEL):

@@ -1,4 +1,4 @@
-"""Kernels that treat each token alone. A task is ROWS_PER_TASK rows."""
+"""Kernels that treat each token alone. A task is a row, or a stretch of one where no sum runs along it."""
 
 import math
 
@@ -7,17 +7,12 @@ from numba import float32
 from ropeway.kernels.cpu.arm import INT8_RUN
 from ropeway.kernels.cpu.native import Float, Pointer, from_bits, inline, is_int8, to_float16
 from ropeway.kernels.cpu.rounding import INT8_LIMIT, nearest, round_to_groups, round_to_pairs, scale_of
+from ropeway.kernels.cpu.tasks import STRETCH, stretch_of
 from ropeway.kernels.cpu.vector import times_sigmoid, total, total_of_squares
 from ropeway.kernels.interface import BLOCK_TOKENS, GELU_CUBIC, GELU_LINEAR
 
-ROWS_PER_TASK = 4
 _SILU, _GELU, _SIGMOID = range(3)
 ACTIVATIONS = {"silu": _SILU, "gelu": _GELU, "sigmoid": _SIGMOID}
-
-
-@inline
-def _rows_of(task: int, rows: int) -> range:
-    return range(task * ROWS_PER_TASK, min((task + 1) * ROWS_PER_TASK, rows))
 
 
 @inline
@@ -33,26 +28,24 @@ def _gelu(x: Float) -> Float:
 
 
 def take(
-    task: int, _: Pointer, rows: int, width: int, out: Pointer, out_stride: int, x: Pointer, x_stride: int, at: Pointer
+    task: int, _: Pointer, width: int, out: Pointer, out_stride: int, x: Pointer, x_stride: int, at: Pointer
 ) -> None:
-    for row in _rows_of(task, rows):
-        target, source = out + row * out_stride, x + at[row] * x_stride
-        for i in range(width):
-            target[i] = source[i]
+    row, first, count = stretch_of(task, width, STRETCH)
+    target, source = out + row * out_stride + first, x + at[row] * x_stride + first
+    for i in range(count):
+        target[i] = source[i]
 
 
-def scale_rows(
-    task: int, _: Pointer, rows: int, width: int, out: Pointer, x: Pointer, x_stride: int, factor: int
-) -> None:
-    for row in _rows_of(task, rows):
-        for i in range(width):
-            out[row * width + i] = x[row * x_stride + i] * from_bits(factor)
+def scale_rows(task: int, _: Pointer, width: int, out: Pointer, x: Pointer, x_stride: int, factor: int) -> None:
+    row, first, count = stretch_of(task, width, STRETCH)
+    target, source = out + row * width + first, x + row * x_stride + first
+    for i in range(count):
+        target[i] = source[i] * from_bits(factor)
 
 
 def round_rows(
-    task: int,
+    row: int,
     _: Pointer,
-    rows: int,
     width: int,
     out: Pointer,
     out_stride: int,
@@ -60,27 +53,28 @@ def round_rows(
     x: Pointer,
     x_stride: int,
 ) -> None:
-    for row in _rows_of(task, rows):
-        scales[row] = round_to_pairs(out + row * out_stride, x + row * x_stride, width)
+    scales[row] = round_to_pairs(out + row * out_stride, x + row * x_stride, width)
 
 
 def round_groups(
-    task: int, _: Pointer, rows: int, width: int, out: Pointer, out_stride: int, x: Pointer, x_stride: int, group: int
+    task: int, _: Pointer, width: int, out: Pointer, out_stride: int, x: Pointer, x_stride: int, group: int, length: int
 ) -> None:
-    for row in _rows_of(task, rows):
-        round_to_groups(out + row * out_stride, x + row * x_stride, width, group)
+    """`length` is that of a stretch, which holds whole groups."""
+    row, first, count = stretch_of(task, width, length)
+    target = out + row * out_stride + first // group * (2 + group // 4)
+    round_to_groups(target, x + row * x_stride + first, count, group)
 
 
-def pad(task: int, _: Pointer, rows: int, width: int, out: Pointer, out_width: int, x: Pointer, x_stride: int) -> None:
-    for row in _rows_of(task, rows):
-        for i in range(out_width):
-            out[row * out_width + i] = x[row * x_stride + i] if i < width else float32(0)
+def pad(task: int, _: Pointer, width: int, out: Pointer, x: Pointer, x_stride: int, x_width: int) -> None:
+    row, first, count = stretch_of(task, width, STRETCH)
+    target, source = out + row * width + first, x + row * x_stride + first
+    for i in range(count):
+        target[i] = source[i] if first + i < x_width else float32(0)
 
 
 def map_inputs(
     task: int,
     _: Pointer,
-    rows: int,
     width: int,
     out: Pointer,
     x: Pointer,
@@ -90,16 +84,15 @@ def map_inputs(
     experts: Pointer,
     has_experts: int,
 ) -> None:
-    for row in _rows_of(task, rows):
-        first = (experts[row] if has_experts else 0) * width
-        for i in range(width):
-            out[row * width + i] = x[row * x_stride + orders[first + i]] * scales[first + i]
+    row, first, count = stretch_of(task, width, STRETCH)
+    at = (experts[row] if has_experts else 0) * width + first
+    for i in range(count):
+        out[row * width + first + i] = x[row * x_stride + orders[at + i]] * scales[at + i]
 
 
 def rms_norm(
-    task: int,
+    row: int,
     _: Pointer,
-    rows: int,
     width: int,
     out: Pointer,
     out_stride: int,
@@ -111,17 +104,15 @@ def rms_norm(
     weight: Pointer,
     eps: int,
 ) -> None:
-    for row in _rows_of(task, rows):
-        residual, update = x + row * x_stride, add + row * add_stride
-        for i in range(width if adds else 0):
-            residual[i] += update[i]
-        _normalise(out + row * out_stride, residual, weight, width, from_bits(eps))
+    residual, update = x + row * x_stride, add + row * add_stride
+    for i in range(width if adds else 0):
+        residual[i] += update[i]
+    _normalise(out + row * out_stride, residual, weight, width, from_bits(eps))
 
 
 def layer_norm(
-    task: int,
+    row: int,
     _: Pointer,
-    rows: int,
     width: int,
     out: Pointer,
     out_stride: int,
@@ -134,31 +125,28 @@ def layer_norm(
     eps: int,
     bias: Pointer,
 ) -> None:
-    for row in _rows_of(task, rows):
-        target, residual, update = out + row * out_stride, x + row * x_stride, add + row * add_stride
-        for i in range(width if adds else 0):
-            residual[i] += update[i]
-        mean = total(residual, width) / float32(width)
-        for i in range(width):
-            target[i] = residual[i] - mean
-        _normalise(target, target, weight, width, from_bits(eps))
-        for i in range(width):
-            target[i] += bias[i]
+    target, residual, update = out + row * out_stride, x + row * x_stride, add + row * add_stride
+    for i in range(width if adds else 0):
+        residual[i] += update[i]
+    mean = total(residual, width) / float32(width)
+    for i in range(width):
+        target[i] = residual[i] - mean
+    _normalise(target, target, weight, width, from_bits(eps))
+    for i in range(width):
+        target[i] += bias[i]
 
 
 def norm_heads(
-    task: int, _: Pointer, rows: int, heads: int, head_dim: int, x: Pointer, x_stride: int, weight: Pointer, eps: int
+    row: int, _: Pointer, heads: int, head_dim: int, x: Pointer, x_stride: int, weight: Pointer, eps: int
 ) -> None:
-    for row in _rows_of(task, rows):
-        for head in range(heads):
-            values = x + row * x_stride + head * head_dim
-            _normalise(values, values, weight, head_dim, from_bits(eps))
+    for head in range(heads):
+        values = x + row * x_stride + head * head_dim
+        _normalise(values, values, weight, head_dim, from_bits(eps))
 
 
 def gated(
     task: int,
     _: Pointer,
-    rows: int,
     width: int,
     out: Pointer,
     x: Pointer,
@@ -167,32 +155,29 @@ def gated(
     gates_stride: int,
     activation: int,
 ) -> None:
-    for row in _rows_of(task, rows):
-        target, source, gate = out + row * width, x + row * x_stride, gates + row * gates_stride
-        if activation == _SILU:
-            for i in range(width):
-                target[i] = times_sigmoid(gate[i], gate[i]) * source[i]
-        elif activation == _GELU:
-            for i in range(width):
-                target[i] = _gelu(gate[i]) * source[i]
-        else:
-            for i in range(width):
-                target[i] = times_sigmoid(source[i], gate[i])
+    row, first, count = stretch_of(task, width, STRETCH)
+    target, source, gate = out + row * width + first, x + row * x_stride + first, gates + row * gates_stride + first
+    if activation == _SILU:
+        for i in range(count):
+            target[i] = times_sigmoid(gate[i], gate[i]) * source[i]
+    elif activation == _GELU:
+        for i in range(count):
+            target[i] = _gelu(gate[i]) * source[i]
+    else:
+        for i in range(count):
+            target[i] = times_sigmoid(source[i], gate[i])
 
 
-def gelu(
-    task: int, _: Pointer, rows: int, width: int, out: Pointer, out_stride: int, x: Pointer, x_stride: int
-) -> None:
-    for row in _rows_of(task, rows):
-        target, source = out + row * out_stride, x + row * x_stride
-        for i in range(width):
-            target[i] = _gelu(source[i])
+def gelu(task: int, _: Pointer, width: int, out: Pointer, out_stride: int, x: Pointer, x_stride: int) -> None:
+    row, first, count = stretch_of(task, width, STRETCH)
+    target, source = out + row * out_stride + first, x + row * x_stride + first
+    for i in range(count):
+        target[i] = _gelu(source[i])
 
 
 def rope_and_store(
-    task: int,
+    row: int,
     scratch: Pointer,
-    rows: int,
     heads: int,
     kv_heads: int,
     head_dim: int,
@@ -214,32 +199,31 @@ def rope_and_store(
     It holds keys as a panel: [head_dim, tokens], or in int8 [head_dim / INT8_RUN, tokens, INT8_RUN].
     """
     half = head_dim // 2
-    for row in _rows_of(task, rows):
-        x, cos = qkv + row * qkv_stride, rotary + rotary_rows[row] * head_dim
-        sin = cos + half
-        for head in range(heads + kv_heads):
-            low, high = x + head * head_dim, x + head * head_dim + half
+    x, cos = qkv + row * qkv_stride, rotary + rotary_rows[row] * head_dim
+    sin = cos + half
+    for head in range(heads + kv_heads):
+        low, high = x + head * head_dim, x + head * head_dim + half
+        for i in range(half):
+            low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]
+    index, offset = divmod(positions[row], BLOCK_TOKENS)
+    block = tables[slots[row] * table_stride + index]
+    for head in range(kv_heads):
+        at = (block * kv_heads + head) * BLOCK_TOKENS * head_dim
+        key, value = x + (heads + head) * head_dim, x + (heads + kv_heads + head) * head_dim
+        if is_int8(keys):
+            cache_offset = (block * kv_heads + head) * BLOCK_TOKENS + offset
+            scale = key_scales[cache_offset] = scale_of(key, head_dim, INT8_LIMIT)
+            for i in range(head_dim):
+                key[i] /= scale  # Apart from the scattered stores, so that it vectorises.
             for i in range(half):
-                low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]
-        index, offset = divmod(positions[row], BLOCK_TOKENS)
-        block = tables[slots[row] * table_stride + index]
-        for head in range(kv_heads):
-            at = (block * kv_heads + head) * BLOCK_TOKENS * head_dim
-            key, value = x + (heads + head) * head_dim, x + (heads + kv_heads + head) * head_dim
-            if is_int8(keys):
-                cache_offset = (block * kv_heads + head) * BLOCK_TOKENS + offset
-                scale = key_scales[cache_offset] = scale_of(key, head_dim, INT8_LIMIT)
-                for i in range(head_dim):
-                    key[i] /= scale  # Apart from the scattered stores, so that it vectorises.
-                for i in range(half):
-                    run, place = divmod(i, INT8_RUN // 2)
-                    pair = keys + at + (run * BLOCK_TOKENS + offset) * INT8_RUN + 2 * place
-                    pair[0], pair[1] = nearest(key[2 * i]), nearest(key[2 * i + 1])
-                scale = value_scales[cache_offset] = scale_of(value, head_dim, INT8_LIMIT)
-                for i in range(head_dim):
-                    values[at + offset * head_dim + i] = nearest(value[i] / scale)
-            else:
-                for i in range(head_dim):
-                    keys[at + i * BLOCK_TOKENS + offset] = to_float16(key[i])
-                for i in range(head_dim):
-                    values[at + offset * head_dim + i] = to_float16(value[i])
+                run, place = divmod(i, INT8_RUN // 2)
+                pair = keys + at + (run * BLOCK_TOKENS + offset) * INT8_RUN + 2 * place
+                pair[0], pair[1] = nearest(key[2 * i]), nearest(key[2 * i + 1])
+            scale = value_scales[cache_offset] = scale_of(value, head_dim, INT8_LIMIT)
+            for i in range(head_dim):
+                values[at + offset * head_dim + i] = nearest(value[i] / scale)
+        else:
+            for i in range(head_dim):
+                keys[at + i * BLOCK_TOKENS + offset] = to_float16(key[i])
+            for i in range(head_dim):
+                values[at + offset * head_dim + i] = to_float16(value[i])

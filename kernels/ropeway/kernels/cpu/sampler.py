@@ -1,4 +1,8 @@
-"""The sampler, a row to a task, with no sort. `reference.sampler` is its plain twin."""
+"""The sampler, with no sort. `reference.sampler` is its plain twin.
+
+A row goes through stages, which pass their results on in its `work`. If there are rows enough for the threads, one task
+takes a row through them all. Otherwise each stage is a launch, and a row's tokens are shared among `parts` tasks.
+"""
 
 import math
 
@@ -6,7 +10,9 @@ import numpy as np
 from numba import float32, uint64
 
 from ropeway.kernels.cpu.native import Float, Pointer, as_doubles, inline, to_bits
-from ropeway.kernels.cpu.vector import LANES, exp, keep_lanes, largest, total
+from ropeway.kernels.cpu.sampler_blocks import BLOCK, PART_DOUBLES, blocks_of, mass_of, note_maxima, weigh, work_of
+from ropeway.kernels.cpu.tasks import aligned_share
+from ropeway.kernels.cpu.vector import LANES, keep_lanes, largest, total
 from ropeway.kernels.sampling import (
     GOLDEN,
     IN_PROMPT,
@@ -26,8 +32,14 @@ _DIGIT_BITS = 10  # Three digits cover a float from 0 to 1.
 _DIGITS = 1 << _DIGIT_BITS
 
 
+# Each stage is a bit. Those that take a row as a whole only look at summaries, and at the blocks that these point to.
+SCORE, WEIGH, FLOOR, DRAW, PICK = (1 << stage for stage in range(5))
+STAGES = {SCORE: True, WEIGH: True, FLOOR: False, DRAW: True, PICK: False}  # Whether the tokens can be shared out.
+_BROKEN, _SPEED, _TOKEN = range(PART_DOUBLES)
+
+
 def scratch_floats(vocab: int) -> int:
-    return 2 * _DIGITS + 2 * vocab
+    return 2 * _DIGITS + vocab + vocab % 2
 
 
 @inline
@@ -40,18 +52,20 @@ def _mix(z: int) -> int:
 @inline
 def _mass(weights: Pointer, count: int) -> float:
     mass = 0.0
-    for start in range(0, count, 256):  # One long float32 sum would lose the tail.
-        mass += total(weights + start, min(256, count - start))
+    for start in range(0, count, BLOCK):
+        mass += total(weights + start, min(BLOCK, count - start))
     return mass
 
 
 @inline
-def _shortlist(out: Pointer, weights: Pointer, count: int, least: Float) -> int:
+def _shortlist(out: Pointer, weights: Pointer, heaviest: Pointer, vocab: int, least: Float) -> int:
     kept = 0
-    for i in range(count):
-        if weights[i] >= least:
-            out[kept] = weights[i]
-            kept += 1
+    for block in range(blocks_of(vocab)):
+        if heaviest[block] >= least:
+            for i in range(block * BLOCK, min((block + 1) * BLOCK, vocab)):
+                if weights[i] >= least:
+                    out[kept] = weights[i]
+                    kept += 1
     return kept
 
 
@@ -83,35 +97,59 @@ def _select(weights: Pointer, count: int, wanted: float, by_mass: bool, bins: Po
 
 
 @inline
-def _floor(weights: Pointer, vocab: int, top_k: int, top_p: Float, bins: Pointer, rest: Pointer) -> Float:
+def _floor(
+    weights: Pointer, heaviest: Pointer, totals: Pointer, vocab: int, top_k: int, top_p: Float, scratch: Pointer
+) -> Float:
     """The least weight that top-k and top-p keep. A cheap bound first leaves each search few to look at."""
+    bins, rest, blocks = as_doubles(scratch), scratch + 2 * _DIGITS, blocks_of(vocab)
     floor, limited = float32(0), 0 < top_k < vocab
     if limited:
         # Each of k stretches has a weight as large as the least of their maxima.
-        floor, stretch = float32(1), vocab // top_k
+        candidates, count = (heaviest, blocks) if top_k <= blocks else (weights, vocab)
+        floor, stretch = float32(1), count // top_k
         for start in range(0, top_k * stretch, stretch):
-            floor = min(floor, largest(weights + start, stretch))
-        floor = _select(rest, _shortlist(rest, weights, vocab, floor), float(top_k), False, bins)
+            floor = min(floor, largest(candidates + start, stretch))
+        floor = _select(rest, _shortlist(rest, weights, heaviest, vocab, floor), float(top_k), False, bins)
     if top_p < 1:
-        mass = _mass(rest, _shortlist(rest, weights, vocab, floor)) if limited else _mass(weights, vocab)
+        mass = _mass(rest, _shortlist(rest, weights, heaviest, vocab, floor)) if limited else mass_of(totals, vocab)
         # Weights below this cannot add up to the share that is dropped.
         floor = max(floor, float32((1 - top_p) * mass / vocab / 2))
-        floor = _select(rest, _shortlist(rest, weights, vocab, floor), top_p * mass, True, bins)
+        floor = _select(rest, _shortlist(rest, weights, heaviest, vocab, floor), top_p * mass, True, bins)
     return floor
 
 
 @inline
-def _draw(weights: Pointer, vocab: int, floor: Float, seed: int, index: int) -> int:
-    key = _mix(_mix(uint64(seed)) + uint64(index + 1) * uint64(GOLDEN))
+def _draw(weights: Pointer, heaviest: Pointer, first: int, end: int, floor: Float, key: int) -> tuple[float, int]:
+    """Return the best speed among these tokens, and the first token that has it."""
     token, best = NO_TOKEN, 0.0
-    for i in range(vocab):
-        if weights[i] >= floor:
-            uniform = (np.int64(_mix(key + uint64(i + 1) * uint64(GOLDEN)) >> uint64(32)) + 0.5) * 2.0**-32
-            # The wait is at least `uniform`, which spares the logarithm for all but a few tokens.
-            if weights[i] > best * uniform:
-                speed = weights[i] / -math.log1p(-uniform)
-                if speed > best:
-                    token, best = i, speed
+    for start in range(first, end, BLOCK):
+        for i in range(start, min(start + BLOCK, end) if heaviest[start // BLOCK] >= floor else start):
+            if weights[i] >= floor:
+                uniform = (np.int64(_mix(key + uint64(i + 1) * uint64(GOLDEN)) >> uint64(32)) + 0.5) * 2.0**-32
+                # The wait is at least `uniform`, which spares the logarithm for all but a few tokens.
+                if weights[i] > best * uniform:
+                    speed = weights[i] / -math.log1p(-uniform)
+                    if speed > best:
+                        token, best = i, speed
+    return best, token
+
+
+@inline
+def _fastest(findings: Pointer, parts: int) -> int:
+    best = findings
+    for part in range(1, parts):
+        if findings[part * PART_DOUBLES + _SPEED] > best[_SPEED]:
+            best = findings + part * PART_DOUBLES
+    return int(best[_TOKEN])
+
+
+@inline
+def _first_of_largest(scores: Pointer, maxima: Pointer, top: Float) -> int:
+    token = 0
+    while maxima[token // BLOCK] != top:
+        token += BLOCK
+    while scores[token] != top:
+        token += 1
     return token
 
 
@@ -149,8 +187,12 @@ def _apply_mask(out: Pointer, scores: Pointer, vocab: int, mask: Pointer) -> Non
 
 
 def choose(
-    row: int,
+    task: int,
     scratch: Pointer,
+    stages: int,
+    parts: int,
+    work: Pointer,
+    work_stride: int,  # 0 if the work follows in `scratch`, where it stays in the cache.
     tokens: Pointer,
     logits: Pointer,
     logit_stride: int,
@@ -166,92 +208,56 @@ def choose(
     masks: Pointer,
     mask_stride: int,  # 0 if the batch has no masks.
 ) -> None:
+    row, part = divmod(task, parts if stages & (SCORE | WEIGH | DRAW) else 1)
     slot, logits = sample_slots[row], logits + row * logit_stride
-    float_params, int_params, token_stats = (
-        float_params + slot * _FLOAT_PARAMS,
-        int_params + slot * _INT_PARAMS,
-        token_stats + slot * table_width,
-    )
-    vocab, index = (
-        int_params[IntParam.VOCAB_SIZE.value],
-        positions[row] + 1 - int_params[IntParam.PROMPT_TOKENS.value],
-    )
-    bins, weights, rest = as_doubles(scratch), scratch + 2 * _DIGITS, scratch + 2 * _DIGITS + vocab
+    float_params, int_params = float_params + slot * _FLOAT_PARAMS, int_params + slot * _INT_PARAMS
+    token_stats, bias = token_stats + slot * table_width, bias + slot * table_width
+    vocab, temperature = int_params[IntParam.VOCAB_SIZE.value], float_params[FloatParam.TEMPERATURE.value]
+    index = positions[row] + 1 - int_params[IntParam.PROMPT_TOKENS.value]
+    first, count = aligned_share(vocab, part, parts, BLOCK)
+    work = work + row * work_stride if work_stride else scratch + 2 * _DIGITS + vocab + vocab % 2
+    floor, findings, maxima, heaviest, totals, weights = work_of(work, parts, vocab)
+    own = findings + part * PART_DOUBLES
+    adjusted = int_params[IntParam.ADJUSTED.value] != 0
+    masked = mask_stride != 0 and mask_numbers[row] != NO_MASK
+    scores = weights if adjusted or masked else logits
 
-    scores = logits
-    if int_params[IntParam.ADJUSTED.value]:
-        scores = weights
-        _adjust(
-            scores,
-            logits,
-            vocab,
-            token_stats,
-            bias + slot * table_width,
-            float_params,
-            index < int_params[IntParam.MIN_TOKENS.value],
-        )
-    if mask_stride and mask_numbers[row] != NO_MASK:
-        _apply_mask(weights, scores, vocab, masks + mask_numbers[row] * mask_stride)
-        scores = weights
-    top, temperature = largest(scores, vocab), float_params[FloatParam.TEMPERATURE.value]
-    broken = top == -np.inf
-    for i in range(vocab):
-        broken |= not logits[i] < float32(np.inf)
-
-    token = 0
-    if broken:
-        token = NO_TOKEN
-    elif temperature == 0:
-        while scores[token] != top:
-            token += 1
-    else:
-        for i in range(vocab):
-            weights[i] = exp((scores[i] - top) / temperature)
-        floor = _floor(
-            weights, vocab, int_params[IntParam.TOP_K.value], float_params[FloatParam.TOP_P.value], bins, rest
-        )
-        token = _draw(
-            weights, vocab, max(floor, float_params[FloatParam.MIN_P.value]), int_params[IntParam.SEED.value], index
-        )
-
-    tokens[row * SAMPLED_WIDTH] = token
-    last_tokens[slot] = max(token, 0)
-    if int_params[IntParam.ADJUSTED.value] and not broken:
-        token_stats[token] += ONCE_IN_OUTPUT
-
-
-def logprobs(
-    row: int,
-    scratch: Pointer,
-    out: Pointer,
-    top_ids: Pointer,
-    top_logprobs: Pointer,
-    tokens: Pointer,
-    token_stride: int,
-    logits: Pointer,
-    logit_stride: int,
-    sample_slots: Pointer,
-    int_params: Pointer,
-) -> None:
-    logits, int_params = logits + row * logit_stride, int_params + sample_slots[row] * _INT_PARAMS
-    vocab, wanted = int_params[IntParam.VOCAB_SIZE.value], int_params[IntParam.TOP_LOGPROBS.value]
-    token = tokens[row * token_stride]
-    if wanted < 0 or token == NO_TOKEN:
+    if stages & SCORE:
+        if adjusted:
+            early = index < int_params[IntParam.MIN_TOKENS.value]
+            _adjust(weights + first, logits + first, count, token_stats + first, bias + first, float_params, early)
+        if masked:
+            mask = masks + mask_numbers[row] * mask_stride + first // 32
+            _apply_mask(weights + first, (weights if adjusted else logits) + first, count, mask)
+        note_maxima(maxima, scores, first, count)
+        broken, own_logits = False, logits + first
+        for i in range(count):
+            broken |= not own_logits[i] < float32(np.inf)
+        own[_BROKEN] = broken
+    if stages == SCORE:
         return
-    top = largest(logits, vocab)
-    for i in range(vocab):
-        scratch[i] = exp(logits[i] - top)
-    log_total = float32(math.log(_mass(scratch, vocab)))
-    out[row * SAMPLED_WIDTH] = logits[token] - top - log_total
 
-    ids, kept = top_ids + row * SAMPLED_WIDTH, 0
-    for i in range(vocab if wanted else 0):
-        if kept < wanted or logits[i] > logits[ids[kept - 1]]:
-            kept = min(kept + 1, wanted)
-            at = kept - 1
-            while at > 0 and logits[i] > logits[ids[at - 1]]:
-                ids[at] = ids[at - 1]
-                at -= 1
-            ids[at] = i
-    for at in range(kept):
-        top_logprobs[row * SAMPLED_WIDTH + at] = logits[ids[at]] - top - log_total
+    top = largest(maxima, blocks_of(vocab))
+    broken = top == -np.inf
+    for each in range(parts):
+        broken |= findings[each * PART_DOUBLES + _BROKEN] != 0
+    if temperature != 0 and not broken:
+        if stages & WEIGH:
+            weigh(weights, totals, scores, first, count, top, temperature)
+            note_maxima(heaviest, weights, first, count)
+        if stages & FLOOR:
+            top_k, top_p = int_params[IntParam.TOP_K.value], float_params[FloatParam.TOP_P.value]
+            least = _floor(weights, heaviest, totals, vocab, top_k, top_p, scratch)
+            floor[0] = max(least, float_params[FloatParam.MIN_P.value])
+        if stages & DRAW:
+            key = _mix(_mix(uint64(int_params[IntParam.SEED.value])) + uint64(index + 1) * uint64(GOLDEN))
+            own[_SPEED], own[_TOKEN] = _draw(weights, heaviest, first, first + count, floor[0], key)
+
+    if stages & PICK:
+        token = NO_TOKEN
+        if not broken:
+            token = _first_of_largest(scores, maxima, top) if temperature == 0 else _fastest(findings, parts)
+        tokens[row * SAMPLED_WIDTH] = token
+        last_tokens[slot] = max(token, 0)
+        if adjusted and not broken:
+            token_stats[token] += ONCE_IN_OUTPUT

@@ -110,16 +110,17 @@ async def play(driver: Driver, script: Script) -> list[Record]:
 async def fill_slots(url: str, script: Script) -> int:
     """Put the system prompt in every slot of llama.cpp, and return how many tokens that computed.
 
-    Its slots share no cache, so each would compute the system prompt for itself. But a request for several answers
-    computes its prompt once, and copies it to a slot for each answer.
+    Its slots share no cache, so each would compute the system prompt for itself. It is faster to save one slot to a
+    file, and to restore that in the others.
     """
     messages = [{"role": "system", "content": script.system}, {"role": "user", "content": "."}]
-    body = {"messages": messages, "n": len(script.conversations), "max_tokens": 1}
-    async with (
-        connect_http(url, "llama.cpp's server", read_credentials()) as http,
-        http.call("/v1/chat/completions", body) as response,
-    ):
-        return int((await response.json())["usage"]["prompt_tokens"])
+    async with connect_http(url, "llama.cpp's server", read_credentials()) as http:
+        async with http.call("/v1/chat/completions", {"messages": messages, "id_slot": 0, "max_tokens": 1}) as response:
+            computed = int((await response.json())["usage"]["prompt_tokens"])
+        for slot in range(len(script.conversations)):
+            async with http.call(f"/slots/{slot}?action={'restore' if slot else 'save'}", {"filename": "system"}):
+                pass
+    return computed
 
 
 def _cut(text: str, tokenizer: Tokenizer, lengths: list[int]) -> Iterator[str]:

@@ -29,7 +29,10 @@ def ropeway(model: str, flags: Sequence[str]) -> Iterator[Run]:
 
 @contextmanager
 def llama_cpp(program: Path, gguf: Path, flags: Sequence[str]) -> Iterator[Run]:
-    with llama_cpp_served(program, gguf, flags) as address:
+    with (
+        tempfile.TemporaryDirectory() as slots,
+        llama_cpp_served(program, gguf, ["--slot-save-path", slots, *flags]) as address,
+    ):
         yield partial(_run, f"http://{address}")
 
 

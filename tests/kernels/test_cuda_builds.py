@@ -22,7 +22,7 @@ from ropeway.kernels.cuda import matmul, packed_matmul
 
 SCOPE = os.environ.get("KERNEL_BUILDS", "quick")
 LINEAR_KERNELS = {"_linear", "_packed_linear"}
-ATTENTION_KERNELS = {"_attend_splits", "_attend_chunks"}
+ATTENTION_KERNELS = {"_attend_prefixes", "_attend_splits", "_attend_chunks"}
 STREAMING_KERNELS = {"_gather", "_normalize", "_gated", "_gelu", "_rope_and_store", "_scan", "_weigh"}
 BEST_INSTRUCTION = {90: "wgmma", 100: "tcgen05"}
 
@@ -149,10 +149,22 @@ def test_exact_decode_and_prefill_multiply_and_sum_a_row_alike(builds, capabilit
     for case in attention_cases(SCOPE, capability):
         if case.exact:
             own = [kernel for kernel in builds if kernel["case"] == str(case)]
-            decode, prefill, with_drafts = named(own, ATTENTION_KERNELS)
+            prefixes, decode, prefill, with_drafts = named(own, ATTENTION_KERNELS)
             assert decode["row_reductions"], case
             for fact in ("matrix_instructions", "operand_widths", "row_reductions"):
-                assert decode[fact] == prefill[fact] == with_drafts[fact], case
+                assert decode[fact] == prefill[fact] == with_drafts[fact] == prefixes[fact], case
+
+
+def test_a_shared_prefix_is_multiplied_and_summed_as_a_decode_s_own_keys_are(builds, capability):
+    """Its tile may have more rows, which changes no row's sum while the warps divide the keys alike."""
+    for case in attention_cases(SCOPE, capability):
+        own = named(
+            [kernel for kernel in builds if kernel["case"] == str(case)], {"_attend_prefixes", "_attend_splits"}
+        )
+        sums = [{each.split(" x ")[1] for each in kernel["row_reductions"] if "mma" in each} for kernel in own]
+        products = [(kernel["matrix_instructions"], kernel["operand_widths"]) for kernel in own]
+        assert sums == sums[:1] * len(own), case
+        assert products == products[:1] * len(own), case
 
 
 def test_the_recurrence_sums_alike_with_drafts_and_without(builds):

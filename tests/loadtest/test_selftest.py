@@ -81,6 +81,7 @@ def test_a_step_that_raises_dies_or_hangs_does_not_stop_the_rest(tmp_path):
         ("delta-net", "delta_rule"),
         ("attention", "attention"),
         ("crowd", "attention"),
+        ("shared-prefixes", "attention"),
         ("far-blocks", "attention"),
     ],
 )

@@ -113,7 +113,8 @@ def _triton_patches(gpu):
                 raise GpuFault(f"{kernel.fn.__name__} was given a tensor of the host")
             if any(size > limit for size, limit in zip(grid, (2**31 - 1, 65_535, 65_535), strict=False)):
                 raise GpuFault(f"{kernel.fn.__name__} has a grid of {grid}, which is more than CUDA allows")
-            gpu.launch(kernel.fn.__name__, interpret, (kernel, grid, arguments, options))
+            if all(grid):  # Triton launches nothing for an empty grid.
+                gpu.launch(kernel.fn.__name__, interpret, (kernel, grid, arguments, options))
 
     yield patch.object(InterpretedFunction, "run", launch)
     utils = SimpleNamespace(get_device_properties=lambda index: {"max_shared_mem": 227 * 1024})
@@ -135,7 +136,7 @@ def _backend_patches(gpu):
         def watched(batch):
             if isinstance(batch, Batch):
                 gpu.note("step", prefill=bool(batch.longest_chunk), padded=batch.padded, tokens=len(batch.token_ids))
-            gpu.current_step = partial(step, batch)
+            gpu.current_step = partial(getattr(compiled, "step", compiled), batch)
             try:
                 return compiled(batch)
             finally:

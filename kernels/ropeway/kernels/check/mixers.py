@@ -11,10 +11,12 @@ from ropeway.kernels.check.case import Bench, Case, Function, Strides, on_grid, 
 from ropeway.kernels.check.rowwise import synthetic_norm
 from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Decay, KVCache, Norm, RecurrentState
 
-# On a GPU, the splits of a decode wrap around after 4,096 keys. A CPU's kernel is one loop over blocks.
-_GPU_CONTEXT, _CPU_CONTEXT = 4400, 150
+# On a GPU, the splits of a decode wrap around after 4,096 keys. A CPU's have 256 keys each.
+_GPU_CONTEXT, _CPU_CONTEXT = 4400, 600
 _GPU_CHUNK, _CPU_CHUNK = 150, 21  # Each makes several tiles, of which the last is part full.
 _DRAFTED_ROWS = 7  # With three query heads for each KV head or more, they make several tiles.
+_PREFIX_STEP = 256  # Every back end can share a prefix whose length is a multiple of this.
+_FEWEST_SHARERS = 3
 
 
 def self_attention(
@@ -28,8 +30,9 @@ def self_attention(
 ) -> Iterator[Case]:
     """A batch with prefill, and then one of decodes alone, for which a GPU has another kernel.
 
-    With `two_tables`, the odd slots rotate by a second rotary table, which follows the first. With `drafts`, a last
+    With `two_tables`, the odd slots rotate by a second rotary table, which follows the first. With `drafts`, another
     batch computes the ends of the sequences again, as decodes of several rows, and a chunk follows them.
+    If the context has room, two more batches have decodes that share most of the first sequence's blocks.
     """
     _, kv_heads, _, head_dim = like.keys.shape
     context = max(4, min(bench.context, _GPU_CONTEXT if bench.on_gpu else _CPU_CONTEXT))
@@ -40,10 +43,19 @@ def self_attention(
 
     per_slot = -(-context // BLOCK_TOKENS)
     tables = ints(reversed(range(4 * per_slot)), bench.device).view(per_slot, 4).T.contiguous()
+    blocks, prefix = tables.numel(), (context - 4) // _PREFIX_STEP * _PREFIX_STEP
+    sharers = range(4, 4 + _count_sharers(bench, kv_heads)) if prefix else range(0)
+    shared_tables = tables[:1].repeat(len(sharers), 1)
+    shared_tables[:, prefix // BLOCK_TOKENS] = ints(range(blocks, blocks + len(sharers)), bench.device)
+    tables, blocks = torch.cat([tables, shared_tables]), blocks + len(sharers)
     batches = [make_batch(tables, chunks=history), make_batch(tables, *mixed), make_batch(tables, decodes)]
     if drafts:
         drafted = [Span(0, max(0, context - _DRAFTED_ROWS), context), Span(3, 1, 2), Span(1, context - 2, context)]
         batches.append(make_batch(tables, drafted, [Span(2, 0, chunk)]))
+    if sharers:
+        batches.append(make_batch(tables, [*(Span(slot, prefix, prefix + 1) for slot in sharers), decodes[-1]]))
+        next_rows = [Span(slot, prefix + 1, prefix + 2 + drafts * (slot % 2)) for slot in sharers]
+        batches.append(make_batch(tables, next_rows, [Span(3, 0, 1)]))
     if two_tables:
         batches = [replace(batch, rotary_rows=batch.positions + batch.slots % 2 * context) for batch in batches]
     rows = [bench.noise(len(batch.slots), strides.width) for batch in batches]
@@ -56,20 +68,28 @@ def self_attention(
     norms = norms and (synthetic_norm(bench, norms[0]), synthetic_norm(bench, norms[1]))
 
     def run(function: Function) -> list[Tensor]:
-        own_cache = poisoned_cache(bench.kernels, tables.numel(), kv_heads, head_dim)
+        own_cache = poisoned_cache(bench.kernels, blocks, kv_heads, head_dim)
         steps = zip(rows, batches, strict=True)
         return [function(strides.copy_of(qkv), rotary, own_cache, batch, norms, window) for qkv, batch in steps]
 
     def error(outs: Sequence[Tensor]) -> Tensor:
         """The history is only stored, since attending to all of it would take the reference gigabytes."""
         reference = bench.reference
-        own_cache = poisoned_cache(reference, tables.numel(), kv_heads, head_dim)
+        own_cache = poisoned_cache(reference, blocks, kv_heads, head_dim)
         reference.rope_and_store(rows[0], rotary, own_cache, batches[0], norms)
         steps = zip(rows[1:], batches[1:], strict=True)
         expected = [reference.self_attention(qkv, rotary, own_cache, batch, norms, window) for qkv, batch in steps]
         return worst(*map(bench.error, outs[1:], expected))
 
     yield Case(f"a context of {context} tokens", run, error)
+
+
+def _count_sharers(bench: Bench, kv_heads: int) -> int:
+    """A GPU shares a prefix only among enough decodes to fill it."""
+    if bench.device.type != "cuda":
+        return _FEWEST_SHARERS
+    multiprocessors: int = torch.cuda.get_device_properties(bench.device).multi_processor_count
+    return max(_FEWEST_SHARERS, 2 * multiprocessors // kv_heads)
 
 
 def convolve(bench: Bench, strides: Strides, taps: int, like: RecurrentState, drafts: bool) -> Iterator[Case]:

@@ -32,6 +32,14 @@ class Tiles(NamedTuple):
         return MAX_REGISTERS if self.exact else None
 
     @property
+    def shared_rows(self) -> int:
+        """The rows of a tile over a shared prefix: the most that are multiplied and summed as a decode's are.
+
+        Triton spreads a tile's keys over the warps only while it has fewer rows than keys.
+        """
+        return self.decode_rows if self.exact else self.keys // 2
+
+    @property
     def stripe(self) -> int:
         """The number of tiles in a stripe."""
         return (_EXACT_STRIPE_KEYS if self.exact else _FAST_STRIPE_KEYS) // self.keys

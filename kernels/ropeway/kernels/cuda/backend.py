@@ -25,6 +25,7 @@ from ropeway.kernels.cuda import (
 from ropeway.kernels.cuda.attention_tiles import Tiles, choose_tiles
 from ropeway.kernels.cuda.gpu import Gpu
 from ropeway.kernels.cuda.graphs import Graphs
+from ropeway.kernels.cuda.prefix_groups import GroupFinder
 from ropeway.kernels.expert_stack import stack_experts
 from ropeway.kernels.interface import (
     Activation,
@@ -79,6 +80,7 @@ class CudaKernels(Kernels):
         self.lora_dtype = dtype
         self.gpu = Gpu.of(device)
         self._counters = decode.Counters(device)
+        self._finder = GroupFinder()
         if kv_dtype == torch.float8_e4m3fn and not self.gpu.has_fp8:
             major, minor = self.gpu.capability
             raise UnsupportedError(
@@ -158,7 +160,7 @@ class CudaKernels(Kernels):
         out = queries.new_empty(queries.shape)
         tiles = self._tiles(cache)
         if batch.decodes:
-            decode.attend_decodes(out, queries, cache, batch, window, tiles, self.gpu, self._counters)
+            decode.attend_decodes(out, queries, cache, batch, window, tiles, self.gpu, self._counters, self._finder)
         if batch.longest_chunk:
             prefill.attend_chunks(out, queries, cache, batch, window, tiles)
         return out
@@ -182,7 +184,9 @@ class CudaKernels(Kernels):
         _, kv_heads, _, head_dim = cache.keys.shape
         out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * kv_heads * head_dim)
         tiles = self._tiles(cache)
-        decode.attend_decodes(out, qkv, cache, batch, window, tiles, self.gpu, self._counters, rotary, norms)
+        decode.attend_decodes(
+            out, qkv, cache, batch, window, tiles, self.gpu, self._counters, self._finder, rotary, norms
+        )
         return out
 
     def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
@@ -203,6 +207,7 @@ class CudaKernels(Kernels):
         return sampler.score(logits, table, slots, tokens)
 
     def compile(self, step: Callable[[Input], Output]) -> Callable[[Input], Output]:
+        step = self._finder.remembering(step)
         return Graphs(step) if self._graphs else step
 
     def _product(self, x: Tensor, layer: Linear, dtype: torch.dtype) -> Tensor:

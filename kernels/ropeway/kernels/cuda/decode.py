@@ -4,6 +4,8 @@ A unit of work is one KV head of one decode with that head's queries, token by t
 queries than a tile has rows make several units. A unit's context is cut into splits, which its programs (its lanes)
 take side by side. Each split leaves a partial state, and the lane that finishes last merges them in order.
 
+Where decodes share a prefix, `shared_prefix` has first left each split's state at its end, and the lanes go on from it.
+
 The number of decodes is read from device memory, so one launch in a CUDA graph serves any number up to its bound.
 """
 # mypy: disable-error-code="untyped-decorator"
@@ -16,13 +18,22 @@ from torch import Tensor
 from ropeway.kernels.cuda.attention_tiles import MAX_SPLITS, Tiles
 from ropeway.kernels.cuda.draft_tiles import count_tiles, locate_tile
 from ropeway.kernels.cuda.gpu import Gpu
+from ropeway.kernels.cuda.partials import (
+    MIN_LANES,
+    count_lanes,
+    first_partial,
+    load_partial,
+    merge_partials,
+    store_partial,
+)
+from ropeway.kernels.cuda.prefix_groups import GroupFinder, may_share, shared_tiles
 from ropeway.kernels.cuda.quantize import scales_of
 from ropeway.kernels.cuda.rope import norm_arguments, rotate_and_store, rotated_queries
-from ropeway.kernels.cuda.softmax import attend, empty_state, first_visible, merge, result, splits_reached
+from ropeway.kernels.cuda.shared_prefix import attend_prefixes
+from ropeway.kernels.cuda.softmax import attend, empty_state, first_visible, splits_reached
 from ropeway.kernels.interface import Batch, KVCache, Norm
 
-_PROGRAMS_PER_MULTIPROCESSOR = 8
-_MIN_LANES = tl.constexpr(2)  # Shortens the wait for one long sequence in a large batch.
+_PREFIX_PROGRAMS_PER_MULTIPROCESSOR = 2  # As many as fit at once.
 _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
 _MERGED_ROWS = tl.constexpr(16)  # At once, with drafts. The rest of a tall tile is often empty.
 
@@ -49,6 +60,7 @@ def attend_decodes(
     tiles: Tiles,
     gpu: Gpu,
     counters: Counters,
+    finder: GroupFinder,
     rotary: Tensor | None = None,
     norms: tuple[Norm, Norm] | None = None,
 ) -> None:
@@ -62,12 +74,17 @@ def attend_decodes(
     units = batch.decodes * kv_heads * triton.cdiv(group, tiles.decode_rows)  # Drafts need no more than decodes.
 
     # The kernel gives each unit enough lanes to reach `busy` programs. This is the most that so many units can need.
-    busy = _PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors
-    programs = min(max(busy + units - 1, _MIN_LANES.value * units), MAX_SPLITS * units)
+    busy = gpu.busy_programs
+    programs = min(max(busy + units - 1, MIN_LANES.value * units), MAX_SPLITS * units)
     rows = MAX_SPLITS * units * min(group, tiles.decode_rows)
     if not tiles.exact:  # Each program leaves one partial state.
         rows = min(rows, programs * (tiles.decode_rows if batch.drafts else min(group, tiles.decode_rows)))
     partials = tuple(out.new_empty(shape, dtype=torch.float32) for shape in (rows, rows, (rows, dims)))
+
+    sharing = may_share(batch, kv_heads, gpu)
+    groups = finder.find(batch, window, kv_heads, group, tiles, gpu)
+    prefix_programs = _PREFIX_PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors if sharing else 0
+    attend_prefixes(partials, queries, cache, batch, window, tiles, group, groups, prefix_programs, rotary, norms)
 
     _attend_splits[(programs,)](
         out,
@@ -90,6 +107,9 @@ def attend_decodes(
         batch.block_tables.stride(0),
         window,
         busy,
+        int(sharing),
+        groups.summary,
+        groups.lengths,
         EXACT=tiles.exact,
         KV_HEADS=kv_heads,
         GROUP=group,
@@ -105,7 +125,18 @@ def attend_decodes(
     )
 
 
-@triton.jit(do_not_specialize=["counts", "query_starts", "positions", "slots", "block_tables", "table_stride", "busy"])
+@triton.jit(
+    do_not_specialize=[
+        "counts",
+        "query_starts",
+        "positions",
+        "slots",
+        "block_tables",
+        "table_stride",
+        "busy",
+        "sharing",
+    ]
+)
 def _attend_splits(
     out: tl.tensor,
     partials: tl.tuple,
@@ -127,6 +158,9 @@ def _attend_splits(
     table_stride: tl.tensor,
     window: tl.tensor,
     busy: tl.tensor,
+    sharing: tl.tensor,
+    summary: tl.tensor,
+    shared_lengths: tl.tensor,
     EXACT: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -143,7 +177,7 @@ def _attend_splits(
     MERGED_ROWS: tl.constexpr = triton.next_power_of_2(HEIGHT) if query_starts is None else _MERGED_ROWS
     decodes = tl.load(counts)
     units = (decodes * PARTS if query_starts is None else count_tiles(query_starts, decodes, GROUP, ROWS)) * KV_HEADS
-    lanes = tl.minimum(tl.maximum(tl.cdiv(busy, tl.maximum(units, 1)), _MIN_LANES), _MAX_SPLITS)
+    lanes = count_lanes(units, busy)
     if tl.program_id(0) >= units * lanes:
         return
     unit = tl.program_id(0) % units
@@ -153,19 +187,22 @@ def _attend_splits(
     if query_starts is None:
         token, kv_head, first_row = unit // (KV_HEADS * PARTS), unit // PARTS % KV_HEADS, unit % PARTS * ROWS
         rows: tl.constexpr = GROUP
-        height: tl.constexpr = HEIGHT
-        rows_before = unit * HEIGHT
+        height = HEIGHT if PARTS == 1 else tl.minimum(GROUP - first_row, ROWS)
+        tokens = decodes
         position = tl.load(positions + token)
         first, last = position, position
     else:
         token, length, first_row = locate_tile(query_starts, decodes, unit // KV_HEADS, GROUP, ROWS)
         kv_head, rows = unit % KV_HEADS, length * GROUP
         height = tl.minimum(rows - first_row, ROWS)
-        rows_before = token * HEADS + kv_head * rows + first_row
+        tokens = tl.load(query_starts + decodes)
         origin = tl.load(positions + token)
         first, last = origin + first_row // GROUP, origin + (first_row + height - 1) // GROUP
         position = origin + (first_row + tl.arange(0, ROWS)[:, None]) // GROUP
     block_table = block_tables + tl.load(slots + token) * table_stride
+    shared = token * 0
+    if sharing:
+        shared = tl.load(shared_lengths + token) * (shared_tiles(summary)[0] > 0)
 
     splits = _MAX_SPLITS if EXACT else lanes  # An exact result fixes the splits, so there a lane may take several.
     reached = splits_reached(last, splits, STRIPE * KEYS)
@@ -191,15 +228,18 @@ def _attend_splits(
         tl.debug_barrier()  # One thread may read what another has just stored.
 
     pages = (keys + kv_head * head_stride, values + kv_head * head_stride, block_stride, block_table, kv_head)
-    start, end = first_visible(first, window), last + 1
-    first_partial = rows_before.to(tl.int64) * splits
+    start, end = tl.maximum(first_visible(first, window), shared), last + 1
+    own_partial, stride = first_partial(0, kv_head, token, tokens, KV_HEADS, GROUP) + first_row, tokens * HEADS
     for turn in range(tl.cdiv(reached - lane, lanes) if EXACT else 1):  # A loop of one turn would cost registers.
         split = lane + turn * lanes
+        own_rows, real = own_partial + split * stride + tl.arange(0, ROWS), tl.arange(0, ROWS) < height
         state = empty_state(ROWS, DIMS)
+        if split * STRIPE * KEYS < shared:
+            state = load_partial(partials, own_rows, real, DIMS)
         state = attend(
             state, group, position, window, pages, scales, start, end, split, splits, HEAD_DIM, KEYS, STRIPE, True
         )
-        _store_partial(partials, first_partial + split * height, state, height)
+        store_partial(partials, own_rows, real, state)
 
     # After the barrier, the atomic publishes the stores of every thread. It also lets the last lane see the others'.
     tl.debug_barrier()
@@ -207,8 +247,9 @@ def _attend_splits(
         tl.store(counters + unit, 0)
         out += token.to(tl.int64) * HEADS * HEAD_DIM
         for done in range(0, height, MERGED_ROWS):
-            merged = _merge_partials(partials, first_partial, reached, height, done, MERGED_ROWS, DIMS)
-            own, columns = first_row + done + tl.arange(0, MERGED_ROWS)[:, None], tl.arange(0, DIMS)[None, :]
+            some = done + tl.arange(0, MERGED_ROWS)
+            merged = merge_partials(partials, own_partial + some, some < height, reached, stride, DIMS)
+            own, columns = first_row + some[:, None], tl.arange(0, DIMS)[None, :]
             results = _heads(out, HEADS * HEAD_DIM, kv_head, own, query_starts is not None, GROUP, HEAD_DIM)
             tl.store(results + columns, merged, (own < rows) & (columns < HEAD_DIM))
 
@@ -228,45 +269,3 @@ def _heads(
         first_token += rows // GROUP * stride
         rows %= GROUP
     return first_token + (kv_head * GROUP + rows) * HEAD_DIM
-
-
-@triton.jit
-def _store_partial(partials: tl.tuple, first: tl.tensor, state: tl.tuple, height: tl.tensor) -> None:
-    ROWS: tl.constexpr = state[2].shape[0]
-    peaks, totals, weighted = _partial(partials, first, ROWS, state[2].shape[1])
-    real = tl.arange(0, ROWS) < height
-    tl.store(peaks, state[0], real)
-    tl.store(totals, state[1], real)
-    tl.store(weighted, state[2], real[:, None])
-
-
-@triton.jit
-def _merge_partials(
-    partials: tl.tuple,
-    first: tl.tensor,
-    count: tl.tensor,
-    height: tl.tensor,
-    skipped: tl.tensor,
-    ROWS: tl.constexpr,
-    DIMS: tl.constexpr,
-) -> tl.tensor:
-    """The result of `count` partial states, for the rows that follow the skipped ones.
-
-    They are read past the L1 cache, since other multiprocessors wrote them.
-    """
-    real = skipped + tl.arange(0, ROWS) < height
-    state = empty_state(ROWS, DIMS)
-    for split in tl.range(count, loop_unroll_factor=4 if ROWS * DIMS <= 2048 else 1):
-        peaks, totals, weighted = _partial(partials, first + split * height + skipped, ROWS, DIMS)
-        peak = tl.load(peaks, real, 0.0, cache_modifier=".cg")
-        total = tl.load(totals, real, 1.0, cache_modifier=".cg")
-        state = merge(state, (peak, total, tl.load(weighted, real[:, None], 0.0, cache_modifier=".cg")))
-    return result(state)
-
-
-@triton.jit
-def _partial(partials: tl.tuple, first: tl.tensor, ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
-    """Pointers to the three parts of a partial state, from the row `first` on."""
-    peaks, totals, weighted = partials
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)
-    return peaks + first + rows, totals + first + rows, weighted + first * DIMS + (rows[:, None] * DIMS + dims[None, :])

@@ -22,6 +22,11 @@ class Gpu:
     sound_assembler: bool = True
 
     @property
+    def busy_programs(self) -> int:
+        """How many programs of decode attention keep the memory busy."""
+        return 8 * self.multiprocessors
+
+    @property
     def wgmma(self) -> bool:
         """Whether kernels use Hopper's own matrix instruction, which an older assembler would get wrong."""
         return self.capability[0] == 9 and self.sound_assembler

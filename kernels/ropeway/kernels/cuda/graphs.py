@@ -17,14 +17,14 @@ class Graphs(Generic[Input, Output]):
     """
 
     def __init__(self, step: Callable[[Input], Output]) -> None:
-        self._step = step
+        self.step = step
         self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[object, tuple[torch.cuda.CUDAGraph, Output]] = {}
 
     def __call__(self, batch: Input) -> Output:
         if not batch.padded:
-            return self._step(batch)
+            return self.step(batch)
         layout = batch.layout()
         if layout not in self._graphs:
             return self._run_and_capture(batch, layout)
@@ -39,12 +39,12 @@ class Graphs(Generic[Input, Output]):
         """
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
-            result = self._step(batch)
+            result = self.step(batch)
         graph = torch.cuda.CUDAGraph()
         # A capture begins by waiting for the device. Other threads may go on: torch has one that polls NCCL's events.
         capture = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
         with _no_garbage_collection(), capture:
-            self._graphs[layout] = graph, self._step(batch)
+            self._graphs[layout] = graph, self.step(batch)
         return result
 
 

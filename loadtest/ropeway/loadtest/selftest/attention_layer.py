@@ -1,6 +1,6 @@
 """One attention layer with its paged cache, driven through the kernel interface alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -56,12 +56,19 @@ class Layer:
 
         self.cache = poisoned_cache(kernels, first_block + 1 + sum(needs), shape.kv_heads, shape.head_dim, first_block)
 
+    def share(self, source: int, slots: Iterable[int], tokens: int) -> None:
+        """Give the slots the first tokens of another, and the whole blocks among them, as a prefix cache does."""
+        blocks = tokens // BLOCK_TOKENS
+        for slot in slots:
+            self.qkv[slot][:tokens] = self.qkv[source][:tokens]
+            self.block_tables[slot, :blocks] = self.block_tables[source, :blocks]
+
     def store(
         self, decodes: Sequence[Span] = (), chunks: Sequence[Span] = (), layout: Layout = Tensor.contiguous
     ) -> tuple[Tensor, Batch]:
         """Put the spans in the cache, and return their queries with their batch."""
         batch = make_batch(self.block_tables, decodes, chunks)
-        qkv = layout(self._rows([*decodes, *chunks]))
+        qkv = layout(self.rows([*decodes, *chunks]))
         return self.kernels.rope_and_store(qkv, self.rotary, self.cache, batch, self.norms), batch
 
     def remember(self, spans: Sequence[Span]) -> None:
@@ -90,10 +97,13 @@ class Layer:
     def run_decodes(self, decodes: Sequence[Span]) -> Tensor:
         """Do what `run` does through the one call that a model makes, for which a GPU has a fused kernel."""
         self.remember([Span(slot, 0, start) for slot, start, _ in decodes if start])
+        return self.step_decodes(decodes)
+
+    def step_decodes(self, decodes: Sequence[Span]) -> Tensor:
         batch = make_batch(self.block_tables, decodes)
-        qkv = self._rows(decodes)
+        qkv = self.rows(decodes)
         return self.kernels.self_attention(qkv, self.rotary, self.cache, batch, self.norms, self.window).clone()
 
-    def _rows(self, spans: Sequence[Span]) -> Tensor:
+    def rows(self, spans: Sequence[Span]) -> Tensor:
         qkv = torch.cat([self.qkv[slot][start:end] for slot, start, end in spans])
         return qkv.to(self.kernels.device, self.kernels.dtype)

@@ -32,6 +32,7 @@ def time_attention(bench: Bench) -> Iterator[Figure]:
         yield Figure(
             f"decode attention, {name}", 100 * read / seconds / bandwidth, "% of bandwidth", {"seconds": seconds}
         )
+        yield _shared_decode(bench, kernels, shape, name, seconds)
         for cache in eight_bit_caches(bench) if config is scale.large_model else ():
             narrow_seconds, read = _decode(bench, kernels_of(bench, kv_dtype=cache), shape)
             share = 100 * read / narrow_seconds / bandwidth
@@ -46,14 +47,30 @@ def time_attention(bench: Bench) -> Iterator[Figure]:
 def _decode(bench: Bench, kernels: Kernels, shape: Shape) -> tuple[float, int]:
     """Seconds, and the bytes that must be read in them."""
     context, decodes = bench.scale.context, bench.scale.decoding_sequences
-    seconds = _ours(bench, kernels, shape, [Span(slot, context - 1, context) for slot in range(decodes)], [])
+    seconds = _ours(bench, kernels, shape, _decodes(bench), [])
     head_bytes = shape.head_dim * kernels.kv_dtype.itemsize + torch.float32.itemsize * (kernels.kv_dtype in LIMITS)
     return seconds, 2 * decodes * context * shape.kv_heads * head_bytes
 
 
-def _ours(bench: Bench, kernels: Kernels, shape: Shape, decodes: list[Span], chunks: list[Span]) -> float:
+def _shared_decode(bench: Bench, kernels: Kernels, shape: Shape, name: str, unshared_seconds: float) -> Figure:
+    """The decodes have all but the last eighth of their contexts in common."""
+    context = bench.scale.context
+    seconds = _ours(bench, kernels, shape, _decodes(bench), [], prefix=context - context // 8)
+    detail = {"seconds": seconds}
+    return Figure(f"decode attention over a shared prefix, {name}", unshared_seconds / seconds, "times as fast", detail)
+
+
+def _decodes(bench: Bench) -> list[Span]:
+    context = bench.scale.context
+    return [Span(slot, context - 1, context) for slot in range(bench.scale.decoding_sequences)]
+
+
+def _ours(
+    bench: Bench, kernels: Kernels, shape: Shape, decodes: list[Span], chunks: list[Span], prefix: int = 0
+) -> float:
     sequences, each = len(decodes + chunks), bench.scale.context // BLOCK_TOKENS
     tables = torch.randperm(sequences * each).view(sequences, each).to(kernels.device, torch.int32)
+    tables[1:, : prefix // BLOCK_TOKENS] = tables[0, : prefix // BLOCK_TOKENS]
     size = (2, sequences * each, shape.kv_heads, BLOCK_TOKENS, shape.head_dim)
     if kernels.kv_dtype in LIMITS:
         noise, scales = quantize(torch.randn(size, device=kernels.device), kernels.kv_dtype)

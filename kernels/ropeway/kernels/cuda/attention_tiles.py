@@ -31,13 +31,13 @@ class Tiles(NamedTuple):
         """The limit for a decode's thread. With none, the assembler spills exact ones to fit more at once."""
         return MAX_REGISTERS if self.exact else None
 
-    @property
-    def shared_rows(self) -> int:
+    def shared_rows(self, window: int | None) -> int:
         """The rows of a tile over a shared prefix: the most that are multiplied and summed as a decode's are.
 
-        Triton spreads a tile's keys over the warps only while it has fewer rows than keys.
+        Triton spreads a tile's keys over the warps only while it has fewer rows than keys. A window's masks leave no
+        registers for more rows.
         """
-        return self.decode_rows if self.exact else self.keys // 2
+        return self.decode_rows if self.exact or window is not None else self.keys // 2
 
     @property
     def stripe(self) -> int:

@@ -72,12 +72,12 @@ class GroupFinder:
 
 
 def _find(batch: Batch, window: int | None, kv_heads: int, group: int, tiles: Tiles, gpu: Gpu) -> PrefixGroups:
-    tokens = batch.decodes
+    tokens, rows = batch.decodes, tiles.shared_rows(window)
     groups = PrefixGroups(
         summary=batch.slots.new_empty(4, dtype=torch.int64),
         lengths=batch.slots.new_empty(tokens),
         members=batch.slots.new_empty(tokens),
-        tiles=batch.slots.new_empty(tokens * triton.cdiv(group, tiles.shared_rows), _TILE_WORDS.value),
+        tiles=batch.slots.new_empty(tokens * triton.cdiv(group, rows), _TILE_WORDS.value),
     )
     choices = batch.slots.new_empty(tokens, dtype=torch.int64)
     programs = tokens if may_share(batch, kv_heads, gpu) else 0  # An empty grid launches nothing, but still compiles.
@@ -91,7 +91,7 @@ def _find(batch: Batch, window: int | None, kv_heads: int, group: int, tiles: Ti
         batch.block_tables,
         batch.block_tables.stride(0),
         window,
-        TILE_TOKENS=max(2, tiles.shared_rows // group),
+        TILE_TOKENS=max(2, rows // group),
     )
     _form_groups[(programs,)](
         *groups,
@@ -107,7 +107,7 @@ def _find(batch: Batch, window: int | None, kv_heads: int, group: int, tiles: Ti
         KV_HEADS=kv_heads,
         GROUP=group,
         OWN_ROWS=tiles.decode_rows,
-        ROWS=tiles.shared_rows,
+        ROWS=rows,
     )
     return groups
 
@@ -120,9 +120,16 @@ def shared_tiles(summary: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def read_tile(tiles: tl.tensor, tile: tl.tensor) -> tl.tuple:
-    words = tiles + tile * _TILE_WORDS
-    return tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
+def prefix_of(tiles: tl.tensor, tile: tl.tensor) -> tl.tuple:
+    """The slot whose block table has a tile's prefix, and the prefix's length."""
+    return tl.load(tiles + tile * _TILE_WORDS + 2), tl.load(tiles + tile * _TILE_WORDS + 3)
+
+
+@triton.jit
+def rows_of(tiles: tl.tensor, tile: tl.tensor, members: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+    """For each row of a tile: its token, its head among a KV head's, and whether it is real."""
+    rows, end = tl.load(tiles + tile * _TILE_WORDS) + tl.arange(0, ROWS), tl.load(tiles + tile * _TILE_WORDS + 1)
+    return tl.load(members + tl.minimum(rows, end - 1) // GROUP), rows % GROUP, rows < end
 
 
 @triton.jit(do_not_specialize=["counts", "query_starts", "positions", "slots", "block_tables", "table_stride"])

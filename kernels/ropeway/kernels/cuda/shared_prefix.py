@@ -12,7 +12,7 @@ from torch import Tensor
 from ropeway.kernels.cuda.attention_tiles import Tiles
 from ropeway.kernels.cuda.gpu import MAX_REGISTERS
 from ropeway.kernels.cuda.partials import first_partial, store_partial
-from ropeway.kernels.cuda.prefix_groups import PrefixGroups, read_tile, shared_tiles
+from ropeway.kernels.cuda.prefix_groups import PrefixGroups, prefix_of, rows_of, shared_tiles
 from ropeway.kernels.cuda.quantize import scales_of
 from ropeway.kernels.cuda.rope import norm_arguments, rotated_queries
 from ropeway.kernels.cuda.softmax import attend, empty_state, first_visible, splits_reached
@@ -57,7 +57,7 @@ def attend_prefixes(
         GROUP=group,
         HEAD_DIM=head_dim,
         DIMS=triton.next_power_of_2(head_dim),
-        ROWS=tiles.shared_rows,
+        ROWS=tiles.shared_rows(window),
         KEYS=tiles.keys,
         STRIPE=tiles.stripe,
         num_warps=tiles.decode_warps,
@@ -98,31 +98,28 @@ def _attend_prefixes(
 ) -> None:
     """The programs take the tasks in turn, so a batch that shares nothing starts only a few, which end at once."""
     count, splits = shared_tiles(summary)
+    MASKED: tl.constexpr = window is not None
     for task in range(tl.program_id(0), count * KV_HEADS * splits, tl.num_programs(0)):
-        kv_head, split = task // count % KV_HEADS, task // (count * KV_HEADS)
-        first_row, end_row, slot, length = read_tile(tiles, task % count)
-        if split < splits_reached(length - 1, splits, STRIPE * KEYS):
-            rows = first_row + tl.arange(0, ROWS)
-            real = rows < end_row
-            tokens = tl.load(members + tl.minimum(rows, end_row - 1) // GROUP)
-            position = tl.load(positions + tokens)[:, None]
-            heads = (queries + tokens.to(tl.int64) * query_stride + (kv_head * GROUP + rows % GROUP) * HEAD_DIM)[
-                :, None
-            ]
+        tile, kv_head, split = task % count, task // count % KV_HEADS, task // (count * KV_HEADS)
+        slot, end = prefix_of(tiles, tile)
+        if split < splits_reached(end - 1, splits, STRIPE * KEYS):
+            tokens, heads, real = rows_of(tiles, tile, members, GROUP, ROWS)
+            at = tl.load(positions + tokens)[:, None]
+            rows = (queries + tokens.to(tl.int64) * query_stride + (kv_head * GROUP + heads) * HEAD_DIM)[:, None]
             if rotary is None:
                 dims = tl.arange(0, DIMS)[None, :]
-                group = tl.load(heads + dims, real[:, None] & (dims < HEAD_DIM), 0.0)
+                group = tl.load(rows + dims, real[:, None] & (dims < HEAD_DIM), 0.0)
             else:
-                group = rotated_queries(heads, real[:, None], position, rotary, norms, HEAD_DIM, DIMS)
+                group = rotated_queries(rows, real[:, None], at, rotary, norms, HEAD_DIM, DIMS)
 
             table, head = block_tables + slot * table_stride, kv_head * head_stride
             pages = (keys + head, values + head, block_stride, table, kv_head)
-            start = first_visible(tl.min(position), window)
+            start = first_visible(tl.min(at), window)
             state = empty_state(ROWS, DIMS)
             state = attend(
-                state, group, position, window, pages, scales, start, length, split, splits, HEAD_DIM, KEYS, STRIPE,
-                window is not None,
-            )  # fmt: skip
+                state, group, at, window, pages, scales, start, end, split, splits, HEAD_DIM, KEYS, STRIPE, MASKED
+            )
+
             all_tokens = tl.load(query_starts + tl.load(counts))
-            own = first_partial(split, kv_head, tokens, all_tokens, KV_HEADS, GROUP) + rows % GROUP
+            own = first_partial(split, kv_head, tokens, all_tokens, KV_HEADS, GROUP) + heads
             store_partial(partials, own, real, state)

@@ -139,6 +139,20 @@ def test_a_worker_that_speculates_finds_a_kernel_that_mistreats_drafts(folders, 
     assert largest_error(plain, wrong) < 1 < largest_error(speculating, wrong)
 
 
+def test_attention_that_is_wrong_only_over_a_shared_prefix_is_found(tiny):
+    kernels = backend("cpu")
+
+    def wrong(qkv, rotary, cache, batch, *rest):
+        slots = batch.slots.unique()
+        shares = len(batch.block_tables[slots, 256 // 16 - 1].unique()) < len(slots)
+        return kernels.self_attention(qkv, rotary, cache, batch, *rest) * (1.01 if shares else 1)
+
+    calls = [call for call in calls_of(tiny, kernels, context=300) if call.method == "self_attention"]
+
+    assert first_fault(calls, kernels.self_attention) is None
+    assert "is off by" in first_fault(calls, wrong)
+
+
 def test_a_cpu_kernel_that_does_not_compile_stops_the_start(tiny, monkeypatch):
     def gated(task, scratch, width, out, x, x_stride, gates, gates_stride, activation):
         out[0] = "text"

@@ -27,6 +27,7 @@ from ropeway.worker.startup.start import start
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the stand-in needs Triton's interpreter")
 CONFIG = FULL.large_model
 GIB = 1 << 30
+SHARING = ("_choose_prefixes", "_form_groups", "_attend_prefixes")
 
 
 @contextmanager
@@ -89,9 +90,20 @@ def test_a_decode_has_one_launch_between_matrix_products_and_one_download(on_an_
     product = "aten.mm.default"
     layer = ["_normalize", product, "_attend_splits", product, "_normalize", product, "_gated", product]
 
-    assert forward["launches"] == ["_gather", *layer * 4, "_normalize"]
+    assert [name for name in forward["launches"] if name not in SHARING] == ["_gather", *layer * 4, "_normalize"]
     assert sample["launches"] == ["aten.mm.dtype", "_scan", "_weigh", "_choose"]
     assert [event["name"] for event in after] == ["download"]
+
+
+def test_only_a_large_batch_looks_for_shared_prefixes_and_only_once(tmp_path):
+    with started(tmp_path, 8 * GIB, layers=2, max_num_seqs=24, max_num_batched_tokens=32) as (gpu, engine):
+        launches = []
+        for decodes in (16, 17):
+            events = serve(gpu, engine, [(1, 2)] * decodes, iterations=4)
+            forward = [event["launches"] for event in events if event["what"] == "replay"][-2]
+            launches.append([forward.count(name) for name in SHARING])
+
+    assert launches == [[0, 0, 0], [1, 1, 2]]
 
 
 @pytest.mark.parametrize(

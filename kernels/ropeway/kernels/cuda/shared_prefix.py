@@ -99,7 +99,8 @@ def _attend_prefixes(
     """The programs take the tasks in turn, so a batch that shares nothing starts only a few, which end at once."""
     count, splits = shared_tiles(summary)
     MASKED: tl.constexpr = window is not None
-    for task in range(tl.program_id(0), count * KV_HEADS * splits, tl.num_programs(0)):
+    # Addresses that were hoisted out of this loop would spill out of the registers.
+    for task in tl.range(tl.program_id(0), count * KV_HEADS * splits, tl.num_programs(0), disable_licm=True):
         tile, kv_head, split = task % count, task // count % KV_HEADS, task // (count * KV_HEADS)
         slot, end = prefix_of(tiles, tile)
         if split < splits_reached(end - 1, splits, STRIPE * KEYS):

@@ -1,6 +1,7 @@
 """One round: when each request is sent, and what the server reports meanwhile."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable, Coroutine, Iterator
 
@@ -30,6 +31,8 @@ async def run_round(
     """Send every row once: at its arrival time if it has one, and otherwise from a closed loop of `clients`."""
     records: list[Record] = []
     conversations, shares_prefix = workload.conversations(), workload.shares_prefixes
+    # A text gets much the same answer in every round, which speculation would guess from the round before.
+    salt = secrets.token_hex(8)
 
     async def converse(turns: range) -> None:
         history: list[int] = []
@@ -47,6 +50,7 @@ async def run_round(
                 stop=(row.output_tokens, prompts.stop_token) if row.stops_early else None,
                 tenant=row.tenant,
                 shares_prefix=shares_prefix,
+                cache_salt=salt if messages else None,
             )
             answer = Answer(row, request, elapsed)
             records.append(await answer.receive(driver, index, row.arrival, timeout_seconds))

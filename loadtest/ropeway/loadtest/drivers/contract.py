@@ -30,6 +30,7 @@ class Request:
     stop: tuple[int, int] | None = None
     tenant: str | None = None
     shares_prefix: bool = False
+    cache_salt: str | None = None
 
     @property
     def speculate(self) -> bool:

@@ -59,6 +59,8 @@ class OpenAiDriver:
         }
         if request.shares_prefix and request.prompt:
             body["return_token_ids"] = True  # For the next turn's prompt.
+        if request.cache_salt:
+            body["cache_salt"] = request.cache_salt
         if request.stop:
             length, token = request.stop
             body |= {"min_tokens": length - 1, "stop_token_ids": [token], "logit_bias": {token: STOP_BIAS}}

@@ -82,6 +82,7 @@ def _message(request: Request) -> pb.GenerateRequest:
         sampling=pb.Sampling(temperature=0, repetition_penalty=1),
         stopping=pb.Stopping(max_tokens=request.max_tokens, ignore_eos=True),
         speculate=request.speculate,
+        cache_salt=request.cache_salt,
     )
     if request.messages:
         message.chat.MergeFrom(pb.Chat(messages=request.messages))

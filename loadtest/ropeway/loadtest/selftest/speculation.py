@@ -93,6 +93,7 @@ def check_speculation(bench: Bench) -> Iterator[Check]:
 def time_speculation(bench: Bench) -> Iterator[Figure]:
     """Random weights at temperature 1 write noise, which is the worst case. One worker runs it both ways, in turns."""
     config, iterations = bench.scale.large_model, bench.scale.iterations
+    # Without a prefix cache no answer is kept, so a request that is repeated cannot be guessed from its first run.
     engine = rig.engine_of(bench, config, max_num_seqs=max(_CLIENTS), speculation="lookup", prefix_cache=False)
     shares = {}
     for clients in _CLIENTS:

@@ -1,6 +1,7 @@
 """Lays a plan out as the flat tensors of a `Batch` and a `SampleBatch`."""
 
 from bisect import bisect_left
+from functools import lru_cache
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
@@ -17,6 +18,7 @@ from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
 
 _T = TypeVar("_T")
+_CACHED_VIEWS = 64
 
 
 class _Sections(NamedTuple, Generic[_T]):
@@ -87,8 +89,7 @@ class BatchBuilder:
         self._starts = [0, *accumulate(aligned)][:-1]
         self._buffer = torch.zeros(sum(aligned), dtype=torch.int32, device=device)
         self._sections = _Sections(*self._buffer.split(aligned))
-        self._last_sizes: tuple[_Shape, int] | None = None
-        self._last_views: tuple[Batch, SampleBatch]
+        self._cached_views = lru_cache(_CACHED_VIEWS)(self._views)  # Decodes keep returning to a few sizes.
 
     def build(self, plan: Plan, last_tokens: Tensor) -> tuple[Batch, SampleBatch]:
         shape = self._shape_of(plan)
@@ -110,10 +111,7 @@ class BatchBuilder:
         rows = plan.decode_rows
         sections = self._sections
         torch.index_select(last_tokens, 0, sections.sample_slots[:rows], out=sections.token_ids[:rows])
-        if self._last_sizes != (shape, samples):  # One decode usually follows another of its size.
-            self._last_sizes = shape, samples
-            self._last_views = self._views(shape, samples)
-        return self._last_views
+        return self._cached_views(shape, samples)
 
     def _views(self, shape: _Shape, samples: int) -> tuple[Batch, SampleBatch]:
         sections = self._sections

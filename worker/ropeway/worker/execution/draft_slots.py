@@ -1,5 +1,9 @@
 """Gives each draft a copy of its sequence's sampling state, so that the sampling kernels need not know of drafts."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 import torch
 
 from ropeway.kernels.sampling import ONCE_IN_OUTPUT, SamplingTable
@@ -18,6 +22,11 @@ class DraftSlots:
         self._table = table
         self._spare_slots = spare_slots
         self._device = table.last_tokens.device
+        # On a CPU these are NumPy's views. Indexing through torch would take 3% of a small model's iteration.
+        small: list[Any] = [table.int_params, table.float_params, table.last_tokens]
+        if self._device.type == "cpu":
+            small = [each.numpy() for each in small]
+        self._int_params, self._float_params, self._last_tokens = small
         self._adjusted: dict[int, bool] = {}  # By slot. Only these need the rows that are as wide as the vocabulary.
 
     def prepare(self, plan: Plan) -> None:
@@ -29,11 +38,15 @@ class DraftSlots:
         if plan.drafts:
             self._copy_out(plan)
 
+    def _columns(self, rows: Sequence[tuple[int, ...]]) -> Any:
+        columns = list(zip(*rows, strict=True))
+        return np.array(columns) if self._device.type == "cpu" else upload(columns, torch.int32, self._device)
+
     def _copy_back(self, accepted: tuple[Accepted, ...]) -> None:
         table = self._table
         pairs = [(each.slot, self._spare_slots[each.rows[-1]]) for each in accepted]
-        slots, spare_slots = upload(list(zip(*pairs, strict=True)), torch.int64, self._device)
-        table.last_tokens[slots] = table.last_tokens[spare_slots]
+        slots, spare_slots = self._columns(pairs)
+        self._last_tokens[slots] = self._last_tokens[spare_slots]
         for slot, spare_slot in pairs:
             if self._adjusted.get(slot):
                 table.token_stats[slot].copy_(table.token_stats[spare_slot])
@@ -45,10 +58,10 @@ class DraftSlots:
             for first_row, span in plan.spans_with_drafts
             for row, token in enumerate(span.token_ids[1:], first_row + 1)
         ]
-        slots, spare_slots, tokens = upload(list(zip(*drafts, strict=True)), torch.int64, self._device)
-        table.int_params[spare_slots] = table.int_params[slots]
-        table.float_params[spare_slots] = table.float_params[slots]
-        table.last_tokens[spare_slots] = tokens.int()
+        slots, spare_slots, tokens = self._columns(drafts)
+        self._int_params[spare_slots] = self._int_params[slots]
+        self._float_params[spare_slots] = self._float_params[slots]
+        self._last_tokens[spare_slots] = tokens
 
         latest: dict[int, int] = {}  # By slot, the spare slot of its latest draft.
         restarts = {self._spare_slots[branch.rows.start] for branch in plan.branches}

@@ -1,5 +1,6 @@
 """Speculation through real routers and workers, on small random models."""
 
+import asyncio
 import json
 import shutil
 import signal
@@ -14,7 +15,10 @@ from tokenizers import Tokenizer
 
 from ropeway.client import Client
 from ropeway.kernels.errors import UnsupportedError
+from ropeway.loadtest.benchmarks.speculation import throughput
 from ropeway.loadtest.comparison import run_loadtest
+from ropeway.loadtest.drivers.credentials import read_credentials
+from ropeway.loadtest.drivers.http import connect_http
 from ropeway.loadtest.settings import Settings
 from ropeway.loadtest.target import Target
 from ropeway.loadtest.workload import Recipe
@@ -56,7 +60,7 @@ def test_a_cpu_speculates_unless_a_request_says_not_to(server):
 
 def test_a_stop_string_among_accepted_drafts_ends_the_answer_there(server):
     fields = {"max_tokens": 400, "ignore_eos": True, "logit_bias": {97: 100}, "stop": ["a" * 150], "top_logprobs": 0}
-    server.generate(max_tokens=300, ignore_eos=True, speculate=False)  # The worker forgets what drafts cost.
+    server.generate(max_tokens=700, ignore_eos=True, speculate=False)  # The worker forgets what drafts cost.
     before = counts(server)
 
     answer = server.generate(**fields)
@@ -85,6 +89,54 @@ def test_the_load_tester_asks_for_drafts_on_text_and_for_none_on_random_prompts(
 
     assert on_random == 0 < on_text
     assert over_http or figures["accepted_tokens"] < figures["drafted_tokens"] <= on_text
+
+
+@pytest.mark.parametrize("over_http", [False, True])
+def test_no_round_of_the_load_tester_finds_the_answers_of_another(server, tmp_path, over_http):
+    """With one seed the prompts are the same. Earlier answers are shared only where cached prefixes are."""
+    target = Target.parse(f"http://{server.http_address}/v1" if over_http else server.address)
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text(json.dumps({"id": 0, "prompt": "Say it again. " * 5}) + "\n")
+    settings = Settings(Recipe(workload=prompts), 1, token_ids=range(256))
+
+    runs = [run_loadtest([target], settings)["targets"][0]["rounds"][0]["requests"][0] for _ in range(2)]
+
+    assert [run["cached_tokens"] for run in runs] == [0, 0]
+
+
+def accepted_during(server, action):
+    before = counts(server)
+    action()
+    _, accepted, output = (now - then for now, then in zip(counts(server), before, strict=True))
+    return accepted / output
+
+
+def test_a_repeated_answer_is_guessed_only_for_the_same_tenant_and_salt(server):
+    answers = set()
+
+    def share(tenant, salt=None):
+        with Client(server.address, tenant=tenant) as client:
+            fields = {"max_tokens": 200, "temperature": 2, "seed": 5, "ignore_eos": True, "cache_salt": salt}
+            return accepted_during(server, lambda: answers.add(tuple(client.generate("hi", **fields).token_ids)))
+
+    assert max(share("one"), share("two"), share("one", "salt")) < 0.2
+    assert min(share("one"), share("one", "salt")) > 0.5
+    assert len(answers) == 1
+
+
+def test_the_benchmark_repeats_no_prompt_to_a_tenant(server, monkeypatch):
+    sent, ask = [], throughput.ask
+    monkeypatch.setattr(throughput, "ask", lambda *args: sent.append(args[:3]) or ask(*args))
+
+    async def measure():
+        url, credentials = f"http://{server.http_address}", read_credentials()
+        async with connect_http(url, "a", credentials) as a, connect_http(url, "b", credentials) as b:
+            return await throughput.many_clients({"a": a, "b": b}, ["x", "y", "x", "z"], 8, [1, 4], 2, seconds=1)
+
+    _, _, *rows = asyncio.run(measure())
+
+    assert len(set(sent)) == len(sent)
+    assert [(row.split(" | ")[:2], row.count("±")) for row in rows] == [([f"| {c}", t], 2) for c in "14" for t in "01"]
 
 
 def test_streams_move_unchanged_between_workers_that_differ_in_speculation(tiny, stack):

@@ -1,7 +1,10 @@
 """How many drafts are sent, on a virtual clock and a machine whose first rows are free."""
 
+import math
 import random
+import statistics
 
+import numpy as np
 import pytest
 from fake_model import VOCAB, FakeRunner, fake_engine, hashed, request, run_to_end, undisturbed
 
@@ -13,9 +16,10 @@ from ropeway.worker.speculation.lookup import Lookup
 
 
 class Machine:
-    """An iteration takes 20 ms for up to 4 rows, and 5 ms for each beyond, give or take a tenth."""
+    """An iteration takes 20 ms for up to 4 rows, and by default 5 ms for each beyond, give or take a tenth."""
 
-    def __init__(self):
+    def __init__(self, row_seconds=0.005):
+        self._row_seconds = row_seconds
         self.now = 0.0
         self.seconds = []
         self._random = random.Random(0)
@@ -24,7 +28,7 @@ class Machine:
         launch = runner.launch
 
         def timed(plan):
-            self.seconds.append(scale * 0.005 * max(4, plan.tokens))
+            self.seconds.append(scale * (0.02 + self._row_seconds * max(0, plan.tokens - 4)))
             self.now += self.seconds[-1] * self._random.uniform(0.9, 1.1)
             return launch(plan)
 
@@ -112,3 +116,37 @@ def test_one_stall_in_a_trial_of_more_rows_does_not_make_them_look_dear():
         costs.observe(rows, 0, 0, seconds)
 
     assert (costs.most_rows, costs.seconds(4, 0)) == (4, pytest.approx(1.1, rel=0.05))
+
+
+def test_a_step_in_the_cost_of_rows_is_learnt_though_the_machine_drifts():
+    """Six rows fill a tile, and the seventh starts another. The speed swings by a fifth, as do the sizes in use."""
+    milliseconds = {4: 11.0, 5: 11.3, 6: 11.8, 7: 14.7, 8: 15.1, 9: 16.5}
+    costs, draw = RowCosts(), random.Random(0)
+    for iteration in range(500):
+        swing = math.sin(iteration / 40)
+        rows = draw.randint(5, 9) if swing > 0 else draw.randint(4, 8)
+        costs.observe(rows, 0, 0, milliseconds[rows] * (1 + 0.1 * swing) * draw.gauss(1, 0.02))
+
+    predicted = [costs.seconds(rows + 1, 0) / costs.seconds(rows, 0) for rows in range(4, 9)]
+    assert predicted == pytest.approx([milliseconds[rows + 1] / milliseconds[rows] for rows in range(4, 9)], abs=0.025)
+
+
+def test_no_cost_is_fitted_while_no_request_may_speculate(monkeypatch):
+    solve, solved = np.linalg.solve, []
+    monkeypatch.setattr(np.linalg, "solve", lambda *args: solved.append(args) or solve(*args))
+    engine, _ = fake_engine(max_num_seqs=2, drafter=Lookup())
+
+    run_to_end(engine, [request(n, 30, 20 + n) for n in range(20)])
+    assert not solved
+    run_to_end(engine, [request(20, 30, 20, speculate=True)])
+    assert solved
+
+
+def test_a_request_that_cannot_be_guessed_pays_little_for_the_gain_of_another():
+    def one_copies(context, request):
+        return hashed(context, request) if request.key.id else copying(context, request)
+
+    _, engine, machine = run(Lookup(), 4, one_copies, machine=Machine(row_seconds=0.001))
+
+    assert engine.totals.accepted_tokens > 100
+    assert statistics.median(machine.seconds[20:50]) <= 1.11 * 0.02

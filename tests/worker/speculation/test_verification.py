@@ -15,6 +15,7 @@ from fake_model import (
     request,
     run_to_end,
     undisturbed,
+    with_free_drafts,
 )
 
 from ropeway.fairness.queue import SchedulingInfo
@@ -183,6 +184,7 @@ def test_a_tenant_is_charged_for_its_tokens_and_not_for_its_drafts():
 def test_iterations_overlap_only_while_no_request_can_use_drafts():
     requests = [drafting(0, prompt=3, output=30), request(1, prompt=3, output=80)]
     engine, runner = fake_engine(depth=2, drafter=scripted(requests))
+    with_free_drafts(engine)
     for each in requests:
         engine.scheduler.submit(each)
     history, ahead = History(), []

@@ -6,6 +6,7 @@ from operator import mul
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 _RIDGE = 1e-3  # Only the rates are penalised, so time that the timings cannot attribute goes to the fixed cost.
 
@@ -73,9 +74,14 @@ class CostModel(NamedTuple):
 
     @classmethod
     def fit(cls, timings: Sequence[Timing]) -> Self:
+        table = np.array([(*work, seconds) for work, seconds in timings])
+        return cls.fit_table(table[:, :-1], table[:, -1])
+
+    @classmethod
+    def fit_table(cls, amounts: NDArray[np.float64], seconds: NDArray[np.float64]) -> Self:
         """Fit by least squares on the relative error, so that a stall counts for little. No cost is negative."""
-        table = np.array([(1.0, *work, max(seconds, 1e-9)) for work, seconds in timings])
-        rows = table[:, :-1] / table[:, -1:]  # Each row is divided by its time, so that it should predict 1.
+        rows = np.column_stack([np.ones(len(seconds)), amounts])
+        rows /= np.maximum(seconds, 1e-9)[:, None]  # Each row is divided by its time, so that it should predict 1.
         scales = np.maximum(np.linalg.norm(rows, axis=0), 1e-30)
         rows /= scales
         gram = rows.T @ rows + np.diag([0.0] + [_RIDGE] * (len(scales) - 1))

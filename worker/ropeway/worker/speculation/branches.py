@@ -9,7 +9,7 @@ from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.scheduling.drafts import Choice
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.sequence import Sequence
-from ropeway.worker.speculation.budget import DraftBudget
+from ropeway.worker.speculation.budget import DraftBudget, draft_gain
 from ropeway.worker.speculation.proposal import Proposal
 
 _MIN_CHANCE = 0.03
@@ -33,7 +33,7 @@ class _Candidate(NamedTuple):
 class _Outcome(NamedTuple):
     """What is predicted for an iteration with the first few candidates."""
 
-    value: float  # The logarithm of the geometric mean of the speeds.
+    value: float  # The logarithm of the budget's mean of the speeds.
     candidates: int
     rows: int
     draft_context: int
@@ -68,8 +68,8 @@ class Branches:
 
         candidates = sorted(self._candidates(counts), key=lambda each: -each.rank)
         plain = [each for each in candidates if not each.in_branch and each.index < counts[each.proposal]]
-        to_beat = max(self._outcomes(plain, work, budget), default=None)
-        best = max(self._outcomes(candidates, work, budget), default=None)
+        to_beat = max(self._outcomes(plain, budget), default=None)
+        best = max(self._outcomes(candidates, budget), default=None)
         if not (best and to_beat) or best.value <= to_beat.value + _MARGIN:
             return {}
         taken = candidates[: best.candidates]
@@ -122,7 +122,7 @@ class Branches:
                 for index, chance in enumerate(chances):
                     yield _Candidate(min(per_row, chance) / expected, chance, proposal, True, index)
 
-    def _outcomes(self, candidates: list[_Candidate], work: Work, budget: DraftBudget) -> Iterator[_Outcome]:
+    def _outcomes(self, candidates: list[_Candidate], budget: DraftBudget) -> Iterator[_Outcome]:
         """Yield the outcome of the first candidate, of the first two, and so on, while the budget allows them."""
         expected = {each.proposal: 1.0 for each in candidates}
         gain = overhead = 0.0
@@ -135,9 +135,9 @@ class Branches:
                 overhead = self._overhead
             rows += 1
             context += proposal.position + 1 + index
-            gain += math.log1p(chance / expected[proposal])
+            gain += draft_gain(expected[proposal], chance)
             expected[proposal] += chance
             seconds = budget.seconds(rows, context, reread) + overhead
             if seconds == math.inf:
                 return
-            yield _Outcome(gain / work.sequences - math.log(seconds), count, rows, context, seconds)
+            yield _Outcome(budget.value(gain, seconds), count, rows, context, seconds)

@@ -8,6 +8,10 @@ from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.speculation.costs import IterationCosts
 from ropeway.worker.speculation.proposal import Proposal
 
+_POWER = (
+    3  # The mean of speeds is the power mean with minus this exponent. The higher it is, the more the slowest count.
+)
+
 
 class _Row(NamedTuple):
     gain: float
@@ -16,10 +20,10 @@ class _Row(NamedTuple):
 
 
 class DraftBudget:
-    """Maximises the geometric mean of the speeds of an iteration's sequences, of which some may take no drafts.
+    """Maximises a mean of the speeds of an iteration's sequences, of which some may take no drafts.
 
-    A sequence's speed is its expected tokens over the iteration's time. The plain mean would let one sequence that
-    guesses well slow all the others.
+    A sequence's speed is its expected tokens over the iteration's time. The mean leans towards the slowest, or those
+    that guess well would gain at the cost of the others.
     """
 
     def __init__(self, costs: IterationCosts, work: Work, max_drafts: int, max_seconds: float) -> None:
@@ -49,9 +53,11 @@ class DraftBudget:
 
     def choose(self, proposals: list[Proposal]) -> list[int]:
         """Return how many of each proposal's guesses to send as drafts."""
-        rows = _by_gain(proposals, {})
-        values = self._values(rows, self.drafter_seconds)
         counts = [0] * len(proposals)
+        rows = _by_gain(proposals, {})
+        if not rows:
+            return counts
+        values = self._values(rows, self.drafter_seconds)
         for row in rows[: values.index(max(values))]:
             counts[row.proposal] += 1
         return counts
@@ -67,9 +73,13 @@ class DraftBudget:
         seconds = self.drafter_seconds + self._costs.seconds(work, drafts, draft_context)
         return seconds if drafts <= self._max_drafts and seconds <= self._max_seconds else math.inf
 
+    def value(self, gain: float, seconds: float) -> float:
+        """Return the logarithm of the mean speed, given the sum of the drafts' gains and the iteration's time."""
+        return -math.log1p(-gain / self._work.sequences) / _POWER - math.log(seconds)
+
     def _values(self, rows: list[_Row], drafter_seconds: float) -> list[float]:
-        """Return the logarithm of the mean speed with none of the rows, with one, with two, and so on."""
-        values = [-math.log(self.plain_seconds + drafter_seconds)]
+        """Return the value with none of the rows, with one, with two, and so on."""
+        values = [self.value(0, self.plain_seconds + drafter_seconds)]
         gain = 0.0
         draft_context = 0
         for count, row in enumerate(rows[: self._max_drafts], 1):
@@ -78,17 +88,22 @@ class DraftBudget:
             seconds = drafter_seconds + self._costs.seconds(self._work, count, draft_context)
             if seconds > self._max_seconds:
                 break
-            values.append(gain / self._work.sequences - math.log(seconds))
+            values.append(self.value(gain, seconds))
         return values
 
 
+def draft_gain(expected_tokens: float, chance: float) -> float:
+    """Return what a draft takes off the term in the mean of a sequence that expects so many tokens without it."""
+    return float(expected_tokens**-_POWER - (expected_tokens + chance) ** -_POWER)
+
+
 def _by_gain(proposals: list[Proposal], next_chances: Mapping[Proposal, float]) -> list[_Row]:
-    """A draft's gain is what it adds to the logarithm of its sequence's expected tokens. The next always gains less."""
+    """Return a row for each guess, the best first. A proposal's next guess always gains less."""
     rows = []
     for number, proposal in enumerate(proposals):
         chances = [*proposal.chances, next_chances[proposal]] if proposal in next_chances else proposal.chances
         expected_tokens = 1.0
         for position, chance in enumerate(chances, proposal.position + 1):
-            rows.append(_Row(math.log1p(chance / expected_tokens), number, position))
+            rows.append(_Row(draft_gain(expected_tokens, chance), number, position))
             expected_tokens += chance
     return sorted(rows, reverse=True)

@@ -29,9 +29,11 @@ class HeadDrafter:
     The two are right at different rates, so each has an `Acceptance` of its own, which learns even when it loses.
     """
 
-    def __init__(self, runner: Guesser, max_positions: int, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, runner: Guesser, max_positions: int, clock: Callable[[], float], keep_answers: bool = True
+    ) -> None:
         self._runner = runner
-        self._lookup = Lookup()
+        self._lookup = Lookup(keep_answers)
         self._steps = DraftSteps(max_positions, clock)
         # These are by sequence id.
         self._acceptance: defaultdict[int, Acceptance] = defaultdict(Acceptance)

@@ -1,51 +1,61 @@
-"""Finds earlier places in a text that end as the text now does."""
+"""Finds the places in a text that end as some tokens do."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 LONGEST_MATCH = 32  # No match is followed back further.
-_ORDERS = (1, 3)  # The lengths of the n-grams that are indexed.
 _OCCURRENCES = 12  # A search looks at this many of the latest for each order.
-_TABLE_BITS = 14
+_TABLE_SIZE = 1 << 15
+_MAX_NEW_TOKENS = 2048  # A search first indexes up to so many more, so a long text takes several.
 
 
 class NgramIndex:
     """Chains each position to the last one that follows an n-gram with the same hash.
 
     A search takes a fixed number of steps along the chains, however long the text is. Every match is checked against
-    the text, so a collision only wastes a step.
+    the text, so a collision only wastes a step. N-grams of a length, or order, are indexed only when they are searched.
     """
 
     def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self._latest = {order: array("I", bytes(4 << _TABLE_BITS)) for order in _ORDERS}  # By hash.
-        self._previous = {order: array("I", [0]) for order in _ORDERS}  # By position. 0 ends a chain.
+        self.tokens = array("i")  # The owner appends to it.
+        # Each order has the latest position by hash, and the previous one by position. 0 ends a chain.
+        self._chains: dict[int, tuple[array[int], array[int]]] = {}
 
-    def extend(self, new_tokens: Iterable[int]) -> None:
-        tokens = self.tokens
-        first = len(tokens) + 1
-        tokens.extend(new_tokens)
-        for order in _ORDERS:
-            latest, previous = self._latest[order], self._previous[order]
-            for position in range(first, len(tokens) + 1):
-                place = hash(tuple(tokens[position - order : position])) % len(latest)
-                previous.append(latest[place])
-                latest[place] = position
+    def matches(self, text: Sequence[int], orders: tuple[int, ...], also: int = 0) -> dict[int, int]:
+        """Return the length of each match with the end of `text`, by the position after it.
 
-    def matches(self, also: int) -> dict[int, int]:
-        """Return the length of each match, by the position after it. The position `also` is tried too."""
-        positions = {also}
-        for previous in self._previous.values():
-            position = len(self.tokens)
-            for _ in range(_OCCURRENCES):
-                position = previous[position]
+        No match is shorter than the first order. The next order is searched only if the n-gram is too common for all
+        its places to be tried. The position `also` is tried too.
+        """
+        positions = {also} if also else set()
+        for order in orders:
+            latest, previous = self._updated_chains(order)
+            position = latest[hash(tuple(text[-order:])) % _TABLE_SIZE]
+            steps = _OCCURRENCES
+            while position and steps:
                 positions.add(position)
-        return {position: length for position in positions if (length := self._match_length(position))}
+                position = previous[position]
+                steps -= 1
+            if not position:
+                break
+        return {each: length for each in positions if (length := self._match_length(each, text)) >= orders[0]}
 
-    def _match_length(self, position: int) -> int:
+    def _updated_chains(self, order: int) -> tuple["array[int]", "array[int]"]:
+        """The text's end is not indexed until a token follows it."""
+        if order not in self._chains:
+            self._chains[order] = array("I", bytes(4 * _TABLE_SIZE)), array("I", [0])
+        latest, previous = self._chains[order]
         tokens = self.tokens
-        limit = min(position, LONGEST_MATCH)
+        for position in range(len(previous), min(len(tokens), len(previous) + _MAX_NEW_TOKENS)):
+            place = hash(tuple(tokens[position - order : position])) % _TABLE_SIZE
+            previous.append(latest[place])
+            latest[place] = position
+        return latest, previous
+
+    def _match_length(self, position: int, text: Sequence[int]) -> int:
+        tokens = self.tokens
+        limit = min(position, len(text), LONGEST_MATCH)
         length = 0
-        while length < limit and tokens[position - 1 - length] == tokens[-1 - length]:
+        while length < limit and tokens[position - 1 - length] == text[-1 - length]:
             length += 1
         return length

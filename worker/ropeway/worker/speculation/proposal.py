@@ -52,7 +52,7 @@ class Proposal:
 
     def learn(self) -> None:
         """Compare the guesses with the tokens that have been committed since they were made."""
-        self.acceptance.learn(self.guesses, self.sequence.tokens_from(self.position + 1))
+        self.acceptance.learn(self.guesses, self.sequence.tokens_from(self.position + 1) if self.guesses else ())
 
     def take_guesses(self) -> list[Guess]:
         """Remove the guesses, and return them."""

@@ -32,7 +32,8 @@ def build_engine(
     if limits.max_draft_rows:
         target_seconds = settings.target_itl_ms / 1000 if settings.target_itl_ms else math.inf
         branches = Branches(limits) if limits.branch_slots else None
-        speculator = Speculator(drafter or Lookup(), masks, target_seconds, branches)
+        drafter = drafter or Lookup(keep_answers=settings.prefix_cache)
+        speculator = Speculator(drafter, masks, target_seconds, branches)
     policy = policy or batch_policy_for(settings)
     if limits.max_loras:
         policy = AdapterPolicy(policy, limits)

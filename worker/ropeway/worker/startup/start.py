@@ -97,12 +97,12 @@ def worker_of(prepared: Prepared, followers: Sequence[Connection] = ()) -> Worke
 
 def drafter_of(prepared: Prepared, launcher: Guesser, clock: Callable[[], float] = time.monotonic) -> Drafter | None:
     """Return the drafter that runs a model, if the worker has one. `launcher` reaches every rank."""
+    prefix_cache = prepared.settings.prefix_cache
     if prepared.model.head:
-        return HeadDrafter(launcher, prepared.model.max_positions, clock)
+        return HeadDrafter(launcher, prepared.model.max_positions, clock, keep_answers=prefix_cache)
     if prepared.draft is None:
         return None
     model, runner = prepared.draft
-    prefix_cache = prepared.settings.prefix_cache
     return DraftModel(runner, runner.limits, model.config.vocab_size, model.max_positions, clock, prefix_cache)
 
 

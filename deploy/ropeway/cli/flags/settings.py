@@ -118,7 +118,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
         "Quantise the weights as they load. Those that are so already keep their format.",
         "no",
     ),
-    "prefix_cache": (bool, "Compute every prompt in full.", None),
+    "prefix_cache": (bool, "Compute every prompt in full, and keep no answers to guess from.", None),
     "preemption": (one_of("recompute", "swap"), "What becomes of a preempted sequence's keys and values.", None),
     "swap_tokens": (COUNT, "Size of the host's pool, with --preemption swap.", "the KV cache's, up to 4 GiB"),
     "target_itl_ms": (Number(0, 60_000, min_open=True), "Keep the gap between tokens under this.", "no target"),
@@ -126,8 +126,9 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "max_batch_delay_ms": (Number(0, 30_000), "Longest wait for a full batch, with --batching dynamic.", None),
     "speculation": (
         one_of("off", "lookup", "mtp", "draft"),
-        "Check guesses of the next tokens. lookup takes them from the request's own text, mtp also from the model's "
-        "multi-token head if it has one, and draft from a small model. No exact answer changes.",
+        "Check guesses of the next tokens. lookup takes them from the request's own text and its tenant's earlier "
+        "answers, mtp also from the model's multi-token head if it has one, and draft from a small model. No exact "
+        "answer changes.",
         "draft with --draft-model, else mtp on a CPU and off on a GPU",
     ),
     "draft_model": (str, "A hub id or folder: the small model for --speculation draft, with MODEL's tokenizer.", None),

@@ -1,4 +1,4 @@
-"""Keeps each tenant's latest answers for lookup to search, as suffix decoding does (Oliaro et al., 2024)."""
+"""Keeps each tenant's latest answers for lookup to search, as suffix decoding does."""
 
 from collections import Counter
 from typing import NamedTuple

@@ -8,9 +8,8 @@ from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.speculation.costs import IterationCosts
 from ropeway.worker.speculation.proposal import Proposal
 
-_POWER = (
-    3  # The mean of speeds is the power mean with minus this exponent. The higher it is, the more the slowest count.
-)
+# The mean of speeds is the power mean with minus this exponent. The higher it is, the more the slowest count.
+_POWER = 3
 
 
 class _Row(NamedTuple):

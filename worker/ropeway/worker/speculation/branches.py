@@ -27,7 +27,7 @@ class _Candidate(NamedTuple):
     chance: float
     proposal: Proposal
     in_branch: bool
-    index: int
+    depth: int  # The number of guesses before it in its branch.
 
 
 class _Outcome(NamedTuple):
@@ -67,7 +67,7 @@ class Branches:
             return {}
 
         candidates = sorted(self._candidates(counts), key=lambda each: -each.rank)
-        plain = [each for each in candidates if not each.in_branch and each.index < counts[each.proposal]]
+        plain = [each for each in candidates if not each.in_branch and each.depth < counts[each.proposal]]
         to_beat = max(self._outcomes(plain, budget), default=None)
         best = max(self._outcomes(candidates, budget), default=None)
         if not (best and to_beat) or best.value <= to_beat.value + _MARGIN:
@@ -79,11 +79,11 @@ class Branches:
         self._predicted_seconds = best.seconds
         self._seconds_of_rows = budget.seconds(best.rows, best.draft_context)
         chosen = {each.proposal.sequence: Choice([], []) for each in taken}
-        for _, _, proposal, in_branch, index in taken:
+        for _, _, proposal, in_branch, depth in taken:
             if in_branch:
-                chosen[proposal.sequence].branch.append(self._offered[proposal].guesses[index].token)
+                chosen[proposal.sequence].branch.append(self._offered[proposal].guesses[depth].token)
             else:
-                chosen[proposal.sequence].drafts.append(proposal.guesses[index].token)
+                chosen[proposal.sequence].drafts.append(proposal.guesses[depth].token)
         return chosen
 
     def observe(self, seconds: float) -> float:
@@ -114,27 +114,27 @@ class Branches:
         """No guess ranks above the one before it. The first few of a branch share the row of the last token."""
         for proposal, count in counts.items():
             expected = 1 + sum(proposal.chances[:count])
-            for index, chance in enumerate(proposal.chances):
-                yield _Candidate(chance / expected, chance, proposal, False, index)
+            for depth, chance in enumerate(proposal.chances):
+                yield _Candidate(chance / expected, chance, proposal, False, depth)
             if branch := self._offered.get(proposal):
                 chances = [(1 - proposal.chances[0]) * chance for chance in branch.chances]
                 per_row = max(tokens / rows for rows, tokens in enumerate(accumulate(chances), 2))
-                for index, chance in enumerate(chances):
-                    yield _Candidate(min(per_row, chance) / expected, chance, proposal, True, index)
+                for depth, chance in enumerate(chances):
+                    yield _Candidate(min(per_row, chance) / expected, chance, proposal, True, depth)
 
     def _outcomes(self, candidates: list[_Candidate], budget: DraftBudget) -> Iterator[_Outcome]:
         """Yield the outcome of the first candidate, of the first two, and so on, while the budget allows them."""
         expected = {each.proposal: 1.0 for each in candidates}
         gain = overhead = 0.0
         rows = context = reread = 0
-        for count, (_, chance, proposal, in_branch, index) in enumerate(candidates, 1):
-            if in_branch and not index:
+        for count, (_, chance, proposal, in_branch, depth) in enumerate(candidates, 1):
+            if in_branch and not depth:
                 rows += 1
                 context += proposal.position
                 reread += proposal.position
                 overhead = self._overhead
             rows += 1
-            context += proposal.position + 1 + index
+            context += proposal.position + 1 + depth
             gain += draft_gain(expected[proposal], chance)
             expected[proposal] += chance
             seconds = budget.seconds(rows, context, reread) + overhead

@@ -58,8 +58,9 @@ def experts(format):
 
 
 def attention(kv_dtype):
-    layer = Layer(CpuKernels(2, kv_dtype=kv_dtype), Shape(6, 2, 64), [40, 40], dtype=torch.float32)
-    return [layer.run(decodes=[Span(0, 39, 40)], chunks=[Span(1, 3, 40)])]
+    layer = Layer(CpuKernels(2, kv_dtype=kv_dtype), Shape(2, 2, 80), [600, 300], dtype=torch.float32)
+    first = layer.run(decodes=[Span(0, 599, 600)], chunks=[Span(1, 240, 300)])
+    return [first, *(layer.step(chunks=[Span(1, 300 - rows, 300)]) for rows in range(2, 6))]
 
 
 def delta_net():

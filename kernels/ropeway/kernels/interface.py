@@ -93,6 +93,7 @@ class Batch(StepInput):
     # A batch has both of these or neither.
     lora: LoraRows | None = None  # Of the tokens.
     sample_lora: LoraRows | None = None  # Of `sample_rows`.
+    attends_for_samples: bool = False  # Whether attention may skip all but `sample_rows`, as in the last layer.
     rotary_rows: Tensor | None = None  # [tokens], each one's row in the rotary table, if that is not its position
 
     @property

@@ -1,90 +1,196 @@
 """Paged attention, reading blocks in place. Prefill and decode are the same code, and give the same bits.
 
-The rows of a pass over the cache are queries of one sequence that share a KV head. A key that a row may not see gets a
-weight of exactly zero, which leaves its sums as they would be alone.
-
-A pass has one tile. That of a decode with drafts has several, which take turns at a stripe of blocks, so that it comes
-from memory once. Prefill is bound by arithmetic, and gains nothing from that.
+Each query gets a softmax for each split of its keys, and those are merged in order, whichever threads computed them.
+The queries of a run take turns at its keys and values in tiles, so that those come from memory once. A key that a query
+may not see gets a weight of exactly zero, which leaves its sums as they would be alone.
 
 With an int8 cache, queries are rounded to int16 for the integer tile, and a value's scale goes into its weight.
 """
 
 import math
+from typing import NamedTuple
 
-import numpy as np
 from numba import float32
 
-from ropeway.kernels.cpu.native import Pointer, inline, is_int8, prefetch
+from ropeway.kernels.cpu import softmax
+from ropeway.kernels.cpu.attention_plan import (
+    END,
+    END_RUN,
+    END_SPLIT,
+    FIRST,
+    FIRST_RUN,
+    FIRST_SPLIT,
+    PARTIALS,
+    ROW,
+    RUN_BLOCKS,
+    RUN_SPLIT,
+    SPLIT,
+    UNDIVIDED,
+    WORDS,
+    Paging,
+    blocks_of,
+    tables_of,
+)
+from ropeway.kernels.cpu.attention_tile import QUERY_ROWS, ROW_STRIDE, Pages, mix, score
+from ropeway.kernels.cpu.native import Pointer, as_ints, inline, is_int8, prefetch
 from ropeway.kernels.cpu.rounding import round_to_pairs
+from ropeway.kernels.cpu.softmax import STATE_TAIL
 from ropeway.kernels.cpu.tile import CACHE_LINE, multiply
-from ropeway.kernels.cpu.vector import LANES, exp, largest, scale_lanes, total
-from ropeway.kernels.interface import BLOCK_TOKENS
+from ropeway.kernels.cpu.vector import LANES, scale_lanes
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch
 
 assert BLOCK_TOKENS == LANES, "a block of keys is one panel"
-QUERY_ROWS = 6  # In a tile. More are slower, even where the registers would hold them.
-PASS_ROWS = 8 * QUERY_ROWS  # The most. Each has a score for every key, in scratch memory.
-_STRIPE = 8  # Blocks. This stripe and the next fit in any second-level cache.
-_AHEAD = 2  # Blocks between the one in use and the one being fetched.
+assert SPLIT < ROW_STRIDE
+# The queries that may share one read of the keys. With this many, the read takes a small part of their time.
+_JOB_ROWS, _JOB_ROWS_OF_DECODES = 48, 96
+_PARTIAL_FLOATS = 1_000_000  # For each thread. Jobs whose partial results would not fit stay undivided.
+
+Split = tuple[Pages, Pages, Pages, Pages]  # One head's keys, values, key scales and value scales.
+Queries = tuple[
+    Pointer, Pointer, Pointer, Pointer
+]  # Their states, their vectors, the int8 scales, and their positions.
 
 
-def scratch_floats(rows: int, head_dim: int, blocks: int) -> int:
-    return LANES + 2 * PASS_ROWS + rows * (3 * head_dim + (blocks + 1) * BLOCK_TOKENS)
+class Sizes(NamedTuple):
+    """Upper bounds that follow from a batch's shape."""
 
+    job_tokens: int
+    runs: int
+    partials: int  # Each has the states of one token's heads in one split.
+    tasks: int
+    state_floats: int
+    scratch_floats: int
 
-@inline
-def _block(pages: tuple[Pointer, Pointer, Pointer, int, int], turn: int) -> Pointer:
-    """A pass reads its blocks of keys, then its blocks of values. Past the end, this stays on the last."""
-    keys, values, table, blocks, block_size = pages
-    if turn < blocks:
-        return keys + table[turn] * block_size
-    return values + table[min(turn - blocks, blocks - 1)] * block_size
-
-
-@inline
-def _softmax(scores: Pointer, first: int, end: int, width: int) -> float:
-    """Turn scores[first:end] into weights and the rest of scores[:width] into zeros. Return their sum."""
-    for i in range(first):
-        scores[i] = -np.inf
-    for i in range(end, width):
-        scores[i] = -np.inf
-    top = largest(scores, width)
-    for i in range(width):
-        scores[i] = exp(scores[i] - top)
-    own = first - first % LANES  # Whole vectors of the row's own keys: the sum's order is then the same in any pass.
-    return total(scores + own, -(-end // LANES) * LANES - own)  # type: ignore[no-any-return]
-
-
-@inline
-def _cut(token: int, slots: Pointer, uncut: int) -> int:
-    """Move a boundary between tasks to the end of the sequence that it would divide, among the first `uncut` tokens."""
-    while 0 < token < uncut and slots[token] == slots[token - 1]:
-        token += 1
-    return token
+    @classmethod
+    def of(cls, batch: Batch, heads: int, kv_heads: int, head_dim: int, window: int, threads: int) -> "Sizes":
+        tokens, group, state_floats = len(batch.positions), heads // kv_heads, head_dim + STATE_TAIL
+        job_tokens = max(1, _JOB_ROWS // group, min(batch.decodes, _JOB_ROWS_OF_DECODES // group))
+        splits = min(window + tokens, batch.block_tables.shape[1] * BLOCK_TOKENS) // SPLIT + 2  # Of one sequence.
+        return cls(
+            job_tokens=job_tokens,
+            runs=(batch.decodes + batch.chunks + tokens // job_tokens) * splits + 1,
+            partials=min(tokens * splits, threads * _PARTIAL_FLOATS // (heads * state_floats)),
+            tasks=threads * min(32, 8 * tokens),
+            state_floats=state_floats,
+            scratch_floats=LANES + (QUERY_ROWS + job_tokens * group) * (ROW_STRIDE + state_floats + 2),
+        )
 
 
 @inline
-def _turn(turn: int, rows: int, tiles: int, blocks: int, stripe: int) -> tuple[int, int, range, int]:
-    """Return a tile's first row, its number of rows, its stripe's blocks, and how far ahead of them it fetches.
+def _split(cache: tuple[Pointer, ...], kv_head: int, shape: tuple[int, int], blocks: Pointer, count: int) -> Split:
+    (keys, values, key_scales, value_scales), (kv_heads, head_dim) = cache, shape
+    first, stride = kv_head * BLOCK_TOKENS, kv_heads * BLOCK_TOKENS
+    return (
+        (keys + first * head_dim, blocks, count - 1, stride * head_dim),
+        (values + first * head_dim, blocks, count - 1, stride * head_dim),
+        (key_scales + first, blocks, count - 1, stride),
+        (value_scales + first, blocks, count - 1, stride),
+    )
 
-    The tiles are even, since a short one waits on its own sums. Those that find their stripe cached fetch the next.
+
+@inline
+def _blocks_of_run(paging: Paging, tokens: Pointer, run: Pointer) -> Pointer:
+    return blocks_of(paging, tokens[run[FIRST] * WORDS + ROW], run[RUN_SPLIT])
+
+
+@inline
+def _block(pages: Pages, index: int) -> Pointer:
+    """Past the end, this stays on the last block."""
+    elements, numbers, last, stride = pages
+    return elements + numbers[min(index, last)] * stride
+
+
+@inline
+def _shifted(pages: Pages, elements: int) -> Pages:
+    return pages[0] + elements, pages[1], pages[2], pages[3]
+
+
+@inline
+def _fetch(pages: Pages, head_dim: int) -> None:
+    for index in range(pages[2] + 1):
+        block = _block(pages, index)
+        for line in range(0, BLOCK_TOKENS * head_dim, CACHE_LINE if is_int8(block) else CACHE_LINE // 2):
+            prefetch(block + line)
+
+
+@inline
+def _load_query(queries: Queries, row: int, source: Pointer, position: int, head_dim: int, as_pairs: bool) -> None:
+    """Set up one query of a job. Its scale includes the change to base 2."""
+    states, vectors, scales, positions = queries
+    state, vector = states + row * (head_dim + STATE_TAIL), vectors + row * ROW_STRIDE
+    scale, scaled = float32(math.log2(math.e) / math.sqrt(head_dim)), state if as_pairs else vector
+    for i in range(head_dim):
+        scaled[i] = source[i] * scale
+    if as_pairs:
+        scales[row] = round_to_pairs(vector, scaled, head_dim)
+    positions[row] = position
+    softmax.clear(state, head_dim)
+
+
+@inline
+def _attend_to_split(
+    queries: Queries,
+    rows: tuple[int, int],
+    split: Split,
+    ahead: Split,
+    origin: int,
+    window: int,
+    head_dim: int,
+    scratch: Pointer,
+) -> None:
+    """Merge one split, which starts at position `origin`, into the states of a run's queries.
+
+    The tiles are even, since a short one waits on its own sums. They share out the prefetching of the next split.
     """
-    number, tile = divmod(turn, tiles)
-    top, end = rows * tile // tiles, rows * (tile + 1) // tiles
-    return top, end - top, range(number * stripe, min((number + 1) * stripe, blocks)), stripe if tile else _AHEAD
+    (states, vectors, scales, positions), (keys, values, key_scales, value_scales) = queries, split
+    first_row, row_count = rows
+    zeros, scores, fresh = scratch, scratch + LANES, scratch + LANES + QUERY_ROWS * ROW_STRIDE
+    state_floats, tiles = head_dim + STATE_TAIL, -(-row_count // QUERY_ROWS)
+    pace = -(-CACHE_LINE // tiles)
+    for tile in range(tiles):
+        top = first_row + row_count * tile // tiles
+        height = first_row + row_count * (tile + 1) // tiles - top
+        earliest = latest = positions[top]
+        for row in range(top, top + height):
+            earliest, latest = min(earliest, positions[row]), max(latest, positions[row])
+        low, high = max(0, earliest + 1 - window - origin), min(SPLIT, latest + 1 - origin)
+        first_block, end_block = low // BLOCK_TOKENS, -(-high // BLOCK_TOKENS)
+        share, x = BLOCK_TOKENS * head_dim * tile // tiles, vectors + top * ROW_STRIDE
+
+        if is_int8(keys[0]):
+            for index in range(first_block, end_block):
+                prefetch(_block(ahead[2], index))
+                prefetch(_block(ahead[3], index))
+                target, panel = (scores + index * BLOCK_TOKENS, ROW_STRIDE), (_block(keys, index), 2 * LANES, 0)
+                later, both_scales = (_block(ahead[0], index) + share, pace), (scales + top, _block(key_scales, index))
+                multiply(height, 1, target, (zeros, 0), (x, ROW_STRIDE), panel, head_dim // 2, later, both_scales)
+        else:
+            score(height, scores, x, head_dim, keys, (first_block, end_block), _shifted(ahead[0], share), pace)
+        for row in range(height):
+            weights, end = scores + row * ROW_STRIDE, positions[top + row] + 1 - origin
+            softmax.weigh(fresh + row * state_floats, head_dim, weights, end - window, end, end_block * BLOCK_TOKENS)
+            if is_int8(keys[0]):  # An unwritten position's weight may become NaN, but lies outside low:high.
+                for index in range(first_block, end_block):
+                    scale_lanes(weights + index * BLOCK_TOKENS, _block(value_scales, index))
+        mix(height, (fresh, state_floats), scores, head_dim, values, (low, high), _shifted(ahead[1], share), pace)
+        for row in range(height):
+            softmax.merge(states + (top + row) * state_floats, fresh + row * state_floats, head_dim)
 
 
-def attention(
+def attend(
     task: int,
     scratch: Pointer,
-    tokens: int,
-    tokens_per_task: int,
-    heads: int,
+    plan: Pointer,
+    batch_rows: int,
+    most_runs: int,
+    tasks_per_thread: int,
+    partials: Pointer,
     kv_heads: int,
+    group: int,
     head_dim: int,
-    window: int,
     out: Pointer,
-    queries: Pointer,
-    query_stride: int,
+    source: Pointer,
+    source_stride: int,
     keys: Pointer,
     values: Pointer,
     key_scales: Pointer,
@@ -93,86 +199,70 @@ def attention(
     slots: Pointer,
     tables: Pointer,
     table_stride: int,
-    starts: Pointer,
-    drafted: Pointer,
-    threads: int,
+    window: int,
 ) -> None:
-    """One KV head, for a few adjacent tokens. A decode keeps its drafts, unless that would leave threads idle."""
-    parts = -(-tokens // tokens_per_task)
-    # A block's heads are adjacent in memory, so they follow each other. A chunk's end is the most work: it goes first.
-    kv_head, part = task % kv_heads, parts - 1 - task // kv_heads
-    group, head_size, scale = heads // kv_heads, BLOCK_TOKENS * head_dim, float32(1 / math.sqrt(head_dim))
-    keys, values = keys + kv_head * head_size, values + kv_head * head_size
-    key_scales, value_scales = key_scales + kv_head * BLOCK_TOKENS, value_scales + kv_head * BLOCK_TOKENS
-    zeros, totals = scratch, scratch + LANES
-    q_scales, q = totals + PASS_ROWS, totals + 2 * PASS_ROWS
+    """Do a task's jobs, each for one KV head. A job's queries are numbered token * group + member."""
+    tokens, runs, jobs, tasks = tables_of(plan, batch_rows, most_runs)
+    paging, cache = (positions, slots, tables, table_stride, window), (keys, values, key_scales, value_scales)
+    heads, shape, state_floats = kv_heads * group, (kv_heads, head_dim), head_dim + STATE_TAIL
     for i in range(LANES):
-        zeros[i] = 0
+        scratch[i] = 0
+    states = scratch + LANES + QUERY_ROWS * (ROW_STRIDE + state_floats)
 
-    # Queries are numbered token * group + member.
-    drafts_end = starts[drafted[0]]
-    uncut = drafts_end if drafted[0] * kv_heads >= threads else 0
-    query = _cut(part * tokens_per_task, slots, uncut) * group
-    end = _cut(min((part + 1) * tokens_per_task, tokens), slots, uncut) * group
-    while query < end:
-        slot, rows = slots[query // group], 1
-        most_rows = PASS_ROWS if query // group < drafts_end else QUERY_ROWS
-        while rows < most_rows and query + rows < end and slots[(query + rows) // group] == slot:
-            rows += 1
-        tiles = -(-rows // QUERY_ROWS)
-        pairs, sums, scores = q + rows * head_dim, q + 2 * rows * head_dim, q + 3 * rows * head_dim
-        x, depth, step = (pairs, head_dim // 2, 2 * LANES) if is_int8(keys) else (q, head_dim, LANES)
-        for row in range(rows):
-            token, member = divmod(query + row, group)
-            source = queries + token * query_stride + (kv_head * group + member) * head_dim
-            for i in range(head_dim):
-                q[row * head_dim + i], sums[row * head_dim + i] = source[i] * scale, 0
-            if is_int8(keys):
-                q_scales[row] = round_to_pairs(pairs + row * head_dim, q + row * head_dim, head_dim)
+    for item in range(tasks[task], tasks[task + 1]):
+        job, kv_head = jobs + item // kv_heads * WORDS, item % kv_heads
+        job_tokens, first_run = tokens + job[FIRST] * WORDS, runs + job[FIRST_RUN] * WORDS
+        if item == tasks[task - task % tasks_per_thread]:  # Nothing has prefetched a thread's first split.
+            split = _split(cache, kv_head, shape, _blocks_of_run(paging, tokens, first_run), first_run[RUN_BLOCKS])
+            _fetch(split[0], head_dim)
+            _fetch(split[1], head_dim)
 
-        # From here, key positions count from the start of the first block that the pass sees.
-        skipped, first = divmod(max(0, positions[query // group] + 1 - window), BLOCK_TOKENS)
-        table, origin = tables + slot * table_stride + skipped, skipped * BLOCK_TOKENS
-        seen = positions[(query + rows - 1) // group] + 1 - origin
-        blocks = -(-seen // BLOCK_TOKENS)
-        width = (blocks | 1) * BLOCK_TOKENS  # An odd number of cache lines keeps the rows in different sets.
-        pages = keys, values, table, blocks, kv_heads * head_size
-        scale_pages = key_scales, value_scales, table, blocks, kv_heads * BLOCK_TOKENS
-        stripe = blocks if tiles == 1 else _STRIPE
-        turns = -(-blocks // stripe) * tiles
-        for turn in range(turns):
-            top, count, own_blocks, lead = _turn(turn, rows, tiles, blocks, stripe)
-            inputs = x + top * head_dim, head_dim
-            for b in own_blocks:
-                if is_int8(keys):
-                    prefetch(_block(scale_pages, b + lead))
-                target, panel = (scores + top * width + b * BLOCK_TOKENS, width), (_block(pages, b), step, 0)
-                ahead, scales = (_block(pages, b + lead), CACHE_LINE), (q_scales + top, _block(scale_pages, b))
-                multiply(count, 1, target, (zeros, 0), inputs, panel, depth, ahead, scales)
+        rows = (job[END] - job[FIRST]) * group
+        vectors = states + rows * state_floats
+        queries = states, vectors, vectors + rows * ROW_STRIDE, as_ints(vectors + rows * (ROW_STRIDE + 1))
         for row in range(rows):
-            after = positions[(query + row) // group] + 1
-            own_first = max(0, after - window) - origin
-            totals[row] = _softmax(scores + row * width, own_first, after - origin, blocks * BLOCK_TOKENS)
-        for turn in range(turns):
-            top, count, own_blocks, lead = _turn(turn, rows, tiles, blocks, stripe)
-            weights, running = scores + top * width, (sums + top * head_dim, head_dim)
-            for b in own_blocks:
-                if is_int8(keys):
-                    prefetch(_block(scale_pages, blocks + b + lead))
-                    for row in range(
-                        count
-                    ):  # An unwritten position's weight may become NaN, but lies outside low:high.
-                        scale_lanes(weights + row * width + b * BLOCK_TOKENS, _block(scale_pages, blocks + b))
-                low, high = max(first, b * BLOCK_TOKENS), min(seen, (b + 1) * BLOCK_TOKENS)
-                panels = _block(pages, blocks + b) + low % BLOCK_TOKENS * head_dim, head_dim, LANES
-                ahead = _block(pages, blocks + b + lead), CACHE_LINE
-                multiply(
-                    count, head_dim // LANES, running, running, (weights + low, width), panels, high - low, ahead, None
-                )
+            batch_row, head = job_tokens[row // group * WORDS + ROW], kv_head * group + row % group
+            query = source + batch_row * source_stride + head * head_dim
+            _load_query(queries, row, query, positions[batch_row], head_dim, is_int8(keys))
+
+        for number in range(job[FIRST_RUN], job[END_RUN]):
+            run = runs + number * WORDS
+            next_head = kv_head if number + 1 < job[END_RUN] else (kv_head + 1) % kv_heads
+            next_run = first_run if next_head > kv_head else run + WORDS
+            split = _split(cache, kv_head, shape, _blocks_of_run(paging, tokens, run), run[RUN_BLOCKS])
+            ahead = _split(cache, next_head, shape, _blocks_of_run(paging, tokens, next_run), next_run[RUN_BLOCKS])
+            own_rows = (run[FIRST] - job[FIRST]) * group, (run[END] - run[FIRST]) * group
+            _attend_to_split(queries, own_rows, split, ahead, run[RUN_SPLIT] * SPLIT, window, head_dim, scratch)
 
         for row in range(rows):
-            token, member = divmod(query + row, group)
-            result = out + (token * heads + kv_head * group + member) * head_dim
-            for i in range(head_dim):
-                result[i] = sums[row * head_dim + i] / totals[row]
-        query += rows
+            token, head = job_tokens + row // group * WORDS, kv_head * group + row % group
+            state = states + row * state_floats
+            if token[PARTIALS] == UNDIVIDED:
+                softmax.finish(out + (token[ROW] * heads + head) * head_dim, state, head_dim)
+            else:
+                number = token[PARTIALS] + first_run[RUN_SPLIT] - token[FIRST_SPLIT]
+                partial = partials + (number * heads + head) * state_floats
+                for i in range(state_floats):
+                    partial[i] = state[i]
+
+
+def merge_partials(
+    task: int,
+    scratch: Pointer,
+    tasks: int,
+    tokens: Pointer,
+    batch_rows: int,
+    partials: Pointer,
+    heads: int,
+    head_dim: int,
+    out: Pointer,
+) -> None:
+    """Finish a share of the queries whose jobs were divided."""
+    state_floats, queries = head_dim + STATE_TAIL, batch_rows * heads
+    for query in range(queries * task // tasks, queries * (task + 1) // tasks):
+        token, head = tokens + query // heads * WORDS, query % heads
+        if token[PARTIALS] != UNDIVIDED:
+            softmax.clear(scratch, head_dim)
+            for number in range(token[PARTIALS], token[PARTIALS] + token[END_SPLIT] - token[FIRST_SPLIT]):
+                softmax.merge(scratch, partials + (number * heads + head) * state_floats, head_dim)
+            softmax.finish(out + (token[ROW] * heads + head) * head_dim, scratch, head_dim)

@@ -1,6 +1,5 @@
 """The kernel interface on the host processor. Activations are float32; the cache is float16 or int8."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -22,6 +21,8 @@ from ropeway.kernels.cpu import (
     rowwise,
     sampler,
 )
+from ropeway.kernels.cpu.attention_plan import ALL_ROWS, plan_attention, plan_words
+from ropeway.kernels.cpu.attention_tile import MAX_HEAD_DIM
 from ropeway.kernels.cpu.memory import Arena, Buffers, borrowed
 from ropeway.kernels.cpu.only_kernels import Guard
 from ropeway.kernels.cpu.program import Program, ThreadPool
@@ -78,8 +79,9 @@ class CpuKernels(Kernels):
         self._deferred: Program | None = None
 
     def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
-        if head_dim % LANES:
-            raise UnsupportedError(f"head_dim is {head_dim}, but the CPU kernels need a multiple of {LANES}")
+        if head_dim % LANES or head_dim > MAX_HEAD_DIM:
+            needed = f"a multiple of {LANES}, up to {MAX_HEAD_DIM}"
+            raise UnsupportedError(f"head_dim is {head_dim}, but the CPU kernels need {needed}")
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return Arena().take(shape, dtype)
@@ -218,19 +220,21 @@ class CpuKernels(Kernels):
 
     def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
         (tokens, width), (_, kv_heads, _, head_dim) = queries.shape, cache.keys.shape
-        out = self._new(tokens, width)
-        group = width // head_dim // kv_heads
-        filling = math.lcm(attention.QUERY_ROWS, group) // group  # The fewest tokens that fill tiles.
-        per_task = filling if batch.longest_chunk > 1 or batch.drafts else 1
-        pass_rows = attention.PASS_ROWS if batch.drafts else attention.QUERY_ROWS
-        shape = tokens, per_task, width // head_dim, kv_heads, head_dim, window or _NO_WINDOW
-        self._launch(
-            attention.attention,
-            kv_heads * -(-tokens // per_task),
-            *(*shape, out, *_matrix(queries), *_paging(cache, batch)),
-            *(batch.query_starts, _drafted(batch), self._threads),
-            scratch_floats=attention.scratch_floats(pass_rows, head_dim, batch.block_tables.shape[1]),
-        )
+        heads, window = width // head_dim, window or _NO_WINDOW
+        group, sizes = heads // kv_heads, attention.Sizes.of(batch, heads, kv_heads, head_dim, window, self._threads)
+        out, partials = self._new(tokens, width), self._new(sizes.partials, heads * sizes.state_floats)
+        plan = self._new(1, plan_words(tokens, sizes.runs, sizes.tasks)).view(torch.int32)
+        tables = plan, tokens, sizes.runs
+        limits = sizes.tasks, self._threads, sizes.job_tokens, sizes.partials
+        wanted = batch.sample_rows, len(batch.sample_rows) if batch.attends_for_samples else ALL_ROWS
+        sequences = batch.counts, batch.query_starts, batch.positions, batch.slots, *_matrix(batch.block_tables), window
+        operands = *tables, *limits, kv_heads, group, *wanted, *sequences
+        self._launch(plan_attention, 1, *operands, scratch_floats=2 * tokens)
+        operands = *tables, sizes.tasks // self._threads, partials, kv_heads, group, head_dim, out, *_matrix(queries)
+        operands += *_paging(cache, batch), window
+        self._launch(attention.attend, sizes.tasks, *operands, scratch_floats=sizes.scratch_floats)
+        operands = self._threads, plan, tokens, partials, heads, head_dim, out
+        self._launch(attention.merge_partials, self._threads, *operands, scratch_floats=sizes.state_floats)
         return out
 
     def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:

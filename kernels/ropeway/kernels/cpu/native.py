@@ -150,7 +150,7 @@ def pointer_to(element: Any) -> Any:
     return instruction(kind, None)(lambda builder, pointer: builder.bitcast(pointer, machine_type))
 
 
-as_doubles = pointer_to(types.float64)
+as_doubles, as_ints = pointer_to(types.float64), pointer_to(types.int32)
 prefetch = instruction(types.void, None)(emit_prefetch)
 
 

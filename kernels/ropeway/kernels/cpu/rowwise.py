@@ -8,7 +8,7 @@ from ropeway.kernels.cpu.arm import INT8_RUN
 from ropeway.kernels.cpu.native import Float, Pointer, from_bits, inline, is_int8, to_float16
 from ropeway.kernels.cpu.rounding import INT8_LIMIT, nearest, round_to_groups, round_to_pairs, scale_of
 from ropeway.kernels.cpu.tasks import STRETCH, stretch_of
-from ropeway.kernels.cpu.vector import times_sigmoid, total, total_of_squares
+from ropeway.kernels.cpu.vector import LANES, times_sigmoid, total, total_of_squares
 from ropeway.kernels.interface import BLOCK_TOKENS, GELU_CUBIC, GELU_LINEAR
 
 _SILU, _GELU, _SIGMOID = range(3)
@@ -194,9 +194,9 @@ def rope_and_store(
     tables: Pointer,
     table_stride: int,
 ) -> None:
-    """Queries rotate in place. A block holds values as [tokens, head_dim].
+    """Queries rotate in place. A block holds values as panels: [head_dim / 16, tokens, 16].
 
-    It holds keys as a panel: [head_dim, tokens], or in int8 [head_dim / INT8_RUN, tokens, INT8_RUN].
+    It holds keys as one panel: [head_dim, tokens], or in int8 [head_dim / INT8_RUN, tokens, INT8_RUN].
     """
     half = head_dim // 2
     x, cos = qkv + row * qkv_stride, rotary + rotary_rows[row] * head_dim
@@ -220,10 +220,12 @@ def rope_and_store(
                 pair = keys + at + (run * BLOCK_TOKENS + offset) * INT8_RUN + 2 * place
                 pair[0], pair[1] = nearest(key[2 * i]), nearest(key[2 * i + 1])
             scale = value_scales[cache_offset] = scale_of(value, head_dim, INT8_LIMIT)
-            for i in range(head_dim):
-                values[at + offset * head_dim + i] = nearest(value[i] / scale)
+            for first in range(0, head_dim, LANES):
+                for i in range(LANES):
+                    values[at + first * BLOCK_TOKENS + offset * LANES + i] = nearest(value[first + i] / scale)
         else:
             for i in range(head_dim):
                 keys[at + i * BLOCK_TOKENS + offset] = to_float16(key[i])
-            for i in range(head_dim):
-                values[at + offset * head_dim + i] = to_float16(value[i])
+            for first in range(0, head_dim, LANES):
+                for i in range(LANES):
+                    values[at + first * BLOCK_TOKENS + offset * LANES + i] = to_float16(value[first + i])

@@ -43,7 +43,7 @@ def _emit_unpacked(builder: Any, pairs: Any) -> Any:
     return builder.bitcast(call(builder, "llvm.x86.avx512.pshuf.b.512", octets, twice, picks), VECTOR)
 
 
-def _emit_widen(builder: Any, pointer: Any, element: Any) -> Any:
+def emit_widen(builder: Any, pointer: Any, element: Any) -> Any:
     """One row of a panel, as float32."""
     if element == FLOAT16:
         return builder.fpext(emit_load(builder, pointer, ir.VectorType(ir.HalfType(), LANES)), VECTOR)
@@ -65,7 +65,7 @@ def widen(_: Any, out: Any, row: Any) -> Any:
     """Copy one row of a panel out as float32."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        emit_store(builder, _emit_widen(builder, arguments[1], row.dtype), arguments[0])
+        emit_store(builder, emit_widen(builder, arguments[1], row.dtype), arguments[0])
 
     return types.void(out, row), generate
 
@@ -99,7 +99,7 @@ class _Tile(TileFrame):
         sums = {at: cgutils.alloca_once_value(builder, start) for at, start in starts.items()}
 
         def accumulate(k: Any) -> None:
-            weights = [_emit_widen(builder, pointer, element) for pointer in self._weights(k)]
+            weights = [emit_widen(builder, pointer, element) for pointer in self._weights(k)]
             for row, inputs in enumerate(self._inputs):
                 spread = emit_spread(builder, builder.gep(inputs, [k]))
                 for panel, weight in enumerate(weights):

@@ -28,10 +28,15 @@ def emit_shuffle(builder: Any, low: Any, high: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(low, high, ir.VectorType(I32, len(lanes))(lanes))
 
 
+def emit_splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    """One value, in every lane."""
+    one = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, I32(0))
+    return emit_shuffle(builder, one, one, [0] * lanes)
+
+
 def emit_spread(builder: Any, pointer: Any, element: Any = F32, lanes: int = LANES) -> Any:
     """One value from memory, in every lane."""
-    one = builder.insert_element(ir.VectorType(element, lanes)(None), emit_load(builder, pointer, element), I32(0))
-    return emit_shuffle(builder, one, one, [0] * lanes)
+    return emit_splat(builder, emit_load(builder, pointer, element), lanes)
 
 
 @instruction(types.void, None, None)
@@ -47,6 +52,13 @@ def keep_lanes(builder: Any, out: Any, x: Any, bits: Any) -> None:
     emit_store(builder, builder.select(kept, emit_load(builder, x), VECTOR([float("-inf")] * LANES)), out)
 
 
+def emit_fold(builder: Any, lanes: Any, merge: Any) -> Any:
+    """One value from a vector, by merging its lanes in halves."""
+    for half in (8, 4, 2, 1):
+        lanes = merge(builder, lanes, emit_shuffle(builder, lanes, lanes, [i ^ half for i in range(LANES)]))
+    return builder.extract_element(lanes, I32(0))
+
+
 def _reduction(start: float, step: Any, merge: Any) -> Any:
     """Fold whole vectors lane by lane, then fold the lanes in halves."""
 
@@ -55,10 +67,7 @@ def _reduction(start: float, step: Any, merge: Any) -> Any:
         with cgutils.for_range(builder, vectors) as loop:
             value = emit_load(builder, builder.gep(x, [builder.mul(loop.index, I64(LANES))]))
             builder.store(step(builder, builder.load(lanes), value), lanes)
-        folded = builder.load(lanes)
-        for half in (8, 4, 2, 1):
-            folded = merge(builder, folded, emit_shuffle(builder, folded, folded, [i ^ half for i in range(LANES)]))
-        return builder.extract_element(folded, I32(0))
+        return emit_fold(builder, builder.load(lanes), merge)
 
     return instruction(types.float32, None, types.int64)(emit)
 

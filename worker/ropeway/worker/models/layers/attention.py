@@ -59,6 +59,8 @@ class Attention:
         kernels = self._shard.kernels
         if cache.block_tables is not None:
             batch = replace(batch, block_tables=cache.block_tables)
+        if rows is not None:
+            batch = replace(batch, attends_for_samples=True)
         qkv, gate = self._qkv(x, batch.lora), None
         if self._gate_width:
             qkv, gate = qkv[:, : -self._gate_width], qkv[:, -self._gate_width :]

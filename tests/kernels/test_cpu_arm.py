@@ -18,6 +18,9 @@ import kernel_digests
 
 # For each of LLVM's processors: the QEMU model that runs its code, and the instruction that multiplies bytes.
 PROCESSORS = {"neoverse-n1": ("neoverse-n1", "sdot"), "neoverse-v1": ("max,sve256=on", "smmla")}
+# Patterns for the names of the kernels' object files.
+INTEGER_KERNELS = {"int4": "linear-float32-int32", "int8": "linear-*-int8", "int8 keys": "attend-*-int8"}
+FLOAT_KERNELS = {"bf16": "linear-bfloat16-*", "fp16 cache": "attend-float16-*"}
 BRANCH = re.compile(r"(?:b|b\.\w+|[ct]bn?z)\t(?:.*, )?([0-9a-f]+) <")
 
 
@@ -27,9 +30,9 @@ class Build:
     product: str
     digests: dict[str, str]
 
-    def loops(self, kernel, dtype, instruction):
+    def loops(self, kernel, instruction):
         """The kernel's innermost loops that have the instruction, each as a list of its lines of assembly."""
-        (code,) = self.folder.glob(f"{kernel}-float32-{dtype}*.o")
+        (code,) = self.folder.glob(f"{kernel}.o")
         listing = subprocess.check_output([arm_emulator.DISASSEMBLER, "-d", "--no-show-raw-insn", code], text=True)
         loops, block = [], {}
         for address, line in re.findall(r"^ +([0-9a-f]+):\t(.*)$", listing, re.MULTILINE):
@@ -63,11 +66,9 @@ def test_arm_gives_the_same_bits_as_this_machine(build):
     assert build.digests == kernel_digests.digests()
 
 
-@pytest.mark.parametrize(
-    ("kernel", "dtype"), [("linear", "int32"), ("linear", "int8"), ("attention", "*int8")], ids=["int4", "int8", "keys"]
-)
-def test_every_height_of_an_integer_tile_multiplies_bytes_and_stays_in_registers(build, kernel, dtype):
-    loops = build.loops(kernel, dtype, build.product)
+@pytest.mark.parametrize("kernel", INTEGER_KERNELS)
+def test_every_height_of_an_integer_tile_multiplies_bytes_and_stays_in_registers(build, kernel):
+    loops = build.loops(INTEGER_KERNELS[kernel], build.product)
 
     assert len(loops) >= 6
     for loop in loops:
@@ -77,9 +78,9 @@ def test_every_height_of_an_integer_tile_multiplies_bytes_and_stays_in_registers
         )  # One row of int4 has the most: it unpacks for each product.
 
 
-@pytest.mark.parametrize(("kernel", "dtype"), [("linear", "bfloat16"), ("attention", "*float16")])
-def test_the_float_tile_stays_in_registers(build, kernel, dtype):
-    loops = [loop for loop in build.loops(kernel, dtype, "fmla") if count(loop, "prfm")]
+@pytest.mark.parametrize("kernel", FLOAT_KERNELS)
+def test_the_float_tile_stays_in_registers(build, kernel):
+    loops = [loop for loop in build.loops(FLOAT_KERNELS[kernel], "fmla") if count(loop, "prfm")]
 
     assert len(loops) >= 6
     assert not any(map(spills, loops))

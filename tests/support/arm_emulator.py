@@ -55,7 +55,7 @@ class Emulator:
         from ropeway.kernels.cpu.native import compiled
 
         function = compiled(kernel, dtypes)
-        names = dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in dtypes if dtype)
+        names = sorted({str(dtype).removeprefix("torch.") for dtype in dtypes if dtype})
         executable = self._folder / "-".join([kernel.__name__, *names])
         code = executable.with_suffix(".o")
         code.write_bytes(function._library._get_compiled_object())

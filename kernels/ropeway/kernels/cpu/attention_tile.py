@@ -15,7 +15,8 @@ from numba.extending import intrinsic
 
 from ropeway.kernels.cpu.native import I64, Pointer, emit_prefetch
 from ropeway.kernels.cpu.tile import CACHE_LINE, TILE_PANELS, emit_widen
-from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_spread, emit_store
+from ropeway.kernels.cpu.tile_frame import emit_add_product
+from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_spread, emit_store
 
 QUERY_ROWS = 6  # In a tile. More are slower, even where the registers would hold them.
 MAX_HEAD_DIM = 512
@@ -58,7 +59,7 @@ class _Sums:
         for row, sums in enumerate(self._sums):
             spread = emit_spread(builder, builder.gep(x, [builder.add(k, I64(row * ROW_STRIDE))]))
             for weight, total in zip(weights, sums, strict=True):
-                builder.store(emit_fma(builder, spread, weight, builder.load(total)), total)
+                emit_add_product(builder, total, spread, weight, len(self._sums) * len(sums))
 
     def sweep(self, x: Any, panels: list[Any], depth: Any, ahead: list[Any]) -> None:
         """Go down the whole depth, which is a multiple of 4, and prefetch from each address in `ahead`."""

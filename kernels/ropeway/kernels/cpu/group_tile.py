@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from ropeway.kernels.cpu.native import F32, FEATURES, I32, I64, call
-from ropeway.kernels.cpu.tile_frame import TileFrame
+from ropeway.kernels.cpu.tile_frame import TileFrame, emit_add_product
 from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_shuffle, emit_spread, emit_store
 from ropeway.kernels.weight import FP8_GROUP
 
@@ -43,7 +43,7 @@ class GroupTile(TileFrame):
                     position = builder.add(builder.mul(group.index, I64(FP8_GROUP)), k)
                     for row, panel in self._cells:
                         spread = emit_spread(builder, builder.gep(self._inputs[row], [position]))
-                        self._add_product(sums[row, panel], spread, weights[panel])
+                        emit_add_product(builder, sums[row, panel], spread, weights[panel], len(sums))
         self._store(sums)
 
     def in_int4(self) -> None:

@@ -19,7 +19,7 @@ from ropeway.kernels.cpu.dot_tile import DotTile
 from ropeway.kernels.cpu.group_tile import GroupTile
 from ropeway.kernels.cpu.native import BFLOAT16, FEATURES, FLOAT16, I32, I64, call
 from ropeway.kernels.cpu.rounding import INT8_LIMIT, INT16_LIMIT
-from ropeway.kernels.cpu.tile_frame import STRETCH, TileFrame
+from ropeway.kernels.cpu.tile_frame import STRETCH, TileFrame, emit_add_product
 from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_shuffle, emit_spread, emit_store
 
 # A full tile, with a row of weights for each panel, takes 14 of AVX2's 16 registers, or 18 of AVX-512's 32 wider ones.
@@ -103,7 +103,7 @@ class _Tile(TileFrame):
             for row, inputs in enumerate(self._inputs):
                 spread = emit_spread(builder, builder.gep(inputs, [k]))
                 for panel, weight in enumerate(weights):
-                    self._add_product(sums[row, panel], spread, weight)
+                    emit_add_product(builder, sums[row, panel], spread, weight, len(sums))
 
         self._sweep(I64(0), self._depth, LANES * element.bitwidth // 8, accumulate)
         for at in self._cells:

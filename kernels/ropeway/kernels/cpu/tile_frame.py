@@ -46,16 +46,18 @@ class TileFrame:
         fresh = self._builder.icmp_signed("==", begin, I64(0))
         return [self._builder.select(fresh, *either) for either in zip(self._start, self._out, strict=True)]
 
-    def _add_product(self, cell: Any, inputs: Any, weights: Any) -> None:
-        total = emit_fma(self._builder, inputs, weights, self._builder.load(cell))
-        is_crowded = IS_ARM and len(self._cells) >= 4
-        self._builder.store(_emit_before_later_loads(self._builder, total) if is_crowded else total, cell)
-
     def _prefetch(self, lines: int) -> None:
         builder, (cursor, step) = self._builder, self._ahead
         for _ in range(lines):
             emit_prefetch(builder, builder.load(cursor))
             builder.store(builder.gep(builder.load(cursor), [step]), cursor)
+
+
+def emit_add_product(builder: Any, cell: Any, inputs: Any, weights: Any, cells: int) -> None:
+    """Add to one sum of a float tile that has `cells` of them."""
+    total = emit_fma(builder, inputs, weights, builder.load(cell))
+    is_crowded = IS_ARM and cells >= 4
+    builder.store(_emit_before_later_loads(builder, total) if is_crowded else total, cell)
 
 
 def _emit_before_later_loads(builder: Any, vector: Any) -> Any:

@@ -35,6 +35,7 @@ from ropeway.kernels.cpu.attention_tile import QUERY_ROWS, ROW_STRIDE, Pages, mi
 from ropeway.kernels.cpu.native import Pointer, as_ints, inline, is_int8, prefetch
 from ropeway.kernels.cpu.rounding import round_to_pairs
 from ropeway.kernels.cpu.softmax import STATE_TAIL
+from ropeway.kernels.cpu.tasks import share
 from ropeway.kernels.cpu.tile import CACHE_LINE, multiply
 from ropeway.kernels.cpu.vector import LANES, scale_lanes
 from ropeway.kernels.interface import BLOCK_TOKENS, Batch
@@ -155,24 +156,25 @@ def _attend_to_split(
             earliest, latest = min(earliest, positions[row]), max(latest, positions[row])
         low, high = max(0, earliest + 1 - window - origin), min(SPLIT, latest + 1 - origin)
         first_block, end_block = low // BLOCK_TOKENS, -(-high // BLOCK_TOKENS)
-        share, x = BLOCK_TOKENS * head_dim * tile // tiles, vectors + top * ROW_STRIDE
+        own_part, x = BLOCK_TOKENS * head_dim * tile // tiles, vectors + top * ROW_STRIDE
 
         if is_int8(keys[0]):
             for index in range(first_block, end_block):
                 prefetch(_block(ahead[2], index))
                 prefetch(_block(ahead[3], index))
                 target, panel = (scores + index * BLOCK_TOKENS, ROW_STRIDE), (_block(keys, index), 2 * LANES, 0)
-                later, both_scales = (_block(ahead[0], index) + share, pace), (scales + top, _block(key_scales, index))
+                later = _block(ahead[0], index) + own_part, pace
+                both_scales = scales + top, _block(key_scales, index)
                 multiply(height, 1, target, (zeros, 0), (x, ROW_STRIDE), panel, head_dim // 2, later, both_scales)
         else:
-            score(height, scores, x, head_dim, keys, (first_block, end_block), _shifted(ahead[0], share), pace)
+            score(height, scores, x, head_dim, keys, (first_block, end_block), _shifted(ahead[0], own_part), pace)
         for row in range(height):
             weights, end = scores + row * ROW_STRIDE, positions[top + row] + 1 - origin
             softmax.weigh(fresh + row * state_floats, head_dim, weights, end - window, end, end_block * BLOCK_TOKENS)
             if is_int8(keys[0]):  # An unwritten position's weight may become NaN, but lies outside low:high.
                 for index in range(first_block, end_block):
                     scale_lanes(weights + index * BLOCK_TOKENS, _block(value_scales, index))
-        mix(height, (fresh, state_floats), scores, head_dim, values, (low, high), _shifted(ahead[1], share), pace)
+        mix(height, (fresh, state_floats), scores, head_dim, values, (low, high), _shifted(ahead[1], own_part), pace)
         for row in range(height):
             softmax.merge(states + (top + row) * state_floats, fresh + row * state_floats, head_dim)
 
@@ -259,7 +261,8 @@ def merge_partials(
 ) -> None:
     """Finish a share of the queries whose jobs were divided."""
     state_floats, queries = head_dim + STATE_TAIL, batch_rows * heads
-    for query in range(queries * task // tasks, queries * (task + 1) // tasks):
+    first, end = share(queries, task, tasks)
+    for query in range(first, end):
         token, head = tokens + query // heads * WORDS, query % heads
         if token[PARTIALS] != UNDIVIDED:
             softmax.clear(scratch, head_dim)

@@ -74,6 +74,12 @@ class _Sums:
             for i in range(_UNROLLED):
                 self.add(x, panels, builder.add(builder.mul(loop.index, I64(_UNROLLED)), I64(i)))
 
+    def fetch_panel(self, panel: Any) -> None:
+        """Prefetch one block's part of a panel of values into the first-level cache."""
+        start = self._builder.bitcast(panel, cgutils.voidptr_t)
+        for line in range(self.lines(LANES)):
+            emit_prefetch(self._builder, self._builder.gep(start, [I64(line * CACHE_LINE)]), cache_level=1)
+
     def lines(self, depth: int) -> int:
         """Return the cache lines in so many rows of a panel."""
         return int(depth * LANES * self._element.bitwidth // 8 // CACHE_LINE)
@@ -147,6 +153,9 @@ def mix(_: Any, rows: Any, out: Any, weights: Any, head_dim: Any, values: Any, s
                     _block(builder, ahead, index),
                 )
                 panels = [_at(builder, block, number, I64(LANES * LANES)) for number in numbers]
+                if width == 1:  # The processor's own prefetcher cannot guess where the panel goes on.
+                    following = _block(builder, values, builder.add(index, I64(1)))
+                    sums.fetch_panel(_at(builder, following, first_panel, I64(LANES * LANES)))
                 first, end = (_clamped(builder, builder.sub(edge, origin), I64(0), I64(LANES)) for edge in (low, high))
                 is_whole = builder.icmp_signed("==", builder.sub(end, first), I64(LANES))
                 with builder.if_else(is_whole, likely=True) as (whole, partly):

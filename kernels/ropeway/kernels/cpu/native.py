@@ -105,10 +105,10 @@ def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def emit_prefetch(builder: Any, pointer: Any) -> None:
-    read, second_level, data = I32(0), I32(2), I32(1)
+def emit_prefetch(builder: Any, pointer: Any, cache_level: int = 2) -> None:
+    read, locality, data = I32(0), I32(4 - cache_level), I32(1)
     address = builder.bitcast(pointer, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, locality, data)
 
 
 @instruction(None, None, types.int64)
@@ -151,7 +151,7 @@ def pointer_to(element: Any) -> Any:
 
 
 as_doubles, as_ints = pointer_to(types.float64), pointer_to(types.int32)
-prefetch = instruction(types.void, None)(emit_prefetch)
+prefetch = instruction(types.void, None)(lambda builder, pointer: emit_prefetch(builder, pointer))
 
 
 @intrinsic

@@ -29,6 +29,7 @@ from ropeway.kernels.cpu.attention_plan import (
     WORDS,
     Paging,
     blocks_of,
+    partial_of,
     tables_of,
 )
 from ropeway.kernels.cpu.attention_tile import QUERY_ROWS, ROW_STRIDE, Pages, mix, score
@@ -57,7 +58,7 @@ class Sizes(NamedTuple):
 
     job_tokens: int
     runs: int
-    partials: int  # Each has the states of one token's heads in one split.
+    partials: int  # Each has the states of one token's queries for one KV head and one split.
     tasks: int
     state_floats: int
     scratch_floats: int
@@ -70,7 +71,7 @@ class Sizes(NamedTuple):
         return cls(
             job_tokens=job_tokens,
             runs=(batch.decodes + batch.chunks + tokens // job_tokens) * splits + 1,
-            partials=min(tokens * splits, threads * _PARTIAL_FLOATS // (heads * state_floats)),
+            partials=min(tokens * splits * kv_heads, threads * _PARTIAL_FLOATS // (group * state_floats)),
             tasks=threads * min(32, 8 * tokens),
             state_floats=state_floats,
             scratch_floats=LANES + (QUERY_ROWS + job_tokens * group) * (ROW_STRIDE + state_floats + 2),
@@ -115,17 +116,15 @@ def _fetch(pages: Pages, head_dim: int) -> None:
 
 
 @inline
-def _load_query(queries: Queries, row: int, source: Pointer, position: int, head_dim: int, as_pairs: bool) -> None:
-    """Set up one query of a job. Its scale includes the change to base 2."""
-    states, vectors, scales, positions = queries
-    state, vector = states + row * (head_dim + STATE_TAIL), vectors + row * ROW_STRIDE
-    scale, scaled = float32(math.log2(math.e) / math.sqrt(head_dim)), state if as_pairs else vector
+def _load_query(queries: Queries, row: int, source: Pointer, head_dim: int, as_pairs: bool, scratch: Pointer) -> None:
+    """Scale one query of a job. The scale includes the change to base 2."""
+    _, vectors, scales, _ = queries
+    scale, vector = float32(math.log2(math.e) / math.sqrt(head_dim)), vectors + row * ROW_STRIDE
+    scaled = scratch if as_pairs else vector
     for i in range(head_dim):
         scaled[i] = source[i] * scale
     if as_pairs:
         scales[row] = round_to_pairs(vector, scaled, head_dim)
-    positions[row] = position
-    softmax.clear(state, head_dim)
 
 
 @inline
@@ -137,15 +136,16 @@ def _attend_to_split(
     origin: int,
     window: int,
     head_dim: int,
+    merges: bool,
     scratch: Pointer,
 ) -> None:
-    """Merge one split, which starts at position `origin`, into the states of a run's queries.
+    """Write the states of a run's queries for the split that starts at `origin`, or with `merges` add to them.
 
     The tiles are even, since a short one waits on its own sums. They share out the prefetching of the next split.
     """
     (states, vectors, scales, positions), (keys, values, key_scales, value_scales) = queries, split
     first_row, row_count = rows
-    zeros, scores, fresh = scratch, scratch + LANES, scratch + LANES + QUERY_ROWS * ROW_STRIDE
+    zeros, scores, unmerged = scratch, scratch + LANES, scratch + LANES + QUERY_ROWS * ROW_STRIDE
     state_floats, tiles = head_dim + STATE_TAIL, -(-row_count // QUERY_ROWS)
     pace = -(-CACHE_LINE // tiles)
     for tile in range(tiles):
@@ -157,6 +157,7 @@ def _attend_to_split(
         low, high = max(0, earliest + 1 - window - origin), min(SPLIT, latest + 1 - origin)
         first_block, end_block = low // BLOCK_TOKENS, -(-high // BLOCK_TOKENS)
         own_part, x = BLOCK_TOKENS * head_dim * tile // tiles, vectors + top * ROW_STRIDE
+        fresh = unmerged if merges else states + top * state_floats
 
         if is_int8(keys[0]):
             for index in range(first_block, end_block):
@@ -175,7 +176,7 @@ def _attend_to_split(
                 for index in range(first_block, end_block):
                     scale_lanes(weights + index * BLOCK_TOKENS, _block(value_scales, index))
         mix(height, (fresh, state_floats), scores, head_dim, values, (low, high), _shifted(ahead[1], own_part), pace)
-        for row in range(height):
+        for row in range(height if merges else 0):
             softmax.merge(states + (top + row) * state_floats, fresh + row * state_floats, head_dim)
 
 
@@ -209,7 +210,7 @@ def attend(
     heads, shape, state_floats = kv_heads * group, (kv_heads, head_dim), head_dim + STATE_TAIL
     for i in range(LANES):
         scratch[i] = 0
-    states = scratch + LANES + QUERY_ROWS * (ROW_STRIDE + state_floats)
+    own_states = scratch + LANES + QUERY_ROWS * (ROW_STRIDE + state_floats)
 
     for item in range(tasks[task], tasks[task + 1]):
         job, kv_head = jobs + item // kv_heads * WORDS, item % kv_heads
@@ -219,13 +220,20 @@ def attend(
             _fetch(split[0], head_dim)
             _fetch(split[1], head_dim)
 
-        rows = (job[END] - job[FIRST]) * group
-        vectors = states + rows * state_floats
-        queries = states, vectors, vectors + rows * ROW_STRIDE, as_ints(vectors + rows * (ROW_STRIDE + 1))
-        for row in range(rows):
-            batch_row, head = job_tokens[row // group * WORDS + ROW], kv_head * group + row % group
-            query = source + batch_row * source_stride + head * head_dim
-            _load_query(queries, row, query, positions[batch_row], head_dim, is_int8(keys))
+        rows, merges = (job[END] - job[FIRST]) * group, job[END_RUN] - job[FIRST_RUN] > 1
+        states, vectors = own_states, own_states + rows * state_floats
+        if job_tokens[PARTIALS] != UNDIVIDED:
+            states = partials + partial_of(job_tokens, first_run[RUN_SPLIT], kv_head, kv_heads) * group * state_floats
+        own_positions = as_ints(vectors + rows * (ROW_STRIDE + 1))
+        queries = states, vectors, vectors + rows * ROW_STRIDE, own_positions
+        for token in range(job[END] - job[FIRST]):
+            batch_row = job_tokens[token * WORDS + ROW]
+            for member in range(group):
+                query = source + batch_row * source_stride + (kv_head * group + member) * head_dim
+                _load_query(queries, token * group + member, query, head_dim, is_int8(keys), scratch + LANES)
+                own_positions[token * group + member] = positions[batch_row]
+        for row in range(rows if merges else 0):
+            softmax.clear(states + row * state_floats, head_dim)
 
         for number in range(job[FIRST_RUN], job[END_RUN]):
             run = runs + number * WORDS
@@ -234,18 +242,11 @@ def attend(
             split = _split(cache, kv_head, shape, _blocks_of_run(paging, tokens, run), run[RUN_BLOCKS])
             ahead = _split(cache, next_head, shape, _blocks_of_run(paging, tokens, next_run), next_run[RUN_BLOCKS])
             own_rows = (run[FIRST] - job[FIRST]) * group, (run[END] - run[FIRST]) * group
-            _attend_to_split(queries, own_rows, split, ahead, run[RUN_SPLIT] * SPLIT, window, head_dim, scratch)
+            _attend_to_split(queries, own_rows, split, ahead, run[RUN_SPLIT] * SPLIT, window, head_dim, merges, scratch)
 
-        for row in range(rows):
-            token, head = job_tokens + row // group * WORDS, kv_head * group + row % group
-            state = states + row * state_floats
-            if token[PARTIALS] == UNDIVIDED:
-                softmax.finish(out + (token[ROW] * heads + head) * head_dim, state, head_dim)
-            else:
-                number = token[PARTIALS] + first_run[RUN_SPLIT] - token[FIRST_SPLIT]
-                partial = partials + (number * heads + head) * state_floats
-                for i in range(state_floats):
-                    partial[i] = state[i]
+        for row in range(rows if job_tokens[PARTIALS] == UNDIVIDED else 0):
+            batch_row, head = job_tokens[row // group * WORDS + ROW], kv_head * group + row % group
+            softmax.finish(out + (batch_row * heads + head) * head_dim, states + row * state_floats, head_dim)
 
 
 def merge_partials(
@@ -255,17 +256,22 @@ def merge_partials(
     tokens: Pointer,
     batch_rows: int,
     partials: Pointer,
-    heads: int,
+    kv_heads: int,
+    group: int,
     head_dim: int,
     out: Pointer,
 ) -> None:
     """Finish a share of the queries whose jobs were divided."""
-    state_floats, queries = head_dim + STATE_TAIL, batch_rows * heads
-    first, end = share(queries, task, tasks)
+    state_floats, heads = head_dim + STATE_TAIL, kv_heads * group
+    first, end = share(batch_rows * heads, task, tasks)
     for query in range(first, end):
         token, head = tokens + query // heads * WORDS, query % heads
         if token[PARTIALS] != UNDIVIDED:
             softmax.clear(scratch, head_dim)
-            for number in range(token[PARTIALS], token[PARTIALS] + token[END_SPLIT] - token[FIRST_SPLIT]):
-                softmax.merge(scratch, partials + (number * heads + head) * state_floats, head_dim)
+            kv_head, member = divmod(head, group)
+            for split in range(token[FIRST_SPLIT], token[END_SPLIT]):
+                state = partials + (partial_of(token, split, kv_head, kv_heads) * group + member) * state_floats
+                for line in range(0, state_floats, LANES):  # The next query's, which another thread may have written.
+                    prefetch(state + state_floats + line)
+                softmax.merge(scratch, state, head_dim)
             softmax.finish(out + (token[ROW] * heads + head) * head_dim, scratch, head_dim)

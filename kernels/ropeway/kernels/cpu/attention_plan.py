@@ -14,11 +14,12 @@ _JOBS_PER_THREAD = 8  # No undivided job takes more than this part of a thread's
 _READ_COST = 12  # Reading a key from memory takes about as long as using it for this many queries.
 
 # A plan is four tables of int32. Its tokens are numbered in their sorted order.
-ROW, FIRST_SPLIT, END_SPLIT, PARTIALS = range(4)  # A token: its row in the batch, its splits, and its first partial.
+ROW, FIRST_SPLIT, END_SPLIT = range(3)  # A token: its row in the batch, and its splits.
+PARTIALS, PARTIAL_STRIDE = 3, 4  # Where its first partial result is, and how far on each next one is.
 FIRST, END = range(2)  # A run and a job both start with their range of tokens.
 RUN_SPLIT, RUN_BLOCKS = 2, 3  # A run: its split, and the end of the blocks that it reads there.
 FIRST_RUN, END_RUN = 2, 3  # A job.
-WORDS = 4  # In each of those records. The last table has each task's first job, counted once for each KV head.
+WORDS = 5  # In each of those records. The last table has each task's first job, counted once for each KV head.
 UNDIVIDED = -1  # In place of a token's first partial.
 ALL_ROWS = -1  # In place of the number of rows whose results are wanted.
 
@@ -132,12 +133,25 @@ def _splits_seen(tokens: Pointer, first: int, end: int) -> int:
 
 
 @inline
-def _add_runs(runs: Pointer, count: int, tokens: Pointer, paging: Paging, first: int, end: int) -> int:
-    """Append the runs of some tokens, in the order of their splits. Return the new number of runs."""
+def _split_range(tokens: Pointer, first: int, end: int) -> tuple[int, int]:
     first_split, end_split = tokens[first * WORDS + FIRST_SPLIT], 0
     for i in range(first, end):
         first_split = min(first_split, tokens[i * WORDS + FIRST_SPLIT])
         end_split = max(end_split, tokens[i * WORDS + END_SPLIT])
+    return first_split, end_split
+
+
+@inline
+def partial_of(token: Pointer, split: int, kv_head: int, kv_heads: int) -> int:
+    """Return the number of a partial result, which has a state for each query of a group. A run's are adjacent."""
+    steps = (split - token[FIRST_SPLIT]) * kv_heads + kv_head
+    return token[PARTIALS] + steps * token[PARTIAL_STRIDE]  # type: ignore[no-any-return]
+
+
+@inline
+def _add_runs(runs: Pointer, count: int, tokens: Pointer, paging: Paging, first: int, end: int) -> int:
+    """Append the runs of some tokens, in the order of their splits. Return the new number of runs."""
+    first_split, end_split = _split_range(tokens, first, end)
     positions, run = paging[0], runs
     for split in range(first_split, end_split):
         previous = -1
@@ -223,10 +237,14 @@ def plan_attention(
         first_run, work = run_count, _splits_seen(tokens, first, end)
         run_count = _add_runs(runs, run_count, tokens, paging, first, end)
         too_long = run_count - first_run > 1 and work * _JOBS_PER_THREAD * threads > all_work
-        if too_long and partials + work <= most_partials:
+        first_split, end_split = _split_range(tokens, first, end)
+        per_split = (end - first) * kv_heads
+        if too_long and partials + (end_split - first_split) * per_split <= most_partials:
             for i in range(first, end):
-                tokens[i * WORDS + PARTIALS] = partials
-                partials += _splits_seen(tokens, i, i + 1)
+                token = tokens + i * WORDS
+                token[PARTIALS] = partials + (token[FIRST_SPLIT] - first_split) * per_split + i - first
+                token[PARTIAL_STRIDE] = end - first
+            partials += (end_split - first_split) * per_split
             for i in range(first_run, run_count):
                 job, run = jobs + job_count * WORDS, runs + i * WORDS
                 job[FIRST], job[END], job[FIRST_RUN], job[END_RUN] = run[FIRST], run[END], i, i + 1

@@ -222,7 +222,7 @@ class CpuKernels(Kernels):
         (tokens, width), (_, kv_heads, _, head_dim) = queries.shape, cache.keys.shape
         heads, window = width // head_dim, window or _NO_WINDOW
         group, sizes = heads // kv_heads, attention.Sizes.of(batch, heads, kv_heads, head_dim, window, self._threads)
-        out, partials = self._new(tokens, width), self._new(sizes.partials, heads * sizes.state_floats)
+        out, partials = self._new(tokens, width), self._new(sizes.partials, group * sizes.state_floats)
         plan = self._new(1, plan_words(tokens, sizes.runs, sizes.tasks)).view(torch.int32)
         tables = plan, tokens, sizes.runs
         limits = sizes.tasks, self._threads, sizes.job_tokens, sizes.partials
@@ -233,7 +233,7 @@ class CpuKernels(Kernels):
         operands = *tables, sizes.tasks // self._threads, partials, kv_heads, group, head_dim, out, *_matrix(queries)
         operands += *_paging(cache, batch), window
         self._launch(attention.attend, sizes.tasks, *operands, scratch_floats=sizes.scratch_floats)
-        operands = self._threads, plan, tokens, partials, heads, head_dim, out
+        operands = self._threads, plan, tokens, partials, kv_heads, group, head_dim, out
         self._launch(attention.merge_partials, self._threads, *operands, scratch_floats=sizes.state_floats)
         return out
 

@@ -3,13 +3,15 @@
 import math
 import random
 import statistics
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from fake_model import VOCAB, FakeRunner, fake_engine, hashed, request, run_to_end, undisturbed
+from fake_model import VOCAB, FakeRunner, engine_of, fake_engine, hashed, request, run_to_end, undisturbed
 
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
 from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.sequence import Sampling
 from ropeway.worker.speculation.costs import RowCosts
 from ropeway.worker.speculation.draft_model import DraftModel
 from ropeway.worker.speculation.lookup import Lookup
@@ -37,6 +39,10 @@ class Machine:
 
 def copying(context, request):
     return context[-7] if len(context) > 7 else hashed(context, request)
+
+
+def one_copies(context, request):
+    return hashed(context, request) if request.key.id else copying(context, request)
 
 
 def run(drafter, clients, next_token=hashed, tokens=300, machine=None, speculating=None, **options):
@@ -143,10 +149,29 @@ def test_no_cost_is_fitted_while_no_request_may_speculate(monkeypatch):
 
 
 def test_a_request_that_cannot_be_guessed_pays_little_for_the_gain_of_another():
-    def one_copies(context, request):
-        return hashed(context, request) if request.key.id else copying(context, request)
-
     _, engine, machine = run(Lookup(), 4, one_copies, machine=Machine(row_seconds=0.001))
 
     assert engine.totals.accepted_tokens > 100
     assert statistics.median(machine.seconds[20:50]) <= 1.11 * 0.02
+
+
+@pytest.mark.parametrize(("scale", "temperature", "skips"), [(0.5, 1, True), (0.5, 0, False), (10, 1, False)])
+def test_searches_are_spaced_out_only_where_they_are_felt_and_seldom_pay(monkeypatch, scale, temperature, skips):
+    """Of three requests, the first repeats itself."""
+    propose, searched = Lookup.propose, []
+
+    def noting(self, proposals, *others):
+        searched.extend(each.sequence.request.key.id for each in proposals)
+        propose(self, proposals, *others)
+
+    monkeypatch.setattr(Lookup, "propose", noting)
+    machine, limits = Machine(), Limits(64, 256, 9000, 4, max_draft_rows=64)
+    runner = FakeRunner(limits, one_copies)
+    machine.charge(runner, scale)
+    engine = engine_of(limits, runner, clock=lambda: machine.now)
+    sampling = Sampling(VOCAB, temperature=temperature)
+
+    run_to_end(engine, [replace(request(n, 2, 150 if n else 400, speculate=True), sampling=sampling) for n in range(3)])
+
+    assert searched.count(1) < 40 if skips else searched.count(1) > 130
+    assert engine.totals.accepted_tokens > 180

@@ -89,7 +89,7 @@ class Branches:
     def observe(self, seconds: float) -> float:
         """Learn from a committed plan. Return the time that it would have taken had its branches been plain drafts."""
         for proposal, branch in self._offered.items():
-            if proposal.sequence.tokens_from(proposal.position + 1)[:1] != (proposal.guesses[0].token,):
+            if not proposal.began_right:
                 branch.learn()
         self._offered = {}
         predicted = self._predicted_seconds

@@ -1,6 +1,5 @@
 """The drafter that guesses that a request goes on as its own text, or an earlier answer to its tenant, did before."""
 
-from collections import defaultdict
 from collections.abc import Iterator, MutableSequence
 from typing import NamedTuple
 
@@ -18,12 +17,15 @@ _ANSWER_PRIORS = (0.0, 0.0, 0.0, 0.45, 0.62, 0.68, *[0.78] * 4, *[0.86] * 10, *[
 assert len(_PRIORS) == len(_ANSWER_PRIORS) == LONGEST_MATCH + 1
 _ALL_ORDERS = (1, 3)
 _LONG_ORDERS = (2, 4)
-# Matches of one token are many and seldom go on, so they repay their search only if this chance pays for a row.
-_FREE_ROW_CHANCE = 0.06
+# Unlikely guesses are the many, so they repay the host's time only while rows are nearly free and sequences few. That
+# is while the chance that pays for a row, times the number of sequences, is below this.
+_FREE_ROWS = 0.2
+_MIN_LIKELY_CHANCE = 0.3
 _VOTE_GROWTH = 3.0  # A match's vote is multiplied by this for each token of its length.
 _NEARBY_TOKENS = 24
 _NEARBY_VOTES = 4.0
-_ANSWER_VOTES = 0.5
+_CLEAR_MAJORITY = 0.8
+_CONTESTED_SHARE = 0.55  # A guess that wins without a clear majority has this share of its prior.
 _RUNNER_UP_SHARE = 0.5  # Matches that lost the vote are right only so often, even when the winners are wrong.
 _MIN_CHANCE = 0.03
 _MIN_PREVIEW_CHANCE = 0.2  # A less likely draft does not make up for the host's time, which overlap would have hidden.
@@ -37,8 +39,9 @@ class Lookup:
 
     def propose(self, proposals: list[Proposal], budget: DraftBudget, plan_step: PlanStep | None = None) -> None:
         """A text is indexed only when it is searched, so a full batch pays for none."""
-        min_chance = max(_MIN_CHANCE, budget.min_chance)
-        orders = _ALL_ORDERS if min_chance < _FREE_ROW_CHANCE else _LONG_ORDERS
+        rows_are_free = budget.min_chance * len(proposals) < _FREE_ROWS
+        orders = _ALL_ORDERS if rows_are_free else _LONG_ORDERS
+        min_chance = max(budget.min_chance, _MIN_CHANCE if rows_are_free else _MIN_LIKELY_CHANCE)
         for proposal in proposals:
             sequence = proposal.sequence
             if sequence.id not in self._texts:
@@ -49,7 +52,7 @@ class Lookup:
             for guess in _guesses(matches):
                 if not proposal.add(guess) or proposal.chance < min_chance:
                     break
-            if proposal.guesses:
+            if proposal.guesses and len(matches) > 1:
                 proposal.runner_up = _runner_up(matches, proposal.guesses[0].token)
 
     def preview(self, proposals: list[Proposal], budget: DraftBudget) -> bool:
@@ -73,6 +76,11 @@ class _Match(NamedTuple):
     votes: float
     priors: tuple[float, ...]
 
+    def token_after(self, guessed: list[int]) -> int:
+        """A match that reaches the end of the sequence's own text goes on into the guesses, as a repetition does."""
+        source = self.position + len(guessed)
+        return self.text[source] if source < len(self.text) else guessed[source - len(self.text)]
+
 
 class _Text:
     """A sequence's tokens, and the place in them that its output last copied from.
@@ -94,8 +102,7 @@ class _Text:
         matches = self._own_matches(orders)
         if answers := self._answers.of(self._owner):
             for position, length in answers.matches(tokens, ORDERS).items():
-                votes = _ANSWER_VOTES * _VOTE_GROWTH**length
-                matches.append(_Match(answers.tokens, position, length, votes, _ANSWER_PRIORS))
+                matches.append(_Match(answers.tokens, position, length, _VOTE_GROWTH**length, _ANSWER_PRIORS))
         return matches
 
     def _own_matches(self, orders: tuple[int, ...]) -> list[_Match]:
@@ -120,20 +127,21 @@ def _guesses(matches: list[_Match]) -> Iterator[Guess]:
     """Let the matches vote on each token. Those that lose drop out."""
     guessed: list[int] = []
     while matches:
-        voters: defaultdict[int, list[_Match]] = defaultdict(list)
-        votes: defaultdict[int, float] = defaultdict(float)
-        for match in matches:
-            # A match that reaches the end of its own text goes on into the guesses, as a repetition does.
-            text, source = match.text, match.position + len(guessed)
-            token = text[source] if source < len(text) else guessed[source - len(text)]
-            voters[token].append(match)
-            votes[token] += match.votes
-        token = max(votes, key=votes.__getitem__)
+        tokens = [match.token_after(guessed) for match in matches]
+        token = tokens[0]
+        certainty = 1.0
+        if tokens.count(token) < len(tokens):
+            votes = dict.fromkeys(tokens, 0.0)
+            for match, own in zip(matches, tokens, strict=True):
+                votes[own] += match.votes
+            token = max(votes, key=votes.__getitem__)
+            matches = [match for match, own in zip(matches, tokens, strict=True) if own == token]
+            if votes[token] <= _CLEAR_MAJORITY * sum(votes.values()):
+                certainty = _CONTESTED_SHARE
         if token == END:
             return
-        matches = voters[token]
-        prior = max(match.priors[min(match.length + len(guessed), LONGEST_MATCH)] for match in matches)
-        yield Guess(token, prior if votes[token] > 0.8 * sum(votes.values()) else 0.55 * prior)
+        prior = max([match.priors[min(match.length + len(guessed), LONGEST_MATCH)] for match in matches])
+        yield Guess(token, certainty * prior)
         guessed.append(token)
 
 

@@ -35,6 +35,11 @@ class Proposal:
     def full(self) -> bool:
         return len(self.guesses) >= min(MAX_DRAFTS, self.tokens_left)
 
+    @property
+    def began_right(self) -> bool:
+        """Whether the first guess has come true."""
+        return bool(self.guesses) and self.sequence.tokens_from(self.position + 1)[:1] == (self.guesses[0].token,)
+
     def add(self, guess: Guess) -> bool:
         """Append a guess. Return False if it cannot be a draft: nothing would follow it, or it has no block."""
         length = self.position + len(self.guesses) + 2

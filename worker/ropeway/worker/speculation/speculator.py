@@ -13,6 +13,7 @@ from ropeway.worker.speculation.acceptance import Acceptance, Guess
 from ropeway.worker.speculation.branches import Branches
 from ropeway.worker.speculation.budget import DraftBudget
 from ropeway.worker.speculation.costs import DecodeCosts, IterationCosts, PrefillCosts
+from ropeway.worker.speculation.pacing import SearchPacing
 from ropeway.worker.speculation.proposal import Proposal
 
 _FORCED_PRIOR = 0.9  # A grammar forces text, which the model may cut into other tokens.
@@ -56,11 +57,13 @@ class Speculator:
         grammars: Grammars | None = None,
         target_seconds: float = math.inf,
         branches: Branches | None = None,
+        pacing: SearchPacing | None = None,
     ) -> None:
         self.wants_drafts = False
         self._drafter = drafter
         self._grammars = grammars
         self._branches = branches
+        self._pacing = pacing
         self._max_seconds = _TARGET_SHARE * target_seconds
         self._decode_costs = DecodeCosts()
         self._prefill_costs = PrefillCosts()
@@ -77,6 +80,10 @@ class Speculator:
         plan_step: PlanStep,
     ) -> dict[Sequence, Choice]:
         self.wants_drafts = False
+        if self._pacing:
+            sequences = self._pacing.select(sequences)
+        if not sequences:
+            return {}
         budget = DraftBudget(self._costs_for(work), work, max_drafts, self._max_seconds)
         if budget.min_chance >= 1:
             return {}
@@ -105,6 +112,8 @@ class Speculator:
     def observe(self, plan: Plan, seconds: float) -> float:
         for proposal in self._proposals:
             proposal.learn()
+        if self._pacing:
+            self._pacing.observe(self._proposals, seconds)
         if self._branches:
             seconds = self._branches.observe(seconds)
         seconds -= self._drafter_seconds

@@ -14,6 +14,7 @@ from ropeway.worker.scheduling.scheduler import Scheduler
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.speculation.branches import Branches
 from ropeway.worker.speculation.lookup import Lookup
+from ropeway.worker.speculation.pacing import SearchPacing
 from ropeway.worker.speculation.speculator import Drafter, Speculator
 
 
@@ -32,8 +33,9 @@ def build_engine(
     if limits.max_draft_rows:
         target_seconds = settings.target_itl_ms / 1000 if settings.target_itl_ms else math.inf
         branches = Branches(limits) if limits.branch_slots else None
+        pacing = None if drafter else SearchPacing()  # A drafter with a model weighs its own time.
         drafter = drafter or Lookup(keep_answers=settings.prefix_cache)
-        speculator = Speculator(drafter, masks, target_seconds, branches)
+        speculator = Speculator(drafter, masks, target_seconds, branches, pacing)
     policy = policy or batch_policy_for(settings)
     if limits.max_loras:
         policy = AdapterPolicy(policy, limits)

@@ -3,6 +3,7 @@
 import math
 import random
 import statistics
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -155,13 +156,12 @@ def test_a_request_that_cannot_be_guessed_pays_little_for_the_gain_of_another():
     assert statistics.median(machine.seconds[20:50]) <= 1.11 * 0.02
 
 
-@pytest.mark.parametrize(("scale", "temperature", "skips"), [(0.5, 1, True), (0.5, 0, False), (10, 1, False)])
-def test_searches_are_spaced_out_only_where_they_are_felt_and_seldom_pay(monkeypatch, scale, temperature, skips):
-    """Of three requests, the first repeats itself."""
-    propose, searched = Lookup.propose, []
+def searches(monkeypatch, requests, scale=0.5):
+    """Return lookup's searches for each request, and the accepted drafts. Only request 0 repeats itself."""
+    propose, searched = Lookup.propose, Counter()
 
     def noting(self, proposals, *others):
-        searched.extend(each.sequence.request.key.id for each in proposals)
+        searched.update(each.sequence.request.key.id for each in proposals)
         propose(self, proposals, *others)
 
     monkeypatch.setattr(Lookup, "propose", noting)
@@ -169,9 +169,22 @@ def test_searches_are_spaced_out_only_where_they_are_felt_and_seldom_pay(monkeyp
     runner = FakeRunner(limits, one_copies)
     machine.charge(runner, scale)
     engine = engine_of(limits, runner, clock=lambda: machine.now)
+    run_to_end(engine, requests)
+    return searched, engine.totals.accepted_tokens
+
+
+@pytest.mark.parametrize(("scale", "temperature", "skips"), [(0.5, 1, True), (0.5, 0, False), (10, 1, False)])
+def test_searches_are_spaced_out_only_where_they_are_felt_and_seldom_pay(monkeypatch, scale, temperature, skips):
     sampling = Sampling(VOCAB, temperature=temperature)
+    requests = [replace(request(n, 2, 150 if n else 400, speculate=True), sampling=sampling) for n in range(3)]
 
-    run_to_end(engine, [replace(request(n, 2, 150 if n else 400, speculate=True), sampling=sampling) for n in range(3)])
+    searched, accepted = searches(monkeypatch, requests, scale)
 
-    assert searched.count(1) < 40 if skips else searched.count(1) > 130
-    assert engine.totals.accepted_tokens > 180
+    assert searched[1] < 40 if skips else searched[1] > 130
+    assert accepted > 180
+
+
+def test_searches_are_spaced_out_while_they_lead_to_no_drafts(monkeypatch):
+    searched, _ = searches(monkeypatch, [request(n, 2, 150, speculate=True) for n in range(1, 5)])
+
+    assert searched[1] < 75

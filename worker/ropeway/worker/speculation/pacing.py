@@ -6,6 +6,7 @@ from ropeway.worker.speculation.proposal import Proposal
 _SEARCH_SECONDS = 60e-6  # For a sequence, with the choice of drafts. The model's weights have emptied the caches.
 _SEARCH_SHARE = 0.0025  # Searches that follow no right guess may take this share of the time, at temperature 1.
 _MAX_INTERVAL = 8
+_DRY_ITERATIONS = 8
 _FEW_SEQUENCES = 2  # So few have free rows, which repay every search.
 
 
@@ -18,6 +19,7 @@ class SearchPacing:
 
     def __init__(self) -> None:
         self._iterations = 0
+        self._since_drafts = 0  # The iterations since the last that had any.
         self._seconds = 0.0  # Those of the last iteration.
         self._guessed_right: set[Sequence] = set()  # In the last iteration.
 
@@ -26,15 +28,18 @@ class SearchPacing:
         if len(sequences) <= _FEW_SEQUENCES or not self._seconds:
             return sequences
         interval = min(_MAX_INTERVAL, len(sequences) * _SEARCH_SECONDS / (_SEARCH_SHARE * self._seconds))
-        return [
-            each
-            for each in sequences
-            if self._iterations % max(1, int(interval * min(each.request.sampling.temperature, 1))) == 0
-            or each in self._guessed_right
-            or each.request.sampling.masked
-        ]
+        return [each for each in sequences if self._is_due(each, interval) or each.request.sampling.masked]
 
-    def observe(self, proposals: list[Proposal], seconds: float) -> None:
+    def observe(self, proposals: list[Proposal], drafts: int, seconds: float) -> None:
         self._iterations += 1
+        self._since_drafts = 0 if drafts else self._since_drafts + 1
         self._seconds = seconds
         self._guessed_right = {each.sequence for each in proposals if each.began_right}
+
+    def _is_due(self, sequence: Sequence, interval: float) -> bool:
+        """While rows are too dear for any guess to be sent, it does not matter how good a sequence's are."""
+        if self._since_drafts < _DRY_ITERATIONS:
+            if sequence in self._guessed_right:
+                return True
+            interval *= min(sequence.request.sampling.temperature, 1)
+        return self._iterations % max(1, int(interval)) == 0

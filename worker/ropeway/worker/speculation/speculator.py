@@ -113,7 +113,7 @@ class Speculator:
         for proposal in self._proposals:
             proposal.learn()
         if self._pacing:
-            self._pacing.observe(self._proposals, seconds)
+            self._pacing.observe(self._proposals, plan.drafts, seconds)
         if self._branches:
             seconds = self._branches.observe(seconds)
         seconds -= self._drafter_seconds

@@ -15,7 +15,7 @@ from ropeway.worker.speculation.proposal import Proposal
 _MIN_CHANCE = 0.03
 _MAX_ROW_COST = 0.15  # Few branches are worth it if a row must add this share to its sequence's expected tokens.
 _MARGIN = 0.02  # Branches must promise this much more speed, since the best of many predictions is often too hopeful.
-_LEARNING_RATE = 0.05
+_LEARNING_RATE = 0.15
 _MAX_ERROR = 0.25  # A timing counts as being off by at most this share, since a stall says nothing of branches.
 _DECAY = 0.9995  # The overhead fades, so that branches which it has ruled out are tried again.
 

@@ -64,8 +64,8 @@ class Sizes(NamedTuple):
     scratch_floats: int
 
     @classmethod
-    def of(cls, batch: Batch, heads: int, kv_heads: int, head_dim: int, window: int, threads: int) -> "Sizes":
-        tokens, group, state_floats = len(batch.positions), heads // kv_heads, head_dim + STATE_TAIL
+    def of(cls, batch: Batch, kv_heads: int, group: int, head_dim: int, window: int, threads: int) -> "Sizes":
+        tokens, state_floats = len(batch.positions), head_dim + STATE_TAIL
         job_tokens = max(1, _JOB_ROWS // group, min(batch.decodes, _JOB_ROWS_OF_DECODES // group))
         splits = min(window + tokens, batch.block_tables.shape[1] * BLOCK_TOKENS) // SPLIT + 2  # Of one sequence.
         return cls(

@@ -220,21 +220,28 @@ class CpuKernels(Kernels):
 
     def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
         (tokens, width), (_, kv_heads, _, head_dim) = queries.shape, cache.keys.shape
-        heads, window = width // head_dim, window or _NO_WINDOW
-        group, sizes = heads // kv_heads, attention.Sizes.of(batch, heads, kv_heads, head_dim, window, self._threads)
+        group, window, threads = width // head_dim // kv_heads, window or _NO_WINDOW, self._threads
+        sizes = attention.Sizes.of(batch, kv_heads, group, head_dim, window, threads)
         out, partials = self._new(tokens, width), self._new(sizes.partials, group * sizes.state_floats)
         plan = self._new(1, plan_words(tokens, sizes.runs, sizes.tasks)).view(torch.int32)
-        tables = plan, tokens, sizes.runs
-        limits = sizes.tasks, self._threads, sizes.job_tokens, sizes.partials
-        wanted = batch.sample_rows, len(batch.sample_rows) if batch.attends_for_samples else ALL_ROWS
-        sequences = batch.counts, batch.query_starts, batch.positions, batch.slots, *_matrix(batch.block_tables), window
-        operands = *tables, *limits, kv_heads, group, *wanted, *sequences
-        self._launch(plan_attention, 1, *operands, scratch_floats=2 * tokens)
-        operands = *tables, sizes.tasks // self._threads, partials, kv_heads, group, head_dim, out, *_matrix(queries)
-        operands += *_paging(cache, batch), window
-        self._launch(attention.attend, sizes.tasks, *operands, scratch_floats=sizes.scratch_floats)
-        operands = self._threads, plan, tokens, partials, kv_heads, group, head_dim, out
-        self._launch(attention.merge_partials, self._threads, *operands, scratch_floats=sizes.state_floats)
+        self._launch(
+            plan_attention,
+            1,
+            *(plan, tokens, sizes.runs, sizes.tasks, threads, sizes.job_tokens, sizes.partials, kv_heads, group),
+            *(batch.sample_rows, len(batch.sample_rows) if batch.attends_for_samples else ALL_ROWS),
+            *(batch.counts, batch.query_starts, batch.positions, batch.slots, *_matrix(batch.block_tables), window),
+            scratch_floats=2 * tokens,
+        )
+        results = partials, kv_heads, group, head_dim, out
+        self._launch(
+            attention.attend,
+            sizes.tasks,
+            *(plan, tokens, sizes.runs, sizes.tasks // threads, *results),
+            *(*_matrix(queries), *_paging(cache, batch), window),
+            scratch_floats=sizes.scratch_floats,
+        )
+        merging = threads, plan, tokens, *results
+        self._launch(attention.merge_partials, threads, *merging, scratch_floats=sizes.state_floats)
         return out
 
     def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:

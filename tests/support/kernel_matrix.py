@@ -95,7 +95,11 @@ KNOWN_SPILLS = {
     ("3.6", 80): {"_weigh for *": 16, "_packed_linear for *": 16, "_attend_splits for * fast bf16*": 16},
     ("3.6", 86): {"_weigh for *": 16, "_invert_tiles *": 48},
     ("3.6", 89): {"_weigh for *": 24, "_invert_tiles *": 48},
-    ("3.6", 90): {"_weigh for *": 16, "_choose_experts for Qwen3.5-35B-A3B *": 24},
+    ("3.6", 90): {
+        "_weigh for *": 16,
+        "_choose_experts for Qwen3.5-35B-A3B *": 24,
+        "_attend_prefixes for *x256 fast fp8 window*": 8,
+    },
     ("3.6", 100): {"_weigh for *": 16, "_invert_tiles *": 8},
     ("3.6", 120): {"_weigh for *": 32},
 }

@@ -7,8 +7,15 @@ import pytest
 from fake_model import fake_engine, hashed, request, run_to_end, undisturbed, with_free_drafts
 
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
+from ropeway.worker.scheduling.cost import Work
+from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.sequence import Sequence
+from ropeway.worker.speculation.acceptance import Acceptance, Guess
 from ropeway.worker.speculation.branches import Branches
+from ropeway.worker.speculation.budget import DraftBudget
+from ropeway.worker.speculation.costs import DecodeCosts
 from ropeway.worker.speculation.lookup import Lookup
+from ropeway.worker.speculation.proposal import Proposal
 
 
 def coin(context, request):
@@ -64,3 +71,21 @@ def test_a_branch_that_wins_as_its_request_ends_still_reaches_the_prefix_cache()
         assert (history.cached[0], history.outputs[0]) == (64, undisturbed(second))
         last_won += any(each.branch is not None for each in runner.plans[0].accepted)
     assert last_won > 0
+
+
+def test_a_branchs_overhead_counts_against_the_target_for_the_gap():
+    """Rows are free, and a branch promises far more than its overhead of a tenth."""
+    work, costs = Work.of(1, 0, ()), DecodeCosts()
+    for _ in range(4):
+        costs.observe(work, 0, 0, 0.02)
+
+    def choose(max_seconds):
+        proposal = Proposal(Sequence(0, request(0, output=9), None, 0, protected=False), Acceptance(), lambda *_: True)
+        proposal.add(Guess(1, 0.3))
+        proposal.runner_up = [Guess(2, 0.9)]
+        branches = Branches(Limits(8, 64, 1000, 16, max_draft_rows=64))
+        branches._overhead = 0.002
+        return branches.choose({proposal: 1}, work, DraftBudget(costs, work, 8, max_seconds))
+
+    assert choose(max_seconds=0.023)
+    assert not choose(max_seconds=0.021)

@@ -137,7 +137,7 @@ class Branches:
             context += proposal.position + 1 + depth
             gain += draft_gain(expected[proposal], chance)
             expected[proposal] += chance
-            seconds = budget.seconds(rows, context, reread) + overhead
+            seconds = budget.seconds(rows, context, reread, overhead)
             if seconds == math.inf:
                 return
             yield _Outcome(budget.value(gain, seconds), count, rows, context, seconds)

@@ -66,10 +66,10 @@ class DraftBudget:
         without = self._values(_by_gain(proposals, {}), self.drafter_seconds)
         return max(self._values(_by_gain(proposals, next_chances), self.drafter_seconds + seconds)) > max(without)
 
-    def seconds(self, drafts: int, draft_context: int, reread: int = 0) -> float:
+    def seconds(self, drafts: int, draft_context: int, reread: int = 0, overhead: float = 0.0) -> float:
         """Predict the time with these drafts, if so many keys are read twice. It is infinite if they are too many."""
         work = self._work._replace(context_tokens=self._work.context_tokens + reread)
-        seconds = self.drafter_seconds + self._costs.seconds(work, drafts, draft_context)
+        seconds = self.drafter_seconds + overhead + self._costs.seconds(work, drafts, draft_context)
         return seconds if drafts <= self._max_drafts and seconds <= self._max_seconds else math.inf
 
     def value(self, gain: float, seconds: float) -> float:

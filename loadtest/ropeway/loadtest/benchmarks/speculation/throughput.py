@@ -27,10 +27,10 @@ _SMALL_DIFFERENCE = 0.02
 
 
 class _Speeds(NamedTuple):
-    """A turn's output tokens per second, in two ways. Each client sends one request."""
+    """A turn's output tokens per second, in two ways. Each client sends one request, so the batch thins out."""
 
-    mean: float  # By the requests' mean time, which is the throughput of clients that send again at once.
-    slowest: float  # By the time of the slowest, which gains nothing from the others' drafts.
+    mean: float  # By the requests' mean time. It also rises if drafts only let some requests end before the others.
+    slowest: float  # By the time of the slowest, which is that of the whole turn.
 
 
 @dataclass

@@ -48,7 +48,7 @@ class CheckingRunner:
 
     def launch(self, plan):
         self.plans.append(plan)
-        for slot, start, rows in plan.accepted:
+        for slot, start, rows, _ in plan.accepted:
             self._last[slot] = self._sampled[rows[-1]]
             self._advance_states(slot, self._last[slot][:-1], start)
         for copy in plan.copies:

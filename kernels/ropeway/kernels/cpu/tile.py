@@ -163,7 +163,7 @@ def multiply(
     """
     element = w[0].dtype
     in_integers = element == types.int8 and scales != types.none
-    widths = [1, TILE_PANELS] if element in (types.int32, types.uint8) else [1, 2, 4]  # Only attention passes more.
+    widths = [1, 2, 4] if element == FLOAT16 else [1, TILE_PANELS]  # Only adapters pass more panels.
     if in_integers and HAS_SDOT:
         widths = [1]
 

@@ -6,6 +6,7 @@ leader. Those that choose alike are a group, whose rows are cut into tiles. A de
 # mypy: disable-error-code="untyped-decorator"
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -65,7 +66,7 @@ class GroupFinder:
     def find(self, batch: Batch, window: int | None, kv_heads: int, group: int, tiles: Tiles, gpu: Gpu) -> PrefixGroups:
         found = {} if self._found is None else self._found
         arguments = window, kv_heads, group, tiles, gpu
-        key = batch.layout(), *arguments
+        key = replace(batch, attends_for_samples=False).layout(), *arguments
         if key not in found:
             found[key] = _find(batch, *arguments)
         return found[key]

@@ -10,6 +10,7 @@ END = -1  # This follows each answer, so that no match or guess runs on into the
 MAX_OWNERS = 128
 MAX_TOKENS = 1 << 16  # An owner that would have more keeps only the latest half of so many.
 ORDERS = (3, 6)  # A shorter match with another answer seldom goes on.
+_INDEXED_PER_SEARCH = 256  # Each of an owner's sequences searches in every iteration, which all tenants wait for.
 
 
 class Owner(NamedTuple):
@@ -45,10 +46,10 @@ class AnswerStore:
         if len(answer) <= ORDERS[0] + 1:
             return  # Nothing would follow a match.
         owner = Owner.of(request)
-        index = self._indexes.pop(owner, None) or NgramIndex()
+        index = self._indexes.pop(owner, None) or NgramIndex(_INDEXED_PER_SEARCH)
         if len(index.tokens) + len(answer) > MAX_TOKENS:
             answer = [*index.tokens, *answer][-MAX_TOKENS // 2 :]
-            index = NgramIndex()
+            index = NgramIndex(_INDEXED_PER_SEARCH)
         index.tokens.extend(answer)
         self._indexes[owner] = index
         if len(self._indexes) > MAX_OWNERS:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 LONGEST_MATCH = 32  # No match is followed back further.
 _OCCURRENCES = 12  # A search looks at this many of the latest for each order.
 _TABLE_SIZE = 1 << 15
-_MAX_NEW_TOKENS = 2048  # A search first indexes up to so many more, so a long text takes several.
 
 
 class NgramIndex:
@@ -16,7 +15,8 @@ class NgramIndex:
     the text, so a collision only wastes a step. N-grams of a length, or order, are indexed only when they are searched.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, per_search: int = 2048) -> None:
+        self._per_search = per_search  # A search first indexes up to so many more tokens, so a long text takes several.
         self.tokens = array("i")  # The owner appends to it.
         # Each order has the latest position by hash, and the previous one by position. 0 ends a chain.
         self._chains: dict[int, tuple[array[int], array[int]]] = {}
@@ -46,7 +46,7 @@ class NgramIndex:
             self._chains[order] = array("I", bytes(4 * _TABLE_SIZE)), array("I", [0])
         latest, previous = self._chains[order]
         tokens = self.tokens
-        for position in range(len(previous), min(len(tokens), len(previous) + _MAX_NEW_TOKENS)):
+        for position in range(len(previous), min(len(tokens), len(previous) + self._per_search)):
             place = hash(tuple(tokens[position - order : position])) % _TABLE_SIZE
             previous.append(latest[place])
             latest[place] = position

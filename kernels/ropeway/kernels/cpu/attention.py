@@ -48,9 +48,7 @@ _JOB_ROWS, _JOB_ROWS_OF_DECODES = 48, 96
 _PARTIAL_FLOATS = 1_000_000  # For each thread. Jobs whose partial results would not fit stay undivided.
 
 Split = tuple[Pages, Pages, Pages, Pages]  # One head's keys, values, key scales and value scales.
-Queries = tuple[
-    Pointer, Pointer, Pointer, Pointer
-]  # Their states, their vectors, the int8 scales, and their positions.
+Queries = tuple[Pointer, Pointer, Pointer, Pointer]  # Their states, vectors, int8 scales and positions.
 
 
 class Sizes(NamedTuple):

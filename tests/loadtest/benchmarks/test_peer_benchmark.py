@@ -49,7 +49,7 @@ def run(*arguments):
 def test_the_agent_cell_reports_each_round_and_what_each_server_had_cached(tiny, peer):
     rows, progress = run("agent", "--model", tiny, "--vllm", peer, "--scale=0.1", "--rounds=2")
 
-    assert [(row["Contender"], row["Speculates"]) for row in rows] == [("ropeway", "yes"), ("vLLM", "yes")]
+    assert [(row["Contender"], row["Speculates"]) for row in rows] == [("ropeway", "yes"), ("vLLM", "no")]
     assert all(60 < float(row["Prompt tokens cached"].rstrip("%")) < 95 for row in rows)
     turns = [line.partition(":")[0] for line in progress.splitlines()]
     assert turns == [f"agent, round {number}, {name}" for number in (1, 2) for name in ("ropeway", "vLLM")]

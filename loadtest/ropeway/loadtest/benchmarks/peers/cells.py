@@ -1,6 +1,5 @@
 """The cells of the comparison: the work of each, who contends in it, and with what settings."""
 
-import json
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -31,9 +30,8 @@ _RANDOM_CELLS = {
 CELLS = [*_RANDOM_CELLS, "agent"]
 
 _LLAMA_CPP_ON_TEXT = ("--samplers", "top_k", "--top-k", "1")
-_VLLM_NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 3, "prompt_lookup_max": 5}
 # Only whole blocks are cached, and the default block has 128 tokens.
-_VLLM_ON_TEXT = ("--block-size", "32", "--speculative-config", json.dumps(_VLLM_NGRAM))
+_VLLM_ON_TEXT = ("--block-size", "32")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,8 +42,7 @@ def filled(kernels, shape, spans, prefixes=(), window=None):
     """Each prefix is (slot, the slot whose first blocks it takes, how many). What no token sees holds NaN."""
     layer = Layer(kernels, shape, [span.end for span in sorted(spans)], dtype=torch.float32, window=window)
     for slot, owner, blocks in prefixes:
-        layer.block_tables[slot, :blocks] = layer.block_tables[owner, :blocks]
-        layer.qkv[slot][: blocks * BLOCK_TOKENS] = layer.qkv[owner][: blocks * BLOCK_TOKENS]
+        layer.share(owner, [slot], blocks * BLOCK_TOKENS)
     for slot, start, _ in spans:
         layer.remember([Span(slot, max(0, start + 1 - window) if window else 0, start)])
     return layer

@@ -149,9 +149,10 @@ def partial_of(token: Pointer, split: int, kv_head: int, kv_heads: int) -> int:
 
 
 @inline
-def _add_runs(runs: Pointer, count: int, tokens: Pointer, paging: Paging, first: int, end: int) -> int:
+def _add_runs(
+    runs: Pointer, count: int, tokens: Pointer, paging: Paging, first: int, end: int, first_split: int, end_split: int
+) -> int:
     """Append the runs of some tokens, in the order of their splits. Return the new number of runs."""
-    first_split, end_split = _split_range(tokens, first, end)
     positions, run = paging[0], runs
     for split in range(first_split, end_split):
         previous = -1
@@ -235,9 +236,9 @@ def plan_attention(
     while first < token_count:
         end = _end_of_sharing(tokens, paging, first, min(first + job_tokens, token_count))
         first_run, work = run_count, _splits_seen(tokens, first, end)
-        run_count = _add_runs(runs, run_count, tokens, paging, first, end)
-        too_long = run_count - first_run > 1 and work * _JOBS_PER_THREAD * threads > all_work
         first_split, end_split = _split_range(tokens, first, end)
+        run_count = _add_runs(runs, run_count, tokens, paging, first, end, first_split, end_split)
+        too_long = run_count - first_run > 1 and work * _JOBS_PER_THREAD * threads > all_work
         per_split = (end - first) * kv_heads
         if too_long and partials + (end_split - first_split) * per_split <= most_partials:
             for i in range(first, end):

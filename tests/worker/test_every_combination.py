@@ -19,6 +19,7 @@ from families import TYPICAL
 from model_oracle import drafting_engine
 from thread_ranks import on_ranks
 
+from ropeway.kernels.cpu.attention_plan import SPLIT
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
 from ropeway.worker.grammars.masks import GrammarMasks, grammar_threads
 from ropeway.worker.parallel.steps import BroadcastingRunner, follow
@@ -203,3 +204,32 @@ def test_a_stream_that_moves_to_a_worker_with_drafts_and_swap_goes_on_with_the_s
     assert history.outputs == {each.key.id: expected.outputs[each.key.id] for each in moved}
     assert history.logprobs == {each.key.id: expected.logprobs[each.key.id][cut:] for each in moved}
     assert engine.totals.accepted_tokens > 0
+
+
+@pytest.mark.parametrize("preemption", ["recompute", "swap"])
+def test_streams_that_share_a_whole_split_of_keys_keep_their_bits_when_preempted_or_moved(saved, preemption):
+    draw, cut = random.Random(2), 37
+    shared = draw.choices(range(256), k=SPLIT + 10)
+    requests = [
+        Request(
+            Key(b"", number),
+            prompt=(*shared, *draw.choices(range(256), k=3 + number)),
+            max_tokens=80,
+            sampling=Sampling(VOCAB, seed=number, top_logprobs=2, **STYLES[number % len(STYLES)]),
+            speculate=True,
+        )
+        for number in range(5)
+    ]
+    with started(saved("full"), 1, 1, PLAIN) as (engine, _):
+        alone = run_to_end(engine, requests)
+
+    flags = {"preemption": preemption, "speculation": "lookup", "max_num_seqs": 3, "kv_cache_tokens": 512}
+    with started(saved("full"), 1, 1, flags) as (engine, _):
+        crowd, _ = serve(engine, None, [(each, None) for each in requests], draw)
+    with started(saved("full"), 1, 1, flags) as (engine, _):
+        moved = run_to_end(engine, [replace(each, output=tuple(alone.outputs[each.key.id][:cut])) for each in requests])
+
+    assert crowd.preempted  # The pool has room for one copy of the prefix, so those that ran together shared it.
+    assert (crowd.outputs, crowd.logprobs) == (alone.outputs, alone.logprobs)
+    assert moved.outputs == alone.outputs
+    assert moved.logprobs == {number: logprobs[cut:] for number, logprobs in alone.logprobs.items()}

@@ -14,7 +14,7 @@ from ropeway.protos import inference_pb2 as api
 from ropeway.protos.inference_pb2_grpc import InferenceStub
 from ropeway.router.api import sender
 from ropeway.router.server import Router
-from ropeway.router.settings import RouterSettings
+from ropeway.router.settings import RouterSettings, ServedModel
 
 LONG = 30_000
 SMALL_WINDOW = [
@@ -211,8 +211,8 @@ def test_a_caller_that_never_reads_is_let_go(fake_worker, text_only, monkeypatch
             return failure_of(stalled)
 
     async def scenario():
-        router = Router("m", text_only, RouterSettings(port=0, http_port=0))
-        async with router.serving([worker.address]):
+        router = Router([ServedModel("m", text_only, workers=(worker.address,))], RouterSettings(port=0, http_port=0))
+        async with router.serving():
             await router.opened.wait()
             return await asyncio.to_thread(stall, router)
 

@@ -14,7 +14,7 @@ import uvloop
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos.inference_pb2_grpc import InferenceStub
 from ropeway.router.server import Router
-from ropeway.router.settings import RouterSettings
+from ropeway.router.settings import RouterSettings, ServedModel
 from ropeway.telemetry.heap import bytes_in_use
 
 CALLS = 450
@@ -32,9 +32,9 @@ def cancel_calls(address):
 
 
 async def measure(folder, worker):
-    router = Router("model", Path(folder), RouterSettings(port=0, http_port=0))
+    router = Router([ServedModel("model", Path(folder), workers=(worker,))], RouterSettings(port=0, http_port=0))
     readings = []
-    async with router.serving([worker]):
+    async with router.serving():
         await router.opened.wait()
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as caller:
             for _ in range(4):

@@ -7,7 +7,7 @@ import math
 import pickle
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 
 from ropeway.protos.errors import StartupError
 from ropeway.router.processes.board import Board
-from ropeway.router.settings import RouterSettings, SecuritySettings
+from ropeway.router.settings import RouterSettings, SecuritySettings, ServedModel
 from ropeway.supervision import children
 from ropeway.telemetry.logs import phase
 from ropeway.telemetry.settings import TelemetrySettings
@@ -30,12 +30,10 @@ _EXIT_SECONDS = 5.0  # After its drain, a process closes its ports and sends its
 class RouterSpec:
     """All that it takes to start a router."""
 
-    name: str
-    folder: Path
+    models: tuple[ServedModel, ...]
     settings: RouterSettings
     security: SecuritySettings
     telemetry: TelemetrySettings
-    random_weights: bool
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,6 @@ class ProcessSpec:
     """What a process of a group reads from its standard input."""
 
     router: RouterSpec
-    workers: tuple[str, ...]
     own: bool
     board_folder: Path
     processes: int
@@ -72,7 +69,7 @@ class RouterGroup:
         return all(state.linked[at] for state in serving) if serving else None
 
     @contextlib.asynccontextmanager
-    async def serving(self, workers: Collection[str], own: bool = False) -> AsyncIterator["asyncio.Future[Any]"]:
+    async def serving(self, own: bool = False) -> AsyncIterator["asyncio.Future[Any]"]:
         settings = self._spec.settings
         with contextlib.ExitStack() as probes:
             claim = partial(_claim, probes, settings.host)
@@ -85,11 +82,12 @@ class RouterGroup:
         async with contextlib.AsyncExitStack() as stack:
             folder = Path(stack.enter_context(children.private_folder()))
             self._board = Board(folder, self._processes)
-            self._workers = list(workers)
+            self._workers = [address for model in self._spec.models for address in model.workers]
             tasks: list[asyncio.Future[Any]] = []
             for index in range(self._processes):
-                router = replace(self._spec, settings=_share_of(settings, index, self._processes))
-                spec = ProcessSpec(router, tuple(workers), own, folder, self._processes, index, rejoining=False)
+                models = tuple(_share_of(model, index, self._processes) for model in self._spec.models)
+                router = replace(self._spec, models=models, settings=settings)
+                spec = ProcessSpec(router, own, folder, self._processes, index, rejoining=False)
                 keeping = children.keep(f"router-{index}", partial(self._process, spec), self.opened)
                 tasks.append(asyncio.create_task(keeping))
             tasks.append(asyncio.create_task(self._open(settings)))
@@ -145,13 +143,14 @@ async def _stop(tasks: list["asyncio.Future[Any]"]) -> None:
     await asyncio.gather(tasks[-1], return_exceptions=True)
 
 
-def _share_of(settings: RouterSettings, index: int, processes: int) -> RouterSettings:
-    """Return one process's settings. Each has a queue of its own, so the queue's limits are divided."""
-    return replace(
-        settings,
-        max_queued_requests=(settings.max_queued_requests + index) // processes,
-        max_queued_tokens=(settings.max_queued_tokens + index) // processes,
+def _share_of(model: ServedModel, index: int, processes: int) -> ServedModel:
+    """Return a model as one process serves it. Each has a queue of its own, so the queue's limits are divided."""
+    settings = replace(
+        model.settings,
+        max_queued_requests=(model.settings.max_queued_requests + index) // processes,
+        max_queued_tokens=(model.settings.max_queued_tokens + index) // processes,
     )
+    return replace(model, settings=settings)
 
 
 def _claim(probes: contextlib.ExitStack, name: str, port: int, flag: str) -> int:

@@ -22,8 +22,8 @@ async def _serve(spec: ProcessSpec) -> None:
     board = Board(spec.board_folder, spec.processes, spec.index)
     access = Access(given.settings, given.security)
     with tracing("ropeway-router", given.telemetry) as traces:
-        router = Router(given.name, given.folder, given.settings, given.random_weights, access, traces, board)
-        await until_signalled(router.serving(spec.workers, spec.own, spec.rejoining), [signal.SIGINT])
+        router = Router(given.models, given.settings, access, traces, board)
+        await until_signalled(router.serving(spec.own, spec.rejoining), [signal.SIGINT])
 
 
 def main() -> None:

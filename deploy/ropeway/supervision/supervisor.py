@@ -6,7 +6,7 @@ import math
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,7 @@ import click
 from ropeway.cli.flags.settings import to_arguments
 from ropeway.kernels.driver import driver_cuda_version
 from ropeway.kernels.errors import UnsupportedError
+from ropeway.router.settings import ServedModel
 from ropeway.supervision import children
 from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.worker import host
@@ -68,23 +69,28 @@ class Front(Protocol):
     def linked(self, address: str) -> bool | None:
         """Whether it is connected to that worker. None means that it cannot tell."""
 
-    def serving(self, workers: Collection[str], own: bool) -> AbstractAsyncContextManager["asyncio.Future[Any]"]: ...
+    def serving(self, own: bool) -> AbstractAsyncContextManager["asyncio.Future[Any]"]: ...
+
+
+@contextlib.contextmanager
+def worker_addresses(count: int) -> Iterator[tuple[str, ...]]:
+    """Yield addresses for so many workers, in a private folder that goes with the block."""
+    with children.private_folder() as sockets:
+        yield tuple(f"ipc://{sockets}/worker-{index}" for index in range(count))
 
 
 @contextlib.asynccontextmanager
 async def supervised(
-    router: Front, folder: Path, workers: list[WorkerSettings], telemetry: TelemetrySettings
+    router: Front, model: ServedModel, workers: list[WorkerSettings], telemetry: TelemetrySettings
 ) -> AsyncIterator["asyncio.Future[Any]"]:
     """Yields a future that raises if the router fails, or a worker before the server opens. Later, workers restart."""
     async with contextlib.AsyncExitStack() as stack:
-        sockets = stack.enter_context(children.private_folder())
-        addresses = [f"ipc://{sockets}/worker-{index}" for index in range(len(workers))]
         owned: list[asyncio.Future[Any]] = []
-        for index, (address, settings) in enumerate(zip(addresses, workers, strict=True)):
-            start = partial(_worker, router, folder, address, settings, telemetry)
+        for index, (address, settings) in enumerate(zip(model.workers, workers, strict=True)):
+            start = partial(_worker, router, model.folder, address, settings, telemetry)
             owned.append(asyncio.create_task(children.keep(f"worker-{index}", start, router.opened)))
         stack.push_async_callback(children.cancel, owned)
-        chores = await stack.enter_async_context(router.serving(addresses, own=True))
+        chores = await stack.enter_async_context(router.serving(own=True))
         watching = asyncio.gather(*owned, chores)
         owned.append(watching)
         yield watching

@@ -54,6 +54,11 @@ class InferenceStub(object):
                 request_serializer=ropeway_dot_protos_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
                 response_deserializer=ropeway_dot_protos_dot_inference__pb2.GetModelInfoResponse.FromString,
                 _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/ropeway.v1.Inference/ListModels',
+                request_serializer=ropeway_dot_protos_dot_inference__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=ropeway_dot_protos_dot_inference__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/ropeway.v1.Inference/GetStatus',
                 request_serializer=ropeway_dot_protos_dot_inference__pb2.GetStatusRequest.SerializeToString,
@@ -93,6 +98,13 @@ class InferenceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListModels(self, request, context):
+        """Describes each model that the caller may use.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """Returns each worker's load as this router last heard it, which is after every iteration.
         """
@@ -122,6 +134,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GetModelInfo,
                     request_deserializer=ropeway_dot_protos_dot_inference__pb2.GetModelInfoRequest.FromString,
                     response_serializer=ropeway_dot_protos_dot_inference__pb2.GetModelInfoResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=ropeway_dot_protos_dot_inference__pb2.ListModelsRequest.FromString,
+                    response_serializer=ropeway_dot_protos_dot_inference__pb2.ListModelsResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -237,6 +254,33 @@ class Inference(object):
             '/ropeway.v1.Inference/GetModelInfo',
             ropeway_dot_protos_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
             ropeway_dot_protos_dot_inference__pb2.GetModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ropeway.v1.Inference/ListModels',
+            ropeway_dot_protos_dot_inference__pb2.ListModelsRequest.SerializeToString,
+            ropeway_dot_protos_dot_inference__pb2.ListModelsResponse.FromString,
             options,
             channel_credentials,
             insecure,

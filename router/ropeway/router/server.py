@@ -5,9 +5,9 @@ import contextlib
 import gc
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -31,7 +31,7 @@ from ropeway.router.monitoring.request_tracker import RequestTracker
 from ropeway.router.processes.board import Board
 from ropeway.router.scheduling.admission import MAX_LIVE_REQUESTS
 from ropeway.router.scheduling.dispatcher import Dispatcher
-from ropeway.router.settings import RouterSettings, SecuritySettings
+from ropeway.router.settings import PER_MODEL_SETTINGS, RouterSettings, SecuritySettings, ServedModel
 from ropeway.router.text.model_folder import read_model_folder
 from ropeway.router.workers.discovery import keep_linked
 from ropeway.telemetry.logs import phase
@@ -57,15 +57,16 @@ _GRPC_OPTIONS = [
 class Router:
     def __init__(
         self,
-        name: str,
-        folder: Path,
+        models: Sequence[ServedModel],
         settings: RouterSettings,
-        random_weights: bool = False,
         access: Access | None = None,
         traces: Traces | None = None,
         board: Board | None = None,
     ) -> None:
-        """With `board`, it is one of several processes that share their ports."""
+        """Only the `PER_PROCESS_SETTINGS` of `settings` are read. With `board`, other processes share its ports."""
+        (served,) = models
+        name, folder, random_weights = served.names[0], served.folder, served.random_weights
+        self._workers = served.workers
         self._board = board
         self.address = ""
         self.opened = asyncio.Event()  # Set once, when enough workers have first joined.
@@ -73,6 +74,7 @@ class Router:
         self._draining = False
         access = access or Access(settings, SecuritySettings())
         self._access = access
+        settings = replace(settings, **{each: getattr(served.settings, each) for each in PER_MODEL_SETTINGS})
         with phase("Read the tokenizer"):
             model = read_model_folder(folder, tokenizer_optional=random_weights, chat_template=settings.chat_template)
         self._dispatcher = Dispatcher(settings, access.tenants, config_digest(folder), shared=board)
@@ -90,16 +92,15 @@ class Router:
         return self.fleet.has(address)
 
     @contextlib.asynccontextmanager
-    async def serving(
-        self, workers: Collection[str], own: bool = False, rejoining: bool = False
-    ) -> AsyncIterator["asyncio.Future[Any]"]:
-        """Serve through the workers at those addresses. On leaving, let the live streams finish.
+    async def serving(self, own: bool = False, rejoining: bool = False) -> AsyncIterator["asyncio.Future[Any]"]:
+        """Serve through the models' workers. On leaving, let the live streams finish.
 
         With `own`, as under `ropeway serve`, it is ready only once all have joined, and it exports their metrics.
         With `rejoining`, other processes are serving its ports, so it first gives the workers a moment to join.
         Yields a future that raises if a background task fails, since the router would otherwise still look healthy.
         """
         access = self._access
+        workers = self._workers
         self.fleet.meters = {address: WorkerMetrics() for address in workers if own}
         process_settings.raise_open_file_limit(2 * MAX_LIVE_REQUESTS)
         process_settings.reuse_freed_memory()

@@ -1,6 +1,6 @@
 """A router's settings. A limit of None is whatever the model and the workers allow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 
@@ -31,6 +31,32 @@ class RouterSettings:
     allow_origin: tuple[str, ...] = ()
     allow_host: tuple[str, ...] = ()
     stream_keep_alive: float | None = None
+
+
+# A router has one of each of these, whatever it serves. Each model may have its own value of any other setting.
+PER_PROCESS_SETTINGS = frozenset(
+    {
+        *("host", "port", "http_port", "metrics_port", "allow_origin", "allow_host"),
+        *("tenants", "drain_delay", "drain_timeout"),
+    }
+)
+PER_MODEL_SETTINGS = frozenset(each.name for each in fields(RouterSettings)) - PER_PROCESS_SETTINGS
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """One of a router's models. Only the `PER_MODEL_SETTINGS` of its `settings` are read."""
+
+    name: str  # As the operator gave it: a hub id or a folder.
+    folder: Path
+    settings: RouterSettings = RouterSettings()
+    workers: tuple[str, ...] = ()  # Their addresses.
+    random_weights: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names that callers ask for it by. Answers, metrics and logs carry the first."""
+        return self.settings.served_model_name or (self.name,)
 
 
 @dataclass(frozen=True)

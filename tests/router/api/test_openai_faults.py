@@ -19,7 +19,7 @@ from ropeway.router.api.http import body, reply
 from ropeway.router.auth.api_keys import add_api_key
 from ropeway.router.requests import stream
 from ropeway.router.server import Router
-from ropeway.router.settings import RouterSettings
+from ropeway.router.settings import RouterSettings, ServedModel
 
 pytestmark = LEGACY
 LONG = {"prompt": "ab", "max_tokens": 30_000}
@@ -198,8 +198,11 @@ def local(fake_worker, text_only, caplog):
     worker.runner._sample = digit
 
     async def serve():
-        router = Router("m", text_only, RouterSettings(port=0, http_port=0, drain_timeout=0))
-        async with router.serving([worker.address]):
+        router = Router(
+            [ServedModel("m", text_only, workers=(worker.address,))],
+            RouterSettings(port=0, http_port=0, drain_timeout=0),
+        )
+        async with router.serving():
             await router.opened.wait()
             started.append(router)
             await asyncio.to_thread(stop.wait)

@@ -17,7 +17,7 @@ from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
 from ropeway.protos.inference_pb2_grpc import InferenceStub
 from ropeway.router.server import Router
-from ropeway.router.settings import RouterSettings
+from ropeway.router.settings import RouterSettings, ServedModel
 from ropeway.router.workers import discovery
 
 LONG = 30_000
@@ -210,12 +210,14 @@ def test_a_name_is_followed_as_its_addresses_change(fake_worker, text_only, monk
     monkeypatch.setattr(discovery, "LOOKUP_SECONDS", 0.02)
 
     async def scenario():
-        router = Router("m", text_only, RouterSettings(port=0, http_port=0))
+        router = Router(
+            [ServedModel("m", text_only, workers=(f"workers.test:{port}",))], RouterSettings(port=0, http_port=0)
+        )
 
         async def until(condition):
             await asyncio.to_thread(eventually, condition)
 
-        async with router.serving([f"workers.test:{port}"]), grpc.aio.insecure_channel(router.address) as channel:
+        async with router.serving(), grpc.aio.insecure_channel(router.address) as channel:
             await router.opened.wait()
             generate = InferenceStub(channel).Generate
             running = generate(api.GenerateRequest(prompt="running", stopping={"max_tokens": LONG}))

@@ -23,7 +23,7 @@ from ropeway.cli.flags.settings import DEFAULT_MODEL
 from ropeway.cli.terminal.answer_printer import AnswerPrinter, why_incomplete
 from ropeway.cli.terminal.progress import waiting
 from ropeway.hub.download import model_folder
-from ropeway.router.settings import RouterSettings
+from ropeway.router.settings import RouterSettings, ServedModel
 from ropeway.supervision.signals import first_of, run_loop
 from ropeway.telemetry.logs import log_to_stderr
 from ropeway.telemetry.settings import TelemetrySettings
@@ -81,12 +81,19 @@ def _text_of(prompt: str | None) -> str:
 
 
 async def _serve_and_print(model: str, folder: Path, text: str, flags: dict[str, Any]) -> None:
+    from ropeway.supervision.supervisor import worker_addresses
+
+    with worker_addresses(1) as addresses:
+        await _serve_one(ServedModel(model, folder, workers=addresses), text, flags)
+
+
+async def _serve_one(model: ServedModel, text: str, flags: dict[str, Any]) -> None:
     with waiting("Starting a private server"):
         from ropeway.client import AsyncClient
         from ropeway.router.server import Router
         from ropeway.supervision.supervisor import spread, supervised
 
-        router = Router(model, folder, RouterSettings(port=0, http_port=0, drain_timeout=0))
+        router = Router([model], RouterSettings(port=0, http_port=0, drain_timeout=0))
         workers = spread(WorkerSettings(max_num_seqs=1), workers=1)
 
     async def answer() -> None:
@@ -94,7 +101,7 @@ async def _serve_and_print(model: str, folder: Path, text: str, flags: dict[str,
         async with AsyncClient(router.address) as client:
             await _print_answer(client, await client.model_info(), text, flags)
 
-    async with supervised(router, folder, workers, _QUIET) as watching:
+    async with supervised(router, model, workers, _QUIET) as watching:
         answering = asyncio.create_task(answer())
         try:
             await first_of(answering, watching)

@@ -9,7 +9,7 @@ import click
 
 from ropeway.cli.flags.settings import ADDRESS, DEFAULT_MODEL, flags_of, revision_flag, settings_from
 from ropeway.hub.download import model_folder, with_adapter_folders, with_draft_folder
-from ropeway.router.settings import RouterSettings, SecuritySettings
+from ropeway.router.settings import RouterSettings, SecuritySettings, ServedModel
 from ropeway.supervision.signals import run_loop, until_signalled
 from ropeway.telemetry.logs import log_to_stderr, phase
 from ropeway.telemetry.settings import TelemetrySettings
@@ -40,7 +40,7 @@ _router_processes = click.option(
 @flags_of(RouterSettings, WorkerSettings, SecuritySettings, TelemetrySettings, without=["curve_keys"])
 def serve(model: str, workers: int | None, **flags: Any) -> None:
     """Run a router and its workers on this machine. MODEL is a hub id or a folder."""
-    from ropeway.supervision.supervisor import spread, supervised
+    from ropeway.supervision.supervisor import spread, supervised, worker_addresses
 
     access, folder = _prepare(model, flags, weights=not flags["random_weights"])
     worker_settings = with_adapter_folders(with_draft_folder(settings_from(WorkerSettings, flags)))
@@ -49,8 +49,12 @@ def serve(model: str, workers: int | None, **flags: Any) -> None:
     async def run() -> None:
         settings = spread(worker_settings, workers)
         gpus = sum(each.device != "cpu" for each in settings)  # Workers on a CPU never outrun a router.
-        with _router(model, folder, flags, access, gpus) as router:
-            await until_signalled(supervised(router, folder, settings, settings_from(TelemetrySettings, flags)))
+        with worker_addresses(len(settings)) as addresses:
+            served = ServedModel(
+                model, folder, settings_from(RouterSettings, flags), addresses, flags["random_weights"]
+            )
+            with _router(served, flags, access, gpus) as router:
+                await until_signalled(supervised(router, served, settings, settings_from(TelemetrySettings, flags)))
 
     run_loop(run())
 
@@ -72,8 +76,9 @@ def router(model: str, worker_address: tuple[str, ...], **flags: Any) -> None:
     access, folder = _prepare(model, flags, weights=False)
 
     async def run() -> None:
-        with _router(model, folder, flags, access, len(worker_address)) as router:
-            await until_signalled(router.serving(worker_address))
+        served = ServedModel(model, folder, settings_from(RouterSettings, flags), worker_address)
+        with _router(served, flags, access, len(worker_address)) as router:
+            await until_signalled(router.serving())
 
     run_loop(run())
 
@@ -100,20 +105,19 @@ def _prepare(model: str, flags: dict[str, Any], weights: bool) -> tuple["Access"
 
 @contextmanager
 def _router(
-    model: str, folder: Path, flags: dict[str, Any], access: "Access", workers: int
+    model: ServedModel, flags: dict[str, Any], access: "Access", workers: int
 ) -> Iterator["Router | RouterGroup"]:
     from ropeway.supervision.router_group import RouterGroup, RouterSpec, default_processes
 
     settings = settings_from(RouterSettings, flags)
     telemetry = settings_from(TelemetrySettings, flags)
-    random_weights = flags.get("random_weights", False)
     processes = flags["router_processes"] or default_processes(workers)
     if processes > 1:
         security = settings_from(SecuritySettings, flags)
-        yield RouterGroup(RouterSpec(model, folder, settings, security, telemetry, random_weights), processes)
+        yield RouterGroup(RouterSpec((model,), settings, security, telemetry), processes)
         return
 
     from ropeway.router.server import Router
 
     with tracing("ropeway-router", telemetry) as traces:
-        yield Router(model, folder, settings, random_weights, access, traces)
+        yield Router([model], settings, access, traces)

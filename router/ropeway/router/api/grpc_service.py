@@ -81,6 +81,10 @@ class InferenceService:
             text = await self._inference.text_of(request.adapter, holding.tenant)
             return self._inference.info(holding.tenant, text=text)
 
+    async def ListModels(self, context: Context) -> api.ListModelsResponse:
+        async with self._unary(api.ListModelsRequest, context) as (_, holding):
+            return api.ListModelsResponse(models=[self._inference.info(holding.tenant)])
+
     async def GetStatus(self, context: Context) -> api.GetStatusResponse:
         async with self._unary(api.GetStatusRequest, context) as (_, holding):
             return self._inference.status(holding.tenant)

@@ -19,7 +19,7 @@ from ropeway.loadtest.drivers.ropeway import DIRECT
 from ropeway.protos.inference_pb2_grpc import InferenceStub
 from ropeway.router.processes.board import Board
 from ropeway.router.server import Router
-from ropeway.router.settings import RouterSettings
+from ropeway.router.settings import RouterSettings, ServedModel
 
 QUEUE = RouterSettings().max_queued_requests
 
@@ -69,8 +69,10 @@ def _route(folder: Path, workers: list[str], queue: int, ready: Connection, proc
     async def serve() -> None:
         settings = RouterSettings(port=0, http_port=0, max_queued_requests=queue)
         board = Board(folder, processes, index) if processes > 1 else None
-        router = Router("fake", folder, settings, random_weights=True, board=board)
-        async with router.serving(workers, own=True):
+        router = Router(
+            [ServedModel("fake", folder, settings, tuple(workers), random_weights=True)], settings, board=board
+        )
+        async with router.serving(own=True):
             await router.opened.wait()
             ready.send(router.address)
             await asyncio.Event().wait()

@@ -3,11 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ropeway.worker.scheduling.cache.block_pool import BlockPool
+from ropeway.worker.scheduling.cache.holdings import Holdings
 
 
 @given(st.lists(st.tuples(st.sampled_from(["reserve", "take", "release"]), st.integers(0, 3), st.integers(0, 6))))
 def test_every_block_is_available_reserved_or_held_by_exactly_one_owner(actions):
-    pool = BlockPool(10)
+    pool = BlockPool(10, Holdings())
     held = [[] for _ in range(4)]
     reserved = [0] * 4
     for action, owner, count in actions:
@@ -30,7 +31,7 @@ def test_every_block_is_available_reserved_or_held_by_exactly_one_owner(actions)
 
 
 def test_a_double_free_is_caught():
-    pool = BlockPool(2)
+    pool = BlockPool(2, Holdings())
     pool.reserve(1)
     blocks = [pool.take()]
     pool.release(blocks)
@@ -40,7 +41,7 @@ def test_a_double_free_is_caught():
 
 
 def test_a_cached_block_is_in_use_until_its_last_release_and_evicted_only_when_needed():
-    pool = BlockPool(2)
+    pool = BlockPool(2, Holdings())
     pool.reserve(1)
     block = pool.take()
     pool.cache_block(block, b"hash")

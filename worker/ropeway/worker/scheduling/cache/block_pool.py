@@ -2,6 +2,8 @@
 
 from collections import OrderedDict
 
+from ropeway.worker.scheduling.cache.holdings import Holdings, Tier
+
 
 class BlockPool:
     """Hands out reference-counted blocks, and keeps the prefix cache.
@@ -11,8 +13,9 @@ class BlockPool:
     it stays in the cache until its space is needed.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, holdings: Holdings) -> None:
         self.size = size
+        self._holdings = holdings
         self.available = size  # The blocks that are neither in use nor reserved. Evictable ones count.
         self.ref_counts: dict[int, int] = {}  # It has an entry only for a block that is in use.
         self.cached_blocks: dict[bytes, int] = {}  # By hash.
@@ -39,6 +42,7 @@ class BlockPool:
         if block_hash not in self.cached_blocks:
             self.cached_blocks[block_hash] = block
             self._hash_of[block] = block_hash
+            self._holdings.added(block_hash, Tier.DEVICE)
 
     def share(self, block: int) -> None:
         """Add a reference to a cached block. If it was not in use, one block fewer is available."""
@@ -69,4 +73,5 @@ class BlockPool:
         block, _ = self._evictable.popitem(last=False)
         block_hash = self._hash_of.pop(block)
         del self.cached_blocks[block_hash]
+        self._holdings.removed(block_hash, Tier.DEVICE)
         return block

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ropeway.worker.cache_specs import AttentionSpec, by_pool
 from ropeway.worker.scheduling.cache.block_pool import BlockPool
 from ropeway.worker.scheduling.cache.hashes import BlockHasher
+from ropeway.worker.scheduling.cache.holdings import Holdings
 from ropeway.worker.scheduling.cache.host_pool import HostPool
 from ropeway.worker.scheduling.cache.manager import CacheManager, Changes
 from ropeway.worker.scheduling.cache.paged import PagedManager, WindowManager
@@ -44,6 +45,7 @@ class KVCacheCoordinator:
         self._headroom_tokens = limits.headroom_tokens
         self._hasher = BlockHasher(limits) if prefix_cache else None
         self._changes = Changes()
+        self.holdings = Holdings()
         self._managers: list[CacheManager] = []
         self._pools: list[_SharedPool] = []
         for groups in by_pool(limits.groups):
@@ -225,7 +227,7 @@ class KVCacheCoordinator:
             manager.free(sequence)
 
     def _paged_managers(self, limits: Limits, first_group: int, groups: int) -> _SharedPool:
-        pool = BlockPool(groups * limits.blocks)
+        pool = BlockPool(groups * limits.blocks, self.holdings)
         shared = limits, pool, HostPool(groups * limits.swap_blocks), self._changes
         managers = []
         for group in range(first_group, first_group + groups):

@@ -1,0 +1,89 @@
+"""Keeps a bounded sample of the blocks that a worker holds in each tier, by which routers place requests."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+MAX_SAMPLED = 8192  # In each tier.
+_NO_THRESHOLD = 1 << 64
+
+
+class Tier(IntEnum):
+    """Where a block is kept, the fastest first."""
+
+    DEVICE = 0
+    HOST = 1
+    DISK = 2
+
+
+class TierChanges(NamedTuple):
+    """The short hashes that have entered and left one tier's sample."""
+
+    added: list[int]
+    removed: list[int]
+
+
+class Holdings:
+    """Is told of every block that enters or leaves a tier, on the thread of the worker's loop.
+
+    A hash may end in its group's suffix, and each group's block or snapshot may be reported apart. The hash counts as
+    held for as long as any of them is.
+    """
+
+    def __init__(self) -> None:
+        self._samples = [_Sample() for _ in Tier]
+
+    def added(self, block_hash: bytes, tier: Tier) -> None:
+        self._samples[tier].add(int.from_bytes(block_hash[:8]))
+
+    def removed(self, block_hash: bytes, tier: Tier) -> None:
+        """A block that was never added is ignored."""
+        self._samples[tier].remove(int.from_bytes(block_hash[:8]))
+
+    def everything(self) -> list[TierChanges]:
+        """Return each tier's whole sample, for a router that has just connected."""
+        return [TierChanges(list(sample.counts), []) for sample in self._samples]
+
+    def take_changes(self) -> list[TierChanges]:
+        """Return each tier's changes since the last call, or an empty list if there are none."""
+        if not any(sample.changed for sample in self._samples):
+            return []
+        return [sample.take_changes() for sample in self._samples]
+
+
+class _Sample:
+    """Keeps the short hashes below a threshold, which moves so that there are at most `MAX_SAMPLED`.
+
+    Hashes are uniform, so the sample is spread evenly along every prompt, and a router need not know the threshold.
+    """
+
+    def __init__(self) -> None:
+        self.counts: dict[int, int] = {}  # How many groups hold each.
+        self.changed: set[int] = set()  # Each has entered or left since the last report, and has not gone back.
+        self._threshold = _NO_THRESHOLD
+
+    def add(self, short_hash: int) -> None:
+        if short_hash >= self._threshold:
+            return
+        count = self.counts.get(short_hash, 0)
+        self.counts[short_hash] = count + 1
+        if not count:
+            self.changed ^= {short_hash}
+        while len(self.counts) > MAX_SAMPLED:
+            self._threshold //= 2
+            self.changed ^= {each for each in self.counts if each >= self._threshold}
+            self.counts = {each: count for each, count in self.counts.items() if each < self._threshold}
+
+    def remove(self, short_hash: int) -> None:
+        count = self.counts.pop(short_hash, 0)
+        if count > 1:
+            self.counts[short_hash] = count - 1
+        elif count:
+            self.changed ^= {short_hash}
+            if len(self.counts) < MAX_SAMPLED // 4:
+                self._threshold = min(_NO_THRESHOLD, 2 * self._threshold)
+
+    def take_changes(self) -> TierChanges:
+        added = [each for each in self.changed if each in self.counts]
+        removed = [each for each in self.changed if each not in self.counts]
+        self.changed = set()
+        return TierChanges(added, removed)

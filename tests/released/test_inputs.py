@@ -42,7 +42,8 @@ def test_every_key_of_a_config_file_reaches_its_setting(files, monkeypatch):
 
     values = configured("serve")
 
-    read = {name.replace("_", "-"): values[name] for name in ("model", "workers", "revision", "router_processes")}
+    read = {name.replace("_", "-"): values[name] for name in ("workers", "revision", "router_processes")}
+    (read["model"],) = values["model"]
     for settings in (RouterSettings, WorkerSettings, SecuritySettings, TelemetrySettings):
         for name, value in vars(settings_from(settings, values)).items():
             key = name.replace("_", "-")

@@ -27,6 +27,13 @@ BENCHMARKS = {
 DROPPED_KEY = "simulation.cost.shape.frees_windows"  # No manual showed it, and it was always false.
 
 
+def commands():
+    """A [[models]] table may give the router its workers, so click no longer requires the flag."""
+    found = public_surface.commands()
+    assert found["ropeway router"] == ["requires ['model']"]
+    return found | {"ropeway router": ["requires ['model', '--worker-address']"]}
+
+
 def modules():
     found = public_surface.modules(name for name in recorded("modules") if " " not in name and name not in BENCHMARKS)
     benchmark = main.commands["benchmark"]
@@ -36,7 +43,7 @@ def modules():
 
 
 PARTS = {
-    "commands": public_surface.commands,
+    "commands": commands,
     "modules": modules,
     "client": public_surface.python_client,
     "grpc": public_surface.grpc_api,

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -72,23 +73,33 @@ class Front(Protocol):
     def serving(self, own: bool) -> AbstractAsyncContextManager["asyncio.Future[Any]"]: ...
 
 
+@dataclass(frozen=True)
+class OwnModel:
+    """A model whose workers the supervisor starts."""
+
+    served: ServedModel
+    workers: Sequence[WorkerSettings]  # One for each of its addresses.
+
+
 @contextlib.contextmanager
-def worker_addresses(count: int) -> Iterator[tuple[str, ...]]:
-    """Yield addresses for so many workers, in a private folder that goes with the block."""
+def worker_addresses(counts: Sequence[int]) -> Iterator[list[tuple[str, ...]]]:
+    """Yield addresses for each model's workers, in a private folder that goes with the block."""
     with children.private_folder() as sockets:
-        yield tuple(f"ipc://{sockets}/worker-{index}" for index in range(count))
+        addresses = (f"ipc://{sockets}/worker-{index}" for index in itertools.count())
+        yield [tuple(itertools.islice(addresses, count)) for count in counts]
 
 
 @contextlib.asynccontextmanager
 async def supervised(
-    router: Front, model: ServedModel, workers: list[WorkerSettings], telemetry: TelemetrySettings
+    router: Front, models: Sequence[OwnModel], telemetry: TelemetrySettings
 ) -> AsyncIterator["asyncio.Future[Any]"]:
     """Yields a future that raises if the router fails, or a worker before the server opens. Later, workers restart."""
     async with contextlib.AsyncExitStack() as stack:
         owned: list[asyncio.Future[Any]] = []
-        for index, (address, settings) in enumerate(zip(model.workers, workers, strict=True)):
-            start = partial(_worker, router, model.folder, address, settings, telemetry)
-            owned.append(asyncio.create_task(children.keep(f"worker-{index}", start, router.opened)))
+        for model in models:
+            for address, settings in zip(model.served.workers, model.workers, strict=True):
+                start = partial(_worker, router, model.served.folder, address, settings, telemetry)
+                owned.append(asyncio.create_task(children.keep(Path(address).name, start, router.opened)))
         stack.push_async_callback(children.cancel, owned)
         chores = await stack.enter_async_context(router.serving(own=True))
         watching = asyncio.gather(*owned, chores)

@@ -30,7 +30,7 @@ def test_a_flag_outranks_the_environment_which_outranks_the_file(parse, monkeypa
 
     values = parse(servers.serve, "--port=1", toml="port = 3\nthreads = 3\nworkers = 3\nmodel = 'm'\nexact = true")
 
-    assert [values[name] for name in ("port", "threads", "workers", "model", "exact")] == [1, 2, 3, "m", True]
+    assert [values[name] for name in ("port", "threads", "workers", "model", "exact")] == [1, 2, 3, ("m",), True]
 
 
 @pytest.mark.parametrize("toml", ["max-num-seqs = 5", "MAX_NUM_SEQS = '5'", "\ufeff\r\n# note\r\nmax_num_seqs=5\r\n"])

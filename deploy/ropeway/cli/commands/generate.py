@@ -83,7 +83,7 @@ def _text_of(prompt: str | None) -> str:
 async def _serve_and_print(model: str, folder: Path, text: str, flags: dict[str, Any]) -> None:
     from ropeway.supervision.supervisor import worker_addresses
 
-    with worker_addresses(1) as addresses:
+    with worker_addresses([1]) as (addresses,):
         await _serve_one(ServedModel(model, folder, workers=addresses), text, flags)
 
 
@@ -91,7 +91,7 @@ async def _serve_one(model: ServedModel, text: str, flags: dict[str, Any]) -> No
     with waiting("Starting a private server"):
         from ropeway.client import AsyncClient
         from ropeway.router.server import Router
-        from ropeway.supervision.supervisor import spread, supervised
+        from ropeway.supervision.supervisor import OwnModel, spread, supervised
 
         router = Router([model], RouterSettings(port=0, http_port=0, drain_timeout=0))
         workers = spread(WorkerSettings(max_num_seqs=1), workers=1)
@@ -101,7 +101,7 @@ async def _serve_one(model: ServedModel, text: str, flags: dict[str, Any]) -> No
         async with AsyncClient(router.address) as client:
             await _print_answer(client, await client.model_info(), text, flags)
 
-    async with supervised(router, model, workers, _QUIET) as watching:
+    async with supervised(router, [OwnModel(model, workers)], _QUIET) as watching:
         answering = asyncio.create_task(answer())
         try:
             await first_of(answering, watching)

@@ -1,20 +1,20 @@
 """`ropeway serve` and `ropeway router`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ropeway.cli.flags.settings import ADDRESS, DEFAULT_MODEL, flags_of, revision_flag, settings_from
+from ropeway.cli.flags.models import MODEL, WORKER_ADDRESS, ModelFlags, models_of
+from ropeway.cli.flags.settings import flags_of, revision_flag, settings_from
 from ropeway.hub.download import model_folder, with_adapter_folders, with_draft_folder
 from ropeway.router.settings import RouterSettings, SecuritySettings, ServedModel
 from ropeway.supervision.signals import run_loop, until_signalled
 from ropeway.telemetry.logs import log_to_stderr, phase
 from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.telemetry.traces import tracing
-from ropeway.worker.adapters.sources import from_flags
 from ropeway.worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
@@ -31,81 +31,89 @@ _router_processes = click.option(
 
 
 @click.command()
-@click.argument("model", default=DEFAULT_MODEL)
+@click.argument("model", nargs=-1, type=MODEL)
 @click.option(
-    "--workers", type=click.IntRange(1, 256), help="Worker processes.", show_default="as many as the GPUs hold, or 1"
+    "--workers",
+    type=click.IntRange(1, 256),
+    help="Worker processes for each model.",
+    show_default="as many as the GPUs hold, or 1",
 )
 @revision_flag
 @_router_processes
 @flags_of(RouterSettings, WorkerSettings, SecuritySettings, TelemetrySettings, without=["curve_keys"])
-def serve(model: str, workers: int | None, **flags: Any) -> None:
-    """Run a router and its workers on this machine. MODEL is a hub id or a folder."""
-    from ropeway.supervision.supervisor import spread, supervised, worker_addresses
+@click.pass_context
+def serve(context: click.Context, /, **flags: Any) -> None:
+    """Run a router and its workers on this machine. Each MODEL is a hub id or a folder."""
+    from ropeway.supervision.supervisor import OwnModel, spread, supervised, worker_addresses
 
-    access, folder = _prepare(model, flags, weights=not flags["random_weights"])
-    worker_settings = with_adapter_folders(with_draft_folder(settings_from(WorkerSettings, flags)))
-    _check_adapter_names(worker_settings, flags["served_model_name"] or (model,))
+    models = models_of(context)
+    access = _prepare(flags)
+    folders = [_folder(model, weights=not model.values["random_weights"]) for model in models]
+    wanted = [with_adapter_folders(with_draft_folder(settings_from(WorkerSettings, each.values))) for each in models]
 
     async def run() -> None:
-        settings = spread(worker_settings, workers)
-        gpus = sum(each.device != "cpu" for each in settings)  # Workers on a CPU never outrun a router.
-        with worker_addresses(len(settings)) as addresses:
-            served = ServedModel(
-                model, folder, settings_from(RouterSettings, flags), addresses, flags["random_weights"]
-            )
+        workers = [spread(settings, model.values["workers"]) for model, settings in zip(models, wanted, strict=True)]
+        gpus = sum(each.device != "cpu" for own in workers for each in own)  # Workers on a CPU never outrun a router.
+        with worker_addresses([len(own) for own in workers]) as addresses:
+            served = list(map(_served, models, folders, addresses))
+            own_models = list(map(OwnModel, served, workers))
             with _router(served, flags, access, gpus) as router:
-                await until_signalled(supervised(router, served, settings, settings_from(TelemetrySettings, flags)))
+                await until_signalled(supervised(router, own_models, settings_from(TelemetrySettings, flags)))
 
     run_loop(run())
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", nargs=-1, type=MODEL, required=True)
 @click.option(
     "--worker-address",
-    type=ADDRESS,
+    type=WORKER_ADDRESS,
     multiple=True,
-    required=True,
-    help="A worker, or a name that resolves to many. Repeat it for more.",
+    help="A worker, or a name that resolves to many. Repeat it for more. With several models, say whose it is.",
 )
 @revision_flag
 @_router_processes
 @flags_of(RouterSettings, SecuritySettings, TelemetrySettings)
-def router(model: str, worker_address: tuple[str, ...], **flags: Any) -> None:
-    """Run a router alone, in front of workers that serve MODEL."""
-    access, folder = _prepare(model, flags, weights=False)
+@click.pass_context
+def router(context: click.Context, /, **flags: Any) -> None:
+    """Run a router alone, in front of workers that serve each MODEL."""
+    models = models_of(context)
+    access = _prepare(flags)
+    served = [_served(model, _folder(model, weights=False), model.values["worker_address"]) for model in models]
 
     async def run() -> None:
-        served = ServedModel(model, folder, settings_from(RouterSettings, flags), worker_address)
-        with _router(served, flags, access, len(worker_address)) as router:
+        with _router(served, flags, access, sum(len(model.workers) for model in served)) as router:
             await until_signalled(router.serving())
 
     run_loop(run())
 
 
-def _check_adapter_names(settings: WorkerSettings, model_names: tuple[str, ...]) -> None:
-    for name in from_flags(settings.lora).keys() & model_names:
-        raise click.ClickException(f"--lora has the name {name}, which means the base model")
-
-
-def _prepare(model: str, flags: dict[str, Any], weights: bool) -> tuple["Access", Path]:
-    """Outside the event loop, where Ctrl-C would wait for the download to end."""
+def _prepare(flags: dict[str, Any]) -> "Access":
+    """Start the log, and check the server's own flags before a download that may take an hour."""
     log_to_stderr(settings_from(TelemetrySettings, flags))
     from ropeway.router.auth.access import Access
 
-    # Before a download that may take an hour.
     if 0 < flags["port"] == flags["http_port"]:
         raise click.UsageError(f"--port is gRPC's port, and HTTP has {flags['port']} too. Set HTTP's with --http-port.")
     if flags["metrics_port"] and flags["metrics_port"] in (flags["port"], flags["http_port"]):
         raise click.UsageError(f"--metrics-port is {flags['metrics_port']}, but needs a port of its own.")
-    access = Access(settings_from(RouterSettings, flags), settings_from(SecuritySettings, flags))
+    return Access(settings_from(RouterSettings, flags), settings_from(SecuritySettings, flags))
+
+
+def _folder(model: ModelFlags, weights: bool) -> Path:
+    """Call this outside the event loop, where Ctrl-C would wait for the download to end."""
     with phase("Found the model's files"):
-        return access, model_folder(model, text=True, weights=weights, revision=flags["revision"])
+        return model_folder(model.model, text=True, weights=weights, revision=model.values["revision"])
+
+
+def _served(model: ModelFlags, folder: Path, addresses: tuple[str, ...]) -> ServedModel:
+    settings = settings_from(RouterSettings, model.values)
+    return ServedModel(model.model, folder, settings, addresses, model.values.get("random_weights", False))
 
 
 @contextmanager
 def _router(
-    model: ServedModel, flags: dict[str, Any], access: "Access", workers: int
+    models: Sequence[ServedModel], flags: dict[str, Any], access: "Access", workers: int
 ) -> Iterator["Router | RouterGroup"]:
     from ropeway.supervision.router_group import RouterGroup, RouterSpec, default_processes
 
@@ -114,10 +122,10 @@ def _router(
     processes = flags["router_processes"] or default_processes(workers)
     if processes > 1:
         security = settings_from(SecuritySettings, flags)
-        yield RouterGroup(RouterSpec((model,), settings, security, telemetry), processes)
+        yield RouterGroup(RouterSpec(tuple(models), settings, security, telemetry), processes)
         return
 
     from ropeway.router.server import Router
 
     with tracing("ropeway-router", telemetry) as traces:
-        yield Router([model], settings, access, traces)
+        yield Router(models, settings, access, traces)

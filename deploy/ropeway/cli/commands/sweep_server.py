@@ -38,7 +38,8 @@ class OwnServer:
         return self.command is simulate
 
     def values(self) -> dict[str, Any]:
-        return self._context().params
+        values = self._context().params
+        return values if self.simulated else values | {"model": values["model"][0]}
 
     def options(self) -> dict[str, click.Option]:
         """By every spelling, without its dashes."""

@@ -7,13 +7,15 @@ it is served. When it starts to wait, its counter is lifted to the others' level
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from hashlib import blake2b
 from typing import Generic, NamedTuple, TypeVar
 
 from ropeway.fairness.ranking import Ranking
 
 PRIORITIES = range(3)
 LOW, NORMAL, HIGH = PRIORITIES
+_SALT_MARK = "\0"
 Item = TypeVar("Item", bound=Hashable)
 
 
@@ -31,6 +33,20 @@ class SchedulingInfo:
     def cache_scope(self) -> str:
         """Requests share cached prefixes only if this is the same. No tenant's name can pass for a group's."""
         return f"group {self.cache_group}" if self.cache_group else f"tenant {self.tenant}"
+
+    def salted(self, salt: str) -> "SchedulingInfo":
+        """Return the same in a cache group within its own, which both placement and the block hashes follow."""
+        if not salt:
+            return self
+        digest = blake2b(salt.encode(), digest_size=32).hexdigest()
+        return replace(self, cache_group=f"{self.cache_scope}{_SALT_MARK}{digest}")
+
+
+def unsalted_scope(scope: str) -> str:
+    """Return the scope of the tenant or cache group that a scope belongs to, whatever its salt."""
+    if scope.startswith("group ") and _SALT_MARK in scope:
+        return scope.removeprefix("group ").rpartition(_SALT_MARK)[0]
+    return scope
 
 
 class Account(Generic[Item]):

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-MAX_DEFAULT_SWAP_BYTES = 4 << 30
+GIB = 1 << 30
+MAX_DEFAULT_SWAP_BYTES = 4 * GIB
+DEFAULT_KV_DISK_GIB = 32
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,9 @@ class WorkerSettings:
     kv_dtype: str = "auto"
     quantize: str | None = None
     prefix_cache: bool = True
+    kv_host_gib: float | None = None
+    kv_disk: Path | None = None
+    kv_disk_gib: float | None = None
     preemption: str = "recompute"
     swap_tokens: int | None = None
     target_itl_ms: float | None = None
@@ -43,6 +48,10 @@ class WorkerSettings:
     def has_adapters(self) -> bool:
         return bool(self.lora or self.lora_file)
 
+    @property
+    def kv_disk_bytes(self) -> int:
+        return int((self.kv_disk_gib or DEFAULT_KV_DISK_GIB) * GIB)
+
     def speculation_method(self, device_type: str) -> str:
         """Return "off", "lookup", "mtp" or "draft". No GPU has yet shown that speculation never makes it slower."""
         if self.speculation:
@@ -54,6 +63,11 @@ class WorkerSettings:
     def conflict(self) -> str | None:
         if self.swap_tokens and self.preemption != "swap":
             return "--swap-tokens needs --preemption swap"
+        if self.kv_disk_gib and not self.kv_disk:
+            return "--kv-disk-gib needs --kv-disk"
+        if (self.kv_host_gib or self.kv_disk) and not self.prefix_cache:
+            flag = "--kv-disk" if self.kv_disk else "--kv-host-gib"
+            return f"{flag} keeps cached prefixes, so it cannot be used with --no-prefix-cache"
         if self.target_itl_ms and self.batching != "continuous":
             return f"--target-itl-ms sizes the batch as it runs, so it cannot be used with --batching {self.batching}"
         if self.speculation == "draft" and not self.draft_model:

@@ -13,7 +13,7 @@ from ropeway.router.settings import RouterSettings, SecuritySettings
 from ropeway.router.text.markup import TOOL_FORMATS
 from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.worker.models.split import MAX_RANKS
-from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.settings import DEFAULT_KV_DISK_GIB, WorkerSettings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Settings = TypeVar("Settings", RouterSettings, WorkerSettings, SecuritySettings, TelemetrySettings)
@@ -67,6 +67,7 @@ _HOST_NAME = Pattern("NAME", r"([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?")
 # An endpoint may be compared with the variable that it came from.
 _ENDPOINT = CasedPattern("[http[s]://]HOST:PORT", r"(https?://|(?!.*://))[^\s/]+(/\S*)?")
 _SHARE = Number(0, 1, min_open=True)
+_MAX_GIB = 1 << 20
 _SECONDS = Number(0, 86_400, min_open=True)
 _SECONDS_OR_ZERO = Number(0, 86_400)
 
@@ -119,6 +120,21 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
         "no",
     ),
     "prefix_cache": (bool, "Compute every prompt in full, and keep no answers to guess from.", None),
+    "kv_host_gib": (
+        Number(0, _MAX_GIB),
+        "Host memory in which each worker keeps blocks that leave its KV cache.",
+        "0 on a CPU; a quarter of memory shared among the GPUs, up to 32 each",
+    ),
+    "kv_disk": (
+        click.Path(file_okay=False, path_type=Path),
+        "Folder that keeps blocks across restarts. Workers may share it. Blocks hold what users wrote.",
+        "none",
+    ),
+    "kv_disk_gib": (
+        Number(0, _MAX_GIB, min_open=True),
+        "Size of that folder, for all the workers that share it.",
+        str(DEFAULT_KV_DISK_GIB),
+    ),
     "preemption": (one_of("recompute", "swap"), "What becomes of a preempted sequence's keys and values.", None),
     "swap_tokens": (COUNT, "Size of the host's pool, with --preemption swap.", "the KV cache's, up to 4 GiB"),
     "target_itl_ms": (Number(0, 60_000, min_open=True), "Keep the gap between tokens under this.", "no target"),

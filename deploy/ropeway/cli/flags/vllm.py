@@ -33,6 +33,8 @@ _ADVICE = {
     "--chat-template-content-format": "Leave it out: the chat template shows the format of content.",
     "--seed": "Leave it out: each request has its own seed.",
     "--swap-space": "Use --preemption swap, and --swap-tokens for the size.",
+    "--kv-offloading-size --kv-offloading-backend": "Use --kv-host-gib, or --kv-disk for a folder.",
+    "--kv-transfer-config": "Use --kv-host-gib to offload blocks, or --kv-disk to share them through a folder.",
     "--pipeline-parallel-size -pp": "Leave it out: only --tensor-parallel-size splits a model.",
     "--enable-log-requests --disable-log-requests": "Leave it out: prompts are never logged.",
 }

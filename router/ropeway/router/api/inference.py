@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from hashlib import blake2b
 from typing import TypeVar
 
 from ropeway.fairness.queue import NORMAL, SchedulingInfo
@@ -134,7 +133,7 @@ class Inference:
                 stream.request = replace(stream.request, adapter=adapter, adapter_text=fleet.texts.get(digest))
                 stream.request.submit.adapter = digest
             stream.request.submit.traceparent = self._tracker.traceparent(call)
-            salted = _salted(scheduling, request.cache_salt)
+            salted = scheduling.salted(request.cache_salt)
             with self._dispatcher.running(stream, salted, pinned=bool(request.fingerprint)):
                 if on_queued and not stream.ended:
                     on_queued()
@@ -294,14 +293,6 @@ class Inference:
 
 def _preparation(executor: ThreadPoolExecutor, threads: int) -> Preparation:
     return Preparation(FairThreads(executor, threads, _THREADS_PER_TENANT, time.monotonic))
-
-
-def _salted(scheduling: SchedulingInfo, salt: str) -> SchedulingInfo:
-    """A salt makes a cache group within the caller's own, which both placement and the workers' block hashes follow."""
-    if not salt:
-        return scheduling
-    scope = scheduling.cache_scope
-    return replace(scheduling, cache_group=blake2b(f"{len(scope)} {scope}{salt}".encode(), digest_size=32).hexdigest())
 
 
 def _check_limits(settings: RouterSettings, model: ModelFolder) -> None:

@@ -7,6 +7,7 @@ import torch
 from ropeway.kernels.interface import BLOCK_TOKENS, UnsupportedError
 from ropeway.kernels.lora import adapter_elements
 from ropeway.worker import host
+from ropeway.worker.cache_specs import state_bytes
 from ropeway.worker.execution.block_memory import SWAP_BUFFER_BYTES
 from ropeway.worker.execution.buckets import decode_buckets_for
 from ropeway.worker.execution.cache_memory import block_bytes
@@ -17,6 +18,7 @@ from ropeway.worker.models.layers.vocabulary import ALIGNMENT
 from ropeway.worker.ranks import Ranks
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.host_tier import asked_tier_bytes, default_tier_bytes
 from ropeway.worker.startup.limits import device_state_bytes, draft_limits, pool_blocks, with_pools
 
 _GRAPH_BYTES_PER_LAYER = 128 << 10  # An allowance for the driver's own record of a graph's launches.
@@ -33,12 +35,13 @@ def with_measured_pools(
         models.append((draft, draft_limits(limits, draft.config)))
     size = sum(block_bytes(each.config, each.kernels) for each, _ in models)
     on_gpu = model.kernels.device.type == "cuda"
+    tier = asked_tier_bytes(settings, _host_memory(model.ranks))
     if on_gpu:
         free, total = _gpu_memory_at_peak(models, settings.cuda_graphs)
         free -= SWAP_BUFFER_BYTES if settings.preemption == "swap" else 0
         share = _gpu_share(free, total, settings)
     else:
-        taken = sum(device_state_bytes(own_limits) for _, own_limits in models)
+        taken = tier + sum(device_state_bytes(own_limits) for _, own_limits in models)
         taken += limits.lora_elements * model.kernels.lora_dtype.itemsize
         free = _host_memory(model.ranks)
         share = int(free * settings.cpu_memory_utilization) - taken
@@ -49,10 +52,25 @@ def with_measured_pools(
         raise UnsupportedError(f"--kv-cache-tokens is {settings.kv_cache_tokens}, but free memory holds {room}")
     if blocks < 1:
         flag = "--gpu-memory-utilization" if on_gpu else "--cpu-memory-utilization"
-        raise UnsupportedError(f"no memory is left for the KV cache: raise {flag}, or lower --max-num-batched-tokens")
+        other = "--kv-host-gib" if tier and not on_gpu else "--max-num-batched-tokens"
+        raise UnsupportedError(f"no memory is left for the KV cache: raise {flag}, or lower {other}")
     blocks = model.ranks.least(blocks)
-    host_bytes = _host_memory(model.ranks) if on_gpu else model.ranks.least(free - blocks * size)
+    host_bytes = _host_memory(model.ranks) - tier if on_gpu else model.ranks.least(free - blocks * size)
     return with_pools(limits, settings, blocks, block_bytes(model.config, model.kernels), host_bytes)
+
+
+def host_tier_bytes(model: Decoder, limits: Limits, settings: WorkerSettings) -> int:
+    """Return the size of each rank's host tier, once the pools are sized and before they are allocated.
+
+    A CPU has none by default, since its KV pool can use the same memory with no copy.
+    """
+    free = _host_memory(model.ranks)
+    if settings.kv_host_gib is not None or model.kernels.device.type != "cuda" or not settings.prefix_cache:
+        return asked_tier_bytes(settings, free)
+    free -= limits.swap_blocks * block_bytes(model.config, model.kernels)
+    free -= limits.swap_states * state_bytes(limits.groups)
+    _, limit = host.memory()
+    return model.ranks.least(default_tier_bytes(free, limit, torch.cuda.device_count()))
 
 
 def lora_elements(model: Decoder, sizes: list[int], own_rows: int, settings: WorkerSettings) -> int:

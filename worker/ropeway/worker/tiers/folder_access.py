@@ -1,0 +1,86 @@
+"""Opens the part of --kv-disk that only this user can reach.
+
+The root of a cluster's volume belongs to root and is open to a group or to all, so blocks go into a folder inside it.
+That is checked once it is open, and used only through its descriptor, so a later rename or link redirects nothing.
+"""
+
+import errno
+import os
+import stat
+import tempfile
+import weakref
+from pathlib import Path
+
+from ropeway.kernels.errors import UnsupportedError
+
+
+class PrivateFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        try:
+            self.fd = _open_private(root)
+        except OSError as error:
+            raise UnsupportedError(f"cannot use --kv-disk {root}: {error.strerror}") from None
+        # While any thread may still use the descriptor, its number must not come to mean another folder.
+        weakref.finalize(self, os.close, self.fd).atexit = False
+
+    def reopen(self) -> None:
+        """Make and check the folder again, in case it was removed. `fd` keeps its number."""
+        fresh = _open_private(self.root)
+        os.dup2(fresh, self.fd, inheritable=False)
+        os.close(fresh)
+
+
+def _open_private(root: Path) -> int:
+    root.mkdir(0o700, parents=True, exist_ok=True)
+    user = _owner_of_new_files(root)
+    _check_root(root, user)
+    path = root / f"blocks-{os.geteuid()}"
+    if path.is_symlink():
+        raise _refusal(f"{path} is a symbolic link: remove it, and give its target to --kv-disk")
+    path.mkdir(0o700, exist_ok=True)
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        _make_private(folder, path, user)
+    except OSError:
+        os.close(folder)
+        raise
+    return folder
+
+
+def _owner_of_new_files(root: Path) -> int:
+    """Return who this process is to the file system. A network file system may map it to another user."""
+    try:
+        with tempfile.TemporaryFile(dir=root) as file:
+            return os.fstat(file.fileno()).st_uid
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # A full disk does not keep a worker from starting.
+            return os.geteuid()
+        raise
+
+
+def _check_root(root: Path, user: int) -> None:
+    """Refuse a root in which others could remove the blocks, unless it is a volume, which only its pods can reach."""
+    status = root.stat()
+    if status.st_mode & stat.S_ISGID or root.resolve().is_mount():  # Kubernetes sets that bit for fsGroup.
+        return
+    if status.st_uid not in (0, user):
+        raise _refusal(f"it belongs to user {status.st_uid}, and this is user {user}")
+    if status.st_mode & stat.S_IWOTH and not status.st_mode & stat.S_ISVTX:
+        raise _refusal(f"any user can write to it: run chmod o-w {root}")
+
+
+def _make_private(folder: int, path: Path, user: int) -> None:
+    status = os.fstat(folder)
+    if status.st_uid != user:
+        raise _refusal(f"{path} belongs to user {status.st_uid}, and this is user {user}")
+    if status.st_mode & stat.S_IRWXG and not status.st_mode & stat.S_IRWXO:
+        os.fchmod(folder, 0o700)  # Kubernetes may open every file of a volume to fsGroup when it mounts it.
+        status = os.fstat(folder)
+    if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+        mode = stat.S_IMODE(status.st_mode)
+        raise _refusal(f"{path} has the mode {mode:o}, which lets other users in: remove it, or give it the mode 700")
+
+
+def _refusal(cause: str) -> OSError:
+    return PermissionError(errno.EACCES, cause)

@@ -477,7 +477,7 @@ class FailedAdapter(_message.Message):
     def __init__(self, name: _Optional[str] = ..., reason: _Optional[str] = ..., worker: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("instance", "draining", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "running", "waiting", "kv_usage", "totals", "address", "fallbacks")
+    __slots__ = ("instance", "draining", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens", "running", "waiting", "kv_usage", "totals", "address", "fallbacks", "fingerprint", "exact", "max_context_tokens")
     class FallbacksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -496,6 +496,9 @@ class WorkerStatus(_message.Message):
     TOTALS_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    EXACT_FIELD_NUMBER: _ClassVar[int]
+    MAX_CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     instance: str
     draining: bool
     max_num_seqs: int
@@ -507,7 +510,10 @@ class WorkerStatus(_message.Message):
     totals: Totals
     address: str
     fallbacks: _containers.ScalarMap[str, str]
-    def __init__(self, instance: _Optional[str] = ..., draining: bool = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., address: _Optional[str] = ..., fallbacks: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    fingerprint: str
+    exact: bool
+    max_context_tokens: int
+    def __init__(self, instance: _Optional[str] = ..., draining: bool = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., address: _Optional[str] = ..., fallbacks: _Optional[_Mapping[str, str]] = ..., fingerprint: _Optional[str] = ..., exact: bool = ..., max_context_tokens: _Optional[int] = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("iterations", "busy_seconds", "sequences", "prefill_tokens", "context_tokens", "prefill_pairs", "preemptions", "drafted_tokens", "accepted_tokens")

@@ -105,8 +105,13 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
         """The model's name, and the limits in force. With `adapter`, what it says of chats is that adapter's."""
         return _results.model_info(await self._call("GetModelInfo", api.GetModelInfoRequest(adapter=adapter), options))
 
+    async def list_models(self, **options: Unpack[CallOptions]) -> list[ModelInfo]:
+        """Each of the server's models that the caller may use."""
+        response = await self._call("ListModels", api.ListModelsRequest(), options)
+        return [_results.model_info(each) for each in response.models]
+
     async def status(self, **options: Unpack[CallOptions]) -> Status:
-        """The workers and their load."""
+        """The model's workers and their load."""
         return _results.status(await self._call("GetStatus", api.GetStatusRequest(), options))
 
     async def aclose(self) -> None:
@@ -123,6 +128,7 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
 
     async def _call(self, method: str, request: Any, options: CallOptions, kind: Any = CallOptions) -> Any:
         attempts, metadata = self._begin(options, kind)
+        self._name_model(request, options)
         while True:
             try:
                 with self._stub(attempts.target) as stub:

@@ -1,6 +1,7 @@
 """What both clients are made from: their targets, credentials and defaults."""
 
 import re
+import reprlib
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -38,6 +39,7 @@ class BaseClient(Generic[Channel]):
         self,
         target: str | Sequence[str] = "127.0.0.1:50051",
         *,
+        model: str | None = None,
         api_key: str | None = None,
         tenant: str | None = None,
         priority: Priority | None = None,
@@ -51,13 +53,15 @@ class BaseClient(Generic[Channel]):
     ) -> None:
         """Connects at the first call. `target` is HOST:PORT, or several routers of one fleet.
 
-        `timeout` is the seconds that a call may take, retries included. Any of the three PEM files turns `tls` on.
+        `model` chooses among a server's models, for calls that name none. `timeout` is the seconds that a call may
+        take, retries included. Any of the three PEM files turns `tls` on.
         """
         self._targets = _targets(target)
         if priority is not None and priority not in PRIORITIES:
             raise ValueError(f"priority is {priority!r}; it takes {', '.join(PRIORITIES)}")
         if retries < 0:
             raise ValueError(f"retries is {retries}; it takes 0 or more")
+        self._model = model
         self._priority, self._timeout, self._retries = priority, _timeout(timeout), retries
         self._headers = _headers(headers, tenant, api_key)
         secure = tls or ca_cert or client_cert or client_key
@@ -78,7 +82,18 @@ class BaseClient(Generic[Channel]):
 
     def _begin_answer(self, prompt: Prompt, options: Options) -> tuple[Answer, Attempts, Metadata]:
         attempts, metadata = self._begin(options, Options)
-        return Answer(generate_request(prompt, options, self._priority), attempts), attempts, metadata
+        request = generate_request(prompt, options, self._priority)
+        self._name_model(request, options)
+        return Answer(request, attempts), attempts, metadata
+
+    def _name_model(self, request: Any, options: CallOptions) -> None:
+        """Put the call's model, or else the client's, in a request that is about one."""
+        model = options.get("model") or self._model
+        if model and hasattr(request, "model"):
+            try:
+                request.model = model
+            except (TypeError, ValueError):
+                raise InvalidRequest(f"model cannot be {reprlib.repr(model)}") from None
 
     def _channel(self, target: str, library: Any) -> Channel:
         """`library` is grpc or grpc.aio."""

@@ -72,7 +72,9 @@ class Answer:
         if response.index != len(received):
             raise ServerError(f"{self._attempts.target} sent token {response.index} in place of token {len(received)}")
         if response.HasField("seed"):
-            if response.adapter != self.request.adapter:
+            if self.request.model and not response.model:
+                raise ServerError(f"{self._attempts.target} is too old to choose a model, and would use its only one")
+            if self.request.adapter and not response.adapter:
                 raise ServerError(f"{self._attempts.target} is too old for adapters, and would use the base model")
             # Another model would go on from these ids with nonsense.
             self.request.sampling.seed, self.request.fingerprint = response.seed, response.fingerprint

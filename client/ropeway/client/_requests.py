@@ -23,6 +23,7 @@ _RENAMED = {
 
 
 class CallOptions(TypedDict, total=False):
+    model: str | None  # Which of the server's models.
     timeout: float | None
     tenant: str | None
     headers: Mapping[str, str] | None

@@ -101,8 +101,13 @@ class Client(BaseClient[grpc.Channel]):
         """The model's name, and the limits in force. With `adapter`, what it says of chats is that adapter's."""
         return _results.model_info(self._call("GetModelInfo", api.GetModelInfoRequest(adapter=adapter), options))
 
+    def list_models(self, **options: Unpack[CallOptions]) -> list[ModelInfo]:
+        """Each of the server's models that the caller may use."""
+        response = self._call("ListModels", api.ListModelsRequest(), options)
+        return [_results.model_info(each) for each in response.models]
+
     def status(self, **options: Unpack[CallOptions]) -> Status:
-        """The workers and their load."""
+        """The model's workers and their load."""
         return _results.status(self._call("GetStatus", api.GetStatusRequest(), options))
 
     def close(self) -> None:
@@ -127,6 +132,7 @@ class Client(BaseClient[grpc.Channel]):
 
     def _call(self, method: str, request: Any, options: CallOptions, kind: Any = CallOptions) -> Any:
         attempts, metadata = self._begin(options, kind)
+        self._name_model(request, options)
         while True:
             try:
                 with self._stub(attempts.target) as stub:

@@ -7,6 +7,7 @@ from typing import Any
 MAX_OWN_COLUMNS = 1000
 _MAX_SHOWN = 10
 _MAX_NAME = 80
+_NEAR_TO_COMMON_WORDS = {"model"}  # A column called `mode` or `models` is no slip.
 
 
 class Columns:
@@ -15,7 +16,7 @@ class Columns:
         self._known = known
         self._advice = {_letters(name): text for name, text in advice.items()}
         self._advice |= {_letters(name): f"did you mean {name}?" for name in known}
-        self._spellings = [_letters(name) for name in known]
+        self._spellings = [_letters(name) for name in known if name not in _NEAR_TO_COMMON_WORDS]
         self._own: dict[str, None] = {}
 
     def known_of(self, row: dict[str, Any]) -> dict[str, Any]:

@@ -8,12 +8,13 @@ import asyncio
 import json
 import re
 import secrets
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import copy
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from ropeway.batch.models import Models
 from ropeway.batch.openai_rows import OpenAIRow
 from ropeway.client import AsyncClient, Chunk, DeadlineExceeded, InvalidRequest, ServerError, Unavailable
 from ropeway.client._policy import Answer
@@ -70,11 +71,11 @@ class MessageClient(AsyncClient):
             pass
         return answer.responses
 
-    async def ready_model_info(self) -> api.GetModelInfoResponse:
+    async def ready_model_info(self, model: str) -> api.GetModelInfoResponse:
         """Retry until a worker is ready, since only then does the router know which names are adapters'."""
         attempts, _ = self._begin({})
         while True:
-            info: api.GetModelInfoResponse = await self.call("GetModelInfo", api.GetModelInfoRequest())
+            info: api.GetModelInfoResponse = await self.call("GetModelInfo", api.GetModelInfoRequest(model=model))
             if info.fingerprint:  # It is empty until then.
                 return info
             await asyncio.sleep(attempts.pause_after(Unavailable(f"{attempts.target} has no worker that is ready")))
@@ -97,48 +98,80 @@ class _RemoteCall(Call):
         self.cached_tokens = usage.cached_prompt_tokens
 
 
+@dataclass(frozen=True)
+class _Answerer:
+    """A model, or one of its adapters, with the part of its vocabulary that answers have needed so far."""
+
+    info: api.GetModelInfoResponse
+    model: str  # Empty on a server that needs no choice.
+    adapter: str
+    pieces: dict[int, bytes]
+    spellings: dict[int, str]
+
+
 class OpenAIAnswers:
-    def __init__(self, client: MessageClient, flags: Mapping[str, Any], patiently: Patience) -> None:
+    def __init__(self, client: MessageClient, models: Models, flags: Mapping[str, Any], patiently: Patience) -> None:
         self._client = client
+        self._models = models
         self._flags = flags
         self._patiently = patiently
-        self._model: api.GetModelInfoResponse | None = None
-        # By adapter, the part of its vocabulary that answers have needed so far.
-        self._pieces: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
-        self._spellings: defaultdict[str, dict[int, str]] = defaultdict(dict)
+        self._infos: dict[str, api.GetModelInfoResponse] = {}  # By the name that the server was asked about.
+        self._answerers: dict[tuple[str, str], _Answerer] = {}
 
-    async def result(self, row: OpenAIRow) -> dict[str, Any]:
-        """Return the row's record, which has an `error` if it failed. A failure that would befall all is raised."""
+    async def result(self, row: OpenAIRow) -> tuple[dict[str, Any], str]:
+        """Return the row's record, which has an `error` if it failed, and its model's name if it has a model.
+
+        A failure that would befall all is raised.
+        """
         request_id = secrets.token_hex(16)
         status = 200
         error = None
+        model = self._models.default.model if self._models.default else ""
         try:
-            body = json.loads(await self._body(row, request_id))
+            asked, answerer = await self._read(row)
+            model = answerer.info.model
+            body = json.loads(await self._body(asked, answerer, request_id))
         except (errors.InvalidRequest, DeadlineExceeded, ServerError) as failure:
             status, body = _failure(failure)
             error = {"code": body["error"]["code"] or body["error"]["type"], "message": body["error"]["message"]}
         response = {"status_code": status, "request_id": request_id, "body": body}
-        return {"id": f"batch_req_{request_id}", "custom_id": row.custom_id, "response": response, "error": error}
+        record = {"id": f"batch_req_{request_id}", "custom_id": row.custom_id, "response": response, "error": error}
+        return record, model
 
-    async def _body(self, row: OpenAIRow, request_id: str) -> bytes:
-        """A row's choices run in turn, so that --concurrency bounds the calls."""
+    async def _read(self, row: OpenAIRow) -> tuple[HttpRequest, _Answerer]:
         if row.url not in _READERS:
             message = f"{row.url[:100]} is not served; the routes are {', '.join(_READERS)}"
             raise Refusal(message, code="unknown_url", status=404)
-        model = await self._model_info()
         try:
             asked = _READERS[row.url](bytearray(row.body.encode()))
         except TooLong as error:
-            raise error.as_overflow(model.max_context_tokens) from None
-        adapter = adapter_named(asked.model, model)
-        vocabulary = Vocabulary(self._pieces[adapter], self._spellings[adapter].get)
+            answerer = await self._answerer(str(json.loads(row.body).get("model", "")))
+            raise error.as_overflow(answerer.info.max_context_tokens) from None
+        return asked, await self._answerer(asked.model)
+
+    async def _answerer(self, name: str) -> _Answerer:
+        """Find what a body's `model` asks for. As over HTTP, a server with one model may take any name for it."""
+        name = name or self._flags["model"] or ""
+        choice = name if self._models.several else ""
+        if choice not in self._infos:
+            try:
+                self._infos[choice] = await self._client.ready_model_info(choice)
+            except InvalidRequest as error:
+                raise Refusal(str(error), "model", "model_not_found", status=404) from None
+        info = self._infos[choice]
+        key = info.model if choice else "", adapter_named(name, info)
+        return self._answerers.setdefault(key, _Answerer(info, *key, pieces={}, spellings={}))
+
+    async def _body(self, asked: HttpRequest, answerer: _Answerer, request_id: str) -> bytes:
+        """A row's choices run in turn, so that --concurrency bounds the calls."""
+        vocabulary = Vocabulary(answerer.pieces, answerer.spellings.get)
         build = partial(CompletionAnswer, vocabulary) if isinstance(asked, CompletionRequest) else ResponsesAnswer
-        answer = build(asked, request_id, as_answered_by(adapter, model))
+        answer = build(asked, request_id, as_answered_by(answerer.adapter, answerer.info))
         size = 0
         for index in range(asked.choices):
             with renaming(asked.parameters(index)):
                 try:
-                    call, responses = await self._choice(asked, index, adapter, model)
+                    call, responses = await self._choice(asked, index, answerer)
                 except InvalidRequest as error:
                     raise _as_the_router_raised(error) from None
             size += sum(answer.buffer(index, call, response) for response in responses)
@@ -146,16 +179,12 @@ class OpenAIAnswers:
                 raise Refusal(f"the answer reached {MAX_ANSWER_BYTES} bytes: ask for less")
         return answer.whole()
 
-    async def _model_info(self) -> api.GetModelInfoResponse:
-        if self._model is None:
-            self._model = await self._client.ready_model_info()
-        return self._model
-
     async def _choice(
-        self, asked: HttpRequest, index: int, adapter: str, model: api.GetModelInfoResponse
+        self, asked: HttpRequest, index: int, answerer: _Answerer
     ) -> tuple[Call, list[api.GenerateResponse]]:
         request = self._request(asked, index)
-        request.adapter = adapter
+        request.model = answerer.model
+        request.adapter = answerer.adapter
         responses = await self._patiently(partial(self._client.responses, request, {"timeout": self._flags["timeout"]}))
         usage = responses[-1].finish.usage
         prompt: list[int] = []
@@ -163,7 +192,7 @@ class OpenAIAnswers:
             if asked.return_token_ids or asked.echo:
                 prompt = await self._prompt_ids(request, usage.prompt_tokens)
             if asked.echo or asked.settings.HasField("top_logprobs") or asked.settings.HasField("scoring"):
-                await self._learn({*prompt, *_tokens_in(responses)}, adapter, model.max_context_tokens)
+                await self._learn({*prompt, *_tokens_in(responses)}, answerer)
         return _RemoteCall(prompt, usage), responses
 
     def _request(self, asked: HttpRequest, index: int) -> api.GenerateRequest:
@@ -186,21 +215,22 @@ class OpenAIAnswers:
         response = await self._patiently(partial(self._client.call, "Tokenize", tokenize))
         return list(response.token_ids)
 
-    async def _learn(self, tokens: set[int], adapter: str, most_in_a_call: int) -> None:
+    async def _learn(self, tokens: set[int], answerer: _Answerer) -> None:
         """Fetch the bytes of the tokens that are new, and the spelling of any that has none."""
-        new = list(tokens - self._pieces[adapter].keys())
+        new = list(tokens - answerer.pieces.keys())
+        most_in_a_call = answerer.info.max_context_tokens
         for start in range(0, len(new), most_in_a_call):
             ids = new[start : start + most_in_a_call]
-            pieces = (await self._detokenize(ids, adapter)).token_bytes
+            pieces = (await self._detokenize(ids, answerer)).token_bytes
             if len(pieces) != len(ids):
                 raise ServerError("the server is too old to give the tokens' bytes, which logprobs and echo need")
             for token, piece in zip(ids, pieces, strict=True):
                 if not piece:
-                    self._spellings[adapter][token] = (await self._detokenize([token], adapter)).text
-                self._pieces[adapter][token] = piece
+                    answerer.spellings[token] = (await self._detokenize([token], answerer)).text
+                answerer.pieces[token] = piece
 
-    async def _detokenize(self, ids: list[int], adapter: str) -> Any:
-        request = api.DetokenizeRequest(token_ids=ids, adapter=adapter)
+    async def _detokenize(self, ids: list[int], answerer: _Answerer) -> Any:
+        request = api.DetokenizeRequest(token_ids=ids, model=answerer.model, adapter=answerer.adapter)
         return await self._patiently(partial(self._client.call, "Detokenize", request))
 
 

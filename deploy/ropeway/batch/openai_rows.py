@@ -34,6 +34,7 @@ class OpenAIRow:
     url: str
     body: str  # As JSON, with the flags' defaults.
     digest: str
+    names_model: bool
 
 
 @click.command()
@@ -75,7 +76,9 @@ def openai_row(line: int, row: dict[str, Any], columns: Columns, defaults: Mappi
     route = "/v1/" + url.strip().strip("/").removeprefix("v1/")  # Azure's files leave out the version.
     text = json.dumps(_with_defaults(body, route, defaults))
     whole = json.dumps([custom_id, route, text], ensure_ascii=False)
-    return OpenAIRow(line, custom_id, route, text, hashlib.sha256(whole.encode()).hexdigest()[:32])
+    return OpenAIRow(
+        line, custom_id, route, text, hashlib.sha256(whole.encode()).hexdigest()[:32], bool(body.get("model"))
+    )
 
 
 def _with_defaults(body: dict[str, Any], route: str, defaults: Mapping[str, Any]) -> dict[str, Any]:

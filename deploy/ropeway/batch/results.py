@@ -14,6 +14,7 @@ from typing import IO, Any
 
 import click
 
+from ropeway.batch.models import Models
 from ropeway.batch.openai_rows import OpenAIRow
 from ropeway.batch.rows import Row
 from ropeway.cli.flags.output import writing
@@ -28,11 +29,11 @@ _ELSEWHERE = "Give another --out"
 
 
 class Results:
-    def __init__(self, path: Path, file: IO[bytes], digests: Mapping[int, str], model: str) -> None:
+    def __init__(self, path: Path, file: IO[bytes], digests: Mapping[int, str], models: Models) -> None:
         """Read the results so far. The file is left as it is unless every line is a result of these rows."""
         self._path = path
         self._file = file
-        self._model = model
+        self._models = models
         self.done: set[int] = set()
         self.failed = 0  # The error records of this run.
         self._old_errors: set[int] = set()  # The lines that hold earlier runs' error records.
@@ -81,17 +82,17 @@ class Results:
                 return None
             if digests.get(line) != digest:
                 problem = f"line {line} of the input, or a flag, has changed since its result was written"
-            elif model != self._model:
-                problem = f"its results are from {model}, and the server has {self._model}"
+            elif model not in (expected := self._models.may_answer(line)):
+                problem = f"its results are from {model}, and the server has {' and '.join(expected)}"
             else:
                 return line
             problem += f". {_ELSEWHERE}, or delete it to start again"
         raise click.ClickException(one_line(f"cannot add to {self._path}: {problem}"))
 
-    def add(self, row: Row, answer: Completion) -> None:
+    def add(self, row: Row, answer: Completion, model: str) -> None:
         result: dict[str, Any] = {"row_digest": row.digest, "line": row.line, "id": row.id, "text": answer.text}
         result |= {"finish_reason": answer.finish_reason, "matched_stop": answer.matched_stop, "seed": answer.seed}
-        result |= {"usage": asdict(answer.usage), "model": self._model}
+        result |= {"usage": asdict(answer.usage), "model": model}
         if "top_logprobs" in row.options:
             result["logprobs"] = [asdict(each) for each in answer.logprobs]
         if answer.reasoning or row.options.get("separate_reasoning") or "max_reasoning_tokens" in row.options:
@@ -103,9 +104,9 @@ class Results:
         self._write(result)
         self.done.add(row.line)
 
-    def add_record(self, row: OpenAIRow, record: dict[str, Any]) -> None:
+    def add_record(self, row: OpenAIRow, record: dict[str, Any], model: str) -> None:
         """Write a result or an error in OpenAI's format, with the keys that resuming needs."""
-        self._write({"row_digest": row.digest, "line": row.line, "model": self._model} | record)
+        self._write({"row_digest": row.digest, "line": row.line, "model": model} | record)
         if record["error"]:
             self.failed += 1
         else:
@@ -118,7 +119,7 @@ class Results:
 
 
 @contextmanager
-def open_results(path: Path, digests: Mapping[int, str], model: str) -> Iterator[Results]:
+def open_results(path: Path, digests: Mapping[int, str], models: Models) -> Iterator[Results]:
     with writing(path):
         if path.exists() and not path.is_file():
             raise click.ClickException(f"--out is {path}, but must be a file that can be read back")
@@ -127,6 +128,6 @@ def open_results(path: Path, digests: Mapping[int, str], model: str) -> Iterator
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise click.ClickException(f"another `ropeway batch` is writing {path}") from None
-            results = Results(path, file, digests, model)
+            results = Results(path, file, digests, models)
             results.drop_old_errors(stack)
             yield results

@@ -33,7 +33,7 @@ _OTHER_NAMES = {
     "logprobs": "write it as top_logprobs.",
     "chat_template_kwargs reasoning_effort": "write it in template_arguments.",
     "system system_prompt": "put it in messages, or give --system.",
-    "model lora": "write an adapter's name as adapter.",
+    "lora": "write an adapter's name as adapter.",
     "n best_of": "write one row for each answer.",
     "functions": "write it as tools.",
     "response_format guided_json": "write it as json_schema, or as json_object: true.",
@@ -60,7 +60,11 @@ class Row:
     prompt: str | list[int] | None
     messages: list[dict[str, Any]] | None
     options: dict[str, Any]
-    digest: str  # Of all that the result depends on, the flags included.
+    digest: str  # Of all that the result depends on, the flags included, but for --model, which results record.
+
+    @property
+    def names_model(self) -> bool:
+        return bool(self.options.get("model"))
 
 
 class Rows:
@@ -76,6 +80,7 @@ class Rows:
         self._wrapping = {"raw": flags["raw"], "system": flags["system"]}
         self._flags = flags
         self.digests: dict[int, str] = {}
+        self.naming_lines: set[int] = set()  # Those of the rows that name their model.
         self.is_openai = False  # The first row decides.
         with path.open("rb") as source:
             try:
@@ -93,6 +98,8 @@ class Rows:
             self._copy.write(line)
             if row := self._row(number, line):
                 self.digests[number] = row.digest
+                if row.names_model:
+                    self.naming_lines.add(number)
             if isinstance(row, OpenAIRow):
                 first = lines_by_id.setdefault(hashlib.sha256(str(row.custom_id).encode()).digest(), number)
                 if first != number:

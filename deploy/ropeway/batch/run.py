@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 
+from ropeway.batch.models import Models
 from ropeway.batch.openai_rows import OpenAIRow
 from ropeway.batch.results import Results
 from ropeway.batch.rows import Row, Rows
@@ -30,18 +31,19 @@ _LONGEST_WAIT_SECONDS = 3600
 
 
 class Run:
-    def __init__(self, rows: Rows, info: ModelInfo, flags: Mapping[str, Any], results: Results) -> None:
+    def __init__(self, rows: Rows, models: Models, flags: Mapping[str, Any], results: Results) -> None:
         self._rows = rows
         self._flags = flags
         self._results = results
-        self._infos = {"": info}  # By adapter, since one may have a chat template that the model lacks.
+        # By a row's model and adapter, since an adapter may have a chat template that the model lacks.
+        self._infos = {("", ""): models.default} if models.default else {}
         self._told_of_overload = False
         self._client: AsyncClient
         if rows.is_openai:
             from ropeway.batch.openai_answer import MessageClient, OpenAIAnswers  # It imports much of the router.
 
-            self._client = client = connect(MessageClient, flags)
-            self._openai = OpenAIAnswers(client, flags, self._patiently)
+            self._client = client = connect(MessageClient, flags, model=None)
+            self._openai = OpenAIAnswers(client, models, flags, self._patiently)
         else:
             self._client = connect(AsyncClient, flags)
 
@@ -72,16 +74,17 @@ class Run:
     async def _answer(self, row: Row) -> str | None:
         """Write the row's result, or return why it has none."""
         try:
-            answer = await self._patiently(partial(self._client.generate, await self._prompt(row), **row.options))
+            info = await self._info(row)
+            answer = await self._patiently(partial(self._client.generate, self._prompt(row, info), **row.options))
         except (InvalidRequest, DeadlineExceeded, ServerError) as error:
             return explain(error)
-        self._results.add(row, answer)
+        self._results.add(row, answer, info.model)
         return None
 
     async def _answer_openai(self, row: OpenAIRow) -> str | None:
         """Write the row's record, and return its error if it has one."""
-        record = await self._openai.result(row)
-        self._results.add_record(row, record)
+        record, model = await self._openai.result(row)
+        self._results.add_record(row, record, model)
         return one_line(record["error"]["message"]) if record["error"] else None
 
     async def _patiently(self, call: Callable[[], Awaitable[Result]]) -> Result:
@@ -98,13 +101,18 @@ class Run:
                     self._say(f"Waiting, because {explain(error)}")
             await asyncio.sleep(wait)
 
-    async def _prompt(self, row: Row) -> Prompt:
+    async def _info(self, row: Row) -> ModelInfo:
+        model = row.options.get("model") or ""
+        adapter = row.options.get("adapter") or ""
+        if (model, adapter) not in self._infos:
+            ask = partial(self._client.model_info, model=model, adapter=adapter)
+            self._infos[model, adapter] = await self._patiently(ask)
+        return self._infos[model, adapter]
+
+    def _prompt(self, row: Row, info: ModelInfo) -> Prompt:
         if row.messages:
             own = row.messages[0]["role"] == "system"
             return [*system_messages(None if own else self._flags["system"]), *row.messages]
         if not isinstance(row.prompt, str):
             return row.prompt or []
-        adapter = str(row.options.get("adapter") or "")
-        if adapter not in self._infos:
-            self._infos[adapter] = await self._patiently(partial(self._client.model_info, adapter=adapter))
-        return as_prompt(row.prompt, self._flags, self._infos[adapter])
+        return as_prompt(row.prompt, self._flags, info)

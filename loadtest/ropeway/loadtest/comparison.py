@@ -69,6 +69,8 @@ async def _describe(target: Target, driver: Driver) -> dict[str, str]:
 def _hint(target: Target, kind: str) -> str:
     if kind in ("grpc_unauthenticated", "http_401"):
         return "; check ROPEWAY_TARGET_API_KEY, or ROPEWAY_TARGET_CLIENT_CERT and ROPEWAY_TARGET_CLIENT_KEY"
+    if kind == "grpc_invalid_argument":
+        return f"; name the model as {target.address}#MODEL"
     if kind not in ("grpc_unavailable", "connection"):
         return ""
     if target.address.startswith(secure := "grpcs://" if target.protocol == "ropeway" else "https://"):

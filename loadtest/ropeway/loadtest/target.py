@@ -14,10 +14,11 @@ from ropeway.loadtest.drivers.ropeway import connect_ropeway
 Protocol = Literal["ropeway", "llama.cpp", "openai"]
 
 _HOST, _PORT = r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])", r":(?P<port>\d{1,5})"
+_MODEL = r"(?:#[^\s=]+)?"
 SPELLINGS: dict[Protocol, str] = {
-    "ropeway": f"(?:grpcs://)?{_HOST}{_PORT}",
+    "ropeway": f"(?:grpcs://)?{_HOST}{_PORT}{_MODEL}",
     "llama.cpp": rf"https?://{_HOST}{_PORT}",
-    "openai": rf"https?://{_HOST}(?:{_PORT})?(?:/[\w.-]+)*/v1(?:#[^\s=]+)?",
+    "openai": rf"https?://{_HOST}(?:{_PORT})?(?:/[\w.-]+)*/v1{_MODEL}",
 }
 
 
@@ -38,8 +39,9 @@ class Target:
             if match and text.isprintable() and 0 < int(match["port"] or 80) < 2**16:
                 return cls(match["name"] or match["address"], protocol, match["address"])
         raise TargetError(
-            f"target {text!r} is neither [NAME=][grpcs://]HOST:PORT, for ropeway, nor [NAME=]http://HOST[:PORT]/v1, "
-            "for an OpenAI-compatible server, nor [NAME=]http://HOST:PORT, for llama.cpp"
+            f"target {text!r} is neither [NAME=][grpcs://]HOST:PORT[#MODEL], for ropeway, "
+            "nor [NAME=]http://HOST[:PORT]/v1[#MODEL], for an OpenAI-compatible server, "
+            "nor [NAME=]http://HOST:PORT, for llama.cpp"
         )
 
     def connect(self) -> AbstractAsyncContextManager[Driver]:

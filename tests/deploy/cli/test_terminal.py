@@ -129,7 +129,6 @@ def test_a_mistake_gets_one_line(run, server):
     assert_one_line(run("generate", input=b"\xff"), "not valid UTF-8")
     assert_one_line(run("generate", "hi", "--raw", "--system=be"), "--raw")
     assert_one_line(run("generate", "hi", "--raw", "--no-thinking"), "--no-thinking needs the chat template")
-    assert_one_line(run("generate", "hi", "--model=other"), "--model needs --serve")
     assert_one_line(run("generate", "x" * 300), "the limit is 200")
     assert_one_line(run("batch", "absent", "--out=out"), "cannot read absent")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ropeway.cli.flags.connection import connection_options, explain, first_contact, plain_failures
+from ropeway.cli.flags.connection import connection_options, explain, model_option, plain_failures, with_chosen_model
 from ropeway.cli.flags.output import FILE
 from ropeway.cli.flags.request import check_template_flags, raw_option, request_options, scoring_options
 from ropeway.cli.terminal.screen import note
@@ -16,6 +16,7 @@ from ropeway.supervision.signals import run_loop
 @click.argument("rows", type=FILE)
 @click.option("--out", type=FILE, required=True, help="JSON Lines file of results. Rows that it holds are skipped.")
 @click.option("--concurrency", type=click.IntRange(1, 4096), default=64, help="Requests in flight at once.")
+@model_option
 @raw_option
 @request_options
 @scoring_options
@@ -24,11 +25,12 @@ def batch(rows: Path, out: Path, **flags: Any) -> None:
     """Answer a JSON Lines file of prompts, going on from where an earlier run stopped.
 
     Each line of ROWS is like {"prompt": "Hello"} or {"messages": [{"role": "user", "content": "Hello"}]}. It may also
-    have an "id", and fields such as "max_tokens", "json_schema" or "tools", which outrank the flags.
+    have an "id", and fields such as "model", "max_tokens" or "tools", which outrank the flags.
 
     ROWS may instead be in OpenAI's batch format, with "custom_id", "url" and "body". The results then are too.
     """
     with plain_failures():
+        from ropeway.batch.models import find_models
         from ropeway.batch.results import open_results
         from ropeway.batch.rows import read_rows
         from ropeway.batch.run import Run
@@ -38,12 +40,14 @@ def batch(rows: Path, out: Path, **flags: Any) -> None:
         with read_rows(rows, flags) as checked:
             if checked.columns.note:
                 note(checked.columns.note)
-            info = first_contact(flags)
-            check_template_flags(flags, None if flags["adapter"] else info)  # An adapter may have its own template.
-            with open_results(out, checked.digests, info.model) as results:
+            flags = with_chosen_model(flags)
+            models = find_models(checked, flags)
+            # An adapter may have its own template.
+            check_template_flags(flags, None if flags["adapter"] else models.default)
+            with open_results(out, checked.digests, models) as results:
                 earlier = len(results.done)
                 total = len(checked.digests)
-                run = Run(checked, info, flags, results)
+                run = Run(checked, models, flags, results)
 
                 def summary() -> str:
                     before = f", {earlier:,} of them from an earlier run" if earlier else ""

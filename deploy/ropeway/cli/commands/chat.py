@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ropeway.cli.flags.connection import connect, connection_options, explain, first_contact, plain_failures
+from ropeway.cli.flags.connection import (
+    connect,
+    connection_options,
+    explain,
+    first_contact,
+    model_option,
+    plain_failures,
+    with_chosen_model,
+)
 from ropeway.cli.flags.request import (
     check_request_flags,
     is_structured,
@@ -27,6 +35,7 @@ _WHEN_FULL = "Send /clear to start a new conversation."
 
 
 @click.command()
+@model_option
 @request_options
 @connection_options
 def chat(**flags: Any) -> None:
@@ -39,6 +48,7 @@ def chat(**flags: Any) -> None:
         from ropeway.client import Client
 
         check_request_flags(flags)
+        flags = with_chosen_model(flags)
         info = first_contact(flags, flags["adapter"])
         if not info.has_chat_template:
             raise click.ClickException("the server's model has no chat template; `ropeway generate` can continue text")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ropeway.cli.flags.connection import connect, connection_options, first_contact, plain_failures
+from ropeway.cli.flags.connection import connect, connection_options, first_contact, plain_failures, with_chosen_model
 from ropeway.cli.flags.request import (
     as_prompt,
     check_request_flags,
@@ -32,19 +32,22 @@ from ropeway.worker.settings import WorkerSettings
 if TYPE_CHECKING:
     from ropeway.client import AsyncClient, ModelInfo
 
-_COMMAND_LINE = click.core.ParameterSource.COMMANDLINE
 _QUIET = TelemetrySettings("text", "warning")
 
 
 @click.command()
 @click.argument("prompt", required=False)
 @click.option("--serve", is_flag=True, help="Start a private server for this one answer, in place of --target.")
-@click.option("--model", default=DEFAULT_MODEL, help="The model for --serve: a hub id or a folder.")
+@click.option(
+    "--model",
+    help="Which of the server's models answers. With --serve, a hub id or a folder.",
+    show_default=f"its only one, or {DEFAULT_MODEL}",
+)
 @raw_option
 @request_options
 @scoring_options
 @connection_options
-def generate(prompt: str | None, serve: bool, model: str, **flags: Any) -> None:
+def generate(prompt: str | None, serve: bool, **flags: Any) -> None:
     """Stream an answer to PROMPT, or to standard input if PROMPT is - or left out.
 
     A tool call, and each score of the prompt, is a line of JSON. Separated reasoning goes to standard error.
@@ -54,13 +57,13 @@ def generate(prompt: str | None, serve: bool, model: str, **flags: Any) -> None:
 
         check_request_flags(flags)
         check_template_flags(flags)
-        if not serve and click.get_current_context().get_parameter_source("model") is _COMMAND_LINE:
-            raise click.ClickException("--model needs --serve: a running server has its own model")
         text = _text_of(prompt)
         if serve:
             log_to_stderr(_QUIET)
+            model = flags["model"] or DEFAULT_MODEL
             run_loop(_serve_and_print(model, model_folder(model, text=True, weights=True), text, flags))
         else:
+            flags = with_chosen_model(flags)
             run_loop(_print_answer(connect(AsyncClient, flags), first_contact(flags, flags["adapter"]), text, flags))
 
 

@@ -20,7 +20,8 @@ from ropeway.cli.flags.settings import COUNT
     default=["127.0.0.1:50051"],
     metavar="[NAME=]ADDRESS",
     help="HOST:PORT for ropeway, or grpcs://HOST:PORT with TLS; http://HOST:PORT/v1 for an OpenAI-compatible server; "
-    "or http://HOST:PORT for llama.cpp's own API. Repeat it to compare servers.",
+    "or http://HOST:PORT for llama.cpp's own API. #MODEL after either of the first two chooses a model. "
+    "Repeat it to compare servers.",
 )
 @workload_options
 @measuring_options

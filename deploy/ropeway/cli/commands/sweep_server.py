@@ -11,6 +11,7 @@ from click.core import ParameterSource
 from ropeway.cli.commands.loadtest import progress_bar
 from ropeway.cli.commands.servers import serve
 from ropeway.cli.commands.simulate import simulate, simulated_run, with_own_arrivals
+from ropeway.cli.flags.models import models_of
 
 if TYPE_CHECKING:
     from ropeway.loadtest.document import Document
@@ -61,6 +62,11 @@ class OwnServer:
     def check(self, sweeps_own: Collection[str]) -> None:
         """Refuses a bad flag now, and not an hour into the sweep."""
         context = self._context()
+        if not self.simulated and len(models_of(context)) > 1:
+            raise click.UsageError(
+                "a sweep's own server has one model. To measure one of several, start them, "
+                "and give --target HOST:PORT#MODEL"
+            )
         for name in context.params:
             if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
                 if name in _SET_BY_THE_SWEEP:

@@ -49,9 +49,14 @@ def connection_options(command: Command) -> Command:
     )(command)
 
 
+model_option = click.option(
+    "--model", metavar="NAME", help="Which of the server's models answers.", show_default="its only one"
+)
+
+
 def connect(kind: type[AnyClient], flags: Mapping[str, Any], **changes: Any) -> AnyClient:
     try:
-        return kind(**{name: flags[name] for name in _NAMES} | changes)
+        return kind(**{name: flags[name] for name in _NAMES} | {"model": flags.get("model")} | changes)
     except OSError as error:
         raise click.ClickException(f"cannot read {error.filename}: {error.strerror}") from None
     except ValueError as error:
@@ -59,12 +64,33 @@ def connect(kind: type[AnyClient], flags: Mapping[str, Any], **changes: Any) -> 
 
 
 def first_contact(flags: Mapping[str, Any], adapter: str | None = None) -> "ModelInfo":
-    """Ask a server about its model, with no retries, so that a wrong address is reported at once."""
+    """Ask a server about the model that the flags choose."""
+    with first_client(flags) as client:
+        return client.model_info(adapter=adapter)
+
+
+def with_chosen_model(flags: dict[str, Any]) -> dict[str, Any]:
+    """ROPEWAY_MODEL also says what `ropeway serve` loads, so it chooses only on a server that needs a choice."""
+    from ropeway.client import InvalidRequest
+
+    if click.get_current_context().get_parameter_source("model") is not click.core.ParameterSource.ENVIRONMENT:
+        return flags
+    unnamed = flags | {"model": None}
+    try:
+        first_contact(unnamed)
+    except InvalidRequest:
+        return flags
+    return unnamed
+
+
+@contextmanager
+def first_client(flags: Mapping[str, Any]) -> Iterator["Client"]:
+    """Yield a client with no retries, so that a wrong address is reported at once."""
     from ropeway.client import Client, Unavailable
 
     with connect(Client, flags, retries=0, timeout=FIRST_CALL_SECONDS * len(flags["target"])) as client:
         try:
-            return client.model_info(adapter=adapter)
+            yield client
         except Unavailable as error:
             advice = "Is `ropeway serve` running there, and do --target and the TLS flags match it?"
             raise click.ClickException(f"{one_line(error).rstrip('.')}. {advice}") from None

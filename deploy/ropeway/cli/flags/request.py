@@ -144,10 +144,10 @@ def _biases(context: click.Context, option: click.Parameter, values: tuple[str, 
 
 
 def options_from(flags: Mapping[str, Any]) -> "Options":
-    """Return the client's options for the flags that were given. Each has the name of its flag."""
+    """Return the client's options for the flags that were given, but for those that `connect` takes."""
     from ropeway.client import Options
 
-    given = {name: flags.get(name) for name in Options.__optional_keys__ - {"tenant"}}
+    given = {name: flags.get(name) for name in Options.__optional_keys__ - {"tenant", "model"}}
     given = {name: value for name, value in given.items() if not (value is None or value is False or value in ((), {}))}
     forms = [flag for name, flag in FORM_FLAGS.items() if name in given]
     if len(forms) > 1:

@@ -18,18 +18,19 @@ DIRECT = [("grpc.enable_retries", 0), ("grpc.enable_http_proxy", 0)]  # Either w
 
 
 class RopewayDriver:
-    def __init__(self, channel: grpc.aio.Channel, credentials: Credentials) -> None:
+    def __init__(self, channel: grpc.aio.Channel, credentials: Credentials, model: str = "") -> None:
         self._stub, self._credentials = InferenceStub(channel), credentials
+        self._model = model
 
     async def describe(self) -> dict[str, str]:
         try:
-            info = await self._stub.GetModelInfo(pb.GetModelInfoRequest(), metadata=self._headers())
+            info = await self._stub.GetModelInfo(pb.GetModelInfoRequest(model=self._model), metadata=self._headers())
         except grpc.aio.AioRpcError as error:
             raise self._failure(error) from None
         return {"model": info.model, "fingerprint": info.fingerprint}
 
     async def generate(self, request: Request, on_output: OnOutput) -> Usage:
-        call = self._stub.Generate(_message(request), metadata=self._headers(request.tenant))
+        call = self._stub.Generate(_message(request, self._model), metadata=self._headers(request.tenant))
         last = pb.GenerateResponse()
         try:
             async for last in call:
@@ -47,7 +48,7 @@ class RopewayDriver:
     async def status(self, at: float) -> Sample | None:
         try:
             status = await self._stub.GetStatus(
-                pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_SECONDS, metadata=self._headers()
+                pb.GetStatusRequest(model=self._model), timeout=STATUS_TIMEOUT_SECONDS, metadata=self._headers()
             )
         except grpc.aio.AioRpcError:
             return None
@@ -68,16 +69,18 @@ def worker_sample(status: pb.WorkerStatus) -> WorkerSample:
 
 @asynccontextmanager
 async def connect_ropeway(address: str, credentials: Credentials) -> AsyncIterator[Driver]:
+    address, _, model = address.partition("#")
     if address.startswith("grpcs://"):
         channel = grpc.aio.secure_channel(address.removeprefix("grpcs://"), credentials.tls.for_grpc, DIRECT)
     else:
         channel = grpc.aio.insecure_channel(address, DIRECT)
     async with channel:
-        yield RopewayDriver(channel, credentials)
+        yield RopewayDriver(channel, credentials, model)
 
 
-def _message(request: Request) -> pb.GenerateRequest:
+def _message(request: Request, model: str) -> pb.GenerateRequest:
     message = pb.GenerateRequest(
+        model=model,
         # Left unset, the penalty would come from the model's generation_config.json.
         sampling=pb.Sampling(temperature=0, repetition_penalty=1),
         stopping=pb.Stopping(max_tokens=request.max_tokens, ignore_eos=True),

@@ -42,7 +42,7 @@ class Hello(_message.Message):
     def __init__(self) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol", "fingerprint", "exact", "vocab_size", "max_context_tokens", "max_num_seqs", "load", "config_digest", "instance", "max_num_batched_tokens", "kv_cache_tokens", "adapters", "resident", "fallbacks")
+    __slots__ = ("protocol", "fingerprint", "exact", "vocab_size", "max_context_tokens", "max_num_seqs", "load", "config_digest", "instance", "max_num_batched_tokens", "kv_cache_tokens", "adapters", "resident", "fallbacks", "holdings", "block_tokens", "original_context_tokens", "kv_folder", "max_loras")
     class FallbacksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,11 @@ class Welcome(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_FIELD_NUMBER: _ClassVar[int]
     FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ORIGINAL_CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KV_FOLDER_FIELD_NUMBER: _ClassVar[int]
+    MAX_LORAS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     fingerprint: str
     exact: bool
@@ -78,7 +83,25 @@ class Welcome(_message.Message):
     adapters: Adapters
     resident: ResidentAdapters
     fallbacks: _containers.ScalarMap[str, str]
-    def __init__(self, protocol: _Optional[int] = ..., fingerprint: _Optional[str] = ..., exact: bool = ..., vocab_size: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., config_digest: _Optional[str] = ..., instance: _Optional[str] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., resident: _Optional[_Union[ResidentAdapters, _Mapping]] = ..., fallbacks: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    holdings: Holdings
+    block_tokens: int
+    original_context_tokens: int
+    kv_folder: str
+    max_loras: int
+    def __init__(self, protocol: _Optional[int] = ..., fingerprint: _Optional[str] = ..., exact: bool = ..., vocab_size: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., config_digest: _Optional[str] = ..., instance: _Optional[str] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., resident: _Optional[_Union[ResidentAdapters, _Mapping]] = ..., fallbacks: _Optional[_Mapping[str, str]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., block_tokens: _Optional[int] = ..., original_context_tokens: _Optional[int] = ..., kv_folder: _Optional[str] = ..., max_loras: _Optional[int] = ...) -> None: ...
+
+class Holdings(_message.Message):
+    __slots__ = ("tiers",)
+    class Tier(_message.Message):
+        __slots__ = ("added", "removed")
+        ADDED_FIELD_NUMBER: _ClassVar[int]
+        REMOVED_FIELD_NUMBER: _ClassVar[int]
+        added: _containers.RepeatedScalarFieldContainer[int]
+        removed: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, added: _Optional[_Iterable[int]] = ..., removed: _Optional[_Iterable[int]] = ...) -> None: ...
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    tiers: _containers.RepeatedCompositeFieldContainer[Holdings.Tier]
+    def __init__(self, tiers: _Optional[_Iterable[_Union[Holdings.Tier, _Mapping]]] = ...) -> None: ...
 
 class Adapters(_message.Message):
     __slots__ = ("digests", "texts", "failures")
@@ -234,7 +257,7 @@ class ReasoningBudget(_message.Message):
     def __init__(self, tokens: _Optional[int] = ..., opening_tag: _Optional[bytes] = ..., closing_tag: _Optional[bytes] = ..., closing_ids: _Optional[_Iterable[int]] = ..., free_text_id: _Optional[int] = ...) -> None: ...
 
 class Iteration(_message.Message):
-    __slots__ = ("load", "seconds", "started", "cached_tokens", "ids", "indexes", "tokens", "logprobs", "preempted", "failures", "scores", "adapters", "resident", "text")
+    __slots__ = ("load", "seconds", "started", "cached_tokens", "ids", "indexes", "tokens", "logprobs", "preempted", "failures", "scores", "adapters", "resident", "holdings", "text")
     class LogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -255,6 +278,7 @@ class Iteration(_message.Message):
     SCORES_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_FIELD_NUMBER: _ClassVar[int]
+    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     load: Load
     seconds: float
@@ -269,8 +293,9 @@ class Iteration(_message.Message):
     scores: _containers.RepeatedCompositeFieldContainer[Scores]
     adapters: Adapters
     resident: ResidentAdapters
+    holdings: Holdings
     text: AdapterText
-    def __init__(self, load: _Optional[_Union[Load, _Mapping]] = ..., seconds: _Optional[float] = ..., started: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[_Iterable[int]] = ..., ids: _Optional[_Iterable[int]] = ..., indexes: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., preempted: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., resident: _Optional[_Union[ResidentAdapters, _Mapping]] = ..., text: _Optional[_Union[AdapterText, _Mapping]] = ...) -> None: ...
+    def __init__(self, load: _Optional[_Union[Load, _Mapping]] = ..., seconds: _Optional[float] = ..., started: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[_Iterable[int]] = ..., ids: _Optional[_Iterable[int]] = ..., indexes: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., preempted: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., resident: _Optional[_Union[ResidentAdapters, _Mapping]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., text: _Optional[_Union[AdapterText, _Mapping]] = ...) -> None: ...
 
 class Scores(_message.Message):
     __slots__ = ("id", "start", "logprobs", "top_ids", "top_logprobs")
@@ -317,7 +342,7 @@ class Failure(_message.Message):
     def __init__(self, id: _Optional[int] = ..., kind: _Optional[_Union[Failure.Kind, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "queued_tokens", "kv_usage", "received", "draining", "overdue", "totals", "computed_tokens", "memory_used", "memory_limit")
+    __slots__ = ("running", "waiting", "queued_tokens", "kv_usage", "received", "draining", "overdue", "totals", "computed_tokens", "memory_used", "memory_limit", "routers")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -329,6 +354,7 @@ class Load(_message.Message):
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    ROUTERS_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     queued_tokens: int
@@ -340,4 +366,5 @@ class Load(_message.Message):
     computed_tokens: int
     memory_used: int
     memory_limit: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_usage: _Optional[float] = ..., received: _Optional[int] = ..., draining: bool = ..., overdue: bool = ..., totals: _Optional[_Union[_inference_pb2.Totals, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ...) -> None: ...
+    routers: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_usage: _Optional[float] = ..., received: _Optional[int] = ..., draining: bool = ..., overdue: bool = ..., totals: _Optional[_Union[_inference_pb2.Totals, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ..., routers: _Optional[int] = ...) -> None: ...

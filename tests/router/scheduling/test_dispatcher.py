@@ -42,14 +42,15 @@ def test_requests_spread_over_free_slots_and_a_new_worker_takes_the_backlog():
     assert len(rig.worker(slots=4).submits) == 3
 
 
-def test_requests_with_one_prefix_go_to_one_worker():
+def test_requests_follow_a_live_one_with_their_prefix_though_no_report_has_its_blocks():
     rig = Rig()
-    workers = [rig.worker(slots=4) for _ in range(4)]
+    workers = [rig.worker(slots=4, holdings={}, block_tokens=16) for _ in range(4)]
+    rig.call("x" * 64)
 
-    for number in range(12):
-        rig.call("x" * 64 + str(number)).leave()
+    for number in range(11):
         for worker in workers:
             worker.report()
+        rig.call("x" * 64 + str(number)).leave()
 
     assert sorted(len(worker.submits) for worker in workers) == [0, 0, 0, 12]
 

@@ -55,7 +55,9 @@ class VirtualWorker:
         self._next_step: Event | None = None  # It is set only while no iteration is in flight.
 
     def welcome(self) -> link_pb2.Welcome:
-        return frames.encode_welcome(self.address, self._machine.limits, self._machine.context_tokens)
+        welcome = frames.encode_welcome(self.address, self._machine.limits, self._machine.context_tokens)
+        frames.write_holdings(welcome, self._scheduler.holdings)
+        return welcome
 
     def sample(self) -> WorkerSample:
         limits = self._machine.limits
@@ -112,6 +114,8 @@ class VirtualWorker:
 
     def _send_iteration(self, report: Report | None) -> None:
         iteration = frames.encode_iterations(report)[_ROUTER]
+        if (holdings := frames.take_holdings_changes(self._scheduler.holdings)) is not None:
+            iteration.holdings.CopyFrom(holdings)
         load = iteration.load
         frames.write_load(load, self._engine)
         load.received = self._last_id

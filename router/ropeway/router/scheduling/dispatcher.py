@@ -22,9 +22,10 @@ from ropeway.router.errors import InternalError, InvalidRequest, Overloaded, Req
 from ropeway.router.requests.scored_stream import ScoredStream
 from ropeway.router.scheduling.adapter_jobs import AdapterJobs
 from ropeway.router.scheduling.admission import Admission
+from ropeway.router.scheduling.affinity import Affinity
 from ropeway.router.scheduling.clock import Clock, LoopClock, Timer
 from ropeway.router.scheduling.job import Job, Recipient
-from ropeway.router.scheduling.placement import CacheAware, Placement, RoundRobin, affinity_of
+from ropeway.router.scheduling.placement import CacheAware, Placement, RoundRobin
 from ropeway.router.scheduling.shared_usage import SharedUsage
 from ropeway.router.scheduling.suspects import Suspects
 from ropeway.router.settings import RouterSettings
@@ -89,7 +90,7 @@ class Dispatcher:
         if not ready:
             raise Unavailable("no worker is ready")
         must_wait = not self._has_slot_for(scheduling)
-        affinity = affinity_of(scheduling, stream.request.submit.prompt, ready, stream.request.submit.adapter)
+        affinity = Affinity(stream.request.submit, stream.output, scheduling.cache_scope, ready)
         job = Job(stream, scheduling, self._queue.open(scheduling), affinity, stream.prefill_tokens, pinned=pinned)
         if pinned or stream.request.scoring:  # A prompt's scores come before any output, and from one set of weights.
             job.fingerprint = self.fleet.fingerprint
@@ -276,7 +277,7 @@ class Dispatcher:
         if adapter := job.stream.request.submit.adapter:
             worker.resident_adapters.add(adapter)
         worker.sent(job.attempt_id, job.stream.prefill_tokens)
-        worker.hold(job.scheduling, job.affinity.prefix)
+        worker.hold(job.scheduling, job.affinity.probes_at(worker))
         self._placed[worker][job.attempt_id] = job
 
     def _enqueue(self, job: Job, front: bool = False, suspect: bool = False) -> None:
@@ -295,8 +296,8 @@ class Dispatcher:
         if job.worker and job.started:
             job.stream.moves.append((self._clock.now(), job.worker.address))
             self.migrations += 1
-        job.affinity.max_skips = 0
         self._unplace(job, cancel=True)
+        job.affinity = job.affinity.after_move()
         self._enqueue(job, front=True, suspect=suspect)
 
     def _count_as_queued(self, job: Job) -> None:
@@ -347,7 +348,7 @@ class Dispatcher:
         if worker is None:
             return
         del self._placed[worker][job.attempt_id]
-        worker.release(job.scheduling, job.affinity.prefix, job.started)
+        worker.release(job.scheduling, job.affinity.probes_at(worker), job.started)
         job.worker = None
         job.started = False
         if cancel:

@@ -7,8 +7,8 @@ from ropeway.fairness.queue import Account, SchedulingInfo
 from ropeway.protos import link_pb2
 from ropeway.router.errors import RequestError
 from ropeway.router.requests.validation import ValidRequest
+from ropeway.router.scheduling.affinity import Affinity
 from ropeway.router.scheduling.clock import Timer
-from ropeway.router.scheduling.placement import Affinity
 from ropeway.router.workers.fleet import Worker
 
 

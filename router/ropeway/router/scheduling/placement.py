@@ -1,31 +1,29 @@
-"""Chooses the worker for the next request, by its load and by the prefixes and adapters that it is likely to hold."""
+"""Chooses the worker for the next request, by its load and by the blocks and adapters that it holds."""
 
 import itertools
 import random
-from array import array
-from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
 from typing import Protocol, TypeVar
 
-import xxhash
-
 from ropeway.fairness.queue import SchedulingInfo
+from ropeway.router.scheduling.affinity import Affinity
 from ropeway.router.workers.worker_load import WorkerLoad
 
-_PREFIX_LENGTHS = (1024, 256, 64)  # A prompt's prefix is the longest of these that it fills.
-_PREFERRED_WORKERS = 2
-_FULLNESS_MARGIN = 0.25  # A preferred worker may be twice as full as another, and this much more, and still be chosen.
+# Times are counted in tokens of prefill. These are roughly those of an 8B model on an H100.
+_KEY_TIME = 1 / 400  # For one decode to read one token's keys and values.
+_DECODE_TIME = 1.0  # For the rest of one decode.
+_ITERATION_TIME = 300  # For an iteration to read the weights.
+_PAGE_IN_TIME = 512  # For an adapter to reach the device, and for the one that it evicts to come back.
+_MAX_EXPECTED_OUTPUT = 256  # Most answers end long before a larger `max_tokens`.
+
+# A request waits for a worker only to save this many more tokens, and this share of its prefill.
+_MIN_AWAITED_TOKENS = 64
+_MIN_AWAITED_SHARE = 0.1
 _SKIPS_PER_SLOT = 0.25  # Being skipped this often for each slot in the fleet costs about a quarter of a running time.
 _MAX_SKIPS = 512  # This bounds the search for a request that suits a worker.
 
-
-@dataclass(slots=True)
-class Affinity:
-    """Where a request's prefix is likely to be cached, and how long the request may wait for those workers."""
-
-    prefix: int | None = None  # A hash, or None if the prompt is too short to have a prefix.
-    preferred_workers: tuple[str, ...] = ()  # Their addresses, the best first.
-    max_skips: int = 0  # How many later requests of its tenant may still go before it.
+_Savings = Mapping[WorkerLoad, float]
 
 
 class Placeable(Protocol):
@@ -55,58 +53,46 @@ class RoundRobin:
 
 
 class CacheAware:
-    """Sends a request to a preferred worker, unless the emptier of two random workers is clearly better.
-
-    Choosing from two, and not from all, keeps routers that hold the same reports from rushing one worker.
-    """
+    """Sends a request to the worker where it adds the least delay, to itself and to the requests that are there."""
 
     def __init__(self, rng: random.Random) -> None:
         self._rng = rng
 
     def choose(self, waiting: Iterable[Request], workers: Sequence[Worker]) -> tuple[Request, Worker]:
-        by_address = {worker.address: worker for worker in workers}
-        request = _best_suited(waiting, by_address)
-        candidates = _prefer_free_slots(workers, request.scheduling)
-        candidates = [worker for worker in candidates if not worker.crowded] or candidates
-        pair = self._rng.sample(candidates, min(2, len(candidates)))
-        other = min(pair, key=lambda worker: worker.fullness)
-        prefix = request.affinity.prefix
-        for address in request.affinity.preferred_workers:
-            preferred = by_address.get(address)
-            if preferred is None:
-                continue
-            share = 0 if prefix is None else preferred.share_of(prefix)
-            # A request gives up a free slot only for a sure cache hit that the free slot would not give.
-            worth_a_wait = share > 0 and not other.share_of(prefix)
-            # The margin shrinks as the prefix becomes more of the worker's load, so a popular prefix is copied.
-            margin = (_FULLNESS_MARGIN + other.fullness) * (1 - share)
-            if (worth_a_wait or preferred in candidates) and preferred.fullness <= other.fullness + margin:
-                return request, preferred
-        return request, other
+        first = next(iter(waiting))
+        if len(workers) == 1 == len(first.affinity.fleet):
+            return first, workers[0]
+        request, savings = _best_suited(waiting, workers)
+        free = _prefer_free_slots(workers, request.scheduling)
+        free = [worker for worker in free if not worker.crowded] or free
+        # A request gives up a free slot only for a hit that no free slot would give.
+        most_if_free = max(savings[worker] for worker in free)
+        candidates = [*free, *(worker for worker in workers if savings[worker] > most_if_free)]
+        self._rng.shuffle(candidates)  # Routers that hold the same reports must not break ties alike.
+        return request, _least_delay(request.affinity, candidates, savings)
 
 
-def affinity_of(
-    scheduling: SchedulingInfo, prompt: Sequence[int], fleet: Sequence[WorkerLoad], adapter: str = ""
-) -> Affinity:
-    """Find a prompt's preferred workers by rendezvous hashing, so routers agree without talking or remembering.
+def _least_delay(request: Affinity, workers: Sequence[Worker], savings: _Savings) -> Worker:
+    """Weigh the work that each worker has against the prefill that the request would add to it.
 
-    With the digest of an adapter, the workers that have it on their devices come first.
+    A prefill delays every request beside it. So a hit counts for little in an idle fleet, where a popular prefix is
+    soon copied, and for much in a busy one.
     """
-    length = next((length for length in _PREFIX_LENGTHS if length <= len(prompt)), 0)
-    if not length and not adapter:
-        return Affinity()
-    scope = scheduling.cache_scope if length else ""
-    prefix = xxhash.xxh3_64_intdigest(array("I", prompt[:length]).tobytes() + (scope + adapter).encode())
+    output = min(request.max_new_tokens, _MAX_EXPECTED_OUTPUT)
+    delayed = 1 + fmean([worker.requests for worker in workers])
+    most_slots = max(worker.slots for worker in workers)
 
-    def rank(worker: WorkerLoad) -> tuple[bool, int]:
-        return adapter not in worker.resident_adapters, xxhash.xxh3_64_intdigest(worker.address.encode(), seed=prefix)
+    def delay(worker: WorkerLoad) -> float:
+        prefill = request.tokens - savings[worker]
+        if request.adapter and request.adapter not in worker.resident_adapters:
+            prefill += _PAGE_IN_TIME
+        iteration = worker.requests * _DECODE_TIME + (worker.kv_tokens + worker.queued_tokens) * _KEY_TIME
+        work = worker.queued_tokens + output * iteration
+        work *= most_slots / worker.slots  # A worker with fewer slots is taken to be slower.
+        slot_wait = max(0, worker.requests + 1 - worker.slots) * output * _ITERATION_TIME / worker.slots
+        return delayed * prefill + 2 * work + slot_wait  # The request and that work each delay the other.
 
-    addresses = [worker.address for worker in sorted(fleet, key=rank)]
-    if not length:  # Paging an adapter in takes too little time to be worth any wait.
-        return Affinity(preferred_workers=tuple(addresses[:_PREFERRED_WORKERS]))
-    slots = sum(worker.slots for worker in fleet)
-    max_skips = min(_MAX_SKIPS, int(_SKIPS_PER_SLOT * slots))
-    return Affinity(prefix, tuple(addresses[:_PREFERRED_WORKERS]), max_skips)
+    return min(workers, key=delay)
 
 
 def _prefer_free_slots(workers: Sequence[Worker], scheduling: SchedulingInfo) -> Sequence[Worker]:
@@ -114,24 +100,25 @@ def _prefer_free_slots(workers: Sequence[Worker], scheduling: SchedulingInfo) ->
     return [worker for worker in workers if worker.has_slot_for(scheduling)] or workers
 
 
-def _best_suited(waiting: Iterable[Request], with_room: Container[str]) -> Request:
-    """Return the request that most prefers a worker with room, and count a skip against each one ahead of it.
+def _best_suited(waiting: Iterable[Request], with_room: Sequence[WorkerLoad]) -> tuple[Request, _Savings]:
+    """Return the first request that prefers a worker with room, and count a skip against each one ahead of it.
 
     In a full fleet only one worker has room at a time, so it is the request that must be chosen to suit the worker.
+    A request that was found to prefer other workers is passed without a new search of what they hold.
     """
-    seen: list[Request] = []
-    best_index = 0
-    best_rank = _PREFERRED_WORKERS
-    for index, request in enumerate(waiting):
-        seen.append(request)
-        # Rank 0 means that its first choice has room, or that it has no preference.
-        preferred = request.affinity.preferred_workers
-        rank = next((rank for rank, address in enumerate(preferred) if address in with_room), len(preferred))
-        if rank < best_rank:
-            best_index = index
-            best_rank = rank
-        if rank == 0 or index >= seen[0].affinity.max_skips:
-            break
-    for skipped in seen[:best_index]:
-        skipped.affinity.max_skips -= 1
-    return seen[best_index]
+    first = next(iter(waiting))
+    slots = sum(worker.slots for worker in first.affinity.fleet)
+    skips_left = min(_MAX_SKIPS, int(_SKIPS_PER_SLOT * slots)) - first.affinity.skips
+    passed: list[Affinity] = []
+    for request in itertools.islice(waiting, skips_left + 1 if skips_left > 0 else 0):
+        affinity = request.affinity
+        if not affinity.preferred_workers or not affinity.preferred_workers.isdisjoint(with_room):
+            savings = affinity.savings(with_room)
+            enough = max(savings.values()) - max(_MIN_AWAITED_TOKENS, _MIN_AWAITED_SHARE * affinity.tokens)
+            affinity.preferred_workers = frozenset(worker for worker, saving in savings.items() if saving > enough)
+            if not affinity.preferred_workers.isdisjoint(with_room):
+                for each in passed:
+                    each.skips += 1
+                return request, savings
+        passed.append(affinity)
+    return first, first.affinity.savings(with_room)

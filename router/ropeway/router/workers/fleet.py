@@ -30,7 +30,7 @@ class Link(Protocol):
 
 class Worker(WorkerLoad):
     def __init__(self, link: Link, welcome: link_pb2.Welcome) -> None:
-        super().__init__(link.address, welcome.max_num_seqs)
+        super().__init__(link.address, welcome)
         self.link = link
         self.welcome = welcome
         self.draining = False
@@ -61,7 +61,7 @@ class Worker(WorkerLoad):
         self._load = load
         self.draining = load.draining
         self.silent_since = time.monotonic() if any(self.held) or self.awaited_text else None
-        return self.reported(load.received, load.running + load.waiting, load.queued_tokens, load.kv_usage)
+        return self.reported(load)
 
     def status(self) -> api.WorkerStatus:
         welcome, load = self.welcome, self._load
@@ -179,6 +179,8 @@ class Fleet:
             was_draining = worker.draining
             if self.serves_adapters:
                 self._hear_of_adapters(worker, iteration)
+            if iteration.HasField("holdings"):
+                worker.blocks.hear(iteration.holdings)
             self._streams.iterated(worker, iteration)
             if meter := self.meters.get(link.address):
                 meter.reported(iteration.load)

@@ -3,42 +3,48 @@
 from collections import Counter, deque
 
 from ropeway.fairness.queue import PRIORITIES, SchedulingInfo
-
-_QUEUED_TOKENS_WHEN_FULL = 16_384
+from ropeway.protos import link_pb2
+from ropeway.router.workers.held_blocks import HeldBlocks, Probes
 
 
 class WorkerLoad:
-    """A worker's last report, plus what this router has sent that the report cannot include."""
+    """A worker's last report, plus what this router has sent that the report cannot include.
 
-    def __init__(self, address: str, slots: int) -> None:
+    Every other router is taken to have sent as much, or routers that hold the same reports would rush one worker.
+    """
+
+    def __init__(self, address: str, welcome: link_pb2.Welcome) -> None:
         self.address = address
-        self.slots = slots
+        self.slots = welcome.max_num_seqs
+        self.blocks = HeldBlocks(welcome)
         self.held = [0 for _ in PRIORITIES]  # This router's live requests there, by class.
         self.resident_adapters: set[str] = set()  # The digests of those on its device, or on their way there.
         self._unstarted: Counter[tuple[str, int]] = Counter()  # Of those, by tenant and class.
-        self._prefixes: Counter[int | None] = Counter()  # Of those held, by prefix.
-        self._requests = 0
-        self._queued_tokens = 0
-        self._kv_usage = 0.0
+        self.requests = 0  # Running or waiting, of all routers.
+        self.queued_tokens = 0  # Their prefill that is still to compute.
+        self.kv_tokens = 0.0  # The part of the KV cache that they hold.
+        self._kv_capacity = welcome.kv_cache_tokens
+        self._routers = 1
         self._unreported: deque[tuple[int, int]] = deque()  # The id and the prefill tokens of each.
 
     def sent(self, request: int, tokens: int) -> None:
         self._unreported.append((request, tokens))
-        self._requests += 1
-        self._queued_tokens += tokens
+        self.requests += self._routers
+        self.queued_tokens += self._routers * tokens
 
-    def reported(self, received: int, requests: int, queued_tokens: int, kv_usage: float) -> list[int]:
+    def reported(self, load: link_pb2.Load) -> list[int]:
         """Returns the requests that this report is the first to include."""
         arrived = []
-        while self._unreported and self._unreported[0][0] <= received:
+        while self._unreported and self._unreported[0][0] <= load.received:
             arrived.append(self._unreported.popleft()[0])
-        self._requests = requests + len(self._unreported)
-        self._queued_tokens = queued_tokens + sum(tokens for _, tokens in self._unreported)
-        self._kv_usage = kv_usage
+        self._routers = load.routers or 1
+        self.requests = load.running + load.waiting + self._routers * len(self._unreported)
+        self.queued_tokens = load.queued_tokens + self._routers * sum(tokens for _, tokens in self._unreported)
+        self.kv_tokens = load.kv_usage * self._kv_capacity
         return arrived
 
-    def hold(self, scheduling: SchedulingInfo, prefix: int | None = None) -> None:
-        self._prefixes[prefix] += 1
+    def hold(self, scheduling: SchedulingInfo, probes: Probes) -> None:
+        self.blocks.add_live(probes)
         self.held[scheduling.priority] += 1
         self._unstarted[scheduling.tenant, scheduling.priority] += 1
 
@@ -48,10 +54,8 @@ class WorkerLoad:
         if not self._unstarted[key]:
             del self._unstarted[key]
 
-    def release(self, scheduling: SchedulingInfo, prefix: int | None, started: bool) -> None:
-        self._prefixes[prefix] -= 1
-        if not self._prefixes[prefix]:
-            del self._prefixes[prefix]
+    def release(self, scheduling: SchedulingInfo, probes: Probes, started: bool) -> None:
+        self.blocks.remove_live(probes)
         self.held[scheduling.priority] -= 1
         if not started:
             self.start(scheduling)
@@ -75,14 +79,6 @@ class WorkerLoad:
             return int(held < 2 * window)
         return window - held
 
-    def share_of(self, prefix: int | None) -> float:
-        """The share of this router's requests at the worker that begin with `prefix`."""
-        return self._prefixes[prefix] / max(1, sum(self.held))
-
     @property
     def crowded(self) -> bool:
-        return self._requests >= self.slots
-
-    @property
-    def fullness(self) -> float:
-        return self._requests / self.slots + self._kv_usage + self._queued_tokens / _QUEUED_TOKENS_WHEN_FULL
+        return self.requests >= self.slots

@@ -5,6 +5,7 @@ from collections import defaultdict
 from ropeway.fairness.queue import SchedulingInfo
 from ropeway.protos import link_pb2
 from ropeway.worker.engine import Engine, Report
+from ropeway.worker.scheduling.cache.holdings import Holdings, TierChanges
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.outputs import Outputs, Scores
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling, Scoring
@@ -57,7 +58,29 @@ def encode_welcome(instance: str, limits: Limits, max_context_tokens: int) -> li
         max_num_seqs=limits.max_num_seqs,
         max_num_batched_tokens=limits.max_num_batched_tokens,
         kv_cache_tokens=limits.pool_tokens,
+        block_tokens=limits.block_tokens,
+        original_context_tokens=limits.original_context.tokens if limits.original_context else 0,
+        max_loras=limits.max_loras,
     )
+
+
+def write_holdings(welcome: link_pb2.Welcome, holdings: Holdings | None) -> None:
+    """Add all that the worker holds, if it has a prefix cache."""
+    if holdings:
+        welcome.kv_folder = holdings.folder
+        welcome.holdings.CopyFrom(_encode_tiers(holdings.everything()))
+
+
+def take_holdings_changes(holdings: Holdings | None) -> link_pb2.Holdings | None:
+    """Return what has changed since the last call, if anything has. Every router must be sent it."""
+    return _encode_tiers(holdings.take_changes()) if holdings and holdings.has_changes else None
+
+
+def _encode_tiers(tiers: list[TierChanges]) -> link_pb2.Holdings:
+    message = link_pb2.Holdings()
+    for added, removed in tiers:
+        message.tiers.add(added=added, removed=removed)
+    return message
 
 
 def write_load(message: link_pb2.Load, engine: Engine) -> None:

@@ -117,6 +117,13 @@ class Transport:
             if self._adapters.has_news:
                 self._compiler.memory.reset_baseline()
                 self._send_iteration(None)
+        self._send_holdings_changes()
+
+    def _send_holdings_changes(self) -> None:
+        """Send the changes that no iteration has carried, such as blocks that reached a tier during a pause."""
+        holdings = self._scheduler.holdings
+        if holdings and holdings.has_changes:
+            self._send_iteration(None)
 
     def _receive(self) -> None:
         for router, message in self._socket.receive(_MAX_FRAMES_PER_ITERATION):
@@ -209,11 +216,14 @@ class Transport:
         self._fail(key, link_pb2.Failure.INTERNAL, "")
 
     def _send_welcome(self, router: bytes) -> None:
+        self._send_holdings_changes()
         message = link_pb2.ToRouter(welcome=self._welcome)
+        frames.write_holdings(message.welcome, self._scheduler.holdings)
         if self._adapters:
             self._adapters.write_all(message.welcome)
+        received = self._last_ids.setdefault(router, 0)
         message.welcome.load.CopyFrom(self._load())
-        message.welcome.load.received = self._last_ids.setdefault(router, 0)
+        message.welcome.load.received = received
         self._send(router, message)
 
     def _send_text(self, router: bytes, text: link_pb2.AdapterText) -> None:
@@ -228,11 +238,14 @@ class Transport:
         iterations = frames.encode_iterations(report)
         load = self._load()
         news = self._adapters.take_news() if self._adapters else None
+        holdings = frames.take_holdings_changes(self._scheduler.holdings)
         routers = list(self._last_ids)
         for router in routers:
             iteration = iterations[router]
             if news is not None:
                 iteration.MergeFrom(news)
+            if holdings is not None:
+                iteration.holdings.CopyFrom(holdings)
             iteration.load.CopyFrom(load)
             iteration.load.received = self._last_ids[router]
             iteration.failures.extend(self._failures[router])
@@ -255,6 +268,7 @@ class Transport:
             computed_tokens=self._engine.computed_tokens,
             memory_used=memory_used,
             memory_limit=memory_limit,
+            routers=len(self._last_ids),
         )
         frames.write_load(load, self._engine)
         load.running += len(self._compiler)  # Each will need a slot, but is not waiting for lack of one.

@@ -35,7 +35,7 @@ class Scheduler:
         # The caller fills this set. A paused request is left out of new plans, but may be admitted or preempted.
         self.paused = set() if paused is None else paused
         self._cache = KVCacheCoordinator(limits, prefix_cache)
-        self.holdings = self._cache.holdings
+        self.holdings = self._cache.holdings if prefix_cache else None
         self._drafts = Drafts(limits, self._cache, speculation) if speculation else None
         self._plans_in_flight = 0
         self._waiting = WaitingQueue(ageing_seconds)

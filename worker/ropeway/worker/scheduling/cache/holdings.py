@@ -3,6 +3,8 @@
 from enum import IntEnum
 from typing import NamedTuple
 
+from ropeway.protos.block_hashes import shortened
+
 MAX_SAMPLED = 8192  # In each tier.
 _NO_THRESHOLD = 1 << 64
 
@@ -30,23 +32,27 @@ class Holdings:
     """
 
     def __init__(self) -> None:
+        self.folder = ""  # A name for its disk tier that is the same for all the workers that share it.
         self._samples = [_Sample() for _ in Tier]
 
+    @property
+    def has_changes(self) -> bool:
+        device, host, disk = self._samples
+        return bool(device.changed or host.changed or disk.changed)
+
     def added(self, block_hash: bytes, tier: Tier) -> None:
-        self._samples[tier].add(int.from_bytes(block_hash[:8]))
+        self._samples[tier].add(shortened(block_hash))
 
     def removed(self, block_hash: bytes, tier: Tier) -> None:
         """A block that was never added is ignored."""
-        self._samples[tier].remove(int.from_bytes(block_hash[:8]))
+        self._samples[tier].remove(shortened(block_hash))
 
     def everything(self) -> list[TierChanges]:
-        """Return each tier's whole sample, for a router that has just connected."""
+        """Return each tier's whole sample, for a new router. Changes must have been taken just before."""
         return [TierChanges(list(sample.counts), []) for sample in self._samples]
 
     def take_changes(self) -> list[TierChanges]:
-        """Return each tier's changes since the last call, or an empty list if there are none."""
-        if not any(sample.changed for sample in self._samples):
-            return []
+        """Return each tier's changes since the last call."""
         return [sample.take_changes() for sample in self._samples]
 
 

@@ -85,7 +85,7 @@ class Quota:
         try:
             self._sweep = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(folder), str(self._max_bytes), *options],
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 pass_fds=[folder],
@@ -98,7 +98,9 @@ class Quota:
         threading.Thread(target=self._await_sweep, args=[self._sweep], name="kv-disk-sweep", daemon=True).start()
 
     def _await_sweep(self, sweep: "subprocess.Popen[bytes]") -> None:
-        _, errors = sweep.communicate()
+        assert sweep.stderr
+        with sweep:
+            errors = sweep.stderr.read()
         if sweep.returncode > 0:
             last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
             self._warn(f"cannot evict blocks: {last_line}")

@@ -1,6 +1,6 @@
 """Evicts a folder's least recently used entries, whoever wrote them, and writes what is left into the ledger.
 
-It runs as a process of its own, and is given the folder's descriptor and limit.
+It runs as a process of its own, and is given the folder's descriptor and limit. It ends with its worker.
 """
 
 import fcntl
@@ -9,6 +9,7 @@ import os
 import re
 import stat
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from ropeway.worker.tiers import folder_ledger as ledger
 
 _OWNER = re.compile(r"[0-9a-f]{32}")
 _ENTRY = re.compile(r"[0-9a-f]{32}\.kv(\.[0-9a-f]{16})?")  # What a killed writer has left ages out like any entry.
-_MAX_EVICTIONS_PER_SCAN = 200_000  # This keeps the process under 100 MB.
+_MAX_EVICTIONS_PER_SCAN = 200_000  # This keeps the process near 100 MB.
 
 
 class _File(NamedTuple):
@@ -97,5 +98,11 @@ def _examine(path: str) -> _File | None:
     return _File(status.st_mtime_ns, path, ledger.disk_bytes(status.st_size))
 
 
+def _exit_with_stdin() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_exit_with_stdin, daemon=True).start()
     sweep(int(sys.argv[1]), int(sys.argv[2]), disk_full="--disk-full" in sys.argv)

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 import uvloop
 
-from ropeway.loadtest.benchmarks.features import scenarios
+from ropeway.loadtest.benchmarks.features import scenarios, tiers
 from ropeway.loadtest.benchmarks.features.adapters import adapters
 from ropeway.loadtest.benchmarks.features.context import context
 from ropeway.loadtest.benchmarks.features.floods import floods
@@ -26,6 +26,8 @@ _ON_SERVERS = {
     "floods": floods,
     "adapters": adapters,
     "ranks": scenarios.ranks,
+    "tiers": tiers.tiers,
+    **tiers.PARTS,
 }
 
 

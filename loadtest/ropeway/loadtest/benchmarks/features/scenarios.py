@@ -47,10 +47,14 @@ class Bench:
 
 @dataclass
 class Call:
+    scored: bool = False  # Whether it asks for its tokens' log-probabilities.
     sent: float = 0.0
     times: list[float] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     preemptions: int = 0
+    migrations: int = 0
+    cached_tokens: int = 0
 
     async def run(self, stub: InferenceStub, prompt: list[int], tokens: int, adapter: str = "") -> "Call":
         self.sent = time.perf_counter()
@@ -60,11 +64,15 @@ class Call:
             stopping=api.Stopping(max_tokens=tokens, ignore_eos=True),
             speculate=False,  # The prompts are random.
             adapter=adapter,
+            top_logprobs=0 if self.scored else None,
         )
         async for response in stub.Generate(request):
             self.times.append(time.perf_counter())
             self.tokens += response.token_ids
+            self.logprobs += [each.logprob for each in response.logprobs]
             self.preemptions += response.finish.timings.preemptions
+            self.migrations += response.finish.timings.migrations
+            self.cached_tokens += response.finish.usage.cached_prompt_tokens
         return self
 
     @property
@@ -72,9 +80,11 @@ class Call:
         return self.times[0] - self.sent
 
 
-async def together(stub: InferenceStub, prompts: list[list[int]], tokens: int) -> tuple[float, list[Call]]:
+async def together(
+    stub: InferenceStub, prompts: list[list[int]], tokens: int, scored: bool = False
+) -> tuple[float, list[Call]]:
     began = time.perf_counter()
-    calls = await asyncio.gather(*(Call().run(stub, prompt, tokens) for prompt in prompts))
+    calls = await asyncio.gather(*(Call(scored).run(stub, prompt, tokens) for prompt in prompts))
     return time.perf_counter() - began, calls
 
 

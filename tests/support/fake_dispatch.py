@@ -70,6 +70,7 @@ class FakeLink:
         self.cancels = []
         self.outputs = {}  # The output so far of each live attempt, by id.
         self.draining = False
+        self.overdue = False
         self._fleet = fleet
         self._started = set()
 
@@ -116,15 +117,17 @@ class FakeLink:
         """Deliver a frame with the present load and only these other fields."""
         self.deliver(link_pb2.Iteration(load=self._load(), **fields))
 
-    def drain(self):
+    def drain(self, overdue=False):
         self.draining = True
+        self.overdue = overdue
         self.report()
 
     def _load(self):
         running = len(self._started & self.outputs.keys())
         received = self.submits[-1].id if self.submits else 0
         waiting = len(self.outputs) - running
-        return link_pb2.Load(running=running, waiting=waiting, received=received, draining=self.draining)
+        state = {"draining": self.draining, "overdue": self.overdue}
+        return link_pb2.Load(running=running, waiting=waiting, received=received, **state)
 
 
 class Caller:
@@ -168,13 +171,21 @@ class Rig:
         return link
 
     def call(
-        self, prompt="hi", max_tokens=4, tenant="a", priority=NORMAL, seconds_left=None, stops=(), adapter=("", "")
+        self,
+        prompt="hi",
+        max_tokens=4,
+        tenant="a",
+        priority=NORMAL,
+        seconds_left=None,
+        stops=(),
+        adapter=("", ""),
+        pin=None,
     ):
         caller = Caller(prompt, max_tokens, stops, adapter)
         self._callers.append(caller)
         try:
             scheduling = caller.contexts.enter_context(self.dispatcher.admitted(tenant, priority, seconds_left))
-            caller.contexts.enter_context(self.dispatcher.running(caller.stream, scheduling))
+            caller.contexts.enter_context(self.dispatcher.running(caller.stream, scheduling, pin))
         except RequestError as error:
             caller.stream.fail(error)
             caller.leave()

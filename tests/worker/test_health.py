@@ -16,5 +16,8 @@ def test_health_follows_the_loop_through_loading_a_hang_and_a_drain():
     health.drain()
     assert (health.alive(), health.ready(), health.out_of_time) == (True, False, False)
     now += 5
+    assert (health.overdue, health.stuck, health.out_of_time) == (True, True, False)
+    health.tick()
+    assert (health.overdue, health.stuck, health.out_of_time) == (True, False, False)
     health.drain()
     assert health.out_of_time

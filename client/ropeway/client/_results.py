@@ -158,6 +158,9 @@ class WorkerStatus:
     instance: str
     address: str
     draining: bool
+    fingerprint: str = ""  # Workers that share one are a version.
+    exact: bool = False
+    max_context_tokens: int = 0
     running: int
     waiting: int
     kv_usage: float

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import select
 import signal
 import threading
 import time
@@ -16,10 +17,11 @@ from ropeway.worker.health import Health
 _log = logging.getLogger(__name__)
 _LAST_ITERATION_SECONDS = 2.0
 _NAMING_SECONDS = 2.0
+_POLL_SECONDS = 0.05
 
 
 def drain_on_signal(health: Health, supervised: bool) -> None:
-    """SIGTERM or SIGINT starts a drain, which ends on time whatever the loop is doing.
+    """SIGTERM or SIGINT starts a drain, and a second one makes its deadline final. A stuck loop does not hold it up.
 
     A supervised worker leaves SIGTERM to its router: systemd sends it to both, and the router still takes requests.
     """
@@ -31,13 +33,16 @@ def drain_on_signal(health: Health, supervised: bool) -> None:
         signal.signal(number, lambda *_: None)
 
     def watch() -> None:
-        while os.read(signalled, 1)[0] not in heeded:
-            pass
-        health.drain()
-        while health.started and health.alive() and not health.out_of_time:
-            time.sleep(0.05)
-        if health.started and health.alive():
-            time.sleep(_LAST_ITERATION_SECONDS)
+        last_excused = time.monotonic()
+        while not health.draining or (health.started and health.alive()):
+            has_signal = select.select([signalled], [], [], _POLL_SECONDS if health.draining else None)[0]
+            now = time.monotonic()
+            if not (health.out_of_time or health.stuck):
+                last_excused = now
+            elif now - last_excused > _LAST_ITERATION_SECONDS:
+                break
+            if has_signal and os.read(signalled, 1)[0] in heeded:
+                health.drain()
         os._exit(0)
 
     threading.Thread(target=watch, name="signals", daemon=True).start()

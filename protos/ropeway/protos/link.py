@@ -1,7 +1,9 @@
 """Internal: what both ends of the router-worker link must agree on, beyond `link.proto`."""
 
 import json
+import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +24,16 @@ _IN_EVERY_CONFIG = ("model_type", "hidden_size")
 _COMPARED = (
     *_IN_EVERY_CONFIG,
     *("vocab_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"),
-    *("num_experts_per_tok", "max_position_embeddings", "rope_theta", "rms_norm_eps", "eos_token_id"),
+    *("num_experts", "num_experts_per_tok", "rope_theta", "rms_norm_eps", "eos_token_id"),
 )
-_GPT2_KEYS = {
+# A float may have been through 32 bits, and a quantizer may pad the MLP to a whole number of groups for each rank.
+_TOLERANCES = {"rope_theta": 1e-6, "rms_norm_eps": 1e-6, "intermediate_size": 0.01}
+_MORE_EOS = "generation_eos_token_id"
+_SYNONYMS = {
     "n_embd": "hidden_size",
     "n_layer": "num_hidden_layers",
     "n_head": "num_attention_heads",
-    "n_positions": "max_position_embeddings",
+    "num_local_experts": "num_experts",
 }
 
 
@@ -41,16 +46,22 @@ def prepare(socket: zmq.Socket[Any], address: str) -> str:
 
 
 def config_digest(folder: Path) -> str:
-    """The settings of config.json, as JSON, by which a router, which has no weights, knows a worker of its model."""
+    """The settings of config.json, as JSON, by which a router, which has no weights, knows a worker of its model.
+
+    The format of the weights and the length of the context are left out, since versions of one model differ in them.
+    """
     config = _given(json.loads((folder / "config.json").read_bytes()))
     config = _given(config.get("text_config")) | config
     config = _given(config.get("rope_parameters")) | config
-    config |= {usual: config[own] for own, usual in _GPT2_KEYS.items() if own in config and usual not in config}
+    config |= {usual: config[own] for own, usual in _SYNONYMS.items() if own in config and usual not in config}
     settings = dict.fromkeys(_IN_EVERY_CONFIG) | {key: config[key] for key in _COMPARED if key in config}
     if isinstance(model_type := settings["model_type"], str):
         settings["model_type"] = model_type.removesuffix("_text")  # The same model, without its vision tower.
-    if isinstance(eos := settings.get("eos_token_id"), int):
-        settings["eos_token_id"] = [eos]
+    if "eos_token_id" in settings:
+        settings["eos_token_id"] = _listed(settings["eos_token_id"])
+    generation = folder / "generation_config.json"
+    with suppress(OSError, ValueError):  # A worker needs no such file, and a router has reported any fault in it.
+        settings[_MORE_EOS] = _listed(_given(json.loads(generation.read_bytes())).get("eos_token_id", []))
     return json.dumps(settings)
 
 
@@ -59,10 +70,22 @@ def config_difference(router_digest: str, worker_digest: str) -> str | None:
     if router_digest == worker_digest:
         return None
     ours, theirs = json.loads(router_digest), json.loads(worker_digest)
-    for key in ours:
-        if key in theirs and theirs[key] != ours[key]:
+    for key in _COMPARED:
+        if key in ours and key in theirs and not _agree(key, ours, theirs[key]):
             return f"its {key} is {json.dumps(theirs[key])}, and this router's is {json.dumps(ours[key])}"
     return None
+
+
+def _agree(key: str, ours: dict[str, Any], theirs: Any) -> bool:
+    if key == "eos_token_id":  # The router ends a turn, so it must know each token that the worker's model ends with.
+        return all(token in ours[key] + ours.get(_MORE_EOS, []) for token in theirs)
+    if isinstance(ours[key], int | float) and isinstance(theirs, int | float):
+        return math.isclose(ours[key], theirs, rel_tol=_TOLERANCES.get(key, 0))
+    return bool(ours[key] == theirs)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _given(settings: Any) -> dict[str, Any]:

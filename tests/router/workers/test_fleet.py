@@ -45,21 +45,15 @@ def test_workers_that_differ_are_refused_with_the_reason(router, fake_worker, mo
     with monkeypatch.context() as patch:
         patch.setattr(link_pb2, "PROTOCOL_VERSION", 99)
         strangers.append(fake_worker())
-    server = router(worker, *strangers, flags=["--worker-address", worker.address + "x"])
-    fingerprint = server.info().fingerprint
-    fake_worker(worker.address + "x", fingerprint="other")
+    server = router(worker, *strangers)
 
-    eventually(lambda: server.log.count("Not using") == 3)
+    eventually(lambda: server.log.count("Not using") == 2)
 
-    assert all(reason in server.log for reason in ("another model", "protocol 99", "weights or kernels differ"))
-    assert (server.info().ready_workers, server.info().fingerprint) == (1, fingerprint)
+    assert all(reason in server.log for reason in ("another model", "protocol 99"))
+    assert server.info().ready_workers == 1
     shown = subprocess.check_output([*ROPEWAY, "status", "--target", server.address], text=True)
     assert f"{strangers[0].address} is refused: it holds another model" in shown
     assert f"{strangers[1].address} is refused: it speaks protocol 99" in shown
-    assert f"{worker.address}x is refused: its fingerprint" in shown
-    worker.stop()
-    eventually(lambda: server.info().fingerprint not in ("", fingerprint))
-    assert len(server.stub.GetStatus(api.GetStatusRequest()).refused_workers) == 2
 
 
 def test_streams_wait_for_their_only_worker_to_return_but_not_for_other_weights(router, fake_worker):
@@ -76,7 +70,8 @@ def test_streams_wait_for_their_only_worker_to_return_but_not_for_other_weights(
     assert (server.http("/readyz"), server.http("/healthz")) == (503, 200)
     assert failure_of(server.start()).code() == StatusCode.UNAVAILABLE
     retrained = fake_worker(worker.address, fingerprint="other")
-    eventually(lambda: "Not using" in server.log)
+    eventually(lambda: server.metrics()["ropeway_requests_live"][()] == 1)
+    assert len(retrained.prompts_run()) == 3, "those that had no output"
     retrained.stop()
     fake_worker(worker.address)
     answers = [Answer(list(call)) for call in calls]

@@ -52,10 +52,31 @@ def test_saving_any_familys_config_again_makes_no_difference(tmp_path, family):
 
 
 @pytest.mark.parametrize(
+    "change",
+    [
+        {"torch_dtype": None, "dtype": "float16", "quantization_config": {"quant_method": "gptq", "bits": 4}},
+        {"intermediate_size": 29_696},
+        {"max_position_embeddings": 131_072, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}},
+        {"rms_norm_eps": 9.999999747378752e-06, "rope_theta": 5e5},
+        {"eos_token_id": [257, 256]},
+        {"eos_token_id": 1},
+    ],
+    ids=str,
+)
+def test_another_format_or_context_of_the_model_is_the_same_model(tmp_path, change):
+    ours = {"intermediate_size": 29_568, "max_position_embeddings": 32_768, "rms_norm_eps": 1e-5}
+    ours = CONFIGS["llama"] | ours | {"eos_token_id": [256, 257]}
+    edit_json(tmp_path / "generation_config.json", eos_token_id=[1, 257])
+
+    assert difference(tmp_path, ours, ours | change) is None
+
+
+@pytest.mark.parametrize(
     ("change", "named"),
     [
         ({"model_type": "qwen2"}, 'model_type is "qwen2"'),
         ({"num_hidden_layers": 3}, "num_hidden_layers is 3, and this router's is 2"),
+        ({"vocab_size": 260}, "vocab_size is 260"),
         ({"hidden_size": None}, "hidden_size is null"),
         ({"eos_token_id": [1, 257]}, "eos_token_id"),
         ({"rope_theta": None, "rope_parameters": {"rope_theta": 1e4}}, "rope_theta"),

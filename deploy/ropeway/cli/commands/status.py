@@ -13,7 +13,8 @@ from ropeway.cli.terminal.screen import one_line, show
 if TYPE_CHECKING:
     from ropeway.client import ModelInfo, Status, WorkerStatus
 
-_COLUMNS = "Worker", "State", "Running", "Waiting", "KV used", "KV tokens", "Preemptions"
+_COLUMNS = "Worker", "State", "Running", "Waiting", "KV used", "KV tokens", "Preemptions", "Version"
+_VERSION_CHARACTERS = 8
 
 
 @click.command()
@@ -37,8 +38,24 @@ def _table(info: "ModelInfo", load: "Status") -> str:
     )
     if info.adapters:
         summary += f"\nAdapters: {one_line(', '.join(info.adapters))}"
-    parts = [summary, "\n".join(_lines(load.workers)), "\n".join(map(one_line, _notes(load)))]
+    parts = [
+        summary,
+        "\n".join(_versions(load.workers)),
+        "\n".join(_lines(load.workers)),
+        "\n".join(map(one_line, _notes(load))),
+    ]
     return "\n\n".join(filter(None, parts))
+
+
+def _versions(workers: "Sequence[WorkerStatus]") -> Iterator[str]:
+    for fingerprint in dict.fromkeys(worker.fingerprint for worker in workers if worker.fingerprint):
+        own = [worker for worker in workers if worker.fingerprint == fingerprint]
+        draining = sum(worker.draining for worker in own)
+        context = min(worker.max_context_tokens for worker in own)
+        yield (
+            f"Version {one_line(fingerprint)}: {len(own) - draining} serving, {draining} draining, "
+            f"{'exact' if own[0].exact else 'not exact'}, with a context of {context:,} tokens"
+        )
 
 
 def _lines(workers: "Sequence[WorkerStatus]") -> list[str]:
@@ -74,4 +91,5 @@ def _row(worker: "WorkerStatus") -> tuple[str, ...]:
         f"{worker.kv_usage:.0%}",
         f"{worker.kv_cache_tokens:,}",
         f"{worker.preemptions:,}",
+        one_line(worker.fingerprint[:_VERSION_CHARACTERS]),
     )

@@ -93,7 +93,11 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "stall_timeout": (_SECONDS, "Seconds without an iteration after which a worker counts as hung.", None),
     "failover_timeout": (_SECONDS_OR_ZERO, "Seconds that streams wait when no worker is left.", None),
     "drain_delay": (_SECONDS_OR_ZERO, "Seconds between turning not ready and refusing new requests.", None),
-    "drain_timeout": (_SECONDS_OR_ZERO, "Seconds that streams get to finish at shutdown.", None),
+    "drain_timeout": (
+        _SECONDS_OR_ZERO,
+        "Seconds that streams get to finish at shutdown. A worker then keeps only those that cannot move.",
+        None,
+    ),
     "tool_format": (one_of(*TOOL_FORMATS), "How the model writes tool calls.", "from its chat template"),
     "separate_reasoning": (bool, "Leave a chat's reasoning in its text, with its tags, unless the request asks.", None),
     "chat_template": (_FILE, "Jinja file to use in place of the model's chat template.", None),

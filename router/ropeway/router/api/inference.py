@@ -20,17 +20,19 @@ from ropeway.router.api.held_bytes import HeldBytes, Holding
 from ropeway.router.api.preparation import Preparation
 from ropeway.router.api.sender import Sender
 from ropeway.router.api.status import status_for
+from ropeway.router.api.versions import Versions
 from ropeway.router.errors import Unavailable, UnknownAdapter
 from ropeway.router.monitoring.request_tracker import RequestTracker
 from ropeway.router.processes.board import Board
 from ropeway.router.requests.answer_form import needs_masks
 from ropeway.router.requests.call import Call
 from ropeway.router.requests.model_text import ModelText
+from ropeway.router.requests.pin import Pin
 from ropeway.router.requests.scored_stream import stream_for
 from ropeway.router.requests.stream import Stream
 from ropeway.router.requests.validation import Limits, priority_of
-from ropeway.router.scheduling.adapter_jobs import text_changed
 from ropeway.router.scheduling.dispatcher import Dispatcher
+from ropeway.router.scheduling.restricted_jobs import text_changed
 from ropeway.router.settings import RouterSettings
 from ropeway.router.text.fingerprint import Fingerprints
 from ropeway.router.text.model_folder import ModelFolder
@@ -63,9 +65,10 @@ class Inference:
         self._dispatcher = dispatcher
         self._tracker = tracker
         self._board = board
-        self._fingerprints = Fingerprints(
+        fingerprints = Fingerprints(
             model, settings.tool_format, settings.separate_reasoning, settings.trust_message_tokens
         )
+        self._versions = Versions(dispatcher.fleet, fingerprints)
         self.held = HeldBytes()
         self._sender = Sender()
         self._threads = _preparation(ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenizer"), _TOKENIZER_THREADS)
@@ -102,15 +105,18 @@ class Inference:
         if call.is_later_choice:
             await self._wait_for_a_worker()
         adapter = self._adapter_named(request.adapter)
-        text = call.text or await self.text_of(adapter, call.tenant, request.fingerprint)
-        limits = self._limits(self._ready_workers(), text)
+        if request.fingerprint:
+            call.pin = self._pin_for(request, adapter, call.tenant)
+        text = call.text or await self.text_of(adapter, call.tenant, call.pin.adapter)
+        limits = self._limits(self._versions.welcomes_for(call.pin) or self._ready_workers(), text)
 
         def validate() -> Stream:
             return stream_for(call.id, text.validator.validate(request, limits), text.pieces, call.arrived)
 
         def track_and_write(response: api.GenerateResponse) -> Awaitable[None]:
             if response.request_id:  # Only the first response has one.
-                fingerprint = self._fingerprints.public(fleet.fingerprint, stream.request.submit.adapter)
+                # A resumed answer that was complete goes to no worker.
+                fingerprint = self._versions.public(call.pin) or self._versions.commonest(adapter, digest)
                 response.fingerprint = fingerprint + stream.request.fingerprint_suffix
                 response.adapter = request.adapter
             self._tracker.sending(call, response)
@@ -128,27 +134,30 @@ class Inference:
                 stream = await self._run(validate, size or request.ByteSize(), scheduling)
             call.stream = stream
             # The workers may have changed meanwhile.
-            digest = self._version_with(text, adapter, request.fingerprint, call.tenant)
+            digest = self._version_with(text, adapter, call.tenant)
             if adapter:
                 stream.request = replace(stream.request, adapter=adapter, adapter_text=fleet.texts.get(digest))
                 stream.request.submit.adapter = digest
             stream.request.submit.traceparent = self._tracker.traceparent(call)
             salted = scheduling.salted(request.cache_salt)
-            with self._dispatcher.running(stream, salted, pinned=bool(request.fingerprint)):
+            with self._dispatcher.running(stream, salted, call.pin):
                 if on_queued and not stream.ended:
                     on_queued()
                 await self._sender.send(stream, track_and_write)
 
-    async def text_of(self, adapter: str, tenant: str, pinned: str = "") -> ModelText:
-        """Return the text of an adapter or of the base model. A wait for a new one counts as a live request."""
+    async def text_of(self, adapter: str, tenant: str, digest: str = "") -> ModelText:
+        """Return the text of an adapter or of the base model. A wait for a new one counts as a live request.
+
+        `digest` is that of the version of the adapter to prefer.
+        """
         adapter = self._adapter_named(adapter)
-        if text := self._text_if_read(adapter, pinned, tenant):
+        if text := self._text_if_read(adapter, digest, tenant):
             return text
         deadline = time.monotonic() + self._settings.queue_timeout
         with self._counted(tenant):
             while time.monotonic() < deadline:
                 await asyncio.sleep(_POLL_SECONDS)
-                if text := self._text_if_read(adapter, pinned, tenant):
+                if text := self._text_if_read(adapter, digest, tenant):
                     return text
         raise Unavailable(f"the tokenizer of the adapter {adapter} was not read within --queue-timeout")
 
@@ -190,8 +199,8 @@ class Inference:
         return api.GetModelInfoResponse(
             model=self._name,
             served_model_names=self._settings.served_model_name,
-            fingerprint=self._fingerprints.public(workers[0].fingerprint) if workers else "",
-            exact=bool(workers) and workers[0].exact,
+            fingerprint=self._versions.commonest(),
+            exact=bool(workers) and all(each.exact for each in workers),
             max_input_tokens=limits.input_tokens,
             max_output_tokens=limits.output_tokens,
             max_context_tokens=limits.context_tokens,
@@ -204,12 +213,12 @@ class Inference:
         )
 
     def status(self, tenant: str) -> api.GetStatusResponse:
-        return status_for(tenant, self._dispatcher, self._texts, self._board)
+        return status_for(tenant, self._dispatcher, self._texts, self._versions, self._board)
 
     def _adapters_of(self, tenant: str, only: str | None) -> list[api.AdapterInfo]:
         fleet = self._dispatcher.fleet
         return [
-            api.AdapterInfo(name=name, fingerprint=self._fingerprints.public(fleet.fingerprint, versions[0]))
+            api.AdapterInfo(name=name, fingerprint=self._versions.commonest(name, versions[0]))
             for name in (fleet.adapters if only is None else [only])
             if (versions := self._versions_of(name, tenant)) and (only or not self._texts.refusal(versions[0]))
         ]
@@ -217,14 +226,15 @@ class Inference:
     def _adapter_named(self, name: str) -> str:
         return "" if name in self._dispatcher.fleet.model_names else name
 
-    def _text_if_read(self, adapter: str, pinned: str, tenant: str) -> ModelText | None:
-        digest = self._matching_versions(adapter, pinned, tenant)[0]
+    def _text_if_read(self, adapter: str, preferred: str, tenant: str) -> ModelText | None:
+        digests = self._usable_digests(adapter, tenant)
+        digest = preferred if preferred in digests else digests[0]
         if refusal := self._texts.refusal(digest):
             raise UnknownAdapter(f'the adapter "{adapter}" is not served: {refusal}')
         return self._texts.of(digest)
 
-    def _version_with(self, text: ModelText, adapter: str, pinned: str, tenant: str) -> str:
-        for digest in self._matching_versions(adapter, pinned, tenant):
+    def _version_with(self, text: ModelText, adapter: str, tenant: str) -> str:
+        for digest in self._usable_digests(adapter, tenant):
             if self._texts.of(digest) is text:
                 return digest
         raise text_changed(adapter)
@@ -233,15 +243,18 @@ class Inference:
         versions = self._dispatcher.fleet.adapters.get(adapter, [])
         return versions if self._dispatcher.admission.limits_of(tenant).may_use(adapter) else []
 
-    def _matching_versions(self, adapter: str, pinned: str, tenant: str) -> list[str]:
+    def _usable_digests(self, adapter: str, tenant: str) -> list[str]:
         """Return the digests of the versions that a request may run with, best first. The base model's is ""."""
         versions = self._versions_of(adapter, tenant) if adapter else [""]
         if not versions:
             self._ready_workers()  # With none, the name may well exist, and the error must be a different one.
             raise UnknownAdapter(f'the adapter "{adapter[:60]}" is not served; GetModelInfo lists those that are')
-        fingerprint = self._dispatcher.fleet.fingerprint
-        if matching := [digest for digest in versions if self._fingerprints.matches(pinned, fingerprint, digest)]:
-            return matching
+        return versions
+
+    def _pin_for(self, request: api.GenerateRequest, adapter: str, tenant: str) -> Pin:
+        digests = self._usable_digests(adapter, tenant)
+        if pin := self._versions.pin_for(request.fingerprint, adapter, digests, bool(request.resume_token_ids)):
+            return pin
         self._ready_workers()
         what = f"adapter, {adapter}" if adapter else f"model, {self._name}"
         raise Unavailable(f"this router's {what}, has another fingerprint than the request's")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ropeway.router.requests.model_text import ModelText
+from ropeway.router.requests.pin import Pin
 from ropeway.router.requests.stream import Stream
 
 
@@ -20,6 +21,7 @@ class Call:
     is_later_choice: bool = False  # It is a second or later choice of an HTTP request that has been admitted.
     tenant: str = ""  # Empty until the caller is known.
     text: ModelText | None = None  # That of its model or adapter, once it has been chosen.
+    pin: Pin = field(default_factory=Pin)
     stream: Stream | None = None  # None until the request has been validated.
     span: Any = None
     first_sent: float | None = None  # When its first token was sent.

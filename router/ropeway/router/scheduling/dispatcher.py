@@ -19,13 +19,14 @@ from ropeway.fairness.queue import FairQueue, SchedulingInfo
 from ropeway.protos import link_pb2
 from ropeway.router.auth.tenants import Tenants
 from ropeway.router.errors import InternalError, InvalidRequest, Overloaded, RequestError, Unavailable
+from ropeway.router.requests.pin import Pin
 from ropeway.router.requests.scored_stream import ScoredStream
-from ropeway.router.scheduling.adapter_jobs import AdapterJobs
 from ropeway.router.scheduling.admission import Admission
 from ropeway.router.scheduling.affinity import Affinity
 from ropeway.router.scheduling.clock import Clock, LoopClock, Timer
 from ropeway.router.scheduling.job import Job, Recipient
 from ropeway.router.scheduling.placement import CacheAware, Placement, RoundRobin
+from ropeway.router.scheduling.restricted_jobs import RestrictedJobs
 from ropeway.router.scheduling.shared_usage import SharedUsage
 from ropeway.router.scheduling.suspects import Suspects
 from ropeway.router.settings import RouterSettings
@@ -57,7 +58,7 @@ class Dispatcher:
             RoundRobin() if settings.placement == "round-robin" else CacheAware(random.Random(seed))
         )
         self._suspects = Suspects(self._clock, self._begin_trial, shared)
-        self._adapter_jobs = AdapterJobs(self.fleet, self._clock, settings.failover_timeout, self._fail)
+        self._restricted = RestrictedJobs(self.fleet, self._clock, settings.failover_timeout, self._fail)
         self._jobs: set[Job] = set()
         self._placed: defaultdict[Worker, dict[int, Job]] = defaultdict(dict)  # Each worker's jobs, by attempt id.
         self._attempt_ids = itertools.count(1)
@@ -79,21 +80,19 @@ class Dispatcher:
         finally:
             self.admission.leave(scheduling, self._clock.now())
 
-    def running(self, stream: Recipient, scheduling: SchedulingInfo, pinned: bool = False) -> ExitStack:
+    def running(self, stream: Recipient, scheduling: SchedulingInfo, pin: Pin | None = None) -> ExitStack:
         """Queue an admitted request. Leaving the returned context, for whatever reason, cancels the rest of it.
 
-        A `pinned` request fails if the workers are replaced by others with another fingerprint.
+        `pin` comes to name the version that answers. If it names one already, the request runs only there.
         """
         if stream.ended:  # The caller resumed an answer that was already complete.
             return ExitStack()
         ready = self.fleet.ready()
         if not ready:
             raise Unavailable("no worker is ready")
-        must_wait = not self._has_slot_for(scheduling)
         affinity = Affinity(stream.request.submit, stream.output, scheduling.cache_scope, ready)
-        job = Job(stream, scheduling, self._queue.open(scheduling), affinity, stream.prefill_tokens, pinned=pinned)
-        if pinned or stream.request.scoring:  # A prompt's scores come before any output, and from one set of weights.
-            job.fingerprint = self.fleet.fingerprint
+        job = Job(stream, scheduling, self._queue.open(scheduling), affinity, stream.prefill_tokens, pin or Pin())
+        must_wait = not any(each.has_slot_for(scheduling) for each in self._restricted.workers_for(job))
         self._jobs.add(job)
         with ExitStack() as on_exit:
             # These run in reverse order: the job ends, and then others take its place.
@@ -114,20 +113,17 @@ class Dispatcher:
         """Return how many requests wait in the router."""
         return len(self._jobs) - sum(len(jobs) for jobs in self._placed.values())
 
-    def busy(self) -> bool:
-        """Return whether any live request has output, and so must not go on with other weights."""
-        return any(job.stream.output for job in self._jobs)
-
     def fleet_changed(self) -> None:
-        """Take unstarted requests back from draining workers, and use any room that has appeared."""
-        for job in [job for job in self._jobs if job.fingerprint not in (None, self.fleet.fingerprint)]:
-            self._fail(job, Unavailable("the workers were replaced by others with another fingerprint"))
+        """Take back from leaving workers the requests that can go elsewhere, and use any room that has appeared."""
         ready = self.fleet.ready()
         for worker in self._placed.keys() - set(ready):
-            unstarted = [job for job in self._placed[worker].values() if not job.started]
-            for job in reversed(unstarted):  # Each goes to the front of the queue, so this keeps their order.
-                self._requeue(job)
-        self._adapter_jobs.fleet_changed()
+            for job in reversed(list(self._placed[worker].values())):  # Each goes to the front, so they keep order.
+                if self._restricted.must_move(job, worker):
+                    self._requeue(job)
+        for job in self._jobs:
+            if job in job.account.waiting and self._restricted.is_stranded(job):
+                self._set_aside(job)
+        self._restricted.fleet_changed()
         self._return_from_aside(ready)
         if self._failover_timer:
             self._failover_timer.cancel()
@@ -176,12 +172,16 @@ class Dispatcher:
             for attempt_id in newly_received:
                 if (job := jobs.get(attempt_id)) and job.stream.started is None and not job.counted_as_queued:
                     self._count_as_queued(job)
-        if self._adapter_jobs.aside and worker in self.fleet.ready():
+        if self._restricted.aside and worker in self.fleet.ready():
             self._return_from_aside([worker])
         self._dispatch()
 
+    def _set_aside(self, job: Job) -> None:
+        self._queue.remove(job.account, job)
+        self._restricted.set_aside(job)
+
     def _return_from_aside(self, workers: list[Worker]) -> None:
-        for job in reversed(self._adapter_jobs.take_placeable(workers)):
+        for job in reversed(self._restricted.take_placeable(workers)):
             self._enqueue(job, front=True)
 
     def _start(self, job: Job, worker: Worker, cached_tokens: int, started_at: float) -> None:
@@ -193,6 +193,7 @@ class Dispatcher:
         self._stop_waiting(job, started_at)
 
     def _deliver_scores(self, job: Job, scores: link_pb2.Scores) -> None:
+        job.pin.is_final = True  # A prompt's scores and its answer come from one set of weights.
         try:
             assert isinstance(job.stream, ScoredStream)
             job.stream.add_scores(scores)
@@ -206,6 +207,7 @@ class Dispatcher:
             job = jobs.get(attempt_id)
             if job is None:
                 continue
+            job.pin.is_final = True
             job.account.charge(1)
             self.admission.charge(job.scheduling, 1, now)
             stream = job.stream
@@ -222,6 +224,9 @@ class Dispatcher:
     def _dispatch(self) -> None:
         """Send waiting requests, in the fair queue's order, until the workers have no room for the next."""
         now = self._clock.now()
+        if self._restricted.aside:
+            for job, worker in self._restricted.take_for_leaving():
+                self._send(job, worker, now)
         while due := self._queue.due(now):
             if self._try_to_send(due, now):
                 continue
@@ -236,34 +241,23 @@ class Dispatcher:
         if not workers:
             return False
         job, worker = self._placement.choose(first.account.waiting, workers)
-        if not job.can_run_on(worker):
-            workers = self._adapter_jobs.workers_for(job)
+        if not job.suits(worker):
+            workers = [each for each in self._restricted.workers_for(job) if each.has_room_for(job.scheduling)]
             if not workers:
-                self._queue.remove(job.account, job)
-                self._adapter_jobs.set_aside(job)
+                self._set_aside(job)
                 return True
             _, worker = self._placement.choose([job], workers)
-        if self._fit(job, worker):
-            self._send(job, worker, now)
+        self._send(job, worker, now)
         return True
 
-    def _fit(self, job: Job, worker: Worker) -> bool:
-        """Let a job go as far as it can on a worker that is smaller than those it was admitted for, or else end it."""
-        stream = job.stream
-        submit = stream.request.submit
-        context = worker.welcome.max_context_tokens
-        room = context - len(submit.prompt)
-        if not context or submit.max_tokens <= room:
-            return True
-        if room > 0 or stream.output:
-            stream.shorten(max(room, len(stream.output)))
-        else:
-            stream.fail(Unavailable(f"the workers were replaced by one whose context is only {context} tokens"))
-        if stream.ended:
-            self._end(job)
-        return not stream.ended
-
     def _send(self, job: Job, worker: Worker, now: float) -> None:
+        if not job.fits(worker):
+            job.shorten_for(worker)
+        if job.stream.ended:
+            self._end(job)
+            return
+        job.stream.request.submit.adapter = job.adapter_digest
+        job.pin.hold(worker.welcome.fingerprint, job.adapter_digest)
         job.worker = worker
         job.attempt_id = next(self._attempt_ids)
         self._queue.take(job.account, job)
@@ -284,6 +278,8 @@ class Dispatcher:
         """Start a job's wait. A suspect joins the fair queue only when its trial begins."""
         if not suspect:
             self._queue.push(job.account, job, job.scheduling.since, front)
+            if self._restricted.is_stranded(job):
+                self._set_aside(job)
         if job.queue_timer is None:
             job.queue_timer = self._clock.after(self._settings.queue_timeout, partial(self._on_queue_timeout, job))
 
@@ -340,7 +336,7 @@ class Dispatcher:
         self._queue.remove(job.account, job)
         self._queue.close(job.account)
         self._suspects.remove(job)
-        self._adapter_jobs.remove(job)
+        self._restricted.remove(job)
 
     def _unplace(self, job: Job, cancel: bool) -> None:
         """End the job's attempt, if it has one. `cancel` is false if the worker has already ended it."""
@@ -349,6 +345,7 @@ class Dispatcher:
             return
         del self._placed[worker][job.attempt_id]
         worker.release(job.scheduling, job.affinity.probes_at(worker), job.started)
+        job.pin.release()
         job.worker = None
         job.started = False
         if cancel:

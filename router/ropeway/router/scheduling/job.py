@@ -5,7 +5,8 @@ from typing import Protocol
 
 from ropeway.fairness.queue import Account, SchedulingInfo
 from ropeway.protos import link_pb2
-from ropeway.router.errors import RequestError
+from ropeway.router.errors import RequestError, Unavailable
+from ropeway.router.requests.pin import Pin
 from ropeway.router.requests.validation import ValidRequest
 from ropeway.router.scheduling.affinity import Affinity
 from ropeway.router.scheduling.clock import Timer
@@ -45,10 +46,9 @@ class Job:
     account: Account["Job"]  # Its tenant's account in the fair queue.
     affinity: Affinity
     uncharged_tokens: int  # The prefill is charged to the tenant once, when the request is first sent.
+    pin: Pin
     queue_timer: Timer | None = None  # It runs while the request has no slot.
     counted_as_queued: bool = False  # Whether admission has been told that the request waits.
-    fingerprint: str | None = None  # Set if it may run only on workers with this one, even before it has any output.
-    pinned: bool = False  # Whether its caller gave a fingerprint.
     lost_workers: int = 0
     lost_at: float = 0.0  # When it last lost one.
     # These describe the present attempt.
@@ -56,9 +56,35 @@ class Job:
     attempt_id: int = 0
     started: bool = False
 
+    @property
+    def adapter_digest(self) -> str:
+        return self.stream.request.submit.adapter if self.pin.fingerprint is None else self.pin.adapter
+
     def can_run_on(self, worker: Worker) -> bool:
-        request = self.stream.request
-        return not request.adapter or worker.adapters.get(request.adapter) == request.submit.adapter
+        """Return whether the worker has the job's fingerprint, if it is pinned, and its version of any adapter."""
+        if self.pin.fingerprint not in (None, worker.welcome.fingerprint):
+            return False
+        adapter = self.stream.request.adapter
+        return not adapter or worker.adapters.get(adapter) == self.adapter_digest
+
+    def fits(self, worker: Worker) -> bool:
+        """Return whether the worker's context holds the prompt and the longest answer."""
+        submit = self.stream.request.submit
+        context = worker.welcome.max_context_tokens
+        return not context or len(submit.prompt) + submit.max_tokens <= context
+
+    def suits(self, worker: Worker) -> bool:
+        return self.can_run_on(worker) and self.fits(worker)
+
+    def shorten_for(self, worker: Worker) -> None:
+        """Let the job go as far as it can on a worker that it does not fit. That may end its stream."""
+        stream = self.stream
+        context = worker.welcome.max_context_tokens
+        room = context - len(stream.request.submit.prompt)
+        if room > 0 or stream.output:
+            stream.shorten(max(room, len(stream.output)))
+        else:
+            stream.fail(Unavailable(f"the workers were replaced by one whose context is only {context} tokens"))
 
     def submit_frame(self, now: float) -> link_pb2.ToWorker:
         """Build the frame that begins the present attempt. It carries the output so far, for the worker to continue."""

@@ -116,11 +116,14 @@ class Suspects:
     def _next_trial(self) -> Job | None:
         """Of the suspects that may begin, return the one that leaves its tenant with the fewest tokens tried."""
         due = self._clock.now() + _DELAY_SLACK_SECONDS
-        longest = min((job.stream.prefill_tokens for job in self.on_trial), default=math.inf) / _LENGTH_RATIO
-        if longest <= _SHORT_TOKENS:
-            return None
-        ready = [job for job, at in self._held.items() if at <= due and job.stream.prefill_tokens < longest]
+        ready = [job for job, at in self._held.items() if at <= due and self._may_join_trials(job)]
         return min(ready, key=self._tokens_after_trial, default=None)
+
+    def _may_join_trials(self, job: Job) -> bool:
+        """A suspect does not wait for the trial of one with another fingerprint, whose workers may all be gone."""
+        beside = [each for each in self.on_trial if len({each.pin.fingerprint, job.pin.fingerprint} - {None}) < 2]
+        longest = min((each.stream.prefill_tokens for each in beside), default=math.inf) / _LENGTH_RATIO
+        return max(job.stream.prefill_tokens, _SHORT_TOKENS) < longest
 
     def _tokens_after_trial(self, job: Job) -> float:
         return (self._tried_tokens[job.scheduling.tenant] + job.stream.prefill_tokens) / job.scheduling.weight

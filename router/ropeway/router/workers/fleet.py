@@ -1,4 +1,7 @@
-"""The workers that a router may use: those that are linked, hold its model, and make progress."""
+"""The workers that a router may use: those that are linked, hold its model, and make progress.
+
+Their fingerprints may differ. Those with one fingerprint are a version, and a stream stays within its own.
+"""
 
 import asyncio
 import logging
@@ -34,6 +37,8 @@ class Worker(WorkerLoad):
         self.link = link
         self.welcome = welcome
         self.draining = False
+        self.overdue = False  # Its --drain-timeout has passed.
+        self.dismissed = False  # It is overdue, and may keep no request.
         self.silent_since: float | None = None  # Set while the router expects a frame from it.
         self._vocabularies: deque[str] = deque(maxlen=MAX_VOCABULARIES)  # The digests of those that it has.
         self.adapters: dict[str, str] = {}  # The digest of each name.
@@ -60,6 +65,7 @@ class Worker(WorkerLoad):
         """Returns the requests that this report is the first to include."""
         self._load = load
         self.draining = load.draining
+        self.overdue = load.overdue
         self.silent_since = time.monotonic() if any(self.held) or self.awaited_text else None
         return self.reported(load)
 
@@ -77,6 +83,9 @@ class Worker(WorkerLoad):
             kv_usage=load.kv_usage,
             totals=load.totals,
             fallbacks=welcome.fallbacks,
+            fingerprint=welcome.fingerprint,
+            exact=welcome.exact,
+            max_context_tokens=welcome.max_context_tokens,
         )
 
     def send(self, message: link_pb2.ToWorker) -> None:
@@ -96,8 +105,6 @@ class Streams(Protocol):
 
     def fleet_changed(self) -> None: ...
 
-    def busy(self) -> bool: ...
-
 
 class Fleet:
     def __init__(self, streams: Streams, config_digest: str, stall_timeout: float) -> None:
@@ -108,7 +115,6 @@ class Fleet:
         self._workers: dict[Link, Worker] = {}
         self._refused: dict[Link, link_pb2.Welcome] = {}
         self._failed_handshakes: set[Link] = set()
-        self.fingerprint = ""  # That of the workers in use. Callers see it hashed with the tokenizer and template.
         self._listed: Set[Link] = set()
         # It stays set, so that the base model never comes to answer to what was an adapter's name.
         self.serves_adapters = False
@@ -119,6 +125,11 @@ class Fleet:
 
     def ready(self) -> list[Worker]:
         return [worker for link, worker in self._workers.items() if not worker.draining and link in self._listed]
+
+    def leaving(self) -> list[Worker]:
+        """Return the workers that drain or have left DNS, but still finish what no ready worker can."""
+        ready = self.ready()
+        return [worker for worker in self._workers.values() if worker not in ready and not worker.dismissed]
 
     def welcomes(self) -> list[link_pb2.Welcome]:
         return [worker.welcome for worker in self.ready()]
@@ -165,7 +176,6 @@ class Fleet:
             _log.info("Connected to %s", link.address)
             self._refused.pop(link, None)
             self._workers[link] = Worker(link, welcome)
-            self.fingerprint = welcome.fingerprint
             self.serves_adapters |= welcome.HasField("adapters")
             if meter := self.meters.get(link.address):
                 meter.joined(welcome)
@@ -177,6 +187,7 @@ class Fleet:
     def iterated(self, link: Link, iteration: link_pb2.Iteration) -> None:
         if worker := self._workers.get(link):
             was_draining = worker.draining
+            was_overdue = worker.overdue
             if self.serves_adapters:
                 self._hear_of_adapters(worker, iteration)
             if iteration.HasField("holdings"):
@@ -186,6 +197,10 @@ class Fleet:
                 meter.reported(iteration.load)
             if worker.draining != was_draining:
                 _log.info("%s is draining", link.address)
+            if worker.overdue != was_overdue:
+                # With none ready, every new request fails until this one's successor starts, which may need its device.
+                worker.dismissed = not self.ready()
+            if (worker.draining, worker.overdue) != (was_draining, was_overdue):
                 self._changed()
 
     def left(self, link: Link) -> None:
@@ -247,7 +262,7 @@ class Fleet:
             return f"it holds another model: in config.json, {difference}"
         if any(worker.welcome.instance == welcome.instance for worker in self._workers.values()):
             return "it is already connected at another address"
-        # A stream that waits for a worker must not go on with other weights.
-        if welcome.fingerprint != self.fingerprint and (self._workers or self._streams.busy()):
-            return "its fingerprint is not that of the workers in use: its version, weights or kernels differ"
+        # A config.json may leave the size out. A request is validated before its version is known, so all must agree.
+        for size in {worker.welcome.vocab_size for worker in self._workers.values()} - {welcome.vocab_size}:
+            return f"it holds another model: it has {welcome.vocab_size} token ids, and the workers in use have {size}"
         return None

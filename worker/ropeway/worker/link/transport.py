@@ -67,7 +67,7 @@ class Transport:
         _log.info("Listening for routers on %s", address)
 
     def serve(self) -> None:
-        """Run until a drain has finished or timed out. Routers move any unfinished requests to other workers."""
+        """Run until a drain has left no request. Once it is overdue, routers cancel those that can go elsewhere."""
         try:
             self._loop()
         finally:
@@ -264,6 +264,7 @@ class Transport:
         memory_used, memory_limit = self._memory
         load = link_pb2.Load(
             draining=self._health.draining,
+            overdue=self._health.overdue,
             totals=vars(self._engine.totals),
             computed_tokens=self._engine.computed_tokens,
             memory_used=memory_used,

@@ -1,6 +1,6 @@
 """A worker's part of the fingerprint: a hash of everything that decides which token ids follow which.
 
-Routers do not mix workers whose fingerprints differ, so a needless change splits a fleet during an upgrade. The keys
+No stream moves between workers whose fingerprints differ, so a needless change slows an upgrade. The keys
 below are therefore a stored format, and do not follow the names in the code. A key whose value is None is left out,
 so a key for a new feature changes nothing for the models that lack the feature.
 """

@@ -22,6 +22,7 @@ from ropeway.router.errors import InvalidRequest, Overloaded, RequestError
 from ropeway.router.monitoring.request_tracker import RequestTracker, drop_tracebacks, hiding_faults
 from ropeway.router.requests.call import Call
 from ropeway.router.requests.model_text import ModelText
+from ropeway.router.requests.pin import Pin
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class CompletionHandler:
         self._keep_alive: asyncio.Task[None] | None = None
         self._tasks = asyncio.TaskGroup()
         self._choices_begun = 1
+        self._pin = Pin()
         self._choice_ended = asyncio.Event()
         self._last_token_at = time.monotonic()
 
@@ -130,6 +132,7 @@ class CompletionHandler:
         request = self._asked.request(index, last_prompt, self._model.reasons)
         request.speculate = self._incoming.speculate
         request.adapter = self._adapter
+        call.pin = self._pin
         call.text = self._text  # The choices share their prompt's ids, so all must have one tokenizer.
         # A write raises ConnectionError if the caller has just left.
         with renaming(self._asked.parameters(index)), suppress(ConnectionError):

@@ -50,9 +50,8 @@ class CompletionAnswer:
             "object": chat_object if completion.chat else "text_completion",
             "created": int(time.time()),
             "model": model.model,
-            "system_fingerprint": model.fingerprint,
         }
-        self._opening = self._opening_events() if completion.stream and completion.chat else b""
+        self._is_opening_due = completion.chat
 
     def events(self, index: int, call: Call, response: api.GenerateResponse) -> bytes:
         choice = self._choices[index]
@@ -63,9 +62,9 @@ class CompletionAnswer:
             content = {"text": choice.echoed + response.text if first else response.text}
         logprobs = choice.logprobs and choice.logprobs.columns(response)
         entry = self._entry(index, content, logprobs, list(response.token_ids), first)
-        events = self._opening + self._chunk(entry, first)
-        self._opening = b""
-        return events
+        opening = self._opening_events() if self._is_opening_due else b""
+        self._is_opening_due = False
+        return opening + self._chunk(entry, first)
 
     def last_events(self) -> bytes:
         usage = self._object([], first=False) | {"usage": self._usage()}
@@ -133,11 +132,17 @@ class CompletionAnswer:
         first = not choice.has_begun
         if first:
             self._begin(index, call)
+            self._name_fingerprint(response.fingerprint.partition("+")[0])
         self._output_tokens += len(response.token_ids)
         if response.HasField("finish"):
             choice.finish_reason = _FINISH_REASONS.get(response.finish.reason, "stop")
             self._reasoning_tokens += response.finish.usage.reasoning_tokens
         return first
+
+    def _name_fingerprint(self, fingerprint: str) -> None:
+        """Name that of the workers that answer. If the choices differ, as a batch file's may, none is named."""
+        if self._common_fields.setdefault("system_fingerprint", fingerprint) != fingerprint:
+            self._common_fields["system_fingerprint"] = None
 
     def _begin(self, index: int, call: Call) -> None:
         """Note all that depends on a choice's prompt."""

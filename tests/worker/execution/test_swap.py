@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from kernel_backends import backend
 
 from ropeway.worker.cache_specs import RecurrentSpec
-from ropeway.worker.execution import block_memory, state_memory
-from ropeway.worker.execution.block_memory import SWAP_BUFFER_BYTES, BlockMemory
+from ropeway.worker.execution import block_copier
+from ropeway.worker.execution.block_copier import COPY_BUFFER_BYTES
+from ropeway.worker.execution.block_memory import BlockMemory
 from ropeway.worker.execution.cache_memory import block_bytes
 from ropeway.worker.execution.state_memory import StateMemory
 from ropeway.worker.models.config import read_config
@@ -59,8 +60,7 @@ def scramble(memory):
 )
 def test_scattered_blocks_come_back_bit_for_bit_and_no_other_block_changes(tiny, monkeypatch, name, kv_dtype):
     config, kernels = read_config(tiny), kernels_of(name, kv_dtype)
-    monkeypatch.setattr(block_memory, "SWAP_BUFFER_BYTES", 4 * block_bytes(config, kernels))
-    monkeypatch.setattr(block_memory, "_SLAB_BYTES", 3 * block_bytes(config, kernels))
+    monkeypatch.setattr(block_copier, "COPY_BUFFER_BYTES", 4 * block_bytes(config, kernels))
     memory = memory_of(config, kernels, blocks=30, swap_blocks=20)
     host_blocks = (*range(2, 11), 19, 18, 0, 13, 14)
     sources, targets = (tuple(random.Random(seed).sample(range(30), 14)) for seed in (1, 2))
@@ -116,25 +116,10 @@ def test_the_swap_buffer_is_as_large_as_declared_and_exists_only_with_swap(llama
 
     assert bytes_beside_the_pool(0) == 0
     assert bytes_beside_the_pool(3) == 3 * block_bytes(llama_8b, kernels)
-    assert bytes_beside_the_pool(200) == SWAP_BUFFER_BYTES - SWAP_BUFFER_BYTES % block_bytes(llama_8b, kernels)
+    assert bytes_beside_the_pool(200) == COPY_BUFFER_BYTES - COPY_BUFFER_BYTES % block_bytes(llama_8b, kernels)
 
 
-def test_swapped_states_take_about_their_own_size_although_pinned_memory_is_rounded_up(monkeypatch):
-    spec, layers = RecurrentSpec(3, 10_240, 48, 128, 128), 48
-    pinned = []
-
-    def staging(shape, dtype, device):
-        pinned.append(torch.empty(shape, dtype=dtype, device=META))
-        return pinned[-1]
-
-    monkeypatch.setattr(state_memory, "staging", staging)
-    StateMemory(spec, layers, kernels_of("triton", torch.bfloat16, META), rows=2, host_rows=3)
-
-    rounded_bytes = sum(1 << (each.nbytes - 1).bit_length() for each in pinned)
-    assert 1 <= rounded_bytes / (3 * layers * 4 * spec.floats) < 1.02
-
-
-def test_a_state_of_several_pieces_comes_back_bit_for_bit_in_another_row():
+def test_a_state_comes_back_bit_for_bit_in_another_row():
     memory = StateMemory(RecurrentSpec(3, 100, 40, 128, 128), 2, kernels_of("cpu", torch.float16), rows=2, host_rows=2)
     parts = [part for cache in memory.caches for part in (cache.inputs, cache.memories)]
     before = [part.normal_().clone() for part in parts]

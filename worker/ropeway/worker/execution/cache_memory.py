@@ -64,6 +64,7 @@ class CacheMemory:
                 self._pools.append(states)
                 caches.update(zip(layers, states.caches, strict=True))
         self.caches = [caches[layer] for layer in sorted(caches)]
+        self.parts = [pool.parts for pool in self._pools]  # For each pool, as a `BlockCopier` takes them.
         # Whether some layer leaves a span's drafts out of its cache, until it is told that they were accepted.
         self.replays_drafts = any(isinstance(pool, StateMemory) for pool in self._pools)
 

@@ -5,10 +5,8 @@ from torch import Tensor
 
 from ropeway.kernels.interface import Kernels
 from ropeway.worker.cache_specs import RecurrentSpec
-from ropeway.worker.execution.transfer import staging
+from ropeway.worker.execution.block_copier import BlockCopier
 from ropeway.worker.models.layers.delta_net import DeltaNetCache
-
-_PIECE_FLOATS = 1 << 20  # torch rounds pinned memory up to a power of two, so the host keeps a row in pieces of one.
 
 
 class StateMemory:
@@ -22,8 +20,8 @@ class StateMemory:
         self, spec: RecurrentSpec, layers: int, kernels: Kernels, rows: int, host_rows: int = 0, draft_rows: int = 0
     ) -> None:
         self._rows = kernels.allocate((rows, layers, spec.floats), torch.float32)
-        shapes = [piece.shape for piece in self._pieces(0)]
-        self._host_rows = [[staging(each, torch.float32, kernels.device) for each in shapes] for _ in range(host_rows)]
+        self.parts = [self._rows.view(1, rows, -1)]  # To a `BlockCopier`, a row of state is a block.
+        self._swap_pool = BlockCopier(self.parts, kernels, host_rows) if host_rows else None
         inputs_floats = spec.kept_inputs * spec.channels
         row_numbers = torch.arange(draft_rows, dtype=torch.int32, device=kernels.device)
 
@@ -45,12 +43,5 @@ class StateMemory:
         self._rows[target].copy_(self._rows[source])
 
     def swap(self, to_host: bool, rows: tuple[int, ...], host_rows: tuple[int, ...]) -> None:
-        for row, host_row in zip(rows, host_rows, strict=True):
-            for on_device, on_host in zip(self._pieces(row), self._host_rows[host_row], strict=True):
-                if to_host:
-                    on_host.copy_(on_device, non_blocking=True)
-                else:
-                    on_device.copy_(on_host, non_blocking=True)
-
-    def _pieces(self, row: int) -> list[Tensor]:
-        return list(self._rows[row].view(-1).split(_PIECE_FLOATS))
+        assert self._swap_pool is not None
+        self._swap_pool.copy(to_host, rows, host_rows)

@@ -1,9 +1,24 @@
 """Copies between host and device that do not make the host wait. On a CPU they are plain copies."""
 
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ropeway.kernels.interface import Kernels
+
+
+def pinned(shape: tuple[int, ...], dtype: torch.dtype, kernels: Kernels) -> Tensor:
+    """Host memory that lasts. It is registered with CUDA, since torch would round its size up to a power of two."""
+    if kernels.device.type == "cpu":
+        return kernels.allocate(shape, dtype)
+    memory = torch.empty(shape, dtype=dtype)
+    if kernels.device.type == "cuda":
+        runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
+        weakref.finalize(memory, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
+    return memory
 
 
 def staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

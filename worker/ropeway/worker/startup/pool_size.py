@@ -8,7 +8,7 @@ from ropeway.kernels.interface import BLOCK_TOKENS, UnsupportedError
 from ropeway.kernels.lora import adapter_elements
 from ropeway.worker import host
 from ropeway.worker.cache_specs import state_bytes
-from ropeway.worker.execution.block_memory import SWAP_BUFFER_BYTES
+from ropeway.worker.execution.block_copier import COPY_BUFFER_BYTES
 from ropeway.worker.execution.buckets import decode_buckets_for
 from ropeway.worker.execution.cache_memory import block_bytes
 from ropeway.worker.execution.model_runner import ModelRunner
@@ -38,7 +38,7 @@ def with_measured_pools(
     tier = asked_tier_bytes(settings, _host_memory(model.ranks))
     if on_gpu:
         free, total = _gpu_memory_at_peak(models, settings.cuda_graphs)
-        free -= SWAP_BUFFER_BYTES if settings.preemption == "swap" else 0
+        free -= COPY_BUFFER_BYTES if settings.preemption == "swap" else 0
         share = _gpu_share(free, total, settings)
     else:
         taken = tier + sum(device_state_bytes(own_limits) for _, own_limits in models)

@@ -194,10 +194,23 @@ def fake_engine(
     return engine_of(limits, runner, drafter, depth, clock, masks, ageing, **policies), runner
 
 
-def engine_of(limits, runner, drafter=None, depth=1, clock=None, masks=None, ageing=float("inf"), policy=None, **flags):
+def engine_of(
+    limits,
+    runner,
+    drafter=None,
+    depth=1,
+    clock=None,
+    masks=None,
+    ageing=float("inf"),
+    policy=None,
+    finished=None,
+    **flags,
+):
     """Build an engine as the server does. A `policy` takes the place of the one that the flags would choose."""
     settings = WorkerSettings(priority_ageing=ageing, **flags)
-    return build_engine(limits, settings, runner, clock or itertools.count().__next__, depth, drafter, masks, policy)
+    return build_engine(
+        limits, settings, runner, clock or itertools.count().__next__, depth, drafter, masks, policy, finished
+    )
 
 
 def with_free_drafts(engine):

@@ -33,11 +33,13 @@ def load_drafting(folder, **settings):
     return drafting_engine(prepared)
 
 
-def drafting_engine(prepared, runner=None, drafter=None, depth=1, masks=None):
+def drafting_engine(prepared, runner=None, drafter=None, depth=1, masks=None, finished=None):
     """Every iteration takes as long as any other, and a draft model takes no time."""
     limits, runner = prepared.runner.limits, runner or prepared.runner
     drafter = drafter or drafter_of(prepared, runner, clock=lambda: 0.0)
-    return with_free_drafts(build_engine(limits, prepared.settings, runner, depth=depth, drafter=drafter, masks=masks))
+    return with_free_drafts(
+        build_engine(limits, prepared.settings, runner, depth=depth, drafter=drafter, masks=masks, finished=finished)
+    )
 
 
 def limits_of(config, slots=1, budget=16, blocks=40, swap=0, drafts=False, adapters=None):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -22,13 +23,17 @@ from thread_ranks import on_ranks
 from ropeway.kernels.cpu.attention_plan import SPLIT
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
 from ropeway.worker.grammars.masks import GrammarMasks, grammar_threads
-from ropeway.worker.parallel.steps import BroadcastingRunner, follow
+from ropeway.worker.parallel.steps import BroadcastingRunner, Leader, follow
+from ropeway.worker.scheduling.cache.holdings import Tier
 from ropeway.worker.scheduling.cache.paged import WindowManager
 from ropeway.worker.scheduling.plan import Swap
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling, Scoring
+from ropeway.worker.scheduling.tiers.rates import Rates
+from ropeway.worker.scheduling.transfers import FinishedTransfers
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup.preparation import prepare
 from ropeway.worker.startup.start import drafter_of
+from ropeway.worker.startup.tier_setup import start_mover
 
 VOCAB = 258
 TWO_KEY_HEADS = {"linear_num_key_heads": 2}  # Two ranks need one each.
@@ -80,14 +85,18 @@ def started(folder, size, depth, flags, drafter=None):
     """Prepare each rank as the server does, on a thread. Yield rank 0's engine, and its adapter."""
     settings = WorkerSettings("cpu", 1, kernel_check=False, lora=(f"a={folder}/adapter",), **flags)
     pipes, ready = [Pipe() for _ in range(size - 1)], Future()
+    finished, movers = FinishedTransfers(size), []
 
     def run(ranks):
         prepared = prepare(folder, settings, ranks)
+        start_mover(prepared, finished.add)
+        if prepared.runner.mover:
+            movers.append(prepared.runner.mover)
         if ranks.rank == 0:
             ready.set_result(prepared)
             return
         with suppress(EOFError, OSError):
-            follow(prepared.runner, pipes[ranks.rank - 1][1], torch.float16)
+            follow(prepared.runner, Leader(pipes[ranks.rank - 1][1]), torch.float16)
 
     ended = ThreadPoolExecutor(1).submit(on_ranks, size, run)
     try:
@@ -100,11 +109,13 @@ def started(folder, size, depth, flags, drafter=None):
         with closing(masks.threads):
             clock = count(step=0.02).__next__  # Free steps would go on to no purpose.
             drafter = drafter or drafter_of(prepared, runner, clock)
-            yield drafting_engine(prepared, runner, drafter, depth, masks), loaded.adapter
+            yield drafting_engine(prepared, runner, drafter, depth, masks, finished), loaded.adapter
     finally:
         for ours, _ in pipes:
             ours.close()
         ended.result()
+        for mover in movers:
+            mover.close()
 
 
 def requests_of(adapter):
@@ -128,9 +139,9 @@ def requests_of(adapter):
     return requests
 
 
-def serve(engine, pipeline, requests, draw):
+def serve(engine, pipeline, requests, draw, history=None):
     """Send the requests in a random order, at random times. Return the history, and the most blocks of any window."""
-    history, held = History(), 0
+    history, held = history or History(), 0
     scheduler = engine.scheduler
     windows = [each for each in scheduler._cache._managers if isinstance(each, WindowManager)]
     arrivals = draw.sample(requests, len(requests))
@@ -141,6 +152,8 @@ def serve(engine, pipeline, requests, draw):
                 engine.masks.add(request.key, pipeline.matcher(structured_output=grammar))
             scheduler.submit(replace(request, scheduling=replace(request.scheduling, priority=len(arrivals) < 2)))
         history.step(engine)
+        if not engine.idle:
+            time.sleep(min(engine.seconds_until_ready(), 0.001))  # The tiers' threads need the GIL.
         running = scheduler._running.values()
         held = max([held, *(len(each.held_blocks(sequence)) for each in windows for sequence in running)])
     return history, held
@@ -233,3 +246,53 @@ def test_streams_that_share_a_whole_split_of_keys_keep_their_bits_when_preempted
     assert (crowd.outputs, crowd.logprobs) == (alone.outputs, alone.logprobs)
     assert moved.outputs == alone.outputs
     assert moved.logprobs == {number: logprobs[cut:] for number, logprobs in alone.logprobs.items()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "flags"),
+    [
+        ("full", 1, {"kv_dtype": "int8", "speculation": "off"}),
+        ("full", 2, {"speculation": "lookup", "preemption": "swap"}),
+        ("windowed", 1, {"speculation": "lookup"}),
+        ("windowed", 2, {"kv_dtype": "int8", "speculation": "off", "preemption": "swap"}),
+        ("recurrent", 1, {"speculation": "mtp", "preemption": "swap"}),
+        ("recurrent", 2, {"speculation": "lookup"}),
+    ],
+)
+def test_blocks_from_the_host_and_from_another_workers_folder_give_the_same_bits(
+    saved, pipeline, tmp_path, monkeypatch, kind, ranks, flags
+):
+    monkeypatch.setattr(Rates, "beats_computing", lambda *_: True)  # A tiny model computes about as fast as it loads.
+    draw, cut = random.Random(f"{kind} {ranks}"), 100
+
+    def with_long_prompts(adapter):
+        """The last four have the first four's tokens, under an adapter."""
+        starts = [random.Random(number % 4).choices(range(256), k=150) for number in range(8)]
+        return [
+            (replace(each, prompt=(*starts[each.key.id], *each.prompt), scoring=None), grammar)
+            for each, grammar in requests_of(adapter)
+        ]
+
+    with started(saved(kind), 1, 1, PLAIN | {"kv_dtype": flags.get("kv_dtype", "auto")}) as (engine, adapter):
+        expected, _ = serve(engine, pipeline, with_long_prompts(adapter), draw)
+
+    flags |= {"max_num_seqs": 3, "max_num_batched_tokens": 32, "kv_cache_tokens": 640}
+    with started(saved(kind), ranks, 2, flags | {"kv_host_gib": 0.1}) as (engine, adapter):
+        runs = [serve(engine, pipeline, with_long_prompts(adapter), draw)[0] for _ in range(2)]
+        assert engine.scheduler.tiers.loader.loaded_tokens[Tier.HOST] > 4 * 128
+    with started(saved(kind), ranks, 1, flags | {"kv_disk": tmp_path}) as (engine, adapter):
+        runs.append(serve(engine, pipeline, with_long_prompts(adapter), draw)[0])
+    with started(saved(kind), ranks, 2, flags | {"kv_disk": tmp_path}) as (engine, adapter):
+        requests = [each for each, grammar in with_long_prompts(adapter) if not grammar]
+        moved = [replace(each, output=tuple(expected.outputs[each.key.id][:cut])) for each in requests]
+        history = History(resumed_from={each.key.id: each.output for each in moved})
+        serve(engine, pipeline, [(each, None) for each in moved], draw, history)
+
+    assert all((run.outputs, run.logprobs) == (expected.outputs, expected.logprobs) for run in runs)
+    assert history.outputs == {each.key.id: expected.outputs[each.key.id] for each in moved}
+    assert history.logprobs == {each.key.id: expected.logprobs[each.key.id][cut:] for each in moved}
+    # A recurrent model goes on from the snapshot at the end of the prompt, and any other from its last whole block.
+    skipped = {
+        each.key.id: len(each.prompt) - 24 if kind == "recurrent" else each.prefill_tokens - 17 for each in moved
+    }
+    assert all(history.cached[number] > tokens for number, tokens in skipped.items())

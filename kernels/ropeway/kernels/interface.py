@@ -194,6 +194,7 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype
     kv_dtype: torch.dtype
+    cache_layout: str = ""  # It tells apart any layouts of a block that share a back end and an arithmetic version.
     lora_dtype: torch.dtype
     quantize: str | None  # The format that `pack` gives a matrix of floats: int8, int4 or fp8.
     exact: bool  # Whether a row's result is the same, bit for bit, in any batch and any chunking.

@@ -187,7 +187,9 @@ def test_a_follower_falls_silent_while_its_gpu_finishes_nothing():
 
     def follow():
         with suppress(EOFError, OSError):
-            steps.follow(SimpleNamespace(launch_sampling=lambda masks: next(launches)), follower, torch.float16)
+            steps.follow(
+                SimpleNamespace(launch_sampling=lambda masks: next(launches)), steps.Leader(follower), torch.float16
+            )
 
     def heartbeats():
         time.sleep(5 * HEARTBEAT_SECONDS)

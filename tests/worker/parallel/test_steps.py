@@ -15,7 +15,7 @@ from model_oracle import load
 from thread_ranks import on_ranks
 
 from ropeway.hub.download import model_folder
-from ropeway.worker.parallel.steps import follow
+from ropeway.worker.parallel.steps import Leader, follow
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup.preparation import prepare
@@ -33,7 +33,7 @@ def split(folder, size, **settings):
         ready.put(prepared)
         if ranks.rank:
             with suppress(EOFError, OSError):
-                follow(prepared.runner, pipes[ranks.rank - 1][1], torch.float16)
+                follow(prepared.runner, Leader(pipes[ranks.rank - 1][1]), torch.float16)
 
     thread = threading.Thread(target=on_ranks, args=(size, run))
     thread.start()

@@ -30,6 +30,9 @@ class Runner(Protocol):
     def launch_sampling(self, masks: Mapping[int, bytes]) -> Result:
         """Start the rest of the iteration. Each row that has a mask samples among the tokens that it allows."""
 
+    def launch_transfers(self, plan: Plan) -> None:
+        """Apply the changes of a plan that has no tokens, and start its transfers."""
+
 
 class Masks(Protocol):
     """Says which tokens some of the requests may sample. The engine calls on it only while it has any."""
@@ -92,7 +95,8 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not self._in_flight and len(self.scheduler) == 0
+        tiers = self.scheduler.tiers
+        return not self._in_flight and len(self.scheduler) == 0 and not (tiers and tiers.busy)
 
     def seconds_until_ready(self) -> float:
         """Return how long there will be nothing to do, if no request arrives."""
@@ -146,6 +150,8 @@ class Engine:
     def _plan(self) -> tuple[Plan, float]:
         now = self._clock()
         plan = self.scheduler.plan(now)
+        if plan.transfers and not plan.tokens:
+            self.runner.launch_transfers(plan)
         if not self._in_flight and not plan.decodes:
             self._busy_since = now  # No sequence has been waiting for its next token since the last commit.
         return plan, now

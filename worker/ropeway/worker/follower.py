@@ -35,12 +35,15 @@ def _follow(leader: Connection) -> None:
     from ropeway.worker.parallel import steps
     from ropeway.worker.startup import process_group
     from ropeway.worker.startup.preparation import prepare
+    from ropeway.worker.startup.tier_setup import start_mover
 
     rank, folder, settings, store_port = leader.recv()
     ranks = process_group.join(process_group.connect_to_store(store_port), rank, settings)
     prepared = prepare(folder, settings, ranks)
+    shared = steps.Leader(leader)
+    start_mover(prepared, shared.send)
     gc.freeze()
-    steps.follow(prepared.runner, leader, prepared.model.kernels.lora_dtype)
+    steps.follow(prepared.runner, shared, prepared.model.kernels.lora_dtype)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from ropeway.kernels.cpu import (
     rowwise,
     sampler,
 )
+from ropeway.kernels.cpu.arm import INT8_RUN
 from ropeway.kernels.cpu.attention_plan import ALL_ROWS, plan_attention, plan_words
 from ropeway.kernels.cpu.attention_tile import MAX_HEAD_DIM
 from ropeway.kernels.cpu.memory import Arena, Buffers, borrowed
@@ -71,6 +72,7 @@ class CpuKernels(Kernels):
         if kv_dtype == torch.float8_e4m3fn:
             raise UnsupportedError("--kv-dtype fp8 needs a GPU: on a CPU, use --kv-dtype int8")
         self.kv_dtype, self.quantize = kv_dtype or torch.float16, quantize
+        self.cache_layout = f"keys in runs of {INT8_RUN}" if kv_dtype == torch.int8 else ""
         self._threads = threads
         self._pool = ThreadPool(threads)
         self._weights = Arena()

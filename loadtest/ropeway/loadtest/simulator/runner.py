@@ -33,5 +33,8 @@ class ConstantRunner(Runner):
     def launch_forward(self, plan: Plan) -> None:
         self._rows = sum(plan.samples)
 
+    def launch_transfers(self, plan: Plan) -> None:
+        return
+
     def launch_sampling(self, masks: Mapping[int, bytes]) -> ConstantResult:
         return ConstantResult(self._token, self._rows)

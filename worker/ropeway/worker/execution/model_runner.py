@@ -1,8 +1,8 @@
 """Runs the scheduler's plans on a model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -24,6 +24,14 @@ from ropeway.worker.execution.scorer import ScoredRows, Scorer
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan, ScoredTokens
+from ropeway.worker.scheduling.transfers import Transfer
+
+
+class Mover(Protocol):
+    def start(self, transfers: Sequence[Transfer]) -> None:
+        """Start transfers after all that the device has been given so far."""
+
+    def close(self) -> None: ...
 
 
 class _Launched(NamedTuple):
@@ -54,11 +62,11 @@ class ModelRunner:
         self._batches = BatchBuilder(limits, config.positions, decode_buckets, self.prefill_buckets, kernels.device)
         groups = cache_groups(config.cache_specs)
         assert len(groups) == len(limits.groups), "the scheduler must have a manager for each of the model's groups"
-        self._memory = CacheMemory(groups, limits, kernels, self._batches.tables)
-        self.caches = caches = self._memory.caches
-        self._branch_blocks = [BranchBlocks(memory, tables, limits) for memory, tables in self._memory.paged]
+        self.memory = CacheMemory(groups, limits, kernels, self._batches.tables)
+        self.caches = caches = self.memory.caches
+        self._branch_blocks = [BranchBlocks(memory, tables, limits) for memory, tables in self.memory.paged]
         self.draft_replay = None
-        if limits.max_draft_rows and self._memory.replays_drafts:
+        if limits.max_draft_rows and self.memory.replays_drafts:
             self.draft_replay = DraftReplay(model, caches, limits, self._batches.tables[0], graphs=bool(decode_buckets))
         most_tokens = config.vocab_size + limits.added_tokens
         self._table = table = SamplingTable.allocate(limits.spare_slots.stop, most_tokens, kernels.device)
@@ -89,6 +97,7 @@ class ModelRunner:
         self.sample = kernels.compile(sample)
         self._compiled_steps = self.forward, self.sample
         self.stopped_replaying = False
+        self.mover: Mover | None = None  # With tiers, it is set once the warm-up is over.
 
     def launch(self, plan: Plan) -> Result:
         """Start an iteration. On a GPU it is still running when this returns."""
@@ -114,6 +123,10 @@ class ModelRunner:
         if self.head:
             self.head.launch_after_sampling(plan, batch, samples)
         return result
+
+    def launch_transfers(self, plan: Plan) -> None:
+        """Apply the changes of a plan that has no tokens, and start its transfers."""
+        self._apply(plan)
 
     def launch_guess(self, plan: Plan, first: bool) -> Result:
         """Start a step of the multi-token head, between two iterations. See `HeadRunner.launch_guess`."""
@@ -148,21 +161,27 @@ class ModelRunner:
             if owner:
                 owner.eager = eager
 
-    def _prepare(self, plan: Plan, last_tokens: Tensor) -> tuple[Batch, SampleBatch]:
-        """Apply a plan's changes to the caches and the slots, and lay out its batch."""
+    def _apply(self, plan: Plan) -> None:
+        """Apply a plan's changes to the caches and the slots."""
         if self.draft_replay and plan.accepted:
             self.draft_replay.launch(plan.accepted)
         if plan.accepted:
             for blocks in self._branch_blocks:
                 blocks.copy_back(plan.accepted)
         for copy in plan.copies:
-            self._memory.copy(copy)
+            self.memory.copy(copy)
+        if self.mover and plan.transfers:
+            self.mover.start(plan.transfers)
         if self._draft_slots:
             self._draft_slots.prepare(plan)
         if self.head:
             self.head.prepare(plan)
         if plan.admitted:
             load_sampling_settings(self._table, plan.admitted)
+
+    def _prepare(self, plan: Plan, last_tokens: Tensor) -> tuple[Batch, SampleBatch]:
+        """Apply a plan's changes, and lay out its batch."""
+        self._apply(plan)
         batch, samples = self._batches.build(plan, last_tokens)
         if plan.branches:
             for blocks in self._branch_blocks:

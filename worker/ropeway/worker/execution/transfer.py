@@ -15,7 +15,7 @@ def pinned(shape: tuple[int, ...], dtype: torch.dtype, kernels: Kernels) -> Tens
         return kernels.allocate(shape, dtype)
     memory = torch.empty(shape, dtype=dtype)
     if kernels.device.type == "cuda":
-        runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        runtime: Any = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
         weakref.finalize(memory, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
     return memory

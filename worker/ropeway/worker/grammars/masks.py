@@ -52,7 +52,9 @@ class GrammarMasks:
         self._matchers[key] = matcher
 
     def remove(self, key: Key) -> None:
-        self._matchers.pop(key, None)
+        if self._matchers.pop(key, None) is not None:
+            # Its slot may change hands while no request has a grammar, and the key may come back when it is retried.
+            self._keys = {slot: each for slot, each in self._keys.items() if each != key}
         if future := self._computing.pop(key, None):
             self.threads.stop(future)
         self.paused.discard(key)

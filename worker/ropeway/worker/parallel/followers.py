@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import psutil
 
+from ropeway.worker.scheduling.transfers import Finished, FinishedTransfers
 from ropeway.worker.settings import WorkerSettings
 
 _log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ _EXIT_SECONDS = 0.2  # A process closes its files a moment before it has a statu
 
 
 class Assignment(NamedTuple):
-    """The first message to a follower. It answers with "" as a heartbeat, or with the text of a fatal error."""
+    """The first message to a follower. It answers with "" as a heartbeat, a `Finished`, or a fatal error's text."""
 
     rank: int
     folder: Path
@@ -39,6 +40,7 @@ class Followers:
 
     def __init__(self, assignments: Sequence[Assignment], stall_timeout: float) -> None:
         self.connections: list[Connection] = []
+        self.finished = FinishedTransfers(ranks=1 + len(assignments))  # Rank 0 adds its own.
         self._processes: list[subprocess.Popen[bytes]] = []
         self._stall_timeout = stall_timeout
         self._deadline: tuple[float, str] | None = None  # A time, and the failure if it passes.
@@ -100,12 +102,16 @@ class Followers:
             silences = {rank: seconds + waited for rank, seconds in silences.items()}
             for rank, connection in enumerate(self.connections, 1):
                 if connection in ready:
-                    silences[rank] = 0.0
                     try:
-                        if error := connection.recv():
-                            return f"Rank {rank} failed: {error}"
+                        message = connection.recv()
                     except (EOFError, OSError):
                         return f"Rank {rank} ended"
+                    if isinstance(message, Finished):  # Another thread sends these, so they are no heartbeat.
+                        self.finished.add(message)
+                    elif message:
+                        return f"Rank {rank} failed: {message}"
+                    else:
+                        silences[rank] = 0.0
             deadline = self._deadline
             if deadline and time.monotonic() > deadline[0]:
                 return deadline[1]

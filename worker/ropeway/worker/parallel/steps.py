@@ -1,6 +1,7 @@
 """Rank 0 schedules, and sends each step to the followers. Every rank then launches it on its own runner."""
 
 import pickle
+import threading
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.execution.sampler import Result
 from ropeway.worker.parallel.followers import HEARTBEAT_SECONDS
 from ropeway.worker.scheduling.plan import Plan
+from ropeway.worker.scheduling.transfers import Finished
 
 
 class _Step(NamedTuple):
@@ -23,6 +25,12 @@ class _Step(NamedTuple):
 
     plan: Plan | None
     masked_rows: tuple[int, ...] | None
+
+
+class _Transfers(NamedTuple):
+    """A plan that has no tokens."""
+
+    plan: Plan
 
 
 class _Guess(NamedTuple):
@@ -59,11 +67,15 @@ class BroadcastingRunner:
         self._send(_Step(None, tuple(masks)))
         return self._runner.launch_sampling(masks)
 
+    def launch_transfers(self, plan: Plan) -> None:
+        self._send(_Transfers(plan))
+        self._runner.launch_transfers(plan)
+
     def launch_guess(self, plan: Plan, first: bool) -> Result:
         self._send(_Guess(plan, first))
         return self._runner.launch_guess(plan, first)
 
-    def _send(self, step: _Step | _Guess) -> None:
+    def _send(self, step: _Step | _Transfers | _Guess) -> None:
         if step.plan and step.plan.admitted and self._runner.adapters:
             self._send_adapters(step.plan, self._runner.adapters.weights)
         message = pickle.dumps(step)
@@ -81,10 +93,22 @@ class BroadcastingRunner:
                 follower.send(_AdapterPart(digest, part.view(torch.uint8).numpy().tobytes()))
 
 
+class Leader:
+    """A follower's connection to rank 0. Any of its threads may send."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self._sending = threading.Lock()
+
+    def send(self, message: str | Finished) -> None:
+        with self._sending:
+            self.connection.send(message)
+
+
 class _Heartbeat:
     """Tells rank 0 that this rank's device is idle or finishing work. A launch returns even if the GPU has hung."""
 
-    def __init__(self, leader: Connection) -> None:
+    def __init__(self, leader: Leader) -> None:
         self.unfinished: deque[Result] = deque()
         self._leader = leader
         self._due = 0.0
@@ -100,17 +124,19 @@ class _Heartbeat:
             self._due = time.monotonic() + HEARTBEAT_SECONDS
 
 
-def follow(runner: ModelRunner, leader: Connection, lora_dtype: torch.dtype) -> None:
+def follow(runner: ModelRunner, leader: Leader, lora_dtype: torch.dtype) -> None:
     """Launch rank 0's steps until it closes the connection, which raises EOFError."""
     heartbeat = _Heartbeat(leader)
     while True:
         heartbeat.send_if_due()
-        match leader.recv() if leader.poll(HEARTBEAT_SECONDS) else None:
+        match leader.connection.recv() if leader.connection.poll(HEARTBEAT_SECONDS) else None:
             case _Step(plan, masked_rows):
                 if plan is not None:
                     runner.launch_forward(plan)
                 if masked_rows is not None:
                     heartbeat.unfinished.append(runner.launch_sampling(dict.fromkeys(masked_rows, b"\1")))
+            case _Transfers(plan):
+                runner.launch_transfers(plan)
             case _Guess(plan, first):
                 heartbeat.unfinished.append(runner.launch_guess(plan, first))
             case _AdapterPart(digest, content):

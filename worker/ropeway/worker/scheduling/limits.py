@@ -11,6 +11,16 @@ _ROWS_PER_BRANCH = 8  # Each branch holds a block of memory, so there is room fo
 
 
 @dataclass(frozen=True)
+class TierLimits:
+    """The tuples have an entry for each pool. A snapshot of recurrent state counts as a block."""
+
+    block_bytes: tuple[int, ...]
+    host_blocks: tuple[int, ...]
+    keeps_evicted: bool = True  # If not, the host's blocks serve only as a buffer for the disk.
+    disk_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -26,6 +36,7 @@ class Limits:
     lora_elements: int = 0  # The most that those adapters' sizes may add up to.
     original_context: OriginalContext | None = None  # Only a model with LongRoPE has one.
     added_tokens: int = 0  # The most tokens that an adapter may have beyond the model's.
+    tiers: TierLimits | None = None
 
     def __post_init__(self) -> None:
         assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode needs a token of the budget"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.scheduling.sequence import Key, Request
+from ropeway.worker.scheduling.transfers import Transfer
 
 LAST_TOKEN = -1  # Stands in a span for the token that its slot sampled last, which the runner reads on the device.
 MAX_DRAFTS = 31  # The most in one span. With the span's first token, they fill most kernels' tiles exactly.
@@ -121,6 +122,7 @@ class Plan:
     copies: tuple[Copy | Swap, ...] = ()
     admitted: tuple[Admission, ...] = ()
     new_blocks: tuple[NewBlock, ...] = ()
+    transfers: tuple[Transfer, ...] = ()  # These only start.
 
     @classmethod
     def of(cls, spans: Iterable[Span], **others: Any) -> Self:

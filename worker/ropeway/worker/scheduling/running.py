@@ -25,17 +25,17 @@ class RunningBatch:
         cache: KVCacheCoordinator,
         waiting: WaitingQueue,
         policy: BatchPolicy,
-        on_retire: Callable[[Sequence], None] | None,
     ) -> None:
         self.sequences: dict[int, Sequence] = {}  # By sequence id, oldest first.
         self.by_key: dict[Key, Sequence] = {}
         self.prefilling: dict[int, Sequence] = {}  # The scheduler removes a sequence when it plans its last chunk.
         self.evictions = 0
+        self.on_admit: list[Callable[[Sequence], None]] = []
+        self.on_retire: list[Callable[[Sequence], None]] = []
         self._limits = limits
         self._cache = cache
         self._waiting = waiting
         self._policy = policy
-        self._on_retire = on_retire
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
         self._sequence_ids = itertools.count()
         self._admitted: dict[int, Admission] = {}  # By slot.
@@ -111,8 +111,8 @@ class RunningBatch:
         self._admitted.pop(sequence.slot, None)
         self._waiting.close(sequence.account)
         self._cache.free(sequence)
-        if self._on_retire:
-            self._on_retire(sequence)
+        for listener in self.on_retire:
+            listener(sequence)
         self._free_slots.append(sequence.slot)
 
     def _admit_overtaking(self, blocked: WaitingRequest) -> None:
@@ -134,6 +134,8 @@ class RunningBatch:
         self.by_key[request.key] = sequence
         self.prefilling[sequence.id] = sequence
         self._admitted[slot] = Admission(slot, request)
+        for listener in self.on_admit:
+            listener(sequence)
 
     def _fits(self, waiting: WaitingRequest, victims: list[Sequence]) -> bool:
         """Return whether the request could be admitted if the victims were preempted."""

@@ -12,6 +12,8 @@ from ropeway.worker.scheduling.plan import LAST_TOKEN, Plan, Span, Start
 from ropeway.worker.scheduling.running import RunningBatch
 from ropeway.worker.scheduling.scoring import commit_span, scored_tokens
 from ropeway.worker.scheduling.sequence import Key, Request, Sequence
+from ropeway.worker.scheduling.tiers.tiers import Tiers
+from ropeway.worker.scheduling.transfers import FinishedTransfers
 from ropeway.worker.scheduling.waiting import WaitingQueue
 
 
@@ -29,7 +31,9 @@ class Scheduler:
         policy: BatchPolicy | None = None,
         speculation: Speculation | None = None,
         paused: set[Key] | None = None,
+        finished: FinishedTransfers | None = None,
     ) -> None:
+        """With tiers in its limits, it needs `finished`, to which the runner reports their transfers."""
         self.limits = limits
         self.policy = policy or BatchPolicy()
         # The caller fills this set. A paused request is left out of new plans, but may be admitted or preempted.
@@ -39,9 +43,14 @@ class Scheduler:
         self._drafts = Drafts(limits, self._cache, speculation) if speculation else None
         self._plans_in_flight = 0
         self._waiting = WaitingQueue(ageing_seconds)
-        on_retire = speculation.forget if speculation else None
-        self._batch = RunningBatch(limits, self._cache, self._waiting, self.policy, on_retire)
+        self._batch = RunningBatch(limits, self._cache, self._waiting, self.policy)
         self._running = self._batch.sequences
+        if speculation:
+            self._batch.on_retire.append(speculation.forget)
+        self.tiers = Tiers(limits, self._cache, finished) if limits.tiers and finished else None
+        if self.tiers:
+            self._batch.on_admit.append(self.tiers.loader.add)
+            self._batch.on_retire.append(self.tiers.loader.forget)
 
     def __iter__(self) -> Iterator[Key]:
         """Iterate over a copy of the keys of all requests, so that the caller may cancel as it goes."""
@@ -69,7 +78,8 @@ class Scheduler:
 
     def ready_at(self) -> float:
         """Return the time from which there is something to plan, if no other request arrives."""
-        return -math.inf if self._running else self._batch.admits_at()
+        ready_at = -math.inf if self._running else self._batch.admits_at()
+        return self.tiers.ready_at(ready_at, has_requests=len(self) > 0) if self.tiers else ready_at
 
     def submit(self, request: Request) -> None:
         assert len(request.prompt) + request.max_tokens <= self.limits.pool_tokens
@@ -86,14 +96,18 @@ class Scheduler:
     def plan(self, now: float) -> Plan:
         """Give every decoding sequence its token, then spend the rest of the budget on prefill and drafts.
 
-        The scheduler counts planned tokens as computed, so a plan that has any must be run. A plan with no
-        tokens need not be: its admissions, copies and new blocks wait for the next.
+        The scheduler counts planned tokens as computed, so a plan that has any must be run, as must one that has
+        transfers. Any other need not be: its admissions, copies and new blocks wait for the next.
         """
+        if self.tiers:
+            self.tiers.collect(now)
         self._cache.begin_plan(self._running.values())
         self._batch.add_blocks(self._at_block_end())
         for sequence in self._batch.prefilling.values():
             self._cache.reuse_cached_blocks(sequence)
         self._batch.admit_waiting(now)
+        if self.tiers:
+            self.tiers.start_due()
 
         decodes = self._decoding(self._running.values())
         positions = [sequence.computed_tokens for sequence in decodes]
@@ -101,7 +115,7 @@ class Scheduler:
             sequence.computed_tokens += 1
         chunk_sizes = self._chunk_sizes(positions)
         if not decodes and not chunk_sizes:
-            return Plan()
+            return self._plan_without_tokens()
 
         drafts = self._drafts.add(decodes, chunk_sizes, self._plans_in_flight > 0) if self._drafts else {}
         inputs: list[tuple[int, ...]] = [(LAST_TOKEN,)] * len(decodes)
@@ -132,6 +146,7 @@ class Scheduler:
             copies=copies,
             admitted=self._batch.take_admitted(),
             new_blocks=new_blocks,
+            transfers=self.tiers.end_plan(has_tokens=True) if self.tiers else (),
         )
 
     def commit(self, plan: Plan, result: Result) -> Progress:
@@ -181,6 +196,16 @@ class Scheduler:
         if self._drafts:
             seconds = self._drafts.speculation.observe(plan, seconds)
         self.policy.observe(plan.work, seconds, plan.decodes)
+        if self.tiers:
+            self.tiers.rates.observe_iteration(plan, seconds)
+
+    def _plan_without_tokens(self) -> Plan:
+        """Transfers may read or overwrite the blocks of pending copies, so those go with them."""
+        transfers = self.tiers.end_plan(has_tokens=False) if self.tiers else ()
+        if not transfers:
+            return Plan()
+        accepted = self._drafts.take_accepted() if self._drafts else ()
+        return Plan(accepted=accepted, copies=self._cache.take_copies(), transfers=transfers)
 
     def _verified_rows(self, plan: Plan, tokens: list[int]) -> Iterable[tuple[int, tuple[int, int]]]:
         """Number the result's pairs of a sequence's id and a token, and leave out those after a rejected draft."""
@@ -227,6 +252,8 @@ class Scheduler:
         prefills = self._cache.without_duplicates(list(unpaused))
         spare_tokens = self.limits.max_num_batched_tokens - len(decode_positions)
         budget = self.policy.prefill_budget(spare_tokens, decode_positions, prefills)
+        if self.tiers:
+            budget = self.tiers.prefill_budget(budget)
         return self._split_budget(budget, prefills)
 
     def _split_budget(self, budget: int, prefills: list[Sequence]) -> dict[Sequence, int]:

@@ -87,6 +87,7 @@ class Sequence:
         "computed_tokens",
         "id",
         "last_position",
+        "loading",
         "num_cached_blocks",
         "output",
         "prefill",
@@ -115,6 +116,7 @@ class Sequence:
         # An `OriginalContext` may lower it, and the request then goes on in a new sequence.
         self.last_position = len(request.prompt) + request.max_tokens - 1
         self.started = False  # Whether any plan has had a chunk of it.
+        self.loading = False  # Whether it sits out iterations, while its blocks come from the host or the disk.
         self.scored_until = 0  # The position after its last committed score, if it has any.
 
         self.blocks = 0  # The length of each of its block tables.

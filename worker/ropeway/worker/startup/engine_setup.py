@@ -11,6 +11,7 @@ from ropeway.worker.scheduling.batch_policy import BatchPolicy, WholeBatchPolicy
 from ropeway.worker.scheduling.latency_controller import LatencyController
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.scheduler import Scheduler
+from ropeway.worker.scheduling.transfers import FinishedTransfers
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.speculation.branches import Branches
 from ropeway.worker.speculation.lookup import Lookup
@@ -27,6 +28,7 @@ def build_engine(
     drafter: Drafter | None = None,
     masks: GrammarMasks | None = None,
     policy: BatchPolicy | None = None,
+    finished: FinishedTransfers | None = None,
 ) -> Engine:
     """Without a `drafter`, any guesses come from lookup. Without a `policy`, the settings choose one."""
     speculator = None
@@ -40,7 +42,7 @@ def build_engine(
     if limits.max_loras:
         policy = AdapterPolicy(policy, limits)
     paused = None if masks is None else masks.paused
-    scheduler = Scheduler(limits, settings.priority_ageing, settings.prefix_cache, policy, speculator, paused)
+    scheduler = Scheduler(limits, settings.priority_ageing, settings.prefix_cache, policy, speculator, paused, finished)
     return Engine(scheduler, runner, clock, depth, masks)
 
 

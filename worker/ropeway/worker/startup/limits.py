@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ropeway.kernels.errors import UnsupportedError
-from ropeway.worker.cache_specs import cache_groups, state_bytes
+from ropeway.worker.cache_specs import AttentionSpec, by_pool, cache_groups, state_bytes, token_bytes
 from ropeway.worker.models.architecture import ModelConfig
-from ropeway.worker.scheduling.limits import FULL_ATTENTION, Limits
+from ropeway.worker.scheduling.limits import FULL_ATTENTION, Limits, TierLimits
 from ropeway.worker.scheduling.original_context import OriginalContext
 from ropeway.worker.settings import MAX_DEFAULT_SWAP_BYTES, WorkerSettings
 
@@ -23,6 +23,7 @@ _LARGE_GPU_SEQS = 512
 _MAX_DRAFT_ROWS = {"cpu": 64, "cuda": 128}
 _STATE_SHARE = 0.4  # Of the memory that the weights leave. The KV cache and the activations need the rest.
 _SNAPSHOTS_PER_SLOT = 4  # At most.
+_DISK_BUFFER_BYTES = 256 << 20  # Blocks pass through the host on their way to disk, even with no tier there.
 
 
 class Device(NamedTuple):
@@ -131,6 +132,27 @@ def with_pools(
                 f"--swap-tokens is {settings.swap_tokens}, but the host's free memory holds {tokens}"
             )
     return replace(limits, blocks=blocks, swap_blocks=swap_blocks, swap_states=states)
+
+
+def with_tiers(limits: Limits, settings: WorkerSettings, value_bytes: int, host_bytes: int) -> Limits:
+    """Divide the host's tier among the pools, whose keys have `value_bytes` each. Recurrent state takes half."""
+    if not host_bytes and not settings.kv_disk:
+        return limits
+    room = host_bytes or _DISK_BUFFER_BYTES
+    state = state_bytes(limits.groups)
+    tokens = (room // 2 if state else room) // token_bytes(limits.groups, value_bytes)
+    block_bytes = []
+    host_blocks = []
+    for groups in by_pool(limits.groups):
+        spec, layers, _ = groups[0]
+        if isinstance(spec, AttentionSpec):
+            block_bytes.append(len(layers) * limits.block_tokens * spec.token_bytes(value_bytes))
+            host_blocks.append(len(groups) * max(2, tokens // limits.block_tokens))
+        else:
+            block_bytes.append(state_bytes(groups))
+            host_blocks.append(max(2, room // 2 // state))
+    disk_bytes = settings.kv_disk_bytes if settings.kv_disk else 0
+    return replace(limits, tiers=TierLimits(tuple(block_bytes), tuple(host_blocks), bool(host_bytes), disk_bytes))
 
 
 def _state_rows(slots: int, state: int, draft_state: int, memory: float, settings: WorkerSettings) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from ropeway.worker.ranks import Ranks
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup.host_tier import asked_tier_bytes, default_tier_bytes
-from ropeway.worker.startup.limits import device_state_bytes, draft_limits, pool_blocks, with_pools
+from ropeway.worker.startup.limits import device_state_bytes, draft_limits, pool_blocks, with_pools, with_tiers
 
 _GRAPH_BYTES_PER_LAYER = 128 << 10  # An allowance for the driver's own record of a graph's launches.
 _USUAL_RANK = 16
@@ -38,7 +38,8 @@ def with_measured_pools(
     tier = asked_tier_bytes(settings, _host_memory(model.ranks))
     if on_gpu:
         free, total = _gpu_memory_at_peak(models, settings.cuda_graphs)
-        free -= COPY_BUFFER_BYTES if settings.preemption == "swap" else 0
+        copiers = (settings.preemption == "swap") + (settings.kv_host_gib != 0) + bool(settings.kv_disk)
+        free -= copiers * COPY_BUFFER_BYTES
         share = _gpu_share(free, total, settings)
     else:
         taken = tier + sum(device_state_bytes(own_limits) for _, own_limits in models)
@@ -56,7 +57,8 @@ def with_measured_pools(
         raise UnsupportedError(f"no memory is left for the KV cache: raise {flag}, or lower {other}")
     blocks = model.ranks.least(blocks)
     host_bytes = _host_memory(model.ranks) - tier if on_gpu else model.ranks.least(free - blocks * size)
-    return with_pools(limits, settings, blocks, block_bytes(model.config, model.kernels), host_bytes)
+    limits = with_pools(limits, settings, blocks, block_bytes(model.config, model.kernels), host_bytes)
+    return with_tiers(limits, settings, model.kernels.kv_dtype.itemsize, host_tier_bytes(model, limits, settings))
 
 
 def host_tier_bytes(model: Decoder, limits: Limits, settings: WorkerSettings) -> int:

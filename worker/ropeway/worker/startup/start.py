@@ -22,6 +22,7 @@ from ropeway.worker.models.config import read_config
 from ropeway.worker.models.split import check_size
 from ropeway.worker.parallel.followers import Assignment, Followers
 from ropeway.worker.parallel.steps import BroadcastingRunner
+from ropeway.worker.scheduling.transfers import FinishedTransfers
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.speculation.draft_model import DraftModel
 from ropeway.worker.speculation.head_drafter import Guesser, HeadDrafter
@@ -29,6 +30,7 @@ from ropeway.worker.speculation.speculator import Drafter
 from ropeway.worker.startup import process_group
 from ropeway.worker.startup.engine_setup import build_engine
 from ropeway.worker.startup.preparation import Prepared, prepare
+from ropeway.worker.startup.tier_setup import start_mover
 
 if TYPE_CHECKING:
     from ropeway.worker.adapters.registry import Registry
@@ -63,11 +65,14 @@ def start(folder: Path, settings: WorkerSettings, finder: Finder = FOLDERS_ONLY)
         assignments = [Assignment(rank, folder, each, store.port) for rank, each in enumerate(others, 1)]
         followers = Followers(assignments, settings.stall_timeout)
         ranks = process_group.join(store, 0, own, followers.deadline)
-    worker = worker_of(prepare(folder, own, ranks, finder), followers.connections)
+    worker = worker_of(prepare(folder, own, ranks, finder), followers.connections, followers.finished)
     return replace(worker, memory=partial(_with_followers, followers)) if own.device == "cpu" else worker
 
 
-def worker_of(prepared: Prepared, followers: Sequence[Connection] = ()) -> Worker:
+def worker_of(
+    prepared: Prepared, followers: Sequence[Connection] = (), finished: FinishedTransfers | None = None
+) -> Worker:
+    """With followers, `finished` is where their transfers are reported."""
     runner, settings, model = prepared.runner, prepared.settings, prepared.model
     limits, kernels = runner.limits, model.kernels
     _log_sizes(prepared)
@@ -81,7 +86,10 @@ def worker_of(prepared: Prepared, followers: Sequence[Connection] = ()) -> Worke
     launcher = BroadcastingRunner(runner, followers) if followers else runner
     depth = 2 if on_gpu else 1
     masks = GrammarMasks(grammar_threads())
-    engine = build_engine(limits, settings, launcher, time.monotonic, depth, drafter_of(prepared, launcher), masks)
+    finished = finished or FinishedTransfers()
+    start_mover(prepared, finished.add)
+    drafter = drafter_of(prepared, launcher)
+    engine = build_engine(limits, settings, launcher, time.monotonic, depth, drafter, masks, finished=finished)
     return Worker(
         engine,
         masks,
@@ -120,6 +128,9 @@ def _log_sizes(prepared: Prepared) -> None:
         _log.info("There is room for %d snapshots of recurrent state", limits.snapshots)
     if prepared.settings.preemption == "swap":
         _log.info("The host's pool holds %d swapped tokens", limits.swap_blocks * BLOCK_TOKENS)
+    if limits.tiers and limits.tiers.keeps_evicted:
+        groups = sum(group.pool == 0 for group in limits.groups)
+        _log.info("The host keeps %d evicted tokens", limits.tiers.host_blocks[0] // groups * BLOCK_TOKENS)
     if limits.max_loras:
         _log.info("The device has %.1f MiB for adapters", limits.lora_elements * kernels.lora_dtype.itemsize / 2**20)
 

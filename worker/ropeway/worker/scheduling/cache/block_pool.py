@@ -1,6 +1,7 @@
 """Tracks which blocks of the KV cache are in use, which are free, and which hold a cached prefix."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 from ropeway.worker.scheduling.cache.holdings import Holdings, Tier
 
@@ -13,15 +14,24 @@ class BlockPool:
     it stays in the cache until its space is needed.
     """
 
-    def __init__(self, size: int, holdings: Holdings) -> None:
+    def __init__(self, size: int, holdings: Holdings, tier: Tier = Tier.DEVICE, first: int = 0) -> None:
         self.size = size
         self._holdings = holdings
+        self._tier = tier
         self.available = size  # The blocks that are neither in use nor reserved. Evictable ones count.
         self.ref_counts: dict[int, int] = {}  # It has an entry only for a block that is in use.
         self.cached_blocks: dict[bytes, int] = {}  # By hash.
         self._hash_of: dict[int, bytes] = {}
-        self._free = list(reversed(range(size)))  # It is a stack, which keeps the touched part of the pool small.
+        self._free = list(reversed(range(first, first + size)))  # A stack keeps the touched part of the pool small.
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Cached and not in use, least recently used first.
+        self._lined_up: OrderedDict[int, None] = OrderedDict()  # Like those, but older, and announced by `line_up`.
+        self.eviction_listeners: list[Callable[[bytes], None]] = []
+        self.on_cached: Callable[[bytes, str], None] | None = None  # It gets the hash and the scope, if there is one.
+
+    @property
+    def next_in_line(self) -> int:
+        """The number of blocks that can be taken before one that is neither free nor lined up."""
+        return len(self._free) + len(self._lined_up)
 
     def reserve(self, count: int) -> bool:
         """Set `count` blocks aside. Return False, and reserve none, if there are not that many."""
@@ -32,23 +42,28 @@ class BlockPool:
 
     def take(self) -> int:
         """Turn one reservation into a block. A cached block is evicted only if no free one is left."""
-        assert len(self._free) + len(self._evictable) > self.available, "a block was taken without a reservation"
+        assert self.size - len(self.ref_counts) > self.available, "a block was taken without a reservation"
         block = self._free.pop() if self._free else self._evict()
         self.ref_counts[block] = 1
         return block
 
-    def cache_block(self, block: int, block_hash: bytes) -> None:
-        """Add a full block to the prefix cache, unless another with the same hash is there already."""
+    def cache_block(self, block: int, block_hash: bytes, scope: str = "") -> None:
+        """Add a full block to the prefix cache, unless another with the same hash is there already.
+
+        A block that comes with its request's cache scope may be written to disk.
+        """
         if block_hash not in self.cached_blocks:
             self.cached_blocks[block_hash] = block
             self._hash_of[block] = block_hash
-            self._holdings.added(block_hash, Tier.DEVICE)
+            self._holdings.added(block_hash, self._tier)
+            if self.on_cached and scope:
+                self.on_cached(block_hash, scope)
 
     def share(self, block: int) -> None:
         """Add a reference to a cached block. If it was not in use, one block fewer is available."""
-        if block in self._evictable:
+        if block not in self.ref_counts:
             assert self.available, "a reserved block was shared"
-            del self._evictable[block]
+            self._leave_line(block)
             self.available -= 1
         self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
 
@@ -69,9 +84,40 @@ class BlockPool:
             else:
                 self._free.append(block)
 
+    def touch(self, block_hash: bytes) -> None:
+        """Make a cached block the last to be evicted."""
+        block = self.cached_blocks[block_hash]
+        if block not in self.ref_counts:
+            self._leave_line(block)
+            self._evictable[block] = None
+
+    def drop(self, block_hash: bytes) -> None:
+        """Free a cached block that is not in use."""
+        block = self.cached_blocks[block_hash]
+        self._leave_line(block)
+        self._uncache(block)
+        self._free.append(block)
+
+    def line_up(self, count: int) -> list[bytes]:
+        """Return the hashes of the blocks that so many takes would evict, except those that were returned before."""
+        hashes = []
+        for _ in range(min(count - self.next_in_line, len(self._evictable))):
+            block, _ = self._evictable.popitem(last=False)
+            self._lined_up[block] = None
+            hashes.append(self._hash_of[block])
+        return hashes
+
+    def _leave_line(self, block: int) -> None:
+        del (self._evictable if block in self._evictable else self._lined_up)[block]
+
     def _evict(self) -> int:
-        block, _ = self._evictable.popitem(last=False)
+        block, _ = (self._lined_up or self._evictable).popitem(last=False)
+        self._uncache(block)
+        return block
+
+    def _uncache(self, block: int) -> None:
         block_hash = self._hash_of.pop(block)
         del self.cached_blocks[block_hash]
-        self._holdings.removed(block_hash, Tier.DEVICE)
-        return block
+        self._holdings.removed(block_hash, self._tier)
+        for listener in self.eviction_listeners:
+            listener(block_hash)

@@ -5,7 +5,7 @@ counts as written as soon as the write is planned, even if its writer is then ca
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import cycle
 from typing import NamedTuple
@@ -48,12 +48,17 @@ class KVCacheCoordinator:
         self.holdings = Holdings()
         self._managers: list[CacheManager] = []
         self._pools: list[_SharedPool] = []
-        for groups in by_pool(limits.groups):
+        self.pools: list[BlockPool] = []  # By number. Those of snapshots follow those of blocks.
+        for number, groups in enumerate(by_pool(limits.groups)):
             if isinstance(groups[0].spec, AttentionSpec):
                 self._pools.append(self._paged_managers(limits, len(self._managers), len(groups)))
                 self._managers += self._pools[-1].managers
+                self.pools.append(self._pools[-1].blocks)
             else:
-                self._managers.append(StateManager(groups[0].pool, limits, self._hasher, self._changes))
+                self.pools.append(BlockPool(limits.snapshots, self.holdings, first=limits.snapshot_rows.start))
+                self._managers.append(StateManager(number, limits, self.pools[-1], self._hasher, self._changes))
+        self._cached: list[Container[bytes]] = [pool.cached_blocks for pool in self.pools]
+        self.suffixes = tuple((manager.pool_number, manager.suffix) for manager in self._managers)
         # If this is set, a sequence that is preempted while a plan is in flight cannot be swapped out.
         self.swaps_only_committed = bool(limits.swap_blocks) and any(m.exports_only_latest for m in self._managers)
 
@@ -62,13 +67,20 @@ class KVCacheCoordinator:
         """The share of the blocks that running sequences hold, in the fullest pool."""
         return max(len(pool.ref_counts) / pool.size for pool, _ in self._pools)
 
+    def is_reserved(self, pool: int) -> bool:
+        """Return whether a sequence reserves its prefill's room in this pool. Nobody reserves a snapshot's."""
+        return pool < len(self._pools)
+
     def take_changes(self) -> tuple[tuple[NewBlock, ...], tuple[Copy | Swap, ...]]:
         """Return the new entries of the block tables and the copies since the last call."""
         new_blocks = tuple(self._changes.new_blocks.values())
-        copies = tuple(self._changes.copies)
         self._changes.new_blocks.clear()
+        return new_blocks, self.take_copies()
+
+    def take_copies(self) -> tuple[Copy | Swap, ...]:
+        copies = tuple(self._changes.copies)
         self._changes.copies.clear()
-        return new_blocks, copies
+        return copies
 
     def begin_plan(self, running: Collection[Sequence]) -> None:
         """Free the blocks that have left a window, and save the snapshots that are due."""
@@ -90,7 +102,8 @@ class KVCacheCoordinator:
         skipped = max(self._longest_hit(hashes, 0, request) * self._block_tokens, kv_state.swapped_tokens)
         max_length = len(request.prompt) + request.max_tokens - 1
         length = min(request.prefill_tokens + self._headroom_tokens, max_length)
-        needed = self._blocks_for(length) - sum(victim.reserved_blocks for victim in victims)
+        # A load keeps its blocks until it finishes, even if its sequence has gone.
+        needed = self._blocks_for(length) - sum(victim.reserved_blocks for victim in victims if not victim.loading)
         for pool, managers in self._pools:
             leaving = Counter(block for each in managers for victim in victims for block in each.held_blocks(victim))
             freed = sum(count == pool.ref_counts[block] for block, count in leaving.items())
@@ -108,7 +121,7 @@ class KVCacheCoordinator:
         hashes = kv_state.block_hashes
         hit = self._longest_hit(hashes, 0, sequence.request)
         shareable = self._shareable_blocks(hashes, sequence.request)
-        known = max(manager.longest_hit(hashes, 0, shareable) for manager in self._managers)
+        known = max(each.longest_hit(hashes, 0, shareable, self._cached[each.pool_number]) for each in self._managers)
         sequence.block_hashes = hashes
         sequence.computed_tokens = max(hit * self._block_tokens, kv_state.swapped_tokens)
         for manager in self._managers:
@@ -128,19 +141,29 @@ class KVCacheCoordinator:
     def reuse_cached_blocks(self, sequence: Sequence) -> None:
         """Skip the next blocks of a prefill for as long as the prefix cache has them."""
         first, offset = divmod(sequence.computed_tokens, self._block_tokens)
-        if offset:
-            return  # The sequence is partway through a block of its own.
+        if offset or sequence.loading:
+            return  # The sequence is partway through a block of its own, or a load is using its reservations.
         hit = self._longest_hit(sequence.block_hashes, first, sequence.request)
         if hit > first:
             self._unreserve(sequence, hit - first)
             self._use_hit(sequence, hit)
 
+    def longest_hit_in(self, cached: Iterable[Container[bytes]], sequence: Sequence) -> int:
+        """Return the blocks that a sequence would have after its next hit, if each pool had these keys."""
+        return self._longest_hit(sequence.block_hashes, sequence.blocks, sequence.request, list(cached))
+
+    def keys_of_hit(self, sequence: Sequence, first: int, end: int) -> Iterator[tuple[int, bytes]]:
+        """Yield the pool and the key of everything that takes a sequence from `first` blocks to `end`."""
+        for manager in self._managers:
+            for index in manager.blocks_of_hit(first, end):
+                yield manager.pool_number, sequence.block_hashes[index] + manager.suffix
+
     def without_duplicates(self, prefills: list[Sequence]) -> list[Sequence]:
-        """Leave out each prefill whose next block an earlier one will compute, so that it gets a hit later."""
+        """Leave out each prefill whose next block an earlier one will compute, or that waits for a load."""
         kept = []
         next_hashes: set[bytes] = set()
         for sequence in prefills:
-            if any(manager.waits_for_hit(sequence, prefills) for manager in self._managers):
+            if sequence.loading or any(manager.waits_for_hit(sequence, prefills) for manager in self._managers):
                 continue
             index, offset = divmod(sequence.computed_tokens, self._block_tokens)
             if index < self._shareable_blocks(sequence.block_hashes, sequence.request):
@@ -236,13 +259,16 @@ class KVCacheCoordinator:
             managers.append(WindowManager(group, *shared, spec.window) if spec.window else PagedManager(group, *shared))
         return _SharedPool(pool, managers)
 
-    def _longest_hit(self, hashes: list[bytes], first: int, request: Request) -> int:
+    def _longest_hit(
+        self, hashes: list[bytes], first: int, request: Request, cached: list[Container[bytes]] | None = None
+    ) -> int:
         """Return the blocks in the longest hit that all groups share. Each shortens the hit until all agree."""
         end = max(first, self._shareable_blocks(hashes, request))
         managers = cycle(self._managers)
         agreeing = 0
         while end > first and agreeing < len(self._managers):
-            hit = next(managers).longest_hit(hashes, first, end)
+            manager = next(managers)
+            hit = manager.longest_hit(hashes, first, end, (cached or self._cached)[manager.pool_number])
             agreeing = agreeing + 1 if hit == end else 1
             end = hit
         return end

@@ -1,7 +1,7 @@
 """Defines the interface between the coordinator and the manager of each group of layers."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -24,9 +24,14 @@ class CacheManager(Protocol):
     """Keeps one group's part of each sequence. A manager leaves out the steps that its kind of layer has no use for."""
 
     exports_only_latest: bool = False  # Whether it can export a sequence only as the last plan leaves it.
+    pool_number: int
+    suffix: bytes = b""  # A block's key in its pool is its hash and this, since groups must not share blocks.
 
-    def longest_hit(self, hashes: list[bytes], first: int, end: int) -> int:
-        """Return the blocks in the longest hit, up to `end`, for a sequence that already has its `first` blocks."""
+    def longest_hit(self, hashes: list[bytes], first: int, end: int, cached: Container[bytes]) -> int:
+        """Return the blocks in the longest hit among these keys, up to `end`, for a sequence that has its `first`."""
+
+    def blocks_of_hit(self, first: int, end: int) -> range:
+        """Return the indexes of the blocks that such a hit needs."""
 
     def add(self, sequence: Sequence, known_blocks: int) -> None:
         """Start to track a sequence. Some group has cached its first `known_blocks`, though maybe not all groups."""

@@ -1,7 +1,7 @@
 """The managers of attention layers, which keep their keys and values in blocks."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Container
 
 from ropeway.worker.scheduling.cache.block_pool import BlockPool
 from ropeway.worker.scheduling.cache.host_pool import HostPool
@@ -18,20 +18,22 @@ class PagedManager(CacheManager):
 
     def __init__(self, group: int, limits: Limits, pool: BlockPool, host_pool: HostPool, changes: Changes) -> None:
         self._group = group
-        self._pool_number = limits.groups[group].pool
+        self.pool_number = limits.groups[group].pool
         self._block_tokens = limits.block_tokens
         self._pool = pool
         self._host_pool = host_pool
         self._changes = changes
-        self._suffix = group.to_bytes(2) if group else b""  # Groups that share a pool must not share hashes.
+        self.suffix = group.to_bytes(2) if group else b""
         self._tables: dict[int, list[int]] = {}  # By sequence id.
 
-    def longest_hit(self, hashes: list[bytes], first: int, end: int) -> int:
-        cached = self._pool.cached_blocks
+    def longest_hit(self, hashes: list[bytes], first: int, end: int, cached: Container[bytes]) -> int:
         for index in range(first, end):
-            if hashes[index] + self._suffix not in cached:
+            if hashes[index] + self.suffix not in cached:
                 return index
         return end
+
+    def blocks_of_hit(self, first: int, end: int) -> range:
+        return range(max(first, self._first_visible(end * self._block_tokens)), end)
 
     def held_blocks(self, sequence: Sequence) -> list[int]:
         return self._tables[sequence.id]
@@ -52,7 +54,7 @@ class PagedManager(CacheManager):
     def use_hit(self, sequence: Sequence, blocks: int) -> None:
         first = self._skip_to_visible(sequence, blocks * self._block_tokens)
         for block_hash in sequence.block_hashes[first:blocks]:
-            block = self._pool.cached_blocks[block_hash + self._suffix]
+            block = self._pool.cached_blocks[block_hash + self.suffix]
             self._pool.share(block)
             self._append(sequence, block)
 
@@ -68,9 +70,10 @@ class PagedManager(CacheManager):
 
     def cache_blocks(self, sequence: Sequence, indexes: range) -> None:
         table = self._tables[sequence.id]
+        scope = sequence.request.scheduling.cache_scope
         for index in indexes:
             if table[index] != _NO_BLOCK:
-                self._pool.cache_block(table[index], sequence.block_hashes[index] + self._suffix)
+                self._pool.cache_block(table[index], sequence.block_hashes[index] + self.suffix, scope)
 
     def free(self, sequence: Sequence) -> None:
         self._pool.release(self.held_blocks(sequence))
@@ -80,7 +83,7 @@ class PagedManager(CacheManager):
         blocks = self._tables[sequence.id][self._first_visible(tokens) : -(-tokens // self._block_tokens)]
         if _NO_BLOCK in blocks or len(blocks) > self._host_pool.available:
             return None
-        return Swap(self._pool_number, True, tuple(blocks), self._host_pool.take(len(blocks)))
+        return Swap(self.pool_number, True, tuple(blocks), self._host_pool.take(len(blocks)))
 
     def import_from_host(self, sequence: Sequence, tokens: int, host_blocks: tuple[int, ...]) -> None:
         """Share the blocks that the prefix cache still has, and copy only the others."""
@@ -95,7 +98,7 @@ class PagedManager(CacheManager):
             else:
                 self._pool.share(block)
             self._append(sequence, block)
-        self._changes.copies.append(Swap(self._pool_number, False, tuple(copied), tuple(copied.values())))
+        self._changes.copies.append(Swap(self.pool_number, False, tuple(copied), tuple(copied.values())))
 
     def free_on_host(self, host_blocks: tuple[int, ...]) -> None:
         self._host_pool.release(host_blocks)
@@ -111,7 +114,7 @@ class PagedManager(CacheManager):
         return len(table)
 
     def _cached_block(self, block_hash: bytes) -> int | None:
-        return self._pool.cached_blocks.get(block_hash + self._suffix)
+        return self._pool.cached_blocks.get(block_hash + self.suffix)
 
     def _append(self, sequence: Sequence, block: int) -> None:
         table = self._tables[sequence.id]
@@ -133,12 +136,12 @@ class WindowManager(PagedManager):
         self._window = window
         self._freed_tokens: dict[int, int] = {}  # By sequence id, the tokens in its blocks that have left the window.
 
-    def longest_hit(self, hashes: list[bytes], first: int, end: int) -> int:
+    def longest_hit(self, hashes: list[bytes], first: int, end: int, cached: Container[bytes]) -> int:
         """Search backwards, since only the blocks in the window of the token after the hit must be cached."""
         index = end
         while index > max(first, self._first_visible(end * self._block_tokens)):
             index -= 1
-            if self._cached_block(hashes[index]) is None:
+            if hashes[index] + self.suffix not in cached:
                 end = index
         return end
 

@@ -1,11 +1,11 @@
 """The manager of recurrent layers, for which a prefix hit needs a snapshot of their state."""
 
 from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ropeway.worker.scheduling.cache.block_pool import BlockPool
 from ropeway.worker.scheduling.cache.hashes import BlockHasher
 from ropeway.worker.scheduling.cache.host_pool import HostPool
 from ropeway.worker.scheduling.cache.manager import NO_END, CacheManager, Changes
@@ -14,6 +14,7 @@ from ropeway.worker.scheduling.plan import Copy, Swap
 from ropeway.worker.scheduling.sequence import Sequence
 
 _OUTPUT_INTERVAL_BLOCKS = 8
+_DISK_INTERVAL_BLOCKS = 32  # A snapshot is as large as many blocks, so the disk gets few of those during decode.
 _MIN_SHARED_BLOCKS = 4  # A request waits for another's snapshot only if that saves it so many.
 _REWRITTEN_TOKENS = 8  # A chat's next turn may lack the last few tokens of this one's prompt, such as "<think>".
 
@@ -32,7 +33,7 @@ class _Snapshots:
     sequence: Sequence
     stops: set[int]  # The positions at which a chunk must end, so that a snapshot can be taken.
     awaited: _Awaited | None
-    output_hash: bytes | None = None  # The hash of this sequence's latest snapshot during decode.
+    output_hash: bytes = b""  # The hash of this sequence's latest snapshot during decode.
 
 
 class StateManager(CacheManager):
@@ -47,22 +48,26 @@ class StateManager(CacheManager):
 
     exports_only_latest = True
 
-    def __init__(self, pool: int, limits: Limits, hasher: BlockHasher | None, changes: Changes) -> None:
-        """Without a hasher there is no prefix cache, and no snapshot is taken."""
-        self._pool = pool
+    def __init__(
+        self, pool_number: int, limits: Limits, rows: BlockPool, hasher: BlockHasher | None, changes: Changes
+    ) -> None:
+        """`rows` has the snapshots, by the hash of their last block. Without a hasher, none is taken."""
+        self.pool_number = pool_number
         self._block_tokens = limits.block_tokens
         self._interval = _OUTPUT_INTERVAL_BLOCKS * limits.block_tokens
         self._hasher = hasher
         self._changes = changes
         self._host_pool = HostPool(limits.swap_states)
-        self._free_rows = list(reversed(limits.snapshot_rows))
-        self._rows: OrderedDict[bytes, int] = OrderedDict()  # The snapshots, by the hash of their last block.
+        self._rows = rows
         self._of: dict[int, _Snapshots] = {}  # By sequence id.
 
-    def longest_hit(self, hashes: list[bytes], first: int, end: int) -> int:
-        while end > first and hashes[end - 1] not in self._rows:
+    def longest_hit(self, hashes: list[bytes], first: int, end: int, cached: Container[bytes]) -> int:
+        while end > first and hashes[end - 1] not in cached:
             end -= 1
         return end
+
+    def blocks_of_hit(self, first: int, end: int) -> range:
+        return range(end - 1, end)
 
     def add(self, sequence: Sequence, known_blocks: int) -> None:
         near_end = (sequence.prefill_tokens - _REWRITTEN_TOKENS) // self._block_tokens if self._hasher else 0
@@ -72,8 +77,8 @@ class StateManager(CacheManager):
 
     def use_hit(self, sequence: Sequence, blocks: int) -> None:
         block_hash = sequence.block_hashes[blocks - 1]
-        self._rows.move_to_end(block_hash)
-        self._changes.copies.append(Copy(self._pool, self._rows[block_hash], sequence.slot))
+        self._rows.touch(block_hash)
+        self._changes.copies.append(Copy(self.pool_number, self._rows.cached_blocks[block_hash], sequence.slot))
 
     def free(self, sequence: Sequence) -> None:
         del self._of[sequence.id]
@@ -81,10 +86,10 @@ class StateManager(CacheManager):
     def export_to_host(self, sequence: Sequence, tokens: int) -> Swap | None:
         if tokens != sequence.computed_tokens or not self._host_pool.available:
             return None
-        return Swap(self._pool, True, (sequence.slot,), self._host_pool.take(1))
+        return Swap(self.pool_number, True, (sequence.slot,), self._host_pool.take(1))
 
     def import_from_host(self, sequence: Sequence, tokens: int, host_blocks: tuple[int, ...]) -> None:
-        self._changes.copies.append(Swap(self._pool, False, (sequence.slot,), host_blocks))
+        self._changes.copies.append(Swap(self.pool_number, False, (sequence.slot,), host_blocks))
 
     def free_on_host(self, host_blocks: tuple[int, ...]) -> None:
         self._host_pool.release(host_blocks)
@@ -100,10 +105,12 @@ class StateManager(CacheManager):
                 own.stops.remove(position)
                 self._save(sequence)
             elif position % self._interval == 0 and sequence.prefill_tokens < position <= sequence.committed_tokens:
-                self._hasher.extend(sequence, position // self._block_tokens)
-                if self._last_hash(sequence) not in self._rows:
-                    self._drop(own.output_hash)
-                    own.output_hash = self._save(sequence)
+                blocks = position // self._block_tokens
+                self._hasher.extend(sequence, blocks)
+                if self._last_hash(sequence) not in self._rows.cached_blocks:
+                    if own.output_hash in self._rows.cached_blocks:
+                        self._rows.drop(own.output_hash)
+                    own.output_hash = self._save(sequence, for_disk=blocks % _DISK_INTERVAL_BLOCKS == 0)
 
     def span_end(self, sequence: Sequence, start: int) -> int:
         """Return the position at which the next snapshot is due."""
@@ -132,18 +139,16 @@ class StateManager(CacheManager):
         best.stops.add(best_end)
         return _Awaited(best.sequence, best_end)
 
-    def _save(self, sequence: Sequence) -> bytes:
+    def _save(self, sequence: Sequence, for_disk: bool = True) -> bytes:
+        """No snapshot is taken if loads hold all the rows."""
         block_hash = self._last_hash(sequence)
-        if block_hash not in self._rows:
-            if not self._free_rows:
-                self._drop(next(iter(self._rows)))
-            self._rows[block_hash] = self._free_rows.pop()
-            self._changes.copies.append(Copy(self._pool, sequence.slot, self._rows[block_hash]))
+        rows = self._rows
+        if block_hash not in rows.cached_blocks and rows.reserve(1):
+            row = rows.take()
+            rows.cache_block(row, block_hash, sequence.request.scheduling.cache_scope if for_disk else "")
+            rows.release([row])
+            self._changes.copies.append(Copy(self.pool_number, sequence.slot, row))
         return block_hash
-
-    def _drop(self, block_hash: bytes | None) -> None:
-        if block_hash and block_hash in self._rows:
-            self._free_rows.append(self._rows.pop(block_hash))
 
     def _last_hash(self, sequence: Sequence) -> bytes:
         return sequence.block_hashes[sequence.computed_tokens // self._block_tokens - 1]

@@ -205,9 +205,8 @@ def test_a_caller_that_never_reads_is_let_go(fake_worker, text_only, monkeypatch
     def stall(router):
         with grpc.insecure_channel(router.address, SMALL_WINDOW) as channel:
             stalled = InferenceStub(channel).Generate(api.GenerateRequest(**fields), timeout=20)
-            eventually(
-                lambda: worker.runner.plans and not router._dispatcher._jobs and not router._dispatcher.admission.live
-            )
+            dispatcher = router.models[0].dispatcher
+            eventually(lambda: worker.runner.plans and not dispatcher._jobs and not dispatcher.admission.live)
             return failure_of(stalled)
 
     async def scenario():

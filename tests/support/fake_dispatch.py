@@ -10,6 +10,7 @@ from ropeway.router.errors import RequestError
 from ropeway.router.requests.stream import Stream
 from ropeway.router.requests.validation import ValidRequest
 from ropeway.router.scheduling.dispatcher import Dispatcher
+from ropeway.router.scheduling.quotas import Quotas
 from ropeway.router.settings import RouterSettings
 
 PIECES = {token: bytes([token]) for token in range(128)}
@@ -155,9 +156,10 @@ class Caller:
 
 
 class Rig:
-    def __init__(self, tenants=None, shared=None, **settings):
+    def __init__(self, tenants=None, shared=None, quotas=None, **settings):
         self.clock = FakeClock()
-        self.dispatcher = Dispatcher(RouterSettings(**settings), Tenants(tenants or {}), "", self.clock, 0, shared)
+        quotas = quotas or Quotas(Tenants(tenants or {}), shared)
+        self.dispatcher = Dispatcher(RouterSettings(**settings), quotas, "", self.clock, 0, shared)
         self.links = []
         self._callers = []  # A caller that was garbage-collected would leave.
 

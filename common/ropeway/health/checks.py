@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from ssl import SSLContext
 from typing import Any
@@ -30,8 +30,9 @@ _log.addFilter(_is_our_fault)
 
 
 class GrpcHealth(health_pb2_grpc.HealthServicer):
-    def __init__(self, ready: Callable[[], bool], services: Collection[str] = ()) -> None:
-        self._ready, self._services = ready, {"", *services}
+    def __init__(self, ready: Callable[[], bool], services: Mapping[str, Callable[[], bool]] | None = None) -> None:
+        """`ready` answers for the server as a whole, and each of `services` for its name."""
+        self._services = {**(services or {}), "": ready}
 
     async def Check(self, request: health_pb2.HealthCheckRequest, context: Any) -> _Status:
         if request.service not in self._services:
@@ -48,7 +49,7 @@ class GrpcHealth(health_pb2_grpc.HealthServicer):
     def _status(self, service: str) -> _Status:
         if service not in self._services:
             return _Status(status=_Status.SERVICE_UNKNOWN)
-        return _Status(status=_Status.SERVING if self._ready() else _Status.NOT_SERVING)
+        return _Status(status=_Status.SERVING if self._services[service]() else _Status.NOT_SERVING)
 
 
 def listen(server: grpc.aio.Server, host: str, port: int, tls: grpc.ServerCredentials | None = None) -> str:

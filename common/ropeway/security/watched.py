@@ -22,10 +22,14 @@ class Watched(Generic[Value]):
 
     def __init__(self, name: str, paths: Sequence[Path], read: Callable[[], Value]) -> None:
         self._name, self._paths, self._read = name, paths, read
-        self._seen = self._tried = self._contents()
         self.good = True
+        self.load()
+
+    def load(self) -> None:
+        """Read the files as at the start, when an error is fatal."""
+        self._seen = self._tried = self._contents()
         try:
-            self.value = read()
+            self.value = self._read()
         except Exception as error:
             raise StartupError(self._blame(error)) from error
 

@@ -25,8 +25,8 @@ from ropeway.router.api.http.completions.answer import CompletionAnswer
 from ropeway.router.api.http.completions.logprobs import Vocabulary
 from ropeway.router.api.http.completions.parameters import CompletionRequest, read_completion_request
 from ropeway.router.api.http.dialect import HttpRequest
-from ropeway.router.api.http.failures import Refusal, TooLong, openai_error, renaming
-from ropeway.router.api.http.models import adapter_named, as_answered_by
+from ropeway.router.api.http.failures import Refusal, TooLong, openai_error, renaming, status_of
+from ropeway.router.api.http.models import as_answered_by
 from ropeway.router.api.http.reply import MAX_ANSWER_BYTES
 from ropeway.router.api.http.responses.answer import ResponsesAnswer
 from ropeway.router.api.http.responses.parameters import read_responses_request
@@ -159,14 +159,16 @@ class OpenAIAnswers:
             except InvalidRequest as error:
                 raise Refusal(str(error), "model", "model_not_found", status=404) from None
         info = self._infos[choice]
-        key = info.model if choice else "", adapter_named(name, info)
+        key = info.model if choice else "", _adapter_named(name, info)
         return self._answerers.setdefault(key, _Answerer(info, *key, pieces={}, spellings={}))
 
     async def _body(self, asked: HttpRequest, answerer: _Answerer, request_id: str) -> bytes:
         """A row's choices run in turn, so that --concurrency bounds the calls."""
         vocabulary = Vocabulary(answerer.pieces, answerer.spellings.get)
         build = partial(CompletionAnswer, vocabulary) if isinstance(asked, CompletionRequest) else ResponsesAnswer
-        answer = build(asked, request_id, as_answered_by(answerer.adapter, answerer.info))
+        answer = build(
+            asked, request_id, as_answered_by(answerer.adapter, asked.model or answerer.adapter, answerer.info)
+        )
         size = 0
         for index in range(asked.choices):
             with renaming(asked.parameters(index)):
@@ -252,10 +254,21 @@ def _as_the_router_raised(error: InvalidRequest) -> errors.InvalidRequest:
     return Refusal(message, code=code)
 
 
+def _adapter_named(name: str, info: api.GetModelInfoResponse) -> str:
+    """Return the adapter that a body's `model` asks for, or "" for the base model, as the router would."""
+    served = info.served_model_names or [info.model]
+    if not name or name in served or not (info.served_model_names or info.serves_adapters):
+        return ""
+    for adapter in info.adapters:
+        if name == adapter.name or any(name == f"{each}:{adapter.name}" for each in served):
+            return adapter.name
+    raise errors.UnknownModel(name, served, info.serves_adapters)
+
+
 def _failure(error: Exception) -> tuple[int, dict[str, Any]]:
     """Return the HTTP status and body for a failure."""
     if isinstance(error, errors.InvalidRequest):
-        return error.status if isinstance(error, Refusal) else 400, openai_error(error)
+        return status_of(error), openai_error(error)
     body = openai_error(errors.InternalError(str(error)))
     if isinstance(error, DeadlineExceeded):
         return 504, {"error": body["error"] | {"code": "request_timeout"}}

@@ -1,5 +1,7 @@
 """The ways a request can fail. A message goes to the caller, so it says what to change and nothing else."""
 
+from collections.abc import Sequence
+
 # The codes of an InvalidRequest. They are public: the HTTP front end sends them in its error bodies.
 INVALID_VALUE = "invalid_value"
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
@@ -38,6 +40,20 @@ class InvalidRequest(RequestError):
 
 class UnknownAdapter(InvalidRequest):
     """No worker has an adapter of that name, or the tenant may not use it. The caller is not told which."""
+
+
+class UnknownModel(InvalidRequest):
+    """The request's `model` names nothing that is served, or nothing that the tenant may use."""
+
+    def __init__(self, name: str, served: Sequence[str], has_adapters: bool) -> None:
+        problem = f'is "{name[:60]}", which is not served; {names_to_ask_for(served, has_adapters)}'
+        super().__init__(problem, field="model", code="model_not_found")
+
+
+def names_to_ask_for(served: Sequence[str], has_adapters: bool) -> str:
+    if not served:
+        return "this tenant may use no model"
+    return f"the names are {', '.join(served)}" + (", and the adapters that /v1/models lists" if has_adapters else "")
 
 
 class Unauthenticated(RequestError):

@@ -5,35 +5,31 @@ import contextlib
 import gc
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any
 
 import grpc
 
 from ropeway.health.checks import listen, operations_app, serve_http
-from ropeway.protos.link import config_digest
 from ropeway.router import process_settings
-from ropeway.router.api.adapter_texts import AdapterTexts
+from ropeway.router.api.catalog import Catalog
 from ropeway.router.api.grpc_leak import stop_leak
 from ropeway.router.api.grpc_open_services import OpenServices
 from ropeway.router.api.grpc_receiver import RECEIVING_OPTIONS
 from ropeway.router.api.grpc_service import InferenceService
 from ropeway.router.api.http.hosts import host_check
 from ropeway.router.api.http.service import HttpService
-from ropeway.router.api.inference import Inference
 from ropeway.router.auth import tls
 from ropeway.router.auth.access import Access
+from ropeway.router.auth.tenants import Tenants
 from ropeway.router.errors import Unavailable
-from ropeway.router.monitoring.metrics import RouterMetrics
+from ropeway.router.metrics import RouterMetrics
+from ropeway.router.model_service import ModelService
 from ropeway.router.monitoring.request_tracker import RequestTracker
-from ropeway.router.processes.board import Board
-from ropeway.router.scheduling.admission import MAX_LIVE_REQUESTS
-from ropeway.router.scheduling.dispatcher import Dispatcher
-from ropeway.router.settings import PER_MODEL_SETTINGS, RouterSettings, SecuritySettings, ServedModel
-from ropeway.router.text.model_folder import read_model_folder
-from ropeway.router.workers.discovery import keep_linked
+from ropeway.router.processes.board import Board, ModelBoard
+from ropeway.router.scheduling.quotas import MAX_LIVE_REQUESTS, Quotas
+from ropeway.router.settings import RouterSettings, SecuritySettings, ServedModel
 from ropeway.telemetry.logs import phase
 from ropeway.telemetry.traces import Traces
 from ropeway.telemetry.worker_metrics import WorkerMetrics
@@ -63,64 +59,72 @@ class Router:
         traces: Traces | None = None,
         board: Board | None = None,
     ) -> None:
-        """Only the `PER_PROCESS_SETTINGS` of `settings` are read. With `board`, other processes share its ports."""
-        (served,) = models
-        name, folder, random_weights = served.names[0], served.folder, served.random_weights
-        self._workers = served.workers
+        """No two `models` may share a name. Only the `PER_PROCESS_SETTINGS` of `settings` are read.
+
+        With `board`, it is one of several processes that share their ports.
+        """
         self._board = board
         self.address = ""
         self.opened = asyncio.Event()  # Set once, when enough workers have first joined.
         self._settings = settings
         self._draining = False
         access = access or Access(settings, SecuritySettings())
+        access.set_model_names([name for model in models for name in model.names])
         self._access = access
-        settings = replace(settings, **{each: getattr(served.settings, each) for each in PER_MODEL_SETTINGS})
-        with phase("Read the tokenizer"):
-            model = read_model_folder(folder, tokenizer_optional=random_weights, chat_template=settings.chat_template)
-        self._dispatcher = Dispatcher(settings, access.tenants, config_digest(folder), shared=board)
-        self.fleet = self._dispatcher.fleet
-        self._tracker = RequestTracker(access, traces)
-        self._texts = AdapterTexts(folder, model, settings, self.fleet)
-        self._inference = Inference(name, self._texts, settings, self._dispatcher, self._tracker, board)
-        self._http = HttpService(self._inference, access, self._tracker, settings, self.ready)
-        self._metrics = RouterMetrics(self._tracker.metrics, self._dispatcher, access, board)
+        self._quotas = Quotas(access.tenants, board, len(models))
+        self._tracker = RequestTracker(access, traces, [model.names[0] for model in models])
+        self.models = [
+            ModelService(
+                model,
+                self._quotas,
+                self._tracker,
+                ModelBoard(board, index) if board else None,
+                labels={"model": model.names[0]} if len(models) > 1 else {},
+            )
+            for index, model in enumerate(models)
+        ]
+        self._catalog = Catalog([model.inference for model in self.models], self._quotas)
+        self._http = HttpService(self._catalog, access, self._tracker, settings, self.ready)
+        self._metrics = RouterMetrics(self._tracker.metrics, self.models, access, board)
 
     def ready(self) -> bool:
-        return self.opened.is_set() and not self._draining and bool(self.fleet.ready())
+        """Return whether any model is ready, so that one's outage does not take the others out of a load balancer."""
+        return self.opened.is_set() and any(map(self._is_ready, self.models))
 
     def linked(self, address: str) -> bool:
-        return self.fleet.has(address)
+        return any(model.fleet.has(address) for model in self.models)
 
     @contextlib.asynccontextmanager
     async def serving(self, own: bool = False, rejoining: bool = False) -> AsyncIterator["asyncio.Future[Any]"]:
         """Serve through the models' workers. On leaving, let the live streams finish.
 
-        With `own`, as under `ropeway serve`, it is ready only once all have joined, and it exports their metrics.
+        With `own`, as under `ropeway serve`, it opens only once all have joined, and it exports their metrics. Each
+        model serves as soon as its own have.
         With `rejoining`, other processes are serving its ports, so it first gives the workers a moment to join.
         Yields a future that raises if a background task fails, since the router would otherwise still look healthy.
         """
         access = self._access
-        workers = self._workers
-        self.fleet.meters = {address: WorkerMetrics() for address in workers if own}
+        for model in self.models:
+            model.fleet.meters = {address: WorkerMetrics() for address in model.served.workers if own}
         process_settings.raise_open_file_limit(2 * MAX_LIVE_REQUESTS)
         process_settings.reuse_freed_memory()
         process_settings.switch_threads_sooner()
         async with contextlib.AsyncExitStack() as stack:
-            tasks = [asyncio.create_task(keep_linked(workers, self.fleet, curve=access.curve))]
+            tasks = [task for model in self.models for task in model.start(access)]
             stack.push_async_callback(_cancel, tasks)
             if rejoining:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(_until(lambda: len(self.fleet.ready()) >= len(workers)), _REJOIN_SECONDS)
+                    await asyncio.wait_for(_until(lambda: all(map(_has_all_workers, self.models))), _REJOIN_SECONDS)
             await self._listen_http(stack)
             server = await self._listen()
+            waits_for_all = own and not rejoining
             background = (
-                self.fleet.watch(),
-                self._texts.follow(),
-                access.watch(self._dispatcher.admission.set_tenants),
+                access.watch(self._set_tenants),
                 self._metrics.measure_lag(),
                 self._metrics.keep_published(),
-                self._keep_reporting(workers if own else ()),
-                self._open(len(workers) if own and not rejoining else 1),
+                self._keep_reporting(own),
+                self._open(waits_for_all),
+                *(_open_model(model, waits_for_all) for model in self.models),
             )
             tasks += [asyncio.create_task(each) for each in background]
             failure = asyncio.gather(*tasks)
@@ -132,10 +136,19 @@ class Router:
                 await _cancel(tasks)
                 await asyncio.gather(failure, return_exceptions=True)
 
-    async def _keep_reporting(self, own_workers: Collection[str]) -> None:
+    def _is_ready(self, model: ModelService) -> bool:
+        return not self._draining and model.ready()
+
+    def _set_tenants(self, tenants: Tenants) -> None:
+        self._quotas.set_tenants(tenants)
+        for model in self.models:
+            model.dispatcher.admission.weights_changed()
+
+    async def _keep_reporting(self, own: bool) -> None:
         while self._board:
-            linked = [self.linked(address) for address in own_workers]
-            self._board.report(time.monotonic(), self._dispatcher.unplaced(), self.opened.is_set(), linked)
+            linked = [model.fleet.has(address) for model in self.models for address in model.served.workers if own]
+            waiting = [model.dispatcher.unplaced() for model in self.models]
+            self._board.report(time.monotonic(), waiting, self.opened.is_set(), linked)
             await asyncio.sleep(_REPORT_SECONDS)
 
     async def _listen_http(self, stack: contextlib.AsyncExitStack) -> None:
@@ -162,30 +175,44 @@ class Router:
             # A lone process must not share its port, or a second server would start there and take half the calls.
             server = grpc.aio.server(options=[*_GRPC_OPTIONS, ("grpc.so_reuseport", int(self._board is not None))])
         access = self._access
-        InferenceService(self._inference, access, self._tracker).add_to(server)
-        OpenServices(self.ready).add_to(server)
+        InferenceService(self._catalog, access, self._tracker).add_to(server)
+        health = {name: partial(self._is_ready, model) for model in self.models for name in model.served.names}
+        OpenServices(self.ready, health).add_to(server)
         credentials = tls.grpc_credentials(access.certificates, access.mutual) if access.certificates else None
         self.address = listen(server, self._settings.host, self._settings.port, credentials)
         await server.start()
         return server
 
-    async def _open(self, workers: int) -> None:
+    async def _open(self, waits_for_all: bool) -> None:
+        enough = all if waits_for_all else any
         with phase(f"Ready on {self.address}"):
-            await _until(lambda: len(self.fleet.ready()) >= workers)
+            await _until(lambda: enough(model.opened for model in self.models))
             gc.freeze()  # Or each full collection would pause every stream to walk all that was imported.
             self.opened.set()
 
     async def _drain(self) -> None:
         self._draining = True
-        admission = self._dispatcher.admission
+        quotas = self._quotas
         await asyncio.sleep(self._settings.drain_delay)  # Load balancers need a moment to see that we are not ready.
-        self._dispatcher.closed = True
-        if admission.live:
-            _log.info("Waiting up to %g s for %d requests", self._settings.drain_timeout, admission.live)
+        for model in self.models:
+            model.dispatcher.closed = True
+        if quotas.live:
+            _log.info("Waiting up to %g s for %d requests", self._settings.drain_timeout, quotas.live)
         with contextlib.suppress(TimeoutError):
-            idle = _until(lambda: not (admission.live or self._inference.later_choices))
+            idle = _until(lambda: not (quotas.live or any(model.inference.later_choices for model in self.models)))
             await asyncio.wait_for(idle, self._settings.drain_timeout)
-        self._dispatcher.fail_all(Unavailable("the server shut down before this request finished", reason="shutdown"))
+        error = Unavailable("the server shut down before this request finished", reason="shutdown")
+        for model in self.models:
+            model.dispatcher.fail_all(error)
+
+
+def _has_all_workers(model: ModelService) -> bool:
+    return len(model.fleet.ready()) >= len(model.served.workers)
+
+
+async def _open_model(model: ModelService, waits_for_all: bool) -> None:
+    await _until(lambda: _has_all_workers(model) if waits_for_all else bool(model.fleet.ready()))
+    model.opened = True
 
 
 async def _cancel(tasks: list[asyncio.Task[None]]) -> None:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+MAX_MODELS = 64
+
 
 @dataclass(frozen=True)
 class RouterSettings:

@@ -271,10 +271,10 @@ def test_what_the_router_holds_for_callers_is_bounded(local, monkeypatch):
     assert "reached 1000 bytes" in call(local.http, LONG).error["message"]
     eventually(local.worker.empty)
 
-    monkeypatch.setattr(local._inference.held, "limit", 300_000)
+    monkeypatch.setattr(local._catalog.intake.held, "limit", 300_000)
     large = {"prompt": "a", "user": "u" * 100_000}
     with closing(send(local.http, b" " * 100_000, headers={"Content-Length": "100001"})):
-        eventually(lambda: local._inference.held.total == 100_001)
+        eventually(lambda: local._catalog.intake.held.total == 100_001)
         assert (call(local.http, large).status, call(local.http, {"prompt": "a"}).status) == (429, 200)
     eventually(lambda: call(local.http, large).status == 200)
 

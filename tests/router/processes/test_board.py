@@ -3,8 +3,9 @@
 import pytest
 from fake_dispatch import Rig
 
-from ropeway.router.auth.tenants import TenantLimits
-from ropeway.router.processes.board import Board
+from ropeway.router.auth.tenants import TenantLimits, Tenants
+from ropeway.router.processes.board import Board, ModelBoard
+from ropeway.router.scheduling.quotas import Quotas
 from ropeway.router.scheduling.shared_usage import Usage
 
 
@@ -77,3 +78,23 @@ def test_entries_are_reused_so_that_passing_tenants_never_fill_it(tmp_path):
         one.publish(f"here {number}", Usage(live=number + 1), now=2.0)
 
     assert [two.elsewhere(f"here {number}").live for number in range(1000)] == list(range(1, 1001))
+
+
+def test_quotas_span_models_and_processes_but_queues_and_quarantines_do_not(tmp_path):
+    boards = [Board(tmp_path, 2, index) for index in range(2)]
+    quotas = [Quotas(Tenants({"a": TenantLimits(max_queued_requests=1)}), board, models=2) for board in boards]
+    first, second = (Rig(shared=ModelBoard(boards[each], each), quotas=quotas[each]) for each in range(2))
+    workers = [first.worker() for _ in range(4)]
+    second.worker()
+    caller = first.call("poison")
+    while not caller.error:
+        first.clock.advance(2)
+        workers.pop(next(at for at, each in enumerate(workers) if each.outputs)).drop()
+    for worker in workers:
+        worker.drop()
+    first.worker()
+    boards[0].report(1.0, [3, 5], True, [])
+
+    assert reasons([first.call("poison"), second.call("poison")]) == ["quarantined", None]
+    assert reasons([first.call(), first.call(), second.call()]) == [None, None, "quota"]
+    assert [ModelBoard(boards[1], model).waiting_elsewhere() for model in range(2)] == [3, 5]

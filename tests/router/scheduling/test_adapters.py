@@ -3,10 +3,7 @@
 import pytest
 from fake_dispatch import Rig
 
-from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
-from ropeway.router.api.http.failures import Refusal
-from ropeway.router.api.http.models import adapter_named
 from ropeway.router.auth.tenants_file import parse_tenants
 from ropeway.router.errors import Unavailable
 
@@ -129,22 +126,6 @@ def test_placement_prefers_a_worker_that_holds_the_adapter_until_it_is_much_full
     for number in range(36):
         rig.call(f"{number} {prompt}", adapter=SQL)
     assert len(workers[holder].submits) <= 16
-
-
-def test_the_base_model_never_answers_to_an_adapters_name_even_once_there_are_none():
-    rig = Rig()
-    worker = rig.worker(adapters=V1)
-    worker.report(adapters={})
-    worker.drop()
-    rig.worker()
-    info = api.GetModelInfoResponse(model="base", ready_workers=1, serves_adapters=rig.dispatcher.fleet.serves_adapters)
-
-    assert adapter_named("base", info) == adapter_named("", info) == ""
-    with pytest.raises(Refusal, match="not served"):
-        adapter_named("sql", info)
-    info.ready_workers = 0
-    with pytest.raises(Unavailable):
-        adapter_named("sql", info)
 
 
 def test_the_tenants_file_says_who_may_use_which(tmp_path):

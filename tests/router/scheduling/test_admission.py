@@ -5,11 +5,12 @@ from ropeway.protos.errors import StartupError
 from ropeway.router.auth.tenants import TenantLimits, Tenants
 from ropeway.router.auth.tenants_file import read_tenants
 from ropeway.router.errors import Overloaded
-from ropeway.router.scheduling.admission import MAX_IDLE_TENANTS, Admission
+from ropeway.router.scheduling.admission import Admission
+from ropeway.router.scheduling.quotas import MAX_IDLE_TENANTS, MAX_LIVE_REQUESTS, Quotas
 
 
 def new_admission(requests=100, tokens=10_000, **named):
-    return Admission(Tenants(named), requests, tokens)
+    return Admission(Quotas(Tenants(named)), requests, tokens)
 
 
 def queue(admission, tenant, item, tokens=1, priority=NORMAL):
@@ -104,16 +105,38 @@ def test_a_token_rate_is_remembered_while_the_tenant_is_idle_and_says_when_to_re
 
 
 def test_memory_of_idle_tenants_is_bounded():
-    admission = Admission(Tenants(others=TenantLimits(tokens_per_second=1)), 10, 10)
+    quotas = Quotas(Tenants(others=TenantLimits(tokens_per_second=1)))
+    admission = Admission(quotas, 10, 10)
     for tenant in range(MAX_IDLE_TENANTS + 50):
         scheduling = admission.enter(str(tenant), NORMAL, 0)
         admission.charge(scheduling, 5, 0)
         admission.leave(scheduling, 0)
-    assert (len(admission._tenants), len(admission._idle_paid_until)) == (0, MAX_IDLE_TENANTS)
+    assert (len(admission._tenants), len(quotas._usage), len(quotas._idle_paid_until)) == (0, 0, MAX_IDLE_TENANTS)
 
     admission.leave(admission.enter("late", NORMAL, 6), 6)
 
-    assert not admission._idle_paid_until
+    assert not quotas._idle_paid_until
+
+
+def test_a_flood_of_one_model_leaves_the_other_its_share_of_live_requests():
+    quotas = Quotas(Tenants(), models=2)
+    flooded, quiet = Admission(quotas, 10, 10), Admission(quotas, 10, 10)
+    for _ in range(MAX_LIVE_REQUESTS // 2):
+        flooded.enter("a", NORMAL, 0)
+
+    with pytest.raises(Overloaded, match="live requests for this model"):
+        flooded.enter("a", NORMAL, 0)
+    assert quiet.enter("a", NORMAL, 0).tenant == "a"
+
+
+def test_a_tenants_rate_and_its_bounds_on_waiting_span_the_models():
+    quotas = Quotas(Tenants({"a": TenantLimits(tokens_per_second=1, burst_seconds=5, max_queued_requests=2)}), models=2)
+    one, two = Admission(quotas, 10, 10), Admission(quotas, 10, 10)
+
+    assert [queue(each, "a", item) for item, each in enumerate((one, two, one, two))] == [[], [], [2], [3]]
+    one.charge(one.enter("a", NORMAL, 0), 6, 0)
+    with pytest.raises(Overloaded, match="tokens-per-second"):
+        two.enter("a", NORMAL, 0)
 
 
 def read(tmp_path, text):
@@ -140,6 +163,7 @@ def test_a_named_tenant_starts_from_the_defaults(tmp_path):
         ("[defaults]\nmax-concurrency = 1.5", "takes a whole number"),
         ("[defaults]\nmax-priority = 2", "takes low, normal, high"),
         ("[a]\nweight = 1", "'a' is neither"),
+        ("[defaults]\nmodels = true", "models is True; it takes a list of names"),
         ("tenants.a = 3", "must be a table"),
         ("[tenants.a", "tenants.toml: Expected"),
     ],

@@ -15,6 +15,7 @@ from ropeway.protos.errors import StartupError
 from ropeway.router.api.adapter_texts import AdapterTexts
 from ropeway.router.auth.tenants import Tenants
 from ropeway.router.scheduling.dispatcher import Dispatcher
+from ropeway.router.scheduling.quotas import Quotas
 from ropeway.router.settings import RouterSettings
 from ropeway.router.text.adapter_folder import AdapterFolders
 from ropeway.router.text.model_folder import read_model_folder
@@ -135,7 +136,7 @@ async def until(condition):
 
 def following(base, scenario):
     async def run():
-        fleet = Dispatcher(RouterSettings(), Tenants(), "").fleet
+        fleet = Dispatcher(RouterSettings(), Quotas(Tenants()), "").fleet
         texts = AdapterTexts(base, read_model_folder(base), RouterSettings(), fleet)
         task = asyncio.create_task(texts.follow())
         await scenario(fleet, texts)

@@ -219,7 +219,7 @@ def test_a_name_is_followed_as_its_addresses_change(fake_worker, text_only, monk
             await running.read()
 
             records[:] = ["127.0.0.3"]
-            await until(lambda: [worker.address for worker in router.fleet.ready()] == [new.address])
+            await until(lambda: [worker.address for worker in router.models[0].fleet.ready()] == [new.address])
             records.clear()
             await asyncio.sleep(0.1)
             for _ in range(3):
@@ -228,6 +228,6 @@ def test_a_name_is_followed_as_its_addresses_change(fake_worker, text_only, monk
             assert (old.prompts_run(), new.prompts_run()) == (["running"], ["later"] * 3)
             assert len(old.engine.scheduler) == 1
             running.cancel()
-            await until(lambda: not router.fleet.has(old.address))
+            await until(lambda: not router.models[0].fleet.has(old.address))
 
     asyncio.run(scenario())

@@ -8,10 +8,9 @@ from click.core import ParameterSource
 
 from ropeway.cli.flags.config import ModelTable, model_tables
 from ropeway.cli.flags.settings import ADDRESS, DEFAULT_MODEL
-from ropeway.router.settings import PER_PROCESS_SETTINGS, SecuritySettings
+from ropeway.router.settings import MAX_MODELS, PER_PROCESS_SETTINGS, SecuritySettings
 from ropeway.telemetry.settings import TelemetrySettings
 
-MAX_MODELS = 64
 _PER_PROCESS = {
     "router_processes",
     *PER_PROCESS_SETTINGS,

@@ -18,6 +18,7 @@ from ropeway.loadtest.simulator.worker import VirtualWorker
 from ropeway.router.auth.tenants_file import read_tenants
 from ropeway.router.requests.validation import Limits
 from ropeway.router.scheduling.dispatcher import Dispatcher
+from ropeway.router.scheduling.quotas import Quotas
 from ropeway.router.settings import RouterSettings
 from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.settings import WorkerSettings
@@ -89,7 +90,7 @@ class _Run:
         self._rows = settings.workload.rows
         self._clock = VirtualClock()
         self._prompts = Prompts(settings.token_ids, settings.seed)
-        self._dispatcher = Dispatcher(router, read_tenants(router.tenants), "", self._clock, settings.seed)
+        self._dispatcher = Dispatcher(router, Quotas(read_tenants(router.tenants)), "", self._clock, settings.seed)
         fleet = self._dispatcher.fleet
         self.workers = [
             VirtualWorker(f"worker-{number}", machine, deployment.worker, self._clock, fleet)

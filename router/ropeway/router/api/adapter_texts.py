@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +27,7 @@ class AdapterTexts:
         self._folders = AdapterFolders(folder, model, replaces_template=settings.chat_template is not None)
         self._settings = settings
         self._fleet = fleet
+        self.last_names: Collection[str] = ()  # Those of the adapters, when a worker was last ready.
         # Both are by the text's digest.
         self._texts: dict[str, ModelText] = {}
         self._refusals: dict[str, str] = {}
@@ -45,6 +47,7 @@ class AdapterTexts:
             listed = dict.fromkeys(fleet.texts.values())
             if fleet.ready():  # Otherwise the same workers may be about to come back.
                 self._keep_only(listed)
+                self.last_names = fleet.adapters.keys()
             missing = next((each for each in listed if each not in self._texts and each not in self._refusals), None)
             if missing is None:
                 await fleet.texts_changed.wait()

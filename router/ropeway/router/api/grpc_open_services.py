@@ -1,6 +1,6 @@
 """gRPC's health checks and reflection. They need no key, so they receive their messages apart from the tenants."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 import grpc
@@ -20,8 +20,9 @@ _MAX_HELD_BYTES = 64 << 20
 
 
 class OpenServices:
-    def __init__(self, ready: Callable[[], bool]) -> None:
-        self._health = GrpcHealth(ready, [SERVICE])
+    def __init__(self, ready: Callable[[], bool], models: Mapping[str, Callable[[], bool]]) -> None:
+        """`models` says for each name of a model whether it is ready."""
+        self._health = GrpcHealth(ready, {**models, SERVICE: ready})
         self._reflection: Any = reflection.aio.ReflectionServicer(
             [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         )

@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.router import errors
+from ropeway.router.api.catalog import Catalog
 from ropeway.router.api.grpc_messages import Request, parse, parse_large
 from ropeway.router.api.grpc_receiver import Context, Receiver
 from ropeway.router.api.held_bytes import SMALL_BYTES, Holding
@@ -23,9 +24,11 @@ from ropeway.router.monitoring.refusals import logging_refusals
 from ropeway.router.monitoring.request_tracker import RequestTracker, drop_tracebacks, hiding_faults
 
 SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
+_ForAdapter = api.GenerateRequest | api.TokenizeRequest | api.DetokenizeRequest | api.GetModelInfoRequest
 _CODES = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     errors.UnknownAdapter: grpc.StatusCode.NOT_FOUND,
+    errors.UnknownModel: grpc.StatusCode.NOT_FOUND,
     errors.Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
     errors.Forbidden: grpc.StatusCode.PERMISSION_DENIED,
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -37,11 +40,12 @@ _CODES = {
 class InferenceService:
     """Adapts the RPCs of inference.proto onto `Inference`. Each reads its message only after authentication."""
 
-    def __init__(self, inference: Inference, access: Access, tracker: RequestTracker) -> None:
-        self._inference = inference
+    def __init__(self, catalog: Catalog, access: Access, tracker: RequestTracker) -> None:
+        self._catalog = catalog
+        self._intake = catalog.intake
         self._access = access
         self._tracker = tracker
-        self._receiver = Receiver(inference.held, shared_reads=3, max_reads=5)
+        self._receiver = Receiver(catalog.intake.held, shared_reads=3, max_reads=5)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers = {
@@ -58,36 +62,48 @@ class InferenceService:
         async with _writing(context) as write:
             with (
                 self._tracker.call(f"{SERVICE}/Generate", headers, context.time_remaining(), request_id) as call,
-                Holding(self._inference.held, call.tenant) as holding,
+                Holding(self._intake.held, call.tenant) as holding,
                 suppress(grpc.aio.InternalError),  # A write raises this if the caller has just left.
             ):
                 request = await self._receive(api.GenerateRequest, context, holding)
-                await self._inference.generate(
-                    request, call, write, lambda: holding.queued(len(call.prompt)), holding.size
-                )
+                inference = self._route(request, holding)
+                call.model = inference.name
+                await inference.generate(request, call, write, lambda: holding.queued(len(call.prompt)), holding.size)
 
     async def Tokenize(self, context: Context) -> api.TokenizeResponse:
         async with self._unary(api.TokenizeRequest, context) as (request, holding):
-            text = await self._inference.text_of(request.adapter, holding.tenant)
-            token_ids = await self._inference.tokenize(request, text, holding.tenant, holding.size)
+            inference = self._route(request, holding)
+            text = await inference.text_of(request.adapter, holding.tenant)
+            token_ids = await inference.tokenize(request, text, holding.tenant, holding.size)
             return api.TokenizeResponse(token_ids=token_ids)
 
     async def Detokenize(self, context: Context) -> api.DetokenizeResponse:
         async with self._unary(api.DetokenizeRequest, context) as (request, holding):
-            return await self._inference.detokenize(request, holding.tenant, holding.size)
+            return await self._route(request, holding).detokenize(request, holding.tenant, holding.size)
 
     async def GetModelInfo(self, context: Context) -> api.GetModelInfoResponse:
         async with self._unary(api.GetModelInfoRequest, context) as (request, holding):
-            text = await self._inference.text_of(request.adapter, holding.tenant)
-            return self._inference.info(holding.tenant, text=text)
+            inference = self._route(request, holding)
+            text = await inference.text_of(request.adapter, holding.tenant)
+            return inference.info(holding.tenant, text=text)
 
     async def ListModels(self, context: Context) -> api.ListModelsResponse:
         async with self._unary(api.ListModelsRequest, context) as (_, holding):
-            return api.ListModelsResponse(models=[self._inference.info(holding.tenant)])
+            models = self._catalog.models_of(holding.tenant)
+            return api.ListModelsResponse(models=[each.info(holding.tenant) for each in models])
 
     async def GetStatus(self, context: Context) -> api.GetStatusResponse:
-        async with self._unary(api.GetStatusRequest, context) as (_, holding):
-            return self._inference.status(holding.tenant)
+        async with self._unary(api.GetStatusRequest, context) as (request, holding):
+            return self._catalog.route(request.model, holding).inference.status(holding.tenant)
+
+    def _route(self, request: _ForAdapter, holding: Holding) -> Inference:
+        """Return the model that a request is for. If its `model` names an adapter, that becomes its `adapter`."""
+        inference, adapter = self._catalog.route(request.model, holding)
+        if adapter:
+            if request.adapter not in ("", adapter):
+                raise errors.InvalidRequest("must be empty, since model names another adapter", field="adapter")
+            request.adapter = adapter
+        return inference
 
     @asynccontextmanager
     async def _unary(self, kind: type[Request], context: Context) -> AsyncIterator[tuple[Request, Holding]]:
@@ -97,7 +113,7 @@ class InferenceService:
         with (
             logging_refusals(f"{SERVICE}/{kind.__name__.removesuffix('Request')}", request_id),
             hiding_faults(request_id),
-            Holding(self._inference.held, self._access.tenant_of(headers)) as holding,
+            Holding(self._intake.held, self._access.tenant_of(headers)) as holding,
         ):
             yield await self._receive(kind, context, holding), holding
 
@@ -107,10 +123,10 @@ class InferenceService:
             raise asyncio.CancelledError
         if len(data) <= SMALL_BYTES:
             return parse(kind, data)
-        with Holding(self._inference.held, holding.tenant) as unparsed:
+        with Holding(self._intake.held, holding.tenant) as unparsed:
             unparsed.grow_to(len(data))
             holding.grow_to(len(data))
-            request, size = await self._inference.prepare(partial(parse_large, kind, data), len(data), holding.tenant)
+            request, size = await self._intake.prepare(partial(parse_large, kind, data), len(data), holding.tenant)
         holding.grow_to(size)
         return request
 

@@ -53,6 +53,14 @@ class Holding:
             self._held.hold(self.tenant, size - self.size)
             self.size = size
 
+    def move_to(self, held: HeldBytes) -> None:
+        """Count against another limit from now on, or raise Overloaded."""
+        size = self.size
+        if size:
+            held.hold(self.tenant, size)
+            self._held.release(self.tenant, size)
+        self._held = held
+
     def queued(self, prompt_tokens: int) -> None:
         """Stop counting the text of a prompt that is in the queue. Text that did not become tokens still counts."""
         self._release(min(self.size, prompt_tokens * _BYTES_PER_TOKEN))

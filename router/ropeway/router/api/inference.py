@@ -3,27 +3,22 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
-from ropeway.fairness.queue import NORMAL, SchedulingInfo
-from ropeway.fairness.threads import FairThreads
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
 from ropeway.protos.errors import StartupError
-from ropeway.protos.grammars import GRAMMAR_THREADS, GrammarThreads
 from ropeway.router.api.adapter_texts import AdapterTexts
-from ropeway.router.api.held_bytes import HeldBytes, Holding
-from ropeway.router.api.preparation import Preparation
+from ropeway.router.api.held_bytes import Holding
+from ropeway.router.api.intake import Intake
 from ropeway.router.api.sender import Sender
 from ropeway.router.api.status import status_for
 from ropeway.router.api.versions import Versions
 from ropeway.router.errors import Unavailable, UnknownAdapter
 from ropeway.router.monitoring.request_tracker import RequestTracker
-from ropeway.router.processes.board import Board
+from ropeway.router.processes.board import ModelBoard
 from ropeway.router.requests.answer_form import needs_masks
 from ropeway.router.requests.call import Call
 from ropeway.router.requests.model_text import ModelText
@@ -37,31 +32,27 @@ from ropeway.router.settings import RouterSettings
 from ropeway.router.text.fingerprint import Fingerprints
 from ropeway.router.text.model_folder import ModelFolder
 
-Value = TypeVar("Value")
 Write = Callable[[api.GenerateResponse], Awaitable[None]]
 
-_TOKENIZER_THREADS = 4
-_THREADS_PER_TENANT = 2  # Of each kind.
 _POLL_SECONDS = 0.05
-_INLINE_BYTES = 2048  # Smaller requests are prepared in less time than a thread takes to wake.
 
 
 class Inference:
     def __init__(
         self,
-        name: str,
+        names: tuple[str, ...],
         texts: AdapterTexts,
         settings: RouterSettings,
         dispatcher: Dispatcher,
         tracker: RequestTracker,
-        board: Board | None = None,
+        board: ModelBoard | None = None,
     ) -> None:
         model = texts.base.model
         _check_limits(settings, model)
-        self._name = settings.served_model_name[0] if settings.served_model_name else name
-        dispatcher.fleet.model_names = settings.served_model_name or (name,)
+        self.names = dispatcher.fleet.model_names = names
+        self.name = names[0]
         self._texts = texts
-        self._settings = settings
+        self.settings = settings
         self._dispatcher = dispatcher
         self._tracker = tracker
         self._board = board
@@ -69,11 +60,30 @@ class Inference:
             model, settings.tool_format, settings.separate_reasoning, settings.trust_message_tokens
         )
         self._versions = Versions(dispatcher.fleet, fingerprints)
-        self.held = HeldBytes()
+        self.intake = Intake(dispatcher.admission)
         self._sender = Sender()
-        self._threads = _preparation(ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenizer"), _TOKENIZER_THREADS)
-        self._grammar_threads = _preparation(GrammarThreads(), GRAMMAR_THREADS)
         self.later_choices = 0  # A drain waits for these too, though they may not have been admitted yet.
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._dispatcher.fleet.ready())
+
+    @property
+    def serves_adapters(self) -> bool:
+        return self._dispatcher.fleet.serves_adapters
+
+    @property
+    def takes_any_name(self) -> bool:
+        """Whether every name means this model, if it is the router's only one."""
+        return not (self.settings.served_model_name or self.serves_adapters)
+
+    def offers(self, adapter: str, tenant: str) -> bool:
+        """Return whether the tenant may ask for an adapter of this name.
+
+        The names outlast the workers, so that an outage never hands one to another model's adapter.
+        """
+        names = self._dispatcher.fleet.adapters if self.has_workers else self._texts.last_names
+        return adapter in names and self._may_use(adapter, tenant)
 
     @contextmanager
     def later_choice(self, call: Call) -> Iterator[None]:
@@ -82,6 +92,7 @@ class Inference:
         Like a queued request, and unlike a new one, such a call outlasts a drain and a short lack of workers.
         """
         call.is_later_choice = True
+        call.model = self.name
         self.later_choices += 1
         try:
             yield
@@ -119,19 +130,20 @@ class Inference:
                 fingerprint = self._versions.public(call.pin) or self._versions.commonest(adapter, digest)
                 response.fingerprint = fingerprint + stream.request.fingerprint_suffix
                 response.adapter = request.adapter
+                response.model = request.model
             self._tracker.sending(call, response)
             return write(response)
 
         priority = priority_of(request)
         with (
             self._dispatcher.admitted(call.tenant, priority, call.seconds_left(), call.is_later_choice) as scheduling,
-            Holding(self.held, call.tenant) as holding,
+            Holding(self.intake.held, call.tenant) as holding,
         ):
             if needs_masks(request):
-                stream = await self._grammar_threads.run(validate, scheduling)
+                stream = await self.intake.grammar_threads.run(validate, scheduling)
                 holding.grow_to(len(stream.request.submit.grammar.source))
             else:
-                stream = await self._run(validate, size or request.ByteSize(), scheduling)
+                stream = await self.intake.run(validate, size or request.ByteSize(), scheduling)
             call.stream = stream
             # The workers may have changed meanwhile.
             digest = self._version_with(text, adapter, call.tenant)
@@ -153,8 +165,8 @@ class Inference:
         adapter = self._adapter_named(adapter)
         if text := self._text_if_read(adapter, digest, tenant):
             return text
-        deadline = time.monotonic() + self._settings.queue_timeout
-        with self._counted(tenant):
+        deadline = time.monotonic() + self.settings.queue_timeout
+        with self.intake.counted(tenant):
             while time.monotonic() < deadline:
                 await asyncio.sleep(_POLL_SECONDS)
                 if text := self._text_if_read(adapter, digest, tenant):
@@ -166,8 +178,8 @@ class Inference:
         limits = self._limits(self._ready_workers(), text)
         keep = request.last_tokens
         encode = partial(text.prompts.encode, request, limits.input_tokens, limits.context_tokens, keep)
-        with self._counted(tenant) as scheduling:
-            ids = await self._run(encode, size or request.ByteSize(), scheduling)
+        with self.intake.counted(tenant) as scheduling:
+            ids = await self.intake.run(encode, size or request.ByteSize(), scheduling)
             self._dispatcher.admission.charge(scheduling, len(ids), time.monotonic())
         return ids[-keep:]
 
@@ -180,8 +192,8 @@ class Inference:
             decoded = text.validator.decode(request, limits)
             return api.DetokenizeResponse(text=decoded, token_bytes=[text.pieces[token] for token in request.token_ids])
 
-        with self._counted(tenant) as scheduling:
-            response = await self._run(decode, size or request.ByteSize(), scheduling)
+        with self.intake.counted(tenant) as scheduling:
+            response = await self.intake.run(decode, size or request.ByteSize(), scheduling)
             self._dispatcher.admission.charge(scheduling, len(request.token_ids), time.monotonic())
         return response
 
@@ -197,8 +209,8 @@ class Inference:
         limits = self._limits(workers, text)
         chats = text.prompts.chats
         return api.GetModelInfoResponse(
-            model=self._name,
-            served_model_names=self._settings.served_model_name,
+            model=self.name,
+            served_model_names=self.settings.served_model_name,
             fingerprint=self._versions.commonest(),
             exact=bool(workers) and all(each.exact for each in workers),
             max_input_tokens=limits.input_tokens,
@@ -209,7 +221,7 @@ class Inference:
             tool_format=chats.tool_format.name if chats and chats.tool_format else "",
             reasons=bool(chats and chats.reasoning_tags),
             adapters=[] if tenant is None else self._adapters_of(tenant, only),
-            serves_adapters=self._dispatcher.fleet.serves_adapters,
+            serves_adapters=self.serves_adapters,
         )
 
     def status(self, tenant: str) -> api.GetStatusResponse:
@@ -241,7 +253,10 @@ class Inference:
 
     def _versions_of(self, adapter: str, tenant: str) -> list[str]:
         versions = self._dispatcher.fleet.adapters.get(adapter, [])
-        return versions if self._dispatcher.admission.limits_of(tenant).may_use(adapter) else []
+        return versions if self._may_use(adapter, tenant) else []
+
+    def _may_use(self, adapter: str, tenant: str) -> bool:
+        return self._dispatcher.admission.quotas.tenants.limits_of(tenant).may_use(adapter, self.names)
 
     def _usable_digests(self, adapter: str, tenant: str) -> list[str]:
         """Return the digests of the versions that a request may run with, best first. The base model's is ""."""
@@ -256,11 +271,11 @@ class Inference:
         if pin := self._versions.pin_for(request.fingerprint, adapter, digests, bool(request.resume_token_ids)):
             return pin
         self._ready_workers()
-        what = f"adapter, {adapter}" if adapter else f"model, {self._name}"
+        what = f"adapter, {adapter}" if adapter else f"model, {self.name}"
         raise Unavailable(f"this router's {what}, has another fingerprint than the request's")
 
     async def _wait_for_a_worker(self) -> None:
-        deadline = time.monotonic() + self._settings.failover_timeout
+        deadline = time.monotonic() + self.settings.failover_timeout
         while not self._dispatcher.fleet.ready() and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -272,7 +287,7 @@ class Inference:
 
     def _limits(self, workers: list[link_pb2.Welcome], text: ModelText) -> Limits:
         """Return the tightest limits of the flags, the model and the workers, so a valid request runs on any worker."""
-        settings = self._settings
+        settings = self.settings
         model = text.model
         bounds = [settings.max_context_tokens, model.positions, *(worker.max_context_tokens for worker in workers)]
         context = min(filter(None, bounds), default=1)
@@ -282,30 +297,6 @@ class Inference:
             context_tokens=context,
             vocab_size=min([model.vocab_size, *(text.rows or worker.vocab_size for worker in workers)]),
         )
-
-    async def prepare(self, work: Callable[[], Value], size: int, tenant: str) -> Value:
-        """Do `work` on a request of `size` bytes. A large one counts against its tenant's quotas meanwhile."""
-        if size <= _INLINE_BYTES:
-            return work()
-        with self._counted(tenant) as scheduling:
-            return await self._threads.run(work, scheduling)
-
-    async def _run(self, work: Callable[[], Value], size: int, scheduling: SchedulingInfo) -> Value:
-        return work() if size <= _INLINE_BYTES else await self._threads.run(work, scheduling)
-
-    @contextmanager
-    def _counted(self, tenant: str) -> Iterator[SchedulingInfo]:
-        """Count work that needs no worker as a live request of the tenant, or refuse it."""
-        admission = self._dispatcher.admission
-        scheduling = admission.enter(tenant, NORMAL, time.monotonic())
-        try:
-            yield scheduling
-        finally:
-            admission.leave(scheduling, time.monotonic())
-
-
-def _preparation(executor: ThreadPoolExecutor, threads: int) -> Preparation:
-    return Preparation(FairThreads(executor, threads, _THREADS_PER_TENANT, time.monotonic))
 
 
 def _check_limits(settings: RouterSettings, model: ModelFolder) -> None:

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from ropeway.protos import inference_pb2 as api
 from ropeway.router.api.adapter_texts import AdapterTexts
 from ropeway.router.api.versions import Versions
-from ropeway.router.processes.board import Board
+from ropeway.router.processes.board import ModelBoard
 from ropeway.router.scheduling.dispatcher import Dispatcher
 from ropeway.router.workers.fleet import HIDDEN_BY_THE_MODEL, Fleet
 
 
 def status_for(
-    tenant: str, dispatcher: Dispatcher, texts: AdapterTexts, versions: Versions, board: Board | None
+    tenant: str, dispatcher: Dispatcher, texts: AdapterTexts, versions: Versions, board: ModelBoard | None
 ) -> api.GetStatusResponse:
     """A tenant is told only of the adapters that it may use."""
     fleet = dispatcher.fleet
-    limits = dispatcher.admission.limits_of(tenant)
-    failed = [each for each in _failed_adapters(fleet, texts) if limits.may_use(each.name)]
+    limits = dispatcher.admission.quotas.tenants.limits_of(tenant)
+    failed = [each for each in _failed_adapters(fleet, texts) if limits.may_use(each.name, fleet.model_names)]
     return api.GetStatusResponse(
         waiting=dispatcher.unplaced() + (board.waiting_elsewhere() if board else 0),
         workers=versions.statuses(),

@@ -1,15 +1,16 @@
 """Authenticates callers, and reloads the files of keys, certificates and tenants when they change."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ropeway.protos.errors import StartupError
 from ropeway.router.auth.api_keys import digest, read_api_keys
 from ropeway.router.auth.callers import Headers, tenant_of
 from ropeway.router.auth.tenants import Tenants
-from ropeway.router.auth.tenants_file import parse_tenants
+from ropeway.router.auth.tenants_file import check_model_names, parse_tenants
 from ropeway.router.auth.tls import watch_certificates
 from ropeway.router.errors import Unauthenticated
 from ropeway.router.settings import RouterSettings, SecuritySettings
@@ -29,8 +30,9 @@ class Access:
         self.curve = watch_curve_keys(settings.curve_keys, "router") if settings.curve_keys else None
         keys = settings.api_keys
         self._keys = Watched("api-keys", [keys], partial(read_api_keys, keys)) if keys else None
+        self._model_names: Collection[str] | None = None
         tenants = router.tenants
-        self._tenants = Watched("tenants", [tenants], partial(parse_tenants, tenants)) if tenants else None
+        self._tenants = Watched("tenants", [tenants], partial(self._read_tenants, tenants)) if tenants else None
         files: list[Watched[Any] | None] = [self.certificates, self.curve, self._keys, self._tenants]
         self._files = [file for file in files if file is not None]
 
@@ -42,6 +44,12 @@ class Access:
     def authenticates(self) -> bool:
         """Whether callers need an API key or a client certificate."""
         return self.mutual or self._keys is not None
+
+    def set_model_names(self, names: Collection[str]) -> None:
+        """Refuse a tenants file that names any other model, now and whenever it is reloaded."""
+        self._model_names = names
+        if self._tenants:
+            self._tenants.load()
 
     def tenant_of(self, headers: Headers, certified: bool = True) -> str:
         """Authenticate a caller, and return its tenant.
@@ -74,6 +82,12 @@ class Access:
         if self.certificates:
             expires = self.certificates.value.expires.timestamp()
             page.gauge("tls_certificate_expiry_timestamp_seconds", "When the certificate in use expires.", expires)
+
+    def _read_tenants(self, path: Path) -> Tenants:
+        tenants = parse_tenants(path)
+        if self._model_names is not None:
+            check_model_names(tenants, self._model_names)
+        return tenants
 
 
 def _check(host: str, settings: SecuritySettings) -> None:

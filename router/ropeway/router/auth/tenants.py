@@ -1,6 +1,6 @@
 """The weight and the limits of each tenant. A limit of None is no limit."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from ropeway.fairness.queue import HIGH
@@ -16,10 +16,14 @@ class TenantLimits:
     max_queued_requests: int | None = None
     max_queued_tokens: int | None = None
     cache_group: str = ""
-    adapters: frozenset[str] | None = None  # The names that it may use.
+    # The names that it may use. An adapter's may be MODEL:ADAPTER, which allows it on that model alone.
+    models: frozenset[str] | None = None
+    adapters: frozenset[str] | None = None
 
-    def may_use(self, adapter: str) -> bool:
-        return self.adapters is None or adapter in self.adapters
+    def may_use(self, adapter: str, model_names: Collection[str] = ()) -> bool:
+        if self.adapters is None or adapter in self.adapters:
+            return True
+        return any(f"{name}:{adapter}" in self.adapters for name in model_names)
 
     @property
     def has_quotas(self) -> bool:
@@ -34,3 +38,7 @@ class Tenants:
 
     def limits_of(self, tenant: str) -> TenantLimits:
         return self.named.get(tenant, self.others)
+
+    @property
+    def hides_models(self) -> bool:
+        return any(limits.models is not None for limits in (self.others, *self.named.values()))

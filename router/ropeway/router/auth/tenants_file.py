@@ -1,6 +1,7 @@
 """Reads the TOML file given by --tenants."""
 
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,16 @@ def parse_tenants(path: Path) -> Tenants:
     return Tenants({name: _limits(f"[tenants.{name}]", settings, others) for name, settings in named.items()}, others)
 
 
+def check_model_names(tenants: Tenants, served: Collection[str]) -> None:
+    """Raise ValueError if the file names a model that is not served, since a misspelling would shut its tenant out."""
+    tables = {"[defaults]": tenants.others} | {f"[tenants.{name}]": each for name, each in tenants.named.items()}
+    for where, limits in tables.items():
+        if unknown := sorted((limits.models or frozenset()).difference(served)):
+            raise ValueError(
+                f"{where} models has {unknown[0]!r}, which is not served; the names are {', '.join(served)}"
+            )
+
+
 def _limits(where: str, settings: Any, base: TenantLimits) -> TenantLimits:
     return replace(base, **{key: _value(where, key, value) for key, value in table(where, settings).items()})
 
@@ -54,13 +65,13 @@ def _value(where: str, key: str, value: Any) -> Any:
         if not isinstance(value, str) or len(value) > 256:
             raise ValueError(f"{where} {name} is {value!r}; it takes a name of up to 256 characters")
         return value
-    if key == "adapters":
+    if key in ("models", "adapters"):
         names = [value] if isinstance(value, str) else value
         if not isinstance(names, list) or not all(isinstance(each, str) for each in names):
             raise ValueError(f'{where} {name} is {value!r}; it takes a list of names, or "*" for all')
         return None if "*" in names else frozenset(names)
     if key not in _NUMBERS:
-        known = ", ".join(each.replace("_", "-") for each in ("max_priority", "cache_group", "adapters", *_NUMBERS))
+        known = ", ".join(each.name.replace("_", "-") for each in fields(TenantLimits))
         raise ValueError(f"{where} has no setting {name!r}; it takes {known}")
     kind, low, high = _NUMBERS[key]
     if type(value) not in (int, float) or not low <= value <= high or kind(value) != value:

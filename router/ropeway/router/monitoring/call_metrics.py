@@ -12,6 +12,9 @@ MAX_UNLISTED_TENANTS = 100
 OTHER_TENANTS = "…"  # The label of the rest. It cannot be a tenant's name, since those are ASCII.
 _FINISHES = "eos stop length tool_calls cancelled deadline slow_reader too_large worker_lost shutdown internal"
 _REFUSALS = "invalid unauthenticated forbidden quota queue_full queue_timeout deadline no_worker quarantined shutdown"
+_ENDED = "Requests that have ended, in any way."
+_FINISHED = "Requests that ended, other than by refusal."
+_REFUSED = "Requests turned down before they started."
 
 
 @dataclass(slots=True)
@@ -65,29 +68,36 @@ class CallMetrics:
             self._duration.observe(now - call.arrived)
             self._output.observe(call.output_tokens)
 
-    def write(self, page: Page) -> None:
+    def write(self, page: Page, **labels: str) -> None:
         for kind, name, text in (
             ("prompt", "prompt_tokens", "Prompt tokens of the requests that started."),
             ("cached", "cached_prompt_tokens", "Prompt tokens that were found in a prefix cache."),
             ("resumed", "resumed_tokens", "Tokens that callers brought back, to resume an answer."),
             ("output", "output_tokens", "Tokens sent to callers."),
         ):
-            page.counter(name, text, sum(getattr(usage, kind) for usage in self._usage.values()))
+            page.counter(name, text, sum(getattr(usage, kind) for usage in self._usage.values()), **labels)
             for tenant, usage in self._usage.items():
-                page.counter("tenant_tokens", "Tokens by tenant.", getattr(usage, kind), tenant=tenant, kind=kind)
+                tokens = getattr(usage, kind)
+                page.counter("tenant_tokens", "Tokens by tenant.", tokens, tenant=tenant, kind=kind, **labels)
+        self.write_outcomes(page, **labels)
+        for name, text, histogram in (
+            ("time_to_first_token_seconds", "From arrival to sending the first token.", self._first_token),
+            ("inter_token_latency_seconds", "The gap before each later token.", self._gap),
+            ("queue_time_seconds", "From arrival to the first iteration.", self._queue),
+            ("request_duration_seconds", "From arrival to the end, if it started.", self._duration),
+            ("request_prompt_tokens", "The length of a prompt.", self._prompt),
+            ("request_output_tokens", "The length of an answer, as far as it was sent.", self._output),
+        ):
+            page.histogram(name, text, histogram, **labels)
+
+    def write_outcomes(self, page: Page, **labels: str) -> None:
         for tenant, usage in self._usage.items():
-            page.counter("tenant_requests", "Requests that have ended, in any way.", usage.requests, tenant=tenant)
-            page.counter("tenant_refusals", "Requests that were refused.", usage.refusals, tenant=tenant)
+            page.counter("tenant_requests", _ENDED, usage.requests, tenant=tenant, **labels)
+            page.counter("tenant_refusals", "Requests that were refused.", usage.refusals, tenant=tenant, **labels)
         for reason, count in self._finishes.items():
-            page.counter("requests_finished", "Requests that ended, other than by refusal.", count, reason=reason)
+            page.counter("requests_finished", _FINISHED, count, reason=reason, **labels)
         for reason, count in self._refusals.items():
-            page.counter("requests_refused", "Requests turned down before they started.", count, reason=reason)
-        page.histogram("time_to_first_token_seconds", "From arrival to sending the first token.", self._first_token)
-        page.histogram("inter_token_latency_seconds", "The gap before each later token.", self._gap)
-        page.histogram("queue_time_seconds", "From arrival to the first iteration.", self._queue)
-        page.histogram("request_duration_seconds", "From arrival to the end, if it started.", self._duration)
-        page.histogram("request_prompt_tokens", "The length of a prompt.", self._prompt)
-        page.histogram("request_output_tokens", "The length of an answer, as far as it was sent.", self._output)
+            page.counter("requests_refused", _REFUSED, count, reason=reason, **labels)
 
     def _count_prompt(self, call: Call) -> None:
         usage = self._usage_of(call.tenant)

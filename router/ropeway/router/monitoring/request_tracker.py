@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,8 +29,10 @@ _DEADLINE_SLACK_SECONDS = 0.05  # A caller cancels at its deadline by its own co
 
 
 class RequestTracker:
-    def __init__(self, access: Access, traces: Traces | None) -> None:
-        self.metrics = CallMetrics(access.is_listed)
+    def __init__(self, access: Access, traces: Traces | None, models: Sequence[str] = ()) -> None:
+        """`models` has each model's first name. Calls that end before their model is known count under no name."""
+        self._only_model = models[0] if len(models) == 1 else ""  # With one model, every call is that model's.
+        self.metrics = {name: CallMetrics(access.is_listed) for name in (*models, self._only_model)}
         self._access = access
         self._traces = traces
 
@@ -49,7 +51,7 @@ class RequestTracker:
         error and no finish counts as cancelled.
         """
         deadline = None if seconds_left is None else time.monotonic() + seconds_left
-        call = Call(method, deadline, request_id or secrets.token_hex(16))
+        call = Call(method, deadline, request_id or secrets.token_hex(16), model=self._only_model)
         if self._traces:
             carried = {name: str(value) for name, value in headers if name in ("traceparent", "tracestate")}
             call.span = self._traces.continue_from(carried, method, call.arrived, server=True)
@@ -73,7 +75,7 @@ class RequestTracker:
         """Count a response before it is written: a caller may leave on its last one before the write returns."""
         if tokens := len(response.token_ids):
             now = time.monotonic()
-            self.metrics.sending(call, tokens, now)
+            self.metrics[call.model].sending(call, tokens, now)
             call.first_sent = call.first_sent or now
             call.last_sent = now
             call.output_tokens += tokens
@@ -85,7 +87,7 @@ class RequestTracker:
         if not call.outcome:
             call.outcome = "deadline" if late else "cancelled"
             call.refused = late and not call.started
-        self.metrics.ended(call, now)
+        self.metrics[call.model].ended(call, now)
         fields = _usage_record(call, now)
         if self._traces and call.span.is_recording():
             _end_spans(self._traces, call, fields, now)
@@ -122,6 +124,7 @@ def _usage_record(call: Call, now: float) -> dict[str, Any]:
         "request_id": call.id,
         "tenant": call.tenant,
         "method": call.method,
+        **({"model": call.model} if call.model else {}),
         **({"adapter": call.stream.request.adapter} if call.stream and call.stream.request.adapter else {}),
         "outcome": call.outcome,
         **({"error": call.error} if call.error else {}),

@@ -13,22 +13,23 @@ from typing import NamedTuple
 import xxhash
 
 from ropeway.router.scheduling.shared_usage import Usage
+from ropeway.router.settings import MAX_MODELS
 
-MAX_OWN_WORKERS = 256
+MAX_OWN_WORKERS = 256 * MAX_MODELS
 # A name's entry may be in any way of its bucket. With 10,000 names in use in one process, about one bucket in a
 # thousand is full, and the other processes do not see what a name that finds no way there is using.
 _BUCKETS, _WAYS = 4096, 8
 _ENTRY = struct.Struct("Qqqqd")  # A name's hash, and then a Usage.
 _HASHES = struct.Struct("Q32x" * _WAYS)
-_HEADER = struct.Struct(f"dq?{MAX_OWN_WORKERS}s7x")
+_HEADER = struct.Struct(f"d?{MAX_OWN_WORKERS}s7x{MAX_MODELS}q")
 _PART_BYTES = _HEADER.size + _BUCKETS * _HASHES.size
 
 
 class State(NamedTuple):
     heartbeat: float  # On the monotonic clock. It is 0 until the process has started.
-    waiting: int
     opened: bool
     linked: bytes  # For each of the server's own workers, whether the process is connected to it.
+    waiting: Sequence[int]  # For each model, the requests that wait in the process.
 
 
 class Board:
@@ -45,13 +46,12 @@ class Board:
             self._memory = mmap.mmap(file.fileno(), 0)
 
     def states(self) -> list[State]:
-        return [State(*_HEADER.unpack_from(self._memory, index * _PART_BYTES)) for index in range(self.processes)]
+        headers = (_HEADER.unpack_from(self._memory, index * _PART_BYTES) for index in range(self.processes))
+        return [State(heartbeat, opened, linked, waiting) for heartbeat, opened, linked, *waiting in headers]
 
-    def waiting_elsewhere(self) -> int:
-        return sum(state.waiting for index, state in enumerate(self.states()) if index != self.index)
-
-    def report(self, now: float, waiting: int, opened: bool, linked: Sequence[bool]) -> None:
-        self._write(self._own, _HEADER.pack(now, waiting, opened, bytes(linked)))
+    def report(self, now: float, waiting: Sequence[int], opened: bool, linked: Sequence[bool]) -> None:
+        unused = [0] * (MAX_MODELS - len(waiting))
+        self._write(self._own, _HEADER.pack(now, opened, bytes(linked), *waiting, *unused))
 
     def clear(self, index: int) -> None:
         """Release all that a process held when it ended."""
@@ -89,6 +89,24 @@ class Board:
     def _write(self, offset: int, data: bytes) -> None:
         """`pack_into` would zero the bytes first, and a reader might see that."""
         self._memory[offset : offset + len(data)] = data
+
+
+class ModelBoard:
+    """The `SharedUsage` of one model, whose names are apart from other models' and from the tenants'."""
+
+    def __init__(self, board: Board, model: int) -> None:
+        self._board = board
+        self._model = model
+
+    def publish(self, name: str, usage: Usage, now: float) -> None:
+        self._board.publish(f"{self._model}\0{name}", usage, now)
+
+    def elsewhere(self, name: str) -> Usage:
+        return self._board.elsewhere(f"{self._model}\0{name}")
+
+    def waiting_elsewhere(self) -> int:
+        states = enumerate(self._board.states())
+        return sum(state.waiting[self._model] for index, state in states if index != self._board.index)
 
 
 def _locate(name: str) -> tuple[int, int]:

@@ -20,6 +20,7 @@ class Call:
     arrived: float = field(default_factory=time.monotonic)
     is_later_choice: bool = False  # It is a second or later choice of an HTTP request that has been admitted.
     tenant: str = ""  # Empty until the caller is known.
+    model: str = ""  # The first of its model's names. It is empty until that is known.
     text: ModelText | None = None  # That of its model or adapter, once it has been chosen.
     pin: Pin = field(default_factory=Pin)
     stream: Stream | None = None  # None until the request has been validated.

@@ -1,116 +1,80 @@
-"""Decides which requests a router takes on, and which it sheds when too many wait."""
+"""Decides which requests a model's queue takes on, and which it sheds when too many wait."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 from ropeway.fairness.queue import PRIORITIES, SchedulingInfo
 from ropeway.fairness.ranking import Ranking
-from ropeway.router.auth.tenants import TenantLimits, Tenants
 from ropeway.router.errors import Overloaded
-from ropeway.router.scheduling.shared_usage import SharedUsage, Usage
+from ropeway.router.scheduling.quotas import Quotas, TenantUsage
 
 Item = TypeVar("Item", bound=Hashable)
 
-MAX_LIVE_REQUESTS = 65_536
-MAX_IDLE_TENANTS = 10_000  # How many idle tenants have their use of a token rate remembered.
 # The time between starts is estimated from this many recent ones.
 _MIN_STARTS = 8
 _MAX_STARTS = 64
-_SHARE_SECONDS = 0.01  # How often the router's other processes are told of the tokens charged to a tenant's rate.
 
 
 class _Tenant(Generic[Item]):
-    """What a tenant with live requests is using."""
+    """A tenant's live requests for this model. Its `usage` covers every model."""
 
-    def __init__(self, name: str, limits: TenantLimits, paid_until: float) -> None:
-        self.name = name
-        self.limits = limits
+    def __init__(self, usage: TenantUsage) -> None:
+        self.usage = usage
         self.live = 0
-        self.paid_until = paid_until  # When its token rate will have covered all that it has used.
         # For each priority class, the queued requests and their prompt tokens, oldest first.
         self.queued: list[dict[Item, int]] = [{} for _ in PRIORITIES]
         self.queued_requests = 0
         self.queued_tokens = 0
-        # These matter only in a router of several processes.
-        self.elsewhere = Usage()
-        self.shared_at: float | None = None
-        self.unshared_seconds = 0.0  # What it has been charged since then.
+
+    @property
+    def weight(self) -> float:
+        return self.usage.limits.weight
 
 
 class Admission(Generic[Item]):
-    """Enforces tenants' quotas and the limits of the queue.
+    """Enforces the limits of one model's queue, and the `quotas` that all models share.
 
     A request is live from `enter` to `leave`. It is queued from `enqueue` to `dequeue`: for as long as it has no slot,
     whether it waits in the router or in a worker.
     """
 
-    def __init__(self, tenants: Tenants, max_requests: int, max_tokens: int, shared: SharedUsage | None = None) -> None:
+    def __init__(self, quotas: Quotas, max_requests: int, max_tokens: int) -> None:
         self.live = 0
-        self._shared = shared
-        self._now = 0.0  # The latest time that it has been given.
-        self.limits_of = tenants.limits_of
+        self.quotas = quotas
+        self.charge = quotas.charge
         self._max_requests = max_requests
         self._max_tokens = max_tokens
         self._tenants: dict[str, _Tenant[Item]] = {}
-        self._idle_paid_until: OrderedDict[str, float] = OrderedDict()  # Idle tenants whose rate has yet to catch up.
         self._queued_requests = 0
         self._queued_tokens = 0
         # The least in each ranking is the tenant that has the most queued for its weight.
-        self._by_requests: Ranking[_Tenant[Item]] = Ranking(lambda each: -each.queued_requests / each.limits.weight)
-        self._by_tokens: Ranking[_Tenant[Item]] = Ranking(lambda each: -each.queued_tokens / each.limits.weight)
+        self._by_requests: Ranking[_Tenant[Item]] = Ranking(lambda each: -each.queued_requests / each.weight)
+        self._by_tokens: Ranking[_Tenant[Item]] = Ranking(lambda each: -each.queued_tokens / each.weight)
         self._start_times: deque[float] = deque(maxlen=_MAX_STARTS)  # Only those since the queue was last empty.
 
-    def set_tenants(self, tenants: Tenants) -> None:
-        """Apply new limits. No live request fails: a tighter limit holds from the tenant's next request."""
-        self.limits_of = tenants.limits_of
-        for name, tenant in self._tenants.items():
-            tenant.limits = tenants.limits_of(name)
-            self._share(tenant)
-            if tenant.queued_requests:
-                self._add_queued(tenant, 0, 0)  # Its weight may have changed, so it is ranked again.
+    def weights_changed(self) -> None:
+        for tenant in self._tenants.values():
+            self._rank(tenant)
 
     def enter(self, name: str, priority: int, now: float) -> SchedulingInfo:
-        """Count a new request of this tenant as live, or refuse it if the router or the tenant is at a limit."""
-        if self.live >= MAX_LIVE_REQUESTS:
-            raise Overloaded(f"the router has {MAX_LIVE_REQUESTS} live requests")
-        tenant = self._tenants.get(name) or _Tenant(name, self.limits_of(name), self._idle_paid_until.get(name, now))
-        limits = tenant.limits
-        self._now = now
-        self._share(tenant, claimed=1)
-        if refusal := _over_quota(tenant, now):
-            self._share(tenant)
-            raise refusal
-        self._tenants[name] = tenant
-        self._idle_paid_until.pop(name, None)
-        tenant.live += 1
+        """Count a new request of this tenant as live, or refuse it if the model or the tenant is at a limit."""
+        if self.live >= self.quotas.max_live_per_model:
+            raise Overloaded(f"the router has {self.live} live requests for this model")
+        scheduling = self.quotas.enter(name, priority, now)
+        if name not in self._tenants:
+            self._tenants[name] = _Tenant(self.quotas.usage_of(name))
+        self._tenants[name].live += 1
         self.live += 1
-        return SchedulingInfo(name, limits.weight, min(priority, limits.max_priority), now, limits.cache_group)
+        return scheduling
 
     def leave(self, scheduling: SchedulingInfo, now: float) -> None:
         tenant = self._tenants[scheduling.tenant]
         tenant.live -= 1
         self.live -= 1
-        self._share(tenant)
-        if tenant.live:
-            return
-        del self._tenants[scheduling.tenant]
-        idle = self._idle_paid_until
-        if tenant.paid_until > now:
-            idle[scheduling.tenant] = tenant.paid_until
-        # Forget those that have been idle longest, while there are too many or their rate has caught up.
-        while idle and (len(idle) > MAX_IDLE_TENANTS or next(iter(idle.values())) <= now):
-            idle.popitem(last=False)
-
-    def charge(self, scheduling: SchedulingInfo, tokens: int, now: float) -> None:
-        """Count tokens against the tenant's tokens-per-second, if it has such a limit."""
-        tenant = self._tenants[scheduling.tenant]
-        if rate := tenant.limits.tokens_per_second:
-            tenant.paid_until = max(tenant.paid_until, now) + tokens / rate
-            tenant.unshared_seconds += tokens / rate
-            if tenant.shared_at is not None and now >= tenant.shared_at + _SHARE_SECONDS:
-                self._now = now
-                self._share(tenant)
+        if not tenant.live:
+            del self._tenants[scheduling.tenant]
+        self.quotas.leave(scheduling, now)
 
     def check_wait(self, scheduling: SchedulingInfo, ahead: int, seconds_left: float | None) -> None:
         """Refuse a request that has to wait, before it is tokenized, if it is sure to be shed or to be too late."""
@@ -131,7 +95,7 @@ class Admission(Generic[Item]):
     def enqueue(self, scheduling: SchedulingInfo, item: Item, tokens: int) -> list[tuple[Item, Overloaded]]:
         """Count a request as queued. Return those that are shed to keep within the limits, perhaps this one."""
         tenant = self._tenants[scheduling.tenant]
-        quota = tenant.limits.max_queued_tokens
+        quota = tenant.usage.limits.max_queued_tokens
         limit = self._max_tokens if quota is None else min(quota, self._max_tokens)
         if tokens > limit:
             message = f"no slot is free, and a prompt of {tokens} tokens is over max-queued-tokens, {limit}"
@@ -157,52 +121,38 @@ class Admission(Generic[Item]):
             self._start_times.append(started_at)
         self._add_queued(tenant, -1, -tokens)
 
-    def _share(self, tenant: _Tenant[Item], claimed: int = 0) -> None:
-        """Tell the router's other processes what a tenant with quotas is using here, and learn what it uses there."""
-        if self._shared is None or (tenant.shared_at is None and not tenant.limits.has_quotas):
-            return
-        if tenant.limits.tokens_per_second:  # Each process's time includes all the charges that it has heard of.
-            paid_elsewhere = self._shared.elsewhere(tenant.name).until
-            tenant.paid_until = max(tenant.paid_until, paid_elsewhere + tenant.unshared_seconds)
-        tenant.shared_at, tenant.unshared_seconds = self._now, 0.0
-        usage = Usage(tenant.live + claimed, tenant.queued_requests, tenant.queued_tokens, tenant.paid_until)
-        self._shared.publish(tenant.name, usage, self._now)
-        tenant.elsewhere = self._shared.elsewhere(tenant.name)
-
     def _add_queued(self, tenant: _Tenant[Item], requests: int, tokens: int) -> None:
         tenant.queued_requests += requests
         tenant.queued_tokens += tokens
         self._queued_requests += requests
         self._queued_tokens += tokens
-        self._share(tenant)
+        self.quotas.add_queued(tenant.usage, requests, tokens)
+        self._rank(tenant)
+        if not self._queued_requests:
+            self._start_times.clear()
+
+    def _rank(self, tenant: _Tenant[Item]) -> None:
         for ranking in self._by_requests, self._by_tokens:
             if tenant.queued_requests:
                 ranking.add(tenant)
             else:
                 ranking.discard(tenant)
-        if not self._queued_requests:
-            self._start_times.clear()
 
     def _overflow(self, tenant: _Tenant[Item], extra: int = 0) -> tuple[_Tenant[Item], Overloaded] | None:
         """If a limit is broken with `extra` more requests from `tenant`, return who must shed a request, and why.
 
         For a limit of the whole queue, that is whoever has the most queued for its weight. In a tie it is `tenant`.
         """
-        limits = tenant.limits
         requests = tenant.queued_requests + extra
-        # A tenant that has nothing queued in this process has nothing to shed.
-        all_requests = requests and requests + tenant.elsewhere.queued_requests
-        all_tokens = tenant.queued_tokens and tenant.queued_tokens + tenant.elsewhere.queued_tokens
-        if limits.max_queued_requests is not None and all_requests > limits.max_queued_requests:
-            return tenant, self._full(f"the tenant's max-queued-requests is {limits.max_queued_requests}", "quota")
-        if limits.max_queued_tokens is not None and all_tokens > limits.max_queued_tokens:
-            return tenant, self._full(f"the tenant's max-queued-tokens is {limits.max_queued_tokens}", "quota")
+        # A tenant that has nothing in this queue has nothing to shed.
+        if requests and (quota := tenant.usage.broken_queue_quota(extra)):
+            return tenant, self._full(quota, "quota")
         if self._queued_requests + extra > self._max_requests:
             largest = self._by_requests.least() if self._queued_requests else tenant
-            victim = largest if largest.queued_requests / largest.limits.weight > requests / limits.weight else tenant
+            victim = largest if largest.queued_requests / largest.weight > requests / tenant.weight else tenant
             return victim, self._full(f"--max-queued-requests is {self._max_requests}", "queue_full")
         if self._queued_tokens > self._max_tokens:
-            victim = max(tenant, self._by_tokens.least(), key=lambda each: each.queued_tokens / each.limits.weight)
+            victim = max(tenant, self._by_tokens.least(), key=lambda each: each.queued_tokens / each.weight)
             return victim, self._full(f"--max-queued-tokens is {self._max_tokens}", "queue_full")
         return None
 
@@ -220,14 +170,3 @@ class Admission(Generic[Item]):
         if len(times) < _MIN_STARTS:
             return 0.0
         return (times[-1] - times[0]) / (len(times) - 1)
-
-
-def _over_quota(tenant: _Tenant[Item], now: float) -> Overloaded | None:
-    limits = tenant.limits
-    if limits.max_concurrency is not None and tenant.live + tenant.elsewhere.live >= limits.max_concurrency:
-        return Overloaded(f"the tenant is at its max-concurrency, {limits.max_concurrency}", reason="quota")
-    seconds_over = tenant.paid_until - now - limits.burst_seconds
-    if seconds_over > 0 and limits.tokens_per_second:
-        message = f"the tenant is over its tokens-per-second, {limits.tokens_per_second:g}"
-        return Overloaded(message, retry_after=seconds_over, reason="quota")
-    return None

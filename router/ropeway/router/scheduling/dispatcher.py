@@ -17,7 +17,6 @@ from functools import partial
 
 from ropeway.fairness.queue import FairQueue, SchedulingInfo
 from ropeway.protos import link_pb2
-from ropeway.router.auth.tenants import Tenants
 from ropeway.router.errors import InternalError, InvalidRequest, Overloaded, RequestError, Unavailable
 from ropeway.router.requests.pin import Pin
 from ropeway.router.requests.scored_stream import ScoredStream
@@ -26,6 +25,7 @@ from ropeway.router.scheduling.affinity import Affinity
 from ropeway.router.scheduling.clock import Clock, LoopClock, Timer
 from ropeway.router.scheduling.job import Job, Recipient
 from ropeway.router.scheduling.placement import CacheAware, Placement, RoundRobin
+from ropeway.router.scheduling.quotas import Quotas
 from ropeway.router.scheduling.restricted_jobs import RestrictedJobs
 from ropeway.router.scheduling.shared_usage import SharedUsage
 from ropeway.router.scheduling.suspects import Suspects
@@ -39,16 +39,14 @@ class Dispatcher:
     def __init__(
         self,
         settings: RouterSettings,
-        tenants: Tenants,
+        quotas: Quotas,
         config_digest: str,
         clock: Clock | None = None,
         seed: int | None = None,
         shared: SharedUsage | None = None,
     ) -> None:
         self.fleet = Fleet(self, config_digest, settings.stall_timeout)
-        self.admission: Admission[Job] = Admission(
-            tenants, settings.max_queued_requests, settings.max_queued_tokens, shared
-        )
+        self.admission: Admission[Job] = Admission(quotas, settings.max_queued_requests, settings.max_queued_tokens)
         self.migrations = 0  # How many times a running request has left a worker.
         self.closed = False  # The server sets this to refuse new requests while it drains.
         self._settings = settings

@@ -12,7 +12,7 @@ from aiohttp.http import HttpProcessingError
 from ropeway.router.api.held_bytes import Holding
 from ropeway.router.api.http.failures import BODY_TOO_LARGE, Refusal, TooLong
 from ropeway.router.api.http.origins import Origins
-from ropeway.router.api.inference import Inference
+from ropeway.router.api.intake import Intake
 
 MAX_BODY_BYTES = 8 << 20
 MAX_BODY_SECONDS = 60.0
@@ -23,10 +23,10 @@ Value = TypeVar("Value")
 class Body(Holding):
     """One request's body. It counts against the limits until the `with` block ends, since its parsed form lives on."""
 
-    def __init__(self, request: web.Request, inference: Inference, origins: Origins) -> None:
-        super().__init__(inference.held)
+    def __init__(self, request: web.Request, intake: Intake, origins: Origins) -> None:
+        super().__init__(intake.held)
         self._request = request
-        self._inference = inference
+        self._intake = intake
         self._origins = origins
 
     async def read(self, parse: Callable[[bytearray], Value], input_name: str, tenant: str) -> Value:
@@ -39,7 +39,7 @@ class Body(Holding):
             raise Refusal("Content-Encoding takes gzip, deflate or identity", status=415)
         self._make_room(request.content_length or 0, input_name)  # So one that has no room is refused unread.
         data = await self._receive(input_name, compressed=encoding != "identity")
-        return await self._inference.prepare(partial(parse, data), len(data), tenant)
+        return await self._intake.prepare(partial(parse, data), len(data), tenant)
 
     async def _receive(self, input_name: str, compressed: bool) -> bytearray:
         """Inflate on the tenant's fair share of the threads.
@@ -56,7 +56,7 @@ class Body(Holding):
                     wire_bytes += len(chunk)
                     if inflater:
                         inflate = partial(inflater.decompress, chunk, MAX_BODY_BYTES + 1 - len(data))
-                        chunk = await self._inference.prepare(inflate, MAX_BODY_BYTES, self.tenant)
+                        chunk = await self._intake.prepare(inflate, MAX_BODY_BYTES, self.tenant)
                     self._make_room(max(wire_bytes, len(data) + len(chunk)), input_name)
                     data += chunk
         except TimeoutError:

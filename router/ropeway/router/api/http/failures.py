@@ -24,6 +24,7 @@ class _Kind(NamedTuple):
 
 _KINDS: dict[type[errors.RequestError], _Kind] = {
     errors.UnknownAdapter: _Kind(404, "invalid_request_error", "model_not_found"),
+    errors.UnknownModel: _Kind(404, "invalid_request_error", "model_not_found"),
     errors.InvalidRequest: _Kind(400, "invalid_request_error", None),
     errors.Unauthenticated: _Kind(401, "authentication_error", "invalid_api_key"),
     errors.Forbidden: _Kind(403, "permission_error", None),
@@ -99,8 +100,7 @@ def openai_error(error: errors.RequestError) -> dict[str, Any]:
     body = {"message": str(error), "type": kind.type, "param": None, "code": kind.code}
     if isinstance(error, errors.InvalidRequest):
         body["code"] = error.code
-    if isinstance(error, Refusal):
-        body["param"] = error.param
+        body["param"] = error.param if isinstance(error, Refusal) else error.field
     return {"error": body}
 
 
@@ -109,7 +109,7 @@ def anthropic_error(error: errors.RequestError, request_id: str) -> dict[str, An
     if isinstance(error, errors.InvalidRequest) and error.code in (errors.CONTEXT_LENGTH_EXCEEDED, BODY_TOO_LARGE):
         # This form has no code, so agents look for these words at the start.
         message = "prompt is too long: " + message.replace(" The prompt is too long.", "")
-    cause: dict[str, Any] = {"type": _ANTHROPIC_TYPES.get(_status_of(error), "invalid_request_error")}
+    cause: dict[str, Any] = {"type": _ANTHROPIC_TYPES.get(status_of(error), "invalid_request_error")}
     if isinstance(error, Refusal) and error.param == "thread":
         # Anthropic's tool runner asks for stored state by default. On this code, it sends the whole history instead.
         cause["details"] = {"error_code": "thread_unsupported_request"}
@@ -117,7 +117,7 @@ def anthropic_error(error: errors.RequestError, request_id: str) -> dict[str, An
 
 
 def error_response(error: errors.RequestError, body: dict[str, Any]) -> web.Response:
-    status = _status_of(error)
+    status = status_of(error)
     response = web.Response(status=status, body=json.dumps(body).encode(), content_type="application/json")
     if isinstance(error, errors.Overloaded):
         response.headers["Retry-After"] = str(math.ceil(error.retry_after))
@@ -129,7 +129,7 @@ def error_response(error: errors.RequestError, body: dict[str, Any]) -> web.Resp
     return response
 
 
-def _status_of(error: errors.RequestError) -> int:
+def status_of(error: errors.RequestError) -> int:
     return error.status if isinstance(error, Refusal) else _kind_of(error).status
 
 

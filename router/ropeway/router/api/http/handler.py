@@ -10,12 +10,13 @@ from typing import Any
 from aiohttp import web
 
 from ropeway.protos import inference_pb2 as api
+from ropeway.router.api.catalog import Catalog
 from ropeway.router.api.http.body import Body
 from ropeway.router.api.http.completions.logprobs import Vocabulary
 from ropeway.router.api.http.dialect import Dialect, HttpRequest
 from ropeway.router.api.http.failures import renaming
 from ropeway.router.api.http.incoming import Incoming
-from ropeway.router.api.http.models import adapter_named, as_answered_by
+from ropeway.router.api.http.models import as_answered_by
 from ropeway.router.api.http.reply import Reply
 from ropeway.router.api.inference import Inference
 from ropeway.router.errors import InvalidRequest, Overloaded, RequestError
@@ -29,10 +30,8 @@ from ropeway.router.requests.pin import Pin
 class CompletionContext:
     """What the handlers of all requests share."""
 
-    inference: Inference
+    catalog: Catalog
     tracker: RequestTracker
-    queue_timeout: float
-    stream_keep_alive: float | None
 
 
 class CompletionHandler:
@@ -44,6 +43,7 @@ class CompletionHandler:
 
     # These are set once the body has been read.
     _asked: HttpRequest
+    _inference: Inference
     _model: api.GetModelInfoResponse
     _adapter: str
     _text: ModelText
@@ -84,7 +84,7 @@ class CompletionHandler:
         try:
             async with self._tasks:
                 with self._call(self._id) as call:  # This authenticates, so no stranger's body is read.
-                    await self._read_body(call.tenant)
+                    await self._read_body(call)
                     await self._generate(0, call, ())
         finally:
             if self._keep_alive:
@@ -95,21 +95,19 @@ class CompletionHandler:
         tracker = self._context.tracker
         return tracker.call(incoming.path, incoming.headers, request_id=request_id, certified=incoming.certified)
 
-    async def _read_body(self, tenant: str) -> None:
-        context = self._context
-        self._asked = await self._body.read(self._dialect.read, self._dialect.input_name, tenant)
+    async def _read_body(self, call: Call) -> None:
+        self._asked = await self._body.read(self._dialect.read, self._dialect.input_name, call.tenant)
         self._incoming.response_headers.update(self._asked.headers)
-        info = context.inference.info(tenant, only=self._asked.model)
-        self._adapter = adapter_named(self._asked.model, info)
-        self._text = await context.inference.text_of(self._adapter, tenant)
-        if self._adapter:
-            info = context.inference.info(tenant, only=self._adapter, text=self._text)
-        self._model = as_answered_by(self._adapter, info)
+        self._inference, self._adapter = self._context.catalog.route(self._asked.model, self._body)
+        call.model = self._inference.name
+        self._text = await self._inference.text_of(self._adapter, call.tenant)
+        info = self._inference.info(call.tenant, only=self._adapter, text=self._text)
+        self._model = as_answered_by(self._adapter, self._asked.model, info)
         vocabulary = Vocabulary(self._text.pieces, self._text.model.tokenizer.id_to_token)
         answer = self._dialect.answer(vocabulary, self._asked, self._incoming.answer_id, self._model)
         self._reply = Reply(self._incoming, self._asked.stream, answer)
-        if self._asked.stream and context.stream_keep_alive:
-            self._keep_alive = asyncio.create_task(self._reply.keep_alive(context.stream_keep_alive))
+        if self._asked.stream and (seconds := self._inference.settings.stream_keep_alive):
+            self._keep_alive = asyncio.create_task(self._reply.keep_alive(seconds))
 
     async def _generate(self, index: int, call: Call, last_prompt: Sequence[int]) -> None:
         """Run one choice to its end. `last_prompt` holds the token ids of the previous choice's prompt."""
@@ -138,21 +136,21 @@ class CompletionHandler:
         with renaming(self._asked.parameters(index)), suppress(ConnectionError):
             while True:
                 try:
-                    await self._context.inference.generate(request, call, write, start_next)
+                    await self._inference.generate(request, call, write, start_next)
                     break
                 except InvalidRequest as error:
                     if not self._asked.may_lower_max_tokens(request, error):
                         raise
                     request.stopping.ClearField("max_tokens")  # The answer may then take all the room that there is.
                 except Overloaded as error:
-                    seconds_left = self._last_token_at + self._context.queue_timeout - time.monotonic()
+                    seconds_left = self._last_token_at + self._inference.settings.queue_timeout - time.monotonic()
                     if index == 0 or call.started or seconds_left <= 0:
                         raise
                     await self._wait_for_room(min(error.retry_after, seconds_left))
         self._choice_ended.set()
 
     async def _generate_later_choice(self, index: int, last_prompt: Sequence[int]) -> None:
-        with self._call(f"{self._id}-{index}") as call, self._context.inference.later_choice(call):
+        with self._call(f"{self._id}-{index}") as call, self._inference.later_choice(call):
             await self._generate(index, call, last_prompt)
 
     async def _wait_for_room(self, seconds: float) -> None:

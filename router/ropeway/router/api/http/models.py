@@ -1,54 +1,47 @@
-"""The names by which the model and its adapters may be asked for, and what /v1/models says of them."""
+"""What /v1/models says of the models and their adapters, and the name that an answer carries."""
 
 import time
 from copy import copy
 from typing import Any
 
 from ropeway.protos import inference_pb2 as api
-from ropeway.router.api.http.failures import Refusal
-from ropeway.router.errors import Unavailable
+from ropeway.router.api.catalog import Catalog, Target
+from ropeway.router.errors import Unavailable, UnknownAdapter
 
 
-def adapter_named(name: str, info: api.GetModelInfoResponse) -> str:
-    """Return the adapter that `model` asks for, or "" for the base model. Refuse a request for another model.
-
-    Without `--served-model-name` and without adapters, every name is the base model's.
-    """
-    if any(adapter.name == name for adapter in info.adapters):
-        return name
-    served = info.served_model_names or [info.model]
-    if not name or name in served or not (info.served_model_names or info.serves_adapters):
-        return ""
-    if not info.ready_workers:  # Only a worker can say whether it is an adapter's name.
-        raise Unavailable("no worker is ready")
-    others = ", and the adapters that /v1/models lists" if info.serves_adapters else ""
-    message = f'model is "{name[:60]}", which is not served; the names are {", ".join(served)}{others}'
-    raise Refusal(message, "model", "model_not_found", status=404)
-
-
-def as_answered_by(adapter: str, info: api.GetModelInfoResponse) -> api.GetModelInfoResponse:
-    """Return the model's description with the name and fingerprint of the adapter, if there is one."""
+def as_answered_by(adapter: str, name: str, info: api.GetModelInfoResponse) -> api.GetModelInfoResponse:
+    """Return the model's description. For an adapter, it has the `name` that was asked for, and its fingerprint."""
     for each in info.adapters:
         if each.name == adapter:
             info = copy(info)
-            info.model, info.fingerprint = each.name, each.fingerprint
+            info.model, info.fingerprint = name, each.fingerprint
     return info
 
 
 class ModelList:
-    def __init__(self) -> None:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
         self._created = int(time.time())
 
-    def all(self, info: api.GetModelInfoResponse) -> dict[str, Any]:
-        names = dict.fromkeys(info.served_model_names or [info.model])
-        bases = [self._entry(name, info) for name in names]
-        adapters = [self._entry(adapter.name, info) | {"parent": info.model} for adapter in info.adapters]
+    def all(self, tenant: str) -> dict[str, Any]:
+        bases, adapters = [], []
+        for model in self._catalog.models_of(tenant):
+            info = model.info(tenant)
+            bases += [self._entry(name, info) for name in dict.fromkeys(model.names)]
+            names = [self._catalog.name_of(Target(model, adapter.name), tenant) for adapter in info.adapters]
+            adapters += [self._entry(name, info) | {"parent": model.name} for name in names]
         return {"object": "list", "data": bases + adapters}
 
-    def one(self, name: str, info: api.GetModelInfoResponse) -> dict[str, Any]:
-        if adapter_named(name, info):
-            return self._entry(name, info) | {"parent": info.model}
-        return self._entry(name if info.served_model_names else info.model, info)
+    def one(self, name: str, tenant: str) -> dict[str, Any]:
+        model, adapter = self._catalog.find(name, tenant)
+        info = model.info(tenant)
+        if not adapter:
+            return self._entry(name if name in model.names else model.name, info)
+        if not model.has_workers:
+            raise Unavailable("no worker is ready")
+        if all(each.name != adapter for each in info.adapters):
+            raise UnknownAdapter(f'the adapter "{adapter}" is not served; GetStatus says why')
+        return self._entry(name, info) | {"parent": model.name}
 
     def _entry(self, name: str, info: api.GetModelInfoResponse) -> dict[str, Any]:
         return {

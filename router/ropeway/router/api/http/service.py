@@ -8,6 +8,7 @@ from typing import Any
 from aiohttp import web
 from msgspec.json import encode
 
+from ropeway.router.api.catalog import Catalog
 from ropeway.router.api.http.body import Body
 from ropeway.router.api.http.completions.answer import CompletionAnswer
 from ropeway.router.api.http.completions.parameters import read_completion_request
@@ -23,7 +24,6 @@ from ropeway.router.api.http.reply import send_json
 from ropeway.router.api.http.responses.answer import ResponsesAnswer
 from ropeway.router.api.http.responses.parameters import read_responses_request
 from ropeway.router.api.http.tokenizer_routes import TokenizerRoutes
-from ropeway.router.api.inference import Inference
 from ropeway.router.auth.access import Access
 from ropeway.router.errors import RequestError, Unavailable
 from ropeway.router.monitoring.refusals import logging_refusals
@@ -48,25 +48,25 @@ def _dialects() -> dict[str, Dialect[Any]]:
 class HttpService:
     def __init__(
         self,
-        inference: Inference,
+        catalog: Catalog,
         access: Access,
         tracker: RequestTracker,
         settings: RouterSettings,
         ready: Callable[[], bool],
     ) -> None:
-        self._inference = inference
+        self._catalog = catalog
         self._access = access
         self._ready = ready
         self._origins = Origins(settings.allow_origin)
-        self._context = CompletionContext(inference, tracker, settings.queue_timeout, settings.stream_keep_alive)
+        self._context = CompletionContext(catalog, tracker)
         self._dialects = _dialects()
-        tokenizer = TokenizerRoutes(inference)
+        tokenizer = TokenizerRoutes(catalog)
         self._tokenizer_routes = {
             f"{_MESSAGES}/count_tokens": tokenizer.count_tokens,
             "/tokenize": tokenizer.tokenize,
             "/detokenize": tokenizer.detokenize,
         }
-        self._models = ModelList()
+        self._models = ModelList(catalog)
         self._version = version("ropeway")
 
     def routes(self) -> list[web.RouteDef]:
@@ -78,15 +78,16 @@ class HttpService:
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         incoming = Incoming.of(request, self._origins.headers(request))
+        body = Body(request, self._catalog.intake, self._origins)
         try:
-            with Body(request, self._inference, self._origins) as body:
+            with body:
                 if request.method == "POST" and (dialect := self._dialects.get(incoming.path)):
                     return await CompletionHandler(self._context, incoming, body, dialect).run()
                 with logging_refusals(incoming.path, incoming.id), hiding_faults(incoming.id):
                     return await self._serve_other(incoming, body)
         except RequestError as error:
             drop_tracebacks(error)
-            return self._error_response(incoming, error)
+            return self._error_response(incoming, error, body.tenant)
 
     async def _serve_other(self, incoming: Incoming, body: Body) -> web.StreamResponse:
         """Answer a request that generates nothing."""
@@ -101,9 +102,9 @@ class HttpService:
         self._check_route(incoming)
         if route := self._tokenizer_routes.get(incoming.path):
             return await send_json(incoming, await route(body, tenant, incoming.response_headers))
-        info = self._inference.info(tenant)
         name = incoming.path.removeprefix(_MODELS).removeprefix("/")
-        return await send_json(incoming, encode(self._models.one(name, info) if name else self._models.all(info)))
+        answer = self._models.one(name, tenant) if name else self._models.all(tenant)
+        return await send_json(incoming, encode(answer))
 
     def _open_answer(self, path: str) -> dict[str, str]:
         if path == "/version":
@@ -127,9 +128,10 @@ class HttpService:
             return ["GET", "HEAD"]
         return ["POST"] if path in self._dialects or path in self._tokenizer_routes else []
 
-    def _error_response(self, incoming: Incoming, error: RequestError) -> web.Response:
-        if isinstance(error, TooLong):
-            error = error.as_overflow(self._inference.info().max_context_tokens)
+    def _error_response(self, incoming: Incoming, error: RequestError, tenant: str) -> web.Response:
+        if isinstance(error, TooLong) and (models := self._catalog.models_of(tenant)):
+            # The body's `model` was not read, so the context is the longest that it could have asked for.
+            error = error.as_overflow(max(each.info().max_context_tokens for each in models))
         body = anthropic_error(error, incoming.id) if _is_within(incoming.path, _MESSAGES) else openai_error(error)
         response = error_response(error, body)
         if response.status == 405:

@@ -8,15 +8,14 @@ from typing import Any
 from msgspec.json import encode
 
 from ropeway.protos import inference_pb2 as api
+from ropeway.router.api.catalog import Catalog, Target
 from ropeway.router.api.http.body import Body
 from ropeway.router.api.http.completions.inputs import chat_input, check_token_count
 from ropeway.router.api.http.completions.structure import add_tools
 from ropeway.router.api.http.failures import Refusal, renaming
 from ropeway.router.api.http.fields import BodyParser, Count, Fields
 from ropeway.router.api.http.messages.parameters import read_count_request
-from ropeway.router.api.http.models import adapter_named
 from ropeway.router.api.http.prompt_options import CHAT_OPTION_NAMES, CHAT_OPTIONS
-from ropeway.router.api.inference import Inference
 from ropeway.router.requests.model_text import ModelText
 
 _TOKENIZE_PARSER = BodyParser(
@@ -38,23 +37,24 @@ class _Asked:
 class TokenizerRoutes:
     """Each public method reads a body, and returns the JSON of its answer. It may add to the response's `headers`."""
 
-    def __init__(self, inference: Inference) -> None:
-        self._inference = inference
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
 
     async def count_tokens(self, body: Body, tenant: str, headers: dict[str, str]) -> bytes:
         asked = await body.read(_read_count, "messages", tenant)
         headers.update(asked.headers)
-        ids, _ = await self._token_ids(asked, tenant)
+        ids, _ = await _token_ids(asked, self._catalog.route(asked.model, body), tenant)
         return encode({"input_tokens": len(ids)})
 
     async def tokenize(self, body: Body, tenant: str, headers: dict[str, str]) -> bytes:
         asked = await body.read(_read_tokenize, "prompt", tenant)
-        ids, text = await self._token_ids(asked, tenant)
+        target = self._catalog.route(asked.model, body)
+        ids, text = await _token_ids(asked, target, tenant)
         spell = partial(_spellings, ids, text)
-        spellings = await self._inference.prepare(spell, len(ids), tenant) if asked.wants_spellings else None
+        spellings = await target.inference.intake.prepare(spell, len(ids), tenant) if asked.wants_spellings else None
         answer: dict[str, Any] = {
             "count": len(ids),
-            "max_model_len": self._inference.info().max_context_tokens,
+            "max_model_len": target.inference.info().max_context_tokens,
             "tokens": ids,
             "token_strs": spellings,
         }
@@ -62,16 +62,16 @@ class TokenizerRoutes:
 
     async def detokenize(self, body: Body, tenant: str, headers: dict[str, str]) -> bytes:
         model, request = await body.read(_read_detokenize, "tokens", tenant)
-        request.adapter = adapter_named(model, self._inference.info(tenant, only=model))
+        inference, request.adapter = self._catalog.route(model, body)
         with renaming({"token_ids": "tokens"}):
-            response = await self._inference.detokenize(request, tenant)
+            response = await inference.detokenize(request, tenant)
         return encode({"prompt": response.text})
 
-    async def _token_ids(self, asked: _Asked, tenant: str) -> tuple[list[int], ModelText]:
-        adapter = adapter_named(asked.model, self._inference.info(tenant, only=asked.model))
-        text = await self._inference.text_of(adapter, tenant)
-        with renaming(asked.names):
-            return await self._inference.tokenize(asked.request, text, tenant), text
+
+async def _token_ids(asked: _Asked, target: Target, tenant: str) -> tuple[list[int], ModelText]:
+    text = await target.inference.text_of(target.adapter, tenant)
+    with renaming(asked.names):
+        return await target.inference.tokenize(asked.request, text, tenant), text
 
 
 def _spellings(token_ids: list[int], text: ModelText) -> list[str]:

@@ -278,7 +278,11 @@ def test_a_key_reaches_only_its_tenants_models_and_the_file_reloads(tmp_path):
         assert server.generate(model="a", max_tokens=1, headers=headers).text == "a"
 
 
-def test_a_model_is_served_while_another_of_the_servers_own_is_still_starting(fake_worker, text_only):
+@pytest.mark.parametrize("patience", [0, 600])
+def test_a_model_is_served_while_another_is_starting_which_the_server_waits_only_so_long_for(
+    fake_worker, text_only, monkeypatch, patience
+):
+    monkeypatch.setattr("ropeway.router.server._OTHER_MODELS_SECONDS", patience)
     quick = fake_worker()
     addresses = {"quick": quick.address, "slow": f"{quick.address}-slow"}
     models = [ServedModel(name, text_only, workers=(address,)) for name, address in addresses.items()]
@@ -289,7 +293,8 @@ def test_a_model_is_served_while_another_of_the_servers_own_is_still_starting(fa
             server.stub = InferenceStub(server.channel)
             eventually(lambda: health(server, "quick") == "SERVING")
             assert server.generate(model="quick", max_tokens=2).text == "hi"
-            assert health(server, "slow") == health(server, "") == "NOT_SERVING"
+            assert health(server, "slow") == "NOT_SERVING"
+            eventually(lambda: health(server, "") == ("NOT_SERVING" if patience else "SERVING"))
             fake_worker(addresses["slow"])
             eventually(lambda: health(server, "slow") == health(server, "") == "SERVING")
 

@@ -38,6 +38,8 @@ _log = logging.getLogger(__name__)
 _startup_log = logging.getLogger("ropeway.startup")
 _REPORT_SECONDS = 0.05
 _REJOIN_SECONDS = 2.0
+# A script that waits for `serve` to be ready expects every model, but one that is slow must not hold up the rest.
+_OTHER_MODELS_SECONDS = 20.0
 _GRPC_OPTIONS = [
     *RECEIVING_OPTIONS,
     # Calls that no handler has seen yet. Past these gRPC drops them unexplained; refusing is admission's job.
@@ -98,8 +100,8 @@ class Router:
     async def serving(self, own: bool = False, rejoining: bool = False) -> AsyncIterator["asyncio.Future[Any]"]:
         """Serve through the models' workers. On leaving, let the live streams finish.
 
-        With `own`, as under `ropeway serve`, it opens only once all have joined, and it exports their metrics. Each
-        model serves as soon as its own have.
+        With `own`, as under `ropeway serve`, a model is ready only once all its workers have joined, and their
+        metrics are exported.
         With `rejoining`, other processes are serving its ports, so it first gives the workers a moment to join.
         Yields a future that raises if a background task fails, since the router would otherwise still look healthy.
         """
@@ -184,9 +186,12 @@ class Router:
         return server
 
     async def _open(self, waits_for_all: bool) -> None:
-        enough = all if waits_for_all else any
         with phase(f"Ready on {self.address}"):
-            await _until(lambda: enough(model.opened for model in self.models))
+            await _until(lambda: any(model.opened for model in self.models))
+            if waits_for_all and len(self.models) > 1:
+                with contextlib.suppress(TimeoutError):
+                    all_open = _until(lambda: all(model.opened for model in self.models))
+                    await asyncio.wait_for(all_open, _OTHER_MODELS_SECONDS)
             gc.freeze()  # Or each full collection would pause every stream to walk all that was imported.
             self.opened.set()
 

@@ -18,6 +18,7 @@ from ropeway.loadtest.selftest.findings import Bench, Check, Figure
 from ropeway.loadtest.selftest.report import Report
 from ropeway.loadtest.selftest.scales import SMALL, TARGETS
 from ropeway.loadtest.selftest.suite import PARTS, STEPS, Ended, Suite
+from ropeway.worker.execution.block_copier import BlockCopier
 from ropeway.worker.execution.block_memory import BlockMemory
 
 ROOT = Path(__file__).parents[2]
@@ -211,6 +212,16 @@ def test_a_swap_that_drops_its_last_block_is_caught(monkeypatch, tmp_path):
     )
 
     assert {check.passed for check in STEPS["swap"](Bench("cpu", SMALL, tmp_path, tmp_path))} == {False}
+
+
+def test_a_tier_that_mixes_its_blocks_up_is_caught(monkeypatch, tmp_path):
+    right = BlockCopier.copy
+    monkeypatch.setattr(
+        BlockCopier, "copy", lambda copier, out, blocks, host: right(copier, out, blocks if out else blocks[::-1], host)
+    )
+
+    wrong = [check.name for check in STEPS["tiers"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
+    assert wrong == [f"tokens that differ after a load from the {tier}" for tier in ("host", "disk")]
 
 
 def test_a_back_end_that_replays_nothing_is_caught(monkeypatch, tmp_path):

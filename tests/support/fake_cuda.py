@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -88,6 +89,11 @@ def _torch_patches(gpu, chip):
         mem_get_info=lambda device=None: (gpu.memory_bytes - gpu.used_bytes, gpu.memory_bytes),
         empty_cache=gpu.empty_cache,
         synchronize=gpu.synchronize,
+        cudart=lambda: SimpleNamespace(
+            cudaHostRegister=lambda address, size, flags: gpu.registered.add(address) or 0,
+            cudaHostUnregister=gpu.registered.discard,
+        ),
+        Event=lambda blocking: None,  # Only `Stream.record_event` takes one, and makes its own.
         Stream=partial(Stream, gpu),
         stream=gpu.on_stream,
         current_stream=lambda: gpu.stream,
@@ -124,10 +130,18 @@ def _triton_patches(gpu):
 def _backend_patches(gpu):
     from ropeway.kernels.check import verdict
     from ropeway.kernels.cuda.backend import CudaKernels
+    from ropeway.worker.tiers import lane
 
     if gpu.meta:  # The check's launches are made, but there are no results to judge.
         yield patch.object(verdict, "judge", lambda case, function: case.run(function) and None)
 
+    def run_at_once(self, job):
+        """The stand-in knows only one thread. The job's launches still wait in their own stream."""
+        future = Future()
+        lane._run(job, future)
+        return future
+
+    yield patch.object(lane.Lane, "submit", run_at_once)
     compile_step = CudaKernels.compile
 
     def compile_and_watch(kernels, step):

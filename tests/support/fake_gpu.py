@@ -59,7 +59,7 @@ class Allocator:
 
 
 class Stream:
-    def __init__(self, gpu):
+    def __init__(self, gpu, device=None):
         self._gpu = gpu
         self._queue = deque()
         self._launched = 0
@@ -79,7 +79,10 @@ class Stream:
             while self._queue and (until is None or self.finished < until):
                 self._queue.popleft()()
 
-    def record_event(self):
+    def wait_event(self, event):
+        self.enqueue(lambda: event.stream.run(event.position))
+
+    def record_event(self, event=None):
         self._gpu.events_pending += 1
         return Event(self._gpu, self, self._launched)
 
@@ -115,6 +118,7 @@ class FakeGpu:
         self.history = []
         self.making_on_device = False
         self.pinned = weakref.WeakSet()
+        self.registered = set()  # The addresses of host memory that was pinned in place.
         self._storages = weakref.WeakSet()
 
     def note(self, what, **details):
@@ -280,7 +284,8 @@ class DeviceOperations(TorchDispatchMode):
         if direction == "download" and gpu.meta:
             target.zero_()
         gpu.launch(direction, Tensor.copy_, (target, source))
-        if not non_blocking or host.untyped_storage() not in gpu.pinned:
+        storage = host.untyped_storage()
+        if not non_blocking or not (storage in gpu.pinned or storage.data_ptr() in gpu.registered):
             gpu.stall(f"a blocking {direction}")
         return target
 

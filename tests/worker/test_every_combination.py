@@ -85,13 +85,11 @@ def started(folder, size, depth, flags, drafter=None):
     """Prepare each rank as the server does, on a thread. Yield rank 0's engine, and its adapter."""
     settings = WorkerSettings("cpu", 1, kernel_check=False, lora=(f"a={folder}/adapter",), **flags)
     pipes, ready = [Pipe() for _ in range(size - 1)], Future()
-    finished, movers = FinishedTransfers(size), []
+    finished = FinishedTransfers(size)
 
     def run(ranks):
         prepared = prepare(folder, settings, ranks)
         start_mover(prepared, finished.add)
-        if prepared.runner.mover:
-            movers.append(prepared.runner.mover)
         if ranks.rank == 0:
             ready.set_result(prepared)
             return
@@ -114,8 +112,6 @@ def started(folder, size, depth, flags, drafter=None):
         for ours, _ in pipes:
             ours.close()
         ended.result()
-        for mover in movers:
-            mover.close()
 
 
 def requests_of(adapter):

@@ -23,6 +23,7 @@ from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.sequence import Key
 from ropeway.worker.speculation.lookup import Lookup
 
 LIST = json.dumps({"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "minItems": 20})
@@ -189,6 +190,23 @@ def test_a_budget_ends_only_reasoning_that_is_open(pipeline, script, budget, sta
     [output] = run(pipeline, fake_engine(masks=new_masks(), next_token=scripted)[0], [fields]).outputs.values()
 
     assert output == [*start.encode(), EOS]
+
+
+def test_a_grammar_that_comes_back_does_not_bind_the_request_that_took_its_slot(pipeline, real_engine, alone):
+    """A request is submitted again under its key when its matcher has to be rebuilt."""
+    engine, history = real_engine(slots=2), History()
+    with closing(engine.masks.threads):
+        submit(pipeline, engine, 0, CROWD[0])
+        engine.step()
+        engine.scheduler.cancel(Key(b"", 0))
+        engine.masks.remove(Key(b"", 0))
+        submit(pipeline, engine, 1, CROWD[1])
+        history.step(engine)
+        submit(pipeline, engine, 0, CROWD[0])
+        while not engine.idle:
+            history.step(engine)
+
+    assert history.outputs == {number: alone.outputs[number] for number in (0, 1)}
 
 
 def test_the_forward_pass_is_launched_before_the_previous_tokens_are_awaited(pipeline):

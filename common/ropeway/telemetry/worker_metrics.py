@@ -1,10 +1,13 @@
 """A worker's metrics, made from the frames that it sends. So its router can make the very same, as `serve` does."""
 
+from collections import Counter
+
 from ropeway.protos import link_pb2
 from ropeway.telemetry.metrics import COUNTS, SECONDS, Histogram, Page
 
 WAITING = "Requests that wait in this router, or in this worker. No request waits in both."
 _FALLBACKS = "Kernels that failed their check at the start, and were replaced by slower ones."
+_LOADED = "Tokens whose keys and values were loaded from a tier, and so not computed."
 _ADAPTERS = "Adapters that are served, that are on the device, or that failed to load."
 
 
@@ -14,6 +17,7 @@ class WorkerMetrics:
     def __init__(self) -> None:
         self._welcome, self._load = link_pb2.Welcome(), link_pb2.Load()
         self._preemptions = self._drafted = self._accepted = 0
+        self._loaded: Counter[str] = Counter()  # By tier.
         self._adapters: dict[str, int] = {}
         self._sequences, self._tokens, self._seconds = Histogram(COUNTS[:13]), Histogram(COUNTS), Histogram(SECONDS)
 
@@ -34,6 +38,8 @@ class WorkerMetrics:
     def reported(self, load: link_pb2.Load) -> None:
         """It must hear of every iteration."""
         last, self._load = self._load, load
+        for tier, tokens in load.loaded_tokens.items():
+            self._loaded[tier] += tokens - last.loaded_tokens.get(tier, 0)
         before, now = last.totals, load.totals
         if now.iterations > before.iterations:
             self._sequences.observe(now.sequences - before.sequences)
@@ -61,6 +67,8 @@ class WorkerMetrics:
         page.counter("preemptions", "Sequences taken out of the batch before their end.", self._preemptions, **labels)
         page.counter("drafted_tokens", "Guesses of a next token that were checked.", self._drafted, **labels)
         page.counter("accepted_tokens", "Drafted tokens that were right.", self._accepted, **labels)
+        for tier, tokens in self._loaded.items():
+            page.counter("kv_loaded_tokens", _LOADED, tokens, tier=tier, **labels)
         page.counter("busy_seconds", "Time in iterations. Its rate is the busy fraction.", self._seconds.sum, **labels)
         page.histogram("iteration_sequences", "Sequences in an iteration.", self._sequences, **labels)
         page.histogram("iteration_tokens", "Tokens computed in an iteration.", self._tokens, **labels)

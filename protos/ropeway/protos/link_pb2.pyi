@@ -342,7 +342,14 @@ class Failure(_message.Message):
     def __init__(self, id: _Optional[int] = ..., kind: _Optional[_Union[Failure.Kind, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "queued_tokens", "kv_usage", "received", "draining", "overdue", "totals", "computed_tokens", "memory_used", "memory_limit", "routers")
+    __slots__ = ("running", "waiting", "queued_tokens", "kv_usage", "received", "draining", "overdue", "totals", "computed_tokens", "memory_used", "memory_limit", "routers", "loaded_tokens")
+    class LoadedTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -355,6 +362,7 @@ class Load(_message.Message):
     MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     ROUTERS_FIELD_NUMBER: _ClassVar[int]
+    LOADED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     queued_tokens: int
@@ -367,4 +375,5 @@ class Load(_message.Message):
     memory_used: int
     memory_limit: int
     routers: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_usage: _Optional[float] = ..., received: _Optional[int] = ..., draining: bool = ..., overdue: bool = ..., totals: _Optional[_Union[_inference_pb2.Totals, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ..., routers: _Optional[int] = ...) -> None: ...
+    loaded_tokens: _containers.ScalarMap[str, int]
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_usage: _Optional[float] = ..., received: _Optional[int] = ..., draining: bool = ..., overdue: bool = ..., totals: _Optional[_Union[_inference_pb2.Totals, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ..., routers: _Optional[int] = ..., loaded_tokens: _Optional[_Mapping[str, int]] = ...) -> None: ...

@@ -42,6 +42,7 @@ def engine_of(bench: Bench, config: dict[str, Any], **settings: Any) -> Engine:
     """Started just as `ropeway worker` starts it. A fallback fails the step, which would otherwise test that."""
     gc.collect()  # The last one may hold most of the GPU, and new weights must not be carved out of its pool.
     torch.cuda.empty_cache()
+    settings.setdefault("kv_host_gib", 0)  # Pinning a GPU's default tier would take seconds in every step.
     worker = start(folder_of(bench, config), WorkerSettings(bench.device, random_weights=True, **settings))
     if worker.fallbacks:
         raise RuntimeError(f"these failed their check at the start: {', '.join(worker.fallbacks)}")

@@ -33,6 +33,7 @@ from ropeway.loadtest.selftest import (
     speculation,
     start_checks,
     swap,
+    tiers,
 )
 from ropeway.loadtest.selftest.findings import Bench, Finding
 from ropeway.loadtest.selftest.scales import FULL, SMALL
@@ -56,6 +57,7 @@ PARTS: dict[str, dict[str, Step]] = {
         "masks-and-scores": mask_and_score_checks.check_masks_and_scores,
         "speculation": speculation.check_speculation,
         "swap": swap.check_swap,
+        "tiers": tiers.check_tiers,
         "eight-bit": kernel_checks.check_eight_bit,
         "int4-and-fp8": format_checks.check_int4_and_fp8,
         "experts": format_checks.check_experts,

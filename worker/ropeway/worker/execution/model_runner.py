@@ -31,8 +31,6 @@ class Mover(Protocol):
     def start(self, transfers: Sequence[Transfer]) -> None:
         """Start transfers after all that the device has been given so far."""
 
-    def close(self) -> None: ...
-
 
 class _Launched(NamedTuple):
     """What the last forward pass left for sampling."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ropeway.kernels.interface import Kernels
+from ropeway.kernels.interface import Kernels, UnsupportedError
 
 
 def pinned(shape: tuple[int, ...], dtype: torch.dtype, kernels: Kernels) -> Tensor:
@@ -16,7 +16,11 @@ def pinned(shape: tuple[int, ...], dtype: torch.dtype, kernels: Kernels) -> Tens
     memory = torch.empty(shape, dtype=dtype)
     if kernels.device.type == "cuda":
         runtime: Any = torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
+        if error := int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
+            raise UnsupportedError(
+                f"CUDA cannot pin {memory.nbytes / 2**30:.1f} GiB of host memory (error {error}): "
+                "lower --kv-host-gib or --swap-tokens"
+            )
         weakref.finalize(memory, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
     return memory
 

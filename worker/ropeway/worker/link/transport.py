@@ -19,6 +19,7 @@ from ropeway.worker.link import frames
 from ropeway.worker.link.socket import LinkSocket
 from ropeway.worker.link.trace_spans import Spans
 from ropeway.worker.link.validation import validate
+from ropeway.worker.scheduling.cache.holdings import Tier
 from ropeway.worker.scheduling.sequence import Key
 from ropeway.worker.startup.start import Worker
 
@@ -271,6 +272,9 @@ class Transport:
             memory_limit=memory_limit,
             routers=len(self._last_ids),
         )
+        if self._scheduler.tiers:
+            loaded = self._scheduler.tiers.loader.loaded_tokens
+            load.loaded_tokens.update(host=loaded[Tier.HOST], disk=loaded[Tier.DISK])
         frames.write_load(load, self._engine)
         load.running += len(self._compiler)  # Each will need a slot, but is not waiting for lack of one.
         return load

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
@@ -40,10 +41,7 @@ class DiskBlocks:
         self._callers = Lane("kv-disk-call", _READERS + 1)
         self._hanging: set[Future[Any]] = set()
         self._next_warning = 0.0
-
-    def close(self) -> None:
-        self._callers.close()
-        self._folder.close()
+        weakref.finalize(self, folder.close)
 
     def look_up(self, lookup: Lookup, deadline: float) -> list[bool]:
         results: list[bool] = []

@@ -40,14 +40,10 @@ class Mover:
         self._hosts = [BlockCopier(each, kernels, size) for each, size in zip(parts, limits.host_blocks, strict=True)]
         self._stream = SideStream(kernels.device)
         self._disk = DiskBlocks(folder, parts, kernels) if folder else None
-        self._lanes = [Lane(f"kv-{kind}") for kind in ("copy", "lookup", "read", "write")]
-        self._copies, self._lookups, self._reads, self._writes = self._lanes
-
-    def close(self) -> None:
-        for lane in self._lanes:
-            lane.close()
-        if self._disk:
-            self._disk.close()
+        self._copies = Lane("kv-copy")
+        self._lookups = Lane("kv-lookup")
+        self._reads = Lane("kv-read")
+        self._writes = Lane("kv-write")
 
     def start(self, transfers: Sequence[Transfer]) -> None:
         """Start transfers after all that the device has been given so far."""

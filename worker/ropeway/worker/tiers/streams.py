@@ -9,11 +9,12 @@ import torch
 
 def mark(device: torch.device) -> Any:
     """Return the end of what this thread has launched. A CPU has finished all that already."""
-    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+    return torch.cuda.current_stream().record_event() if device.type == "cuda" else None
 
 
 class SideStream:
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     @contextmanager
@@ -22,12 +23,12 @@ class SideStream:
         if self._stream is None:
             yield
             return
-        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+        torch.cuda.set_device(self._device)  # A new thread starts on GPU 0, and would open a context there.
+        with torch.cuda.stream(self._stream):
             if after is not None:
                 self._stream.wait_event(after)
             try:
                 yield
             finally:
-                done: Any = torch.cuda.Event(blocking=True)
-                done.record()
-                done.synchronize()  # It sleeps, where the stream's own wait would spin.
+                # Such an event sleeps, where the stream's own wait would spin.
+                self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()

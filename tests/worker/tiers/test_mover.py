@@ -1,0 +1,101 @@
+"""The transfers' threads and streams: their order on a stand-in for the GPU, and a file system that hangs."""
+
+import gc
+import threading
+import weakref
+from queue import SimpleQueue
+
+import pytest
+import torch
+from fake_cuda import fake_cuda
+from fake_gpu import CUDA
+from kernel_backends import HAS_GPU, backend
+
+from ropeway.kernels.cuda.backend import CudaKernels
+from ropeway.worker.cache_specs import AttentionSpec
+from ropeway.worker.execution.block_memory import BlockMemory
+from ropeway.worker.scheduling.limits import TierLimits
+from ropeway.worker.scheduling.transfers import DiskBlock, Load, Lookup, Moves, Save, Write
+from ropeway.worker.tiers.folder import BlockFolder
+from ropeway.worker.tiers.mover import Mover
+
+SCOPE, KEY = "tenant a", b"k" * 16
+LOOKUP = Lookup(0, SCOPE, (KEY,), ((0, b""),), timeout=30)
+
+
+class Rig:
+    def __init__(self, kernels, root):
+        self.memory = BlockMemory(AttentionSpec(1, 16), 2, kernels, blocks=6)
+        self.folder = BlockFolder(root, "identity", 1 << 30)
+        self.reports = SimpleQueue()
+        self.mover = Mover([self.memory.parts], TierLimits((1,), (4,)), kernels, self.folder, self.reports.put)
+
+    def run(self, transfer):
+        self.mover.start([transfer])
+        return self.reports.get(timeout=60).results
+
+    def fill(self, block, value):
+        for part in self.memory.parts:
+            part[:, block].fill_(value)
+
+    def values(self, block):
+        return {value for part in self.memory.parts for value in part[:, block].flatten().tolist()}
+
+
+def read_into(block, timeout=30):
+    return Load(0, (), (DiskBlock(0, KEY, SCOPE, block),), timeout)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="it uses the stand-in")
+@pytest.mark.parametrize("kv_dtype", [None, torch.int8], ids=str)
+def test_on_a_gpu_transfers_follow_what_was_launched_and_never_stall_the_host(tmp_path, kv_dtype):
+    with fake_cuda() as gpu:
+        rig = Rig(CudaKernels(CUDA, kv_dtype=kv_dtype), tmp_path)
+        gpu.history.clear()
+
+        rig.fill(1, 7)  # Like each that follows, this is still waiting in the iterations' stream.
+        assert rig.run(Save(0, Moves(0, (1,), (3,)))) == (True,)
+        assert rig.run(Write(0, (DiskBlock(0, KEY, SCOPE, 3),))) == (True,)
+        rig.fill(2, 8)
+        assert rig.run(Load(0, (Moves(0, (2,), (3,)),), (), 30)) == (True,)
+        rig.fill(4, 9)
+        assert rig.run(read_into(4)) == (True, True)
+
+        assert not [each for each in gpu.history if each["what"] == "stall"]
+        assert (rig.values(2), rig.values(4)) == ({7}, {7})
+
+
+def test_a_read_that_hangs_is_given_up_and_never_reaches_its_block(tmp_path):
+    rig, answering = Rig(backend("cpu"), tmp_path), threading.Event()
+    rig.fill(0, 7)
+    rig.run(Save(0, Moves(0, (0,), (0,))))
+    rig.run(Write(0, (DiskBlock(0, KEY, SCOPE, 0),)))
+    read = rig.folder.read
+    rig.folder.read = lambda *arguments: answering.wait() and read(*arguments)
+    rig.fill(1, 8)
+
+    assert rig.run(read_into(1, timeout=0.2)) == (True,)
+    assert (rig.run(LOOKUP), rig.run(read_into(2))) == ((), (True,))  # They do not wait for their own deadlines.
+    assert rig.run(Load(0, (Moves(0, (3,), (0,)),), (), 30)) == (True,)
+    answering.set()
+    while not rig.run(LOOKUP):
+        pass
+
+    assert rig.run(read_into(2)) == (True, True)
+    assert [rig.values(block) for block in (1, 2, 3)] == [{8}, {7}, {7}]
+
+
+def test_a_mover_that_is_dropped_frees_its_memory_and_ends_its_threads(tmp_path):
+    before = set(threading.enumerate())
+    rig = Rig(backend("cpu"), tmp_path)
+    threads = [each for each in set(threading.enumerate()) - before if each.name.startswith("kv-")]
+    rig.run(Save(0, Moves(0, (0,), (0,))))
+    mover = weakref.ref(rig.mover)
+
+    del rig
+    gc.collect()
+    for thread in threads:
+        thread.join(30)
+
+    assert threads
+    assert (mover(), [each for each in threads if each.is_alive()]) == (None, [])

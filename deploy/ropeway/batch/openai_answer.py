@@ -26,7 +26,6 @@ from ropeway.router.api.http.completions.logprobs import Vocabulary
 from ropeway.router.api.http.completions.parameters import CompletionRequest, read_completion_request
 from ropeway.router.api.http.dialect import HttpRequest
 from ropeway.router.api.http.failures import Refusal, TooLong, openai_error, renaming, status_of
-from ropeway.router.api.http.models import as_answered_by
 from ropeway.router.api.http.reply import MAX_ANSWER_BYTES
 from ropeway.router.api.http.responses.answer import ResponsesAnswer
 from ropeway.router.api.http.responses.parameters import read_responses_request
@@ -166,9 +165,10 @@ class OpenAIAnswers:
         """A row's choices run in turn, so that --concurrency bounds the calls."""
         vocabulary = Vocabulary(answerer.pieces, answerer.spellings.get)
         build = partial(CompletionAnswer, vocabulary) if isinstance(asked, CompletionRequest) else ResponsesAnswer
-        answer = build(
-            asked, request_id, as_answered_by(answerer.adapter, asked.model or answerer.adapter, answerer.info)
-        )
+        info = copy(answerer.info)
+        if answerer.adapter:
+            info.model = asked.model or answerer.adapter
+        answer = build(asked, request_id, info)
         size = 0
         for index in range(asked.choices):
             with renaming(asked.parameters(index)):

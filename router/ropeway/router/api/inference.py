@@ -197,10 +197,8 @@ class Inference:
             self._dispatcher.admission.charge(scheduling, len(request.token_ids), time.monotonic())
         return response
 
-    def info(
-        self, tenant: str | None = None, only: str | None = None, text: ModelText | None = None
-    ) -> api.GetModelInfoResponse:
-        """Describe the model, with the adapters that `tenant` may use, or `only` the one of that name.
+    def info(self, tenant: str | None = None, text: ModelText | None = None) -> api.GetModelInfoResponse:
+        """Describe the model, with the adapters that `tenant` may use.
 
         With no worker there is no fingerprint, and only the model and the flags set limits. `text` is an adapter's.
         """
@@ -220,19 +218,19 @@ class Inference:
             has_chat_template=text.model.chat_template is not None,
             tool_format=chats.tool_format.name if chats and chats.tool_format else "",
             reasons=bool(chats and chats.reasoning_tags),
-            adapters=[] if tenant is None else self._adapters_of(tenant, only),
+            adapters=[] if tenant is None else self._adapters_of(tenant),
             serves_adapters=self.serves_adapters,
         )
 
     def status(self, tenant: str) -> api.GetStatusResponse:
         return status_for(tenant, self._dispatcher, self._texts, self._versions, self._board)
 
-    def _adapters_of(self, tenant: str, only: str | None) -> list[api.AdapterInfo]:
+    def _adapters_of(self, tenant: str) -> list[api.AdapterInfo]:
         fleet = self._dispatcher.fleet
         return [
             api.AdapterInfo(name=name, fingerprint=self._versions.commonest(name, versions[0]))
-            for name in (fleet.adapters if only is None else [only])
-            if (versions := self._versions_of(name, tenant)) and (only or not self._texts.refusal(versions[0]))
+            for name in fleet.adapters
+            if (versions := self._versions_of(name, tenant)) and not self._texts.refusal(versions[0])
         ]
 
     def _adapter_named(self, name: str) -> str:

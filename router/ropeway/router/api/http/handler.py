@@ -16,7 +16,6 @@ from ropeway.router.api.http.completions.logprobs import Vocabulary
 from ropeway.router.api.http.dialect import Dialect, HttpRequest
 from ropeway.router.api.http.failures import renaming
 from ropeway.router.api.http.incoming import Incoming
-from ropeway.router.api.http.models import as_answered_by
 from ropeway.router.api.http.reply import Reply
 from ropeway.router.api.inference import Inference
 from ropeway.router.errors import InvalidRequest, Overloaded, RequestError
@@ -101,8 +100,9 @@ class CompletionHandler:
         self._inference, self._adapter = self._context.catalog.route(self._asked.model, self._body)
         call.model = self._inference.name
         self._text = await self._inference.text_of(self._adapter, call.tenant)
-        info = self._inference.info(call.tenant, only=self._adapter, text=self._text)
-        self._model = as_answered_by(self._adapter, self._asked.model, info)
+        self._model = self._inference.info(text=self._text)
+        if self._adapter:
+            self._model.model = self._asked.model
         vocabulary = Vocabulary(self._text.pieces, self._text.model.tokenizer.id_to_token)
         answer = self._dialect.answer(vocabulary, self._asked, self._incoming.answer_id, self._model)
         self._reply = Reply(self._incoming, self._asked.stream, answer)

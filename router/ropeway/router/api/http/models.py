@@ -1,21 +1,11 @@
-"""What /v1/models says of the models and their adapters, and the name that an answer carries."""
+"""What /v1/models says of the models and their adapters."""
 
 import time
-from copy import copy
 from typing import Any
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.router.api.catalog import Catalog, Target
 from ropeway.router.errors import Unavailable, UnknownAdapter
-
-
-def as_answered_by(adapter: str, name: str, info: api.GetModelInfoResponse) -> api.GetModelInfoResponse:
-    """Return the model's description. For an adapter, it has the `name` that was asked for, and its fingerprint."""
-    for each in info.adapters:
-        if each.name == adapter:
-            info = copy(info)
-            info.model, info.fingerprint = name, each.fingerprint
-    return info
 
 
 class ModelList:

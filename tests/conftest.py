@@ -71,6 +71,7 @@ COSTLY = {
     "test_examples": ["test_an_example_runs*"],
     "test_grpc_memory": ["*"],
     "test_image": ["*_passes_its_health_check"],
+    "test_models_and_adapters": ["*"],
     "test_monitoring": ["*"],
     "test_real_model": ["test_gpt2_*", "test_the_larger_*"],
     "test_real_schemas": ["*"],

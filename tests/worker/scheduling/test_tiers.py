@@ -15,7 +15,7 @@ from ropeway.loadtest.selftest.speculation import ScriptedDrafter
 from ropeway.worker.cache_specs import by_pool
 from ropeway.worker.scheduling.cache.holdings import Tier
 from ropeway.worker.scheduling.limits import TierLimits
-from ropeway.worker.scheduling.transfers import Finished, FinishedTransfers, Load, Lookup, Save, Write
+from ropeway.worker.scheduling.transfers import Finished, FinishedTransfers, Load, Lookup, Save, Touch, Write
 
 
 class TieredRunner(CheckingRunner):
@@ -266,6 +266,20 @@ def test_a_tier_that_is_slower_than_computing_is_left_alone_for_a_minute():
     assert again[:4] == [80] * 4
     assert max(again[4:]) <= BLOCK
     assert cached_tokens(engine, 6, prompts[6]) == 80
+
+
+def test_the_folder_is_told_of_each_used_block_once_and_after_those_before_it():
+    engine = tiered(host=0, folder={}, tokens=400)
+    shared = prompt_of(0, 40)
+    for number in range(3):
+        cached_tokens(engine, number, shared + prompt_of(number + 1, 20))
+    written = tuple((pool, key) for _, pool, key in engine.runner.folder)
+
+    engine._clock = count(10, step=0.001).__next__
+    cached_tokens(engine, 3, [0])
+
+    [touch] = [each for each in engine.runner.started if isinstance(each, Touch)]
+    assert touch.prefixes == (("tenant ", written),)
 
 
 def test_a_prefix_that_stays_on_the_device_is_written_again_once_the_folder_may_have_lost_it():

@@ -15,7 +15,7 @@ from ropeway.kernels.cuda.backend import CudaKernels
 from ropeway.worker.cache_specs import AttentionSpec
 from ropeway.worker.execution.block_memory import BlockMemory
 from ropeway.worker.scheduling.limits import TierLimits
-from ropeway.worker.scheduling.transfers import DiskBlock, Load, Lookup, Moves, Save, Write
+from ropeway.worker.scheduling.transfers import DiskBlock, Load, Lookup, Moves, Save, Touch, Write
 from ropeway.worker.tiers.folder import BlockFolder
 from ropeway.worker.tiers.mover import Mover
 
@@ -63,6 +63,19 @@ def test_on_a_gpu_transfers_follow_what_was_launched_and_never_stall_the_host(tm
 
         assert not [each for each in gpu.history if each["what"] == "stall"]
         assert (rig.values(2), rig.values(4)) == ({7}, {7})
+
+
+def test_a_touch_makes_every_file_of_a_block_newer_than_those_of_the_next(tmp_path):
+    rig = Rig(backend("cpu", kv_dtype=torch.int8), tmp_path)
+    keys = b"a" * 16, b"b" * 16
+    rig.run(Write(0, (DiskBlock(0, keys[0], SCOPE, 0),)))
+    first = set(tmp_path.rglob("*.kv"))
+    rig.run(Write(0, (DiskBlock(0, keys[1], SCOPE, 0),)))
+
+    rig.run(Touch(0, ((SCOPE, ((0, keys[0]), (0, keys[1]))),)))
+
+    oldest_first = sorted(tmp_path.rglob("*.kv"), key=lambda path: path.stat().st_mtime_ns)
+    assert set(oldest_first[2:]) == first
 
 
 def test_a_read_that_hangs_is_given_up_and_never_reaches_its_block(tmp_path):

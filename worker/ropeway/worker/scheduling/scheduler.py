@@ -50,7 +50,7 @@ class Scheduler:
         self.tiers = Tiers(limits, self._cache, finished) if limits.tiers and finished else None
         if self.tiers:
             self._batch.on_admit.append(self.tiers.loader.add)
-            self._batch.on_retire.append(self.tiers.loader.forget)
+            self._batch.on_retire.append(self.tiers.retire)
 
     def __iter__(self) -> Iterator[Key]:
         """Iterate over a copy of the keys of all requests, so that the caller may cancel as it goes."""

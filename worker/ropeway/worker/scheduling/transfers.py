@@ -38,6 +38,13 @@ class Write(NamedTuple):
     blocks: tuple[DiskBlock, ...]
 
 
+class Touch(NamedTuple):
+    """Counts blocks in the folder as used, and the earlier ones as more recently. It has no result."""
+
+    id: int
+    prefixes: tuple[tuple[str, tuple[tuple[int, bytes], ...]], ...]  # Each scope, with its blocks' pools and keys.
+
+
 class Lookup(NamedTuple):
     """Asks the folder for each hash with each group's suffix, up to the first hash that the first group lacks."""
 
@@ -57,7 +64,7 @@ class Load(NamedTuple):
     timeout: float
 
 
-Transfer = Save | Write | Lookup | Load
+Transfer = Save | Write | Touch | Lookup | Load
 
 
 class Finished(NamedTuple):

@@ -35,6 +35,7 @@ class DiskBlocks:
 
     def __init__(self, folder: BlockFolder, parts: Sequence[Sequence[Tensor]], kernels: Kernels) -> None:
         self._folder = folder
+        self._part_counts = [len(each) for each in parts]
         self._buffer_blocks = [max(1, _READ_BUFFER_BYTES // bytes_of_block(each)) for each in parts]
         self._buffers = [BlockCopier(each, kernels, n) for each, n in zip(parts, self._buffer_blocks, strict=True)]
         self._stream = SideStream(kernels.device)
@@ -69,6 +70,10 @@ class DiskBlocks:
     def write(self, block: DiskBlock, host: BlockCopier) -> bool:
         parts = enumerate(host.host_bytes(block.block))
         return all(self._folder.write(block.scope, _file_key(block.pool, block.key, at), data) for at, data in parts)
+
+    def touch(self, scope: str, keys: Sequence[tuple[int, bytes]]) -> None:
+        files = [_file_key(pool, key, part) for pool, key in keys for part in range(self._part_counts[pool])]
+        self._folder.touch(scope, files)
 
     def _find(self, lookup: Lookup, hashes: Sequence[bytes]) -> list[bool]:
         results: list[bool] = []

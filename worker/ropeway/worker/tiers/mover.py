@@ -11,7 +11,7 @@ from torch import Tensor
 from ropeway.kernels.interface import Kernels
 from ropeway.worker.execution.block_copier import BlockCopier
 from ropeway.worker.scheduling.limits import TierLimits
-from ropeway.worker.scheduling.transfers import Finished, Load, Lookup, Moves, Save, Transfer, Write
+from ropeway.worker.scheduling.transfers import Finished, Load, Lookup, Moves, Save, Touch, Transfer, Write
 from ropeway.worker.tiers.disk_blocks import DiskBlocks
 from ropeway.worker.tiers.folder import BlockFolder
 from ropeway.worker.tiers.lane import Lane
@@ -44,6 +44,7 @@ class Mover:
         self._lookups = Lane("kv-lookup")
         self._reads = Lane("kv-read")
         self._writes = Lane("kv-write")
+        self._touches = Lane("kv-touch")
 
     def start(self, transfers: Sequence[Transfer]) -> None:
         """Start transfers after all that the device has been given so far."""
@@ -62,6 +63,8 @@ class Mover:
                     self._run(self._lookups, transfer, partial(self._look_up, transfer, now))
                 case Write():
                     self._run(self._writes, transfer, partial(self._write, transfer))
+                case Touch():
+                    self._run(self._touches, transfer, partial(self._touch, transfer))
 
     def _run(self, lane: Lane, transfer: Transfer, job: Callable[[], list[bool]]) -> None:
         def run_and_report() -> None:
@@ -88,6 +91,12 @@ class Mover:
     def _look_up(self, lookup: Lookup, started_at: float) -> list[bool]:
         assert self._disk is not None
         return self._disk.look_up(lookup, started_at + lookup.timeout)
+
+    def _touch(self, touch: Touch) -> list[bool]:
+        assert self._disk is not None
+        for scope, keys in touch.prefixes:
+            self._disk.touch(scope, keys)
+        return []
 
     def _write(self, write: Write) -> list[bool]:
         assert self._disk is not None

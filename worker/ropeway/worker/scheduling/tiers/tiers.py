@@ -4,11 +4,13 @@ from ropeway.worker.scheduling.cache.block_pool import BlockPool
 from ropeway.worker.scheduling.cache.coordinator import KVCacheCoordinator
 from ropeway.worker.scheduling.cache.holdings import Tier
 from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.sequence import Sequence
 from ropeway.worker.scheduling.tiers.disk_tier import DiskTier
 from ropeway.worker.scheduling.tiers.host_tier import HostTier
 from ropeway.worker.scheduling.tiers.in_flight import InFlight
 from ropeway.worker.scheduling.tiers.loader import Loader
 from ropeway.worker.scheduling.tiers.rates import Rates
+from ropeway.worker.scheduling.tiers.used_prefixes import UsedPrefixes
 from ropeway.worker.scheduling.transfers import FinishedTransfers, Transfer
 
 _LEAD_ITERATIONS = 3  # A save is seen to have finished within so many plans, if the bus keeps up.
@@ -40,6 +42,7 @@ class Tiers:
                 capacity = sizes.disk_bytes // sizes.block_bytes[number]
                 self._disks.append(DiskTier(tier, capacity, cache.holdings, self._in_flight, lambda: self.rates.now))
         self.loader = Loader(limits, cache, self._hosts, self._disks, self.rates, self._in_flight)
+        self._used = UsedPrefixes(cache, self._in_flight)
         self._progress_at = 0.0
         self._paused = False  # Whether the last plan had no tokens.
 
@@ -68,9 +71,15 @@ class Tiers:
         """Call this before the plan's chunks are cached, since their blocks are written only after transfers start."""
         for disk in self._disks:
             disk.write_backlog()
+        self._used.start_due(self.rates.now)
         self.loader.start_due()
         for host in self._hosts:
             host.save_ahead()
+
+    def retire(self, sequence: Sequence) -> None:
+        self.loader.forget(sequence)
+        if self._disks:
+            self._used.add(sequence)
 
     def prefill_budget(self, budget: int) -> int:
         """Hold prefills back from blocks that are still being saved. Decodes take few, and never wait."""

@@ -32,6 +32,7 @@ SLOW_FILES = """
     test_peer_benchmark test_random_schemas test_real_schemas test_sweep test_tables test_terminal test_traces
     test_held_blocks
     test_cuda_shared_prefix test_upgrade
+    test_tiers_served
 """.split()  # noqa: SIM905
 
 # The README's command leaves these out, and `.ci/run` runs them after it. They take the longest and break the least.
@@ -63,6 +64,7 @@ COSTLY = {
     "test_soak": ["*"],
     "test_speculation": ["test_streams_move_*"],
     "test_upgrade": ["test_under_load_*"],
+    "test_tiers_served": ["test_a_*", "test_two_ranks_*"],
     # Whole deployments, large inputs, and long runs of real models.
     "test_agent_clients": ["*_limit_is_lowered_to_what_fits_*"],
     "test_chart_fleet": ["*"],

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ropeway.loadtest.benchmarks.features import context, floods, scenarios
+from ropeway.loadtest.benchmarks.features import context, floods, scenarios, tiers
 
 
 def test_a_scenario_starts_its_servers_and_reports(tiny):
@@ -22,6 +22,16 @@ def test_the_gap_between_tokens_is_compared_at_long_and_short_contexts_in_each_r
         assert figures[f"{case}, long / short"] == pytest.approx(ratio)
         assert ratio > 0
     assert capsys.readouterr().err.count("round 1") == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it drops files from the page cache")
+def test_a_prompt_is_timed_from_a_warm_and_a_cold_disk_after_its_server_is_killed(tiny):
+    figures = asyncio.run(tiers.from_disk(scenarios.Bench(str(tiny), ("--device=cpu",), rounds=1, scale=0.2)))
+
+    for disk in ("from a warm disk", "from a cold disk"):
+        assert figures[f"{disk}, on, cached tokens"] == 288
+        assert figures[f"{disk}, off, cached tokens"] == 0
+        assert figures[f"{disk}, changed answers"] == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

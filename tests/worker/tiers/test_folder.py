@@ -14,7 +14,7 @@ from small_disk import on_a_small_disk
 
 from ropeway.fairness.queue import SchedulingInfo
 from ropeway.kernels.errors import UnsupportedError
-from ropeway.worker.tiers import folder_format
+from ropeway.worker.tiers import folder_access, folder_format
 from ropeway.worker.tiers.folder import BlockFolder
 
 SCOPE = "tenant acme"
@@ -246,6 +246,22 @@ def test_a_folder_that_vanishes_is_made_again(opened, tmp_path):
     root.unlink()
     assert write(folder, 1)
     assert read(opened(root=root), 1) == block(1)
+
+
+def test_a_folder_that_hangs_at_the_start_is_used_once_it_answers(opened, monkeypatch, caplog):
+    write(opened(), 1)
+    answering = threading.Event()
+    mkdir = os.mkdir
+    monkeypatch.setattr(os, "mkdir", lambda *arguments, **options: answering.wait() and mkdir(*arguments, **options))
+    monkeypatch.setattr(folder_access, "_OPEN_SECONDS", 0.05)
+
+    folder = opened()
+
+    assert "does not answer" in caplog.text
+    assert read(folder, 1) is None
+    answering.set()
+    assert write(folder, 2)
+    assert (read(folder, 1), read(folder, 2)) == (block(1), block(2))
 
 
 def test_a_full_disk_refuses_a_block_and_then_makes_room(tmp_path):

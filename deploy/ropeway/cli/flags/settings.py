@@ -1,6 +1,7 @@
 """The flags of routers and workers. Their names and defaults are those of the settings classes."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Collection
 from dataclasses import fields
@@ -50,6 +51,15 @@ class CasedPattern(Pattern):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         super().convert(value, param, ctx)
         return str(value)
+
+
+class UnopenedFolder(click.Path):
+    """A folder that need not exist. Unlike `click.Path`, this does not look at it, since its file system may hang."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        if not value:
+            self.fail("it is empty", param, ctx)
+        return Path(os.path.expanduser(value))
 
 
 def one_of(*choices: str) -> "click.Choice[str]":
@@ -130,7 +140,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
         "0 on a CPU; a quarter of memory shared among the GPUs, up to 32 each",
     ),
     "kv_disk": (
-        click.Path(file_okay=False, path_type=Path),
+        UnopenedFolder(file_okay=False),
         "Folder that keeps blocks across restarts. Workers may share it. Blocks hold what users wrote.",
         "none",
     ),

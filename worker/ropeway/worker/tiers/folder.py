@@ -14,14 +14,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ropeway.worker.tiers.folder_access import PrivateFolder
+from ropeway.worker.tiers.folder_access import FULL, PrivateFolder
 from ropeway.worker.tiers.folder_format import HEADER_BYTES, Entry
 from ropeway.worker.tiers.folder_quota import Quota
 
 _log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_WARNINGS = 60.0
-_GONE = errno.ENOENT, errno.ESTALE
-_FULL = errno.ENOSPC, errno.EDQUOT
+_GONE = errno.ENOENT, errno.ENOTDIR, errno.ESTALE
 _POSITION_NS = 1000  # Some file systems keep times no finer.
 
 
@@ -80,7 +79,7 @@ class BlockFolder:
                 return self._add(entry, data)
         except OSError as error:
             self._warn(f"cannot write a block: {error.strerror}")
-            if error.errno in _FULL:
+            if error.errno in FULL:
                 self._quota.shrink()
             return False
 

@@ -5,6 +5,7 @@ That is checked once it is open, and used only through its descriptor, so a late
 """
 
 import errno
+import logging
 import os
 import stat
 import tempfile
@@ -12,17 +13,27 @@ import weakref
 from pathlib import Path
 
 from ropeway.kernels.errors import UnsupportedError
+from ropeway.worker.tiers.lane import Lane
+
+_log = logging.getLogger(__name__)
+_OPEN_SECONDS = 10.0
+FULL = errno.ENOSPC, errno.EDQUOT
 
 
 class PrivateFolder:
     def __init__(self, root: Path) -> None:
+        """A file system that hangs or is full does not keep a worker from starting. It is used once it works."""
         self.root = root
-        try:
-            self.fd = _open_private(root)
-        except OSError as error:
-            raise UnsupportedError(f"cannot use --kv-disk {root}: {error.strerror}") from None
+        self.fd = os.open(os.devnull, os.O_RDONLY)  # Until it is replaced, every use fails with ENOTDIR.
         # While any thread may still use the descriptor, its number must not come to mean another folder.
         weakref.finalize(self, os.close, self.fd).atexit = False
+        try:
+            Lane("kv-disk-open").submit(self.reopen).result(_OPEN_SECONDS)
+        except TimeoutError:
+            _log.warning("--kv-disk %s does not answer, so the worker starts without it", root)
+        except OSError as error:
+            if error.errno not in FULL:
+                raise UnsupportedError(f"cannot use --kv-disk {root}: {error.strerror}") from None
 
     def reopen(self) -> None:
         """Make and check the folder again, in case it was removed. `fd` keeps its number."""
@@ -54,7 +65,7 @@ def _owner_of_new_files(root: Path) -> int:
         with tempfile.TemporaryFile(dir=root) as file:
             return os.fstat(file.fileno()).st_uid
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # A full disk does not keep a worker from starting.
+        if error.errno in FULL:  # The folder must open all the same, or nothing in it could be evicted.
             return os.geteuid()
         raise
 

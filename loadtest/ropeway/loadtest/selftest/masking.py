@@ -40,5 +40,8 @@ class ScriptedMaskRunner:
             if mask is not None:
                 self._next_masks[row] = mask
 
+    def launch_transfers(self, plan: Plan) -> None:
+        self.inner.launch_transfers(plan)
+
     def launch_sampling(self, masks: Mapping[int, bytes]) -> Result:
         return self.inner.launch_sampling({**self._next_masks, **masks})

@@ -87,6 +87,7 @@ def _torch_patches(gpu, chip):
         get_device_properties=lambda device=None: chip,
         get_device_capability=lambda device=None: (chip.major, chip.minor),
         mem_get_info=lambda device=None: (gpu.memory_bytes - gpu.used_bytes, gpu.memory_bytes),
+        memory_reserved=lambda device=None: gpu.used_bytes,
         empty_cache=gpu.empty_cache,
         synchronize=gpu.synchronize,
         cudart=lambda: SimpleNamespace(

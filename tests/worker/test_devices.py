@@ -84,7 +84,7 @@ def test_a_command_that_is_given_a_gpu_stops_with_one_line(tmp_path, tiny, comma
 
 def test_auto_warns_once_and_gives_every_worker_the_cpu(tmp_path):
     install_driver(tmp_path, 12040)
-    code = "from ropeway.supervision.supervisor import *; print(*(each.device for each in spread(WorkerSettings(), 2)))"
+    code = "from ropeway.supervision.devices import *; print(*(each.device for each in spread(WorkerSettings(), 2)))"
 
     done = run(tmp_path, WITH_CUDA_13 + code)
 

@@ -81,6 +81,10 @@ def model_folder(model: str, *, text: bool, weights: bool, revision: str | None 
         raise click.ClickException(str(error)) from None
 
 
+def is_hub_id(model: str) -> bool:
+    return not os.path.exists(os.path.expanduser(model))
+
+
 def with_draft_folder(settings: WorkerSettings) -> WorkerSettings:
     """Replace --draft-model by its folder. One that would not be used is not fetched, and the worker refuses it."""
     if not settings.draft_model or settings.conflict():

@@ -19,6 +19,7 @@ _log = logging.getLogger(__name__)
 _LONGEST_SOCKET_FOLDER = 64  # A socket's whole path may be about 100 bytes.
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 30.0
+_LONGEST_PAUSE_BEFORE_OPENING = 300.0  # Each try takes processor time from the processes that do work.
 
 
 def private_folder() -> "tempfile.TemporaryDirectory[str]":
@@ -30,23 +31,29 @@ async def keep(
     name: str,
     start: Callable[[], AbstractAsyncContextManager[tuple[asyncio.subprocess.Process, Callable[[], bool]]]],
     opened: asyncio.Event,
+    failed_start_is_fatal: Callable[[], bool] = lambda: True,
 ) -> None:
-    """Start a process, and restart it whenever it ends or hangs. Until `opened` is set, its end is an error.
+    """Start a process, and restart it whenever it ends or hangs.
 
-    `start` gives the process and a test of whether it has hung.
+    `start` gives the process and a test of whether it has hung. Until `opened` is set, an end is a failed start.
     """
     pause = _FIRST_PAUSE_SECONDS
     while True:
         began = time.monotonic()
         async with start() as (process, hung):
             news = await _end_of(process, hung)
-        if not opened.is_set():
+        if opened.is_set():
+            ran_long = time.monotonic() - began > 2 * _LONGEST_PAUSE_SECONDS
+            pause = _FIRST_PAUSE_SECONDS if ran_long else min(pause, _LONGEST_PAUSE_SECONDS)
+            _log.error("%s %s; restarting it in %g s", name, news, pause)
+        elif failed_start_is_fatal():
             raise click.ClickException(f"{name} {news} before the server was ready")
-        if time.monotonic() - began > 2 * _LONGEST_PAUSE_SECONDS:
-            pause = _FIRST_PAUSE_SECONDS
-        _log.error("%s %s; restarting it in %g s", name, news, pause)
+        else:
+            _log.error(
+                "%s %s before its model was ready, so that is not served; trying again in %g s", name, news, pause
+            )
         await asyncio.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        pause = min(2 * pause, _LONGEST_PAUSE_BEFORE_OPENING)
 
 
 async def _end_of(process: asyncio.subprocess.Process, hung: Callable[[], bool]) -> str:

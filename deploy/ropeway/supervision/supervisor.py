@@ -4,12 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import math
-import subprocess
-import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,49 +15,15 @@ from typing import Any, Protocol
 import click
 
 from ropeway.cli.flags.settings import to_arguments
-from ropeway.kernels.driver import driver_cuda_version
-from ropeway.kernels.errors import UnsupportedError
+from ropeway.router.processes.board import MAX_OWN_WORKERS
 from ropeway.router.settings import ServedModel
 from ropeway.supervision import children
+from ropeway.telemetry.logs import phase
 from ropeway.telemetry.settings import TelemetrySettings
-from ropeway.worker import host
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup.devices import check_driver
 
 _RELINK_SECONDS = _FLUSH_SECONDS = 3.0
-
-
-def spread(settings: WorkerSettings, workers: int | None) -> list[WorkerSettings]:
-    """Settings for each worker. Each takes the GPUs from its device on, or a share of the CPU and its memory."""
-    try:
-        wanted = check_driver(settings.device)
-    except UnsupportedError as error:
-        raise click.ClickException(str(error)) from None
-    if wanted.startswith("cuda") and (workers or 1) == 1:
-        return [replace(settings, device=wanted)]
-    gpus = 0 if wanted == "cpu" else _count_gpus()
-    if gpus or wanted.startswith("cuda"):
-        size = settings.tensor_parallel_size
-        start = int(wanted.partition(":")[2] or 0)
-        devices = [f"cuda:{first}" for first in range(start, gpus - size + 1, size)]
-        if workers and workers > len(devices):
-            needed = "a GPU" if size == 1 else f"{size} GPUs"
-            found = f"{max(gpus - start, 0)} from {wanted} on" if start else gpus
-            raise click.ClickException(f"--workers is {workers}, but each needs {needed}, and there are {found}")
-        if not devices:
-            raise click.ClickException(f"--tensor-parallel-size is {size}, but there are {gpus} GPUs")
-        return [replace(settings, device=device) for device in devices[:workers]]
-    workers = workers or 1
-    threads = settings.threads or max(1, host.cores() // workers)
-    memory = settings.cpu_memory_utilization / workers
-    return [replace(settings, device="cpu", threads=threads, cpu_memory_utilization=memory)] * workers
-
-
-def _count_gpus() -> int:
-    """Count the GPUs in another process, since torch has no place in a router and takes seconds to import."""
-    if driver_cuda_version() is None:
-        return 0
-    return int(subprocess.check_output([sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]))
+_POLL_SECONDS = 0.05
 
 
 class Front(Protocol):
@@ -79,11 +43,21 @@ class OwnModel:
 
     served: ServedModel
     workers: Sequence[WorkerSettings]  # One for each of its addresses.
+    revision: str | None = None  # The commit whose weights its workers download, if its folder lacks them.
+
+    @property
+    def source(self) -> tuple[str, ...]:
+        """The last of a worker's arguments."""
+        if self.revision:
+            return f"--revision={self.revision}", "--", self.served.name
+        return "--", str(self.served.folder)
 
 
 @contextlib.contextmanager
 def worker_addresses(counts: Sequence[int]) -> Iterator[list[tuple[str, ...]]]:
     """Yield addresses for each model's workers, in a private folder that goes with the block."""
+    if sum(counts) > MAX_OWN_WORKERS:
+        raise click.ClickException(f"the models have {sum(counts)} workers in all, but the limit is {MAX_OWN_WORKERS}")
     with children.private_folder() as sockets:
         addresses = (f"ipc://{sockets}/worker-{index}" for index in itertools.count())
         yield [tuple(itertools.islice(addresses, count)) for count in counts]
@@ -93,13 +67,26 @@ def worker_addresses(counts: Sequence[int]) -> Iterator[list[tuple[str, ...]]]:
 async def supervised(
     router: Front, models: Sequence[OwnModel], telemetry: TelemetrySettings
 ) -> AsyncIterator["asyncio.Future[Any]"]:
-    """Yields a future that raises if the router fails, or a worker before the server opens. Later, workers restart."""
+    """Yield a future that raises if the router fails, or if every model has failed to start. Other workers restart."""
+    failed: set[str] = set()
+
+    def is_fatal(model: str) -> bool:
+        failed.add(model)
+        return len(failed) == len(models) and not router.opened.is_set()
+
     async with contextlib.AsyncExitStack() as stack:
         owned: list[asyncio.Future[Any]] = []
         for model in models:
+            name = model.served.names[0]
+            label = name if len(models) > 1 else None
+            opened = asyncio.Event() if label else router.opened
+            work = [_open(router, model.served, opened)] if label else []
             for address, settings in zip(model.served.workers, model.workers, strict=True):
-                start = partial(_worker, router, model.served.folder, address, settings, telemetry)
-                owned.append(asyncio.create_task(children.keep(Path(address).name, start, router.opened)))
+                arguments = [*to_arguments(settings), *[f"--log-model={label}"] * bool(label), *model.source]
+                start = partial(_worker, router, address, arguments, telemetry, opened)
+                worker = Path(address).name + (f" of {label}" if label else "")
+                work.append(children.keep(worker, start, opened, partial(is_fatal, name)))
+            owned += map(asyncio.create_task, work)
         stack.push_async_callback(children.cancel, owned)
         chores = await stack.enter_async_context(router.serving(own=True))
         watching = asyncio.gather(*owned, chores)
@@ -107,9 +94,16 @@ async def supervised(
         yield watching
 
 
+async def _open(router: Front, model: ServedModel, opened: asyncio.Event) -> None:
+    with phase(f"Serving {model.names[0]}"):
+        while not all(map(router.linked, model.workers)):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        opened.set()
+
+
 @contextlib.asynccontextmanager
 async def _worker(
-    router: Front, folder: Path, address: str, settings: WorkerSettings, telemetry: TelemetrySettings
+    router: Front, address: str, arguments: Sequence[str], telemetry: TelemetrySettings, opened: asyncio.Event
 ) -> AsyncIterator[tuple[asyncio.subprocess.Process, Callable[[], bool]]]:
     last_linked = math.inf
 
@@ -123,8 +117,8 @@ async def _worker(
 
     async with children.child(
         *("ropeway.cli", "worker", "--supervised", "--listen", address),
-        *["--restarted"] * router.opened.is_set(),
-        *(*to_arguments(settings), *to_arguments(telemetry), "--", str(folder)),
+        *["--restarted"] * opened.is_set(),
+        *(*to_arguments(telemetry), *arguments),
         seconds_to_finish=_FLUSH_SECONDS if telemetry.otlp_endpoint else 0,  # It has its last spans to send.
     ) as process:
         yield process, hung

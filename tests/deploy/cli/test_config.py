@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from ropeway.cli.commands import servers
 from ropeway.cli.flags.settings import settings_from, to_arguments
 from ropeway.cli.main import main
-from ropeway.supervision.supervisor import spread
+from ropeway.supervision.devices import spread
 from ropeway.worker import host
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup.process_group import settings_by_rank
@@ -83,7 +83,7 @@ def test_workers_on_one_cpu_share_its_cores_and_memory():
 
 
 def test_each_worker_takes_as_many_gpus_as_it_has_ranks(monkeypatch):
-    monkeypatch.setattr("ropeway.supervision.supervisor._count_gpus", lambda: 8)
+    monkeypatch.setattr("ropeway.supervision.devices.gpu_bytes", lambda: [80 << 30] * 8)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
 
     def devices(size, workers=None):
@@ -139,7 +139,7 @@ def test_a_switch_with_two_values_or_a_bad_one_is_refused(parse, monkeypatch):
 
 
 def test_several_workers_take_the_gpus_from_the_named_one_on(monkeypatch):
-    monkeypatch.setattr("ropeway.supervision.supervisor._count_gpus", lambda: 8)
+    monkeypatch.setattr("ropeway.supervision.devices.gpu_bytes", lambda: [80 << 30] * 8)
 
     def devices(device, workers, size=1):
         return [each.device for each in spread(WorkerSettings(device=device, tensor_parallel_size=size), workers)]

@@ -19,7 +19,7 @@ from ropeway.loadtest.selftest.masking import ScriptedMaskRunner
 from ropeway.loadtest.selftest.scales import FULL
 from ropeway.worker.execution.warm_up import warm_up
 from ropeway.worker.scheduling.sequence import Adapter, Request, Sampling, Scoring
-from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.settings import CUDA_CONTEXT_BYTES, WorkerSettings
 from ropeway.worker.speculation.lookup import Lookup
 from ropeway.worker.startup import pool_size
 from ropeway.worker.startup.start import start
@@ -70,6 +70,17 @@ def test_an_h100_gets_512_slots_and_fills_its_share_of_memory(on_an_h100):
     assert limits.blocks * limits.block_tokens > 60 * GIB // (4 * 4096), (
         "with 3.6 GiB of weights, all else takes under 8"
     )
+
+
+def test_a_worker_on_a_shared_gpu_keeps_to_its_part_whatever_the_others_hold(tmp_path):
+    flags = {"layers": 1, "max_num_seqs": 4, "max_num_batched_tokens": 16, "cuda_graphs": False, "gpu_memory_gib": 5}
+    used = []
+    for left_by_others in (H100_BYTES, 6 * GIB):
+        with started(tmp_path, left_by_others, **flags) as (gpu, _):
+            used.append(gpu.used_bytes + CUDA_CONTEXT_BYTES)
+
+    assert used[0] == used[1]
+    assert 0.85 <= used[0] / (5 * GIB) <= 0.901
 
 
 def test_after_the_warm_up_all_but_the_largest_batches_are_replays_and_the_host_never_stalls(on_an_h100):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 GIB = 1 << 30
+CUDA_CONTEXT_BYTES = 1 << 30  # An allowance for what a process holds on a GPU outside torch's allocator.
 MAX_DEFAULT_SWAP_BYTES = 4 * GIB
 DEFAULT_KV_DISK_GIB = 32
 
@@ -17,6 +18,8 @@ class WorkerSettings:
     kv_cache_tokens: int | None = None
     cpu_memory_utilization: float = 0.5
     gpu_memory_utilization: float = 0.9
+    host_memory_gib: float | None = None
+    gpu_memory_gib: float | None = None
     kv_dtype: str = "auto"
     quantize: str | None = None
     prefix_cache: bool = True

@@ -94,7 +94,8 @@ async def _serve_one(model: ServedModel, text: str, flags: dict[str, Any]) -> No
     with waiting("Starting a private server"):
         from ropeway.client import AsyncClient
         from ropeway.router.server import Router
-        from ropeway.supervision.supervisor import OwnModel, spread, supervised
+        from ropeway.supervision.devices import spread
+        from ropeway.supervision.supervisor import OwnModel, supervised
 
         router = Router([model], RouterSettings(port=0, http_port=0, drain_timeout=0))
         workers = spread(WorkerSettings(max_num_seqs=1), workers=1)

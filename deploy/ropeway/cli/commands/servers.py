@@ -9,17 +9,19 @@ import click
 
 from ropeway.cli.flags.models import MODEL, WORKER_ADDRESS, ModelFlags, models_of
 from ropeway.cli.flags.settings import flags_of, revision_flag, settings_from
-from ropeway.hub.download import model_folder, with_adapter_folders, with_draft_folder
+from ropeway.hub.download import is_hub_id, model_folder, with_adapter_folders, with_draft_folder
 from ropeway.router.settings import RouterSettings, SecuritySettings, ServedModel
 from ropeway.supervision.signals import run_loop, until_signalled
 from ropeway.telemetry.logs import log_to_stderr, phase
 from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.telemetry.traces import tracing
+from ropeway.worker.loading.checkpoint_files import has_weights
 from ropeway.worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
     from ropeway.router.auth.access import Access
     from ropeway.router.server import Router
+    from ropeway.supervision.devices import Demand
     from ropeway.supervision.router_group import RouterGroup
 
 _router_processes = click.option(
@@ -44,19 +46,21 @@ _router_processes = click.option(
 @click.pass_context
 def serve(context: click.Context, /, **flags: Any) -> None:
     """Run a router and its workers on this machine. Each MODEL is a hub id or a folder."""
-    from ropeway.supervision.supervisor import OwnModel, spread, supervised, worker_addresses
+    from ropeway.supervision.devices import share_machine
+    from ropeway.supervision.supervisor import OwnModel, supervised, worker_addresses
 
     models = models_of(context)
     access = _prepare(flags)
-    folders = [_folder(model, weights=not model.values["random_weights"]) for model in models]
-    wanted = [with_adapter_folders(with_draft_folder(settings_from(WorkerSettings, each.values))) for each in models]
+    demands = [_demand(model, alone=len(models) == 1) for model in models]
 
     async def run() -> None:
-        workers = [spread(settings, model.values["workers"]) for model, settings in zip(models, wanted, strict=True)]
+        workers = share_machine(demands)
         gpus = sum(each.device != "cpu" for own in workers for each in own)  # Workers on a CPU never outrun a router.
         with worker_addresses([len(own) for own in workers]) as addresses:
-            served = list(map(_served, models, folders, addresses))
-            own_models = list(map(OwnModel, served, workers))
+            served = list(map(_served, models, (each.folder for each in demands), addresses))
+            own_models = [
+                OwnModel(each, own, _revision_to_fetch(each)) for each, own in zip(served, workers, strict=True)
+            ]
             with _router(served, flags, access, gpus) as router:
                 await until_signalled(supervised(router, own_models, settings_from(TelemetrySettings, flags)))
 
@@ -106,9 +110,24 @@ def _folder(model: ModelFlags, weights: bool) -> Path:
         return model_folder(model.model, text=True, weights=weights, revision=model.values["revision"])
 
 
+def _demand(model: ModelFlags, alone: bool) -> "Demand":
+    """Among several models, a model's workers download its weights, so that no other model waits for that."""
+    from ropeway.supervision.devices import Demand
+
+    folder = _folder(model, weights=not model.values["random_weights"] and (alone or not is_hub_id(model.model)))
+    settings = with_adapter_folders(with_draft_folder(settings_from(WorkerSettings, model.values)))
+    return Demand(model.names[0], folder, settings, model.values["workers"])
+
+
 def _served(model: ModelFlags, folder: Path, addresses: tuple[str, ...]) -> ServedModel:
     settings = settings_from(RouterSettings, model.values)
     return ServedModel(model.model, folder, settings, addresses, model.values.get("random_weights", False))
+
+
+def _revision_to_fetch(model: ServedModel) -> str | None:
+    """Return the commit of a hub's model whose weights are still to be downloaded. A snapshot has its name."""
+    is_pending = is_hub_id(model.name) and not (model.random_weights or has_weights(model.folder))
+    return model.folder.name if is_pending else None
 
 
 @contextmanager

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _NOT_SIMULATED = (
     *("host", "port", "http_port", "stall_timeout", "failover_timeout", "drain_delay", "drain_timeout"),
     *("device", "threads", "cpu_memory_utilization", "cuda_graphs", "random_weights"),
+    *("host_memory_gib", "gpu_memory_gib"),
     *("tool_format", "separate_reasoning", "chat_template", "trust_message_tokens"),
     *("served_model_name", "allow_origin", "stream_keep_alive"),
     *("speculation", "draft_model"),

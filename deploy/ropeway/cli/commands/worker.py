@@ -14,7 +14,7 @@ from ropeway.hub.download import adapter_folder, model_folder, with_draft_folder
 from ropeway.router.settings import SecuritySettings
 from ropeway.security.exposure import is_local_link
 from ropeway.supervision.worker_exit import drain_on_signal, exit_with_stdin, skipping_teardown
-from ropeway.telemetry.logs import log_to_stderr, phase
+from ropeway.telemetry.logs import add_log_fields, log_to_stderr, phase
 from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.telemetry.traces import tracing
 from ropeway.worker.adapters.sources import Finder
@@ -32,6 +32,7 @@ _FOR_ROUTERS = "tls_cert", "tls_key", "tls_client_ca", "api_keys"
 @click.option("--http-port", type=PORT, help="Port of /metrics, /healthz and /readyz.", show_default="none")
 @click.option("--supervised", is_flag=True, hidden=True, help="Internal: exit when standard input closes.")
 @click.option("--restarted", is_flag=True, hidden=True, help="Internal: start without any adapter that does not load.")
+@click.option("--log-model", hidden=True, help="Internal: the model's name, for a log that several share.")
 @revision_flag
 @flags_of(WorkerSettings, SecuritySettings, TelemetrySettings, without=_FOR_ROUTERS)
 def worker(
@@ -55,6 +56,8 @@ def worker(
         exit_with_stdin()
     drain_on_signal(health, supervised)
     log_to_stderr(telemetry)
+    if flags["log_model"]:
+        add_log_fields(model=flags["log_model"])
     curve = _curve_keys(listen, flags["curve_keys"], flags["insecure"])
     metrics = WorkerMetrics()
 
@@ -78,10 +81,8 @@ def worker(
         from ropeway.worker.startup.start import start
 
     with phase("Found the weights"):
-        # A supervisor passes the revision's folder, and with it an environment that may hold ROPEWAY_REVISION.
-        revision = None if supervised else flags["revision"]
         folder = model_folder(
-            model, text=bool(settings.draft_model), weights=not settings.random_weights, revision=revision
+            model, text=bool(settings.draft_model), weights=not settings.random_weights, revision=flags["revision"]
         )
         settings = with_draft_folder(settings)
     ending = skipping_teardown() if settings.tensor_parallel_size > 1 else nullcontext()

@@ -127,6 +127,16 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "kv_cache_tokens": (COUNT, "Size of each worker's KV cache.", "from free memory"),
     "cpu_memory_utilization": (_SHARE, "Share of free memory for the KV cache on a CPU.", None),
     "gpu_memory_utilization": (_SHARE, "Share of a GPU's memory to fill.", None),
+    "host_memory_gib": (
+        Number(0, _MAX_GIB, min_open=True),
+        "Size each worker's pools as if the host had this much memory, to leave the rest to others.",
+        "all, or a share with several models",
+    ),
+    "gpu_memory_gib": (
+        Number(0, _MAX_GIB, min_open=True),
+        "The same, for each GPU.",
+        "all, or a share of a shared one",
+    ),
     "kv_dtype": (one_of("auto", "int8", "fp8"), "Format of the KV cache; auto is 16 bits.", None),
     "quantize": (
         one_of("int8", "int4", "fp8"),

@@ -66,7 +66,7 @@ class Roofline:
         self._head = _Matrices(shape.head_weights, table_bytes, device)
         windowed = len(shape.windowed_layers)
         kinds = (shape.attention_layers - windowed, None), (windowed, shape.window)
-        value_bytes = _value_bytes(kv_dtype)
+        value_bytes = kv_value_bytes(kv_dtype)
         self._attention = [_Attention(shape, layers, window, device, value_bytes) for layers, window in kinds if layers]
         groups = cache_groups(shape.to_config().cache_specs)
         # A recurrent state is read and written once for each sequence in an iteration, and for each copy.
@@ -89,8 +89,14 @@ class Roofline:
         return seconds + sum(each.seconds(rows) for each in self._layers) + self._head.seconds(sum(plan.samples))
 
 
-def _value_bytes(kv_dtype: str) -> int:
+def kv_value_bytes(kv_dtype: str) -> int:
     return 2 if kv_dtype == "auto" else 1
+
+
+def model_bytes(shape: Shape, quantize: str | None) -> int:
+    """Return the memory of all the weights."""
+    layer_bytes, table_bytes = _weight_bytes(shape, quantize)
+    return int((shape.layer_weights + shape.expert_weights) * layer_bytes) + shape.table_weights * table_bytes
 
 
 def _weight_bytes(shape: Shape, quantize: str | None) -> tuple[float, int]:
@@ -125,15 +131,14 @@ def _limits_and_warnings(shape: Shape, device: Device, settings: WorkerSettings)
     A `--kv-cache-tokens` that does not fit gets only a warning, so that a model can be tried on too small a device.
     """
     usable = device.memory_bytes * settings.gpu_memory_utilization
-    layer_bytes, table_bytes = _weight_bytes(shape, settings.quantize)
-    weights = int((shape.layer_weights + shape.expert_weights) * layer_bytes) + shape.table_weights * table_bytes
+    weights = model_bytes(shape, settings.quantize)
     gpu = sizing.Device("cuda", BLOCK_TOKENS, device.memory_bytes, usable - weights)
     try:
         limits = sizing.batch_limits(replace(settings, speculation="off"), gpu, shape.to_config())
     except UnsupportedError as error:
         raise SimulationError(f"{error}, or raise --tensor-parallel-size") from None
     weights += sizing.device_state_bytes(limits)
-    block_bytes = BLOCK_TOKENS * token_bytes(limits.groups, _value_bytes(settings.kv_dtype))
+    block_bytes = BLOCK_TOKENS * token_bytes(limits.groups, kv_value_bytes(settings.kv_dtype))
     blocks = sizing.pool_blocks(limits, settings, shape.positions, int(usable - weights) // block_bytes)
     if blocks < 1:
         raise SimulationError(

@@ -17,7 +17,7 @@ from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.models.layers.vocabulary import ALIGNMENT
 from ropeway.worker.ranks import Ranks
 from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.settings import CUDA_CONTEXT_BYTES, GIB, WorkerSettings
 from ropeway.worker.startup.host_tier import asked_tier_bytes, default_tier_bytes
 from ropeway.worker.startup.limits import device_state_bytes, draft_limits, pool_blocks, with_pools, with_tiers
 
@@ -35,16 +35,16 @@ def with_measured_pools(
         models.append((draft, draft_limits(limits, draft.config)))
     size = sum(block_bytes(each.config, each.kernels) for each, _ in models)
     on_gpu = model.kernels.device.type == "cuda"
-    tier = asked_tier_bytes(settings, _host_memory(model.ranks))
+    tier = asked_tier_bytes(settings, _host_memory(model.ranks, settings))
     if on_gpu:
-        free, total = _gpu_memory_at_peak(models, settings.cuda_graphs)
+        free, total = _gpu_memory_at_peak(models, settings)
         copiers = (settings.preemption == "swap") + (settings.kv_host_gib != 0) + bool(settings.kv_disk)
         free -= copiers * COPY_BUFFER_BYTES
         share = _gpu_share(free, total, settings)
     else:
         taken = tier + sum(device_state_bytes(own_limits) for _, own_limits in models)
         taken += limits.lora_elements * model.kernels.lora_dtype.itemsize
-        free = _host_memory(model.ranks)
+        free = _host_memory(model.ranks, settings)
         share = int(free * settings.cpu_memory_utilization) - taken
         free -= taken
     blocks = pool_blocks(limits, settings, model.config.positions, share // size)
@@ -56,7 +56,7 @@ def with_measured_pools(
         other = "--kv-host-gib" if tier and not on_gpu else "--max-num-batched-tokens"
         raise UnsupportedError(f"no memory is left for the KV cache: raise {flag}, or lower {other}")
     blocks = model.ranks.least(blocks)
-    host_bytes = _host_memory(model.ranks) - tier if on_gpu else model.ranks.least(free - blocks * size)
+    host_bytes = _host_memory(model.ranks, settings) - tier if on_gpu else model.ranks.least(free - blocks * size)
     limits = with_pools(limits, settings, blocks, block_bytes(model.config, model.kernels), host_bytes)
     return with_tiers(limits, settings, model.kernels.kv_dtype.itemsize, host_tier_bytes(model, limits, settings))
 
@@ -66,13 +66,13 @@ def host_tier_bytes(model: Decoder, limits: Limits, settings: WorkerSettings) ->
 
     A CPU has none by default, since its KV pool can use the same memory with no copy.
     """
-    free = _host_memory(model.ranks)
+    free = _host_memory(model.ranks, settings)
     if settings.kv_host_gib is not None or model.kernels.device.type != "cuda" or not settings.prefix_cache:
         return asked_tier_bytes(settings, free)
     free -= limits.swap_blocks * block_bytes(model.config, model.kernels)
     free -= limits.swap_states * state_bytes(limits.groups)
-    _, limit = host.memory()
-    return model.ranks.least(default_tier_bytes(free, limit, torch.cuda.device_count()))
+    gpus = model.ranks.size if settings.host_memory_gib else torch.cuda.device_count()  # Those that share the limit.
+    return model.ranks.least(default_tier_bytes(free, _host_limit(settings), gpus))
 
 
 def lora_elements(model: Decoder, sizes: list[int], own_rows: int, settings: WorkerSettings) -> int:
@@ -98,29 +98,44 @@ def added_tokens(model: Decoder, vocab_sizes: list[int], settings: WorkerSetting
 def spare_memory(model: Decoder, settings: WorkerSettings) -> int:
     """Return the bytes of a rank's share that nothing has taken yet."""
     if model.kernels.device.type != "cuda":
-        return int(_host_memory(model.ranks) * settings.cpu_memory_utilization)
+        return int(_host_memory(model.ranks, settings) * settings.cpu_memory_utilization)
     torch.cuda.empty_cache()
-    return model.ranks.least(_gpu_share(*torch.cuda.mem_get_info(), settings))
+    return model.ranks.least(_gpu_share(*gpu_memory(settings), settings))
 
 
-def _host_memory(ranks: Ranks) -> int:
+def gpu_memory(settings: WorkerSettings) -> tuple[int, int]:
+    """Return the free and total bytes of the GPU, or of this worker's part of it."""
+    free, total = torch.cuda.mem_get_info()
+    if not settings.gpu_memory_gib:
+        return free, total
+    total = min(total, int(settings.gpu_memory_gib * GIB))
+    return min(free, total - torch.cuda.memory_reserved() - CUDA_CONTEXT_BYTES), total
+
+
+def _host_limit(settings: WorkerSettings) -> int:
+    _, limit = host.memory()
+    return min(limit, int(settings.host_memory_gib * GIB)) if settings.host_memory_gib else limit
+
+
+def _host_memory(ranks: Ranks, settings: WorkerSettings) -> int:
     """Return each rank's part of what is free."""
-    used, limit = host.memory()
+    used, _ = host.memory()
     all_used: int = sum(ranks.collect(used))
-    return min(ranks.least(host.free_memory()), limit - all_used) // ranks.size
+    return min(ranks.least(host.free_memory()), _host_limit(settings) - all_used) // ranks.size
 
 
 def _gpu_share(free: int, total: int, settings: WorkerSettings) -> int:
     return free - int(total * (1 - settings.gpu_memory_utilization))
 
 
-def _gpu_memory_at_peak(models: list[tuple[Decoder, Limits]], graphs: bool) -> tuple[int, int]:
+def _gpu_memory_at_peak(models: list[tuple[Decoder, Limits]], settings: WorkerSettings) -> tuple[int, int]:
     """Free and total bytes, while torch still holds what the largest graphs and the largest prefill needed."""
     torch.cuda.empty_cache()
+    graphs = settings.cuda_graphs
     runners = [ModelRunner(model, limits, decode_buckets_for(limits) if graphs else ()) for model, limits in models]
     for runner in runners:
         warm_up_the_largest(runner)
-    free, total = torch.cuda.mem_get_info()
+    free, total = gpu_memory(settings)
     for runner, (model, _) in zip(runners, models, strict=True):
         free -= _graph_count(runner) * model.config.layers * _GRAPH_BYTES_PER_LAYER
     del runner, runners

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-
 from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, UnsupportedError
 from ropeway.telemetry.logs import phase
 from ropeway.worker import host
@@ -32,7 +30,7 @@ from ropeway.worker.startup.backends import choose_kernels
 from ropeway.worker.startup.fingerprint import worker_fingerprint
 from ropeway.worker.startup.kernel_check import check_kernels, check_replay
 from ropeway.worker.startup.limits import AdapterRoom, Device, batch_limits, batched_tokens, draft_limits
-from ropeway.worker.startup.pool_size import added_tokens, lora_elements, spare_memory, with_measured_pools
+from ropeway.worker.startup.pool_size import added_tokens, gpu_memory, lora_elements, spare_memory, with_measured_pools
 
 if TYPE_CHECKING:
     from ropeway.worker.adapters.watcher import Watcher
@@ -101,7 +99,7 @@ def _batch_limits(
     draft_state = state_bytes(cache_groups(draft.config.cache_specs)) if draft else 0
     room, draft_state = model.ranks.collect((room, draft_state))[0]
     device = model.kernels.device
-    total_bytes = model.ranks.least(torch.cuda.mem_get_info(device)[1]) if device.type == "cuda" else 0
+    total_bytes = model.ranks.least(gpu_memory(settings)[1]) if device.type == "cuda" else 0
     memory = Device(device.type, BLOCK_TOKENS, total_bytes, spare_memory(model, settings))
     return batch_limits(settings, memory, model.config, draft_state, AdapterRoom(*room))
 

@@ -200,6 +200,17 @@ def test_a_resume_names_the_fingerprint_that_the_answer_began_with(connect):
     assert other.requests == same.requests == [resumed]
 
 
+def test_a_resume_names_its_model_and_a_server_that_ignores_the_choice_is_refused(connect):
+    with scripted([FIRST | {"model": "b"}, GONE], [SECOND], [FIRST, SECOND]) as server:
+        client = connect(server, model="a")
+
+        assert client.generate("hi", model="b").text == "ab"
+        with pytest.raises(ServerError, match="too old to choose a model"):
+            client.generate("hi")
+
+    assert [request.model for request in server.requests] == ["b", "b", "a"]
+
+
 def test_a_stream_with_no_finish_or_with_a_gap_is_no_answer(connect):
     fault = StatusCode.INTERNAL, "request 7"
     with scripted([FIRST], [FIRST], [SECOND], [SECOND], [fault]) as server:

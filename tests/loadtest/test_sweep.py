@@ -199,6 +199,7 @@ def test_limits_that_an_idle_server_misses_end_the_search_early():
         ("--vary=max-num-seqs=1,x -- serve absent", "'x' is not a valid integer"),
         ("--vary=threads=1,2 -- serve absent --threads=4", "both varied and given after --"),
         ("--vary=port=1,2 -- serve absent", "the sweep sets --port itself"),
+        ("--vary=clients=1,2 -- serve absent other", "give --target HOST:PORT#MODEL"),
         ("--vary=workers=1,2 -- simulate --rows=5", "give it before --"),
         ("--vary=workers=1 --repeats=2 -- simulate", "takes no --repeats"),
         ("--vary=clients=1 -- router", "either `serve MODEL [FLAGS]` or `simulate [FLAGS]`"),

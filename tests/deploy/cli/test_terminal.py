@@ -133,6 +133,14 @@ def test_a_mistake_gets_one_line(run, server):
     assert_one_line(run("batch", "absent", "--out=out"), "cannot read absent")
 
 
+def test_the_variable_that_says_what_to_serve_is_no_choice_on_a_server_with_one_model(fleet, run):
+    named = fleet.router("--served-model-name=ours")
+    asking = "generate", "hi", "--raw", "--max-tokens=2", f"--target={named.address}"
+
+    assert run(*asking, env={"ROPEWAY_MODEL": "org/model"}).stdout == run(*asking, "--model=ours").stdout == "hi\n"
+    assert_one_line(run(*asking, "--model=org/model"), "the names are ours")
+
+
 def test_a_closed_pipe_ends_it_quietly_and_ctrl_c_with_one_line(run, worker):
     worker.delay = 0.01
     for end, line, status in (

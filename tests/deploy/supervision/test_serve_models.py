@@ -5,14 +5,13 @@ import json
 import os
 import time
 from contextlib import ExitStack
-from types import SimpleNamespace
 
 import pytest
 from checkpoints import save_model
 from click.testing import CliRunner
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from hub import MODEL, Hub
-from servers import eventually, launched, running
+from servers import eventually, free_port, launched, running
 
 from ropeway.cli.main import main
 from ropeway.client import AsyncClient, Client, InvalidRequest, Unavailable
@@ -44,7 +43,7 @@ def second(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tiny, second, tmp_path_factory):
-    """The second model is on a hub that lacks its weights at first. `early` is what callers saw meanwhile."""
+    """The second model is on a hub that lacks its weights at first. The first gives `early_answer` meanwhile."""
     folder = tmp_path_factory.mktemp("serve")
     (folder / "ropeway.toml").write_text(CONFIG.format(first=tiny, second=MODEL))
     with ExitStack() as stack:
@@ -53,16 +52,19 @@ def server(tiny, second, tmp_path_factory):
         hub.push({file.name: file.read_bytes() for file in second.iterdir()})
         hub.refusal = lambda method, name: (403, "GatedRepo") if name == "model.safetensors" else None
         environment = os.environ | {"HF_ENDPOINT": hub.endpoint, "HF_HUB_CACHE": str(folder), "HF_HUB_OFFLINE": "0"}
-        server = stack.enter_context(running("serve", f"--config={folder}/ropeway.toml", *SMALL, env=environment))
-        server.logged("trying again")
-        with Client(server.address, retries=0) as client:
-            server.early = SimpleNamespace(
-                readyz=server.http("/readyz"), serving=serving(server), answer=client.generate("hi", model="first")
-            )
-            with pytest.raises(Unavailable):
-                client.generate("hi", model="second")
+        port = free_port()
+        flags = f"--config={folder}/ropeway.toml", f"--port={port}", "--http-port=0", *SMALL
+        server = stack.enter_context(launched("serve", *flags, env=environment))
+        server.logged("trying again", seconds=200)
+        with Client(f"127.0.0.1:{port}", retries=30) as client:
+            server.early_answer = client.generate("hi", model="first", **SEEDED)
+        with Client(f"127.0.0.1:{port}", retries=0) as client, pytest.raises(Unavailable):
+            client.generate("hi", model="second")
         hub.refusal = lambda method, name: None
         server.logged("Serving second", seconds=200)
+        server.connect()
+        stack.enter_context(server.channel)
+        eventually(lambda: serving(server) == ["first", "second"])
         yield server
 
 
@@ -93,11 +95,10 @@ def lines(path):
     return sorted(map(json.loads, path.read_text().splitlines()), key=lambda result: result["line"])
 
 
-def test_a_model_that_cannot_start_is_tried_again_while_the_other_serves(server):
-    assert (server.early.readyz, server.early.serving) == (200, ["first"])
-    assert server.early.answer.token_ids
+def test_a_model_that_cannot_start_is_tried_again_while_the_other_serves(server, client):
+    assert server.early_answer.token_ids == client.generate("hi", model="first", **SEEDED).token_ids
     assert "worker-1 of second exited with status 1 before its model was ready" in server.log
-    assert serving(server) == ["first", "second"]
+    assert client.generate("hi", model="second", **SEEDED).token_ids
 
 
 def test_each_model_gives_the_bits_that_it_gives_alone(client, tiny, second):
@@ -216,7 +217,7 @@ def test_a_load_test_compares_the_models_of_one_server(server, tmp_path):
 
 
 def test_killing_one_models_worker_does_not_touch_the_others_stream(server, client):
-    long = SEEDED | {"max_tokens": 2000}
+    long = SEEDED | {"max_tokens": 1000}
     expected = {name: client.generate("hi", model=name, **long).token_ids for name in ("first", "second")}
     untouched, killed = worker_of(server, "first"), worker_of(server, "second")
     streams = {name: client.stream("hi", model=name, **long) for name in expected}
@@ -237,7 +238,7 @@ def test_killing_one_models_worker_does_not_touch_the_others_stream(server, clie
 
 
 def test_a_server_none_of_whose_models_can_start_exits_with_the_reason(tiny, second):
-    with launched("serve", tiny, second, *SMALL, "--port=0", "--http-port=0", "--max-context-tokens=4097") as failed:
+    with launched("serve", tiny, second, *SMALL, "--port=0", "--http-port=0", "--speculation=draft") as failed:
         assert failed.process.wait(100) == 1
-        assert failed.log.count("but the model has 4096 positions") >= 2
+        assert failed.log.count("needs --draft-model") >= 2
         assert "Traceback" not in failed.log

@@ -76,11 +76,12 @@ def test_a_worker_on_a_shared_gpu_keeps_to_its_part_whatever_the_others_hold(tmp
     flags = {"layers": 1, "max_num_seqs": 4, "max_num_batched_tokens": 16, "cuda_graphs": False, "gpu_memory_gib": 5}
     used = []
     for left_by_others in (H100_BYTES, 6 * GIB):
-        with started(tmp_path, left_by_others, **flags) as (gpu, _):
+        with started(tmp_path, left_by_others, host_memory_gib=8, kernel_check=False, **flags) as (gpu, engine):
             used.append(gpu.used_bytes + CUDA_CONTEXT_BYTES)
 
     assert used[0] == used[1]
     assert 0.85 <= used[0] / (5 * GIB) <= 0.901
+    assert 0 < engine.scheduler.limits.tiers.host_blocks[0] * 16 * 4096 <= 8 * GIB / 4, "the default host tier"
 
 
 def test_after_the_warm_up_all_but_the_largest_batches_are_replays_and_the_host_never_stalls(on_an_h100):

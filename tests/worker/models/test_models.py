@@ -178,6 +178,8 @@ def test_the_pool_is_sized_from_free_memory_unless_it_is_given(tiny):
     assert pool(kv_cache_tokens=1000) == 1008
     assert pool(kv_cache_tokens=None, max_num_seqs=3) == 3 * 4096
     assert 0 < pool(kv_cache_tokens=None, cpu_memory_utilization=1e-4) < 64 * 4096
+    with pytest.raises(UnsupportedError, match="no memory is left for the KV cache"):
+        pool(kv_cache_tokens=None, host_memory_gib=0.01)  # The process itself holds more.
     with pytest.raises(UnsupportedError, match="--kv-cache-tokens is"):
         pool(kv_cache_tokens=10**12)
 
@@ -187,7 +189,7 @@ def test_the_swap_pool_may_not_take_the_memory_of_a_draft_model_s_cache(tmp_path
     save_byte_tokenizer(tmp_path)
     runner = load(tmp_path).engine.runner
     token_bytes = sum(cache.keys[0].nbytes + cache.values[0].nbytes for cache in runner.caches) // 16
-    monkeypatch.setattr(pool_size, "_host_memory", lambda ranks: 4096 * token_bytes)
+    monkeypatch.setattr(pool_size, "_host_memory", lambda *_: 4096 * token_bytes)
 
     with pytest.raises(UnsupportedError, match=r"--swap-tokens is 3072, but the host's free memory holds 2048$"):
         load(tmp_path, kv_cache_tokens=1024, draft_model=str(tmp_path), preemption="swap", swap_tokens=3072)

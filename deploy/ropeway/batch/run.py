@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
+import click
 from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 
 from ropeway.batch.models import Models
@@ -12,7 +13,7 @@ from ropeway.batch.openai_rows import OpenAIRow
 from ropeway.batch.results import Results
 from ropeway.batch.rows import Row, Rows
 from ropeway.cli.flags.connection import connect, explain
-from ropeway.cli.flags.request import as_prompt, system_messages
+from ropeway.cli.flags.request import as_prompt, check_template_flags, system_messages
 from ropeway.cli.terminal.progress import bars, description_column
 from ropeway.cli.terminal.screen import one_line
 from ropeway.client import (
@@ -75,9 +76,13 @@ class Run:
         """Write the row's result, or return why it has none."""
         try:
             info = await self._info(row)
+            if row.names_model:
+                check_template_flags(self._flags, info)
             answer = await self._patiently(partial(self._client.generate, self._prompt(row, info), **row.options))
         except (InvalidRequest, DeadlineExceeded, ServerError) as error:
             return explain(error)
+        except click.ClickException as error:
+            return error.message
         self._results.add(row, answer, info.model)
         return None
 

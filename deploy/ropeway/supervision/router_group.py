@@ -64,9 +64,13 @@ class RouterGroup:
 
     def linked(self, address: str) -> bool | None:
         """Whether every serving process is connected to a worker. Only those that have given it work notice a hang."""
-        at = self._workers.index(address) if self._workers else 0
-        serving = [state for state in self._board.states() if state.opened] if self._workers else []
-        return all(state.linked[at] for state in serving) if serving else None
+        if not self._workers:
+            return None
+        at = self._workers.index(address)
+        states = self._board.states()
+        if serving := [state for state in states if state.opened]:
+            return all(state.linked[at] for state in serving)
+        return all(state.linked[at] for state in states) or None  # One model may serve while they wait for another.
 
     @contextlib.asynccontextmanager
     async def serving(self, own: bool = False) -> AsyncIterator["asyncio.Future[Any]"]:

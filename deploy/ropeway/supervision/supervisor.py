@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -68,25 +68,9 @@ async def supervised(
     router: Front, models: Sequence[OwnModel], telemetry: TelemetrySettings
 ) -> AsyncIterator["asyncio.Future[Any]"]:
     """Yield a future that raises if the router fails, or if every model has failed to start. Other workers restart."""
-    failed: set[str] = set()
-
-    def is_fatal(model: str) -> bool:
-        failed.add(model)
-        return len(failed) == len(models) and not router.opened.is_set()
-
     async with contextlib.AsyncExitStack() as stack:
-        owned: list[asyncio.Future[Any]] = []
-        for model in models:
-            name = model.served.names[0]
-            label = name if len(models) > 1 else None
-            opened = asyncio.Event() if label else router.opened
-            work = [_open(router, model.served, opened)] if label else []
-            for address, settings in zip(model.served.workers, model.workers, strict=True):
-                arguments = [*to_arguments(settings), *[f"--log-model={label}"] * bool(label), *model.source]
-                start = partial(_worker, router, address, arguments, telemetry, opened)
-                worker = Path(address).name + (f" of {label}" if label else "")
-                work.append(children.keep(worker, start, opened, partial(is_fatal, name)))
-            owned += map(asyncio.create_task, work)
+        work = _Keeper(router, models, telemetry).work()
+        owned: list[asyncio.Future[Any]] = [asyncio.create_task(each) for each in work]
         stack.push_async_callback(children.cancel, owned)
         chores = await stack.enter_async_context(router.serving(own=True))
         watching = asyncio.gather(*owned, chores)
@@ -94,10 +78,43 @@ async def supervised(
         yield watching
 
 
-async def _open(router: Front, model: ServedModel, opened: asyncio.Event) -> None:
-    with phase(f"Serving {model.names[0]}"):
-        while not all(map(router.linked, model.workers)):  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_SECONDS)
+class _Keeper:
+    """Keeps every model's workers running, and knows which models have failed to start."""
+
+    def __init__(self, router: Front, models: Sequence[OwnModel], telemetry: TelemetrySettings) -> None:
+        self._router = router
+        self._models = models
+        self._telemetry = telemetry
+        self._failed: set[str] = set()
+
+    def work(self) -> Iterator[Coroutine[Any, Any, None]]:
+        """Yield what is to run until the server ends. A lone model opens when its router does."""
+        for model in self._models:
+            if len(self._models) == 1:
+                yield from self._keep(model, self._router.opened, labelled=False)
+            else:
+                opened = asyncio.Event()
+                yield self._open(model.served, opened)
+                yield from self._keep(model, opened, labelled=True)
+
+    def _keep(self, model: OwnModel, opened: asyncio.Event, labelled: bool) -> Iterator[Coroutine[Any, Any, None]]:
+        name = model.served.names[0]
+        label = [f"--log-model={name}"] if labelled else []
+        for address, settings in zip(model.served.workers, model.workers, strict=True):
+            arguments = [*to_arguments(settings), *label, *model.source]
+            start = partial(_worker, self._router, address, arguments, self._telemetry, opened)
+            worker = f"{Path(address).name} of {name}" if labelled else Path(address).name
+            yield children.keep(worker, start, opened, partial(self._was_the_last_to_fail, name))
+
+    def _was_the_last_to_fail(self, name: str) -> bool:
+        self._failed.add(name)
+        return len(self._failed) == len(self._models)
+
+    async def _open(self, model: ServedModel, opened: asyncio.Event) -> None:
+        with phase(f"Serving {model.names[0]}"):
+            while not all(map(self._router.linked, model.workers)):  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_SECONDS)
+        self._failed.discard(model.names[0])
         opened.set()
 
 

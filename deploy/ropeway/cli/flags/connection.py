@@ -50,7 +50,10 @@ def connection_options(command: Command) -> Command:
 
 
 model_option = click.option(
-    "--model", metavar="NAME", help="Which of the server's models answers.", show_default="its only one"
+    "--model",
+    metavar="NAME",
+    help="Which of the server's models. ROPEWAY_MODEL counts only on a server with several.",
+    show_default="its only one",
 )
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ropeway.batch.rows import Rows
-from ropeway.cli.flags.connection import first_client
-from ropeway.client import InvalidRequest, ModelInfo
+from ropeway.cli.flags.connection import first_client, several_models
+from ropeway.client import ModelInfo
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,7 @@ class Models:
 def find_models(rows: Rows, flags: Mapping[str, Any]) -> Models:
     """Ask the server, which refuses a wrong --model, and a missing one if a row needs it."""
     with first_client({**flags, "model": None}) as client:
-        try:
-            client.model_info()
-            several: tuple[str, ...] = ()
-        except InvalidRequest:
-            several = tuple(info.model for info in client.list_models())
+        several = several_models(client)
         needs_default = flags["model"] or not several or len(rows.naming_lines) < len(rows.digests)
         default = client.model_info(model=flags["model"]) if needs_default else None
     return Models(default, several, rows.naming_lines)

@@ -166,6 +166,18 @@ def test_generate_and_chat_take_a_model(server, client):
     assert "the names are first, second" in run(server, "generate", "hi", status=1).stderr
 
 
+def test_status_shows_every_model_or_the_one_that_is_named(server):
+    every = json.loads(run(server, "status", "--json").stdout)["models"]
+    named = json.loads(run(server, "status", "--json", "--model=second").stdout)
+
+    assert [(each["model"], len(each["workers"])) for each in (*every, named)] == [
+        ("first", 1),
+        ("second", 1),
+        ("second", 1),
+    ]
+    assert run(server, "status").stdout.count("Ready workers: 1.") == 2
+
+
 def test_a_batchs_rows_choose_their_models_and_resume(server, client, tmp_path):
     rows, out = tmp_path / "rows.jsonl", tmp_path / "out.jsonl"
     row = {"prompt": "hi", "mode": "mine", **SEEDED}

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ropeway.cli.flags.connection import FIRST_CALL_SECONDS, connect, connection_options, first_contact, plain_failures
+from ropeway.cli.flags.connection import (
+    connection_options,
+    first_client,
+    model_option,
+    plain_failures,
+    several_models,
+    with_chosen_model,
+)
 from ropeway.cli.terminal.screen import one_line, show
 
 if TYPE_CHECKING:
@@ -18,17 +25,26 @@ _VERSION_CHARACTERS = 8
 
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the table.")
+@click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    help="Print one JSON object in place of the table. With several models, its `models` has one for each.",
+)
+@model_option
 @connection_options
 def status(as_json: bool, **flags: Any) -> None:
-    """Show a server's model, its workers and their load."""
+    """Show a server's models, their workers and their load."""
     with plain_failures():
-        from ropeway.client import Client
-
-        info = first_contact(flags)
-        with connect(Client, flags, timeout=FIRST_CALL_SECONDS) as client:
-            load = client.status()
-        show((json.dumps(asdict(info) | asdict(load), indent=2) if as_json else _table(info, load)) + "\n")
+        flags = with_chosen_model(flags)
+        with first_client(flags) as client:
+            several = () if flags["model"] else several_models(client)
+            reports = [(client.model_info(model=name), client.status(model=name)) for name in several or [None]]
+        if as_json:
+            objects = [asdict(info) | asdict(load) for info, load in reports]
+            show(json.dumps({"models": objects} if several else objects[0], indent=2) + "\n")
+        else:
+            show("\n\n".join(_table(info, load) for info, load in reports) + "\n")
 
 
 def _table(info: "ModelInfo", load: "Status") -> str:

@@ -52,8 +52,7 @@ def connection_options(command: Command) -> Command:
 model_option = click.option(
     "--model",
     metavar="NAME",
-    help="Which of the server's models. ROPEWAY_MODEL counts only on a server with several.",
-    show_default="its only one",
+    help="One of the server's models. ROPEWAY_MODEL counts only on a server with several.",
 )
 
 
@@ -74,16 +73,22 @@ def first_contact(flags: Mapping[str, Any], adapter: str | None = None) -> "Mode
 
 def with_chosen_model(flags: dict[str, Any]) -> dict[str, Any]:
     """ROPEWAY_MODEL also says what `ropeway serve` loads, so it chooses only on a server that needs a choice."""
-    from ropeway.client import InvalidRequest
-
     if click.get_current_context().get_parameter_source("model") is not click.core.ParameterSource.ENVIRONMENT:
         return flags
     unnamed = flags | {"model": None}
+    with first_client(unnamed) as client:
+        return flags if several_models(client) else unnamed
+
+
+def several_models(client: "Client") -> tuple[str, ...]:
+    """Return the names to choose from, or nothing if the server needs no choice. The client must have no model."""
+    from ropeway.client import InvalidRequest
+
     try:
-        first_contact(unnamed)
+        client.model_info()
     except InvalidRequest:
-        return flags
-    return unnamed
+        return tuple(info.model for info in client.list_models())
+    return ()
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from ropeway.supervision.memory_shares import Footprint, Placed, footprint_of, w
 from ropeway.worker import host
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup.devices import check_driver
+from ropeway.worker.startup.host_tier import machine_conflict
 
 _PRINT_GPU_BYTES = (
     "import torch; print(*(torch.cuda.get_device_properties(i).total_memory for i in range(torch.cuda.device_count())))"
@@ -34,7 +35,10 @@ class Demand:
 def share_machine(demands: Sequence[Demand]) -> list[list[WorkerSettings]]:
     """Return the settings of each model's workers."""
     if len(demands) == 1:
-        return [spread(demands[0].settings, demands[0].workers)]
+        workers = spread(demands[0].settings, demands[0].workers)
+        if conflict := machine_conflict(workers, host.free_memory()):
+            raise click.ClickException(conflict)
+        return [workers]
     checked = cache(_checked)  # It warns of an old driver.
     demands = [replace(each, settings=replace(each.settings, device=checked(each.settings.device))) for each in demands]
     gpus = gpu_bytes() if any(each.settings.device != "cpu" for each in demands) else []

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from servers import launched
 
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.worker import host
@@ -22,6 +23,14 @@ from ropeway.worker.startup.preparation import prepare
 )
 def test_flags_that_contradict_each_other_are_named(settings, conflict):
     assert conflict in settings.conflict()
+
+
+def test_serve_refuses_host_tiers_that_fit_one_by_one_but_not_together(tiny):
+    gib = host.free_memory() / GIB / 2
+
+    with launched("serve", tiny, "--device=cpu", "--workers=4", f"--kv-host-gib={gib}") as server:
+        server.logged("over all the workers, but only")
+        assert server.process.wait(60) == 1
 
 
 def test_the_ranks_of_a_worker_share_its_host_tier():

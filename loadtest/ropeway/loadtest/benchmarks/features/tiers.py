@@ -96,7 +96,8 @@ async def conversations(bench: Bench) -> Figures:
     """
     message_tokens = [512] + [32] * 5
     tokens = 32
-    pool = _pool(bench, sum(message_tokens), len(message_tokens) * tokens, _CLIENTS // 4)
+    total = _CLIENTS * sum(round(length * bench.scale) + tokens for length in message_tokens)
+    pool = f"--kv-cache-tokens={total // 4}"
     histories: list[list[int]] = [[] for _ in range(_CLIENTS)]
     seconds: tuple[list[float], list[float]] = [], []
     calls: tuple[list[Call], list[Call]] = [], []

@@ -61,6 +61,7 @@ COSTLY = {
     "test_failover": ["test_32_streams_*", "*_behind_haproxy_*"],
     "test_ranks_and_adapters": ["test_a_rank_that_fails_*"],
     "test_router_processes": ["test_losing_a_process_*"],
+    "test_serve_models": ["*_gives_alone", "test_killing_*", "test_a_server_none_*"],
     "test_soak": ["*"],
     "test_speculation": ["test_streams_move_*"],
     "test_upgrade": ["test_under_load_*"],

@@ -137,7 +137,7 @@ class OpenAIAnswers:
         record = {"id": f"batch_req_{request_id}", "custom_id": row.custom_id, "response": response, "error": error}
         return record, model
 
-    async def _read(self, row: OpenAIRow) -> tuple[HttpRequest, _Answerer]:
+    async def _read(self, row: OpenAIRow) -> tuple[Any, _Answerer]:
         if row.url not in _READERS:
             message = f"{row.url[:100]} is not served; the routes are {', '.join(_READERS)}"
             raise Refusal(message, code="unknown_url", status=404)
@@ -161,7 +161,7 @@ class OpenAIAnswers:
         key = info.model if choice else "", _adapter_named(name, info)
         return self._answerers.setdefault(key, _Answerer(info, *key, pieces={}, spellings={}))
 
-    async def _body(self, asked: HttpRequest, answerer: _Answerer, request_id: str) -> bytes:
+    async def _body(self, asked: Any, answerer: _Answerer, request_id: str) -> bytes:
         """A row's choices run in turn, so that --concurrency bounds the calls."""
         vocabulary = Vocabulary(answerer.pieces, answerer.spellings.get)
         build = partial(CompletionAnswer, vocabulary) if isinstance(asked, CompletionRequest) else ResponsesAnswer

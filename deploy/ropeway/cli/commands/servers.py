@@ -58,9 +58,7 @@ def serve(context: click.Context, /, **flags: Any) -> None:
         gpus = sum(each.device != "cpu" for own in workers for each in own)  # Workers on a CPU never outrun a router.
         with worker_addresses([len(own) for own in workers]) as addresses:
             served = list(map(_served, models, (each.folder for each in demands), addresses))
-            own_models = [
-                OwnModel(each, own, _revision_to_fetch(each)) for each, own in zip(served, workers, strict=True)
-            ]
+            own_models = list(map(OwnModel, served, workers, map(_revision_to_fetch, served)))
             with _router(served, flags, access, gpus) as router:
                 await until_signalled(supervised(router, own_models, settings_from(TelemetrySettings, flags)))
 

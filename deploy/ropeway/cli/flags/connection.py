@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 AnyClient = TypeVar("AnyClient", bound="Client | AsyncClient")
 
 FIRST_CALL_SECONDS = 30
-_NAMES = "target", "api_key", "tenant", "tls", "ca_cert", "client_cert", "client_key"
+_NAMES = "target", "model", "api_key", "tenant", "tls", "ca_cert", "client_cert", "client_key"
 # The server names a field by its path in the API. Flags and rows have no such groups, and some have other names.
 _GROUP = re.compile(r"^(sampling|stopping|structured_output)\.|^chat\.(?=tool)")
 _OPTION_NAMES = {
@@ -58,7 +58,7 @@ model_option = click.option(
 
 def connect(kind: type[AnyClient], flags: Mapping[str, Any], **changes: Any) -> AnyClient:
     try:
-        return kind(**{name: flags[name] for name in _NAMES} | {"model": flags.get("model")} | changes)
+        return kind(**{name: flags[name] for name in _NAMES} | changes)
     except OSError as error:
         raise click.ClickException(f"cannot read {error.filename}: {error.strerror}") from None
     except ValueError as error:

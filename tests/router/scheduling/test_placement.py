@@ -51,7 +51,7 @@ def worker(holdings=None, limits=LIMITS, slots=8, **load):
 
 
 def asking(prompt, fleet, scheduling=TENANT, output=(), **submit):
-    submit = link_pb2.Submit(prompt=prompt, max_tokens=64 + len(output), **submit)
+    submit = link_pb2.Submit(prompt=prompt, **submit)
     return Request(Affinity(submit, list(output), scheduling.cache_scope, fleet), scheduling)
 
 
@@ -84,6 +84,13 @@ def test_the_report_decides():
         (worker(running=3, slots=16), worker(running=2)),
     ]:
         assert choose([better, worse]) is choose([worse, better]) is better
+
+
+def test_of_two_equally_busy_workers_the_one_whose_iteration_ends_sooner_is_chosen():
+    sooner, later = worker(running=2), worker(running=2)
+    later.reported_at = 0.001
+
+    assert {choose([sooner, later], seed=seed) for seed in range(8)} == {sooner}
 
 
 def test_a_router_finds_the_prompt_and_the_answer_that_a_real_cache_holds():

@@ -287,6 +287,15 @@ assert not folder.has("", bytes([0]))
     assert result.stderr.count("No space left") == 1
 
 
+def test_only_workers_that_can_load_each_others_entries_give_the_folder_one_name(opened, tmp_path):
+    name = opened(root=tmp_path / "kv").name
+    (tmp_path / "mounted").symlink_to(tmp_path / "kv")
+
+    assert opened(root=tmp_path / "mounted").name == name
+    assert opened(root=tmp_path / "other").name != name
+    assert opened(root=tmp_path / "kv", identity="other weights").name != name
+
+
 def test_nothing_in_the_folder_is_open_to_others_whatever_the_umask(opened, tmp_path, stack):
     stack.callback(os.umask, os.umask(0))
     root = tmp_path / "kv"

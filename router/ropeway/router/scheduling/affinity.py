@@ -22,7 +22,6 @@ class Affinity:
         self, submit: link_pb2.Submit, output: Sequence[int], cache_scope: str, fleet: Sequence[WorkerLoad]
     ) -> None:
         self.tokens = len(submit.prompt) + len(output)
-        self.max_new_tokens = submit.max_tokens - len(output)
         self.adapter = submit.adapter
         self.fleet = fleet  # The workers that it could use when it began to wait.
         self.skips = 0  # How many later requests of its tenant have gone before it.

@@ -111,6 +111,10 @@ class Dispatcher:
         """Return how many requests wait in the router."""
         return len(self._jobs) - sum(len(jobs) for jobs in self._placed.values())
 
+    def awaited_adapters(self) -> set[str]:
+        """Return the names of the adapters whose requests have yet to start."""
+        return {job.stream.request.adapter for job in self._jobs if not job.started} - {""}
+
     def fleet_changed(self) -> None:
         """Take back from leaving workers the requests that can go elsewhere, and use any room that has appeared."""
         ready = self.fleet.ready()
@@ -162,6 +166,7 @@ class Dispatcher:
                 error_type = _FAILURES.get(failure.kind, InternalError)
                 self._fail(job, error_type(failure.message))
         newly_received = worker.hear(iteration.load)
+        worker.reported_at = now
         if self._suspects.on_trial:
             self._suspects.review()
         if iteration.load.waiting:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Protocol, TypeVar
@@ -12,10 +13,10 @@ from ropeway.router.workers.worker_load import WorkerLoad
 
 # Times are counted in tokens of prefill. These are roughly those of an 8B model on an H100.
 _KEY_TIME = 1 / 400  # For one decode to read one token's keys and values.
-_DECODE_TIME = 1.0  # For the rest of one decode.
+_DECODE_TIME = 0.25  # For the rest of one decode.
 _ITERATION_TIME = 300  # For an iteration to read the weights.
-_PAGE_IN_TIME = 512  # For an adapter to reach the device, and for the one that it evicts to come back.
-_MAX_EXPECTED_OUTPUT = 256  # Most answers end long before a larger `max_tokens`.
+_PAGE_IN_TIME = 1024  # For an adapter to reach the device, and for the one that it evicts to come back.
+_OUTPUT_TOKENS = 128  # Every answer is taken to have so many, since `max_tokens` says little.
 
 # A request waits for a worker only to save this many more tokens, and this share of its prefill.
 _MIN_AWAITED_TOKENS = 64
@@ -78,19 +79,22 @@ def _least_delay(request: Affinity, workers: Sequence[Worker], savings: _Savings
     A prefill delays every request beside it. So a hit counts for little in an idle fleet, where a popular prefix is
     soon copied, and for much in a busy one.
     """
-    output = min(request.max_new_tokens, _MAX_EXPECTED_OUTPUT)
     delayed = 1 + fmean([worker.requests for worker in workers])
     most_slots = max(worker.slots for worker in workers)
+    reports = sorted(worker.reported_at for worker in workers)
 
     def delay(worker: WorkerLoad) -> float:
         prefill = request.tokens - savings[worker]
         if request.adapter and request.adapter not in worker.resident_adapters:
             prefill += _PAGE_IN_TIME
         iteration = worker.requests * _DECODE_TIME + (worker.kv_tokens + worker.queued_tokens) * _KEY_TIME
-        work = worker.queued_tokens + output * iteration
+        work = worker.queued_tokens + _OUTPUT_TOKENS * iteration
         work *= most_slots / worker.slots  # A worker with fewer slots is taken to be slower.
-        slot_wait = max(0, worker.requests + 1 - worker.slots) * output * _ITERATION_TIME / worker.slots
-        return delayed * prefill + 2 * work + slot_wait  # The request and that work each delay the other.
+        iterations = _OUTPUT_TOKENS * max(0, worker.requests + 1 - worker.slots) / worker.slots  # Until it has a slot.
+        if worker.requests:  # It reads frames between iterations, so the one that reported last will read them last.
+            iterations += bisect_left(reports, worker.reported_at) / len(reports)
+        # The work counts twice, since it delays the request as much as the request delays it.
+        return delayed * prefill + 2 * work + iterations * _ITERATION_TIME
 
     return min(workers, key=delay)
 

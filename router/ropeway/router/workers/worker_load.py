@@ -23,6 +23,7 @@ class WorkerLoad:
         self.requests = 0  # Running or waiting, of all routers.
         self.queued_tokens = 0  # Their prefill that is still to compute.
         self.kv_tokens = 0.0  # The part of the KV cache that they hold.
+        self.reported_at = 0.0
         self._kv_capacity = welcome.kv_cache_tokens
         self._routers = 1
         self._unreported: deque[tuple[int, int]] = deque()  # The id and the prefill tokens of each.

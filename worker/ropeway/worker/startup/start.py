@@ -87,9 +87,11 @@ def worker_of(
     depth = 2 if on_gpu else 1
     masks = GrammarMasks(grammar_threads())
     finished = finished or FinishedTransfers()
-    start_mover(prepared, finished.add)
+    folder_name = start_mover(prepared, finished.add)
     drafter = drafter_of(prepared, launcher)
     engine = build_engine(limits, settings, launcher, time.monotonic, depth, drafter, masks, finished=finished)
+    if holdings := engine.scheduler.holdings:
+        holdings.folder = folder_name
     return Worker(
         engine,
         masks,

@@ -13,13 +13,14 @@ if TYPE_CHECKING:
     from ropeway.worker.startup.preparation import Prepared
 
 
-def start_mover(prepared: "Prepared", report: Callable[[Finished], None]) -> None:
-    """Do nothing if the worker has no tiers."""
+def start_mover(prepared: "Prepared", report: Callable[[Finished], None]) -> str:
+    """Do nothing if the worker has no tiers. Return the name of its folder, if it has one."""
     runner, settings = prepared.runner, prepared.settings
     if runner.limits.tiers is None:
-        return
+        return ""
     folder = BlockFolder(settings.kv_disk, _identity(prepared), settings.kv_disk_bytes) if settings.kv_disk else None
     runner.mover = Mover(runner.memory.parts, runner.limits.tiers, prepared.model.kernels, folder, report)
+    return folder.name if folder else ""
 
 
 def _identity(prepared: "Prepared") -> str:

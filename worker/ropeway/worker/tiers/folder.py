@@ -37,6 +37,11 @@ class BlockFolder:
         self._quota = Quota(self._folder, max_bytes, self._warn)
         self._last_warning = -math.inf
 
+    @property
+    def name(self) -> str:
+        """What tells routers which workers can load each other's entries. It is empty if that is unknown."""
+        return self._folder.name and f"{self._folder.name} {self._identity}"
+
     def has(self, scope: str, key: bytes) -> bool:
         """Say whether there is a file for the entry. Only `read` finds out whether it is sound."""
         return self._file_bytes(Entry.of(self._identity, scope, key)) is not None

@@ -10,6 +10,7 @@ import os
 import stat
 import tempfile
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 from ropeway.kernels.errors import UnsupportedError
@@ -17,6 +18,7 @@ from ropeway.worker.tiers.lane import Lane
 
 _log = logging.getLogger(__name__)
 _OPEN_SECONDS = 10.0
+_NAME_BYTES = 16
 FULL = errno.ENOSPC, errno.EDQUOT
 
 
@@ -24,6 +26,7 @@ class PrivateFolder:
     def __init__(self, root: Path) -> None:
         """A file system that hangs or is full does not keep a worker from starting. It is used once it works."""
         self.root = root
+        self.name = ""  # Once it is open, the same for all that share it, wherever they mount it.
         self.fd = os.open(os.devnull, os.O_RDONLY)  # Until it is replaced, every use fails with ENOTDIR.
         # While any thread may still use the descriptor, its number must not come to mean another folder.
         weakref.finalize(self, os.close, self.fd).atexit = False
@@ -40,6 +43,19 @@ class PrivateFolder:
         fresh = _open_private(self.root)
         os.dup2(fresh, self.fd, inheritable=False)
         os.close(fresh)
+        with suppress(OSError):
+            self.name = _name_of(self.fd)
+
+
+def _name_of(folder: int) -> str:
+    """Return the folder's random name. Of those that workers append at once, the first stands."""
+    file = os.open("name", os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600, dir_fd=folder)
+    try:
+        if os.fstat(file).st_size < _NAME_BYTES:
+            os.write(file, os.urandom(_NAME_BYTES))
+        return os.pread(file, _NAME_BYTES, 0).hex()
+    finally:
+        os.close(file)
 
 
 def _open_private(root: Path) -> int:

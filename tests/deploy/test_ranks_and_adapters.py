@@ -195,6 +195,8 @@ def test_adapters_come_change_and_go_without_a_restart(server, root, expected):
     (root / "adapters.toml").write_text('chat = "chat"\ndora = "dora"\nnew = "new"')
     first = eventually(lambda: fingerprints(server).get("new"))
     assert bits(ask(server, "new")) == expected("sql")
+    [(_, running, _)] = server.metrics()["vllm:lora_requests_info"]
+    assert "new" in running.split(",")
     assert "dora" not in fingerprints(server)
     server.logged("The adapter dora is not served: adapter_config.json has use_dora")
     assert {labels[0]: count for labels, count in server.metrics()["ropeway_adapters"].items()}["failed"] == 1

@@ -38,6 +38,10 @@ class Page:
     def gauge(self, name: str, text: str, value: float, **labels: str) -> None:
         self._family(name, text, "gauge").add_sample(f"ropeway_{name}", labels, value)
 
+    def foreign_gauge(self, name: str, text: str, value: float, **labels: str) -> None:
+        """Add a gauge whose whole name another program has chosen."""
+        self._families.setdefault(name, Metric(name, text, "gauge")).add_sample(name, labels, value)
+
     def counter(self, name: str, text: str, value: float, **labels: str) -> None:
         self._family(name, text, "counter").add_sample(f"ropeway_{name}_total", labels, value)
 

@@ -9,6 +9,7 @@ from statistics import fmean
 from ropeway.router.auth.access import Access
 from ropeway.router.model_service import ModelService
 from ropeway.router.monitoring.call_metrics import CallMetrics
+from ropeway.router.monitoring.gateway_info import ADAPTERS_LABEL, write_gateway_info
 from ropeway.router.processes.board import Board
 from ropeway.router.processes.shared_pages import SharedPages
 from ropeway.telemetry.metrics import SECONDS, Histogram, Page
@@ -44,7 +45,7 @@ class RouterMetrics:
             await asyncio.sleep(max(_PUBLISH_SECONDS, 50 * (time.monotonic() - began)))
 
     def render(self, private: bool = True) -> bytes:
-        """Only a `private` page names the tenants, and the models if some tenants may not know of them."""
+        """Only a `private` page names the tenants and adapters, and the models if some tenants may not know of them."""
         if self._shared:
             self._publish(self._shared)
             page = self._shared.merged()
@@ -54,6 +55,7 @@ class RouterMetrics:
             self._write_common(page)
         if not private:
             page.remove_labelled("tenant")
+            page.remove_labelled(ADAPTERS_LABEL)
             if self._access.tenants.hides_models:
                 page.remove_labelled("model")
         return page.render()
@@ -94,3 +96,4 @@ def _write_fleet(page: Page, model: ModelService) -> None:
         ("fleet_kv_cache_usage_ratio", "The workers' mean.", fmean([each.kv_usage for each in workers] or [0])),
     ):
         page.gauge(name, text, value, **model.labels)
+    write_gateway_info(page, model.dispatcher, **model.labels)

@@ -129,6 +129,7 @@ def test_a_router_counts_migrations_and_reports_its_fleet(router, fake_worker):
     call = server.start(max_tokens=200)
     next(call)
     assert server.metrics()["ropeway_fleet_requests_running"][()] == 1
+    assert server.metrics()["vllm:cache_config_info"] == {("4", "20000"): 1}
 
     lost, left = (first, second) if first.prompts_run() else (second, first)
     lost.stop()

@@ -195,6 +195,62 @@ def test_one_prefix_for_all_costs_no_throughput(clients):
     assert gain_over_round_robin(clients, rows=384, prefix_groups=1, **GROUPS) >= 0.97
 
 
+@pytest.mark.parametrize(
+    ("clients", "recipe"),
+    [
+        (16, {"rows": 16, "prompt_median": 1000}),
+        (16, {"rows": 16, "prompt_median": 16, "prefix_groups": 1, "prefix_tokens": 4000}),
+        (8, {"rows": 24, "turns": 3, "prompt_median": 200, "prefix_groups": 1, "prefix_tokens": 3000}),
+        (24, {"rows": 72, "turns": 3, "prompt_median": 200, "prefix_groups": 1, "prefix_tokens": 1000}),
+        (72, {"rows": 72, "prompt_median": 32, "long_share": 0.11, "long_tokens": 4000}),
+    ],
+)
+def test_placement_is_no_worse_than_round_robin(clients, recipe):
+    assert gain_over_round_robin(clients, output_median=16, sigma=0, **recipe) >= 1 - 1e-9
+
+
+def with_tiers(disk_bytes_per_second=50e9, placement="cache-aware", **flags):
+    """Two workers, whose pools hold a quarter of the prefixes that their client uses."""
+    settings = WorkerSettings(kv_cache_tokens=4096, max_num_batched_tokens=512, **flags)
+    device = replace(GPUS["h100"], disk_bytes_per_second=disk_bytes_per_second)
+    router = replace(ROOMY, placement=placement)
+    deployment = Deployment(roofline_machine("8b", SHAPES["8b"], device, settings), 2, router, settings)
+    recipe = Recipe(rows=96, prefix_groups=16, prefix_tokens=2048, prompt_median=16, output_median=2, sigma=0)
+    run = json.loads(to_json(simulate(deployment, Settings(recipe, clients=1))))
+    return run["hit_rates"], run["targets"][0]["summary"]["output_tokens_per_second"]
+
+
+def test_a_host_tier_brings_the_hits_to_the_workloads_ceiling():
+    alone, slower = with_tiers()
+    rates, faster = with_tiers(kv_host_gib=8)
+
+    assert rates["ceiling"] == pytest.approx(80 * 2048 / (96 * 2064))
+    assert alone["host"] == alone["disk"] == rates["disk"] == 0
+    assert alone["device"] < 0.5 * rates["ceiling"]
+    assert rates["device"] + rates["host"] == pytest.approx(rates["ceiling"])
+    assert faster > 1.5 * slower
+
+
+def test_all_workers_load_from_one_folder_at_its_speed_and_within_its_size_and_no_file_is_made(tmp_path):
+    flags = {"kv_disk": tmp_path / "blocks", "placement": "round-robin"}
+    rates, fast = with_tiers(**flags)
+    _, slow = with_tiers(disk_bytes_per_second=20e9, **flags)
+    small, _ = with_tiers(kv_disk_gib=1, **flags)
+
+    assert rates["device"] + rates["host"] + rates["disk"] == pytest.approx(rates["ceiling"], rel=0.01)
+    assert slow < fast
+    assert small["disk"] < 0.5 * rates["disk"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_one_worker_with_room_for_everything_reaches_the_ceiling():
+    recipe = Recipe(rows=30, turns=3, prefix_groups=3, prefix_tokens=100, tenant_mix={"a": 1, "b": 1}, output_median=9)
+
+    rates = simulate(h100(), Settings(recipe, clients=1))["hit_rates"]
+
+    assert rates["device"] == rates["ceiling"] > 0.5
+
+
 def test_weights_hold_while_placement_reorders_each_tenants_requests(tmp_path):
     (tenants := tmp_path / "tenants.toml").write_text("[tenants.a]\nweight = 3")
     recipe = Recipe(rows=800, prefix_groups=16, prefix_tokens=64, prompt_median=8, output_median=8, sigma=0)

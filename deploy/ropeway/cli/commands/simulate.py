@@ -34,7 +34,8 @@ _NOT_SIMULATED = (
     *("lora", "lora_file", "max_loras"),
 )
 _ROOFLINE_ONLY = (
-    *("model", "gpu", "bandwidth_tbs", "tflops", "memory_gib", "interconnect_gbs"),
+    *("model", "gpu", "bandwidth_tbs", "tflops", "memory_gib", "interconnect_gbs", "disk_gbs"),
+    *("kv_host_gib", "kv_disk", "kv_disk_gib"),
     *("quantize", "kv_dtype", "gpu_memory_utilization", "tensor_parallel_size", "exact"),
 )
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -56,6 +57,7 @@ _AMOUNT = Number(1e-6, 1e6)
 @click.option("--tflops", type=_AMOUNT, help="Arithmetic, in TFLOP/s.", show_default="the GPU's")
 @click.option("--memory-gib", type=_AMOUNT, help="Device memory, in GiB.", show_default="the GPU's")
 @click.option("--interconnect-gbs", type=_AMOUNT, help="GB/s between GPUs, each way.", show_default="the GPU's")
+@click.option("--disk-gbs", type=_AMOUNT, help="GB/s between each GPU and --kv-disk, each way.", show_default="6")
 @click.option("--fit", type=FILE, help="Take the cost from a saved load test, and not from a model and a GPU.")
 @flags_of(RouterSettings, WorkerSettings, without=_NOT_SIMULATED)
 @click.option("--json", type=FILE, help="Also write the settings and results to this file.")
@@ -78,6 +80,12 @@ def simulate(json: Path | None, html: Path | None, **values: Any) -> None:
         f"slots used: {document['slots_used']} of {document['slots_offered']} ({document['slot_use']:.1%}); "
         f"mean iteration of release: {document['mean_release_iteration']:.2f}"
     )
+    rates = document["hit_rates"]
+    if rates["ceiling"]:
+        click.echo(
+            f"Prompt tokens from the device: {rates['device']:.1%}; the host: {rates['host']:.1%}; "
+            f"the disk: {rates['disk']:.1%}; the workload's ceiling: {rates['ceiling']:.1%}"
+        )
     save(document, json, html)
 
 
@@ -121,12 +129,15 @@ def _machine(values: dict[str, Any], worker: WorkerSettings) -> "Machine":
         "interconnect_gbs": ("peer_bytes_per_second", 1e9),
     }
     changes = {field: values[name] * unit for name, (field, unit) in units.items() if values[name]}
+    device = replace(GPUS[values["gpu"]], **changes)
+    if values["disk_gbs"]:
+        device = replace(device, disk_bytes_per_second=values["disk_gbs"] * 1e9)
     model, source = _name_and_source(values["model"])
     if (ranks := worker.tensor_parallel_size) > 1:
         name = f"{model} on {ranks} x {'custom device' if changes else values['gpu']}"
     else:
         name = f"{model} on {'a custom device' if changes else values['gpu']}"
-    return roofline_machine(name, shape_of(source), replace(GPUS[values["gpu"]], **changes), worker)
+    return roofline_machine(name, shape_of(source), device, worker)
 
 
 def _name_and_source(model: str) -> tuple[str, str]:

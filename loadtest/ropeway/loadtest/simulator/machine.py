@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ropeway.loadtest.simulator.devices import Device
 from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
@@ -23,6 +24,7 @@ class Machine:
     largest_batch: float = math.inf
     longest_context: float = math.inf
     warnings: tuple[str, ...] = ()
+    device: Device | None = None  # A fitted cost has none, and so no tiers.
 
     @property
     def context_tokens(self) -> int:

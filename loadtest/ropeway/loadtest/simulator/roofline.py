@@ -12,7 +12,7 @@ from ropeway.worker.cache_specs import AttentionSpec, by_pool, cache_groups, sta
 from ropeway.worker.models.split import check_size
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan, Swap
-from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.settings import GIB, WorkerSettings
 from ropeway.worker.startup import limits as sizing
 
 _WEIGHT_BYTES = {None: 2, "int8": 1, "fp8": 1 + 4 / 128, "int4": 1 / 2 + 4 / 128}  # With their scales.
@@ -122,6 +122,7 @@ def roofline_machine(name: str, shape: Shape, device: Device, settings: WorkerSe
         lambda plan: roofline.seconds(plan) + collectives.seconds(plan),
         {"kind": "roofline", "shape": asdict(shape), "device": asdict(device)},
         warnings=(*warnings, _EXACT_WARNING) if settings.exact else warnings,
+        device=device,
     )
 
 
@@ -146,7 +147,9 @@ def _limits_and_warnings(shape: Shape, device: Device, settings: WorkerSettings)
             "raise --tensor-parallel-size or --memory-gib, use --quantize int8, or give --kv-cache-tokens"
         )
     warnings = _memory_warnings(weights, blocks, block_bytes, device.memory_bytes, usable)
-    return sizing.with_pools(limits, settings, blocks, block_bytes), warnings
+    limits = sizing.with_pools(limits, settings, blocks, block_bytes)
+    host_bytes = int((settings.kv_host_gib or 0) * GIB) // settings.tensor_parallel_size
+    return sizing.with_tiers(limits, settings, kv_value_bytes(settings.kv_dtype), host_bytes), warnings
 
 
 def _memory_warnings(weights: int, blocks: int, block_bytes: int, memory: float, usable: float) -> tuple[str, ...]:

@@ -13,7 +13,9 @@ from ropeway.loadtest.settings import Settings
 from ropeway.loadtest.simulator.caller import Caller
 from ropeway.loadtest.simulator.clock import VirtualClock
 from ropeway.loadtest.simulator.errors import SimulationError
+from ropeway.loadtest.simulator.hit_rates import hit_rates
 from ropeway.loadtest.simulator.machine import Machine, keys_per_token
+from ropeway.loadtest.simulator.tiers import VirtualFolder
 from ropeway.loadtest.simulator.worker import VirtualWorker
 from ropeway.router.auth.tenants_file import read_tenants
 from ropeway.router.requests.validation import Limits
@@ -54,9 +56,10 @@ def simulate(deployment: Deployment, settings: Settings, on_done: Callable[[], N
         "workers": deployment.workers,
         "cost": dict(machine.details),
         "router": asdict(deployment.router) | {"tenants": deployment.router.tenants and deployment.router.tenants.name},
-        "worker": asdict(deployment.worker),
+        "worker": asdict(deployment.worker) | {"kv_disk": deployment.worker.kv_disk and deployment.worker.kv_disk.name},
     }
     document |= _slot_figures(run.workers)
+    document["hit_rates"] = hit_rates(settings.workload.rows, simulated.records, run.workers)
     document["targets"][0]["warnings"].extend([*machine.warnings, *_extrapolation_warnings(machine, run.workers)])
     return document
 
@@ -82,9 +85,13 @@ class _Run:
     def __init__(self, deployment: Deployment, settings: Settings, on_done: Callable[[], None]) -> None:
         router = deployment.router
         machine = deployment.machine
-        blocks = deployment.workers * (machine.limits.blocks + machine.limits.swap_blocks)
+        limits = machine.limits
+        blocks = deployment.workers * (
+            limits.blocks + limits.swap_blocks + sum(limits.tiers.host_blocks if limits.tiers else ())
+        )
         if blocks > _MAX_BLOCKS:
-            raise SimulationError(f"the pools have {blocks} blocks in all, over {_MAX_BLOCKS}: lower --kv-cache-tokens")
+            flags = "--kv-cache-tokens or --kv-host-gib" if limits.tiers else "--kv-cache-tokens"
+            raise SimulationError(f"the pools have {blocks} blocks in all, over {_MAX_BLOCKS}: lower {flags}")
         self._settings = settings
         self._on_done = on_done
         self._rows = settings.workload.rows
@@ -92,8 +99,9 @@ class _Run:
         self._prompts = Prompts(settings.token_ids, settings.seed)
         self._dispatcher = Dispatcher(router, Quotas(read_tenants(router.tenants)), "", self._clock, settings.seed)
         fleet = self._dispatcher.fleet
+        folder = VirtualFolder(deployment.worker.kv_disk_bytes // deployment.worker.tensor_parallel_size)
         self.workers = [
-            VirtualWorker(f"worker-{number}", machine, deployment.worker, self._clock, fleet)
+            VirtualWorker(f"worker-{number}", machine, deployment.worker, self._clock, fleet, folder)
             for number in range(deployment.workers)
         ]
         fleet.list_only(set(self.workers))

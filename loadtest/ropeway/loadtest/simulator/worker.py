@@ -9,11 +9,14 @@ from ropeway.loadtest.records import WorkerSample
 from ropeway.loadtest.simulator.clock import Event, VirtualClock
 from ropeway.loadtest.simulator.machine import Machine
 from ropeway.loadtest.simulator.runner import ConstantRunner
+from ropeway.loadtest.simulator.tiers import TieredRunner, VirtualFolder
 from ropeway.protos import link_pb2
 from ropeway.router.workers.fleet import Fleet
 from ropeway.worker.engine import Report
 from ropeway.worker.link import frames
+from ropeway.worker.scheduling.cache.holdings import Tier
 from ropeway.worker.scheduling.sequence import Key
+from ropeway.worker.scheduling.transfers import FinishedTransfers
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup.engine_setup import build_engine
 
@@ -38,15 +41,27 @@ class VirtualWorker:
     """
 
     def __init__(
-        self, address: str, machine: Machine, settings: WorkerSettings, clock: VirtualClock, fleet: Fleet
+        self,
+        address: str,
+        machine: Machine,
+        settings: WorkerSettings,
+        clock: VirtualClock,
+        fleet: Fleet,
+        folder: VirtualFolder,
     ) -> None:
         self.address = address
         self.releases = Releases()
         self._machine = machine
         self._clock = clock
         self._fleet = fleet
-        self._engine = build_engine(machine.limits, settings, ConstantRunner(), clock.now)
+        finished = FinishedTransfers()
+        runner = ConstantRunner()
+        if machine.limits.tiers and machine.device:
+            runner = TieredRunner(machine.limits.tiers, machine.device, folder, clock, finished)
+        self._engine = build_engine(machine.limits, settings, runner, clock.now, finished=finished)
         self._scheduler = self._engine.scheduler
+        if settings.kv_disk and self._scheduler.holdings:
+            self._scheduler.holdings.folder = "shared"
         self._whole_batches = settings.batching != "continuous"
         self._inbox: deque[link_pb2.ToWorker] = deque()
         self._last_id = 0
@@ -58,6 +73,10 @@ class VirtualWorker:
         welcome = frames.encode_welcome(self.address, self._machine.limits, self._machine.context_tokens)
         frames.write_holdings(welcome, self._scheduler.holdings)
         return welcome
+
+    def loaded_tokens(self, tier: Tier) -> int:
+        tiers = self._scheduler.tiers
+        return tiers.loader.loaded_tokens[tier] if tiers else 0
 
     def sample(self) -> WorkerSample:
         limits = self._machine.limits

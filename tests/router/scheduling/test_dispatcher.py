@@ -45,12 +45,12 @@ def test_requests_spread_over_free_slots_and_a_new_worker_takes_the_backlog():
 def test_requests_follow_a_live_one_with_their_prefix_though_no_report_has_its_blocks():
     rig = Rig()
     workers = [rig.worker(slots=4, holdings={}, block_tokens=16) for _ in range(4)]
-    rig.call("x" * 64)
+    rig.call("x" * 1000)
 
     for number in range(11):
         for worker in workers:
             worker.report()
-        rig.call("x" * 64 + str(number)).leave()
+        rig.call("x" * 1000 + str(number)).leave()
 
     assert sorted(len(worker.submits) for worker in workers) == [0, 0, 0, 12]
 

@@ -15,6 +15,7 @@ from ropeway.router.workers.worker_load import WorkerLoad
 _KEY_TIME = 1 / 400  # For one decode to read one token's keys and values.
 _DECODE_TIME = 0.25  # For the rest of one decode.
 _ITERATION_TIME = 300  # For an iteration to read the weights.
+_ITERATION_SHARE = 1 / 16  # Of a worker's token budget, if that is less. A small budget means slow prefill.
 _PAGE_IN_TIME = 1024  # For an adapter to reach the device, and for the one that it evicts to come back.
 _OUTPUT_TOKENS = 128  # Every answer is taken to have so many, since `max_tokens` says little.
 
@@ -93,8 +94,9 @@ def _least_delay(request: Affinity, workers: Sequence[Worker], savings: _Savings
         iterations = _OUTPUT_TOKENS * max(0, worker.requests + 1 - worker.slots) / worker.slots  # Until it has a slot.
         if worker.requests:  # It reads frames between iterations, so the one that reported last will read them last.
             iterations += bisect_left(reports, worker.reported_at) / len(reports)
+        wait = iterations * min(_ITERATION_TIME, _ITERATION_SHARE * worker.token_budget)
         # The work counts twice, since it delays the request as much as the request delays it.
-        return delayed * prefill + 2 * work + iterations * _ITERATION_TIME
+        return delayed * prefill + 2 * work + wait
 
     return min(workers, key=delay)
 

@@ -16,6 +16,7 @@ class WorkerLoad:
     def __init__(self, address: str, welcome: link_pb2.Welcome) -> None:
         self.address = address
         self.slots = welcome.max_num_seqs
+        self.token_budget = welcome.max_num_batched_tokens
         self.blocks = HeldBlocks(welcome)
         self.held = [0 for _ in PRIORITIES]  # This router's live requests there, by class.
         self.resident_adapters: set[str] = set()  # The digests of those on its device, or on their way there.

@@ -1,35 +1,40 @@
 # From the root of the checkout: docker build -f deploy/Dockerfile -t ropeway .
 # PyPI's torch brings its own CUDA libraries, so a GPU's host needs only the driver and NVIDIA's container toolkit.
-FROM python:3.11-slim-bookworm AS base
+ARG BASE=docker.io/library/python:3.11.17-slim-bookworm@sha256:0a310eeecf4e1f5a0743f9a6520c90c88d089c903ca5fd283f501e3a805f5f89
+FROM $BASE AS base
+
+# This environment sees none of the base image's packages. The base image's pip installs into it.
+RUN python -m venv --without-pip /opt/ropeway
+ENV PATH=/opt/ropeway/bin:$PATH \
+    PIP_PYTHON=/opt/ropeway/bin/python
+WORKDIR /usr/src/ropeway
 
 # The image gets the wheel alone, so that a key that lies among the sources is in none of its layers.
 FROM base AS wheel
-WORKDIR /usr/src/ropeway
 COPY . .
-RUN pip wheel --no-cache-dir --no-deps --wheel-dir /dist .
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir --constraint deploy/constraints.txt hatchling \
+    && hatchling build --target wheel --directory /dist
 
 FROM base
+
+# For the CPU image, which has no CUDA, Triton or compiler: https://download.pytorch.org/whl/cpu
+ARG TORCH_INDEX_URL=""
+
+# The dependencies have a layer to themselves.
+COPY pyproject.toml deploy/constraints.txt deploy/install_packages.py ./
+RUN python install_packages.py "$TORCH_INDEX_URL"
 
 # Triton compiles C at run time. Python's headers are in the base image.
 # Debian withdraws old versions, so a pin would soon stop the build.
 # hadolint ignore=DL3008
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev \
-    && rm -rf /var/lib/apt/lists/* \
+RUN if pip show --quiet triton 2>/dev/null; then \
+        apt-get update \
+        && apt-get install -y --no-install-recommends gcc libc6-dev \
+        && rm -rf /var/lib/apt/lists/*; \
+    fi \
     && useradd --uid 10001 --user-group --no-log-init --home-dir /tmp ropeway \
     && install -d -o 10001 -g 10001 /cache
-
-# For a CPU-only torch, without several GB of CUDA: https://download.pytorch.org/whl/cpu
-ARG TORCH_INDEX_URL=""
-
-# The dependencies have a layer to themselves.
-WORKDIR /usr/src/ropeway
-COPY pyproject.toml deploy/constraints.txt ./
-RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" >requirements.txt \
-    && if [ -n "$TORCH_INDEX_URL" ]; then \
-        pip install --no-cache-dir --no-deps --index-url "$TORCH_INDEX_URL" --constraint constraints.txt torch; \
-    fi \
-    && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 
 COPY --from=wheel /dist ./
 RUN pip install --no-cache-dir --no-deps ./*.whl

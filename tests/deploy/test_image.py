@@ -1,14 +1,16 @@
-"""What can be checked of the image and the Compose files with no container engine."""
+"""What can be checked of the image and the Compose files without a build. built_image.py has the rest."""
 
 import json
 import os
 import subprocess
 import sys
 import tomllib
+from importlib import metadata
 
 import pytest
 import yaml
 from chart import CHART, DEPLOY, instruction
+from install_packages import unpinned
 from pods import CACHE, container
 from programs import program
 from servers import free_port
@@ -37,7 +39,17 @@ def test_the_image_gets_the_wheel_and_no_folder_of_the_checkout():
     copies = [line.split()[1:-1] for line in last_stage.splitlines() if line.startswith(("COPY ", "ADD "))]
     from_the_checkout = [source for sources in copies if not sources[0].startswith("--from=") for source in sources]
 
-    assert from_the_checkout == ["pyproject.toml", "deploy/constraints.txt"]
+    assert from_the_checkout == ["pyproject.toml", "deploy/constraints.txt", "deploy/install_packages.py"]
+
+
+def test_a_package_with_no_pin_or_another_version_is_found(tmp_path):
+    for name, version in ("Py_YAML", "6.0"), ("torch", "2.0+cpu"), ("numpy", "2.0.1"), ("stray", "1"):
+        (tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (tmp_path / f"{name}-{version}.dist-info/METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+
+    found = unpinned(metadata.distributions(path=[str(tmp_path)]), "numpy==2.0\npy-yaml==6.0\ntorch==2.0\n")
+
+    assert found == ["numpy==2.0.1", "stray==1"]
 
 
 def test_the_chart_runs_as_the_images_user_and_carries_the_packages_version():

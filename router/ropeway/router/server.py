@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
@@ -19,6 +20,7 @@ from ropeway.router.api.grpc_open_services import OpenServices
 from ropeway.router.api.grpc_receiver import RECEIVING_OPTIONS
 from ropeway.router.api.grpc_service import InferenceService
 from ropeway.router.api.http.hosts import host_check
+from ropeway.router.api.http.keep_alive import end_keep_alive
 from ropeway.router.api.http.service import HttpService
 from ropeway.router.auth import tls
 from ropeway.router.auth.access import Access
@@ -161,6 +163,7 @@ class Router:
 
         app = operations_app(lambda: True, self.ready, partial(self._metrics.render, not access.authenticates))
         app.add_routes(self._http.routes())
+        end_keep_alive(app, lambda: self._draining)
         if not access.authenticates:
             app.middlewares.extend(checks)
         _startup_log.info("HTTP on %s", await stack.enter_async_context(serve(app, port=settings.http_port)))
@@ -173,9 +176,13 @@ class Router:
 
     async def _listen(self) -> grpc.aio.Server:
         stop_leak()
+        # A lone process must not share its port, or a second server would start there and take half the calls.
+        options = [*_GRPC_OPTIONS, ("grpc.so_reuseport", int(self._board is not None))]
+        if age := self._settings.max_connection_age:
+            # Stopping the server would send callers away too, but it cancels the calls that are on their way.
+            options.append(("grpc.max_connection_age_ms", math.ceil(1000 * age)))
         with process_settings.batch_scheduled_threads():
-            # A lone process must not share its port, or a second server would start there and take half the calls.
-            server = grpc.aio.server(options=[*_GRPC_OPTIONS, ("grpc.so_reuseport", int(self._board is not None))])
+            server = grpc.aio.server(options=options)
         access = self._access
         InferenceService(self._catalog, access, self._tracker).add_to(server)
         health = {name: partial(self._is_ready, model) for model in self.models for name in model.served.names}

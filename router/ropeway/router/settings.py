@@ -25,6 +25,7 @@ class RouterSettings:
     failover_timeout: float = 60.0
     drain_delay: float = 0.0
     drain_timeout: float = 25.0
+    max_connection_age: float | None = None
     tool_format: str | None = None
     separate_reasoning: bool = True
     chat_template: Path | None = None
@@ -39,7 +40,7 @@ class RouterSettings:
 PER_PROCESS_SETTINGS = frozenset(
     {
         *("host", "port", "http_port", "metrics_port", "allow_origin", "allow_host"),
-        *("tenants", "drain_delay", "drain_timeout"),
+        *("tenants", "drain_delay", "drain_timeout", "max_connection_age"),
     }
 )
 PER_MODEL_SETTINGS = frozenset(each.name for each in fields(RouterSettings)) - PER_PROCESS_SETTINGS

@@ -103,6 +103,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "stall_timeout": (_SECONDS, "Seconds without an iteration after which a worker counts as hung.", None),
     "failover_timeout": (_SECONDS_OR_ZERO, "Seconds that streams wait when no worker is left.", None),
     "drain_delay": (_SECONDS_OR_ZERO, "Seconds between turning not ready and refusing new requests.", None),
+    "max_connection_age": (_SECONDS, "Seconds after which a gRPC caller must connect anew for new calls.", "no limit"),
     "drain_timeout": (
         _SECONDS_OR_ZERO,
         "Seconds that streams get to finish at shutdown. A worker then keeps only those that cannot move.",

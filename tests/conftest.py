@@ -69,6 +69,7 @@ COSTLY = {
     # Whole deployments, large inputs, and long runs of real models.
     "test_agent_clients": ["*_limit_is_lowered_to_what_fits_*"],
     "test_chart_fleet": ["*"],
+    "test_chart_upgrade": ["*"],
     "test_determinism": ["test_the_real_model_*"],
     "test_every_combination": ["*-2?"],  # These have two ranks.
     "test_examples": ["test_an_example_runs*"],

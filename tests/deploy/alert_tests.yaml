@@ -274,3 +274,65 @@ tests:
             exp_annotations:
               summary: "a does not answer scrapes."
               runbook: docs/operations.md#ropewaytargetdown
+
+  - name: the troubles of a quiet model, beside a busy one that is well
+    interval: 1m
+    input_series:
+      - {series: 'ropeway_workers_ready{model="quiet"}', values: 0x20}
+      - {series: 'ropeway_workers_ready{model="busy"}', values: 2x20}
+      - {series: 'ropeway_requests_finished_total{model="quiet", reason="worker_lost"}', values: 0+1x20}
+      - {series: 'ropeway_requests_finished_total{model="busy", reason="worker_lost"}', values: 0x20}
+      - {series: 'ropeway_requests_finished_total{model="quiet", reason="eos"}', values: 0+2x20}
+      - {series: 'ropeway_requests_finished_total{model="busy", reason="eos"}', values: 0+9000x20}
+      - {series: 'ropeway_requests_refused_total{model="quiet", reason="no_worker"}', values: 0+1x20}
+      - {series: 'ropeway_requests_refused_total{model="busy", reason="no_worker"}', values: 0x20}
+      - {series: 'ropeway_requests_refused_total{model="quiet", reason="queue_full"}', values: 0+1x20}
+      - {series: 'ropeway_requests_refused_total{model="busy", reason="queue_full"}', values: 0x20}
+      - {series: 'ropeway_time_to_first_token_seconds_bucket{model="quiet", le="0.25"}', values: 0x20}
+      - {series: 'ropeway_time_to_first_token_seconds_bucket{model="busy", le="0.25"}', values: 0+9000x20}
+      - {series: 'ropeway_time_to_first_token_seconds_bucket{model="quiet", le="10.25"}', values: 0+2x20}
+      - {series: 'ropeway_time_to_first_token_seconds_bucket{model="busy", le="10.25"}', values: 0+9000x20}
+      - {series: 'ropeway_time_to_first_token_seconds_bucket{model="quiet", le="+Inf"}', values: 0+2x20}
+      - {series: 'ropeway_time_to_first_token_seconds_bucket{model="busy", le="+Inf"}', values: 0+9000x20}
+      - {series: 'ropeway_inter_token_latency_seconds_bucket{model="quiet", le="0.25"}', values: 0x20}
+      - {series: 'ropeway_inter_token_latency_seconds_bucket{model="busy", le="0.25"}', values: 0+9000x20}
+      - {series: 'ropeway_inter_token_latency_seconds_bucket{model="quiet", le="10.25"}', values: 0+2x20}
+      - {series: 'ropeway_inter_token_latency_seconds_bucket{model="busy", le="10.25"}', values: 0+9000x20}
+      - {series: 'ropeway_inter_token_latency_seconds_bucket{model="quiet", le="+Inf"}', values: 0+2x20}
+      - {series: 'ropeway_inter_token_latency_seconds_bucket{model="busy", le="+Inf"}', values: 0+9000x20}
+    alert_rule_test:
+      - alertname: RopewayNoWorkers
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: quiet}
+            exp_annotations:
+              summary: "Routers with no ready worker: 1."
+              runbook: docs/operations.md#ropewaynoworkers
+      - alertname: RopewayRequestsFailing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: quiet}
+            exp_annotations:
+              summary: "50% of requests fail by the server's fault."
+              runbook: docs/operations.md#ropewayrequestsfailing
+      - alertname: RopewayOverloaded
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: quiet}
+            exp_annotations:
+              summary: "25% of requests are refused for lack of room."
+              runbook: docs/operations.md#ropewayoverloaded
+      - alertname: RopewaySlowFirstToken
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: quiet}
+            exp_annotations:
+              summary: "The p95 time to the first token is 9.75s."
+              runbook: docs/operations.md#ropewayslowfirsttoken
+      - alertname: RopewaySlowStreams
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: quiet}
+            exp_annotations:
+              summary: "The p95 gap between tokens is 9.75s."
+              runbook: docs/operations.md#ropewayslowstreams

@@ -1,15 +1,13 @@
 """The chart, as helm renders it and as a real Kubernetes API server judges it."""
 
 import json
-import subprocess
 import tomllib
 
 import click
 import pytest
 import yaml
 from api_server import api_server
-from chart import CHART, DEPLOY, SECRETS, Refused, helm, pod_of, render
-from programs import program
+from chart import CHART, SECRETS, Refused, helm, pod_of, render
 from servers import eventually
 
 from ropeway.cli.main import main
@@ -18,6 +16,7 @@ ROLES = ["router", "worker"]
 ON = {"enabled": True}
 GPU = "nvidia.com/gpu"
 TWO_RANKS = {"tensorParallelSize": 2}
+LIMITED = {"resources": {"limits": {"memory": "2100M"}}}
 ADAPTERS = {"sql-v1.2": "example/sql-lora", "Support": '/cache/"naïve" <a\\b> {{ 100% }}'}
 EVERYTHING = {
     "image": {"repository": "registry.example/ropeway", "tag": "1", "pullSecrets": ["registry"]},
@@ -41,6 +40,7 @@ EVERYTHING = {
         "tolerations": [{"key": "a", "operator": "Exists"}],
     },
     "cache": {"shared": True, "storageClass": "nfs"},
+    "kvCache": {"hostGiB": 8, "disk": ON | {"storageClass": "nfs"}},
     "autoscaling": ON,
     "monitoring": {"labels": {"release": "a"}, "serviceMonitor": ON, "prometheusRule": ON, "dashboard": ON},
 }
@@ -76,7 +76,9 @@ def as_pod(template):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": json.loads(json.dumps(template["spec"]))}
 
 
-def test_a_restricted_namespace_accepts_every_object_and_pod_for_gpus(api, everything):
+@pytest.mark.parametrize("models", [{}, {"sql": {"model": "example/sql", "lora": ON}}], ids=["one model", "two"])
+def test_a_restricted_namespace_accepts_every_object_and_pod_for_gpus(api, models):
+    everything = render(**EVERYTHING, models=models)
     things = [*everything.values(), *(as_pod(pod_of(everything, role)) for role in ROLES)]
 
     assert [reason for thing in things if (reason := api.create(thing, "llm", dry_run=True))] == []
@@ -130,6 +132,13 @@ def test_a_planted_mistake_is_refused(api, everything, planted, reason):
         ({"secrets": SECRETS, "worker": {"flags": {"lora-file": "a.toml"}}}, "use lora.adapters"),
         ({"secrets": SECRETS, "lora": {"adapters": ADAPTERS}}, "needs lora.enabled"),
         ({"insecure": "false"}, "want boolean"),
+        ({"secrets": SECRETS, "worker": {"flags": {"kv-disk": "/tmp"}}}, "use kvCache.disk"),
+        (
+            {"secrets": SECRETS, "kvCache": {"hostGiB": 24}},
+            "hostGiB is 24, but .*requests.memory is 24Gi",
+        ),
+        ({"secrets": SECRETS, "kvCache": {"hostGiB": 2}, "worker": LIMITED}, "limits.memory is 2100M"),
+        ({"secrets": SECRETS, "worker": {"maxSurge": "0%"}}, "maxSurge"),
     ],
 )
 def test_unsafe_or_mistaken_values_are_refused(values, message):
@@ -225,11 +234,42 @@ def test_a_pod_has_time_to_drain_and_its_files_can_reload(everything, role):
     assert pod["enableServiceLinks"] is False
 
 
-def test_a_rollout_needs_no_spare_gpu_and_leaves_the_count_to_the_autoscaler(everything):
-    spec = everything["Deployment", "ropeway-worker"]["spec"]
+def test_a_worker_stays_for_as_long_as_a_router_waits_for_an_answer():
+    objects = render(secrets=SECRETS, router={"drainTimeoutSeconds": 5000})
+    grace = pod_of(objects, "worker")["spec"]["terminationGracePeriodSeconds"]
 
-    assert spec["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
-    assert "replicas" not in spec
+    assert 5000 < grace < objects["Deployment", "ropeway-worker"]["spec"]["progressDeadlineSeconds"]
+
+
+@pytest.mark.parametrize(
+    ("values", "surge", "unavailable"),
+    [
+        ({}, 0, 1),
+        ({"worker": {"replicas": 1}}, 1, 0),
+        ({"worker": {"replicas": 1, "maxSurge": 0}}, 0, 1),
+        ({"worker": {"replicas": 1}, "autoscaling": ON}, 0, 1),
+        ({"autoscaling": ON | {"minReplicas": 1}}, 1, 0),
+        ({"worker": {"maxSurge": "100%"}}, "100%", 0),
+        ({"worker": {"device": "cpu"}}, 1, 0),
+    ],
+)
+def test_a_rollout_needs_a_spare_gpu_only_to_replace_a_lone_worker(values, surge, unavailable):
+    spec = render(secrets=SECRETS, **values)["Deployment", "ropeway-worker"]["spec"]
+
+    assert spec["strategy"]["rollingUpdate"] == {"maxSurge": surge, "maxUnavailable": unavailable}
+    assert ("replicas" in spec) == ("autoscaling" not in values)
+
+
+def test_the_tiers_get_their_flags_and_a_claim_with_room_to_spare(everything):
+    pod = pod_of(everything, "worker")["spec"]
+    flags = worker_flags(pod)
+    claim = volume_at(pod, flags["kv_disk"].rpartition("/")[0])["persistentVolumeClaim"]["claimName"]
+    spec = everything["PersistentVolumeClaim", claim]["spec"]
+
+    assert (flags["kv_host_gib"], flags["kv_disk_gib"]) == ("8", "100")
+    assert (spec["accessModes"], spec["resources"]["requests"]["storage"]) == (["ReadWriteMany"], "113Gi")
+    assert volume_at(pod_of(everything, "router")["spec"], "/kv") is None
+    assert "--kv-" not in json.dumps(pod_of(render(secrets=SECRETS), "worker"))
 
 
 def test_every_selector_finds_its_own_role_and_port(everything):
@@ -273,29 +313,3 @@ def test_clients_reach_the_http_port_only_when_it_is_asked_for_and_the_metrics_p
     assert [open_to_clients(everything, role) for role in ROLES] == [["grpc", "http"], []]
     rules = default["NetworkPolicy", "ropeway-router"]["spec"]["ingress"]
     assert [rule["ports"][0]["port"] for rule in rules if "monitoring" in str(rule["from"])] == ["http", "metrics"]
-
-
-def test_the_adapters_rules_give_the_autoscaler_sums_over_its_own_fleet(everything, tmp_path):
-    rules = yaml.safe_load((DEPLOY / "helm/prometheus-adapter.yaml").read_text())["rules"]["external"]
-    queries = {
-        rule.get("name", {}).get("as", rule["seriesQuery"].split("{")[0]): rule["metricsQuery"] for rule in rules
-    }
-    worker = {"requests_waiting": 1, "kv_cache_usage_ratio": 0.25, "requests_running": 48, "max_sequences": 64}
-    series = []
-    for role, gauges in {"router": {"requests_waiting": 10}, "worker": worker}.items():
-        [added] = everything["ServiceMonitor", f"ropeway-{role}"]["spec"]["endpoints"][0]["relabelings"]
-        for pod, fleet in enumerate([added["replacement"], added["replacement"], "another"]):
-            labels = f'pod="{role}{pod}",{added["targetLabel"]}="{fleet}"'
-            series += [{"series": f"ropeway_{name}{{{labels}}}", "values": str(n)} for name, n in gauges.items()]
-    sums = {"ropeway_requests_waiting": 22, "ropeway_kv_cache_usage_ratio": 0.5, "ropeway_seat_usage_ratio": 1.5}
-    cases = []
-    for each in everything["HorizontalPodAutoscaler", "ropeway-worker"]["spec"]["metrics"]:
-        metric = each["external"]["metric"]
-        matchers = ",".join(f'{label}="{value}"' for label, value in metric["selector"]["matchLabels"].items())
-        query = queries[metric["name"]].replace("<<.LabelMatchers>>", matchers)
-        cases.append({"expr": query, "exp_samples": [{"value": sums.pop(metric["name"])}]})
-    test = {"interval": "1m", "input_series": series, "promql_expr_test": cases}
-    (tmp_path / "test.yaml").write_text(json.dumps({"tests": [test]}))
-
-    subprocess.run([program("promtool"), "test", "rules", tmp_path / "test.yaml"], check=True)
-    assert not sums

@@ -66,7 +66,7 @@ def test_the_charts_pods_pass_their_probes_stream_an_answer_and_drain(tiny, stac
         model=str(tiny),
         secrets=SECRETS,
         tenants="[tenants.search]\nweight = 3\n",
-        router={"drainDelaySeconds": 2, "flags": {"max-queued-tokens": 16_000_000}},
+        router={"drainDelaySeconds": 2, "maxConnectionAgeSeconds": 0, "flags": {"max-queued-tokens": 16_000_000}},
         worker={"flags": {"threads": 1, "prefix-cache": False}},
         monitoring={"serviceMonitor": {"enabled": True}},
     )

@@ -74,7 +74,8 @@ def test_every_dashboard_query_returns_data(rig, namespace):
     queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]
 
     def has_data(query):
-        values = scraper.values(query.replace("$namespace", namespace).replace("$__rate_interval", "5m"))
+        query = query.replace("$namespace", namespace).replace("$model", ".*")
+        values = scraper.values(query.replace("$__rate_interval", "5m"))
         return values and all(map(math.isfinite, values))
 
     assert len(queries) > 40
@@ -88,6 +89,21 @@ def test_the_dashboard_offers_each_namespace_and_all_includes_series_with_none(r
 
     assert scraper.api(f"label/{label}/values", **{"match[]": metric}) == ["fleet"]
     assert len(scraper.values(f'ropeway_workers_ready{{namespace=~"{variable["allValue"]}"}}')) == 2
+
+
+def test_the_dashboard_offers_each_model_and_shows_only_the_one_that_is_chosen(rig, tiny):
+    scraper, _ = rig
+    [variable] = [each for each in DASHBOARD["templating"]["list"] if each["name"] == "model"]
+    series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
+    queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]
+
+    def without_data(model):
+        filled = {"$namespace": "", "$model": model, "$__rate_interval": "5m"}
+        return [each for each in queries if not scraper.values(re.sub(r"\$\w+", lambda name: filled[name[0]], each))]
+
+    assert scraper.api(f"label/{label}/values", **{"match[]": series.replace("$namespace", "fleet")}) == [str(tiny)]
+    assert without_data(str(tiny)) == []
+    assert without_data("another") == [each for each in queries if "event_loop_lag" not in each]
 
 
 @in_both

@@ -26,6 +26,7 @@ def ropeway(*arguments, cwd, status=0):
 def record(release, scratch):
     import public_surface
     from checkpoints import save_llama
+    from programs import program
     from released_commands import EXIT_STATUSES, FILES, WRITERS, arguments_for, lone_worker, serving
 
     assert Path(public_surface.client.__file__).is_relative_to(release)
@@ -45,6 +46,7 @@ def record(release, scratch):
             ropeway(*arguments_for(name, server), cwd=scratch, status=EXIT_STATUSES[name])
             shutil.copy(scratch / name, FILES)
 
+    subprocess.run([program("helm"), "package", release / "deploy/helm/ropeway", "--destination", FILES], check=True)
     manual = "".join(page.read_text() for page in [release / "README.md", *release.glob("docs/**/*.md")])
     surface = {
         "commands": public_surface.commands(),

@@ -1,4 +1,4 @@
-"""A real Kubernetes API server on a real etcd, on loopback. No controller or node runs, so no pod ever starts."""
+"""A real Kubernetes API server on a real etcd, on loopback. No controller or node runs, but cluster.py has both."""
 
 import json
 import secrets
@@ -35,11 +35,18 @@ class ApiServer:
 
     def request(self, method, path, body=None):
         """Returns the status and the text."""
-        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": kind}
         with closing(HTTPSConnection("127.0.0.1", self._port, context=self._tls, timeout=60)) as connection:
             connection.request(method, path, body and json.dumps(body), headers)
             response = connection.getresponse()
             return response.status, response.read().decode()
+
+    def listed(self, namespace, plural):
+        """The objects of one kind, by name."""
+        group = "apis/apps/v1" if plural in ("deployments", "replicasets") else "api/v1"
+        _, text = self.request("GET", f"/{group}/namespaces/{namespace}/{plural}")
+        return {each["metadata"]["name"]: each for each in json.loads(text)["items"]}
 
     def create(self, thing, namespace=None, dry_run=False):
         """Returns why it was refused, or None. An unknown field is a reason."""

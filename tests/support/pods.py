@@ -1,10 +1,12 @@
 """Stands in for a kubelet: runs a pod's container as a local process, with a loopback address of its own."""
 
 import json
+import math
 import os
 import random
 import ssl
 import sys
+import time
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
@@ -40,16 +42,24 @@ def container(arguments, environment, mounts):
 
 
 class Pod:
-    """`sources` has the text of each key of each Secret and ConfigMap."""
+    """`sources` has the text of each key of each Secret and ConfigMap. `site` has a sitecustomize.py for the pod."""
 
-    def __init__(self, stack, folder, template, sources, rewrite=lambda arguments: arguments):
+    def __init__(self, stack, folder, template, sources, rewrite=lambda arguments: arguments, site=None):
         self.spec = template["spec"]
+        self.terminated = math.inf
         [self.container] = self.spec["containers"]
         self.ports = {port["name"]: port["containerPort"] for port in self.container["ports"]}
-        volumes = {each["name"]: _volume(folder / each["name"], each, sources) for each in self.spec["volumes"]}
+        volumes = {each["name"]: _volume(folder, each, template, sources) for each in self.spec["volumes"]}
         mounts = {each["mountPath"]: volumes[each["name"]] for each in self.container["volumeMounts"]}
-        environment = {each["name"]: _variable(each, sources) for each in self.container["env"]}
-        self.server = stack.enter_context(container(rewrite(self.container["args"]), environment, mounts))
+        variables = {each["name"]: _variable(each, sources) for each in self.container.get("env", ())}
+        if site:
+            mounts["/site"] = site
+            variables["PYTHONPATH"] = "/site"
+        self.server = stack.enter_context(container(rewrite(self.container["args"]), variables, mounts))
+
+    def terminate(self):
+        self.terminated = time.monotonic()
+        self.server.process.terminate()
 
     def get(self, port, path, tls=None):
         """Returns the status and the text."""
@@ -68,14 +78,23 @@ class Pod:
         return 200 <= self.get(get["port"], get["path"], tls if get["scheme"] == "HTTPS" else None)[0] < 400
 
 
-def _volume(folder, volume, sources):
+def _volume(pod_folder, volume, template, sources):
     if volume["name"] == "cache":
         return CACHE
+    if claim := volume.get("persistentVolumeClaim"):
+        shared = pod_folder.with_name(claim["claimName"])
+        shared.mkdir(exist_ok=True)
+        shared.chmod(0o2775)  # As fsGroup leaves it.
+        return shared
+    folder = pod_folder / volume["name"]
     files = {}
     if secret := volume.get("secret"):
         files = {item["path"]: sources[secret["secretName"]][item["key"]] for item in secret["items"]}
     elif "configMap" in volume:
         files = sources[volume["configMap"]["name"]]
+    elif "downwardAPI" in volume:
+        fields = {f"metadata.annotations['{key}']": text for key, text in template["metadata"]["annotations"].items()}
+        files = {item["path"]: fields[item["fieldRef"]["fieldPath"]] for item in volume["downwardAPI"]["items"]}
     data = folder / "..data" if files else folder
     data.mkdir(parents=True)
     for name, text in files.items():

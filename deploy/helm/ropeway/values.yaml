@@ -1,9 +1,16 @@
 # docs/kubernetes.md is the guide to these values.
 
-# A hub id, or a folder under /cache on a claim.
+# A hub id, or a folder under /cache on a claim. Make it empty to serve only those in models.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 # A hub model's branch, tag or whole commit hash; main, if empty. Only a hash keeps later pods on the same files.
 revision: ""
+
+# More models behind the same routers, each with its own workers. Callers ask for one by its key. Such as:
+#   sql: {model: example/sql, worker: {replicas: 1}}
+# Each may set model, revision, lora, router.flags, worker, kvCache, autoscaling, disruptionBudget and networkPolicy,
+# and takes the rest from the top level, except revision, lora and the flags chat-template, tool-format and draft-model.
+# An empty flag is left out, and so is an empty model.
+models: {}
 
 image:
   repository: "" # Required: where you pushed the image of deploy/Dockerfile.
@@ -37,7 +44,9 @@ env: []
 router:
   replicas: 2
   drainDelaySeconds: 10 # Above the time that your proxies take to drop an endpoint.
-  drainTimeoutSeconds: 120
+  # gRPC callers connect anew this often, and a router that stops waits for that, so that none stays with it. 0 is never.
+  maxConnectionAgeSeconds: 30
+  drainTimeoutSeconds: 3600 # Above the longest answer. An old pod of either role stays until its last one ends.
   startupSeconds: 300
   flags: {} # Such as max-queued-requests: 4096. Workers get max-context-tokens too.
   env: []
@@ -62,7 +71,9 @@ worker:
   gpuResource: nvidia.com/gpu
   tensorParallelSize: 1 # The ranks that share each worker's model. With cuda, a pod asks for this many of gpuResource.
   replicas: 2 # Unused with autoscaling.
-  drainTimeoutSeconds: 60
+  # The pods that a rollout may add, such as 1 or 100%. With 0, an old worker goes first, so no spare GPU is needed.
+  maxSurge: auto # 0 for two or more workers on GPUs, and otherwise 1.
+  drainTimeoutSeconds: 60 # After this, answers move to another worker, if one has the same fingerprint.
   startupSeconds: 1800 # To download, load and warm up.
   minReadySeconds: 35 # Above the time that DNS caches an answer: routers must find a new worker before the next one goes.
   flags: {} # Such as kv-dtype: fp8
@@ -77,6 +88,15 @@ worker:
   affinity: {}
   priorityClassName: ""
   runtimeClassName: ""
+
+# Where workers keep the blocks that leave their KV cache.
+kvCache:
+  hostGiB: auto # Part of worker.resources' memory. auto is up to a quarter of the limit on a GPU, and none on a CPU.
+  disk: # A volume that a model's workers share. Blocks hold what users wrote.
+    enabled: false
+    sizeGiB: 100
+    storageClass: "" # Of the ReadWriteMany claim that is made for each model.
+    existingClaim: "" # Use this claim, with a folder for each model.
 
 # /cache holds models and compiled kernels. By default each pod has its own, which goes when the pod does.
 cache:

@@ -1,4 +1,5 @@
 # Prometheus alert rules. A fleet is a namespace; series with no such label are one fleet.
+# Each model is judged alone, so that a busy one does not hide the outage of a quiet one.
 # The scrape job's name must contain "ropeway". Set the two latency thresholds to what you have promised callers.
 groups:
   - name: ropeway
@@ -18,7 +19,7 @@ groups:
           runbook: docs/operations.md#ropewaynorouter
 
       - alert: RopewayNoWorkers
-        expr: count by (namespace) (ropeway_workers_ready == 0)
+        expr: count by (namespace, model) (ropeway_workers_ready == 0)
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -28,11 +29,11 @@ groups:
       - alert: RopewayRequestsFailing
         expr: |
           (
-            sum by (namespace) (rate(ropeway_requests_finished_total{reason=~"worker_lost|shutdown|internal"}[5m]))
-            + sum by (namespace) (rate(ropeway_requests_refused_total{reason="no_worker"}[5m]))
+            sum by (namespace, model) (rate(ropeway_requests_finished_total{reason=~"worker_lost|shutdown|internal"}[5m]))
+            + sum by (namespace, model) (rate(ropeway_requests_refused_total{reason="no_worker"}[5m]))
           ) / (
-            sum by (namespace) (rate(ropeway_requests_finished_total[5m]))
-            + sum by (namespace) (rate(ropeway_requests_refused_total{reason="no_worker"}[5m]))
+            sum by (namespace, model) (rate(ropeway_requests_finished_total[5m]))
+            + sum by (namespace, model) (rate(ropeway_requests_refused_total{reason="no_worker"}[5m]))
           ) > 0.01
         # Longer than the window, so that one bad moment does not page.
         for: 6m
@@ -44,10 +45,13 @@ groups:
       - alert: RopewayOverloaded
         # A flood of requests that are invalid or over quota must not hide the share of good ones turned away.
         expr: |
-          sum by (namespace) (rate(ropeway_requests_refused_total{reason=~"queue_full|queue_timeout|deadline"}[5m]))
-          / (
-            sum by (namespace) (rate(ropeway_requests_finished_total[5m]))
-            + sum by (namespace) (rate(ropeway_requests_refused_total{reason=~"queue_full|queue_timeout|deadline"}[5m]))
+          sum by (namespace, model) (
+            rate(ropeway_requests_refused_total{reason=~"queue_full|queue_timeout|deadline"}[5m])
+          ) / (
+            sum by (namespace, model) (rate(ropeway_requests_finished_total[5m]))
+            + sum by (namespace, model) (
+              rate(ropeway_requests_refused_total{reason=~"queue_full|queue_timeout|deadline"}[5m])
+            )
           ) > 0.05
         for: 10m
         labels: {severity: warning}
@@ -57,7 +61,8 @@ groups:
 
       - alert: RopewaySlowFirstToken
         expr: |
-          histogram_quantile(0.95, sum by (namespace, le) (rate(ropeway_time_to_first_token_seconds_bucket[5m]))) > 5
+          histogram_quantile(0.95, sum by (namespace, model, le) (rate(ropeway_time_to_first_token_seconds_bucket[5m])))
+          > 5
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -66,7 +71,8 @@ groups:
 
       - alert: RopewaySlowStreams
         expr: |
-          histogram_quantile(0.95, sum by (namespace, le) (rate(ropeway_inter_token_latency_seconds_bucket[5m]))) > 0.5
+          histogram_quantile(0.95, sum by (namespace, model, le) (rate(ropeway_inter_token_latency_seconds_bucket[5m])))
+          > 0.5
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -108,7 +114,7 @@ groups:
           runbook: docs/operations.md#ropewayworkerrestarting
 
       - alert: RopewayKernelFallback
-        expr: max by (namespace) (ropeway_kernel_fallbacks) > 0
+        expr: max by (namespace, model) (ropeway_kernel_fallbacks) > 0
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -3,11 +3,14 @@
 {{ if not (contains "ropeway" .Release.Name) }}ropeway-{{ end }}{{ .Release.Name }}
 {{- end }}
 
-{{/* These two take a list: the root, and a component. */}}
+{{/*
+These two take a list: the root or a model, and a component. Each model's workers are a component of their own, so adding a
+model changes no selector, and no selector finds another model's pods.
+*/}}
 {{- define "ropeway.selector" -}}
 app.kubernetes.io/name: ropeway
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
-app.kubernetes.io/component: {{ last . }}
+app.kubernetes.io/component: {{ eq (last .) "worker" | ternary (first .).Component (last .) }}
 {{- end }}
 
 {{- define "ropeway.labels" -}}

@@ -1,4 +1,4 @@
-{{/* What the pods of routers and workers have in common. Each takes a list: the root, and the role. */}}
+{{/* What the pods of routers and workers have in common. Each takes a list: the root or a model, and the role. */}}
 
 {{- define "ropeway.podMetadata" -}}
 {{- $own := get (first .).Values (last .) -}}
@@ -15,7 +15,6 @@ annotations: {{- toYaml . | nindent 2 }}
 # Or a Service named ropeway would set ROPEWAY_PORT, which is --port.
 enableServiceLinks: false
 automountServiceAccountToken: false
-terminationGracePeriodSeconds: {{ add ($own.drainDelaySeconds | default 0) $own.drainTimeoutSeconds 10 }}
 securityContext:
   {{- $restricted := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
   {{- mergeOverwrite $restricted $values.podSecurityContext | toYaml | nindent 2 }}
@@ -81,7 +80,7 @@ env:
 {{- range $flag, $value := mergeOverwrite (deepCopy $values.flags) $context (get $values (last .)).flags }}
 {{- if kindIs "bool" $value }}
 - --{{ if $value }}{{ $flag }}{{ else if hasPrefix "no-" $flag }}{{ trimPrefix "no-" $flag }}{{ else }}no-{{ $flag }}{{ end }}
-{{- else }}
+{{- else if toString $value }}
 - {{ printf "--%s=%s" $flag (ternary (toString $value) (toJson $value) (kindIs "string" $value)) | quote }}
 {{- end }}
 {{- end }}

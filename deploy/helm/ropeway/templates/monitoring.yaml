@@ -3,23 +3,39 @@
 {{- $ours := include "ropeway.labels" (list . "monitoring") | fromYaml }}
 {{- $labels := merge (dict) $ours $monitoring.labels }}
 {{- if $monitoring.serviceMonitor.enabled }}
-{{- range $role := list "router" "worker" }}
+{{- range include "ropeway.deployments" . | fromJsonArray }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  name: {{ $name }}-{{ $role }}
+  name: {{ .name }}
   labels: {{- toYaml $labels | nindent 4 }}
 spec:
   selector:
-    matchLabels: {{- include "ropeway.selector" (list $ $role) | nindent 6 }}
+    matchLabels: {{- include "ropeway.selector" (list .of .role) | nindent 6 }}
   endpoints:
-    - port: {{ eq $role "router" | ternary "metrics" "http" }}
+    - port: {{ eq .role "router" | ternary "metrics" "http" }}
       interval: {{ $monitoring.serviceMonitor.interval }}
-      # The autoscaler tells releases in one namespace apart by this label.
+      # An autoscaler tells releases and their models apart by the label fleet.
+      {{- if eq .role "router" }}
       relabelings:
         - {action: replace, targetLabel: fleet, replacement: {{ $name }}}
-      {{- if and (eq $role "router") $.Values.secrets.tls }}
+      metricRelabelings:
+        {{- range include "ropeway.models" $ | fromJsonArray }}
+        - action: replace
+          sourceLabels: [model]
+          regex: {{ regexQuoteMeta .Name | quote }}
+          targetLabel: fleet
+          replacement: {{ include "ropeway.fleet" . }}
+        {{- end }}
+      {{- else }}
+      relabelings:
+        - {action: replace, targetLabel: fleet, replacement: {{ include "ropeway.fleet" .of }}}
+      # A worker does not know the name by which routers serve its model.
+      metricRelabelings:
+        - {action: replace, targetLabel: model, replacement: {{ replace "$" "$$" .of.Name | quote }}}
+      {{- end }}
+      {{- if and (eq .role "router") $.Values.secrets.tls }}
       scheme: https
       tlsConfig:
         {{- with $monitoring.serviceMonitor.tlsConfig }}

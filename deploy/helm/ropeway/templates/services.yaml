@@ -15,19 +15,19 @@ spec:
     {{- with $service.httpPort }}
     - {name: openai, port: {{ int . }}, targetPort: http}
     {{- end }}
-{{- range $role := list "router" "worker" }}
+{{- range include "ropeway.deployments" . | fromJsonArray }}
 ---
-# Resolves to every ready {{ $role }}.
+# Resolves to every ready {{ .role }}.
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ $name }}-{{ $role }}
-  labels: {{- include "ropeway.labels" (list $ $role) | nindent 4 }}
+  name: {{ .name }}
+  labels: {{- include "ropeway.labels" (list .of .role) | nindent 4 }}
 spec:
   clusterIP: None
-  selector: {{- include "ropeway.selector" (list $ $role) | nindent 4 }}
+  selector: {{- include "ropeway.selector" (list .of .role) | nindent 4 }}
   ports:
-    {{- if eq $role "router" }}
+    {{- if eq .role "router" }}
     - {name: grpc, port: 50051, targetPort: grpc}
     - {name: metrics, port: 9090, targetPort: metrics}
     {{- else }}

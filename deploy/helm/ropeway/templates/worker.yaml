@@ -1,38 +1,41 @@
+{{- range include "ropeway.models" . | fromJsonArray }}
+{{- $name := include "ropeway.workers" . }}
 {{- $role := list . "worker" }}
 {{- $worker := .Values.worker }}
 {{- $gpu := eq $worker.device "cuda" }}
 {{- $ranks := int ($worker.tensorParallelSize | default 1) }}
-{{- $lora := .Values.lora | default dict }}
+{{- $lora := .Values.lora }}
+{{- $disk := .Values.kvCache.disk }}
+{{- $surge := include "ropeway.maxSurge" . }}
+{{- $grace := add (max $worker.drainTimeoutSeconds .Values.router.drainTimeoutSeconds) 10 }}
 {{- $resources := deepCopy $worker.resources }}
 {{- $tolerations := $worker.tolerations }}
 {{- if $gpu }}
   {{- $resources = merge $resources (dict "limits" (dict $worker.gpuResource $ranks)) }}
   {{- $tolerations = append $tolerations (dict "key" $worker.gpuResource "operator" "Exists" "effect" "NoSchedule") }}
-{{- end -}}
+{{- end }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: {{ include "ropeway.name" . }}-worker
+  name: {{ $name }}
   labels: {{- include "ropeway.labels" $role | nindent 4 }}
 spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ int $worker.replicas }}
   {{- end }}
   minReadySeconds: {{ int $worker.minReadySeconds }}
-  progressDeadlineSeconds: {{ add $worker.drainTimeoutSeconds $worker.startupSeconds $worker.minReadySeconds 600 }}
+  progressDeadlineSeconds: {{ add $grace $worker.startupSeconds $worker.minReadySeconds 600 }}
   strategy:
-    {{- if $gpu }}
-    # With every GPU taken, an extra pod would never start.
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
-    {{- else }}
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
-    {{- end }}
+    rollingUpdate: {maxSurge: {{ $surge }}, maxUnavailable: {{ eq $surge "0" | ternary 1 0 }}}
   selector:
     matchLabels: {{- include "ropeway.selector" $role | nindent 6 }}
   template:
     metadata: {{- include "ropeway.podMetadata" $role | nindent 6 }}
     spec:
       {{- include "ropeway.pod" $role | nindent 6 }}
+      # A worker finishes the answers that no other can take over.
+      terminationGracePeriodSeconds: {{ $grace }}
       tolerations: {{ toJson $tolerations }}
       containers:
         - {{- include "ropeway.container" $role | nindent 10 }}
@@ -49,6 +52,14 @@ spec:
             {{- end }}
             {{- if $lora.enabled }}
             - --lora-file=/etc/ropeway/lora/adapters.toml
+            {{- end }}
+            {{- if not (has (toString .Values.kvCache.hostGiB) (list "auto" "<nil>")) }}
+            - --kv-host-gib={{ .Values.kvCache.hostGiB }}
+            {{- end }}
+            {{- if $disk.enabled }}
+            # The worker makes this folder, so that it is the pod's user's alone, whoever owns the volume.
+            - --kv-disk=/kv/{{ $name }}
+            - --kv-disk-gib={{ int $disk.sizeGiB }}
             {{- end }}
             {{- if .Values.secrets.curve }}
             - --curve-keys=/etc/ropeway/curve/worker.toml
@@ -69,6 +80,9 @@ spec:
             {{- if $lora.enabled }}
             - {name: lora, mountPath: /etc/ropeway/lora, readOnly: true}
             {{- end }}
+            {{- if $disk.enabled }}
+            - {name: kv, mountPath: /kv}
+            {{- end }}
       volumes: {{- include "ropeway.volumes" $role | nindent 8 }}
         {{- if gt $ranks 1 }}
         # NCCL's guide suggests 1 GiB, and a container has 64 MiB. Only what is used takes memory.
@@ -77,5 +91,10 @@ spec:
         {{- end }}
         {{- if $lora.enabled }}
         - name: lora
-          configMap: {name: {{ include "ropeway.name" . }}-lora}
+          configMap: {name: {{ include "ropeway.adapters" . }}}
         {{- end }}
+        {{- if $disk.enabled }}
+        - name: kv
+          persistentVolumeClaim: {claimName: {{ $disk.existingClaim | default (printf "%s-kv" $name) | quote }}}
+        {{- end }}
+{{- end }}

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ropeway.loadtest.benchmarks.features import context, floods, scenarios, tiers
+from ropeway.loadtest.benchmarks.features import context, floods, scenarios, tiers, upgrade
 
 
 def test_a_scenario_starts_its_servers_and_reports(tiny):
@@ -42,3 +42,11 @@ def test_a_quiet_tenant_is_served_beside_a_flood_that_stops_with_its_caller(tiny
 
     assert figures["abandoned replays: its calls that ended DEADLINE_EXCEEDED"] > 0
     assert figures["abandoned replays: schema, max ms"] > 0
+
+
+def test_an_upgrade_is_measured_with_answers_from_both_versions(tiny):
+    bench = scenarios.Bench(str(tiny), ("--device=cpu", "--threads=1"), rounds=1, scale=0.1)
+
+    figures = asyncio.run(upgrade.upgrade(bench))
+
+    assert (figures["fingerprints that answered"], figures["failed requests"], figures["changed answers"]) == (2, 0, 0)

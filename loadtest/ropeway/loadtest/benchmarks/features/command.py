@@ -14,6 +14,7 @@ from ropeway.loadtest.benchmarks.features.overhead import overhead
 from ropeway.loadtest.benchmarks.features.packing import packing
 from ropeway.loadtest.benchmarks.features.telemetry import telemetry
 from ropeway.loadtest.benchmarks.features.tool_calls import tool_calls
+from ropeway.loadtest.benchmarks.features.upgrade import upgrade
 from ropeway.loadtest.workload import read_workload
 
 _ON_SERVERS = {
@@ -25,6 +26,7 @@ _ON_SERVERS = {
     "grammars": grammars,
     "floods": floods,
     "adapters": adapters,
+    "upgrade": upgrade,
     "ranks": scenarios.ranks,
     "tiers": tiers.tiers,
     **tiers.PARTS,
@@ -34,7 +36,9 @@ _ON_SERVERS = {
 @click.command(context_settings={"show_default": True})
 @click.argument("name", type=click.Choice([*_ON_SERVERS, "overhead", "packing", "tool-calls"]))
 @click.argument("flags", nargs=-1)
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="For overhead and adapters, a folder.")
+@click.option(
+    "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Overhead, adapters and upgrade need a folder."
+)
 @click.option("--rounds", type=click.IntRange(min=1), default=3)
 @click.option("--scale", type=click.FloatRange(0.01, 1), default=1.0, help="Shrinks the prompts, for a quick look.")
 @click.option("--workload", type=click.Path(exists=True, path_type=Path), help="Lengths, or tasks for tool-calls.")

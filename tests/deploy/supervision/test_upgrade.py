@@ -73,11 +73,11 @@ def test_under_load_every_worker_is_replaced_and_each_answer_is_that_of_the_fing
         assert all(answer in (as_old, as_new) for answer in answers)
     assert during[0][-1] == after[0]
 
-    # The last worker of all does not outstay its timeout.
+    # The last worker of all finishes its stream too.
     last = server.start(max_tokens=2000, ignore_eos=True)
     next(last)
     new.process.terminate()
-    assert (new.process.wait(60), failure_of(last).code()) == (0, StatusCode.UNAVAILABLE)
+    assert (list(last)[-1].finish.usage.output_tokens, new.process.wait(60)) == (2000, 0)
 
 
 BUSY = """

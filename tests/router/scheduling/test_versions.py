@@ -95,32 +95,19 @@ def test_an_overdue_worker_hands_over_what_can_move_unchanged_and_finishes_the_r
     assert (stream.completed, bool(old.cancels), bool(ready.submits)) == (True, moves, moves)
 
 
-def test_an_overdue_worker_is_let_go_if_none_is_ready_since_its_successor_may_need_its_device():
-    rig = Rig()
-    only = rig.worker(fingerprint="old")
-    stream = rig.call()
-    only.step()
-
+def test_the_only_worker_finishes_the_streams_that_come_to_it_however_long_that_takes():
+    rig = Rig(failover_timeout=5)
+    crashing = rig.worker(slots=8)
+    streams = [rig.call(str(number)) for number in range(8)]
+    crashing.step()
+    only = rig.worker()
     only.drain(overdue=True)
 
-    assert (only.outputs, len(only.submits)) == ({}, 1)
-    only.drop()
-    rig.worker(fingerprint="old").step(3)
-    assert stream.completed
+    crashing.drop()
+    rig.clock.advance(6)
+    only.step(24)
 
-
-def test_a_worker_that_is_finishing_streams_keeps_them_if_the_new_one_fails():
-    rig = Rig()
-    old = rig.worker(fingerprint="old")
-    stream = rig.call()
-    old.step()
-    new = rig.worker(fingerprint="new")
-    old.drain(overdue=True)
-
-    new.drop()
-    old.step(3)
-
-    assert stream.completed
+    assert all(each.completed for each in streams)
 
 
 def test_the_last_worker_of_a_version_finishes_the_streams_that_were_handed_to_it_however_full_the_rest_are():

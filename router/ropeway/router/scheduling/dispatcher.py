@@ -320,9 +320,9 @@ class Dispatcher:
         self._dispatch()
 
     def _on_failover_timeout(self) -> None:
-        """Fail the requests that wait in the router. Those on a draining worker may still finish."""
+        """Fail the requests that wait in the router. Those on a draining worker, or bound for one, may still finish."""
         message = f"no worker came back within --failover-timeout, {self._settings.failover_timeout:g} s"
-        for job in [job for job in self._jobs if job.worker is None]:
+        for job in [job for job in self._jobs if job.worker is None and not self._restricted.workers_for(job)]:
             self._fail(job, Unavailable(message))
 
     def _fail(self, job: Job, error: RequestError) -> None:

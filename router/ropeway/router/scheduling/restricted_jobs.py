@@ -51,15 +51,15 @@ class RestrictedJobs:
 
     def must_move(self, job: Job, worker: Worker) -> bool:
         """Return whether to take a job back from a worker that is not ready, which otherwise finishes it."""
-        if worker.dismissed:
-            return True
         if job.started and not worker.overdue:
             return False
         ready = self._fleet.ready()
         if not job.pin.has_one_holder:
             return any(job.suits(each) for each in ready)
+        if not ready:
+            return not job.started  # It can wait for the next worker, and so need not prolong this one's drain.
         adapter = job.stream.request.adapter
-        return not ready or any(job.fits(each) and (not adapter or adapter in each.adapters) for each in ready)
+        return any(job.fits(each) and (not adapter or adapter in each.adapters) for each in ready)
 
     def set_aside(self, job: Job) -> None:
         self.aside[job] = None

@@ -38,7 +38,6 @@ class Worker(WorkerLoad):
         self.welcome = welcome
         self.draining = False
         self.overdue = False  # Its --drain-timeout has passed.
-        self.dismissed = False  # It is overdue, and may keep no request.
         self.silent_since: float | None = None  # Set while the router expects a frame from it.
         self._vocabularies: deque[str] = deque(maxlen=MAX_VOCABULARIES)  # The digests of those that it has.
         self.adapters: dict[str, str] = {}  # The digest of each name.
@@ -129,7 +128,7 @@ class Fleet:
     def leaving(self) -> list[Worker]:
         """Return the workers that drain or have left DNS, but still finish what no ready worker can."""
         ready = self.ready()
-        return [worker for worker in self._workers.values() if worker not in ready and not worker.dismissed]
+        return [worker for worker in self._workers.values() if worker not in ready]
 
     def welcomes(self) -> list[link_pb2.Welcome]:
         return [worker.welcome for worker in self.ready()]
@@ -197,9 +196,6 @@ class Fleet:
                 meter.reported(iteration.load)
             if worker.draining != was_draining:
                 _log.info("%s is draining", link.address)
-            if worker.overdue != was_overdue:
-                # With none ready, every new request fails until this one's successor starts, which may need its device.
-                worker.dismissed = not self.ready()
             if (worker.draining, worker.overdue) != (was_draining, was_overdue):
                 self._changed()
 

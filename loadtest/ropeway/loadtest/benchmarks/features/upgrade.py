@@ -46,8 +46,6 @@ class _Answer:
 
 async def upgrade(bench: Bench) -> Figures:
     """Four answers of 3,000 tokens on two workers, with short requests 0.5 s apart. Returns the worst round."""
-    if not Path(bench.model).is_dir():
-        raise TargetError("upgrade needs a folder for --model")
     rounds = []
     with tempfile.TemporaryDirectory() as root:
         _save_with_other_weights(Path(bench.model), Path(root, "new"))
@@ -170,6 +168,8 @@ class _Round:
 
 def _save_with_other_weights(model: Path, folder: Path) -> None:
     """Copy the model, with about 1% of noise in each matrix of floats."""
+    if not model.is_dir():
+        raise TargetError("upgrade needs a folder for --model")
     shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     generator = torch.Generator().manual_seed(0)
     for path in model.glob("*.safetensors"):

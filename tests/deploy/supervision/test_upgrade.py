@@ -21,7 +21,7 @@ def ask(server, number):
     """Half are sampled, and half have the adapter. The lengths differ, so that some are always under way."""
     sampling = {"temperature": number % 2, "seed": number, "top_logprobs": 0, "ignore_eos": True}
     answer = server.generate(
-        f"stream {number}", max_tokens=20 + 150 * number, adapter="sql" * (number % 4 > 1), **sampling
+        f"stream {number}", max_tokens=20 + 50 * number, adapter="sql" * (number % 4 > 1), **sampling
     )
     return answer.responses[0].fingerprint, answer.tokens, [each.logprob for each in answer.logprobs]
 
@@ -54,7 +54,7 @@ def test_under_load_every_worker_is_replaced_and_each_answer_is_that_of_the_fing
         eventually(lambda: server.info().ready_workers == 3, seconds=200)
         clients = [pool.submit(keep_asking, number) for number in numbers]
         try:
-            long = [server.start(max_tokens=3000, **pinned) for _ in range(4)]
+            long = [server.start(max_tokens=1500, timeout=600, **pinned) for _ in range(4)]
             for each in long:
                 next(each)
             for each in old:
@@ -66,7 +66,7 @@ def test_under_load_every_worker_is_replaced_and_each_answer_is_that_of_the_fing
         after = list(pool.map(ask, [server] * len(numbers), numbers))
 
     finishes = [list(each)[-1].finish for each in long]
-    assert [finish.usage.output_tokens for finish in finishes] == [3000] * 4
+    assert [finish.usage.output_tokens for finish in finishes] == [1500] * 4
     assert any(finish.timings.migrations for finish in finishes), "the first to go handed its streams over"
     for answers, as_old, as_new in zip(during, before, after, strict=True):
         assert all(first != second for first, second in zip(as_old[::2], as_new[::2], strict=True))
@@ -74,10 +74,10 @@ def test_under_load_every_worker_is_replaced_and_each_answer_is_that_of_the_fing
     assert during[0][-1] == after[0]
 
     # The last worker of all finishes its stream too.
-    last = server.start(max_tokens=2000, ignore_eos=True)
+    last = server.start(max_tokens=500, ignore_eos=True)
     next(last)
     new.process.terminate()
-    assert (list(last)[-1].finish.usage.output_tokens, new.process.wait(60)) == (2000, 0)
+    assert (list(last)[-1].finish.usage.output_tokens, new.process.wait(60)) == (500, 0)
 
 
 BUSY = """

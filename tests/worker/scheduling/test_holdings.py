@@ -52,6 +52,7 @@ def test_hashes_chosen_to_fill_the_sample_thin_it_only_while_they_are_held(monke
     chosen = [bytes([0, 8 * number % 256, number]).ljust(16) for number in range(100)]
     for block_hash in chosen:
         holdings.added(block_hash, Tier.DEVICE)
+    assert 32 <= len(sample(holdings)) <= 64
     for block_hash in chosen:
         holdings.removed(block_hash, Tier.DEVICE)
 

@@ -1,12 +1,13 @@
 """Keeps a bounded sample of the blocks that a worker holds in each tier, by which routers place requests."""
 
 from enum import IntEnum
+from itertools import islice
 from typing import NamedTuple
 
 from ropeway.protos.block_hashes import shortened
 
 MAX_SAMPLED = 8192  # In each tier.
-_NO_THRESHOLD = 1 << 64
+_BYTE_VALUES = 256
 
 
 class Tier(IntEnum):
@@ -41,11 +42,15 @@ class Holdings:
         return bool(device.changed or host.changed or disk.changed)
 
     def added(self, block_hash: bytes, tier: Tier) -> None:
-        self._samples[tier].add(shortened(block_hash))
+        sample = self._samples[tier]
+        if block_hash[0] < sample.threshold:
+            sample.add(shortened(block_hash))
 
     def removed(self, block_hash: bytes, tier: Tier) -> None:
         """A block that was never added is ignored."""
-        self._samples[tier].remove(shortened(block_hash))
+        sample = self._samples[tier]
+        if block_hash[0] < sample.threshold:
+            sample.remove(shortened(block_hash))
 
     def everything(self) -> list[TierChanges]:
         """Return each tier's whole sample, for a new router. Changes must have been taken just before."""
@@ -57,7 +62,7 @@ class Holdings:
 
 
 class _Sample:
-    """Keeps the short hashes below a threshold, which moves so that there are at most `MAX_SAMPLED`.
+    """Keeps the hashes whose first byte is below a threshold, which moves so that there are at most `MAX_SAMPLED`.
 
     Hashes are uniform, so the sample is spread evenly along every prompt, and a router need not know the threshold.
     """
@@ -65,19 +70,15 @@ class _Sample:
     def __init__(self) -> None:
         self.counts: dict[int, int] = {}  # How many groups hold each.
         self.changed: set[int] = set()  # Each has entered or left since the last report, and has not gone back.
-        self._threshold = _NO_THRESHOLD
+        self.threshold = _BYTE_VALUES
 
     def add(self, short_hash: int) -> None:
-        if short_hash >= self._threshold:
-            return
         count = self.counts.get(short_hash, 0)
         self.counts[short_hash] = count + 1
         if not count:
             self.changed ^= {short_hash}
         while len(self.counts) > MAX_SAMPLED:
-            self._threshold //= 2
-            self.changed ^= {each for each in self.counts if each >= self._threshold}
-            self.counts = {each: count for each, count in self.counts.items() if each < self._threshold}
+            self._thin()
 
     def remove(self, short_hash: int) -> None:
         count = self.counts.pop(short_hash, 0)
@@ -86,10 +87,20 @@ class _Sample:
         elif count:
             self.changed ^= {short_hash}
             if len(self.counts) < MAX_SAMPLED // 4:
-                self._threshold = min(_NO_THRESHOLD, 2 * self._threshold)
+                self.threshold = min(_BYTE_VALUES, 2 * self.threshold)
 
     def take_changes(self) -> TierChanges:
         added = [each for each in self.changed if each in self.counts]
         removed = [each for each in self.changed if each not in self.counts]
         self.changed = set()
         return TierChanges(added, removed)
+
+    def _thin(self) -> None:
+        """Halve the threshold. If it can go no lower, drop the older half of the sample."""
+        if self.threshold > 1:
+            self.threshold //= 2
+            dropped = {each for each in self.counts if each >> 56 >= self.threshold}
+        else:
+            dropped = set(islice(self.counts, MAX_SAMPLED // 2))
+        self.changed ^= dropped
+        self.counts = {each: count for each, count in self.counts.items() if each not in dropped}

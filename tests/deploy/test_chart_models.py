@@ -100,6 +100,8 @@ def test_a_lone_entry_keeps_its_workers_and_its_name(both, tmp_path):
     assert [name for kind, name in alone if kind == "Deployment"] == ["ropeway-router", "ropeway-worker-sql"]
     assert alone["Deployment", "ropeway-worker-sql"] == both["Deployment", "ropeway-worker-sql"]
     assert list(routers_models(alone, tmp_path)) == ["sql"]
+    # A router with one model does not label its series with it.
+    assert relabelled({}, alone["ServiceMonitor", "ropeway-router"]) == {"fleet": "ropeway-worker-sql", "model": "sql"}
 
 
 @pytest.mark.parametrize("component", WORKERS)
@@ -143,7 +145,9 @@ def relabelled(labels, monitor):
     [endpoint] = monitor["spec"]["endpoints"]
     labels = dict(labels)
     for rule in endpoint["relabelings"] + endpoint["metricRelabelings"]:
-        if re.fullmatch(rule.get("regex", ".*"), ";".join(labels[name] for name in rule.get("sourceLabels", ()))):
+        if re.fullmatch(
+            rule.get("regex", ".*"), ";".join(labels.get(name, "") for name in rule.get("sourceLabels", ()))
+        ):
             labels[rule["targetLabel"]] = rule["replacement"]
     return labels
 

@@ -39,7 +39,7 @@ def rig(tiny, tmp_path_factory):
     with ExitStack() as stack:
         servers = [stack.enter_context(launched(*command, "--http-port=0")) for command in commands]
         targets = [eventually(lambda s=each: re.search(r"HTTP on ([\d.]+:\d+)", s.log), 120)[1] for each in servers]
-        groups = [{"targets": targets[:1]}, {"targets": targets[1:], "labels": {"namespace": "fleet"}}]
+        groups = [{"targets": targets[:1]}, {"targets": targets[1:], "labels": {"namespace": "fleet", "model": "a"}}]
         scraper = stack.enter_context(prometheus(folder, ALERTS, groups))
         clients = {"": Clients(servers[0], targets[:1]), "fleet": Clients(servers[1], targets[1:])}
         for each in clients.values():
@@ -91,18 +91,18 @@ def test_the_dashboard_offers_each_namespace_and_all_includes_series_with_none(r
     assert len(scraper.values(f'ropeway_workers_ready{{namespace=~"{variable["allValue"]}"}}')) == 2
 
 
-def test_the_dashboard_offers_each_model_and_shows_only_the_one_that_is_chosen(rig, tiny):
+def test_the_dashboard_offers_each_model_and_shows_only_the_one_that_is_chosen(rig):
     scraper, _ = rig
     [variable] = [each for each in DASHBOARD["templating"]["list"] if each["name"] == "model"]
     series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
     queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]
 
     def without_data(model):
-        filled = {"$namespace": "", "$model": model, "$__rate_interval": "5m"}
+        filled = {"$namespace": "fleet", "$model": model, "$__rate_interval": "5m"}
         return [each for each in queries if not scraper.values(re.sub(r"\$\w+", lambda name: filled[name[0]], each))]
 
-    assert scraper.api(f"label/{label}/values", **{"match[]": series.replace("$namespace", "fleet")}) == [str(tiny)]
-    assert without_data(str(tiny)) == []
+    assert scraper.api(f"label/{label}/values", **{"match[]": series.replace("$namespace", "fleet")}) == ["a"]
+    assert without_data("a") == []
     assert without_data("another") == [each for each in queries if "event_loop_lag" not in each]
 
 

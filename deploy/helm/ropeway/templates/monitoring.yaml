@@ -1,5 +1,6 @@
 {{- $name := include "ropeway.name" . }}
 {{- $monitoring := .Values.monitoring }}
+{{- $models := include "ropeway.models" . | fromJsonArray }}
 {{- $ours := include "ropeway.labels" (list . "monitoring") | fromYaml }}
 {{- $labels := merge (dict) $ours $monitoring.labels }}
 {{- if $monitoring.serviceMonitor.enabled }}
@@ -17,11 +18,11 @@ spec:
     - port: {{ eq .role "router" | ternary "metrics" "http" }}
       interval: {{ $monitoring.serviceMonitor.interval }}
       # An autoscaler tells releases and their models apart by the label fleet.
-      {{- if eq .role "router" }}
+      {{- if and (eq .role "router") (rest $models) }}
       relabelings:
         - {action: replace, targetLabel: fleet, replacement: {{ $name }}}
       metricRelabelings:
-        {{- range include "ropeway.models" $ | fromJsonArray }}
+        {{- range $models }}
         - action: replace
           sourceLabels: [model]
           regex: {{ regexQuoteMeta .Name | quote }}
@@ -29,11 +30,12 @@ spec:
           replacement: {{ include "ropeway.fleet" . }}
         {{- end }}
       {{- else }}
+      {{- $model := eq .role "router" | ternary (first $models) .of }}
       relabelings:
-        - {action: replace, targetLabel: fleet, replacement: {{ include "ropeway.fleet" .of }}}
-      # A worker does not know the name by which routers serve its model.
+        - {action: replace, targetLabel: fleet, replacement: {{ include "ropeway.fleet" $model }}}
+      # Only a router with several models names them itself.
       metricRelabelings:
-        - {action: replace, targetLabel: model, replacement: {{ replace "$" "$$" .of.Name | quote }}}
+        - {action: replace, targetLabel: model, replacement: {{ replace "$" "$$" $model.Name | quote }}}
       {{- end }}
       {{- if and (eq .role "router") $.Values.secrets.tls }}
       scheme: https

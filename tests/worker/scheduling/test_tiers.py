@@ -13,9 +13,13 @@ from fake_model import History, run_to_end, with_free_drafts
 from ropeway.fairness.queue import SchedulingInfo
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
 from ropeway.worker.cache_specs import by_pool
+from ropeway.worker.grammars.masks import GrammarMasks, grammar_threads
+from ropeway.worker.health import Health
+from ropeway.worker.link.transport import Transport
 from ropeway.worker.scheduling.cache.holdings import Tier
 from ropeway.worker.scheduling.limits import TierLimits
 from ropeway.worker.scheduling.transfers import Finished, FinishedTransfers, Load, Lookup, Save, Touch, Write
+from ropeway.worker.startup.start import Worker
 
 
 class TieredRunner(CheckingRunner):
@@ -251,6 +255,23 @@ def test_a_folder_that_hangs_takes_nothing_from_the_device_and_leaves_half_the_h
     assert len(tier.host.ref_counts) == 100
     assert cached_tokens(engine, 12, prompts[-3]) == 80
     assert_all_is_free(engine, swap=0)
+
+
+@pytest.mark.parametrize(("drain_timeout", "written"), [(1, 75), (0, 0)])
+def test_a_draining_worker_with_no_requests_writes_to_the_folder_only_until_its_timeout(drain_timeout, written):
+    engine, history = tiered(host=0, folder={}, tokens=400), History()
+    engine.runner.hangs = True
+    engine.scheduler.submit(request(0, prompt_of(0, 301), 1))
+    while len(engine.scheduler):
+        history.step(engine)
+    engine.runner.hangs = False
+    health = Health(lambda: 0, stall_timeout=1, drain_timeout=drain_timeout)
+    worker = Worker(engine, GrammarMasks(grammar_threads()), 3, "fake", exact=True, max_context_tokens=400)
+
+    health.drain()
+    Transport("inproc://worker", worker, "", health).serve()
+
+    assert len(engine.runner.folder) == written
 
 
 def test_a_tier_that_is_slower_than_computing_is_left_alone_for_a_minute():

@@ -86,6 +86,8 @@ class Transport:
             if self._health.draining and not drain_announced:
                 drain_announced = True
                 self._send_iteration(None)
+            if self._scheduler.tiers and self._health.overdue:
+                self._scheduler.tiers.finishes_transfers = False
 
             longest_wait = masks.POLL_SECONDS if self._compiler else _MAX_WAIT_SECONDS
             timeout = min(self._engine.seconds_until_ready(), longest_wait)

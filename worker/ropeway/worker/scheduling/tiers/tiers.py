@@ -24,6 +24,7 @@ class Tiers:
         sizes = limits.tiers
         assert sizes is not None
         self.rates = Rates()
+        self.finishes_transfers = True  # Whether a worker with no requests stays up for them.
         self._block_tokens = limits.block_tokens
         self._in_flight = InFlight(finished)
         self._hosts: list[HostTier] = []
@@ -48,7 +49,9 @@ class Tiers:
 
     @property
     def busy(self) -> bool:
-        """Whether blocks are still on their way somewhere."""
+        """Whether blocks are still on their way somewhere, and worth waiting for."""
+        if not self.finishes_transfers:
+            return False
         if not self._in_flight:
             return any(disk.backlog for disk in self._disks)
         return self.rates.now - self._progress_at < _STALL_SECONDS

@@ -7,6 +7,8 @@ from array import array
 from collections.abc import Sequence
 from hashlib import blake2b
 
+HASH_BYTES = 16
+
 
 def root_hash(cache_scope: str, adapter_digest: str, short_factors: bool) -> bytes:
     """Return the hash that a chain starts from. `short_factors` is whether LongRoPE's short factors rotate its keys."""
@@ -24,7 +26,7 @@ def chained_hashes(block_hash: bytes, tokens: Sequence[int], block_tokens: int) 
     data = array("I", tokens).tobytes()
     block_bytes = 4 * block_tokens
     for end in range(block_bytes, len(data) + 1, block_bytes):
-        block_hash = blake2b(block_hash + data[end - block_bytes : end], digest_size=16).digest()
+        block_hash = blake2b(block_hash + data[end - block_bytes : end], digest_size=HASH_BYTES).digest()
         hashes.append(block_hash)
     return hashes
 

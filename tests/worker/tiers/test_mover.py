@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from dataclasses import replace
 from queue import SimpleQueue
 
 import pytest
@@ -12,23 +13,25 @@ from fake_gpu import CUDA
 from kernel_backends import HAS_GPU, backend
 
 from ropeway.kernels.cuda.backend import CudaKernels
-from ropeway.worker.cache_specs import AttentionSpec
+from ropeway.worker.cache_specs import AttentionSpec, cache_groups
 from ropeway.worker.execution.block_memory import BlockMemory
 from ropeway.worker.scheduling.limits import TierLimits
 from ropeway.worker.scheduling.transfers import DiskBlock, Load, Lookup, Moves, Save, Touch, Write
 from ropeway.worker.tiers.folder import BlockFolder
 from ropeway.worker.tiers.mover import Mover
 
+FULL = AttentionSpec(1, 16)
 SCOPE, KEY = "tenant a", b"k" * 16
 LOOKUP = Lookup(0, SCOPE, (KEY,), ((0, b""),), timeout=30)
 
 
 class Rig:
-    def __init__(self, kernels, root):
-        self.memory = BlockMemory(AttentionSpec(1, 16), 2, kernels, blocks=6)
+    def __init__(self, kernels, root, specs=(FULL, FULL)):
+        self.memory = BlockMemory(FULL, 2, kernels, blocks=6)
         self.folder = BlockFolder(root, "identity", 1 << 30)
         self.reports = SimpleQueue()
-        self.mover = Mover([self.memory.parts], TierLimits((1,), (4,)), kernels, self.folder, self.reports.put)
+        groups, limits = cache_groups(specs), TierLimits((1,), (4,))
+        self.mover = Mover([self.memory.parts], groups, limits, kernels, self.folder, self.reports.put)
 
     def run(self, transfer):
         self.mover.start([transfer])
@@ -76,6 +79,22 @@ def test_a_touch_makes_every_file_of_a_block_newer_than_those_of_the_next(tmp_pa
 
     oldest_first = sorted(tmp_path.rglob("*.kv"), key=lambda path: path.stat().st_mtime_ns)
     assert set(oldest_first[2:]) == first
+
+
+@pytest.mark.parametrize("kv_dtype", [None, torch.int8], ids=str)
+def test_a_group_with_fewer_layers_than_a_block_has_room_for_writes_nothing_of_its_last_holder(tmp_path, kv_dtype):
+    rig = Rig(backend("cpu", kv_dtype=kv_dtype), tmp_path, [FULL] * 2 + [replace(FULL, window=32)] * 3)
+    of_the_last_group = DiskBlock(0, KEY + b"\0\2", SCOPE, 0)
+    rig.fill(0, int.from_bytes(b"others's", "little"))
+    for part in rig.memory.parts:
+        part[:2, 0].fill_(7)  # The keys and values of its one layer.
+    rig.run(Save(0, Moves(0, (0,), (0,))))
+
+    assert rig.run(Write(0, (of_the_last_group,))) == (True,)
+
+    assert not any(b"others's" in each.read_bytes() for each in tmp_path.rglob("*.kv"))
+    assert rig.run(Load(0, (), (of_the_last_group._replace(block=1),), 30)) == (True, True)
+    assert all((part[:2, 1] == 7).all() for part in rig.memory.parts)
 
 
 def test_a_read_that_hangs_is_given_up_and_never_reaches_its_block(tmp_path):

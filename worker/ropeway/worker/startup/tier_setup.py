@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 def start_mover(prepared: "Prepared", report: Callable[[Finished], None]) -> str:
     """Do nothing if the worker has no tiers. Return the name of its folder, if it has one."""
     runner, settings = prepared.runner, prepared.settings
-    if runner.limits.tiers is None:
+    limits = runner.limits
+    if limits.tiers is None:
         return ""
     folder = BlockFolder(settings.kv_disk, _identity(prepared), settings.kv_disk_bytes) if settings.kv_disk else None
-    runner.mover = Mover(runner.memory.parts, runner.limits.tiers, prepared.model.kernels, folder, report)
+    runner.mover = Mover(runner.memory.parts, limits.groups, limits.tiers, prepared.model.kernels, folder, report)
     return folder.name if folder else ""
 
 

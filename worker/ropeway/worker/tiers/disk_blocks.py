@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from fractions import Fraction
 from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
@@ -12,7 +13,10 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from ropeway.kernels.interface import Kernels
+from ropeway.protos.block_hashes import HASH_BYTES
+from ropeway.worker.cache_specs import CacheGroup, by_pool
 from ropeway.worker.execution.block_copier import BlockCopier, bytes_of_block
+from ropeway.worker.scheduling.cache.manager import suffix_of
 from ropeway.worker.scheduling.transfers import DiskBlock, Lookup
 from ropeway.worker.tiers.folder import BlockFolder
 from ropeway.worker.tiers.lane import Lane
@@ -33,8 +37,13 @@ class DiskBlocks:
     One thread may look up while another reads and a third writes.
     """
 
-    def __init__(self, folder: BlockFolder, parts: Sequence[Sequence[Tensor]], kernels: Kernels) -> None:
+    def __init__(
+        self, folder: BlockFolder, parts: Sequence[Sequence[Tensor]], groups: Sequence[CacheGroup], kernels: Kernels
+    ) -> None:
         self._folder = folder
+        room = [len(first.layers) for first, *_ in by_pool(groups)]
+        # For each key's suffix, the part of a block that its group's layers fill.
+        self._shares = {suffix_of(at): Fraction(len(each.layers), room[each.pool]) for at, each in enumerate(groups)}
         self._part_counts = [len(each) for each in parts]
         self._buffer_blocks = [max(1, _READ_BUFFER_BYTES // bytes_of_block(each)) for each in parts]
         self._buffers = [BlockCopier(each, kernels, n) for each, n in zip(parts, self._buffer_blocks, strict=True)]
@@ -68,12 +77,17 @@ class DiskBlocks:
         return results
 
     def write(self, block: DiskBlock, host: BlockCopier) -> bool:
-        parts = enumerate(host.host_bytes(block.block))
+        parts = enumerate(self._own_bytes(block.key, host, block.block))
         return all(self._folder.write(block.scope, _file_key(block.pool, block.key, at), data) for at, data in parts)
 
     def touch(self, scope: str, keys: Sequence[tuple[int, bytes]]) -> None:
         files = [_file_key(pool, key, part) for pool, key in keys for part in range(self._part_counts[pool])]
         self._folder.touch(scope, files)
+
+    def _own_bytes(self, key: bytes, host: BlockCopier, host_block: int) -> list[memoryview]:
+        """Leave out the layers that a small group lacks, which may still hold another tenant's keys and values."""
+        share = self._shares[key[HASH_BYTES:]]
+        return [part[: int(share * part.nbytes)] for part in host.host_bytes(host_block)]
 
     def _find(self, lookup: Lookup, hashes: Sequence[bytes]) -> list[bool]:
         results: list[bool] = []
@@ -97,7 +111,7 @@ class DiskBlocks:
     def _fill(self, buffer: BlockCopier, blocks: Sequence[DiskBlock], first_place: int) -> list[bool]:
         results = []
         for place, (pool, key, scope, _) in enumerate(blocks, first_place):
-            parts = enumerate(buffer.host_bytes(place))
+            parts = enumerate(self._own_bytes(key, buffer, place))
             results.append(all(self._folder.read(scope, _file_key(pool, key, at), into) for at, into in parts))
         return results
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ropeway.kernels.interface import Kernels
+from ropeway.worker.cache_specs import CacheGroup
 from ropeway.worker.execution.block_copier import BlockCopier
 from ropeway.worker.scheduling.limits import TierLimits
 from ropeway.worker.scheduling.transfers import Finished, Load, Lookup, Moves, Save, Touch, Transfer, Write
@@ -29,6 +30,7 @@ class Mover:
     def __init__(
         self,
         parts: Sequence[Sequence[Tensor]],
+        groups: Sequence[CacheGroup],
         limits: TierLimits,
         kernels: Kernels,
         folder: BlockFolder | None,
@@ -39,7 +41,7 @@ class Mover:
         self._report = report
         self._hosts = [BlockCopier(each, kernels, size) for each, size in zip(parts, limits.host_blocks, strict=True)]
         self._stream = SideStream(kernels.device)
-        self._disk = DiskBlocks(folder, parts, kernels) if folder else None
+        self._disk = DiskBlocks(folder, parts, groups, kernels) if folder else None
         self._copies = Lane("kv-copy")
         self._lookups = Lane("kv-lookup")
         self._reads = Lane("kv-read")

@@ -11,6 +11,11 @@ from ropeway.worker.scheduling.sequence import Sequence
 NO_END = sys.maxsize
 
 
+def suffix_of(group: int) -> bytes:
+    """Return what follows the hash in the keys of a group's blocks."""
+    return group.to_bytes(2) if group else b""
+
+
 @dataclass
 class Changes:
     """Collects what the next plan must tell the runner."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Container
 
 from ropeway.worker.scheduling.cache.block_pool import BlockPool
 from ropeway.worker.scheduling.cache.host_pool import HostPool
-from ropeway.worker.scheduling.cache.manager import CacheManager, Changes
+from ropeway.worker.scheduling.cache.manager import CacheManager, Changes, suffix_of
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import NewBlock, Swap
 from ropeway.worker.scheduling.sequence import Sequence
@@ -23,7 +23,7 @@ class PagedManager(CacheManager):
         self._pool = pool
         self._host_pool = host_pool
         self._changes = changes
-        self.suffix = group.to_bytes(2) if group else b""
+        self.suffix = suffix_of(group)
         self._tables: dict[int, list[int]] = {}  # By sequence id.
 
     def longest_hit(self, hashes: list[bytes], first: int, end: int, cached: Container[bytes]) -> int:

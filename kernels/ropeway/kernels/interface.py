@@ -26,9 +26,12 @@ MAX_DECODE_ROWS = 32  # A token and its drafts.
 # GELU's tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+MIN_LENGTH = 1e-12  # `unit_length` divides by no less.
 DELTA_NORM_EPS = 1e-6  # Gated DeltaNet adds it to the squared length of each query and key.
 
-Activation = Literal["silu", "gelu", "sigmoid"]
+Activation = Literal["silu", "gelu", "gelu_erf", "sigmoid", "tanh", "relu"]  # "gelu" is the tanh form.
+# "mean_sqrt_length" divides the sum by the root of the count. "weighted_mean" weighs an input's nth row by n, from 1.
+PoolingMode = Literal["first", "last", "max", "mean", "mean_sqrt_length", "weighted_mean"]
 
 
 class StepInput:
@@ -102,6 +105,23 @@ class Batch(StepInput):
 
 
 @dataclass(frozen=True)
+class PackedBatch(StepInput):
+    """Whole inputs, end to end, for a forward pass that keeps no cache.
+
+    The shapes and `longest` may be upper bounds, so that one recorded step serves any mix of lengths. Spare inputs are
+    empty, at the end row. Spare rows follow the end row and hold valid ids, and their results are finite.
+    """
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens], each one's row in a table of positions, learned or rotary
+    token_types: Tensor  # [tokens]
+    starts: Tensor  # [inputs + 1], the row of each input's first token, then the end row
+    skipped: Tensor  # [inputs], how many of each input's first tokens are left out of its pooling
+    longest: int  # The number of tokens in the longest input.
+    padded: bool = False
+
+
+@dataclass(frozen=True)
 class SampleBatch(StepInput):
     """Says whose logits each row holds, and which tokens it may sample."""
 
@@ -143,7 +163,10 @@ class Routing:
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMSNorm. With a bias it is a LayerNorm, which first subtracts the row's mean."""
+    """An RMSNorm. With a bias it is a LayerNorm, which first subtracts the row's mean.
+
+    A LayerNorm that has no bias is given one of zeros.
+    """
 
     weight: Tensor  # [width], float32, on the device
     eps: float
@@ -232,8 +255,16 @@ class Kernels(Protocol):
         """Return `x * factor`, multiplied in float32."""
         return x * factor
 
+    def add(self, x: Tensor, other: Tensor) -> Tensor:
+        """Return `x + other`."""
+        return x + other
+
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         """Return `x @ weight.T + bias`."""
+
+    def activated_linear(self, x: Tensor, layer: Linear, activation: Activation) -> Tensor:
+        """Do `linear` and then `activate`. A back end may fuse the two."""
+        return self.activate(self.linear(x, layer), activation)
 
     def logits(self, x: Tensor, head: Linear) -> Tensor:
         """Do `linear`, with a result in float32. 16 bits could not tell the likeliest tokens apart."""
@@ -278,6 +309,9 @@ class Kernels(Protocol):
     def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         """Return `activation(gate) * x`."""
 
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        """Return `activation(x)`."""
+
     def gelu(self, x: Tensor) -> Tensor:
         """Return GELU in its tanh form."""
 
@@ -308,6 +342,24 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Do `rope_and_store` and then `attention`. A back end may fuse the two."""
         return self.attention(self.rope_and_store(qkv, rotary, cache, batch, norms), cache, batch, window)
+
+    def encoder_attention(
+        self, qkv: Tensor, heads: int, batch: PackedBatch, rotary: Tensor | None = None, reach: int | None = None
+    ) -> Tensor:
+        """Return attention in both directions within each input, `[tokens, heads * head_dim]`.
+
+        A row of `qkv` is its query heads, then as many key heads and value heads; it may be overwritten. `rotary` is as
+        in `rope_and_store`, and the scale as in `attention`. With `reach`, a token sees only so many on either side.
+        """
+
+    def pool(self, x: Tensor, starts: Tensor, skipped: Tensor, modes: tuple[PoolingMode, ...]) -> Tensor:
+        """Return a row for each input: its rows of `x` reduced in float32 by each mode, side by side.
+
+        `starts` and `skipped` are as in `PackedBatch`. An input that has no row left gives zeros.
+        """
+
+    def unit_length(self, x: Tensor) -> Tensor:
+        """Return each row divided by its Euclidean length, in float32. `x` may be in float32 too."""
 
     def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
         """Return SiLU of each channel's causal convolution, and update `state.inputs`.

@@ -1,6 +1,7 @@
 """The kernel interface in plain torch, computing in float32."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -11,6 +12,7 @@ from ropeway.kernels.eight_bit import quantize, restore
 from ropeway.kernels.expert_stack import stack_experts
 from ropeway.kernels.interface import (
     BLOCK_TOKENS,
+    MIN_LENGTH,
     Activation,
     Batch,
     Decay,
@@ -21,14 +23,25 @@ from ropeway.kernels.interface import (
     LoraRows,
     Norm,
     Output,
+    PackedBatch,
+    PoolingMode,
     RecurrentState,
     Routing,
     SampleBatch,
 )
 from ropeway.kernels.lora import PANEL, Entry, Replacement, Segments, Tile, Update
-from ropeway.kernels.reference import recurrent, sampler
+from ropeway.kernels.reference import encoder, recurrent, sampler
 from ropeway.kernels.sampling import Sampled, SamplingTable
 from ropeway.kernels.weight import Weight, as_weight
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "gelu_erf": functional.gelu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+}
 
 
 class ReferenceKernels(Kernels):
@@ -119,9 +132,10 @@ class ReferenceKernels(Kernels):
         return normed if out is None else out.copy_(normed)
 
     def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
-        if activation == "gelu":
-            return x * self.gelu(gate)
-        return x * (functional.silu(gate) if activation == "silu" else gate.sigmoid())
+        return x * ACTIVATIONS[activation](gate)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return ACTIVATIONS[activation](x)
 
     def gelu(self, x: Tensor) -> Tensor:
         return functional.gelu(x, approximate="tanh")
@@ -135,20 +149,15 @@ class ReferenceKernels(Kernels):
         if norms is not None:
             queries, keys = self.normalize(queries, norms[0]), self.normalize(keys, norms[1])
         rows = batch.positions if batch.rotary_rows is None else batch.rotary_rows
-        cos, sin = rotary[rows, None].chunk(2, dim=-1)
-
-        def rotate(x: Tensor) -> Tensor:
-            low, high = x.chunk(2, dim=-1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-
+        queries, keys = encoder.rotate(queries, rotary[rows]), encoder.rotate(keys, rotary[rows])
         blocks = batch.block_tables[batch.slots, batch.positions // BLOCK_TOKENS]
         offsets = batch.positions % BLOCK_TOKENS
-        for new, (stored, scales) in zip((rotate(keys), values), _halves(cache), strict=True):
+        for new, (stored, scales) in zip((keys, values), _halves(cache), strict=True):
             if scales is None:
                 stored[blocks, :, offsets] = new.to(stored.dtype)
             else:
                 stored[blocks, :, offsets], scales[blocks, :, offsets] = quantize(new, stored.dtype)
-        return rotate(queries).flatten(1)
+        return queries.flatten(1)
 
     def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
         _, kv_heads, _, head_dim = cache.keys.shape
@@ -171,6 +180,17 @@ class ReferenceKernels(Kernels):
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             out[start:end] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
         return out
+
+    def encoder_attention(
+        self, qkv: Tensor, heads: int, batch: PackedBatch, rotary: Tensor | None = None, reach: int | None = None
+    ) -> Tensor:
+        return encoder.attention(qkv, heads, batch, rotary, reach)
+
+    def pool(self, x: Tensor, starts: Tensor, skipped: Tensor, modes: tuple[PoolingMode, ...]) -> Tensor:
+        return encoder.pool(x, starts, skipped, modes)
+
+    def unit_length(self, x: Tensor) -> Tensor:
+        return functional.normalize(x, dim=1, eps=MIN_LENGTH)
 
     def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
         return recurrent.convolve(x, weight, state, batch)

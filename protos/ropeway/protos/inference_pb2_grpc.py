@@ -39,6 +39,16 @@ class InferenceStub(object):
                 request_serializer=ropeway_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=ropeway_dot_protos_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/ropeway.v1.Inference/Embed',
+                request_serializer=ropeway_dot_protos_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=ropeway_dot_protos_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/ropeway.v1.Inference/Rerank',
+                request_serializer=ropeway_dot_protos_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=ropeway_dot_protos_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/ropeway.v1.Inference/Tokenize',
                 request_serializer=ropeway_dot_protos_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -73,6 +83,21 @@ class InferenceServicer(object):
         """Streams one completion. A stream that ends with status OK has `finish` set on its last message.
         Metadata: `authorization: Bearer KEY` names the tenant, or `x-tenant` on a server without keys.
         `traceparent` continues a trace.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Returns a vector for each input, from a model whose task is TASK_EMBED. Metadata is as for Generate.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores each document against a query, with a model whose task is TASK_SCORE. A model whose task is TASK_EMBED gives
+        the cosine similarity of their vectors.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -119,6 +144,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=ropeway_dot_protos_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=ropeway_dot_protos_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=ropeway_dot_protos_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=ropeway_dot_protos_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=ropeway_dot_protos_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=ropeway_dot_protos_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -173,6 +208,60 @@ class Inference(object):
             '/ropeway.v1.Inference/Generate',
             ropeway_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
             ropeway_dot_protos_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ropeway.v1.Inference/Embed',
+            ropeway_dot_protos_dot_inference__pb2.EmbedRequest.SerializeToString,
+            ropeway_dot_protos_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ropeway.v1.Inference/Rerank',
+            ropeway_dot_protos_dot_inference__pb2.RerankRequest.SerializeToString,
+            ropeway_dot_protos_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

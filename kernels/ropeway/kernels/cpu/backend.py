@@ -10,12 +10,15 @@ from torch import Tensor
 
 from ropeway.kernels import four_bit
 from ropeway.kernels.cpu import (
+    activations,
     attention,
+    encoder_attention,
     experts,
     linear,
     logprobs,
     lora,
     packing,
+    pooling,
     quantize,
     recurrent,
     rowwise,
@@ -43,6 +46,8 @@ from ropeway.kernels.interface import (
     LoraRows,
     Norm,
     Output,
+    PackedBatch,
+    PoolingMode,
     RecurrentState,
     Routing,
     SampleBatch,
@@ -128,6 +133,11 @@ class CpuKernels(Kernels):
         self._by_stretches(rowwise.scale_rows, *out.shape, out, *_matrix(x), float(factor))
         return out
 
+    def add(self, x: Tensor, other: Tensor) -> Tensor:
+        out = self._new(*x.shape)
+        self._by_stretches(rowwise.add_rows, *out.shape, out, *_matrix(x), *_matrix(other))
+        return out
+
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         x, x_scales = self._tile_inputs(x, layer, _NO_EXPERTS)
         tiles = -(-x.shape[0] // TILE_ROWS)
@@ -136,6 +146,9 @@ class CpuKernels(Kernels):
         row_parts = max(row_parts, min(tiles, -(-4 * self._threads // len(layer.weight))))
         # One tile is bound by memory, which likes long runs. More are bound by arithmetic, which likes an even load.
         return self._multiply(x, x_scales, layer, row_parts, self._threads * (1 if tiles == 1 else 8), _NO_EXPERTS)
+
+    def activated_linear(self, x: Tensor, layer: Linear, activation: Activation) -> Tensor:
+        return self._activate(self.linear(x, layer), None, activation)
 
     def logits(self, x: Tensor, head: Linear) -> Tensor:
         return self.linear(x, head)
@@ -199,13 +212,15 @@ class CpuKernels(Kernels):
 
     def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         out = self._new(*x.shape)
-        self._by_stretches(rowwise.gated, *out.shape, out, *_matrix(x), *_matrix(gate), rowwise.ACTIVATIONS[activation])
+        operands = out, *_matrix(x), *_matrix(gate), activations.NUMBERS[activation]
+        self._by_stretches(activations.gated, *out.shape, *operands)
         return out
 
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return self._activate(self._new(*x.shape), x, activation)
+
     def gelu(self, x: Tensor) -> Tensor:
-        out = self._new(*x.shape)
-        self._by_stretches(rowwise.gelu, *out.shape, *_matrix(out), *_matrix(x))
-        return out
+        return self.activate(x, "gelu")
 
     def rope_and_store(
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
@@ -244,6 +259,35 @@ class CpuKernels(Kernels):
         )
         merging = threads, plan, tokens, *results
         self._launch(attention.merge_partials, threads, *merging, scratch_floats=sizes.state_floats)
+        return out
+
+    def encoder_attention(
+        self, qkv: Tensor, heads: int, batch: PackedBatch, rotary: Tensor | None = None, reach: int | None = None
+    ) -> Tensor:
+        tokens, head_dim = len(qkv), qkv.shape[1] // (3 * heads)
+        reach, stride = batch.longest if reach is None else reach, head_dim + -head_dim % LANES
+        gathered, out = self._new(2 * heads * tokens, stride), self._new(tokens, heads * head_dim)
+        operands = tokens, heads, head_dim, stride, gathered, *_matrix(qkv)
+        self._launch(encoder_attention.gather_heads, tokens, *operands, *_optional(rotary, qkv), batch.positions)
+        self._launch(
+            encoder_attention.attend_packed,
+            heads * stretches(tokens, encoder_attention.TASK_ROWS),
+            *(*operands, out, batch.starts, len(batch.skipped), reach),
+            scratch_floats=encoder_attention.scratch_floats(head_dim, stride, batch.longest),
+        )
+        return out
+
+    def pool(self, x: Tensor, starts: Tensor, skipped: Tensor, modes: tuple[PoolingMode, ...]) -> Tensor:
+        width = x.shape[1]
+        out, tasks = self._new(len(skipped), len(modes) * width), len(skipped) * stretches(width, pooling.COLUMNS)
+        for place, mode in enumerate(modes):
+            part = _matrix(out[:, place * width :])
+            self._launch(pooling.pool, tasks, width, *part, *_matrix(x), starts, skipped, pooling.NUMBERS[mode])
+        return out
+
+    def unit_length(self, x: Tensor) -> Tensor:
+        out = self._new(*x.shape)
+        self._launch(pooling.unit_length, *x.shape, out, *_matrix(x))
         return out
 
     def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
@@ -320,6 +364,12 @@ class CpuKernels(Kernels):
 
     def _as_weight(self, matrix: Tensor | Weight) -> Weight:
         return matrix if isinstance(matrix, Weight) else self.quantized(matrix)
+
+    def _activate(self, out: Tensor, x: Tensor | None, activation: Activation) -> Tensor:
+        """Write the activation of `x` to `out`, or without `x`, that of `out` itself."""
+        operands = *_matrix(out), *_optional(x, out), activations.NUMBERS[activation]
+        self._by_stretches(activations.activate, *out.shape, *operands)
+        return out
 
     def _tile_inputs(self, x: Tensor, layer: Linear, row_experts: Tensor) -> tuple[Tensor, Tensor]:
         """Return the activations as the layer's tile takes them, and for int8 the scale of each row."""

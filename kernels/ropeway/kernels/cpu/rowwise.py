@@ -8,11 +8,8 @@ from ropeway.kernels.cpu.arm import INT8_RUN
 from ropeway.kernels.cpu.native import Float, Pointer, from_bits, inline, is_int8, to_float16
 from ropeway.kernels.cpu.rounding import INT8_LIMIT, nearest, round_to_groups, round_to_pairs, scale_of
 from ropeway.kernels.cpu.tasks import STRETCH, stretch_of
-from ropeway.kernels.cpu.vector import LANES, times_sigmoid, total, total_of_squares
-from ropeway.kernels.interface import BLOCK_TOKENS, GELU_CUBIC, GELU_LINEAR
-
-_SILU, _GELU, _SIGMOID = range(3)
-ACTIVATIONS = {"silu": _SILU, "gelu": _GELU, "sigmoid": _SIGMOID}
+from ropeway.kernels.cpu.vector import LANES, rotate, total, total_of_squares
+from ropeway.kernels.interface import BLOCK_TOKENS
 
 
 @inline
@@ -20,11 +17,6 @@ def _normalise(out: Pointer, x: Pointer, weight: Pointer, width: int, eps: Float
     scale = float32(1) / math.sqrt(total_of_squares(x, width) / float32(width) + eps)
     for i in range(width):
         out[i] = x[i] * scale * weight[i]
-
-
-@inline
-def _gelu(x: Float) -> Float:
-    return times_sigmoid(x, x * (float32(GELU_LINEAR) + float32(GELU_CUBIC) * x * x))
 
 
 def take(
@@ -41,6 +33,15 @@ def scale_rows(task: int, _: Pointer, width: int, out: Pointer, x: Pointer, x_st
     target, source = out + row * width + first, x + row * x_stride + first
     for i in range(count):
         target[i] = source[i] * from_bits(factor)
+
+
+def add_rows(
+    task: int, _: Pointer, width: int, out: Pointer, x: Pointer, x_stride: int, other: Pointer, other_stride: int
+) -> None:
+    row, first, count = stretch_of(task, width, STRETCH)
+    target, left, right = out + row * width + first, x + row * x_stride + first, other + row * other_stride + first
+    for i in range(count):
+        target[i] = left[i] + right[i]
 
 
 def round_rows(
@@ -144,37 +145,6 @@ def norm_heads(
         _normalise(values, values, weight, head_dim, from_bits(eps))
 
 
-def gated(
-    task: int,
-    _: Pointer,
-    width: int,
-    out: Pointer,
-    x: Pointer,
-    x_stride: int,
-    gates: Pointer,
-    gates_stride: int,
-    activation: int,
-) -> None:
-    row, first, count = stretch_of(task, width, STRETCH)
-    target, source, gate = out + row * width + first, x + row * x_stride + first, gates + row * gates_stride + first
-    if activation == _SILU:
-        for i in range(count):
-            target[i] = times_sigmoid(gate[i], gate[i]) * source[i]
-    elif activation == _GELU:
-        for i in range(count):
-            target[i] = _gelu(gate[i]) * source[i]
-    else:
-        for i in range(count):
-            target[i] = times_sigmoid(source[i], gate[i])
-
-
-def gelu(task: int, _: Pointer, width: int, out: Pointer, out_stride: int, x: Pointer, x_stride: int) -> None:
-    row, first, count = stretch_of(task, width, STRETCH)
-    target, source = out + row * out_stride + first, x + row * x_stride + first
-    for i in range(count):
-        target[i] = _gelu(source[i])
-
-
 def rope_and_store(
     row: int,
     scratch: Pointer,
@@ -198,13 +168,8 @@ def rope_and_store(
 
     It holds keys as one panel: [head_dim, tokens], or in int8 [head_dim / INT8_RUN, tokens, INT8_RUN].
     """
-    half = head_dim // 2
-    x, cos = qkv + row * qkv_stride, rotary + rotary_rows[row] * head_dim
-    sin = cos + half
-    for head in range(heads + kv_heads):
-        low, high = x + head * head_dim, x + head * head_dim + half
-        for i in range(half):
-            low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]
+    x = qkv + row * qkv_stride
+    rotate(x, heads + kv_heads, head_dim, rotary + rotary_rows[row] * head_dim)
     index, offset = divmod(positions[row], BLOCK_TOKENS)
     block = tables[slots[row] * table_stride + index]
     for head in range(kv_heads):
@@ -215,7 +180,7 @@ def rope_and_store(
             scale = key_scales[cache_offset] = scale_of(key, head_dim, INT8_LIMIT)
             for i in range(head_dim):
                 key[i] /= scale  # Apart from the scattered stores, so that it vectorises.
-            for i in range(half):
+            for i in range(head_dim // 2):
                 run, place = divmod(i, INT8_RUN // 2)
                 pair = keys + at + (run * BLOCK_TOKENS + offset) * INT8_RUN + 2 * place
                 pair[0], pair[1] = nearest(key[2 * i]), nearest(key[2 * i + 1])

@@ -12,7 +12,17 @@ from numba import float32, types
 from numba.core import cgutils
 
 from ropeway.kernels.cpu.native import I32, I64, Pointer, call, fma, inline, instruction
-from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_fold, emit_load, emit_splat, emit_store, largest
+from ropeway.kernels.cpu.vector import (
+    LANES,
+    VECTOR,
+    emit_fma,
+    emit_fold,
+    emit_larger,
+    emit_load,
+    emit_splat,
+    emit_store,
+    largest,
+)
 
 STATE_TAIL = LANES  # Floats after the sums. A whole cache line keeps the next state aligned.
 _TOTAL, _PEAK = range(2)
@@ -44,20 +54,35 @@ def _emit_exp2(builder: Any, x: Any) -> Any:
     return builder.fmul(series, power)
 
 
-_exp2 = instruction(types.float32, types.float32)(_emit_exp2)
+exp2 = instruction(types.float32, types.float32)(_emit_exp2)
 
 
-@instruction(types.float32, None, types.int64, types.float32)
-def _exponentiate(builder: Any, scores: Any, vectors: Any, peak: Any) -> Any:
-    """Replace each score by its weight, and return their total. Whole vectors of zeros change no bit of it."""
-    peaks = emit_splat(builder, peak)
+def _emit_weights(builder: Any, scores: Any, vectors: Any, peaks: Any) -> Any:
+    """Replace each score by its weight, and return each lane's total. Whole vectors of zeros change no bit of it."""
     totals = cgutils.alloca_once_value(builder, VECTOR([0.0] * LANES))
     with cgutils.for_range(builder, vectors) as loop:
         pointer = builder.gep(scores, [builder.mul(loop.index, I64(LANES))])
         weights = _emit_exp2(builder, builder.fsub(emit_load(builder, pointer), peaks))
         emit_store(builder, weights, pointer)
         builder.store(builder.fadd(builder.load(totals), weights), totals)
-    return emit_fold(builder, builder.load(totals), lambda builder, a, b: builder.fadd(a, b))
+    return builder.load(totals)
+
+
+@instruction(types.float32, None, types.int64, types.float32)
+def _exponentiate(builder: Any, scores: Any, vectors: Any, peak: Any) -> Any:
+    """Replace one query's scores by their weights, and return the total."""
+    totals = _emit_weights(builder, scores, vectors, emit_splat(builder, peak))
+    return emit_fold(builder, totals, lambda builder, a, b: builder.fadd(a, b))
+
+
+@instruction(types.void, None, None, types.int64)
+def weigh_lanes(builder: Any, totals: Any, scores: Any, keys: Any) -> None:
+    """Do a whole softmax but for its division, where each key has a vector of scores and each query a lane."""
+    peaks = cgutils.alloca_once_value(builder, VECTOR([_LOWEST] * LANES))
+    with cgutils.for_range(builder, keys) as loop:
+        row = emit_load(builder, builder.gep(scores, [builder.mul(loop.index, I64(LANES))]))
+        builder.store(emit_larger(builder, builder.load(peaks), row), peaks)
+    emit_store(builder, _emit_weights(builder, scores, keys, builder.load(peaks)), totals)
 
 
 @instruction(types.void, None, types.float32, None, types.float32)
@@ -90,7 +115,7 @@ def merge(state: Pointer, later: Pointer, head_dim: int) -> None:
     """Add to a state that of the next split. Merging into a clear state copies it exactly."""
     peak, later_peak = state[head_dim + _PEAK], later[head_dim + _PEAK]
     top = max(peak, later_peak)
-    factor, later_factor = _exp2(peak - top), _exp2(later_peak - top)
+    factor, later_factor = exp2(peak - top), exp2(later_peak - top)
     for first in range(0, head_dim, LANES):
         _add_scaled(state + first, factor, later + first, later_factor)
     state[head_dim + _TOTAL] = fma(state[head_dim + _TOTAL], factor, later[head_dim + _TOTAL] * later_factor)

@@ -101,7 +101,7 @@ class _Tile(TileFrame):
         def accumulate(k: Any) -> None:
             weights = [emit_widen(builder, pointer, element) for pointer in self._weights(k)]
             for row, inputs in enumerate(self._inputs):
-                spread = emit_spread(builder, builder.gep(inputs, [k]))
+                spread = emit_spread(builder, builder.gep(inputs, [builder.mul(k, self._x_step)]))
                 for panel, weight in enumerate(weights):
                     emit_add_product(builder, sums[row, panel], spread, weight, len(sums))
 
@@ -153,6 +153,7 @@ def multiply(
     """`out = start + x @ w`, for up to TILE_ROWS rows.
 
     `out`, `start` and `x` are (pointer, row stride). `w` is (pointer, row stride, panel stride), in any weight format.
+    With a `w` of floats, `x` may have a third entry: its stride along the depth.
     `ahead` is (pointer, bytes): for each cache line of `w` that it reads, it prefetches there and moves on by that
     much. With that, the next weights arrive while these are in use.
 

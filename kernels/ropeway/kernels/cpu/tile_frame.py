@@ -19,7 +19,8 @@ class TileFrame:
 
     def __init__(self, builder: Any, rows: int, panels: int, first: Any, operands: list[Any]) -> None:
         self._builder, self._first, self._panels = builder, first, panels
-        self._out, self._start, (x, x_stride), (w, self._w_stride, panel_stride), self._depth, self._ahead = operands
+        self._out, self._start, inputs, (w, self._w_stride, panel_stride), self._depth, self._ahead = operands
+        x, x_stride, self._x_step = inputs if len(inputs) == 3 else (*inputs, I64(1))
         self._cells = [(row, panel) for row in range(rows) for panel in range(panels)]
         self._inputs = [builder.gep(x, [builder.mul(x_stride, I64(row))]) for row in range(rows)]
         starts = [builder.mul(panel_stride, builder.add(first, I64(panel))) for panel in range(panels)]

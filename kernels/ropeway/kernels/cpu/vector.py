@@ -76,13 +76,13 @@ def _add(builder: Any, a: Any, b: Any) -> Any:
     return builder.fadd(a, b)
 
 
-def _larger(builder: Any, a: Any, b: Any) -> Any:
+def emit_larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", b, a), b, a)
 
 
 _sum = _reduction(0.0, _add, _add)
 _sum_of_squares = _reduction(0.0, lambda builder, lanes, x: emit_fma(builder, x, x, lanes), _add)
-_max = _reduction(float("-inf"), _larger, _larger)
+_max = _reduction(float("-inf"), emit_larger, emit_larger)
 
 
 @inline
@@ -125,3 +125,14 @@ def exp(x: Float) -> Float:
 def times_sigmoid(x: Float, of: Float) -> Float:
     small = exp(-abs(of))
     return x * (float32(1) if of >= 0 else small) / (float32(1) + small)
+
+
+@inline
+def rotate(x: Pointer, heads: int, head_dim: int, cos: Pointer) -> None:
+    """Apply RoPE in place to adjacent heads. The sines follow the cosines."""
+    half = head_dim // 2
+    sin = cos + half
+    for head in range(heads):
+        low, high = x + head * head_dim, x + head * head_dim + half
+        for i in range(half):
+            low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]

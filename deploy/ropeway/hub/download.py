@@ -12,6 +12,9 @@ import click
 
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.protos.adapter_text import TEXT_FILES
+from ropeway.protos.errors import StartupError
+from ropeway.protos.pipeline import MODEL_SETTINGS, TRANSFORMER_SETTINGS, read_pipeline
+from ropeway.protos.pipeline_modules import MODULES, read_modules
 from ropeway.worker.adapters.sources import from_flags
 from ropeway.worker.loading.checkpoint_files import (
     ADAPTER_CONFIG,
@@ -33,8 +36,9 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 _CONFIG = "config.json"
 _TOKENIZER = "tokenizer.json"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _OPTIONAL_TEXT = (
-    *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("generation_config.json", _TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"),
 )
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -49,7 +53,7 @@ class _Needs:
 
     @property
     def optional_files(self) -> tuple[str, ...]:
-        return _OPTIONAL_TEXT if self.text else ()
+        return (MODULES, *_OPTIONAL_TEXT) if self.text else (MODULES,)
 
     def are_met_by(self, folder: Path) -> bool:
         has_text = not self.text or (folder / _TOKENIZER).exists()
@@ -77,7 +81,7 @@ def model_folder(model: str, *, text: bool, weights: bool, revision: str | None 
                 raise _is_an_adapter(model, path / ADAPTER_CONFIG)
             _log.warning("%s also holds a PEFT adapter, which is not applied", model)
         return path
-    except UnsupportedError as error:
+    except (UnsupportedError, StartupError) as error:
         raise click.ClickException(str(error)) from None
 
 
@@ -141,7 +145,7 @@ def _from_hub(model: str, revision: str, needs: _Needs) -> Path:
         return _download(repository, needs)
     try:
         return _update(repository, needs, cached)
-    except (click.ClickException, UnsupportedError) as error:
+    except (click.ClickException, UnsupportedError, StartupError) as error:
         _warn_of_cached_copy(repository.at(cached.name), needs.optional_files, error)
         return cached
 
@@ -154,6 +158,9 @@ def _update(repository: "Repository", needs: _Needs, cached: Path) -> Path:
     pinned = repository.at(commit, retries=False)
     if commit == cached.name:
         pinned.download(needs.optional_files)  # Another program may have cached only some of them.
+        _download_pipeline(pinned, cached)
+        if needs.weights:
+            _download_module_weights(pinned, cached)
         return cached
     folder = _download(pinned, needs)
     # A fetch points the cache's revision at the new commit, so it waits until that has all that the old one has.
@@ -171,6 +178,7 @@ def _warn_of_cached_copy(cached: "Repository", optional_files: Iterable[str], er
 def _download(repository: "Repository", needs: _Needs) -> Path:
     """Download config.json, and then the other files from the same commit."""
     from ropeway.worker.models.config import read_config
+    from ropeway.worker.models.pooling_config import read_pooling_config
 
     config = repository.fetch(_CONFIG)
     if config is None:
@@ -178,8 +186,11 @@ def _download(repository: "Repository", needs: _Needs) -> Path:
         raise click.ClickException(f"{repository.no_such_model()}, or it has no {_CONFIG}")
     folder = config.parent
     pinned = repository.at(folder.name)
-    if needs.weights:
-        read_config(folder, _tensor_formats(pinned, folder))  # It refuses a model that cannot be served.
+    pinned.download([MODULES])
+    _download_pipeline(pinned, folder)
+    # These refuse a model that cannot be served.
+    if needs.weights and not read_pooling_config(folder, _tensor_formats(pinned, folder)):
+        read_config(folder, _tensor_formats(pinned, folder))
     if needs.text:
         pinned.download(_OPTIONAL_TEXT)
         pinned.download([_TOKENIZER])  # It comes last, so that a download that was cut short never looks whole.
@@ -188,8 +199,29 @@ def _download(repository: "Repository", needs: _Needs) -> Path:
                 f"{pinned.model} has no {_TOKENIZER}, which transformers' save_pretrained writes"
             )
     if needs.weights:
+        _download_module_weights(pinned, folder)
         _download_weights(pinned, folder)
     return folder
+
+
+def _download_pipeline(repository: "Repository", folder: Path) -> None:
+    """Download the rest of what `read_pipeline` reads, once any modules.json is there."""
+    if modules := read_modules(folder):
+        repository.download([MODEL_SETTINGS, *(module.file(_CONFIG) for module in modules[1:])])
+        for name in TRANSFORMER_SETTINGS:
+            repository.download([name])
+            if (folder / name).exists():
+                break
+    if read_pipeline(folder):
+        repository.download([_TOKENIZER_CONFIG])  # It may have the length limit, which a worker needs too.
+
+
+def _download_module_weights(repository: "Repository", folder: Path) -> None:
+    modules = [module for module in read_modules(folder) if module.has_weights]
+    repository.download([module.file(WHOLE) for module in modules])
+    for module in modules:
+        if not has_weights(folder / module.path):
+            raise _lacks_module_weights(repository.model, module.file(WHOLE))
 
 
 def _tensor_formats(repository: "Repository", folder: Path) -> Iterator[tuple[str, str]]:
@@ -235,6 +267,12 @@ def _is_pickled(model: str) -> click.ClickException:
     return click.ClickException(
         f"{model} has its weights in {_PICKLES[0]}, a pickle, and only safetensors are read. Convert them with "
         f"transformers: load the model and its tokenizer with from_pretrained, and save both with save_pretrained"
+    )
+
+
+def _lacks_module_weights(model: str, file: str) -> click.ClickException:
+    return click.ClickException(
+        f"{model} has no {file}, and a pickle is never read. Load the model with sentence-transformers, and save it"
     )
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import zmq
 
+from ropeway.protos.pipeline import read_pipeline
+
 MAX_VOCABULARIES = 64  # That a worker keeps for one router.
 _OPTIONS: dict[int, int] = {
     zmq.LINGER: 0,
@@ -48,6 +50,7 @@ def prepare(socket: zmq.Socket[Any], address: str) -> str:
 def config_digest(folder: Path) -> str:
     """The settings of config.json, as JSON, by which a router, which has no weights, knows a worker of its model.
 
+    For a model that embeds or scores, it also has the task and the head.
     The format of the weights and the length of the context are left out, since versions of one model differ in them.
     """
     config = _given(json.loads((folder / "config.json").read_bytes()))
@@ -62,6 +65,8 @@ def config_digest(folder: Path) -> str:
     generation = folder / "generation_config.json"
     with suppress(OSError, ValueError):  # A worker needs no such file, and a router has reported any fault in it.
         settings[_MORE_EOS] = _listed(_given(json.loads(generation.read_bytes())).get("eos_token_id", []))
+    if pipeline := read_pipeline(folder):
+        settings |= {"task": pipeline.task, "head": pipeline.head.settings()}
     return json.dumps(settings)
 
 
@@ -70,7 +75,8 @@ def config_difference(router_digest: str, worker_digest: str) -> str | None:
     if router_digest == worker_digest:
         return None
     ours, theirs = json.loads(router_digest), json.loads(worker_digest)
-    for key in _COMPARED:
+    ours, theirs = ({"task": "generate"} | each | each.get("head", {}) for each in (ours, theirs))
+    for key in ("task", *_COMPARED, *ours.get("head", ())):
         if key in ours and key in theirs and not _agree(key, ours, theirs[key]):
             return f"its {key} is {json.dumps(theirs[key])}, and this router's is {json.dumps(ours[key])}"
     return None

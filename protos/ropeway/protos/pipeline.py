@@ -42,6 +42,15 @@ class Head:
     def is_classifier(self) -> bool:
         return not self.pooling and not self.score_tokens
 
+    def settings(self) -> dict[str, Any]:
+        """Return what decides its results, other than weights. The keys are a stored format, for fingerprints."""
+        return {
+            "result width": self.width,
+            "pooling": list(self.pooling),
+            "modules after pooling": [step.description() for step in self.steps],
+            "scored tokens": list(self.score_tokens),
+        }
+
 
 @dataclass(frozen=True)
 class Template:

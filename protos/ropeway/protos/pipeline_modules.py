@@ -76,6 +76,10 @@ class Module:
     kind: str  # The name of its class.
     path: str  # Of its folder, within the model's.
 
+    @property
+    def has_weights(self) -> bool:
+        return self.kind in ("Dense", "LayerNorm")
+
     def file(self, name: str) -> str:
         return str(PurePosixPath(self.path, name))
 
@@ -92,16 +96,25 @@ class Dense:
     activation: str  # identity, tanh, relu, gelu, silu or sigmoid
     residual: bool  # Whether the input is added, through a matrix of its own if the widths differ.
 
+    def description(self) -> str:
+        return f"dense {self.outputs} {self.activation}" + " residual" * self.residual
+
 
 @dataclass(frozen=True)
 class LayerNorm:
     path: str
     width: int
 
+    def description(self) -> str:
+        return "layer norm"
+
 
 @dataclass(frozen=True)
 class Normalize:
     """Divides a vector by its length."""
+
+    def description(self) -> str:
+        return "normalize"
 
 
 Step = Dense | LayerNorm | Normalize

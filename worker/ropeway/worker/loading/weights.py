@@ -61,7 +61,7 @@ class Safetensors:
         self._files = self._find_files()
         self._listed = Counter(self._files.values())
         self._mapping: tuple[str, Any, int] | None = None  # A file, its handle, and the bytes until it is closed.
-        self._stored_names = {name.replace(_COMPILED, ""): name for name in self._files}
+        self._stored_names = {_usual_name(name): name for name in self._files}
         self._stored_names |= {name: name for name in self._files if _COMPILED not in name}
         for file in set(self._files.values()):
             self._open(file)  # Fail now, not after loading the shards before it.
@@ -162,6 +162,12 @@ class RandomWeights:
 
     def digest(self) -> str:
         return _digest(self._tensors_read)
+
+
+def _usual_name(stored: str) -> str:
+    """BERT's first checkpoints have TensorFlow's names for a LayerNorm's two tensors."""
+    name = stored.replace(_COMPILED, "")
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def _digest(tensors: dict[str, Any]) -> str:

@@ -107,6 +107,7 @@ class ModelConfig:
     delta_net: DeltaNet | None = None
     quantization: Quantization | None = None
     has_vision_tower: bool = False  # It is not loaded.
+    has_head: bool = True  # Whether the matrix of logits is loaded. A model that embeds or scores needs none.
     head_layers: int = 0  # The attention layers of a multi-token head that has been loaded.
 
     @property

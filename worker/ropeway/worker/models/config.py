@@ -2,12 +2,13 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ropeway.kernels.errors import UnsupportedError
+from ropeway.protos.pipeline import ENCODERS
 from ropeway.worker.loading.checkpoint_files import tensor_formats
 from ropeway.worker.loading.json_file import read_json
 from ropeway.worker.models.architecture import ModelConfig
@@ -34,6 +35,8 @@ from ropeway.worker.models.values import Settings, listed, require, table
 
 _log = logging.getLogger(__name__)
 _OTHER_TASKS = re.compile("Classification|QuestionAnswering|MultipleChoice|MaskedLM|Reward")
+
+Config = TypeVar("Config")
 
 
 class Family(Protocol):
@@ -67,20 +70,26 @@ WITH_VISION = ("gemma3", "qwen3_5", "qwen3_5_moe")
 
 def read_config(folder: Path, formats: Iterable[tuple[str, str]] | None = None) -> ModelConfig:
     """`formats` stands in for the `tensor_formats` of weights that are not in the folder. It is read only if needed."""
+    return read_with(parse_config, folder, formats)
+
+
+def read_with(parse: Callable[[Settings], Config], folder: Path, formats: Iterable[tuple[str, str]] | None) -> Config:
     given = read_json(folder / "config.json")
     try:
-        return parse_config(given)
+        return parse(given)
     except UnsupportedFormat:
         if not are_plain_floats(formats or tensor_formats(folder)):
             raise
     _log.info("The weights are all floats, so config.json's quantization_config is ignored")
-    return parse_config(given | {"quantization_config": {}})
+    return parse(given | {"quantization_config": {}})
 
 
 def parse_config(given: Settings) -> ModelConfig:
     if "model_type" not in given:
         raise UnsupportedError("config.json has no model_type")
-    require(given, model_type=[*FAMILIES, *WITH_VISION])
+    require(given, model_type=[*FAMILIES, *WITH_VISION, *ENCODERS])
+    if given["model_type"] in ENCODERS:
+        raise UnsupportedError(f"config.json: model_type is {given['model_type']}, which does not generate text")
     if given["model_type"] in WITH_VISION:
         return replace(parse_config(_text_model(given)), has_vision_tower=True)
     family = FAMILIES[given["model_type"]]

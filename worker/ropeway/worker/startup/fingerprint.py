@@ -15,19 +15,48 @@ import xxhash
 from ropeway.kernels import ARITHMETIC_VERSIONS
 from ropeway.kernels.interface import Kernels
 from ropeway.worker.models.architecture import ModelConfig
+from ropeway.worker.models.encoder_architecture import EncoderConfig
+from ropeway.worker.models.pooling import LoadedPoolingModel
 from ropeway.worker.models.rope import Rope
 
 
 def worker_fingerprint(config: ModelConfig, weights_digest: str, kernels: Kernels) -> str:
-    entries = {"weights": weights_digest} | _architecture(config) | _parts(config) | _arithmetic(kernels)
+    entries = {"weights": weights_digest} | _decoder(config) | _arithmetic(kernels)
     # The version decides which tokens a schema allows. The self-test runs on machines that lack the package.
     entries["llguidance version"] = next((each.version for each in metadata.distributions(name="llguidance")), None)
-    if config.rope:
-        entries |= _rope(config.rope)
-    if config.other_rope:
-        entries |= {f"other {key}": value for key, value in _rope(config.other_rope).items()}
+    return _hash(entries)
+
+
+def pooling_fingerprint(model: LoadedPoolingModel) -> str:
+    """Hash everything that decides the result for some token ids. The router adds what decides those."""
+    body = model.config.body
+    entries: dict[str, Any] = {"weights": model.weights_digests, "classifier padding": model.config.padding_id}
+    entries |= _encoder(body) if isinstance(body, EncoderConfig) else _decoder(body)
+    return _hash(entries | model.pipeline.head.settings() | _arithmetic(model.kernels))
+
+
+def _hash(entries: dict[str, Any]) -> str:
     present = {key: value for key, value in entries.items() if value is not None}
     return xxhash.xxh3_128_hexdigest(json.dumps(present, sort_keys=True).encode())
+
+
+def _decoder(config: ModelConfig) -> dict[str, Any]:
+    return _architecture(config) | _parts(config) | _ropes(config.rope, config.other_rope)
+
+
+def _encoder(config: EncoderConfig) -> dict[str, Any]:
+    """The tensors' names and shapes say the rest."""
+    stored = config.quantization
+    return _ropes(config.rope, config.local_rope) | {
+        "query head count": config.heads,
+        "norm epsilon": config.norm_eps,
+        "activation": config.activation,
+        "token types": config.token_types,
+        "padding position": config.padding_id,
+        "local attention": [[layer, config.reach] for layer in config.local_layers] or None,
+        "classifier": [config.classifier.pooling, config.classifier.activation],
+        "checkpoint quantization": stored and [stored.method, stored.groups, stored.fp8_block],
+    }
 
 
 def _architecture(config: ModelConfig) -> dict[str, Any]:
@@ -69,6 +98,11 @@ def _parts(config: ModelConfig) -> dict[str, Any]:
         "delta net key size": delta_net and delta_net.key_dim,
         "checkpoint quantization": stored and [stored.method, stored.groups, stored.fp8_block],
     }
+
+
+def _ropes(rope: Rope | None, other: Rope | None) -> dict[str, Any]:
+    entries = _rope(rope) if rope else {}
+    return entries | ({f"other {key}": value for key, value in _rope(other).items()} if other else {})
 
 
 def _rope(rope: Rope) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Vocabulary:
         self.is_tied = self._head is self._embedding
         # These name the modules in the checkpoint that hold the two matrices.
         embedding, head = body.prefix + config.names.embedding, root.prefix + config.names.head
-        self.stored_head = embedding if self.is_tied and not root.has(config.names.head) else head
+        self.stored_head = embedding if config.tied_embeddings and not root.has(config.names.head) else head
         self.stored_embedding = self.stored_head if self.is_tied else embedding
 
     def tokens_of(self, rank: int) -> range:
@@ -97,13 +97,13 @@ class Vocabulary:
         def are_equal() -> bool:
             return all(self._shard.ranks.collect(torch.equal(as_floats(head()), as_floats(embedding()))))
 
-        if config.tied_embeddings:
-            if not root.has(config.names.head):
-                shared = pack(embedding())
-                return shared, shared
-            # A fine-tune may have trained its head and kept the flag. Then the stored head counts, as in transformers.
-            if not body.has(config.names.embedding) or are_equal():
-                shared = pack(head())
-                return shared, shared
+        only_embedding = config.tied_embeddings and not root.has(config.names.head)
+        if only_embedding or (not config.has_head and body.has(config.names.embedding)):
+            shared = pack(embedding())
+            return shared, shared
+        # A fine-tune may have trained its head and kept the flag. Then the stored head counts, as in transformers.
+        if config.tied_embeddings and (not body.has(config.names.embedding) or are_equal()):
+            shared = pack(head())
+            return shared, shared
         stored = head()
         return root.kernels.pack(stored) if isinstance(stored, Weight) else pack(stored), pack(embedding())

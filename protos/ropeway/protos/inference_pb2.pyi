@@ -399,7 +399,7 @@ class Embedding(_message.Message):
     def __init__(self, values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class RerankRequest(_message.Message):
-    __slots__ = ("query", "documents", "top_n", "truncation", "raw_scores", "prompt_name", "priority", "fingerprint", "model")
+    __slots__ = ("query", "documents", "top_n", "truncation", "raw_scores", "prompt_name", "priority", "fingerprint", "model", "max_document_tokens")
     QUERY_FIELD_NUMBER: _ClassVar[int]
     DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
     TOP_N_FIELD_NUMBER: _ClassVar[int]
@@ -409,6 +409,7 @@ class RerankRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    MAX_DOCUMENT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     query: str
     documents: _containers.RepeatedScalarFieldContainer[str]
     top_n: int
@@ -418,7 +419,8 @@ class RerankRequest(_message.Message):
     priority: Priority
     fingerprint: str
     model: str
-    def __init__(self, query: _Optional[str] = ..., documents: _Optional[_Iterable[str]] = ..., top_n: _Optional[int] = ..., truncation: _Optional[_Union[Truncation, _Mapping]] = ..., raw_scores: bool = ..., prompt_name: _Optional[str] = ..., priority: _Optional[_Union[Priority, str]] = ..., fingerprint: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    max_document_tokens: int
+    def __init__(self, query: _Optional[str] = ..., documents: _Optional[_Iterable[str]] = ..., top_n: _Optional[int] = ..., truncation: _Optional[_Union[Truncation, _Mapping]] = ..., raw_scores: bool = ..., prompt_name: _Optional[str] = ..., priority: _Optional[_Union[Priority, str]] = ..., fingerprint: _Optional[str] = ..., model: _Optional[str] = ..., max_document_tokens: _Optional[int] = ...) -> None: ...
 
 class RerankResponse(_message.Message):
     __slots__ = ("results", "usage", "fingerprint", "request_id")

@@ -261,7 +261,7 @@ def test_a_form_is_accepted_from_curl_but_not_from_a_page(server):
 
 def test_unknown_routes_and_methods_get_an_error_body(server):
     for method, path, status, allow in [
-        ("POST", "/v1/embeddings", 404, None),
+        ("POST", "/v1/moderations", 404, None),
         ("GET", "/v1", 404, None),
         ("GET", "/v1/%ff%0a", 404, None),
         ("GET", CHAT, 405, "POST"),

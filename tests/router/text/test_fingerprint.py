@@ -19,6 +19,7 @@ FILES = {
     "generation_config.json": {"temperature": 0.5},
 }
 TWO_TEMPLATES = [{"name": "default", "template": "{{ messages }}"}, {"name": "tool_use", "template": "{{ tools }}"}]
+ENCODER = {"model_type": "modernbert", "hidden_size": 8}
 # For each field of `ModelFolder`, a file and an edit of it that changes the field.
 EDITS = {
     "tokenizer": ("tokenizer.json", {"model": BPE | {"merges": ["b a", "a b"]}}),
@@ -29,6 +30,9 @@ EDITS = {
     "tool_template": ("tokenizer_config.json", {"chat_template": TWO_TEMPLATES}),
     "eos_ids": ("generation_config.json", {"eos_token_id": 2}),
     "sampling_defaults": ("generation_config.json", {"temperature": 0.6}),
+    "pipeline": ("config.json", ENCODER),
+    "token_types": ("tokenizer_config.json", {"model_input_names": ["input_ids", "token_type_ids"]}),
+    "truncates_left": ("tokenizer_config.json", {"truncation_side": "left"}),
 }
 
 
@@ -51,6 +55,8 @@ def test_the_fingerprint_of_a_known_folder_stays_the_same(folder):
 @pytest.mark.parametrize("field", [field.name for field in fields(ModelFolder) if field.name != "positions"])
 def test_each_thing_that_the_router_reads_changes_the_fingerprint(folder, field):
     """The positions are left out, because the workers' fingerprint has them."""
+    if field in ("token_types", "truncates_left"):  # Generation does not read these.
+        edit_json(folder / "config.json", **ENCODER)
     before = fingerprint_of(folder)
     file, changes = EDITS[field]
 

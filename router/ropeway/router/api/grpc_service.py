@@ -6,7 +6,7 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -18,13 +18,16 @@ from ropeway.router.api.grpc_messages import Request, parse, parse_large
 from ropeway.router.api.grpc_receiver import Context, Receiver
 from ropeway.router.api.held_bytes import SMALL_BYTES, Holding
 from ropeway.router.api.inference import Inference, Write
+from ropeway.router.api.pooler import Pooled, in_turns, ranked
 from ropeway.router.auth.access import Access
 from ropeway.router.auth.callers import Headers, callers_request_id
 from ropeway.router.monitoring.refusals import logging_refusals
 from ropeway.router.monitoring.request_tracker import RequestTracker, drop_tracebacks, hiding_faults
+from ropeway.router.requests.call import Call
 
 SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
 _ForAdapter = api.GenerateRequest | api.TokenizeRequest | api.DetokenizeRequest | api.GetModelInfoRequest
+_ForPooling = TypeVar("_ForPooling", api.EmbedRequest, api.RerankRequest)
 _CODES = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     errors.UnknownAdapter: grpc.StatusCode.NOT_FOUND,
@@ -70,6 +73,22 @@ class InferenceService:
                 call.model = inference.name
                 await inference.generate(request, call, write, lambda: holding.queued(len(call.prompt)), holding.size)
 
+    async def Embed(self, context: Context) -> api.EmbedResponse:
+        async with self._pooling(api.EmbedRequest, context) as (request, inference, call, holding):
+            pooled = await inference.pooler_for(api.TASK_EMBED).embed(request, call, holding)
+            response = api.EmbedResponse(**_about(pooled, call))
+            async for _, vectors in in_turns(pooled.values):
+                for vector in vectors:
+                    response.embeddings.add(values=vector.tolist())
+            return response
+
+    async def Rerank(self, context: Context) -> api.RerankResponse:
+        async with self._pooling(api.RerankRequest, context) as (request, inference, call, holding):
+            pooled = await inference.pooler_for(api.TASK_SCORE).score(request, call, holding)
+            best = ranked(pooled.values, request.top_n)
+            results = [api.RankedDocument(index=index, score=pooled.values[index]) for index in best]
+            return api.RerankResponse(results=results, **_about(pooled, call))
+
     async def Tokenize(self, context: Context) -> api.TokenizeResponse:
         async with self._unary(api.TokenizeRequest, context) as (request, holding):
             inference = self._route(request, holding)
@@ -106,6 +125,24 @@ class InferenceService:
         return inference
 
     @asynccontextmanager
+    async def _pooling(
+        self, kind: type[_ForPooling], context: Context
+    ) -> AsyncIterator[tuple[_ForPooling, Inference, Call, Holding]]:
+        """Authenticate and track an Embed or a Rerank, and yield its message and its model."""
+        headers = _headers(context)
+        method = f"{SERVICE}/{kind.__name__.removesuffix('Request')}"
+        with (
+            self._tracker.call(
+                method, headers, context.time_remaining(), _returned_request_id(context, headers)
+            ) as call,
+            Holding(self._intake.held, call.tenant) as holding,
+        ):
+            request = await self._receive(kind, context, holding)
+            inference = self._catalog.route(request.model, holding).inference
+            call.model = inference.name
+            yield request, inference, call, holding
+
+    @asynccontextmanager
     async def _unary(self, kind: type[Request], context: Context) -> AsyncIterator[tuple[Request, Holding]]:
         """Authenticate a call that generates nothing, and yield its message and what counts it against its tenant."""
         headers = _headers(context)
@@ -129,6 +166,12 @@ class InferenceService:
             request, size = await self._intake.prepare(partial(parse_large, kind, data), len(data), holding.tenant)
         holding.grow_to(size)
         return request
+
+
+def _about(pooled: Pooled[Any], call: Call) -> dict[str, Any]:
+    """Return the fields that the responses of Embed and Rerank share."""
+    usage = api.Usage(prompt_tokens=pooled.prompt_tokens)
+    return {"usage": usage, "fingerprint": pooled.fingerprint, "request_id": call.id}
 
 
 def _headers(context: Context) -> list[tuple[str, str | bytes]]:

@@ -13,8 +13,10 @@ from ropeway.protos.errors import StartupError
 from ropeway.router.api.adapter_texts import AdapterTexts
 from ropeway.router.api.held_bytes import Holding
 from ropeway.router.api.intake import Intake
+from ropeway.router.api.pooler import Pooler
 from ropeway.router.api.sender import Sender
 from ropeway.router.api.status import status_for
+from ropeway.router.api.tasks import task_info, task_of, wrong_task
 from ropeway.router.api.versions import Versions
 from ropeway.router.errors import Unavailable, UnknownAdapter
 from ropeway.router.monitoring.request_tracker import RequestTracker
@@ -23,6 +25,7 @@ from ropeway.router.requests.answer_form import needs_masks
 from ropeway.router.requests.call import Call
 from ropeway.router.requests.model_text import ModelText
 from ropeway.router.requests.pin import Pin
+from ropeway.router.requests.pooling_validation import PoolingValidator
 from ropeway.router.requests.scored_stream import stream_for
 from ropeway.router.requests.stream import Stream
 from ropeway.router.requests.validation import Limits, priority_of
@@ -63,6 +66,13 @@ class Inference:
         self.intake = Intake(dispatcher.admission)
         self._sender = Sender()
         self.later_choices = 0  # A drain waits for these too, though they may not have been admitted yet.
+        self.task = dispatcher.fleet.task = task_of(model.pipeline)
+        self._pooler: Pooler | None = None
+        if model.pipeline:
+            dispatcher.fleet.width = model.pipeline.head.width
+            validator = PoolingValidator(model, model.pipeline, texts.base.prompts.controls)
+            limits_for = partial(self._limits_for, text=texts.base)
+            self._pooler = Pooler(validator, dispatcher, self._versions, self.intake, tracker, limits_for)
 
     @property
     def has_workers(self) -> bool:
@@ -84,6 +94,12 @@ class Inference:
         """
         names = self._dispatcher.fleet.adapters if self.has_workers else self._texts.last_names
         return adapter in names and self._may_use(adapter, tenant)
+
+    def pooler_for(self, task: api.Task) -> Pooler:
+        """Return what embeds or scores, or refuse a task that the model cannot do. One that embeds can do both."""
+        if self._pooler is None or self.task not in (task, api.TASK_EMBED):
+            raise wrong_task(self.name, self.task, task)
+        return self._pooler
 
     @contextmanager
     def later_choice(self, call: Call) -> Iterator[None]:
@@ -112,6 +128,8 @@ class Inference:
         Nothing is written before the first token. `on_queued` is called once the request has its place in the queue.
         A front end that knows a large request's `size` gives it, here and below, since measuring one copies it.
         """
+        if self._pooler:
+            raise wrong_task(self.name, self.task, api.TASK_GENERATE)
         fleet = self._dispatcher.fleet
         if call.is_later_choice:
             await self._wait_for_a_worker()
@@ -119,7 +137,7 @@ class Inference:
         if request.fingerprint:
             call.pin = self._pin_for(request, adapter, call.tenant)
         text = call.text or await self.text_of(adapter, call.tenant, call.pin.adapter)
-        limits = self._limits(self._versions.welcomes_for(call.pin) or self._ready_workers(), text)
+        limits = self._limits_for(call.pin, text)
 
         def validate() -> Stream:
             return stream_for(call.id, text.validator.validate(request, limits), text.pieces, call.arrived)
@@ -215,11 +233,12 @@ class Inference:
             max_output_tokens=limits.output_tokens,
             max_context_tokens=limits.context_tokens,
             ready_workers=len(workers),
-            has_chat_template=text.model.chat_template is not None,
+            has_chat_template=chats is not None,
             tool_format=chats.tool_format.name if chats and chats.tool_format else "",
             reasons=bool(chats and chats.reasoning_tags),
             adapters=[] if tenant is None else self._adapters_of(tenant),
             serves_adapters=self.serves_adapters,
+            **task_info(text.model.pipeline),
         )
 
     def status(self, tenant: str) -> api.GetStatusResponse:
@@ -283,6 +302,9 @@ class Inference:
             raise Unavailable("no worker is ready")
         return workers
 
+    def _limits_for(self, pin: Pin, text: ModelText) -> Limits:
+        return self._limits(self._versions.welcomes_for(pin) or self._ready_workers(), text)
+
     def _limits(self, workers: list[link_pb2.Welcome], text: ModelText) -> Limits:
         """Return the tightest limits of the flags, the model and the workers, so a valid request runs on any worker."""
         settings = self.settings
@@ -290,8 +312,8 @@ class Inference:
         bounds = [settings.max_context_tokens, model.positions, *(worker.max_context_tokens for worker in workers)]
         context = min(filter(None, bounds), default=1)
         return Limits(
-            input_tokens=min(settings.max_input_tokens or context, context - 1),
-            output_tokens=min(settings.max_output_tokens or context, context - 1),
+            input_tokens=min(settings.max_input_tokens or context, context if model.pipeline else context - 1),
+            output_tokens=0 if model.pipeline else min(settings.max_output_tokens or context, context - 1),
             context_tokens=context,
             vocab_size=min([model.vocab_size, *(text.rows or worker.vocab_size for worker in workers)]),
         )

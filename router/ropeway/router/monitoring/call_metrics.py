@@ -10,7 +10,7 @@ from ropeway.telemetry.metrics import COUNTS, SECONDS, Histogram, Page
 # Callers can make up tenants, so only this many that the operator did not list get a label of their own.
 MAX_UNLISTED_TENANTS = 100
 OTHER_TENANTS = "…"  # The label of the rest. It cannot be a tenant's name, since those are ASCII.
-_FINISHES = "eos stop length tool_calls cancelled deadline slow_reader too_large worker_lost shutdown internal"
+_FINISHES = "eos stop length tool_calls complete cancelled deadline slow_reader too_large worker_lost shutdown internal"
 _REFUSALS = "invalid unauthenticated forbidden quota queue_full queue_timeout deadline no_worker quarantined shutdown"
 _ENDED = "Requests that have ended, in any way."
 _FINISHED = "Requests that ended, other than by refusal."

@@ -24,7 +24,7 @@ _FINISHES = {
     api.FINISH_REASON_LENGTH: "length",
     api.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
-_NO_FAULT = {*_FINISHES.values(), "cancelled"}  # Any other outcome marks the span as failed.
+_NO_FAULT = {*_FINISHES.values(), "complete", "cancelled"}  # Any other outcome marks the span as failed.
 _DEADLINE_SLACK_SECONDS = 0.05  # A caller cancels at its deadline by its own count, which started before ours.
 
 
@@ -128,12 +128,13 @@ def _usage_record(call: Call, now: float) -> dict[str, Any]:
         **({"adapter": call.stream.request.adapter} if call.stream and call.stream.request.adapter else {}),
         "outcome": call.outcome,
         **({"error": call.error} if call.error else {}),
+        **({"inputs": call.parts.inputs} if call.parts else {}),
         "prompt_tokens": call.prompt_tokens,
         "cached_tokens": call.cached_tokens,
         "resumed_tokens": call.resumed_tokens,
         "output_tokens": call.output_tokens,
         "preemptions": call.stream.preemptions if call.stream else 0,
-        "migrations": len(call.stream.moves) if call.stream else 0,
+        "migrations": len(call.moves),
         **{name: round(at - call.arrived, 4) for name, at in times.items() if at},
     }
 
@@ -141,9 +142,9 @@ def _usage_record(call: Call, now: float) -> dict[str, Any]:
 def _end_spans(traces: Traces, call: Call, fields: dict[str, Any], now: float) -> None:
     span = call.span
     span.set_attributes({f"ropeway.{name}": value for name, value in fields.items() if not name.endswith("seconds")})
-    if call.stream:
+    if call.stream or call.parts:
         traces.child(span, "queue", call.arrived).end(nanoseconds(call.started or now))
-        for at, worker in call.stream.moves:
+        for at, worker in call.moves:
             span.add_event("migration", {"ropeway.from_worker": worker}, nanoseconds(at))
     if call.outcome not in _NO_FAULT:
         traces.fail(span, call.outcome)

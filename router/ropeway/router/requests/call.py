@@ -7,6 +7,7 @@ from typing import Any
 
 from ropeway.router.requests.model_text import ModelText
 from ropeway.router.requests.pin import Pin
+from ropeway.router.requests.pooling_parts import Parts
 from ropeway.router.requests.stream import Stream
 
 
@@ -24,6 +25,7 @@ class Call:
     text: ModelText | None = None  # That of its model or adapter, once it has been chosen.
     pin: Pin = field(default_factory=Pin)
     stream: Stream | None = None  # None until the request has been validated.
+    parts: Parts | None = None  # An Embed or a Rerank has these in its place.
     span: Any = None
     first_sent: float | None = None  # When its first token was sent.
     last_sent: float = 0.0
@@ -35,7 +37,14 @@ class Call:
     @property
     def started(self) -> float | None:
         """When a worker first ran it."""
-        return max(self.stream.started, self.arrived) if self.stream and self.stream.started else None
+        work = self.stream or self.parts
+        started = work.started if work else None
+        return max(started, self.arrived) if started else None
+
+    @property
+    def moves(self) -> Sequence[tuple[float, str]]:
+        work = self.stream or self.parts
+        return work.moves if work else ()
 
     @property
     def prompt(self) -> Sequence[int]:
@@ -43,6 +52,8 @@ class Call:
 
     @property
     def prompt_tokens(self) -> int:
+        if self.parts:
+            return self.parts.started_tokens
         return len(self.prompt) if self.started else 0
 
     @property

@@ -181,7 +181,7 @@ class Validator:
         return ids
 
 
-def priority_of(request: api.GenerateRequest) -> int:
+def priority_of(request: api.GenerateRequest | api.EmbedRequest | api.RerankRequest) -> int:
     _check_range("priority", request.priority, 0, max(api.Priority.values()))
     return {api.PRIORITY_LOW: LOW, api.PRIORITY_HIGH: HIGH}.get(request.priority, NORMAL)
 

@@ -92,11 +92,16 @@ class Admission(Generic[Item]):
             message = f"the wait is about {wait:.1f} s, but the deadline is in {seconds_left:.1f} s"
             raise Overloaded(message, retry_after=wait - seconds_left, reason="deadline")
 
+    def max_queued_tokens(self, name: str) -> int:
+        """Return the most tokens that a tenant with a live request may have queued."""
+        quota = self._tenants[name].usage.limits.max_queued_tokens
+        return self._max_tokens if quota is None else min(quota, self._max_tokens)
+
     def enqueue(self, scheduling: SchedulingInfo, item: Item, tokens: int) -> list[tuple[Item, Overloaded]]:
         """Count a request as queued. Return those that are shed to keep within the limits, perhaps this one."""
         tenant = self._tenants[scheduling.tenant]
         quota = tenant.usage.limits.max_queued_tokens
-        limit = self._max_tokens if quota is None else min(quota, self._max_tokens)
+        limit = self.max_queued_tokens(scheduling.tenant)
         if tokens > limit:
             message = f"no slot is free, and a prompt of {tokens} tokens is over max-queued-tokens, {limit}"
             return [(item, Overloaded(message, reason="quota" if limit == quota else "queue_full"))]

@@ -19,6 +19,7 @@ from ropeway.fairness.queue import FairQueue, SchedulingInfo
 from ropeway.protos import link_pb2
 from ropeway.router.errors import InternalError, InvalidRequest, Overloaded, RequestError, Unavailable
 from ropeway.router.requests.pin import Pin
+from ropeway.router.requests.pooling_parts import Part
 from ropeway.router.requests.scored_stream import ScoredStream
 from ropeway.router.scheduling.admission import Admission
 from ropeway.router.scheduling.affinity import Affinity
@@ -78,18 +79,22 @@ class Dispatcher:
         finally:
             self.admission.leave(scheduling, self._clock.now())
 
-    def running(self, stream: Recipient, scheduling: SchedulingInfo, pin: Pin | None = None) -> ExitStack:
+    def running(
+        self, stream: Recipient, scheduling: SchedulingInfo, pin: Pin | None = None, is_later_part: bool = False
+    ) -> ExitStack:
         """Queue an admitted request. Leaving the returned context, for whatever reason, cancels the rest of it.
 
         `pin` comes to name the version that answers. If it names one already, the request runs only there.
+        A call is refused or shed only by its first part. Its later ones wait, even through a short lack of workers.
         """
         if stream.ended:  # The caller resumed an answer that was already complete.
             return ExitStack()
         ready = self.fleet.ready()
-        if not ready:
+        if not ready and not is_later_part:
             raise Unavailable("no worker is ready")
         affinity = Affinity(stream.request.submit, stream.output, scheduling.cache_scope, ready)
         job = Job(stream, scheduling, self._queue.open(scheduling), affinity, stream.prefill_tokens, pin or Pin())
+        job.counted_as_queued = is_later_part
         must_wait = not any(each.has_slot_for(scheduling) for each in self._restricted.workers_for(job))
         self._jobs.add(job)
         with ExitStack() as on_exit:
@@ -98,7 +103,7 @@ class Dispatcher:
             on_exit.callback(self._end, job)
             self._suspects.check(job)
             self._enqueue(job, suspect=self._suspects.hold(job))
-            if must_wait:
+            if must_wait and not is_later_part:
                 self._count_as_queued(job)
             self._dispatch()
             return on_exit.pop_all()
@@ -157,6 +162,9 @@ class Dispatcher:
         for scores in iteration.scores:
             if job := jobs.get(scores.id):
                 self._deliver_scores(job, scores)
+        for vectors in iteration.vectors:
+            if job := jobs.get(vectors.id):
+                self._deliver_vectors(job, vectors)
         self._deliver_tokens(jobs, iteration, now)
         for failure in iteration.failures:
             job = jobs.get(failure.id)
@@ -202,6 +210,16 @@ class Dispatcher:
             job.stream.add_scores(scores)
         except Exception as error:  # A fault in one stream must not end the others.
             self._fail(job, InternalError(repr(error)))
+
+    def _deliver_vectors(self, job: Job, vectors: link_pb2.Vectors) -> None:
+        job.pin.is_final = True
+        try:
+            assert isinstance(job.stream, Part)
+            job.stream.add_vectors(vectors)
+        except Exception as error:  # A fault in one part must not end the others.
+            job.stream.fail(InternalError(repr(error)))
+        if job.stream.ended:
+            self._end(job, cancel=not job.stream.ended_by_its_tokens)
 
     def _deliver_tokens(self, jobs: dict[int, Job], iteration: link_pb2.Iteration, now: float) -> None:
         logprobs = dict(iteration.logprobs)

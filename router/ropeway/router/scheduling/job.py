@@ -7,6 +7,7 @@ from ropeway.fairness.queue import Account, SchedulingInfo
 from ropeway.protos import link_pb2
 from ropeway.router.errors import RequestError, Unavailable
 from ropeway.router.requests.pin import Pin
+from ropeway.router.requests.pooling_parts import Part
 from ropeway.router.requests.validation import ValidRequest
 from ropeway.router.scheduling.affinity import Affinity
 from ropeway.router.scheduling.clock import Timer
@@ -14,7 +15,7 @@ from ropeway.router.workers.fleet import Worker
 
 
 class Recipient(Protocol):
-    """Receives a request's tokens. It is a `Stream`, which documents these members, or a simulated caller."""
+    """Receives a request's tokens. It is a `Stream`, which documents these members, a `Part` or a simulated caller."""
 
     request: ValidRequest
     output: list[int]
@@ -68,10 +69,12 @@ class Job:
         return not adapter or worker.adapters.get(adapter) == self.adapter_digest
 
     def fits(self, worker: Worker) -> bool:
-        """Return whether the worker's context holds the prompt and the longest answer."""
+        """Return whether the worker's context holds the prompt and the longest answer, or the longest input."""
         submit = self.stream.request.submit
         context = worker.welcome.max_context_tokens
-        return not context or len(submit.prompt) + submit.max_tokens <= context
+        if not context or len(submit.prompt) + submit.max_tokens <= context:
+            return True
+        return submit.HasField("pooling") and max(submit.pooling.lengths) <= context
 
     def suits(self, worker: Worker) -> bool:
         return self.can_run_on(worker) and self.fits(worker)
@@ -97,4 +100,6 @@ class Job:
         submit.weight = self.scheduling.weight
         submit.priority = self.scheduling.priority
         submit.cache_group = self.scheduling.cache_group
+        if isinstance(self.stream, Part):
+            self.stream.begin_attempt(submit)
         return frame

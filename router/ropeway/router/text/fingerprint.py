@@ -4,6 +4,7 @@ Workers see only token ids and may have no tokenizer files, so they cannot hash 
 """
 
 import json
+from dataclasses import asdict
 from typing import Any
 
 import xxhash
@@ -27,6 +28,7 @@ class Fingerprints:
             "tool format": tool_format,
             "separate": separate_reasoning,
             "trust message tokens": trust_message_tokens,
+            "pipeline": model.pipeline and [asdict(model.pipeline), model.token_types, model.truncates_left],
         }
         # These keys are a stored format: changing one stops answers from being resumed across an upgrade.
         self._text_digest = _digest(

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 
 from ropeway.protos.errors import StartupError
+from ropeway.protos.pipeline import Pipeline, read_pipeline
 from ropeway.router.text.json_settings import read_settings, without_nulls
 from ropeway.router.text.tokenizer_files import byte_tokenizer, load_tokenizer, read_tokenizer_settings
 
@@ -27,6 +28,9 @@ class ModelFolder:
     sampling_defaults: dict[str, Any]
     positions: int | None
     tool_template: str | None = None  # Some models have a second chat template, for chats with tools.
+    pipeline: Pipeline | None = None  # Set if it embeds or scores. Only then do the next two matter.
+    token_types: bool = False  # Whether the model is told which text of a pair each token is from.
+    truncates_left: bool = False
 
 
 def read_model_folder(folder: Path, tokenizer_optional: bool = False, chat_template: Path | None = None) -> ModelFolder:
@@ -38,6 +42,9 @@ def read_model_folder(folder: Path, tokenizer_optional: bool = False, chat_templ
     stand_in = tokenizer_optional and not (folder / "tokenizer.json").exists()
     loaded = byte_tokenizer(settings) if stand_in else load_tokenizer(folder, config, settings)
     tokenizer = loaded.tokenizer
+    pipeline = read_pipeline(folder)
+    if pipeline and pipeline.lower_case:
+        _lower_case_first(tokenizer)
     if isinstance(text_config := config.get("text_config"), dict):  # The model has a vision tower, which is not served.
         config = text_config | config
     if config.get("model_type") in ("gemma3", "gemma3_text"):
@@ -56,6 +63,9 @@ def read_model_folder(folder: Path, tokenizer_optional: bool = False, chat_templ
     used_defaults = {role: token for role, token in loaded.default_tokens.items() if role in str(templates)}
     tokenizers_eos = tokenizer.token_to_id((loaded.default_tokens | loaded.special_tokens).get("eos_token", ""))
     positions_key = "max_position_embeddings" if "max_position_embeddings" in config else "n_positions"  # GPT-2's.
+    positions = _number(positions_key, config.get(positions_key, 0), int) or None
+    if pipeline:
+        positions = max(pipeline.max_tokens, pipeline.max_query_tokens, pipeline.max_document_tokens)
     return ModelFolder(
         tokenizer=tokenizer,
         tokenizer_digest=loaded.digest,
@@ -70,8 +80,18 @@ def read_model_folder(folder: Path, tokenizer_optional: bool = False, chat_templ
             for name, kind in _SAMPLING_DEFAULTS.items()
             if name in generation
         },
-        positions=_number(positions_key, config.get(positions_key, 0), int) or None,
+        positions=positions,
+        pipeline=pipeline,
+        token_types=loaded.token_types,
+        truncates_left=loaded.truncates_left,
     )
+
+
+def _lower_case_first(tokenizer: Tokenizer) -> None:
+    own = tokenizer.normalizer or normalizers.Sequence([])
+    steps = [own[index] for index in range(len(own))] if isinstance(own, normalizers.Sequence) else [own]
+    if not any(isinstance(step, normalizers.Lowercase) for step in steps):
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
 
 
 def _eos_ids(*sources: Any) -> frozenset[int]:

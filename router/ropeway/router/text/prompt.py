@@ -17,8 +17,9 @@ class Prompts:
     def __init__(self, model: ModelFolder, tool_format: str | None = None, trust_message_tokens: bool = False) -> None:
         self._tokenizer = model.tokenizer
         self._bos = model.tokenizer.token_to_id(model.special_tokens.get("bos_token", ""))
-        self.chats = ChatRenderer(model, model.chat_template, tool_format) if model.chat_template else None
-        self._controls = ControlTokens(model) if self.chats and not trust_message_tokens else None
+        template = model.chat_template
+        self.chats = ChatRenderer(model, template, tool_format) if template and not model.pipeline else None
+        self.controls = ControlTokens(model) if template and not trust_message_tokens else None
         # These are the tokens that the tokenizer puts before and after a text.
         sample = model.tokenizer.encode("a")
         added = sample.special_tokens_mask
@@ -71,12 +72,12 @@ class Prompts:
         whole = self.chats.render(inputs, choices)
         text = budget.fit(whole)
         ids = self._ids(text)
-        if self._controls is None:
+        if self.controls is None:
             return ids
-        mask = Mask(self._controls, whole)
+        mask = Mask(self.controls, whole)
         masked_inputs = self.chats.masked(inputs, mask.hide)
         masked = budget.fit(self.chats.render(masked_inputs, choices)) if mask.used else text
-        return ids if self._controls.are_the_templates(ids, masked, mask) else self._controls.encode(masked, mask)
+        return ids if self.controls.are_the_templates(ids, masked, mask) else self.controls.encode(masked, mask)
 
 
 class _TextBudget:
@@ -86,9 +87,9 @@ class _TextBudget:
         self.context_tokens = context_tokens
         self._field = field
         self._max_tokens = max_tokens
-        self._limit = _characters_for(max_tokens)
+        self._limit = characters_for(max_tokens)
         # It depends on the request alone, so that every router cuts a text at the same place.
-        self._kept = _characters_for(keep) if keep else None
+        self._kept = characters_for(keep) if keep else None
 
     def check(self, characters: int) -> None:
         limit = _CHARACTERS.stop if self._kept and self._kept <= self._limit else self._limit
@@ -101,5 +102,6 @@ class _TextBudget:
         return text[-self._kept :] if self._kept else text
 
 
-def _characters_for(tokens: int) -> int:
+def characters_for(tokens: int) -> int:
+    """Return how much of a text is read for so many tokens."""
     return min(max(tokens * _CHARACTERS_PER_TOKEN, _CHARACTERS.start), _CHARACTERS.stop)

@@ -20,11 +20,20 @@ _QWEN3_5_PATTERN = _CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^
 _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 MISTRAL_PATTERN = f"{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*" + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 
+_ROBERTA_TOKENS = {
+    **dict.fromkeys(["bos_token", "cls_token"], "<s>"),
+    **dict.fromkeys(["eos_token", "sep_token"], "</s>"),
+    **{f"{role}_token": f"<{role}>" for role in ("unk", "pad", "mask")},
+}
+
 AS_IN_THE_FILE = "TokenizersBackend"
 _NAMES_FOR_THE_FILE = ("PreTrainedTokenizer", "PythonBackend", "BloomTokenizer")
 # The class of a family whose files name none. Any other family follows its tokenizer.json.
 _USUAL = {
     "gpt2": "GPT2Tokenizer",
+    "bert": "BertTokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
     **dict.fromkeys(["gemma3", "gemma3_text"], "GemmaTokenizer"),
     **dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], "Qwen2Tokenizer"),
     **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], "Qwen3_5Tokenizer"),
@@ -32,7 +41,7 @@ _USUAL = {
 # These have their usual class even if their files name another.
 _ALWAYS_USUAL = (
     *("granite", "granitemoe", "granitemoehybrid", "granitemoeshared", "mistral", "mixtral", "phi3"),
-    *("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"),
+    *("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "modernbert"),
 )
 
 
@@ -44,6 +53,10 @@ class TokenizerClass:
     resets_special_tokens: bool = False  # Whether those lose their flags, such as `rstrip`.
     adds_bos: bool | None = None  # Unless it is None, a text gets a BOS or nothing, whatever the post-processor says.
     prepend_scheme: str | None = None  # Where Llama's class adds a space. It decides all of that class's steps.
+    model: str = "BPE"
+    templates: tuple[str, str] | None = None  # For a text and for a pair, in place of the file's post-processor.
+    token_types: bool = False  # Whether it gives them to the model.
+    keeps_charsmap: bool = False  # Whether its normalizer is SentencePiece's table from the file.
 
 
 def class_name(config: Settings, settings: Settings) -> str:
@@ -125,6 +138,35 @@ def _gemma(settings: Settings) -> TokenizerClass:
     return TokenizerClass(steps, False, {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")})
 
 
+def _bert(settings: Settings) -> TokenizerClass:
+    normalizer = {
+        "type": "BertNormalizer",
+        "clean_text": True,
+        "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
+        "strip_accents": settings.get("strip_accents"),
+        "lowercase": settings.get("do_lower_case", True),
+    }
+    decoder = {"type": "WordPiece", "prefix": "##", "cleanup": True}
+    steps = {"normalizer": normalizer, "pre_tokenizer": {"type": "BertPreTokenizer"}, "decoder": decoder}
+    special_tokens = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
+    templates = "{cls_token} $A {sep_token}", "{cls_token} $A {sep_token} $B:1 {sep_token}:1"
+    return TokenizerClass(steps, False, special_tokens, model="WordPiece", templates=templates, token_types=True)
+
+
+def _roberta(settings: Settings) -> TokenizerClass:
+    templates = "{cls_token} $A {sep_token}", "{cls_token} $A {sep_token} {sep_token} $B {sep_token}"
+    return TokenizerClass(_gpt2(settings).steps, True, _ROBERTA_TOKENS, templates=templates)
+
+
+def _xlm_roberta(settings: Settings) -> TokenizerClass:
+    scheme = "always" if settings.get("add_prefix_space", True) else "never"
+    spaces = {"type": "Metaspace", "replacement": _MARK, "prepend_scheme": scheme, "split": True}
+    pre_tokenizer = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]}
+    steps = {"pre_tokenizer": pre_tokenizer, "decoder": spaces}
+    templates = "{bos_token} $A {eos_token}", "{bos_token} $A {eos_token} {eos_token} $B {eos_token}"
+    return TokenizerClass(steps, False, _ROBERTA_TOKENS, model="Unigram", templates=templates, keeps_charsmap=True)
+
+
 CLASSES: dict[str, Callable[[Settings], TokenizerClass]] = {
     "GPT2Tokenizer": _gpt2,
     "GPTNeoXTokenizer": _gpt_neox,
@@ -133,4 +175,7 @@ CLASSES: dict[str, Callable[[Settings], TokenizerClass]] = {
     "LlamaTokenizer": _llama,
     "CodeLlamaTokenizer": _code_llama,
     "GemmaTokenizer": _gemma,
+    "BertTokenizer": _bert,
+    "RobertaTokenizer": _roberta,
+    "XLMRobertaTokenizer": _xlm_roberta,
 }

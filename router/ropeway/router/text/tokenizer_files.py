@@ -31,6 +31,8 @@ class LoadedTokenizer(NamedTuple):
     digest: str
     special_tokens: dict[str, str]  # By role, those that the files name.
     default_tokens: dict[str, str]  # Those that only the class names.
+    token_types: bool = False  # Whether transformers would give them to the model.
+    truncates_left: bool = False
 
 
 def read_tokenizer_settings(folder: Path) -> Settings:
@@ -52,8 +54,9 @@ def load_tokenizer(folder: Path, config: Settings, given: Settings) -> LoadedTok
     settings, stored = without_nulls(given), without_nulls(read_settings(path))
     try:
         kind = _tokenizer_class(class_name(config, settings), settings, stored)
-        steps = _changed_steps(stored, kind.steps) or _mended_mistral_pattern(stored, config, settings)
-        options = _changed_options(stored, kind) if kind.steps else {}
+        own_steps = kind.steps | (_charsmap_alone(stored) if kind.keeps_charsmap else {})
+        steps = _changed_steps(stored, own_steps) or _mended_mistral_pattern(stored, config, settings)
+        options = _changed_options(stored, kind) if kind.steps and kind.model == "BPE" else {}
         others = _changed_added_tokens(stored, settings) if kind.steps else {}
         model = stored["model"] | options
         tokenizer = Tokenizer.from_str(json.dumps(stored | steps | others | {"model": model}))
@@ -69,12 +72,17 @@ def load_tokenizer(folder: Path, config: Settings, given: Settings) -> LoadedTok
     if kind.adds_bos is not None:
         bos = (default_tokens | special_tokens).get("bos_token") if kind.adds_bos else None
         others |= _start_texts_with(tokenizer, bos)
+    if kind.templates:
+        others |= _lay_out_with(tokenizer, kind.templates, default_tokens | special_tokens)
     if settings.get("split_special_tokens"):
         tokenizer.encode_special_tokens = True
         others["split_special_tokens"] = True
 
     digest = _digest(stored, kind.prepend_scheme or steps or None, *added, *filter(None, [options, others]))
-    return LoadedTokenizer(tokenizer, digest, special_tokens, default_tokens)
+    inputs = settings.get("model_input_names")
+    token_types = "token_type_ids" in inputs if isinstance(inputs, list) else kind.token_types
+    side = settings.get("truncation_side") or stored.get("truncation", {}).get("direction")
+    return LoadedTokenizer(tokenizer, digest, special_tokens, default_tokens, token_types, side in ("left", "Left"))
 
 
 def byte_tokenizer(given: Settings) -> LoadedTokenizer:
@@ -97,12 +105,26 @@ def _tokenizer_class(name: str, settings: Settings, stored: Settings) -> Tokeniz
     byte_level = '"ByteLevel"' in json.dumps([stored.get("pre_tokenizer"), stored.get("decoder")])
     if name in CLASSES:
         kind = CLASSES[name](settings)
-        if "merges" in stored["model"] and kind.byte_level == byte_level:
+        if _model_type(stored["model"]) == kind.model and kind.byte_level == byte_level:
             return kind
         _log.warning("tokenizer.json is used as it is, since %s is for another kind of vocabulary", name)
     elif name != AS_IN_THE_FILE:
         _log.warning("tokenizer.json is used as it is, since the class %s is unknown. Its ids may differ", name)
     return TokenizerClass({}, byte_level)
+
+
+def _model_type(model: Settings) -> str:
+    """Older files leave the type out."""
+    if "merges" in model:
+        return "BPE"
+    return str(model.get("type") or ("Unigram" if isinstance(model.get("vocab"), list) else "WordPiece"))
+
+
+def _charsmap_alone(stored: Settings) -> Settings:
+    """Return as the whole normalizer the table of SentencePiece that is among the file's, if one is."""
+    normalizer = stored.get("normalizer", {})
+    tables = [each for each in normalizer.get("normalizers", [normalizer]) if each.get("type") == "Precompiled"]
+    return {"normalizer": tables[0] if tables else None}
 
 
 def _changed_steps(stored: Settings, steps: Settings) -> Settings:
@@ -147,6 +169,18 @@ def _mended_mistral_pattern(stored: Settings, config: Settings, settings: Settin
         return {}
     mended = {"type": "Sequence", "pretokenizers": [split_by(MISTRAL_PATTERN), *parts[1:]]}
     return _changed_steps(stored, {"pre_tokenizer": mended})
+
+
+def _lay_out_with(tokenizer: Tokenizer, templates: tuple[str, str], spellings: dict[str, str]) -> Settings:
+    """Put a class's special tokens around a text and a pair. Return what the fingerprint must learn of it."""
+    try:
+        single, pair = (template.format_map(spellings) for template in templates)
+        used = {spelling for role, spelling in spellings.items() if f"{{{role}}}" in templates[1]}
+        tokens = [(spelling, tokenizer.token_to_id(spelling)) for spelling in sorted(used)]
+        tokenizer.post_processor = processors.TemplateProcessing(single, pair, tokens)
+    except (KeyError, TypeError, ValueError) as error:
+        raise StartupError(f"tokenizer_config.json lacks a special token that its class needs: {error}") from error
+    return {"post_processor": [single, pair]}
 
 
 def _start_texts_with(tokenizer: Tokenizer, bos: str | None) -> Settings:

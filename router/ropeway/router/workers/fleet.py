@@ -117,6 +117,9 @@ class Fleet:
         self._listed: Set[Link] = set()
         # It stays set, so that the base model never comes to answer to what was an adapter's name.
         self.serves_adapters = False
+        # What the router's folder says that the model gives. Files other than config.json decide it.
+        self.task: api.Task = api.TASK_GENERATE
+        self.width = 0
         self.model_names: Collection[str] = ()  # They mean the base model, and so hide any adapter that has one.
         self.adapters: dict[str, list[str]] = {}  # The ready workers' digests for each name, the commonest first.
         self.texts: dict[str, str] = {}  # For each of those digests, that of the adapter's text if it has its own.
@@ -256,6 +259,9 @@ class Fleet:
             return f"it speaks protocol {welcome.protocol}, and this router speaks {link_pb2.PROTOCOL_VERSION}"
         if difference := config_difference(self._config_digest, welcome.config_digest):
             return f"it holds another model: in config.json, {difference}"
+        if (welcome.task, welcome.width) != (self.task, self.width):
+            theirs = f"{api.Task.Name(welcome.task)} of width {welcome.width}"
+            return f"it holds another model: it has {theirs}, not {api.Task.Name(self.task)} of width {self.width}"
         if any(worker.welcome.instance == welcome.instance for worker in self._workers.values()):
             return "it is already connected at another address"
         # A config.json may leave the size out. A request is validated before its version is known, so all must agree.

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from textwrap import shorten
 from urllib.parse import quote
 
@@ -109,16 +109,36 @@ async def send_json(incoming: Incoming, data: bytes) -> web.StreamResponse:
     return response
 
 
+async def send_json_pieces(incoming: Incoming, pieces: AsyncIterator[bytes]) -> web.StreamResponse:
+    """Send JSON that is made as it is written, so that only a piece of it is held at a time."""
+    response = web.StreamResponse(headers=_JSON_HEADERS | incoming.response_headers)
+    async with _ending(incoming.request, response) as limit:
+        await response.prepare(incoming.request)
+        async for piece in pieces:
+            await _write_within(limit, response, piece)
+    return response
+
+
 async def _write_last(request: web.Request, response: web.StreamResponse, data: bytes) -> None:
-    """Write the last bytes. If the caller will not read them, abort: a close would wait, and hold the bytes."""
+    async with _ending(request, response) as limit:
+        await response.prepare(request)
+        await _write_within(limit, response, data)
+
+
+async def _write_within(limit: asyncio.Timeout, response: web.StreamResponse, data: bytes) -> None:
     loop = asyncio.get_running_loop()
+    for start in range(0, len(data), _PIECE_BYTES):
+        limit.reschedule(loop.time() + sender.WRITE_TIMEOUT_SECONDS)
+        await response.write(data[start : start + _PIECE_BYTES])
+
+
+@asynccontextmanager
+async def _ending(request: web.Request, response: web.StreamResponse) -> AsyncIterator[asyncio.Timeout]:
+    """End a response with the block. If the caller will not read it, abort: a close would wait, and hold the bytes."""
     sent = False
     try:
-        await response.prepare(request)
         async with asyncio.timeout(None) as limit:
-            for start in range(0, len(data), _PIECE_BYTES):
-                limit.reschedule(loop.time() + sender.WRITE_TIMEOUT_SECONDS)
-                await response.write(data[start : start + _PIECE_BYTES])
+            yield limit
             await response.write_eof()
         sent = True
     except (TimeoutError, ConnectionError):

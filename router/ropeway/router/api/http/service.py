@@ -20,6 +20,7 @@ from ropeway.router.api.http.messages.answer import MessagesAnswer
 from ropeway.router.api.http.messages.parameters import read_messages_request
 from ropeway.router.api.http.models import ModelList
 from ropeway.router.api.http.origins import Origins, is_preflight
+from ropeway.router.api.http.pooling.routes import POOLING_ROUTES, serve_pooling
 from ropeway.router.api.http.reply import send_json
 from ropeway.router.api.http.responses.answer import ResponsesAnswer
 from ropeway.router.api.http.responses.parameters import read_responses_request
@@ -66,14 +67,16 @@ class HttpService:
             "/tokenize": tokenizer.tokenize,
             "/detokenize": tokenizer.detokenize,
         }
+        self._post_paths = [*self._dialects, *POOLING_ROUTES, *self._tokenizer_routes]
         self._models = ModelList(catalog)
         self._version = version("ropeway")
 
     def routes(self) -> list[web.RouteDef]:
         """Send every path and method to one handler, so that none goes without authentication by mistake."""
         # A client whose base URL lacks /v1 gets a 404 that names the routes.
-        mistaken = [path.removeprefix("/v1") for path in (*self._dialects, _MODELS)]
-        paths = "/v1", r"/v1/{rest:[\s\S]*}", "/tokenize", "/detokenize", *_OPEN_PATHS, *mistaken
+        mistaken = [path.removeprefix("/v1") for path in (*self._dialects, "/v1/embeddings", _MODELS)]
+        unversioned = [path for path in self._post_paths if not _is_within(path, "/v1")]
+        paths = "/v1", r"/v1/{rest:[\s\S]*}", *unversioned, *_OPEN_PATHS, *mistaken
         return [web.route("*", path, self._handle) for path in paths]
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
@@ -83,6 +86,8 @@ class HttpService:
             with body:
                 if request.method == "POST" and (dialect := self._dialects.get(incoming.path)):
                     return await CompletionHandler(self._context, incoming, body, dialect).run()
+                if request.method == "POST" and incoming.path in POOLING_ROUTES:
+                    return await serve_pooling(self._context, incoming, body)
                 with logging_refusals(incoming.path, incoming.id), hiding_faults(incoming.id):
                     return await self._serve_other(incoming, body)
         except RequestError as error:
@@ -117,7 +122,7 @@ class HttpService:
         path = incoming.path
         methods = self._methods(path)
         if not methods:
-            routes = ", ".join([*self._dialects, *self._tokenizer_routes])
+            routes = ", ".join(self._post_paths)
             message = f"{path[:100]} is not served; the routes are {routes} and {_MODELS}"
             raise Refusal(message, code="unknown_url", status=404)
         if incoming.request.method not in methods:
@@ -126,10 +131,11 @@ class HttpService:
     def _methods(self, path: str) -> list[str]:
         if _is_within(path, _MODELS) or path in _OPEN_PATHS:
             return ["GET", "HEAD"]
-        return ["POST"] if path in self._dialects or path in self._tokenizer_routes else []
+        return ["POST"] if path in self._post_paths else []
 
     def _error_response(self, incoming: Incoming, error: RequestError, tenant: str) -> web.Response:
-        if isinstance(error, TooLong) and (models := self._catalog.models_of(tenant)):
+        is_prompt = incoming.path not in POOLING_ROUTES  # Too many inputs are no overflow of a context.
+        if isinstance(error, TooLong) and is_prompt and (models := self._catalog.models_of(tenant)):
             # The body's `model` was not read, so the context is the longest that it could have asked for.
             error = error.as_overflow(max(each.info().max_context_tokens for each in models))
         body = anthropic_error(error, incoming.id) if _is_within(incoming.path, _MESSAGES) else openai_error(error)

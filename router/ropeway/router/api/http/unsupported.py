@@ -23,6 +23,7 @@ _ADVICE = {
     "priority": "use service_tier",
     "request_id": "send it in the header x-request-id",
     "chat_template": "start the server with --chat-template",
+    "messages": "send texts in input",
     "documents": "put it in chat_template_kwargs",
     **dict.fromkeys(("bad_words", "allowed_token_ids"), "use logit_bias, or a grammar"),
     **dict.fromkeys(("previous_response_id", "conversation", "item_reference"), _NOT_STORED),

@@ -161,6 +161,10 @@ class FairQueue(Generic[Item]):
     def take(self, account: Account[Item], item: Item) -> None:
         """Remove a request in order to serve it. It may be any of the account's, since fairness is between tenants."""
         self.remove(account, item)
+        self.use_turn(account)
+
+    def use_turn(self, account: Account[Item]) -> None:
+        """Record that the account is served. A request that is served in parts keeps its place until its last."""
         self._entry_levels[account.priority] = max(self._entry_levels[account.priority], account.served)
         self._turns.remove(account.priority)
         self._turns.append(account.priority)

@@ -3,18 +3,59 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
+from ropeway.worker.scheduling.cache.holdings import Holdings
 from ropeway.worker.scheduling.cost import Totals
-from ropeway.worker.scheduling.outputs import Progress, Result
+from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.outputs import Load, Progress, Result
 from ropeway.worker.scheduling.plan import Plan
 from ropeway.worker.scheduling.scheduler import Scheduler
-from ropeway.worker.scheduling.sequence import Key
+from ropeway.worker.scheduling.sequence import Key, Request
+from ropeway.worker.scheduling.tiers.tiers import Tiers
 
 _log = logging.getLogger(__name__)
 _WARNING_INTERVAL_SECONDS = 30.0
+
+
+class Scheduling(Protocol):
+    """What the engine and the transport need of a scheduler. `Scheduler` documents these members."""
+
+    limits: Limits
+    holdings: Holdings | None
+
+    @property
+    def tiers(self) -> Tiers | None: ...
+
+    @property
+    def can_plan_ahead(self) -> bool: ...
+
+    def __iter__(self) -> Iterator[Key]: ...
+
+    def __len__(self) -> int: ...
+
+    def load(self) -> Load: ...
+
+    def ready_at(self) -> float: ...
+
+    def submit(self, request: Request) -> None: ...
+
+    def cancel(self, key: Key) -> None: ...
+
+    def plan(self, now: float) -> Plan: ...
+
+    def commit(self, plan: Any, result: Any) -> Progress:
+        """Take one of its own plans, with what the runner made of it."""
+
+    def observe(self, plan: Plan, seconds: float) -> None: ...
+
+
+class Launcher(Protocol):
+    """The runner of a scheduler that has neither masks nor tiers needs no more than this."""
+
+    def launch(self, plan: Any) -> object: ...
 
 
 class Runner(Protocol):
@@ -67,7 +108,7 @@ class Report:
 
 class _InFlight(NamedTuple):
     plan: Plan
-    result: Result
+    result: object
     launched_at: float
 
 
@@ -76,8 +117,8 @@ class Engine:
 
     def __init__(
         self,
-        scheduler: Scheduler,
-        runner: Runner,
+        scheduler: Scheduling,
+        runner: Launcher,
         clock: Callable[[], float],
         depth: int = 1,
         masks: Masks | None = None,
@@ -91,7 +132,7 @@ class Engine:
         self.depth = depth
         self._in_flight: deque[_InFlight] = deque()
         self._busy_since = 0.0  # The time of the last commit, or of the launch that ended a pause.
-        self._warnings = _Warnings(scheduler)
+        self._warnings = _Warnings(scheduler) if isinstance(scheduler, Scheduler) else None
 
     @property
     def idle(self) -> bool:
@@ -124,10 +165,11 @@ class Engine:
             self._in_flight.append(_InFlight(plan, self.runner.launch(plan), now))
             return self._commit_if_due(launched=True)
 
-        self.runner.launch_forward(plan)
+        runner = cast(Runner, self.runner)
+        runner.launch_forward(plan)
         previous = self._commit_if_due(launched=False)
         assert not self._in_flight, "masks allow a depth of at most 2"
-        self._in_flight.append(_InFlight(plan, self.runner.launch_sampling(masks.for_plan(plan)), now))
+        self._in_flight.append(_InFlight(plan, runner.launch_sampling(masks.for_plan(plan)), now))
         return previous or self._commit_if_due(launched=True)
 
     def _commit_if_due(self, launched: bool) -> Report | None:
@@ -136,7 +178,8 @@ class Engine:
         if launched and len(self._in_flight) < self.depth:
             return None
         report = self.commit()
-        self._warnings.log_if_due(report.committed_at)
+        if self._warnings:
+            self._warnings.log_if_due(report.committed_at)
         return report
 
     def launch(self) -> Plan | None:
@@ -151,7 +194,7 @@ class Engine:
         now = self._clock()
         plan = self.scheduler.plan(now)
         if plan.transfers and not plan.tokens:
-            self.runner.launch_transfers(plan)
+            cast(Runner, self.runner).launch_transfers(plan)
         if not self._in_flight and not plan.decodes:
             self._busy_since = now  # No sequence has been waiting for its next token since the last commit.
         return plan, now

@@ -63,6 +63,22 @@ class WorkerSettings:
             return "draft"
         return "mtp" if device_type == "cpu" else "off"
 
+    def generation_flag(self) -> str | None:
+        """Return a flag that was given, and that only a model which generates text can use."""
+        given = {
+            "--draft-model": self.draft_model,
+            "--speculation": self.speculation not in (None, "off"),
+            "--lora": self.lora,
+            "--lora-file": self.lora_file,
+            "--tensor-parallel-size": self.tensor_parallel_size > 1,
+            "--preemption": self.preemption == "swap",
+            "--kv-host-gib": self.kv_host_gib,
+            "--kv-disk": self.kv_disk,
+            "--target-itl-ms": self.target_itl_ms,
+            "--batching": self.batching != "continuous",
+        }
+        return next((flag for flag, is_given in given.items() if is_given), None)
+
     def conflict(self) -> str | None:
         if self.swap_tokens and self.preemption != "swap":
             return "--swap-tokens needs --preemption swap"

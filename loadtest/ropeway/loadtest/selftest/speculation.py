@@ -72,7 +72,7 @@ def check_speculation(bench: Bench) -> Iterator[Check]:
         outputs = {key: [token for token, _ in answer] for key, answer in expected.items()}
         drafter = ScriptedDrafter(outputs, wrong_share=0.2, doubt_share=0.5)
         engine = build_engine(
-            engine.scheduler.limits, WorkerSettings(), engine.runner, depth=engine.depth, drafter=drafter
+            engine.scheduler.limits, WorkerSettings(), rig.runner_of(engine), depth=engine.depth, drafter=drafter
         )
         answers = model_checks.run_to_end(engine, requests).answers
 

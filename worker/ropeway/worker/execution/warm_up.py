@@ -13,6 +13,7 @@ from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.execution.scorer import SLICE_ROWS
 from ropeway.worker.scheduling.plan import LAST_TOKEN, MAX_DRAFTS, NewBlock, Plan, ScoredTokens, Span
 
+CAUSES_OF_NAN = "Its weights are damaged or come from a run that diverged, or its values overflow 16 bits"
 _FIRST_TOKEN_ONLY = b"\1"  # A batch with masks has sampling kernels and graphs of its own.
 
 
@@ -42,10 +43,7 @@ def one_token_prompt(runner: ModelRunner, token: int) -> Plan:
 def check_logits(runner: ModelRunner) -> None:
     """Refuse a model that can sample nothing."""
     if runner.launch(one_token_prompt(runner, token=0)).tokens() == [NO_TOKEN]:
-        raise UnsupportedError(
-            "the warm-up failed: the model's logits hold NaN or infinity. "
-            "Its weights are damaged or come from a run that diverged, or its values overflow 16 bits"
-        )
+        raise UnsupportedError(f"the warm-up failed: the model's logits hold NaN or infinity. {CAUSES_OF_NAN}")
 
 
 def warm_up_every_size(runner: ModelRunner) -> None:
@@ -53,7 +51,7 @@ def warm_up_every_size(runner: ModelRunner) -> None:
     limits = runner.limits
     for bucket in reversed(runner.prefill_buckets):
         _warm_up_bucket(runner, bucket)
-    eager_sizes = sorted({*_powers_of_two(limits.max_samples), limits.max_num_seqs})
+    eager_sizes = sorted({*powers_of_two(limits.max_samples), limits.max_num_seqs})
     for rows in reversed(runner.decode_buckets or eager_sizes):
         if rows // 2 < limits.max_draft_rows:  # No size is more than twice the one before it.
             _warm_up_drafts(runner, min(rows, limits.max_draft_rows))
@@ -61,10 +59,10 @@ def warm_up_every_size(runner: ModelRunner) -> None:
             warm_up(runner, decodes=rows)
         runner.launch_sampling({0: _FIRST_TOKEN_ONLY}).tokens()
         _warm_up_guesses(runner, rows)
-    for rows in reversed(_powers_of_two(min(SLICE_ROWS, limits.max_num_batched_tokens))):
+    for rows in reversed(powers_of_two(min(SLICE_ROWS, limits.max_num_batched_tokens))):
         runner.score((_scored(rows),), first_row=0)
     # An eager batch's kernels are chosen by the next power of two of its size, and by whether it is mixed.
-    for tokens in reversed(_powers_of_two(limits.max_num_batched_tokens)):
+    for tokens in reversed(powers_of_two(limits.max_num_batched_tokens)):
         warm_up(runner, prefill_tokens=tokens)
     if limits.max_num_seqs > 1:
         warm_up(runner, decodes=1, prefill_tokens=1)
@@ -125,6 +123,6 @@ def _scored(rows: int) -> ScoredTokens:
     return ScoredTokens(sequence=0, row=0, start=1, token_ids=(0,) * rows, top_logprobs=0, vocab_size=1)
 
 
-def _powers_of_two(limit: int) -> tuple[int, ...]:
+def powers_of_two(limit: int) -> tuple[int, ...]:
     """Return the powers of two below `limit`, and then `limit` itself."""
     return (*(1 << power for power in range((limit - 1).bit_length())), limit)

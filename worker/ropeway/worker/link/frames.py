@@ -8,13 +8,14 @@ from ropeway.worker.engine import Engine, Report
 from ropeway.worker.scheduling.cache.holdings import Holdings, TierChanges
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.outputs import Outputs, Scores
-from ropeway.worker.scheduling.sequence import Key, Request, Sampling, Scoring
+from ropeway.worker.scheduling.sequence import Key, Pooling, Request, Sampling, Scoring
 
 
 def decode_request(router: bytes, submit: link_pb2.Submit, vocab_size: int, now: float) -> Request:
     """Build the request that a Submit describes. Nothing is checked here; `validation.py` does that."""
+    pooling = _decode_pooling(submit.pooling) if submit.HasField("pooling") else None
     sampling = Sampling(
-        vocab_size=min(submit.vocab_size, vocab_size),
+        vocab_size=vocab_size if pooling else min(submit.vocab_size, vocab_size),
         seed=submit.seed,
         temperature=submit.temperature,
         top_p=submit.top_p,
@@ -46,7 +47,12 @@ def decode_request(router: bytes, submit: link_pb2.Submit, vocab_size: int, now:
         scheduling=scheduling,
         scoring=scoring,
         speculate=submit.speculate,
+        pooling=pooling,
     )
+
+
+def _decode_pooling(pooling: link_pb2.Pooling) -> Pooling:
+    return Pooling(tuple(pooling.lengths), tuple(pooling.first_segments), pooling.unpooled_tokens)
 
 
 def encode_welcome(instance: str, limits: Limits, max_context_tokens: int) -> link_pb2.Welcome:
@@ -111,6 +117,8 @@ def encode_iterations(report: Report | None) -> defaultdict[bytes, link_pb2.Iter
         iterations[key.router].preempted.append(key.id)
     for scores in progress.scores:
         _write_scores(iterations[scores.key.router], scores)
+    for vectors in progress.vectors:
+        iterations[vectors.key.router].vectors.add(id=vectors.key.id, indexes=vectors.indexes, values=vectors.values)
     for iteration in iterations.values():
         iteration.seconds = report.committed_at - report.launched_at
     return iterations

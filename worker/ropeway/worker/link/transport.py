@@ -63,6 +63,8 @@ class Transport:
         self._welcome.exact = worker.exact
         self._welcome.fallbacks.update(worker.fallbacks)
         self._welcome.vocab_size = worker.vocab_size
+        self._welcome.task = worker.task
+        self._welcome.width = worker.width
         self._metrics.joined(self._welcome)
         self._socket = LinkSocket(address, curve)
         _log.info("Listening for routers on %s", address)
@@ -158,7 +160,7 @@ class Transport:
             sampling = replace(request.sampling, vocab_size=min(submit.vocab_size, adapter.vocab_size))
             request = replace(request, adapter=adapter, sampling=sampling)
         try:
-            validate(request, submit.waited_seconds, self._welcome.max_context_tokens)
+            validate(request, submit.waited_seconds, self._welcome)
             if submit.HasField("grammar"):
                 self._compiler.submit(request, submit.grammar)
             else:
@@ -215,7 +217,7 @@ class Transport:
         if report.mask_errors and key in report.mask_errors:
             self._fail(key, link_pb2.Failure.INVALID, report.mask_errors[key])
             return
-        _log.error("The model gave no usable logits for a request: they held NaN, or every token was ruled out")
+        _log.error("The model gave no usable result for a request: it held NaN, or every token was ruled out")
         self._fail(key, link_pb2.Failure.INTERNAL, "")
 
     def _send_welcome(self, router: bytes) -> None:

@@ -34,6 +34,15 @@ class Scores:
     values: SpanLogprobs
 
 
+@dataclass(frozen=True, slots=True)
+class Vectors:
+    """The results of some of a request's inputs."""
+
+    key: Key
+    indexes: list[int]
+    values: bytes  # A row of float32 for each index.
+
+
 class Result(Protocol):
     """The samples of a launched plan, with a row for each entry of `Plan.sampling`."""
 
@@ -72,6 +81,7 @@ class Progress:
     ended: tuple[Key, ...]  # These finished or failed.
     scores: tuple[Scores, ...] = ()
     accepted_drafts: int = 0  # How many of the outputs came from the rows of drafts.
+    vectors: tuple[Vectors, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

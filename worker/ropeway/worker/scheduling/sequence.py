@@ -46,6 +46,15 @@ class Scoring:
 
 
 @dataclass(frozen=True, slots=True)
+class Pooling:
+    """Asks for no tokens, but for a vector for each of the inputs that lie end to end in the prompt."""
+
+    lengths: tuple[int, ...]
+    first_segments: tuple[int, ...] = ()  # How many of each input's first tokens have type 0. By default, all.
+    unpooled_tokens: int = 0  # How many of each input's first tokens are left out of its pooling.
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """Asks for the tokens that follow `prompt + output`.
 
@@ -63,6 +72,7 @@ class Request:
     scoring: Scoring | None = None
     speculate: bool = False  # Whether it may be given drafts, and so several tokens in one iteration.
     adapter: Adapter | None = None
+    pooling: Pooling | None = None
 
     @property
     def prefill_tokens(self) -> int:

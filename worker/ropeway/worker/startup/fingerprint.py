@@ -16,7 +16,7 @@ from ropeway.kernels import ARITHMETIC_VERSIONS
 from ropeway.kernels.interface import Kernels
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.encoder_architecture import EncoderConfig
-from ropeway.worker.models.pooling import LoadedPoolingModel
+from ropeway.worker.models.pooling import PoolingModel
 from ropeway.worker.models.rope import Rope
 
 
@@ -27,7 +27,7 @@ def worker_fingerprint(config: ModelConfig, weights_digest: str, kernels: Kernel
     return _hash(entries)
 
 
-def pooling_fingerprint(model: LoadedPoolingModel) -> str:
+def pooling_fingerprint(model: PoolingModel) -> str:
     """Hash everything that decides the result for some token ids. The router adds what decides those."""
     body = model.config.body
     entries: dict[str, Any] = {"weights": model.weights_digests, "classifier padding": model.config.padding_id}

@@ -13,14 +13,16 @@ from ropeway.kernels.check.batches import Span, ints, make_batch
 from ropeway.kernels.check.case import Bench, Call, Function
 from ropeway.kernels.check.tracer import METHODS, Tracer
 from ropeway.kernels.check.verdict import CheckError, first_fault, same_bits
-from ropeway.kernels.interface import Fallback, Kernels, LoraRows, UnsupportedError
+from ropeway.kernels.interface import Batch, Fallback, Kernels, LoraRows, PackedBatch, UnsupportedError
 from ropeway.worker.execution.cache_memory import plain_caches
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.execution.rotary_rows import chooses_factors
 from ropeway.worker.execution.scorer import SLICE_ROWS
 from ropeway.worker.execution.warm_up import one_token_prompt
 from ropeway.worker.models.decoder import Decoder
-from ropeway.worker.ranks import Ranks
+from ropeway.worker.models.layers.decoder_layer import Cache
+from ropeway.worker.models.pooling import PooledDecoder, PooledEncoder, PoolingModel
+from ropeway.worker.ranks import ALONE, Ranks
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
 from ropeway.worker.scheduling.plan import Span as PlanSpan
@@ -30,12 +32,16 @@ _log = logging.getLogger(__name__)
 
 
 def check_kernels(model: Decoder, limits: Limits, draft: Decoder | None = None) -> dict[str, Fallback]:
+    return check_calls(model.kernels, traced_calls(model, limits, draft), model.ranks)
+
+
+def check_calls(kernels: Kernels, calls: list[Call], ranks: Ranks = ALONE) -> dict[str, Fallback]:
     """Return the fallbacks that the back end uses from now on, by method. A fault with no fallback stops the start."""
-    kernels, calls, replaced = model.kernels, traced_calls(model, limits, draft), {}
+    replaced = {}
     for method in METHODS:
         own_calls = [call for call in calls if call.method == method]
-        if fault := _fault_on_any_rank(own_calls, getattr(kernels, method), model.ranks):
-            fallback = _first_sound_fallback(kernels, method, fault, own_calls, model.ranks)
+        if fault := _fault_on_any_rank(own_calls, getattr(kernels, method), ranks):
+            fallback = _first_sound_fallback(kernels, method, fault, own_calls, ranks)
             _log.warning("The kernel %s %s. Using %s in its place, which is slower", method, fault, fallback.name)
             setattr(kernels, method, fallback.function)
             replaced[method] = fallback
@@ -48,6 +54,25 @@ def traced_calls(model: Decoder, limits: Limits, draft: Decoder | None = None) -
     _trace(tracer, model, limits)
     if draft:
         _trace(tracer, draft, draft_limits(limits, draft.config))
+    return tracer.calls
+
+
+def traced_pooling_calls(model: PoolingModel, limits: Limits) -> list[Call]:
+    kernels = model.kernels
+    tokens = limits.max_num_batched_tokens
+    if isinstance(model, PooledEncoder):
+        tokens = max(tokens, model.max_positions)
+    tracer = Tracer(Bench(kernels, tokens, limits.max_num_seqs, model.max_positions))
+    ids, starts, skipped = (ints(values, kernels.device) for values in ([0, 0], [0, 1, 2], [0, 0]))
+    if isinstance(model, PooledEncoder):
+        with tracer.tracing():
+            model.forward(PackedBatch(ids, ids, ids, starts, skipped, longest=1))
+    elif isinstance(model, PooledDecoder):
+        batch, caches = _prefill(model.decoder, limits)
+        with tracer.tracing():
+            states = model.decoder.forward(batch, caches)
+            model.head(model.pool(states, starts, skipped) if model.pools_every_row else states)
+    tracer.note_quantizing(model.config.body.hidden_size)
     return tracer.calls
 
 
@@ -97,7 +122,7 @@ def _agree(replayed: list[tuple[Tensor, int]], eager: list[tuple[Tensor, int]], 
     return True
 
 
-def _trace(tracer: Tracer, model: Decoder, limits: Limits) -> None:
+def _prefill(model: Decoder, limits: Limits) -> tuple[Batch, list[Cache]]:
     """A batch with prefill makes every call that any batch does."""
     device = model.kernels.device
     table = torch.zeros(1, 1, dtype=torch.int32, device=device)
@@ -110,6 +135,11 @@ def _trace(tracer: Tracer, model: Decoder, limits: Limits) -> None:
     if limits.max_loras:
         unread = LoraRows(table, table)
         batch = replace(batch, lora=unread, sample_lora=unread)
+    return batch, caches
+
+
+def _trace(tracer: Tracer, model: Decoder, limits: Limits) -> None:
+    batch, caches = _prefill(model, limits)
     with tracer.tracing():
         hidden_states = model.forward(batch, caches)
         if model.head:

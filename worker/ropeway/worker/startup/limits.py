@@ -16,6 +16,7 @@ from ropeway.worker.settings import MAX_DEFAULT_SWAP_BYTES, WorkerSettings
 
 _DEFAULT_SEQS = {"cpu": 64, "cuda": 256}
 _DEFAULT_BATCHED_TOKENS = {"cpu": 256, "cuda": 8192}
+_DEFAULT_ENCODER_TOKENS = {"cpu": 1024, "cuda": 8192}
 # A GPU with this much memory has room in its KV pool for twice the sequences, which would otherwise wait for a slot.
 _LARGE_GPU_BYTES = 70 << 30
 _LARGE_GPU_SEQS = 512
@@ -78,6 +79,13 @@ def batch_limits(
         original_context=OriginalContext(original_context) if original_context else None,
         **adapters._asdict(),
     )
+
+
+def pooling_limits(settings: WorkerSettings, device: Device, decoder: ModelConfig | None) -> Limits:
+    """Choose the limits of a model that embeds or scores. An encoder has no pools, and no input grows."""
+    tokens = settings.max_num_batched_tokens or (None if decoder else _DEFAULT_ENCODER_TOKENS[device.type])
+    limits = batch_limits(replace(settings, max_num_batched_tokens=tokens, speculation="off"), device, decoder)
+    return replace(limits, blocks=1 if decoder else 0, headroom_tokens=0)
 
 
 def draft_limits(limits: Limits, draft_model: ModelConfig) -> Limits:

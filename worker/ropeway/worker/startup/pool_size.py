@@ -22,6 +22,7 @@ from ropeway.worker.startup.host_tier import asked_tier_bytes, default_tier_byte
 from ropeway.worker.startup.limits import device_state_bytes, draft_limits, pool_blocks, with_pools, with_tiers
 
 _GRAPH_BYTES_PER_LAYER = 128 << 10  # An allowance for the driver's own record of a graph's launches.
+_POOLED_INPUTS = 4
 _USUAL_RANK = 16
 _USUAL_ADDED_TOKENS = 1024
 
@@ -48,17 +49,41 @@ def with_measured_pools(
         share = int(free * settings.cpu_memory_utilization) - taken
         free -= taken
     blocks = pool_blocks(limits, settings, model.config.positions, share // size)
-    if settings.kv_cache_tokens and blocks * size > free:
-        room = max(0, free) // size * BLOCK_TOKENS
-        raise UnsupportedError(f"--kv-cache-tokens is {settings.kv_cache_tokens}, but free memory holds {room}")
-    if blocks < 1:
-        flag = "--gpu-memory-utilization" if on_gpu else "--cpu-memory-utilization"
-        other = "--kv-host-gib" if tier and not on_gpu else "--max-num-batched-tokens"
-        raise UnsupportedError(f"no memory is left for the KV cache: raise {flag}, or lower {other}")
+    _check_pool(blocks, free // size, settings, on_gpu)
     blocks = model.ranks.least(blocks)
     host_bytes = _host_memory(model.ranks, settings) - tier if on_gpu else model.ranks.least(free - blocks * size)
     limits = with_pools(limits, settings, blocks, block_bytes(model.config, model.kernels), host_bytes)
     return with_tiers(limits, settings, model.kernels.kv_dtype.itemsize, host_tier_bytes(model, limits, settings))
+
+
+def pooling_blocks(model: Decoder, limits: Limits, settings: WorkerSettings) -> int:
+    """Size the pool of a decoder that embeds or scores. On a GPU, torch must still hold what an iteration needed.
+
+    No input waits there for tokens, so a few of the longest are enough, and other models can have the rest of memory.
+    """
+    size = block_bytes(model.config, model.kernels)
+    on_gpu = model.kernels.device.type == "cuda"
+    if on_gpu:
+        free, total = torch.cuda.mem_get_info()
+        share = _gpu_share(free, total, settings)
+    else:
+        free = _host_memory(model.ranks) - device_state_bytes(limits)
+        share = spare_memory(model, settings) - device_state_bytes(limits)
+    tokens = _POOLED_INPUTS * model.max_positions + limits.max_num_batched_tokens
+    enough = tokens // BLOCK_TOKENS + limits.max_num_seqs
+    blocks = pool_blocks(limits, settings, model.max_positions, min(enough, share // size))
+    _check_pool(blocks, free // size, settings, on_gpu)
+    return blocks
+
+
+def _check_pool(blocks: int, free_blocks: int, settings: WorkerSettings, on_gpu: bool) -> None:
+    if settings.kv_cache_tokens and blocks > free_blocks:
+        room = max(0, free_blocks) * BLOCK_TOKENS
+        raise UnsupportedError(f"--kv-cache-tokens is {settings.kv_cache_tokens}, but free memory holds {room}")
+    if blocks < 1:
+        flag = "--gpu-memory-utilization" if on_gpu else "--cpu-memory-utilization"
+        other = "--kv-host-gib" if settings.kv_host_gib and not on_gpu else "--max-num-batched-tokens"
+        raise UnsupportedError(f"no memory is left for the KV cache: raise {flag}, or lower {other}")
 
 
 def host_tier_bytes(model: Decoder, limits: Limits, settings: WorkerSettings) -> int:

@@ -61,7 +61,7 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder
     # The warm-up may run an iteration's tokens as one sequence.
     positions = max(context, batched_tokens(settings, kernels.device.type))
     with phase("Loaded the weights"):
-        weights = _weights(folder, settings, kernels, ranks)
+        weights = open_weights(folder, settings, kernels, ranks)
         model = Decoder(config, weights, kernels, positions, ranks, _head_weights(folder, config, settings, kernels))
         draft = _draft_model(settings, kernels, positions) if ranks.rank == 0 else None
     host.return_freed_memory()  # Matrices were copied and stacked before they were packed.
@@ -115,7 +115,7 @@ def _model_and_settings(folder: Path, settings: WorkerSettings) -> tuple[ModelCo
     return config, settings
 
 
-def _weights(
+def open_weights(
     folder: Path, settings: WorkerSettings, kernels: Kernels, ranks: Ranks = ALONE
 ) -> RandomWeights | Safetensors:
     return RandomWeights(kernels.device) if settings.random_weights else Safetensors(folder, ranks)
@@ -126,7 +126,7 @@ def _head_weights(folder: Path, config: ModelConfig, settings: WorkerSettings, k
     if settings.speculation_method(kernels.device.type) != "mtp":
         return None
     if config.names.multi_token_head:
-        return _weights(folder, settings, kernels)
+        return open_weights(folder, settings, kernels)
     if settings.speculation:
         _log.info("Guesses come from lookup alone, since this family of models has no multi-token head")
     return None
@@ -160,7 +160,7 @@ def _draft_model(settings: WorkerSettings, kernels: Kernels, positions: int) -> 
         return None
     folder = Path(settings.draft_model)
     with _naming_the_draft_model():
-        return Decoder(read_config(folder), _weights(folder, settings, kernels), kernels, positions)
+        return Decoder(read_config(folder), open_weights(folder, settings, kernels), kernels, positions)
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ropeway.kernels.interface import BLOCK_TOKENS, UnsupportedError
+from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, UnsupportedError
+from ropeway.protos import inference_pb2
 from ropeway.telemetry.logs import phase
 from ropeway.worker import host
 from ropeway.worker.adapters.sources import FOLDERS_ONLY, Finder
@@ -19,6 +20,7 @@ from ropeway.worker.engine import Engine
 from ropeway.worker.execution.cache_memory import block_bytes
 from ropeway.worker.grammars.masks import GrammarMasks, grammar_threads
 from ropeway.worker.models.config import read_config
+from ropeway.worker.models.pooling_config import read_pooling_config
 from ropeway.worker.models.split import check_size
 from ropeway.worker.parallel.followers import Assignment, Followers
 from ropeway.worker.parallel.steps import BroadcastingRunner
@@ -29,6 +31,8 @@ from ropeway.worker.speculation.head_drafter import Guesser, HeadDrafter
 from ropeway.worker.speculation.speculator import Drafter
 from ropeway.worker.startup import process_group
 from ropeway.worker.startup.engine_setup import build_engine
+from ropeway.worker.startup.fingerprint import pooling_fingerprint
+from ropeway.worker.startup.pooling import PreparedPooling, prepare_pooling
 from ropeway.worker.startup.preparation import Prepared, prepare
 from ropeway.worker.startup.tier_setup import start_mover
 
@@ -49,12 +53,16 @@ class Worker:
     memory: Callable[[], tuple[int, int]] = host.memory  # Bytes in use on its device, and the limit.
     adapters: "Registry | None" = None
     fallbacks: Mapping[str, str] = field(default_factory=dict)  # What replaces each kernel that failed its check.
+    task: inference_pb2.Task = inference_pb2.TASK_GENERATE
+    width: int = 0  # The floats in the result of one input, if the model embeds or scores.
 
 
 def start(folder: Path, settings: WorkerSettings, finder: Finder = FOLDERS_ONLY) -> Worker:
     """With tensor parallelism this process becomes rank 0, and ends if any other rank does."""
     if conflict := settings.conflict():
         raise UnsupportedError(conflict)
+    if pooling_config := read_pooling_config(folder):
+        return _pooling_worker(prepare_pooling(pooling_config, settings))
     if settings.tensor_parallel_size == 1:
         return worker_of(prepare(folder, settings, finder=finder))
 
@@ -82,9 +90,8 @@ def worker_of(
 
         adapters = Registry(prepared.adapters, runner.adapters)
         prepared.adapters.start()
-    on_gpu = kernels.device.type == "cuda"
     launcher = BroadcastingRunner(runner, followers) if followers else runner
-    depth = 2 if on_gpu else 1
+    depth = _depth(kernels)
     masks = GrammarMasks(grammar_threads())
     finished = finished or FinishedTransfers()
     folder_name = start_mover(prepared, finished.add)
@@ -99,10 +106,34 @@ def worker_of(
         prepared.fingerprint,
         kernels.exact,
         prepared.max_context_tokens,
-        partial(_gpu_memory, kernels.device) if on_gpu else host.memory,
+        _memory_reader(kernels),
         adapters,
         prepared.fallbacks,
     )
+
+
+def _pooling_worker(prepared: PreparedPooling) -> Worker:
+    model, kernels = prepared.model, prepared.model.kernels
+    return Worker(
+        Engine(prepared.scheduler, prepared.runner, time.monotonic, _depth(kernels)),
+        GrammarMasks(grammar_threads()),  # No request is let in that would need them.
+        model.vocab_size,
+        pooling_fingerprint(model),
+        kernels.exact,
+        prepared.max_context_tokens,
+        _memory_reader(kernels),
+        fallbacks=prepared.fallbacks,
+        task=inference_pb2.TASK_EMBED if model.pipeline.task == "embed" else inference_pb2.TASK_SCORE,
+        width=model.pipeline.head.width,
+    )
+
+
+def _depth(kernels: Kernels) -> int:
+    return 2 if kernels.device.type == "cuda" else 1
+
+
+def _memory_reader(kernels: Kernels) -> Callable[[], tuple[int, int]]:
+    return partial(_gpu_memory, kernels.device) if kernels.device.type == "cuda" else host.memory
 
 
 def drafter_of(prepared: Prepared, launcher: Guesser, clock: Callable[[], float] = time.monotonic) -> Drafter | None:

@@ -1,0 +1,1 @@
+"""Runs the plans of a model that embeds or scores."""

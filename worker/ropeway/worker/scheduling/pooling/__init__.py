@@ -1,0 +1,1 @@
+"""Schedules the inputs of a model that embeds or scores."""

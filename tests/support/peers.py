@@ -12,7 +12,8 @@ class Peer:
         self.socket.linger = 0
         self.socket.connect(address)
         self.send(hello={})
-        assert self.receive().welcome.protocol == link_pb2.PROTOCOL_VERSION
+        self.welcome = self.receive().welcome
+        assert self.welcome.protocol == link_pb2.PROTOCOL_VERSION
         assert self.receive().iteration.HasField("load")
 
     def send(self, **message):

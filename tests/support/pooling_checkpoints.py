@@ -3,10 +3,13 @@
 They have the byte tokenizer, which makes `<s> A </s>` of a text, and `<s> A </s> B </s>` of a pair.
 """
 
-import numpy as np
 import torch
 from checkpoints import BOS, EOS, edit_json, save_byte_tokenizer, save_model
+from pooling_requests import pooling_request, run_pooling
 from tokenizers import AddedToken, Tokenizer, processors
+
+from ropeway.worker.engine import Engine
+from ropeway.worker.settings import WorkerSettings
 
 PAD = 258
 YES, NO = ord("y"), ord("n")
@@ -100,17 +103,13 @@ def load_pooling(folder, kernels):
     return load_pooling_model(read_pooling_config(folder), Safetensors, kernels)
 
 
-def run_packed(model, inputs, first_segments=None, skipped=0):
-    """Return a loaded model's results for lists of token ids, from one batch."""
-    from ropeway.kernels.interface import PackedBatch
+def run_packed(model, inputs, first_segments=None, skipped=0, **settings):
+    """Return a loaded model's results for lists of token ids, from an engine with these settings."""
+    from ropeway.worker.startup.pooling import scheduler_and_runner
 
-    lengths = list(map(len, inputs))
-    ids, starts = np.concatenate(inputs).astype(np.int32), np.cumsum([0, *lengths], dtype=np.int32)
-    types = np.concatenate([np.arange(n) >= first for n, first in zip(lengths, first_segments or lengths, strict=True)])
-    fields = ids, model.positions(ids, starts), types, starts, [skipped] * len(inputs)
-    tensors = (torch.tensor(each, dtype=torch.int32, device=model.kernels.device) for each in fields)
-    forward = model.kernels.compile(model.forward) if model.recordable else model.forward
-    return forward(PackedBatch(*tensors, longest=max(lengths))).to("cpu", copy=True)
+    engine = Engine(*scheduler_and_runner(model, WorkerSettings(**settings)), clock=lambda: 0.0)
+    request = pooling_request(0, inputs, first_segments or (), skipped)
+    return torch.from_numpy(run_pooling(engine, [request])[request.key])
 
 
 def _transformer(folder, family):

@@ -53,7 +53,7 @@ def validated(**scoring):
     settings = {"prompt": [1, 2, 3], "max_tokens": 1, "vocab_size": 9, "repetition_penalty": 1, "weight": 1}
     submit = link_pb2.Submit(**settings, scoring=inference_pb2.Scoring(**scoring) if scoring else None)
     request = decode_request(b"a", submit, vocab_size=9, now=0)
-    validate(request, waited_seconds=0, max_context_tokens=4)
+    validate(request, waited_seconds=0, worker=link_pb2.Welcome(max_context_tokens=4))
     return request
 
 

@@ -46,6 +46,7 @@ def test_each_iteration_is_one_frame_with_the_load(fake_worker, connect):
         {"top_logprobs": 21},
         {"weight": 0},
         {"priority": 3},
+        {"pooling": {"lengths": [2]}},
     ],
     ids=str,
 )

@@ -50,15 +50,13 @@ def prepare_pooling(config: PoolingConfig, settings: WorkerSettings) -> Prepared
         weights = partial(open_weights, settings=settings, kernels=kernels)
         model = load_pooling_model(config, weights, kernels, settings.max_context_tokens)
     host.return_freed_memory()
-    settings = replace(settings, prefix_cache=settings.prefix_cache and _can_skip_prefixes(model))
-    limits = _limits(model, settings)
     replaced = {}
     if settings.kernel_check:
         with phase("Checked the kernels"):
-            replaced = check_calls(kernels, traced_pooling_calls(model, limits))
+            replaced = check_calls(kernels, traced_pooling_calls(model, _limits(model, settings)))
         host.return_freed_memory()
     with phase("Prepared the kernels"):
-        spans, runner = _spans_and_runner(model, limits, settings)
+        scheduler, runner = scheduler_and_runner(model, settings)
         if kernels.device.type == "cuda":
             warm_up_every_size(runner, model.max_positions)
         check_vectors(runner)
@@ -72,14 +70,23 @@ def prepare_pooling(config: PoolingConfig, settings: WorkerSettings) -> Prepared
     )
     context = min(model.max_positions, limits.pool_tokens or model.max_positions)
     fallbacks = {method: fallback.name for method, fallback in replaced.items()}
-    return PreparedPooling(model, PoolingScheduler(spans, settings.priority_ageing), runner, context, fallbacks)
+    return PreparedPooling(model, scheduler, runner, context, fallbacks)
 
 
-def _can_skip_prefixes(model: PooledEncoder | PooledDecoder) -> bool:
+def scheduler_and_runner(
+    model: PooledEncoder | PooledDecoder, settings: WorkerSettings
+) -> tuple[PoolingScheduler, PoolingRunner]:
+    limits = _limits(model, settings)
+    if isinstance(model, PooledEncoder):
+        return PoolingScheduler(WholeInputs(limits), settings.priority_ageing), PackedRunner(model, limits)
+    limits = replace(limits, blocks=_measured_blocks(model, limits, settings))
+    spans = ChunkedInputs(limits, settings.prefix_cache and _can_skip_prefixes(model), model.config.padding_id)
+    return PoolingScheduler(spans, settings.priority_ageing), ChunkedRunner(model, limits)
+
+
+def _can_skip_prefixes(model: PooledDecoder) -> bool:
     """A cached block lacks its tokens' final states. Snapshots of recurrent state would cut every input in two."""
-    if isinstance(model, PooledEncoder) or model.pools_every_row:
-        return False
-    return not state_bytes(cache_groups(model.decoder.config.cache_specs))
+    return not model.pools_every_row and not state_bytes(cache_groups(model.decoder.config.cache_specs))
 
 
 def _limits(model: PooledEncoder | PooledDecoder, settings: WorkerSettings) -> Limits:
@@ -88,15 +95,6 @@ def _limits(model: PooledEncoder | PooledDecoder, settings: WorkerSettings) -> L
         return pooling_limits(settings, device, decoder=None)
     device = device._replace(spare_bytes=spare_memory(model.decoder, settings))
     return pooling_limits(settings, device, model.decoder.config)
-
-
-def _spans_and_runner(
-    model: PooledEncoder | PooledDecoder, limits: Limits, settings: WorkerSettings
-) -> tuple[WholeInputs, PoolingRunner]:
-    if isinstance(model, PooledEncoder):
-        return WholeInputs(limits), PackedRunner(model, limits)
-    limits = replace(limits, blocks=_measured_blocks(model, limits, settings))
-    return ChunkedInputs(limits, settings.prefix_cache, model.config.padding_id), ChunkedRunner(model, limits)
 
 
 def _measured_blocks(model: PooledDecoder, limits: Limits, settings: WorkerSettings) -> int:

@@ -42,6 +42,13 @@ def vectors_of(worker, inputs):
     return vectors
 
 
+def next_with(peer, field):
+    """Skip the frames that only tell of the load, as when an earlier test's router has gone."""
+    while not getattr(iteration := peer.receive().iteration, field):
+        pass
+    return iteration
+
+
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoder")
@@ -144,7 +151,7 @@ def test_an_encoder_has_no_cache_whatever_the_flags_say_of_one(encoder):
 
 def test_a_router_hears_of_the_task_and_gets_vectors_with_the_load(encoder, peer):
     peer.send(submit={"id": 7, **GOOD})
-    iteration = peer.receive().iteration
+    iteration = next_with(peer, "vectors")
 
     assert (peer.welcome.task, peer.welcome.width) == (inference_pb2.TASK_EMBED, 64)
     [vectors] = iteration.vectors
@@ -171,9 +178,9 @@ def test_a_router_hears_of_the_task_and_gets_vectors_with_the_load(encoder, peer
 )
 def test_a_request_that_can_never_run_is_refused_and_the_next_one_runs(peer, change, message):
     peer.send(submit={"id": 1, **GOOD, **change})
-    [failure] = peer.receive().iteration.failures
+    [failure] = next_with(peer, "failures").failures
     peer.send(submit={"id": 2, **GOOD})
 
     assert (failure.id, failure.kind) == (1, failure.INVALID)
     assert message in failure.message
-    assert [vectors.id for vectors in peer.receive().iteration.vectors] == [2]
+    assert [vectors.id for vectors in next_with(peer, "vectors").vectors] == [2]

@@ -32,7 +32,7 @@ SLOW_FILES = """
     test_pooling test_pooling_inputs
     test_peer_benchmark test_random_schemas test_real_schemas test_sweep test_tables test_terminal test_traces
     test_held_blocks
-    test_cuda_shared_prefix test_upgrade
+    test_cuda_encoder test_cuda_shared_prefix test_upgrade
     test_tiers_served
 """.split()  # noqa: SIM905
 
@@ -47,6 +47,7 @@ COSTLY = {
     "test_install": ["*_serves_from_outside_the_checkout"],
     "test_kernel_tests_alone": ["*_with_only_torch_*"],
     # Whole models and long inputs in Triton's interpreter, and the checks of a GPU's own checks.
+    "test_cuda_encoder": ["test_attention_*True*"],
     "test_families": ["test_triton_*"],
     "test_gpu_fallbacks": ["*"],
     "test_gpu_serving": ["test_the_gpu_path_*", "test_a_fallback_*", "test_an_exact_gpu_*"],

@@ -51,7 +51,7 @@ def test_rows_of_several_stretches_have_the_results_of_the_reference():
     def results(kernels):
         combined = kernels.combine(x, kernels.route(scores, 2, True), x[:3], scores[:, :1])
         looked_up = kernels.embed(ids, kernels.pack(x.bfloat16())), kernels.take(x, ids)
-        return combined, *looked_up, kernels.scale(x, 3), kernels.gelu(x), kernels.pad(x, 1000)[:, :2100]
+        return combined, *looked_up, kernels.scale(x, 3), kernels.activate(x, "gelu"), kernels.pad(x, 1000)[:, :2100]
 
     for actual, expected in zip(results(cpu), results(oracle(cpu)), strict=True):
         assert_close(actual, expected, torch.float32)
@@ -99,7 +99,7 @@ def test_threads_that_share_an_adapter_give_the_bits_of_one(few_and_many):
 def test_the_helpers_end_with_their_pool():
     before = set(threading.enumerate())
     kernels = CpuKernels(8)
-    kernels.gelu(torch.randn(8, 8))
+    kernels.activate(torch.randn(8, 8), "gelu")
     helpers = set(threading.enumerate()) - before
 
     del kernels

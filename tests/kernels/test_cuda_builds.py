@@ -23,7 +23,8 @@ from ropeway.kernels.cuda import matmul, packed_matmul
 SCOPE = os.environ.get("KERNEL_BUILDS", "quick")
 LINEAR_KERNELS = {"_linear", "_packed_linear"}
 ATTENTION_KERNELS = {"_attend_prefixes", "_attend_splits", "_attend_chunks"}
-STREAMING_KERNELS = {"_gather", "_normalize", "_gated", "_gelu", "_rope_and_store", "_scan", "_weigh"}
+STREAMING_KERNELS = {"_gather", "_normalize", "_gated", "_activate", "_rope_and_store", "_scan", "_weigh"}
+STREAMING_KERNELS |= {"_rotate_in_place", "_unit_length"}
 BEST_INSTRUCTION = {90: "wgmma", 100: "tcgen05"}
 
 
@@ -143,6 +144,12 @@ def test_matrix_kernels_feed_the_tensor_cores_from_a_pipeline(builds, capability
         assert kernel["matrix_instructions"] == [instruction], kernel
         if kernel["options"].get("HEAD_DIM") != 16:  # Such a tile has less than 16 bytes for each thread to copy.
             assert kernel["pipelined"], kernel
+
+
+def test_an_encoder_s_attention_feeds_the_tensor_cores_from_a_pipeline(builds, capability):
+    for kernel in named(builds, {"_attend_packed"}):
+        assert kernel["matrix_instructions"] == [BEST_INSTRUCTION.get(capability, "mma")], kernel
+        assert kernel["pipelined"], kernel
 
 
 def test_exact_decode_and_prefill_multiply_and_sum_a_row_alike(builds, capability):

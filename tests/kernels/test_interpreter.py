@@ -145,9 +145,9 @@ def test_the_back_end_allocates_poison(monkeypatch):
             return lambda *arguments, **options: None
 
     kernels = backend("triton")
-    monkeypatch.setattr(rowwise, "_gelu", Skipped())
+    monkeypatch.setattr(rowwise, "_activate", Skipped())
 
-    assert kernels.gelu(torch.ones(2, 8, dtype=kernels.dtype)).isnan().all()
+    assert kernels.activate(torch.ones(2, 8, dtype=kernels.dtype), "gelu").isnan().all()
     assert kernels.allocate((4,), torch.float8_e4m3fn).float().isnan().all()
     assert kernels.allocate((4,), torch.int64).min() > 2**62
 

@@ -167,7 +167,7 @@ def test_gelu_matches_the_reference(kernels, width):
     x = strided(randn(kernels, 4, width) * 2)
     x[:, 0] = torch.tensor([-6e4, 6e4, 0.0, -20.0])
 
-    assert_close(kernels.gelu(x), oracle(kernels).gelu(plain(x)), kernels.dtype)
+    assert_close(kernels.activate(x, "gelu"), oracle(kernels).activate(plain(x), "gelu"), kernels.dtype)
 
 
 @pytest.mark.parametrize("biased", [False, True])
@@ -176,7 +176,7 @@ def test_norm_and_activation_of_a_row_are_the_same_in_any_batch(kernels, biased)
 
     def run(rows):
         normed = kernels.normalize(x[rows].clone(), norm, add[rows].clone())
-        return (kernels.gelu(normed) if biased else kernels.gated(*normed.chunk(2, dim=1), "silu")).clone()
+        return (kernels.activate(normed, "gelu") if biased else kernels.gated(*normed.chunk(2, dim=1), "silu")).clone()
 
     assert torch.equal(torch.cat([run(slice(*ends)) for ends in pairwise([0, 1, 4, 21])]), run(slice(None)))
 

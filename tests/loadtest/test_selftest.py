@@ -75,7 +75,7 @@ def test_a_step_that_raises_dies_or_hangs_does_not_stop_the_rest(tmp_path):
     ("step", "kernel"),
     [
         ("rowwise", "gated"),
-        ("rowwise", "gelu"),
+        ("rowwise", "activate"),
         ("linear", "linear"),
         ("int4-and-fp8", "linear"),
         ("experts", "expert_linear"),
@@ -161,9 +161,9 @@ def test_a_model_that_forgets_old_keys_is_caught(monkeypatch, tmp_path):
 
 
 def test_a_lost_window_or_a_wrong_gelu_is_caught_in_the_families_that_have_one(monkeypatch, tmp_path):
-    attention, gelu = CpuKernels.attention, CpuKernels.gelu
+    attention, activate = CpuKernels.attention, CpuKernels.activate
     monkeypatch.setattr(CpuKernels, "attention", lambda *arguments: attention(*arguments[:-1]))
-    monkeypatch.setattr(CpuKernels, "gelu", lambda kernels, x: gelu(kernels, gelu(kernels, x)))
+    monkeypatch.setattr(CpuKernels, "activate", lambda self, x, name: activate(self, activate(self, x, name), name))
 
     wrong = [check.name for check in STEPS["families"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
 

@@ -7,6 +7,7 @@ compiled is what a real launch would compile.
 import json
 import sys
 from dataclasses import replace
+from typing import get_args
 
 import torch
 import triton
@@ -28,6 +29,8 @@ from ropeway.kernels.interface import (
     Linear,
     LoraRows,
     Norm,
+    PackedBatch,
+    PoolingMode,
     RecurrentState,
     SampleBatch,
 )
@@ -225,6 +228,31 @@ def lora_step(gpu):
     return step
 
 
+def encoder_step(gpu, head_dim, reach):
+    """Each sequence stands for an input. With a reach it has ModernBERT's rotation and gate, and otherwise BERT's."""
+    kernels, heads = backend(gpu), 12
+    rotary = None if reach is None else empty(99, head_dim, dtype=torch.float32)
+
+    def step(batch):
+        starts = batch.query_starts
+        packed = PackedBatch(*[batch.positions] * 3, starts, starts[1:], batch.longest_chunk)
+        x = kernels.encoder_attention(empty(len(batch.slots), 3 * heads * head_dim), heads, packed, rotary, reach)
+        kernels.activate(x, "gelu_erf") if reach is None else kernels.gated(x, x, "gelu_erf")
+
+    return step
+
+
+def pooling_step(gpu):
+    kernels = backend(gpu)
+
+    def step(batch):
+        starts = batch.query_starts
+        pooled = kernels.pool(empty(len(batch.slots), 768), starts, starts[1:], get_args(PoolingMode))
+        kernels.unit_length(kernels.activate(kernels.activate(pooled[:, :768], "relu"), "tanh"))
+
+    return step
+
+
 def run_other_layers(gpu):
     """Biases, and sizes that are no multiple of a tile."""
     for quantize in (None, "int8"):
@@ -236,7 +264,7 @@ def run_other_layers(gpu):
         kernels.linear(empty(16, 4096), kernels.pack(empty_weight(format, 4096, 4096)))
     layer_norm = Norm(empty(768, dtype=torch.float32), 1e-5, empty(768, dtype=torch.float32))
     kernels.normalize(empty(2, 768), layer_norm, empty(2, 768))
-    kernels.gelu(empty(2, 3072))
+    kernels.activate(empty(2, 3072), "gelu")
 
 
 @triton.jit
@@ -266,6 +294,9 @@ def synthetic_steps(gpu, scope, capability):
     expert_formats = ["int4 in groups of 128"] if scope == "quick" else ["bf16", "int8", *formats]
     steps |= {f"{format} experts": experts_step(gpu, format) for format in expert_formats}
     steps |= {"delta net": delta_net_step(gpu), "lora": lora_step(gpu)}
+    encoders = [(32, None), (64, 64)] + ([] if scope == "quick" else [(64, None), (128, None)])
+    steps |= {f"encoder heads of {dim}, reach {reach}": encoder_step(gpu, dim, reach) for dim, reach in encoders}
+    steps |= {"pooling": pooling_step(gpu)}
     vocabs = [VOCAB, ODD_VOCAB] if scope == "all" else [VOCAB]
     return steps | {f"masks and scores of {vocab}": masks_and_scores_step(gpu, vocab) for vocab in vocabs}
 

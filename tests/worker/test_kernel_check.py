@@ -18,7 +18,7 @@ from model_oracle import load
 
 from ropeway.kernels.check.tracer import METHODS
 from ropeway.kernels.check.verdict import first_fault
-from ropeway.kernels.cpu import rowwise
+from ropeway.kernels.cpu import activations
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.interface import Kernels, Routing, UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
@@ -31,7 +31,8 @@ from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.startup.kernel_check import traced_calls
 
 LIMITS = Limits(2, 20, blocks=0, block_tokens=16, max_loras=1, added_tokens=16)
-HYBRID = "qwen3_5_moe_text"  # With GPT-2 and Gemma, it launches every kernel.
+HYBRID = "qwen3_5_moe_text"  # With GPT-2 and Gemma, it launches every kernel but these, which have tests of their own.
+ONLY_FOR_POOLING = ("add", "activated_linear", "encoder_attention", "pool", "unit_length")
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +73,7 @@ def scaled(result, arguments):
     return replace(result, scales=result.scales * 1.01) if isinstance(result, Weight) else result * 1.01
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [method for method in METHODS if method not in ONLY_FOR_POOLING])
 def test_a_cpu_kernel_that_is_one_percent_off_stops_the_start_by_name(folders, monkeypatch, method):
     right = getattr(CpuKernels, method)
 
@@ -83,7 +84,7 @@ def test_a_cpu_kernel_that_is_one_percent_off_stops_the_start_by_name(folders, m
 
     monkeypatch.setattr(CpuKernels, method, wrong)
     monkeypatch.setattr("ropeway.worker.adapters.watcher.Watcher.start", lambda self: None)
-    folder = folders[{"gelu": "gpt2", "scale": "gemma3_text"}.get(method, HYBRID)]
+    folder = folders[{"activate": "gpt2", "scale": "gemma3_text"}.get(method, HYBRID)]
 
     with pytest.raises(UnsupportedError, match=f"the kernel {method} failed its check: it (is off by|gave a wrong)"):
         load(folder, quantize="int4", lora_file=folders[HYBRID] / "no adapters")
@@ -157,7 +158,7 @@ def test_a_cpu_kernel_that_does_not_compile_stops_the_start(tiny, monkeypatch):
     def gated(task, scratch, width, out, x, x_stride, gates, gates_stride, activation):
         out[0] = "text"
 
-    monkeypatch.setattr(rowwise, "gated", gated)
+    monkeypatch.setattr(activations, "gated", gated)
     monkeypatch.setattr("ropeway.kernels.cpu.disk_cache.cache_folder", lambda: None)
 
     with pytest.raises(UnsupportedError, match=r"the kernel gated .* did not compile or run: .* Cannot cast"):

@@ -312,9 +312,6 @@ class Kernels(Protocol):
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         """Return `activation(x)`."""
 
-    def gelu(self, x: Tensor) -> Tensor:
-        """Return GELU in its tanh form."""
-
     def rope_and_store(
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
     ) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ropeway.kernels.eight_bit import LIMITS
-from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Kernels, KVCache
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Kernels, KVCache, PackedBatch
 
 
 class Span(NamedTuple):
@@ -42,6 +42,13 @@ def make_batch(block_tables: Tensor, decodes: Sequence[Span] = (), chunks: Seque
         longest_chunk=max((span.end - span.start for span in chunks), default=0),
         drafts=drafts > 0,
     )
+
+
+def make_packed(lengths: Sequence[int], device: torch.device, spare_rows: int = 0) -> PackedBatch:
+    """The first fifth of each input is left out of its pooling."""
+    positions = ints([*(position for length in lengths for position in range(length)), *[0] * spare_rows], device)
+    zeros, starts = torch.zeros_like(positions), ints([0, *accumulate(lengths)], device)
+    return PackedBatch(zeros, positions, zeros, starts, ints((length // 5 for length in lengths), device), max(lengths))
 
 
 def poisoned_cache(kernels: Kernels, blocks: int, kv_heads: int, head_dim: int, first_block: int = 0) -> KVCache:

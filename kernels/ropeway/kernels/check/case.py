@@ -14,6 +14,7 @@ _ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer or a stride that 
 # One value's error may be this many times the tolerance of the root mean square. Rounding errors add up to about a
 # quarter of that tolerance, so this is dozens of standard deviations.
 _PEAK_FACTOR = 8
+_NARROW = 16  # So few values may all be near zero by chance.
 _CPU_ROWS = (*range(1, 9), 19)  # Each height of a tile has its own code. The last takes several tiles.
 
 
@@ -77,12 +78,19 @@ class Bench:
         values = torch.empty(shape, dtype=self.kernels.dtype, device=self.device)
         return values.normal_(generator=self._generator).float()
 
-    def error(self, actual: Tensor, expected: Tensor, tolerance: float | None = None) -> Tensor:
+    def rotary(self, positions: int, head_dim: int) -> Tensor:
+        """Return a rotary table of random angles."""
+        angles = 3 * self.noise(positions, head_dim // 2)
+        return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    def error(self, actual: Tensor, expected: Tensor, tolerance: float | None = None, unit: bool = False) -> Tensor:
         """Return how far apart two matrices are, as a multiple of the tolerance. NaN in `actual` gives NaN.
 
         A value is rounded in proportion to its own size, and the terms of its sum in proportion to its row's.
+        `unit` says that rows are about 1 in size, which one as narrow as a classifier's is too short to show.
         """
-        spread = expected.square().mean(-1, keepdim=True).sqrt()
+        is_narrow = unit and expected.shape[-1] < _NARROW
+        spread = 1.0 if is_narrow else expected.square().mean(-1, keepdim=True).sqrt()
         errors = (actual.float() - expected).abs_() / (expected.abs() + spread).clamp_(min=1e-30)
         return torch.maximum(errors.square().mean().sqrt(), errors.max() / _PEAK_FACTOR) / (tolerance or self.tolerance)
 

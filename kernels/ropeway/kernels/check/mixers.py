@@ -63,8 +63,7 @@ def self_attention(
         values = qkv[:, -kv_heads * head_dim :].unflatten(1, (kv_heads, head_dim))
         rounded = on_grid(values, "fp8" if bench.kernels.kv_dtype == torch.float8_e4m3fn else None)
         values.copy_(rounded.copysign(values))  # A peak of one sign would outweigh the mean of thousands of values.
-    angles = 3 * bench.noise(context * (1 + two_tables), head_dim // 2)
-    rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
+    rotary = bench.rotary(context * (1 + two_tables), head_dim)
     norms = norms and (synthetic_norm(bench, norms[0]), synthetic_norm(bench, norms[1]))
 
     def run(function: Function) -> list[Tensor]:

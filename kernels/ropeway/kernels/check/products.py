@@ -15,7 +15,7 @@ from torch import Tensor
 from ropeway.kernels.check.batches import ints
 from ropeway.kernels.check.case import Bench, Case, Strides, difference, on_grid, worst
 from ropeway.kernels.expert_stack import one_expert
-from ropeway.kernels.interface import Linear, Routing
+from ropeway.kernels.interface import Activation, Linear, Routing
 from ropeway.kernels.weight import as_weight
 
 _RUN_OUTPUTS = 256  # The widest tile.
@@ -47,7 +47,7 @@ class _Sample:
         sizes = (self.matrix.square() @ x.square().mean(0) + bias.square()).sqrt()
         usable = sizes.isfinite() & (sizes > 0)  # Damaged weights are refused later, by name.
         actual, expected = ((each / sizes).where(usable, 0.0) for each in (out[:, self.outputs], expected))
-        return self._bench.error(actual, expected)
+        return self._bench.error(actual, expected, unit=True)
 
 
 def repeated(x: Tensor, rows: int) -> Tensor:
@@ -70,6 +70,27 @@ def linear(bench: Bench, strides: Strides, layer: Linear, most_rows: int) -> Ite
         return Case(f"batch size {rows}", lambda function: [function(given, layer)], lambda o: sample.error(o[0], x))
 
     return map(case, bench.row_counts(most_rows))
+
+
+def activated_linear(bench: Bench, strides: Strides, layer: Linear, activation: Activation) -> Iterator[Case]:
+    """The back end's own product stands in for the reference's, since it has been checked already."""
+    x = _inputs(bench, layer, bench.tokens)
+
+    def case(rows: int) -> Case:
+        given = strides.copy_of(repeated(x, rows))
+
+        def error(outs: Sequence[Tensor]) -> Tensor:
+            expected = bench.reference.activate(bench.kernels.linear(given, layer).float(), activation)
+            return _error_where_finite(bench, outs[0], expected)
+
+        return Case(f"batch size {rows}", lambda function: [function(given, layer, activation)], error)
+
+    return map(case, bench.row_counts(bench.tokens))
+
+
+def _error_where_finite(bench: Bench, actual: Tensor, expected: Tensor) -> Tensor:
+    """Damaged weights are refused later, by name."""
+    return bench.error(actual.where(expected.isfinite(), 0.0), expected.nan_to_num(0, 0, 0))
 
 
 def expert_linear(bench: Bench, strides: Strides, layer: Linear, top_k: int, by_token: bool) -> Iterator[Case]:
@@ -106,7 +127,7 @@ def embed(bench: Bench, table: Linear) -> Iterator[Case]:
     ids, expected = sample.outputs[places], sample.matrix[places]
 
     def error(outs: Sequence[Tensor]) -> Tensor:
-        return bench.error(outs[0].where(expected.isfinite(), 0.0), expected.nan_to_num(0, 0, 0))
+        return _error_where_finite(bench, outs[0], expected)
 
     yield Case(f"{len(ids)} rows", lambda function: [function(ids, table)], error)
 

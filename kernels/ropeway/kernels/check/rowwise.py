@@ -21,11 +21,11 @@ def _plain(value: object) -> object:
     return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-def _against_reference(bench: Bench, method: str, *arguments: object) -> Iterator[Case]:
+def _against_reference(bench: Bench, method: str, *arguments: object, unit: bool = False) -> Iterator[Case]:
     """For a kernel that returns one matrix and changes no argument."""
 
     def error(outs: Sequence[Tensor]) -> Tensor:
-        return bench.error(outs[0], getattr(bench.reference, method)(*map(_plain, arguments)).float())
+        return bench.error(outs[0], getattr(bench.reference, method)(*map(_plain, arguments)).float(), unit=unit)
 
     yield Case(f"{_ROWS} rows", lambda function: [function(*arguments)], error)
 
@@ -55,8 +55,16 @@ def gated(bench: Bench, strides: Strides, gate: Strides, activation: Activation)
     return _against_reference(bench, "gated", _noise(bench, strides), _noise(bench, gate), activation)
 
 
-def gelu(bench: Bench, strides: Strides) -> Iterator[Case]:
-    return _against_reference(bench, "gelu", _noise(bench, strides))
+def activate(bench: Bench, strides: Strides, activation: Activation) -> Iterator[Case]:
+    return _against_reference(bench, "activate", _noise(bench, strides), activation, unit=True)
+
+
+def add(bench: Bench, strides: Strides, other: Strides) -> Iterator[Case]:
+    return _against_reference(bench, "add", _noise(bench, strides), _noise(bench, other))
+
+
+def unit_length(bench: Bench, strides: Strides) -> Iterator[Case]:
+    return _against_reference(bench, "unit_length", _noise(bench, strides))
 
 
 def normalize(bench: Bench, strides: Strides, norm: Norm, add_strides: Strides | None) -> Iterator[Case]:

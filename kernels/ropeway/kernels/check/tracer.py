@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ropeway.kernels.check import adapters, mixers, products, rowwise, sampling
+from ropeway.kernels.check import adapters, encoders, mixers, products, rowwise, sampling
 from ropeway.kernels.check.case import Bench, Call, Case, Strides
 from ropeway.kernels.interface import (
     Activation,
@@ -18,16 +18,20 @@ from ropeway.kernels.interface import (
     Linear,
     LoraRows,
     Norm,
+    PackedBatch,
+    PoolingMode,
     RecurrentState,
     Routing,
 )
 from ropeway.kernels.lora import Segments
 
 # The methods of `Kernels` that a forward pass and its head call, and then the others that launch kernels.
+# They are checked in this order, so each comes after any that it is made of.
 _TRACED = (
-    *("embed", "take", "scale", "normalize", "gated", "gelu", "linear", "logits"),
+    *("embed", "take", "scale", "add", "normalize", "gated", "activate", "linear", "activated_linear", "logits"),
     *("add_lora", "adapt_embeddings", "replace_logits", "pad"),
     *("route", "expert_linear", "combine", "self_attention", "convolve", "delta_rule"),
+    *("encoder_attention", "pool", "unit_length"),
 )
 METHODS = (*_TRACED, "sample", "score", "quantized")
 
@@ -67,6 +71,10 @@ class Tracer:
         self._note("scale", _width(x), rowwise.scale, Strides.of(x), factor)
         return self._result(*x.shape)
 
+    def add(self, x: Tensor, other: Tensor) -> Tensor:
+        self._note("add", _width(x), rowwise.add, Strides.of(x), Strides.of(other))
+        return self._result(*x.shape)
+
     def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         self._note("normalize", _width(x), rowwise.normalize, Strides.of(x), norm, _strides(add))
         return self._result(*x.shape)
@@ -75,13 +83,18 @@ class Tracer:
         self._note("gated", f"{activation}, {_width(x)}", rowwise.gated, Strides.of(x), Strides.of(gate), activation)
         return self._result(*x.shape)
 
-    def gelu(self, x: Tensor) -> Tensor:
-        self._note("gelu", _width(x), rowwise.gelu, Strides.of(x))
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        self._note("activate", f"{activation}, {_width(x)}", rowwise.activate, Strides.of(x), activation)
         return self._result(*x.shape)
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         self._note("linear", _weights(layer), products.linear, Strides.of(x), layer, self._bench.tokens)
         return self._result(len(x), layer.outputs)
+
+    def activated_linear(self, x: Tensor, layer: Linear, activation: Activation) -> Tensor:
+        shape = f"{activation}, {_weights(layer)}"
+        self._note("activated_linear", shape, products.activated_linear, Strides.of(x), layer, activation)
+        return self.activate(self.linear(x, layer), activation)
 
     def logits(self, x: Tensor, head: Linear) -> Tensor:
         self._note("logits", _weights(head), products.linear, Strides.of(x), head, self._bench.samples)
@@ -135,6 +148,22 @@ class Tracer:
         arguments = Strides.of(qkv), like, norms, window, two_tables, batch.drafts
         self._note("self_attention", shape, mixers.self_attention, *arguments)
         return self._result(len(qkv), heads * head_dim)
+
+    def encoder_attention(
+        self, qkv: Tensor, heads: int, batch: PackedBatch, rotary: Tensor | None = None, reach: int | None = None
+    ) -> Tensor:
+        width = qkv.shape[1] // 3
+        shape = f"{heads} heads of {width // heads}" + ("" if reach is None else f", a reach of {reach}")
+        self._note("encoder_attention", shape, encoders.attention, Strides.of(qkv), heads, rotary is not None, reach)
+        return self._result(len(qkv), width)
+
+    def pool(self, x: Tensor, starts: Tensor, skipped: Tensor, modes: tuple[PoolingMode, ...]) -> Tensor:
+        self._note("pool", f"{', '.join(modes)}, {_width(x)}", encoders.pool, Strides.of(x), modes)
+        return self._result(len(skipped), len(modes) * x.shape[1])
+
+    def unit_length(self, x: Tensor) -> Tensor:
+        self._note("unit_length", _width(x), rowwise.unit_length, Strides.of(x))
+        return x.new_empty(x.shape, dtype=torch.float32)
 
     def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
         self._note("convolve", _width(x), mixers.convolve, Strides.of(x), len(weight), state, batch.drafts)

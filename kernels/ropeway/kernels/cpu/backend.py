@@ -219,9 +219,6 @@ class CpuKernels(Kernels):
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return self._activate(self._new(*x.shape), x, activation)
 
-    def gelu(self, x: Tensor) -> Tensor:
-        return self.activate(x, "gelu")
-
     def rope_and_store(
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
     ) -> Tensor:

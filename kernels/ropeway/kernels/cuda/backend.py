@@ -9,6 +9,7 @@ from torch import Tensor
 from ropeway.kernels.cuda import (
     chunked_delta,
     decode,
+    encoder_attention,
     experts,
     fallbacks,
     linear,
@@ -16,6 +17,7 @@ from ropeway.kernels.cuda import (
     matmul,
     packed_matmul,
     packing,
+    pooling,
     prefill,
     recurrent,
     rope,
@@ -39,6 +41,8 @@ from ropeway.kernels.interface import (
     LoraRows,
     Norm,
     Output,
+    PackedBatch,
+    PoolingMode,
     RecurrentState,
     Routing,
     SampleBatch,
@@ -148,8 +152,8 @@ class CudaKernels(Kernels):
     def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         return rowwise.gated(x, gate, activation)
 
-    def gelu(self, x: Tensor) -> Tensor:
-        return rowwise.gelu(x)
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return rowwise.activate(x, activation)
 
     def rope_and_store(
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
@@ -188,6 +192,17 @@ class CudaKernels(Kernels):
             out, qkv, cache, batch, window, tiles, self.gpu, self._counters, self._finder, rotary, norms
         )
         return out
+
+    def encoder_attention(
+        self, qkv: Tensor, heads: int, batch: PackedBatch, rotary: Tensor | None = None, reach: int | None = None
+    ) -> Tensor:
+        return encoder_attention.attend_packed(qkv, heads, batch, rotary, reach)
+
+    def pool(self, x: Tensor, starts: Tensor, skipped: Tensor, modes: tuple[PoolingMode, ...]) -> Tensor:
+        return pooling.pool(x, starts, skipped, modes)
+
+    def unit_length(self, x: Tensor) -> Tensor:
+        return pooling.unit_length(x)
 
     def convolve(self, x: Tensor, weight: Tensor, state: RecurrentState, batch: Batch) -> Tensor:
         return recurrent.convolve(x, weight, state, batch)

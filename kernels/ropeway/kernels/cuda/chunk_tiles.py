@@ -42,10 +42,19 @@ def locate_tile(query_starts: tl.tensor, counts: tl.tensor, GROUP: tl.constexpr,
     decodes, chunks = tl.load(counts), tl.load(counts + 1)
     starts = query_starts + decodes
     origin = tl.load(starts)
+    chunk = chunk_of_tile(starts, origin, chunks, tile, GROUP, ROWS)
+    start = tl.load(starts + chunk)
+    return start, tl.load(starts + chunk + 1) - start, (tile - (start - origin) * GROUP // ROWS - chunk) * ROWS
+
+
+@triton.jit
+def chunk_of_tile(
+    starts: tl.tensor, origin: tl.tensor, chunks: tl.tensor, tile: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
+    """The last chunk that begins at or before a tile. `origin` is the first token of the first chunk."""
     low, high = chunks * 0, chunks
     while high - low > 1:
         middle = (low + high) // 2
         reached = (tl.load(starts + middle) - origin) * GROUP // ROWS + middle <= tile
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    start = tl.load(starts + low)
-    return start, tl.load(starts + low + 1) - start, (tile - (start - origin) * GROUP // ROWS - low) * ROWS
+    return low

@@ -4,7 +4,6 @@ They keep a worker serving right answers, at a cost in speed. Routing, LoRA, Del
 operation in torch, and so no fallback.
 """
 
-from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
@@ -18,14 +17,11 @@ from ropeway.kernels.cuda.linear import cublas, scaled_mm, suits_scaled_mm
 from ropeway.kernels.eight_bit import quantize, restore
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.kernels.expert_stack import one_expert
-from ropeway.kernels.interface import Activation, Fallback, Linear, Norm, Routing
+from ropeway.kernels.interface import MIN_LENGTH, Activation, Fallback, Linear, Norm, PoolingMode, Routing
+from ropeway.kernels.reference import encoder
+from ropeway.kernels.reference.backend import ACTIVATIONS
 
 _WIDENED_AT_ONCE = 1 << 25  # Weights. Each has several float32 copies on its way.
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": partial(functional.gelu, approximate="tanh"),
-    "sigmoid": torch.sigmoid,
-}
 
 
 def by_method(gpu: Gpu, dtype: torch.dtype) -> dict[str, list[Fallback]]:
@@ -35,7 +31,7 @@ def by_method(gpu: Gpu, dtype: torch.dtype) -> dict[str, list[Fallback]]:
         "take": [Fallback("torch.index_select", _take)],
         "normalize": [Fallback("torch's norms", _normalize)],
         "gated": [Fallback("torch's activations", _gated)],
-        "gelu": [Fallback("torch's activations", _ACTIVATIONS["gelu"])],
+        "activate": [Fallback("torch's activations", _activate)],
         "linear": [
             Fallback("the Triton kernel at every batch size", partial(_packed_at_every_size, gpu)),
             Fallback("torch._scaled_mm", partial(_scaled_where_possible, gpu)),
@@ -48,6 +44,9 @@ def by_method(gpu: Gpu, dtype: torch.dtype) -> dict[str, list[Fallback]]:
             Fallback("cuBLAS for each expert", _each_expert, capturable=False),
         ],
         "self_attention": [Fallback("torch's SDPA", sdpa.self_attention, capturable=False)],
+        "encoder_attention": [Fallback("torch's SDPA", sdpa.encoder_attention, capturable=False)],
+        "pool": [Fallback("torch's reductions", _pool, capturable=False)],
+        "unit_length": [Fallback("torch's norms", _unit_length)],
         "delta_rule": [Fallback("the recurrence, a token at a time", recurrent.delta_rule)],
     }
 
@@ -75,7 +74,19 @@ def _normalize(x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | N
 
 
 def _gated(x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
-    return _ACTIVATIONS[activation](gate) * x
+    return _activate(gate, activation) * x
+
+
+def _activate(x: Tensor, activation: Activation) -> Tensor:
+    return ACTIVATIONS[activation](x)
+
+
+def _pool(x: Tensor, starts: Tensor, skipped: Tensor, modes: tuple[PoolingMode, ...]) -> Tensor:
+    return encoder.pool(x.float(), starts, skipped, modes).to(x.dtype)
+
+
+def _unit_length(x: Tensor) -> Tensor:
+    return functional.normalize(x.float(), dim=1, eps=MIN_LENGTH)
 
 
 def _packed_at_every_size(gpu: Gpu, x: Tensor, layer: Linear) -> Tensor:

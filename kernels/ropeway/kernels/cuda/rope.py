@@ -1,4 +1,4 @@
-"""One pass over a fused QKV row: norm and rotate queries and keys, and put keys and values in the cache."""
+"""One pass over a fused QKV row: norm and rotate queries and keys, and put keys and values in any cache."""
 # mypy: disable-error-code="untyped-decorator"
 
 import triton
@@ -10,6 +10,7 @@ from ropeway.kernels.cuda.quantize import quantize_halves, scales_of
 from ropeway.kernels.interface import Batch, KVCache, Norm
 
 _HEADS_PER_PROGRAM = 16
+_PAIRS_IN_PLACE = 1024  # Two 16-byte accesses for each thread of four warps.
 _BLOCK_TOKENS = tl.constexpr(interface.BLOCK_TOKENS)
 
 
@@ -42,6 +43,15 @@ def rope_and_store(
         enable_fp_fusion=False,
     )
     return queries
+
+
+def rotate_in_place(qkv: Tensor, heads: int, rotary: Tensor, positions: Tensor) -> None:
+    """Rotate the first `heads` of each row."""
+    half = rotary.shape[1] // 2
+    rows = _PAIRS_IN_PLACE // triton.next_power_of_2(half)
+    _rotate_in_place[len(qkv), triton.cdiv(heads, rows)](
+        qkv, qkv.stride(0), rotary, positions, HEADS=heads, HALF=half, ROWS=rows, enable_fp_fusion=False
+    )
 
 
 def norm_arguments(norms: tuple[Norm, Norm] | None) -> tuple[Tensor, float, Tensor, float] | None:
@@ -82,6 +92,27 @@ def _rope_and_store(
     qkv += token * qkv_stride
     cache = (keys, values, block_stride, block_table)
     rotate_and_store(queries, cache, scales, qkv, head, position, rotary, norms, HEADS, KV_HEADS, HEAD_DIM)
+
+
+@triton.jit(do_not_specialize=["positions"])
+def _rotate_in_place(
+    qkv: tl.tensor,
+    stride: tl.tensor,
+    rotary: tl.tensor,
+    positions: tl.tensor,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    pair = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    inside = (head < HEADS) & (pair < HALF)
+    angles = rotary + tl.load(positions + token) * (2 * HALF) + pair
+    cos, sin = tl.load(angles, pair < HALF), tl.load(angles + HALF, pair < HALF)
+    cells = qkv + token * stride + head * (2 * HALF) + pair
+    low, high = tl.load(cells, inside).to(tl.float32), tl.load(cells + HALF, inside).to(tl.float32)
+    _store_halves(cells, low * cos - high * sin, high * cos + low * sin, inside, HALF)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from ropeway.kernels.interface import GELU_CUBIC, GELU_LINEAR, Activation, Linea
 
 _COLUMNS = 1024  # One 16-byte access for each thread of four warps.
 _GELU_LINEAR, _GELU_CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
+_ROOT_OF_HALF = tl.constexpr(0.5**0.5)
 
 
 def gather(
@@ -30,7 +31,6 @@ def normalize(x: Tensor, norm: Norm, add: Tensor | None, out: Tensor | None) -> 
         out = x.new_empty(rows, width)
     columns = triton.next_power_of_2(width)
     add_stride = None if add is None else add.stride(0)
-    warps = min(max(columns // 512, 1), 16)
     _normalize[(rows,)](
         out,
         x,
@@ -42,10 +42,14 @@ def normalize(x: Tensor, norm: Norm, add: Tensor | None, out: Tensor | None) -> 
         norm.eps,
         width,
         columns,
-        num_warps=warps,
+        num_warps=warps_for_row(columns),
         enable_fp_fusion=False,
     )
     return out
+
+
+def warps_for_row(columns: int) -> int:
+    return min(max(columns // 512, 1), 16)
 
 
 def map_inputs(x: Tensor, layer: Linear, experts: Tensor | None = None, sources: Tensor | None = None) -> Tensor:
@@ -70,10 +74,12 @@ def gated(x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
     return out
 
 
-def gelu(x: Tensor) -> Tensor:
+def activate(x: Tensor, activation: Activation) -> Tensor:
     rows, width = x.shape
     out = x.new_empty(rows, width)
-    _gelu[rows, triton.cdiv(width, _COLUMNS)](out, x, x.stride(0), width, _COLUMNS, enable_fp_fusion=False)
+    _activate[rows, triton.cdiv(width, _COLUMNS)](
+        out, x, x.stride(0), activation, width, _COLUMNS, enable_fp_fusion=False
+    )
     return out
 
 
@@ -166,16 +172,34 @@ def _gated(
     inside = columns < WIDTH
     gate = tl.load(gates + row * gates_stride + columns, inside).to(tl.float32)
     value = tl.load(x + row * x_stride + columns, inside).to(tl.float32)
-    logit = gate * (gate * gate * _GELU_CUBIC + _GELU_LINEAR) if ACTIVATION == "gelu" else gate
-    activated = (1.0 if ACTIVATION == "sigmoid" else gate) / (1 + tl.exp(-logit))
-    tl.store(out + row * WIDTH + columns, activated * value, inside)
+    tl.store(out + row * WIDTH + columns, _activation(gate, ACTIVATION) * value, inside)
 
 
 @triton.jit
-def _gelu(out: tl.tensor, x: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _activate(
+    out: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
     value = tl.load(x + row * stride + columns, inside).to(tl.float32)
-    cubic = value * (value * value * _GELU_CUBIC + _GELU_LINEAR)
-    tl.store(out + row * WIDTH + columns, value / (1 + tl.exp(-cubic)), inside)
+    tl.store(out + row * WIDTH + columns, _activation(value, ACTIVATION), inside)
+
+
+@triton.jit
+def _activation(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "relu":
+        activated = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "gelu_erf":
+        activated = 0.5 * x * (1 + tl.erf(x * _ROOT_OF_HALF))
+    elif ACTIVATION == "tanh":
+        activated = 2 / (1 + tl.exp(-2 * x)) - 1
+    else:
+        logit = x * (x * x * _GELU_CUBIC + _GELU_LINEAR) if ACTIVATION == "gelu" else x
+        activated = (1.0 if ACTIVATION == "sigmoid" else x) / (1 + tl.exp(-logit))
+    return activated

@@ -1,4 +1,4 @@
-"""Paged attention through torch's `scaled_dot_product_attention`, which is the fallback of the Triton kernels.
+"""Attention through torch's `scaled_dot_product_attention`, which is the fallback of the Triton kernels.
 
 SDPA takes contiguous keys, so each call copies its sequences out of the cache. The host must know their lengths, so it
 waits for the device, and no graph can hold this.
@@ -12,8 +12,9 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ropeway.kernels.eight_bit import restore
-from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache, Norm
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache, Norm, PackedBatch
 from ropeway.kernels.reference.backend import ReferenceKernels
+from ropeway.kernels.reference.encoder import rotate
 
 # These bound the memory of a call, which the warm-up's short contexts cannot measure. One sequence may pass the first.
 _KEYS_AT_ONCE = 1 << 15
@@ -52,6 +53,22 @@ def self_attention(
         for first in range(start, end, step):
             attend(slice(first, min(first + step, end)), 1)
     return out
+
+
+def encoder_attention(
+    qkv: Tensor, heads: int, batch: PackedBatch, rotary: Tensor | None = None, reach: int | None = None
+) -> Tensor:
+    queries, keys, values = qkv.unflatten(1, (3, heads, -1)).unbind(1)
+    if rotary is not None:
+        queries, keys = (rotate(each, rotary[batch.positions]).to(qkv.dtype) for each in (queries, keys))
+    out, near = queries.new_zeros(queries.shape), None
+    for start, end in pairwise(batch.starts.unique_consecutive().tolist()):
+        if reach is not None:
+            near = qkv.new_ones(end - start, end - start, dtype=torch.bool).triu_(-reach).tril_(reach)
+        own = (each[None, start:end].transpose(1, 2) for each in (queries, keys, values))
+        with sdpa_kernel(_BACKENDS):
+            out[start:end] = functional.scaled_dot_product_attention(*own, attn_mask=near)[0].transpose(0, 1)
+    return out.flatten(1)
 
 
 def _attend(

@@ -16,7 +16,7 @@ import triton.language as tl
 from ropeway.kernels import interface
 
 _BLOCK_TOKENS = tl.constexpr(interface.BLOCK_TOKENS)
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 _NO_PEAK = tl.constexpr(-1e30)  # Finite, because two empty states must not merge to NaN.
 
 
@@ -56,7 +56,7 @@ def attend(
 
     Unless MASKED, those keys are whole tiles that every query sees.
     """
-    SCALE: tl.constexpr = HEAD_DIM**-0.5 * _LOG2_E
+    SCALE: tl.constexpr = HEAD_DIM**-0.5 * LOG2_E
     peak, total, weighted = state
     keys, values, block_stride, block_table, kv_head = pages
     if scales is not None:
@@ -96,15 +96,21 @@ def attend(
             new_peak = tl.maximum(peak, tl.max(tl.fma(scores, SCALE, sizes), 1))
         else:
             new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
-        decay = tl.exp2(peak - new_peak)
+        weights, decay, total = weigh(scores, peak, new_peak, total, SCALE)
         peak = new_peak
-        total = total * decay + tl.sum(weights, 1)
         if scales is not None:
             weights *= tl.load(value_scales + cells, live, 0.0)[None, :]
         widened = tl.load(values + in_block + cache_offsets, readable, 0.0).to(queries.dtype)
         weighted = tl.dot(weights.to(queries.dtype), widened, weighted * decay[:, None])
     return peak, total, weighted
+
+
+@triton.jit
+def weigh(scores: tl.tensor, peak: tl.tensor, new_peak: tl.tensor, total: tl.tensor, SCALE: tl.constexpr) -> tl.tuple:
+    """Return a tile's weights, the factor by which earlier sums shrink, and the new sum of weights."""
+    weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
+    decay = tl.exp2(peak - new_peak)
+    return weights, decay, total * decay + tl.sum(weights, 1)
 
 
 @triton.jit

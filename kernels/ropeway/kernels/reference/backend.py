@@ -137,9 +137,6 @@ class ReferenceKernels(Kernels):
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return ACTIVATIONS[activation](x)
 
-    def gelu(self, x: Tensor) -> Tensor:
-        return functional.gelu(x, approximate="tanh")
-
     def rope_and_store(
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
     ) -> Tensor:

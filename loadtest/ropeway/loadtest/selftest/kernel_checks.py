@@ -43,6 +43,8 @@ def check_rowwise(bench: Bench) -> Iterator[Check]:
     for activation in get_args(Activation):
         expected = reference.gated(_plain(up), _plain(gate), activation)
         yield _close(f"{activation}_mul", kernels.gated(up, gate, activation), expected, dtype)
+        expected = reference.activate(_plain(gate), activation)
+        yield _close(activation, kernels.activate(gate, activation), expected, dtype)
     residual = _plain(x)
     expected = reference.normalize(residual, Norm(gain, 1e-5), _plain(add))
     yield _close("rms_norm", kernels.normalize(x, Norm(gain.to(device), 1e-5), add), expected, dtype)
@@ -50,7 +52,6 @@ def check_rowwise(bench: Bench) -> Iterator[Check]:
     bias = torch.randn(hidden)
     expected = reference.normalize(_plain(x + 1), Norm(gain, 1e-5, bias))
     yield _close("layer_norm", kernels.normalize(x + 1, Norm(gain.to(device), 1e-5, bias.to(device))), expected, dtype)
-    yield _close("gelu", kernels.gelu(gate_up), reference.gelu(_plain(gate_up)), dtype)
 
 
 def check_linear(bench: Bench, quantize: str | None = None) -> Iterator[Check]:

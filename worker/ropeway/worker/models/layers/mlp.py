@@ -30,6 +30,6 @@ class DenseMLP:
 
 def activate(config: ModelConfig, kernels: Kernels, x: Tensor) -> Tensor:
     if not config.gated:
-        return kernels.gelu(x)
+        return kernels.activate(x, "gelu")
     width = x.shape[1] // 2
     return kernels.gated(x[:, width:], x[:, :width], config.gate_activation)

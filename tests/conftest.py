@@ -34,6 +34,7 @@ SLOW_FILES = """
     test_held_blocks
     test_cuda_encoder test_cuda_shared_prefix test_upgrade
     test_tiers_served
+    test_pipeline test_pooling_models test_real_pooling_models
 """.split()  # noqa: SIM905
 
 # The README's command leaves these out, and `.ci/run` runs them after it. They take the longest and break the least.

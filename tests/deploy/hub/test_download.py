@@ -416,3 +416,55 @@ def test_a_first_run_tells_a_pipe_what_it_downloads(hub, tmp_path):
     assert "Downloading tokenizer.json: 0 of 2 MB" in done.stderr
     assert done.stdout == ""
     assert done.stderr.endswith(f"Error: {MODEL} has no model.safetensors\n")
+
+
+MODULES = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Dense", "2_Dense"), ("Normalize", "3_Normalize")]
+PIPELINE = {
+    "config.json": json.dumps(CONFIG | {"model_type": "bert"}),
+    "modules.json": json.dumps([{"type": f"sentence_transformers.models.{k}", "path": path} for k, path in MODULES]),
+    "config_sentence_transformers.json": '{"prompts": {}}',
+    "sentence_bert_config.json": '{"max_seq_length": 8}',
+    "tokenizer_config.json": "{ }",
+    "1_Pooling/config.json": '{"pooling_mode": "cls"}',
+    "2_Dense/config.json": '{"in_features": 16, "out_features": 4}',
+}
+MODULE_WEIGHTS = {"model.safetensors": "whole", "2_Dense/model.safetensors": "dense"}
+COPIES = {"onnx/model.onnx": "onnx", "openvino/openvino_model.bin": "openvino", "2_Dense/pytorch_model.bin": "pickle"}
+EMBEDDER = PIPELINE | MODULE_WEIGHTS | COPIES | {"tokenizer.json": "tokens"}
+
+
+def fetched(**needs):
+    folder = model_folder(MODEL, **needs)
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(("text", "more"), [(True, ["tokenizer.json"]), (False, MODULE_WEIGHTS)])
+def test_an_embedding_model_comes_with_its_modules_and_no_other_copy(hub, text, more):
+    hub.push(EMBEDDER)
+
+    assert fetched(text=text, weights=not text) == {*PIPELINE, *more}
+    hub.refusal = lambda *_: (503, "")
+    assert fetched(text=text, weights=not text) == {*PIPELINE, *more}
+
+
+def test_the_modules_are_added_to_a_copy_that_transformers_cached(hub):
+    hub.push(EMBEDDER)
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        hf_hub_download(MODEL, name)
+
+    assert fetched(text=True, weights=True) == EMBEDDER.keys() - COPIES
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"modules.json": PIPELINE["modules.json"].replace("Dense", "CNN")}, "CNN"),
+        ({"config.json": json.dumps(CONFIG | {"model_type": "bert", "position_embedding_type": "alibi"})}, "alibi"),
+        ({"2_Dense/model.safetensors": None}, "no 2_Dense/model.safetensors"),
+    ],
+)
+def test_an_embedding_model_is_refused_before_its_weights_are_fetched(hub, changes, named):
+    hub.push({name: body for name, body in (EMBEDDER | changes).items() if body})
+
+    assert named in failure()
+    assert "model.safetensors" not in hub.requests

@@ -1,4 +1,4 @@
-"""Two embedding models and a reranker from the hub, through one server, against sentence-transformers in float32."""
+"""Embedding models and a reranker from the hub, through one server, against sentence-transformers in float32."""
 
 import numpy as np
 import pytest
@@ -9,10 +9,14 @@ from servers import running
 from ropeway.hub.download import model_folder
 from ropeway.protos import inference_pb2 as api
 
-EMBEDDERS = ["sentence-transformers/all-MiniLM-L6-v2", "ibm-granite/granite-embedding-30m-english"]
+EMBEDDERS = [
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "ibm-granite/granite-embedding-30m-english",
+    "ibm-granite/granite-embedding-small-english-r2",  # It is a ModernBERT.
+]
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TOLERANCE = 0.002
-LONG = "The cabin left the valley station, crossed the second pylon and stopped. " * 60  # Past every model's limit.
+LONG = "The cabin left the valley station, crossed the second pylon and stopped. " * 60  # Over 512 tokens.
 TEXTS = [
     "A cable car carries skiers to the summit.",
     "",

@@ -234,7 +234,7 @@ def test_an_unsupported_model_is_refused_on_its_config_alone(hub, change):
     hub.push(SHARDED | {"config.json": json.dumps(CONFIG | change)})
 
     assert next(iter(change)) in failure()
-    assert set(hub.requests) == {"config.json"}
+    assert set(hub.requests) - {"modules.json"} == {"config.json"}
 
 
 @pytest.mark.parametrize("sharded", [False, True])

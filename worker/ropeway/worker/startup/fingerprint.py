@@ -86,6 +86,7 @@ def _architecture(config: ModelConfig) -> dict[str, Any]:
         "norm offset": config.norm_offset or None,
         "layers with the other rope": config.other_rope_layers or None,
         "attention gate": config.attention_gate or None,
+        "no vocabulary head": not config.has_head or None,
     }
 
 

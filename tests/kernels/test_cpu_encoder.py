@@ -49,9 +49,8 @@ def test_attention_matches_the_reference_and_gives_an_input_the_bits_that_it_has
 
     assert_close(together, REFERENCE.encoder_attention(qkv, heads, batch, rotary, reach), torch.float32)
     for own, result in zip(*(x[: sum(LENGTHS)].split(LENGTHS) for x in (qkv, together)), strict=True):
-        assert torch.equal(
-            CpuKernels(1).encoder_attention(own.clone(), heads, packed([len(own)]), rotary, reach), result
-        )
+        alone = CpuKernels(1).encoder_attention(own.clone(), heads, packed([len(own)]), rotary, reach)
+        assert torch.equal(alone, result)
 
 
 def test_nan_in_one_input_reaches_its_own_vector_and_no_other(cpu):

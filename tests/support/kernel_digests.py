@@ -10,7 +10,7 @@ from kernel_sampling import Row, sample
 from ropeway.kernels.check.batches import Span, ints, make_batch
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.cpu.tile import TILE_PANELS, TILE_ROWS
-from ropeway.kernels.interface import Decay, Norm, RecurrentState
+from ropeway.kernels.interface import Decay, Norm, PackedBatch, RecurrentState
 from ropeway.kernels.weight import Weight
 from ropeway.loadtest.selftest.attention_layer import Layer, Shape
 
@@ -79,6 +79,14 @@ def norm_and_gate():
     return [normed, kernels.gated(x, normed, "silu"), kernels.gated(x, normed, "gelu")]
 
 
+def encoder():
+    kernels, rows = CpuKernels(2), ints(range(170), "cpu")
+    batch = PackedBatch(rows, rows, rows, ints([0, 3, 20, 170], "cpu"), ints([0, 2, 0], "cpu"), 150)
+    attended = kernels.encoder_attention(torch.randn(170, 3 * 80), 2, batch, torch.rand(170, 40), reach=140)
+    pooled = kernels.pool(kernels.activate(attended, "gelu_erf"), batch.starts, batch.skipped, ("max", "weighted_mean"))
+    return [attended, kernels.unit_length(kernels.activate(pooled, "tanh"))]
+
+
 def sampling():
     rows = [Row(temperature=0.8, top_p=0.9, top_k=10 * seed, top_logprobs=0, seed=seed) for seed in range(ROWS)]
     sampled, _ = sample(CpuKernels(2), torch.randn(ROWS, INPUTS), rows)
@@ -95,6 +103,7 @@ CASES = {
     "int8 attention": partial(attention, torch.int8),
     "DeltaNet": delta_net,
     "norm and gate": norm_and_gate,
+    "encoder": encoder,
     "sampling": sampling,
 }
 

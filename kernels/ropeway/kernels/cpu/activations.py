@@ -43,7 +43,7 @@ def _tanh(x: Float) -> Float:
 
 
 @inline
-def _apply(x: Pointer, count: int, activation: int) -> None:
+def apply(x: Pointer, count: int, activation: int) -> None:
     """Work in place. A loop with two pointers would not be run in vectors when they are equal."""
     if activation == _SILU:
         for i in range(count):
@@ -65,23 +65,12 @@ def _apply(x: Pointer, count: int, activation: int) -> None:
             x[i] = _relu(x[i])
 
 
-def activate(
-    task: int,
-    _: Pointer,
-    width: int,
-    out: Pointer,
-    out_stride: int,
-    x: Pointer,
-    x_stride: int,
-    copies: int,
-    activation: int,
-) -> None:
-    """Without `copies`, the inputs are in `out` already."""
+def activate(task: int, _: Pointer, width: int, out: Pointer, x: Pointer, x_stride: int, activation: int) -> None:
     row, first, count = stretch_of(task, width, STRETCH)
-    target, source = out + row * out_stride + first, x + row * x_stride + first
-    for i in range(count if copies else 0):
+    target, source = out + row * width + first, x + row * x_stride + first
+    for i in range(count):
         target[i] = source[i]
-    _apply(target, count, activation)
+    apply(target, count, activation)
 
 
 def gated(
@@ -110,6 +99,6 @@ def gated(
     else:
         for i in range(count):
             target[i] = gate[i]
-        _apply(target, count, activation)
+        apply(target, count, activation)
         for i in range(count):
             target[i] *= source[i]

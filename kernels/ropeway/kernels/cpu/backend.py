@@ -139,16 +139,10 @@ class CpuKernels(Kernels):
         return out
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        x, x_scales = self._tile_inputs(x, layer, _NO_EXPERTS)
-        tiles = -(-x.shape[0] // TILE_ROWS)
-        row_parts = -(-tiles // max(4, _INPUT_BYTES_PER_TASK // (4 * TILE_ROWS * x.shape[1])))
-        # A narrow layer has too few panels for the threads, and then its rows are cut finer.
-        row_parts = max(row_parts, min(tiles, -(-4 * self._threads // len(layer.weight))))
-        # One tile is bound by memory, which likes long runs. More are bound by arithmetic, which likes an even load.
-        return self._multiply(x, x_scales, layer, row_parts, self._threads * (1 if tiles == 1 else 8), _NO_EXPERTS)
+        return self._dense(linear.linear, x, layer, _NO_EXPERTS, 0)
 
     def activated_linear(self, x: Tensor, layer: Linear, activation: Activation) -> Tensor:
-        return self._activate(self.linear(x, layer), None, activation)
+        return self._dense(linear.activated_linear, x, layer, activations.NUMBERS[activation])
 
     def logits(self, x: Tensor, head: Linear) -> Tensor:
         return self.linear(x, head)
@@ -190,7 +184,8 @@ class CpuKernels(Kernels):
         x, x_scales = self._tile_inputs(x, layer, routing.experts)
         most_used = min(x.shape[0], layer.weight.shape[0])
         column_parts = -(-4 * self._threads // max(1, routing.rows.shape[1]))
-        return self._multiply(x, x_scales, layer, most_used, column_parts, routing.starts)
+        by_expert = routing.starts, len(routing.starts) - 1
+        return self._multiply(linear.linear, x, x_scales, layer, most_used, column_parts, *by_expert)
 
     def combine(self, x: Tensor, routing: Routing, shared: Tensor | None = None, gate: Tensor | None = None) -> Tensor:
         (tokens, top_k), width = routing.rows.shape, x.shape[1]
@@ -217,7 +212,9 @@ class CpuKernels(Kernels):
         return out
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        return self._activate(self._new(*x.shape), x, activation)
+        out = self._new(*x.shape)
+        self._by_stretches(activations.activate, *out.shape, out, *_matrix(x), activations.NUMBERS[activation])
+        return out
 
     def rope_and_store(
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
@@ -362,11 +359,14 @@ class CpuKernels(Kernels):
     def _as_weight(self, matrix: Tensor | Weight) -> Weight:
         return matrix if isinstance(matrix, Weight) else self.quantized(matrix)
 
-    def _activate(self, out: Tensor, x: Tensor | None, activation: Activation) -> Tensor:
-        """Write the activation of `x` to `out`, or without `x`, that of `out` itself."""
-        operands = *_matrix(out), *_optional(x, out), activations.NUMBERS[activation]
-        self._by_stretches(activations.activate, *out.shape, *operands)
-        return out
+    def _dense(self, kernel: Callable[..., None], x: Tensor, layer: Linear, *last: Any) -> Tensor:
+        x, x_scales = self._tile_inputs(x, layer, _NO_EXPERTS)
+        tiles = -(-x.shape[0] // TILE_ROWS)
+        row_parts = -(-tiles // max(4, _INPUT_BYTES_PER_TASK // (4 * TILE_ROWS * x.shape[1])))
+        # A narrow layer has too few panels for the threads, and then its rows are cut finer.
+        row_parts = max(row_parts, min(tiles, -(-4 * self._threads // len(layer.weight))))
+        # One tile is bound by memory, which likes long runs. More are bound by arithmetic, which likes an even load.
+        return self._multiply(kernel, x, x_scales, layer, row_parts, self._threads * (1 if tiles == 1 else 8), *last)
 
     def _tile_inputs(self, x: Tensor, layer: Linear, row_experts: Tensor) -> tuple[Tensor, Tensor]:
         """Return the activations as the layer's tile takes them, and for int8 the scale of each row."""
@@ -395,13 +395,21 @@ class CpuKernels(Kernels):
         return x, _NO_SCALES
 
     def _multiply(
-        self, x: Tensor, x_scales: Tensor, layer: Linear, row_parts: int, column_parts: int, starts: Tensor
+        self,
+        kernel: Callable[..., None],
+        x: Tensor,
+        x_scales: Tensor,
+        layer: Linear,
+        row_parts: int,
+        column_parts: int,
+        *last: Any,
     ) -> Tensor:
+        """Launch a kernel of `linear`. `last` is the arguments in which they differ."""
         rows, (panels, depth, step) = x.shape[0], layer.weight.shape[-3:]
         out, column_parts = self._new(rows, panels * LANES), min(panels, column_parts)
         weights = layer.weight, _scales(layer.scales), layer.bias, panels, depth, step
-        parts = column_parts, rows, row_parts, starts, max(0, starts.shape[0] - 1)
-        self._launch(linear.linear, row_parts * column_parts, *_matrix(out), *_matrix(x), x_scales, *weights, *parts)
+        parts = column_parts, rows, row_parts, *last
+        self._launch(kernel, row_parts * column_parts, *_matrix(out), *_matrix(x), x_scales, *weights, *parts)
         return out[:, : layer.outputs]
 
     def _write_logprobs(

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numba import float32
 
-from ropeway.kernels.cpu.native import Pointer, inline
+from ropeway.kernels.cpu.native import Pointer, inline, prefetch
 from ropeway.kernels.cpu.softmax import weigh_lanes
 from ropeway.kernels.cpu.tasks import share
 from ropeway.kernels.cpu.tile import TILE_ROWS, multiply
@@ -53,6 +53,15 @@ def gather_heads(
             target[i] = source[i]
         for i in range(head_dim, stride):
             target[i] = 0
+
+
+@inline
+def _lay_out_queries(panel: Pointer, queries: tuple[Pointer, int], rows: int, head_dim: int) -> None:
+    """Write a row for each channel, scaled so that the scores are in base 2. Spare lanes repeat the last query."""
+    scale = float32(_LOG2_E / math.sqrt(head_dim))
+    for i in range(head_dim):
+        for lane in range(LANES):
+            panel[i * LANES + lane] = queries[0][min(lane, rows - 1) * queries[1] + i] * scale
 
 
 @inline
@@ -100,12 +109,13 @@ def _attend_panel(
     scores = sums + LANES * stride
     rows = min(LANES, own_input[1] - row)
     first, end = max(own_input[0], row - reach), min(own_input[1], row + rows + reach)
-    scale = float32(_LOG2_E / math.sqrt(head_dim))
+    _lay_out_queries(panel, (queries[0] + row * queries[1], queries[1]), rows, head_dim)
+    # No prefetcher guesses these short runs, which lie a whole row apart.
     for lane in range(LANES):
         zeros[lane] = 0
-        query = queries[0] + (row + min(lane, rows - 1)) * queries[1]
-        for i in range(head_dim):
-            panel[i * LANES + lane] = query[i] * scale
+        for i in range(0, head_dim, LANES):
+            prefetch(out[0] + (row + lane) * out[1] + i)
+            prefetch(queries[0] + (row + rows + lane) * queries[1] + i)
     _score(scores, zeros, panel, keys + first * stride, end - first, dims)
     for lane in range(rows):
         for key in range(first, row + lane - reach):

@@ -1,5 +1,6 @@
 """Linear layers, experts and embeddings, on the panels that `packing` makes."""
 
+from ropeway.kernels.cpu.activations import apply
 from ropeway.kernels.cpu.arm import INT8_RUN, INT8_STEP
 from ropeway.kernels.cpu.native import Pointer, has_groups, inline, is_int8
 from ropeway.kernels.cpu.tasks import STRETCH, share, stretch_of
@@ -72,11 +73,43 @@ def linear(
         own_rows = starts[expert] + 0, starts[expert + 1] + 0
         weights, scales = weights + expert * panels * depth * step, scales + expert * panels * LANES
     else:
-        tiles = -(-rows // TILE_ROWS)
-        first_tile, end_tile = share(tiles, row_part, row_parts)
-        own_rows = rows * first_tile // tiles, rows * end_tile // tiles
+        own_rows = _share_of_rows(rows, row_part, row_parts)
     layer = weights, scales, bias, depth, step
     _rectangle((out, out_stride), (x, x_stride), x_scales, layer, own_rows, share(panels, column_part, column_parts))
+
+
+def activated_linear(
+    task: int,
+    scratch: Pointer,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    x_scales: Pointer,
+    weights: Pointer,
+    scales: Pointer,
+    bias: Pointer,
+    panels: int,
+    depth: int,
+    step: int,
+    column_parts: int,
+    rows: int,
+    row_parts: int,
+    activation: int,
+) -> None:
+    """One rectangle of the output, activated while it is in cache."""
+    row_part, column_part = divmod(task, column_parts)
+    own_rows, (first, end) = _share_of_rows(rows, row_part, row_parts), share(panels, column_part, column_parts)
+    _rectangle((out, out_stride), (x, x_stride), x_scales, (weights, scales, bias, depth, step), own_rows, (first, end))
+    for row in range(own_rows[0], own_rows[1]):
+        apply(out + row * out_stride + first * LANES, (end - first) * LANES, activation)
+
+
+@inline
+def _share_of_rows(rows: int, part: int, parts: int) -> tuple[int, int]:
+    tiles = -(-rows // TILE_ROWS)
+    first_tile, end_tile = share(tiles, part, parts)
+    return rows * first_tile // tiles, rows * end_tile // tiles
 
 
 @inline

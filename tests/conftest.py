@@ -22,7 +22,7 @@ with suppress(ModuleNotFoundError):
 SLOW_FILES = """
     test_adapter_text test_against_ropeway test_agent_clients test_assembler test_attention_tiles test_chart_fleet
     test_client test_collective_check test_command test_cpu_widths test_cuda_backend test_cuda_builds test_determinism
-    test_every_combination test_examples test_exposure
+    test_embedding_benchmark test_every_combination test_examples test_exposure
     test_failover test_families test_feature_benchmark test_fleet test_gpu_fallbacks test_gpu_faults
     test_gpu_serving test_gpu_start test_grammar_isolation test_grpc_memory test_image test_install test_kernel_check
     test_kernel_tests_alone test_longrope test_monitoring test_multi_token_head test_openai_model test_perplexity
@@ -84,6 +84,7 @@ COSTLY = {
     "test_real_schemas": ["*"],
     "test_split": ["test_four_ranks_*", "test_a_quantised_checkpoint_*", "*_in_triton*"],
     # The benchmarks.
+    "test_embedding_benchmark": ["*"],
     "test_feature_benchmark": ["*"],
     "test_perplexity": ["*"],
     "test_router_benchmark": ["*"],

@@ -8,6 +8,7 @@ from ropeway.cli.flags.config import configurable
 
 # The module that has each benchmark's `main`.
 _MODULES = {
+    "embeddings": "embeddings.command",
     "features": "features.command",
     "peers": "peers.command",
     "perplexity": "perplexity",

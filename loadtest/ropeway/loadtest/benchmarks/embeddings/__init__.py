@@ -1,0 +1,1 @@
+"""Embeds the same passages with ropeway over HTTP and with libraries, in turn."""

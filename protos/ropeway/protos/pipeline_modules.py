@@ -18,7 +18,7 @@ _POOLING_FLAGS = {
     "lasttoken": "pooling_mode_lasttoken",
 }
 _KNOWN = ("Transformer", "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout", "LogitScore")
-_KINDS = {bool: "true or false", int: "a whole number", str: "a string", dict: "an object", list: "a list"}
+_KINDS = {bool: "true or false", str: "a string", dict: "an object", list: "a list"}
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ class JsonFile:
         return default if value is None else value
 
     def size(self, key: str, default: int | None = None, minimum: int = 1) -> int:
-        value: int | None = self.get(key, int, default)
-        if value is None or value < minimum:
+        value: Any = default if self.values.get(key) is None else self.values[key]
+        if type(value) not in (int, float) or value < minimum or value % 1:
             self.refuse(key, f"a whole number of at least {minimum}")
-        return value
+        return int(value)
 
     def optional_size(self, key: str, minimum: int = 1) -> int | None:
         return None if self.values.get(key) is None else self.size(key, minimum=minimum)

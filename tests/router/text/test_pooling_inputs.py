@@ -142,6 +142,15 @@ def test_a_reranker_with_a_template_keeps_its_ending_when_it_is_truncated(tmp_pa
         inputs_for(tmp_path, request)
 
 
+def test_a_classifier_whose_template_would_drop_the_pair_stops_the_start(tmp_path):
+    save_encoder(tmp_path, labels=1)
+    for_chats = "{% for m in messages if m.role in ['system', 'user'] %}{{ m.content }}{% endfor %}verdict:"
+    (tmp_path / "chat_template.jinja").write_text(for_chats)
+
+    with pytest.raises(StartupError, match="leaves out the query or the document"):
+        inputs_for(tmp_path, api.RerankRequest(query="why", documents=["because"]))
+
+
 def test_an_empty_text_gets_one_token_from_a_tokenizer_that_adds_none(tmp_path):
     save_encoder(tmp_path)
     edit_json(tmp_path / "tokenizer.json", post_processor=None)

@@ -71,6 +71,7 @@ def as_first_published(folder):
         as_first_published,
         lambda folder: (folder / "modules.json").unlink(),
         editing(TOKENIZER, model_max_length=50),
+        editing(BODY, max_seq_length=70.0),
         editing(TOKENIZER, model_max_length=1e30),
         editing(BODY, max_seq_length=60, tokenizer_args={"model_max_length": 40}),
         editing(MODEL, default_prompt_name="topic", truncate_dim=8, prompts={"topic": "t", "passage": None}),

@@ -6,6 +6,7 @@ A tokenizer's own truncation is a setting that all threads would share, so ids a
 import itertools
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -122,6 +123,8 @@ class TemplatedInputs:
         self._controls = controls
         defaults = {"add_generation_prompt": False, "tools": None, "documents": None, "strftime_now": time.strftime}
         self._variables: dict[str, Any] = model.special_tokens | defaults | template.variables
+        if model.pipeline and model.pipeline.task == "score":
+            self._check_takes_pairs()
 
     def encode(self, inputs: Sequence[Texts], prompt: Prompt, cut: Cut | None) -> list[Tokens]:
         rendered = [self._render(texts, prompt) for texts in inputs]
@@ -136,6 +139,15 @@ class TemplatedInputs:
 
     def prompt_tokens(self, prompt: Prompt) -> int:
         return 0
+
+    def _check_takes_pairs(self) -> None:
+        """A template for chats skips roles that it does not know, and every document would then get the same score."""
+        with suppress(InvalidRequest):  # One that raises an error tells each caller why.
+            if len({self._render(pair, Prompt()) for pair in (("a", "a"), ("a", "b"), ("b", "a"))}) < 3:
+                raise StartupError(
+                    "the model's chat template leaves out the query or the document. "
+                    "Give --chat-template a template for messages with the roles query and document"
+                )
 
     def _guarded(self, controls: ControlTokens, texts: Texts, prompt: Prompt, whole: str, ids: list[int]) -> list[int]:
         mask = Mask(controls, whole)

@@ -81,6 +81,7 @@ COSTLY = {
     "test_models_and_adapters": ["*"],
     "test_monitoring": ["*"],
     "test_real_model": ["test_gpt2_*", "test_the_larger_*"],
+    "test_real_pooling_models": ["*"],
     "test_real_schemas": ["*"],
     "test_split": ["test_four_ranks_*", "test_a_quantised_checkpoint_*", "*_in_triton*"],
     # The benchmarks.

@@ -48,7 +48,6 @@ def test_vectors_are_those_of_sentence_transformers_alone_and_together(server, m
     together = embed(TEXTS)
 
     expected = SentenceTransformer(folder_of(model), **AS_IN_FLOAT32).encode(TEXTS, batch_size=1)
-    print(model, np.abs(together - expected).max())
     np.testing.assert_allclose(together, expected, atol=TOLERANCE, rtol=0)
     np.testing.assert_array_equal(together, np.concatenate([embed([text]) for text in TEXTS]))
 
@@ -60,5 +59,4 @@ def test_scores_are_those_of_sentence_transformers(server, query):
     results = sorted(server.stub.Rerank(request, timeout=200).results, key=lambda each: each.index)
 
     expected = CrossEncoder(folder_of(RERANKER), **AS_IN_FLOAT32).predict([(query, each) for each in documents])
-    print(RERANKER, np.abs([each.score for each in results] - expected).max())
     np.testing.assert_allclose([each.score for each in results], expected, atol=TOLERANCE, rtol=0)

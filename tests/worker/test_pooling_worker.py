@@ -12,7 +12,9 @@ from families import TYPICAL
 from peers import Peer
 from pooling_checkpoints import save_decoder_classifier, save_embedder, save_encoder
 from pooling_requests import pooling_request, run_pooling
+from sentence_transformers.sentence_transformer.modules import Normalize
 
+from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.protos import inference_pb2
 from ropeway.worker.health import Health
@@ -77,7 +79,7 @@ def peer(address):
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_result_has_the_same_bits_alone_in_a_crowd_cached_and_at_any_budget(tmp_path, kind):
     MODELS[kind](tmp_path)
-    uncached = worker_of(tmp_path, prefix_cache=False, kernel_check=True)
+    uncached = worker_of(tmp_path, prefix_cache=False)
     alone = np.concatenate([vectors_of(uncached, [each]) for each in INPUTS])
 
     for budget in (7, 50):
@@ -109,6 +111,24 @@ def test_a_result_with_nan_fails_only_its_own_request(tmp_path, kind):
 
     assert [results[request.key] for request in requests[1::2]] == [None, None]
     assert [results[request.key].tobytes() for request in requests[::2]] == [alone.tobytes()] * 2
+
+
+@pytest.mark.parametrize(
+    ("method", "save"),
+    [
+        ("encoder_attention", save_encoder),
+        ("unit_length", lambda folder: save_embedder(folder, after=[Normalize()])),
+        ("logits", save_decoder_classifier),
+        ("pool", MODELS["every token"]),
+    ],
+)
+def test_a_kernel_that_is_one_percent_off_stops_the_start_by_name(tmp_path, monkeypatch, method, save):
+    save(tmp_path)
+    right = getattr(CpuKernels, method)
+    monkeypatch.setattr(CpuKernels, method, lambda *arguments: right(*arguments) * 1.01)
+
+    with pytest.raises(UnsupportedError, match=f"the kernel {method} failed its check"):
+        worker_of(tmp_path, kernel_check=True)
 
 
 def test_a_model_that_gives_only_nan_does_not_start(tmp_path):

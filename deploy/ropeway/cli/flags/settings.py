@@ -124,7 +124,11 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
         "Sequences in an iteration.",
         "64 on a CPU, 256 on a GPU, 512 from 70 GiB",
     ),
-    "max_num_batched_tokens": (click.IntRange(1, 1 << 17), "Tokens in an iteration.", "256 on a CPU, 8192 on a GPU"),
+    "max_num_batched_tokens": (
+        click.IntRange(1, 1 << 17),
+        "Tokens in an iteration.",
+        "256 on a CPU, or 1024 for an encoder; 8192 on a GPU",
+    ),
     "kv_cache_tokens": (COUNT, "Size of each worker's KV cache.", "from free memory"),
     "cpu_memory_utilization": (_SHARE, "Share of free memory for the KV cache on a CPU.", None),
     "gpu_memory_utilization": (_SHARE, "Share of a GPU's memory to fill.", None),

@@ -64,7 +64,7 @@ class PoolingModel:
             self._head.append(pooling_head.module_layer(step, loader))
             self.weights_digests.append(loader.weights.digest())
         if self.pipeline.head.steps[-1:] == (Normalize(),):
-            self._head[-1] = kernels.unit_length  # The result keeps its 32 bits.
+            self._head[-1] = lambda x: kernels.unit_length(x)  # The result keeps its 32 bits.
 
 
 class PooledEncoder(PoolingModel):

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from ropeway.kernels.interface import Activation, Kernels, Linear
+from ropeway.kernels.interface import Activation, Kernels, Linear, Norm
 from ropeway.kernels.weight import Weight
 from ropeway.protos.pipeline_modules import Dense, LayerNorm
 from ropeway.worker.loading.loader import Loader, as_floats
@@ -16,6 +15,7 @@ from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.encoder import layer_norm
 from ropeway.worker.models.encoder_architecture import EncoderConfig
 
+# A layer finds its kernels when it is called, since the kernel check may have replaced one.
 HeadLayer = Callable[[Tensor], Tensor]
 
 _TORCH_NORM_EPS = 1e-5
@@ -50,7 +50,7 @@ class _DenseLayer:
 def module_layer(step: Dense | LayerNorm, loader: Loader) -> HeadLayer:
     """Load one of sentence-transformers' modules, with the `loader` of its own folder."""
     if isinstance(step, LayerNorm):
-        return partial(loader.kernels.normalize, norm=loader.norm("norm", step.width, _TORCH_NORM_EPS, bias=True))
+        return _normalizer(loader.kernels, loader.norm("norm", step.width, _TORCH_NORM_EPS, bias=True))
     linear = _linear(loader, "linear", step.outputs, step.inputs, step.bias)
     projects = step.residual and step.inputs != step.outputs
     input_linear = _linear(loader, "residual", step.outputs, step.inputs, bias=False) if projects else None
@@ -63,19 +63,27 @@ def encoder_classifier(config: EncoderConfig, root: Loader, labels: int) -> list
     dense = _linear(root, bare_name if root.has(bare_name) else head.dense, width, width, head.dense_bias)
     layers: list[HeadLayer] = [_DenseLayer(kernels, dense, head.activation)]
     if head.norm:
-        layers.append(partial(kernels.normalize, norm=layer_norm(config, root, head.norm)))
-    return [*layers, partial(kernels.logits, head=_linear(root, head.out, labels, width, bias=True))]
+        layers.append(_normalizer(kernels, layer_norm(config, root, head.norm)))
+    return [*layers, _scorer(kernels, _linear(root, head.out, labels, width, bias=True))]
 
 
 def decoder_classifier(config: ModelConfig, root: Loader, labels: int) -> HeadLayer:
-    return partial(root.kernels.logits, head=_linear(root, "score", labels, config.hidden_size, bias=False))
+    return _scorer(root.kernels, _linear(root, "score", labels, config.hidden_size, bias=False))
 
 
 def token_scorer(config: ModelConfig, root: Loader, stored_head: str, tokens: tuple[int, ...]) -> HeadLayer:
     """The difference of two logits is the product with the difference of their rows, so no other row is loaded."""
     part = Part(torch.tensor(tokens))
     true, *false = as_floats(root.matrix(stored_head, config.vocab_size, config.hidden_size, part)).float().split(1)
-    return partial(root.kernels.logits, head=root.kernels.pack(Weight(true - false[0] if false else true)))
+    return _scorer(root.kernels, root.kernels.pack(Weight(true - false[0] if false else true)))
+
+
+def _normalizer(kernels: Kernels, norm: Norm) -> HeadLayer:
+    return lambda x: kernels.normalize(x, norm)
+
+
+def _scorer(kernels: Kernels, head: Linear) -> HeadLayer:
+    return lambda x: kernels.logits(x, head)
 
 
 def _linear(loader: Loader, name: str, outputs: int, inputs: int, bias: bool) -> Linear:

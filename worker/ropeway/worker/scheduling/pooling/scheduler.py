@@ -11,7 +11,7 @@ from ropeway.fairness.queue import Account, FairQueue
 from ropeway.worker.scheduling.outputs import Load, Outputs, Progress, Vectors
 from ropeway.worker.scheduling.plan import Plan, Span, Start
 from ropeway.worker.scheduling.pooling.inputs import Input, PoolingPlan, PoolingResult, inputs_of
-from ropeway.worker.scheduling.pooling.spans import WholeInputs
+from ropeway.worker.scheduling.pooling.spans import SpanMaker
 from ropeway.worker.scheduling.sequence import Key, Request
 
 
@@ -37,7 +37,7 @@ class PoolingScheduler:
     can_plan_ahead = True
     tiers = None
 
-    def __init__(self, spans: WholeInputs, ageing_seconds: float = math.inf) -> None:
+    def __init__(self, spans: SpanMaker, ageing_seconds: float = math.inf) -> None:
         self.limits = spans.limits
         self.holdings = spans.holdings
         self._spans = spans
@@ -69,10 +69,10 @@ class PoolingScheduler:
         # A tenant that starts to wait enters at the level from before the last turn. Otherwise it would tie with the
         # tenant that had that turn, which could then fill the next iteration too.
         last, tokens = self._last_turn or (account, 0)
-        is_contested = bool(last.waiting)
-        last.charge(-tokens * is_contested)
+        refund = tokens if last.waiting else 0
+        last.charge(-refund)
         self._queue.push(account, request.key, request.scheduling.since)
-        last.charge(tokens * is_contested)
+        last.charge(refund)
 
     def cancel(self, key: Key) -> None:
         """Drop a request and free what it holds. An unknown key is ignored, since the request may just have ended."""
@@ -100,7 +100,7 @@ class PoolingScheduler:
                 self._waiting -= 1
                 started.append(Start(job.key, span.start))
             self._advance(job, span)
-        return self._spans.end_plan(spans, started=tuple(started))
+        return self._spans.end_plan(spans, tuple(started))
 
     def commit(self, plan: PoolingPlan, result: PoolingResult) -> Progress:
         """Wait for a plan's vectors. A request fails if any of its own holds NaN or infinity."""

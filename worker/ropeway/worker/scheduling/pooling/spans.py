@@ -2,50 +2,66 @@
 
 import itertools
 from dataclasses import replace
-from typing import Any
+from typing import Protocol
 
 from ropeway.fairness.queue import Account
 from ropeway.worker.scheduling.cache.coordinator import KVCacheCoordinator
 from ropeway.worker.scheduling.cache.holdings import Holdings
 from ropeway.worker.scheduling.limits import Limits
-from ropeway.worker.scheduling.plan import Admission, Span
+from ropeway.worker.scheduling.plan import Admission, Span, Start
 from ropeway.worker.scheduling.pooling.inputs import Input, PoolingPlan
 from ropeway.worker.scheduling.sequence import Key, Sequence
+
+
+class SpanMaker(Protocol):
+    limits: Limits
+    holdings: Holdings | None
+
+    @property
+    def kv_usage(self) -> float: ...
+
+    def next_span(self, wanted: Input, account: Account[Key], room: int) -> Span | None:
+        """Plan the input's next tokens, given the `room` left in the budget. Return None if it must wait."""
+
+    def end_plan(self, spans: list[tuple[Input, Span]], started: tuple[Start, ...]) -> PoolingPlan:
+        """Return the plan of all the spans that were made since the last call."""
+
+    def drop(self, unwanted: Input) -> None:
+        """Free whatever an input holds."""
 
 
 class WholeInputs:
     """An encoder's tokens attend to later ones too, so its input runs in one span, and keeps nothing."""
 
     holdings: Holdings | None = None
+    kv_usage = 0.0
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
 
-    @property
-    def kv_usage(self) -> float:
-        return 0.0
-
     def next_span(self, wanted: Input, account: Account[Key], room: int) -> Span | None:
-        """Plan the input's next tokens, given the `room` left in the budget. Return None if it must wait."""
         runs_alone = room == self.limits.max_num_batched_tokens
         return Span(0, 0, wanted.token_ids) if len(wanted.token_ids) <= room or runs_alone else None
 
-    def end_plan(self, spans: list[tuple[Input, Span]], **others: Any) -> PoolingPlan:
-        return PoolingPlan.of_inputs(spans, **others)
+    def end_plan(self, spans: list[tuple[Input, Span]], started: tuple[Start, ...]) -> PoolingPlan:
+        return PoolingPlan.of_inputs(spans, started=started)
 
-    def drop(self, unfinished: Input) -> None:
-        """Free whatever an input holds."""
+    def drop(self, unwanted: Input) -> None:
+        """It holds nothing."""
 
 
-class ChunkedInputs(WholeInputs):
+class ChunkedInputs:
     """A decoder's input is a sequence that has only a prefill.
 
     It has blocks for all its tokens from its first chunk on, so it is never preempted.
     """
 
     def __init__(self, limits: Limits, prefix_cache: bool, padding_id: int | None = None) -> None:
-        """With `padding_id`, an input's result is that of its last token which is not padding."""
-        super().__init__(limits)
+        """With `padding_id`, an input's result is that of its last token which is not padding.
+
+        A model with recurrent state must have no `prefix_cache`, since no chunk here stops for a snapshot.
+        """
+        self.limits = limits
         self._cache = KVCacheCoordinator(limits, prefix_cache)
         self.holdings = self._cache.holdings if prefix_cache else None
         self._padding_id = padding_id
@@ -68,10 +84,10 @@ class ChunkedInputs(WholeInputs):
         self._cache.allocate(sequence, sequence.computed_tokens)
         return Span(sequence.slot, start, token_ids, int(not sequence.prefill_left), sequence.id)
 
-    def end_plan(self, spans: list[tuple[Input, Span]], **others: Any) -> PoolingPlan:
+    def end_plan(self, spans: list[tuple[Input, Span]], started: tuple[Start, ...]) -> PoolingPlan:
         """Blocks are shared and freed only now, since the spans of one iteration run at the same time."""
-        new_blocks, copies = self._cache.take_changes()
-        plan = super().end_plan(spans, new_blocks=new_blocks, copies=copies, admitted=tuple(self._admitted), **others)
+        new_blocks, _ = self._cache.take_changes()  # Only swaps and snapshots make copies.
+        admitted = tuple(self._admitted)
         self._admitted.clear()
         for each, span in spans:
             sequence = self._sequences[each]
@@ -79,10 +95,10 @@ class ChunkedInputs(WholeInputs):
             if span.samples:
                 self.drop(each)
         self._cache.begin_plan(self._sequences.values())
-        return plan
+        return PoolingPlan.of_inputs(spans, started=started, admitted=admitted, new_blocks=new_blocks)
 
-    def drop(self, unfinished: Input) -> None:
-        if sequence := self._sequences.pop(unfinished, None):
+    def drop(self, unwanted: Input) -> None:
+        if sequence := self._sequences.pop(unwanted, None):
             self._cache.free(sequence)
             self._free_slots.append(sequence.slot)
 

@@ -64,10 +64,10 @@ def pooling_blocks(model: Decoder, limits: Limits, settings: WorkerSettings) -> 
     size = block_bytes(model.config, model.kernels)
     on_gpu = model.kernels.device.type == "cuda"
     if on_gpu:
-        free, total = torch.cuda.mem_get_info()
+        free, total = gpu_memory(settings)
         share = _gpu_share(free, total, settings)
     else:
-        free = _host_memory(model.ranks) - device_state_bytes(limits)
+        free = _host_memory(model.ranks, settings) - device_state_bytes(limits)
         share = spare_memory(model, settings) - device_state_bytes(limits)
     tokens = _POOLED_INPUTS * model.max_positions + limits.max_num_batched_tokens
     enough = tokens // BLOCK_TOKENS + limits.max_num_seqs

@@ -12,11 +12,15 @@ from typing import NamedTuple
 
 import click
 
+from ropeway.kernels.errors import UnsupportedError
 from ropeway.loadtest.simulator.errors import SimulationError
 from ropeway.loadtest.simulator.roofline import kv_value_bytes, model_bytes
-from ropeway.loadtest.simulator.shapes import shape_of
+from ropeway.loadtest.simulator.shapes import shape_of, shape_of_config
 from ropeway.worker.cache_specs import cache_groups, token_bytes
+from ropeway.worker.models.encoder_architecture import EncoderConfig
+from ropeway.worker.models.pooling_config import read_pooling_config
 from ropeway.worker.settings import CUDA_CONTEXT_BYTES, GIB, WorkerSettings
+from ropeway.worker.startup.limits import batched_tokens
 
 _PROCESS_BYTES = GIB // 2  # What a rank holds on the host before it loads a model.
 
@@ -27,6 +31,7 @@ class Footprint(NamedTuple):
     weights: float
     cache: float  # With --kv-cache-tokens.
     swap: float  # With --swap-tokens.
+    has_pools: bool = True  # If not, more memory is of no use to it.
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ class Placed:
 
 
 class _Claim(NamedTuple):
-    model: str
+    worker: Placed
     least_bytes: float
     chosen_gib: float | None  # The operator's own choice of its share.
 
@@ -70,8 +75,13 @@ class _Claim(NamedTuple):
 def footprint_of(name: str, folder: Path, settings: WorkerSettings) -> Footprint:
     folders = [folder, *([Path(settings.draft_model)] if settings.draft_model and not settings.conflict() else [])]
     try:
-        shapes = [shape_of(str(each / "config.json")) for each in folders]
-    except SimulationError as error:
+        if pooling := read_pooling_config(folder):
+            if isinstance(pooling.body, EncoderConfig):
+                return _encoder_footprint(pooling.body, settings)
+            shapes = [shape_of_config(pooling.body)]
+        else:
+            shapes = [shape_of(str(each / "config.json")) for each in folders]
+    except (SimulationError, UnsupportedError) as error:
         raise click.ClickException(f"{name}: {error}") from None
     weights = sum(model_bytes(shape, settings.quantize) for shape in shapes)
     groups = [cache_groups(shape.to_config().cache_specs) for shape in shapes]
@@ -79,15 +89,25 @@ def footprint_of(name: str, folder: Path, settings: WorkerSettings) -> Footprint
     return Footprint(weights, token * (settings.kv_cache_tokens or 0), token * (settings.swap_tokens or 0))
 
 
+def _encoder_footprint(config: EncoderConfig, settings: WorkerSettings) -> Footprint:
+    """An encoder holds only its weights and an iteration's activations. Both are taken at their largest, in float32."""
+    width, up_width = config.hidden_size, config.intermediate_size * (1 + config.gated)
+    layer = width * (4 * width + up_width + config.intermediate_size)
+    weights = config.layers * layer + (config.vocab_size + config.positions) * width
+    tokens = max(batched_tokens(settings, "cuda"), config.positions)
+    activations = tokens * (6 * width + 2 * up_width)
+    return Footprint(4 * (weights + activations), cache=0, swap=0, has_pools=False)
+
+
 def with_memory_shares(workers: Sequence[Placed], gpu_bytes: Sequence[int], host_bytes: int) -> list[Placed]:
     """Give each worker its share of the host, and of any GPU that it does not have to itself."""
-    claims = [_Claim(each.model, each.host_bytes, each.settings.host_memory_gib) for each in workers]
+    claims = [_Claim(each, each.host_bytes, each.settings.host_memory_gib) for each in workers]
     on_host = _divided(host_bytes, claims, "the host", "host-memory-gib")
     on_gpu: dict[int, float] = {}  # By the worker's index. Its ranks all take the least of their GPUs' shares.
     for gpu, total in enumerate(gpu_bytes):
         sharers = {index: each for index, each in enumerate(workers) if gpu in each.gpus}
         if len(sharers) > 1:
-            claims = [_Claim(each.model, each.gpu_bytes, each.settings.gpu_memory_gib) for each in sharers.values()]
+            claims = [_Claim(each, each.gpu_bytes, each.settings.gpu_memory_gib) for each in sharers.values()]
             for index, share in zip(sharers, _divided(total, claims, f"cuda:{gpu}", "gpu-memory-gib"), strict=True):
                 on_gpu[index] = min(share, on_gpu.get(index, share))
     shared = []
@@ -99,17 +119,17 @@ def with_memory_shares(workers: Sequence[Placed], gpu_bytes: Sequence[int], host
 
 
 def _divided(total_bytes: int, claims: Sequence[_Claim], place: str, flag: str) -> list[float]:
-    """Return each claim's GiB: what was chosen for it, or else its least and an equal part of what is left."""
+    """Return each claim's GiB: what was chosen for it, or else its least and, for pools, an equal part of the rest."""
     needs = [each.chosen_gib or each.least_bytes / GIB for each in claims]
     left = total_bytes / GIB - sum(needs)
-    unchosen = sum(each.chosen_gib is None for each in claims)
-    if unchosen and left < 0:
+    if left < 0 and any(each.chosen_gib is None for each in claims):
         by_model: Counter[str] = Counter()
         for claim, need in zip(claims, needs, strict=True):
-            by_model.update({claim.model: need})
+            by_model.update({claim.worker.model: need})
         listed = ", ".join(f"{model} about {need:.1f} GiB" for model, need in by_model.items())
         raise click.ClickException(
             f"{place} has {total_bytes / GIB:.1f} GiB of memory free, and the models need more: {listed}. "
             f"Serve fewer, use --quantize, or set each one's {flag} yourself"
         )
-    return [claim.chosen_gib or need + left / unchosen for claim, need in zip(claims, needs, strict=True)]
+    growing = [each.chosen_gib is None and each.worker.footprint.has_pools for each in claims]
+    return [need + left / sum(growing) if grows else need for need, grows in zip(needs, growing, strict=True)]

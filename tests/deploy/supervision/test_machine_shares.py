@@ -14,6 +14,8 @@ from ropeway.worker.settings import GIB, WorkerSettings
 # Llama 3.2 1B and Llama 3.1 8B and 70B, whose weights take 2.3, 15 and 131 GiB.
 _SIZES = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "tie_word_embeddings"
 SHAPES = {"1b": (16, 2048, 8192, 32, True), "8b": (32, 4096, 14_336, 32, False), "70b": (80, 8192, 28_672, 64, False)}
+BERT_BASE = dict(zip(_SIZES, (12, 768, 3072, 12, False), strict=True))  # Its weights take 0.4 GiB in float32.
+BERT_BASE |= {"model_type": "bert", "vocab_size": 30_522, "max_position_embeddings": 512}
 
 
 @pytest.fixture
@@ -22,6 +24,12 @@ def share(tmp_path, monkeypatch):
         config = {"model_type": "llama", "vocab_size": 128_256, "num_key_value_heads": 8, "max_position_embeddings": 99}
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(json.dumps(config | dict(zip(_SIZES, sizes, strict=True))))
+
+    classifier = json.loads((tmp_path / "1b/config.json").read_text())
+    classifier["architectures"] = ["LlamaForSequenceClassification"]
+    for name, config in {"encoder": BERT_BASE, "classifier": classifier}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
 
     def share(*models, gpus=0, gpu_gib=80, cores=16, host_gib=64):
         """A model is a shape, or a shape and its flags."""
@@ -75,6 +83,14 @@ def test_models_on_one_gpu_get_their_weights_and_equal_room_for_the_rest(share):
 
     assert small.gpu_memory_gib + large.gpu_memory_gib == pytest.approx(24)
     assert 0.9 * small.gpu_memory_gib - 2.3 == pytest.approx(0.9 * large.gpu_memory_gib - 14.96, abs=0.01)
+
+
+def test_an_encoder_gets_no_room_for_a_cache_but_a_decoder_that_scores_does(share):
+    [encoder], [classifier], [generator] = share("encoder", "classifier", "1b", gpus=1)
+
+    assert 1.4 / 0.9 < encoder.gpu_memory_gib < 2
+    assert classifier.gpu_memory_gib == generator.gpu_memory_gib == pytest.approx((80 - encoder.gpu_memory_gib) / 2)
+    assert share("encoder", "encoder", gpus=1) == [[encoder], [encoder]]
 
 
 def test_a_chosen_share_or_cache_comes_out_of_the_others_room(share):

@@ -111,4 +111,8 @@ def shape_of(model: str) -> Shape:
         parsed = parse_config(config if isinstance(config, dict) else {})
     except UnsupportedError as error:
         raise SimulationError(f"{path}: {str(error).removeprefix('config.json: ')}") from None
-    return Shape(**{field.name: getattr(parsed, field.name) for field in fields(Shape)})
+    return shape_of_config(parsed)
+
+
+def shape_of_config(config: ModelConfig) -> Shape:
+    return Shape(**{field.name: getattr(config, field.name) for field in fields(Shape)})

@@ -130,7 +130,7 @@ def test_a_bad_tensor_is_named(tmp_path, edit, named):
     ("change", "named"),
     [
         ({"model_type": "gemma2"}, "gemma2"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "bitnet"}}, "quantization_config"),
         ({"model_type": ["llama"]}, "model_type"),

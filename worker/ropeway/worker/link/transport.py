@@ -6,7 +6,7 @@ import uuid
 from collections import defaultdict
 from dataclasses import replace
 
-from ropeway.protos import link_pb2
+from ropeway.protos import inference_pb2, link_pb2
 from ropeway.security.curve import CurveKeys
 from ropeway.security.watched import POLL_SECONDS, Watched
 from ropeway.telemetry.traces import Traces
@@ -63,7 +63,7 @@ class Transport:
         self._welcome.exact = worker.exact
         self._welcome.fallbacks.update(worker.fallbacks)
         self._welcome.vocab_size = worker.vocab_size
-        self._welcome.task = worker.task
+        self._welcome.task = inference_pb2.Task.Value(f"TASK_{worker.task.upper()}")
         self._welcome.width = worker.width
         self._metrics.joined(self._welcome)
         self._socket = LinkSocket(address, curve)

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
 from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, UnsupportedError
-from ropeway.protos import inference_pb2
 from ropeway.telemetry.logs import phase
 from ropeway.worker import host
 from ropeway.worker.adapters.sources import FOLDERS_ONLY, Finder
@@ -53,7 +52,7 @@ class Worker:
     memory: Callable[[], tuple[int, int]] = host.memory  # Bytes in use on its device, and the limit.
     adapters: "Registry | None" = None
     fallbacks: Mapping[str, str] = field(default_factory=dict)  # What replaces each kernel that failed its check.
-    task: inference_pb2.Task = inference_pb2.TASK_GENERATE
+    task: Literal["generate", "embed", "score"] = "generate"
     width: int = 0  # The floats in the result of one input, if the model embeds or scores.
 
 
@@ -123,7 +122,7 @@ def _pooling_worker(prepared: PreparedPooling) -> Worker:
         prepared.max_context_tokens,
         _memory_reader(kernels),
         fallbacks=prepared.fallbacks,
-        task=inference_pb2.TASK_EMBED if model.pipeline.task == "embed" else inference_pb2.TASK_SCORE,
+        task=model.pipeline.task,
         width=model.pipeline.head.width,
     )
 

@@ -32,7 +32,7 @@ SLOW_FILES = """
     test_pooling test_pooling_inputs test_pooling_worker test_gpu_pooling
     test_peer_benchmark test_random_schemas test_real_schemas test_sweep test_tables test_terminal test_traces
     test_held_blocks
-    test_cuda_encoder test_cuda_shared_prefix test_upgrade
+    test_cuda_encoder test_cuda_shared_prefix test_pooling_kernel_check test_upgrade
     test_tiers_served
     test_pipeline test_pooling_models test_real_pooling_models
 """.split()  # noqa: SIM905
@@ -54,6 +54,7 @@ COSTLY = {
     "test_gpu_serving": ["test_the_gpu_path_*", "test_a_fallback_*", "test_an_exact_gpu_*"],
     "test_gpu_start": ["*"],
     "test_kernel_check": ["test_at_a_gpu_s_length_*", "test_sound_triton_*", "*_at_real_shapes"],
+    "test_pooling_kernel_check": ["test_a_gpu_serves_*"],
     "test_kernels": ["test_a_position_is_the_same_*triton*"],
     "test_multi_token_head": ["test_triton_*"],
     "test_recurrent": ["test_the_chunked_form_matches_*"],

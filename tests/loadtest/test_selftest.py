@@ -29,10 +29,11 @@ def _no_check_at_the_start(monkeypatch):
     """It would refuse the faults that are planted here before the self-test's own checks could find them."""
     monkeypatch.setattr("ropeway.worker.startup.preparation.check_kernels", lambda *arguments: {})
     monkeypatch.setattr("ropeway.worker.startup.preparation.check_replay", lambda *arguments: None)
+    monkeypatch.setattr("ropeway.worker.startup.pooling.check_calls", lambda *arguments: {})
 
 
 def test_the_small_form_passes_from_the_checkout_with_no_grpc_or_zeromq(tmp_path):
-    for absent in ("grpc", "zmq", "aiohttp", "uvloop", "huggingface_hub", "transformers", "llguidance"):
+    for absent in ("grpc", "google", "zmq", "aiohttp", "uvloop", "huggingface_hub", "transformers", "llguidance"):
         (tmp_path / f"{absent}.py").write_text("raise ImportError('not installed')")
     environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
 
@@ -84,6 +85,7 @@ def test_a_step_that_raises_dies_or_hangs_does_not_stop_the_rest(tmp_path):
         ("crowd", "attention"),
         ("shared-prefixes", "attention"),
         ("far-blocks", "attention"),
+        ("encoders", "encoder_attention"),
     ],
 )
 def test_a_kernel_that_is_one_percent_off_is_caught(monkeypatch, tmp_path, step, kernel):
@@ -168,6 +170,20 @@ def test_a_lost_window_or_a_wrong_gelu_is_caught_in_the_families_that_have_one(m
     wrong = [check.name for check in STEPS["families"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
 
     assert wrong == [f"whole model, {each}" for each in ("mistral", "qwen2", "gpt2", "gemma3_text", "phi3", "mixtral")]
+
+
+def test_an_encoder_whose_bits_depend_on_its_batch_is_caught(monkeypatch, tmp_path):
+    right = CpuKernels.normalize
+    monkeypatch.setattr(
+        CpuKernels, "normalize", lambda self, x, *rest: self.scale(right(self, x, *rest), 1 + 1e-6 * (len(x) > 300))
+    )
+
+    wrong = [check.name for check in STEPS["encoders"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
+
+    families = ("bert", "xlm-roberta", "modernbert")
+    assert [name for name in wrong if "compiled" not in name] == [
+        f"exact results are the same alone and packed, {family}" for family in families
+    ]
 
 
 def test_a_graph_with_prefill_that_keeps_its_first_inputs_is_caught(monkeypatch, tmp_path):

@@ -45,11 +45,32 @@ def _families(llama: dict[str, Any], gpt2_vocab: int) -> tuple[dict[str, Any], .
     )
 
 
+def _bert(hidden: int, layers: int, heads: int, vocab: int) -> dict[str, Any]:
+    return {
+        "model_type": "bert",
+        "hidden_size": hidden,
+        "intermediate_size": 4 * hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "vocab_size": vocab,
+        "max_position_embeddings": 512,
+    }
+
+
+# At any scale these have MiniLM's width. The second scores, and the others embed.
+ENCODER_FAMILIES = (
+    _bert(384, 2, 12, 1001),
+    _bert(384, 2, 6, 1001) | {"model_type": "xlm-roberta", "architectures": ["XLMRobertaForSequenceClassification"]},
+    _bert(384, 2, 6, 1001) | {"model_type": "modernbert"},
+)
+
+
 @dataclass(frozen=True)
 class Scale:
     name: str
     large_model: dict[str, Any]
     small_model: dict[str, Any]
+    encoder: dict[str, Any]
     context: int  # For attention alone, at both models' head sizes.
     decoding_sequences: int
     requests: int  # For throughput, with this many slots and this mean length in and out.
@@ -71,6 +92,7 @@ FULL = Scale(
     name="full",
     large_model=_llama(4096, 14_336, 32, 32, 8, 128_256, tied=False),  # Llama-3.1-8B
     small_model=_llama(2048, 8192, 16, 32, 8, 128_256, tied=True),  # Llama-3.2-1B
+    encoder=_bert(768, 12, 12, 30_522),  # BERT-base
     context=4096,
     decoding_sequences=64,
     requests=1000,
@@ -87,6 +109,7 @@ SMALL = Scale(
     name="small",
     large_model=_llama(512, 768, 2, 4, 1, 5000, tied=False) | {"max_position_embeddings": 2048},
     small_model=_llama(256, 512, 2, 4, 2, 5000, tied=True) | {"max_position_embeddings": 2048},
+    encoder=_bert(128, 2, 4, 1001),
     context=512,
     decoding_sequences=8,
     requests=24,

@@ -20,6 +20,7 @@ from ropeway.loadtest.selftest import (
     attention_speed,
     crowded_decodes,
     delta_net,
+    encoders,
     engine_speed,
     format_checks,
     graph_checks,
@@ -64,6 +65,7 @@ PARTS: dict[str, dict[str, Step]] = {
         "lora": lora_checks.check_lora,
         "delta-net": delta_net.check_delta_net,
         "families": model_checks.check_families,
+        "encoders": encoders.check_encoders,
         "ranks": start_checks.check_two_ranks,
     },
     "speed": {
@@ -80,6 +82,7 @@ PARTS: dict[str, dict[str, Step]] = {
         "int4-and-fp8-speed": engine_speed.time_int4_and_fp8,
         "lora-speed": lora_checks.time_lora,
         "delta-net-speed": delta_net.time_delta_net,
+        "encoder-speed": encoders.time_encoder,
         "profile": profiling.write_profile,
     },
 }

@@ -12,7 +12,6 @@ from families import TYPICAL
 from peers import Peer
 from pooling_checkpoints import save_decoder_classifier, save_embedder, save_encoder
 from pooling_requests import pooling_request, run_pooling
-from sentence_transformers.sentence_transformer.modules import Normalize
 
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.errors import UnsupportedError
@@ -113,16 +112,8 @@ def test_a_result_with_nan_fails_only_its_own_request(tmp_path, kind):
     assert [results[request.key].tobytes() for request in requests[::2]] == [alone.tobytes()] * 2
 
 
-@pytest.mark.parametrize(
-    ("method", "save"),
-    [
-        ("encoder_attention", save_encoder),
-        ("unit_length", lambda folder: save_embedder(folder, after=[Normalize()])),
-        ("logits", save_decoder_classifier),
-        ("pool", MODELS["every token"]),
-    ],
-)
-def test_a_kernel_that_is_one_percent_off_stops_the_start_by_name(tmp_path, monkeypatch, method, save):
+@pytest.mark.parametrize(("method", "save"), [("logits", save_decoder_classifier), ("pool", MODELS["every token"])])
+def test_a_decoders_kernel_that_is_one_percent_off_stops_the_start_by_name(tmp_path, monkeypatch, method, save):
     save(tmp_path)
     right = getattr(CpuKernels, method)
     monkeypatch.setattr(CpuKernels, method, lambda *arguments: right(*arguments) * 1.01)

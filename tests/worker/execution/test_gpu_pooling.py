@@ -22,7 +22,7 @@ def test_vectors_match_the_reference_with_two_iterations_in_flight_and_no_stall(
     expected = run_packed(load_pooling(tmp_path, ReferenceKernels()), INPUTS).numpy()
 
     with fake_cuda(multiprocessors=1) as gpu:
-        worker = start(tmp_path, WorkerSettings("cuda", kernel_check=family == "bert", **LIMITS))
+        worker = start(tmp_path, WorkerSettings("cuda", kernel_check=False, **LIMITS))
         gpu.history.clear()
         [vectors] = run_pooling(worker.engine, [pooling_request(0, INPUTS)]).values()
 

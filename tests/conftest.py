@@ -51,6 +51,7 @@ COSTLY = {
     "test_cuda_encoder": ["test_attention_*True*"],
     "test_families": ["test_triton_*"],
     "test_gpu_fallbacks": ["*"],
+    "test_gpu_pooling": ["*"],
     "test_gpu_serving": ["test_the_gpu_path_*", "test_a_fallback_*", "test_an_exact_gpu_*"],
     "test_gpu_start": ["*"],
     "test_kernel_check": ["test_at_a_gpu_s_length_*", "test_sound_triton_*", "*_at_real_shapes"],

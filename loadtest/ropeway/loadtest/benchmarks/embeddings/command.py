@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
+from random import Random
 from statistics import median
 
 import click
@@ -37,9 +38,9 @@ _HEADER = (
     help="The model's ONNX graph, whose states are averaged and normalised. Without it, ONNX Runtime is left out.",
     show_default="downloaded for the default model",
 )
-@click.option("--texts", type=click.IntRange(min=1), default=416, help="In a round. A short file is repeated.")
+@click.option("--texts", type=click.IntRange(min=1), default=224, help="In a round. A short file is repeated.")
 @click.option("--threads", type=click.IntRange(min=1), default=2, help="For every contender.")
-@click.option("--rounds", type=click.IntRange(min=1), default=5)
+@click.option("--rounds", type=click.IntRange(min=1), default=7)
 def main(
     passages: Path, flags: tuple[str, ...], model: str, onnx: Path | None, texts: int, threads: int, rounds: int
 ) -> None:
@@ -87,18 +88,20 @@ def _libraries(
 
 
 def _take_turns(runs: dict[str, Run], texts: Sequence[str], rounds: int) -> dict[str, list[Result]]:
+    """Each round has an order of its own, so that no contender meets batches for which it has prepared."""
     results: dict[str, list[Result]] = {name: [] for name in runs}
     for number in range(1, rounds + 1):
+        shuffled = Random(number).sample(texts, len(texts))
         for name, run in runs.items():
             time.sleep(_SETTLE_SECONDS)
-            results[name].append(run(texts))
-            click.echo(f"Round {number}, {name}: {_speed(results[name][-1]):.1f} texts/s", err=True)
+            results[name].append(run(shuffled))
+            click.echo(f"Round {number}, {name}: {results[name][-1].texts_per_second:.1f} texts/s", err=True)
     return results
 
 
 def _table(settings: dict[str, object], results: dict[str, list[Result]]) -> Iterator[str]:
     """Speeds are medians, and vectors are compared with those of sentence-transformers."""
-    speeds = {name: median(map(_speed, own)) for name, own in results.items()}
+    speeds = {name: median(result.texts_per_second for result in own) for name, own in results.items()}
     to_beat, expected = max(speeds[_ORACLE], speeds.get(_ONNX, 0)), results[_ORACLE][0].vectors
     yield _HEADER
     for name, own in results.items():
@@ -109,13 +112,9 @@ def _table(settings: dict[str, object], results: dict[str, list[Result]]) -> Ite
             f"{speeds[name] / to_beat:.2f}",
             f"{_cosines(own[0].vectors, expected).min():.5f}",
             f"{np.abs(own[0].vectors - expected).max():.1e}",
-            ", ".join(f"{_speed(result):.1f}" for result in own),
+            ", ".join(f"{result.texts_per_second:.1f}" for result in own),
         ]
         yield f"| {' | '.join(columns)} |"
-
-
-def _speed(result: Result) -> float:
-    return len(result.vectors) / result.seconds
 
 
 def _cosines(a: Vectors, b: Vectors) -> Vectors:

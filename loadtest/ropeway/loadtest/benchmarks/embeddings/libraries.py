@@ -4,9 +4,8 @@ import multiprocessing
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -19,6 +18,7 @@ from ropeway.loadtest.benchmarks.embeddings.passages import Result, Run, Vectors
 
 _BATCH_SIZES = 1, 2, 4, 8, 16, 32
 _SAMPLE_BATCHES = 3  # Of the largest size, on which the settings are tried.
+_FINALISTS = 3  # One timing may be unlucky.
 
 Encode = Callable[[list[str], int], Vectors]  # From texts and a batch size.
 
@@ -113,10 +113,8 @@ def _encode_with_onnx(session: Any, tokenizer: Tokenizer, texts: list[str], batc
     return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
 
 
-@contextmanager
-def process() -> Iterator[ProcessPoolExecutor]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
-        yield executor
+def process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def tuned(executor: ProcessPoolExecutor, library: Library, texts: Sequence[str], threads: int) -> tuple[Setting, Run]:
@@ -126,22 +124,25 @@ def tuned(executor: ProcessPoolExecutor, library: Library, texts: Sequence[str],
 
 
 def _fastest(library: Library, texts: Sequence[str], threads: int) -> Setting:
-    """Choose the threads and the graph at a middling batch size, and then the batch size."""
-    ordered, run = sorted(texts, key=len), max(_BATCH_SIZES)
-    # Runs of the sorted texts need as little padding as all of them do.
-    firsts = np.linspace(0, max(0, len(ordered) - run), _SAMPLE_BATCHES, dtype=int)
-    sample = [text for first in firsts for text in ordered[first : first + run]]
+    """Choose the threads and the graph at a middling batch size, then the batch size, and then retry the best few."""
+    ordered, size = sorted(texts, key=len), max(_BATCH_SIZES)
+    # Neighbours among the sorted texts need as little padding as all of them do.
+    firsts = sorted(set(np.linspace(0, max(0, len(ordered) - size), _SAMPLE_BATCHES, dtype=int)))
+    sample = [text for first in firsts for text in ordered[first : first + size]]
+    speeds: dict[Setting, float] = {}
 
-    @cache
-    def seconds(setting: Setting) -> float:
-        _run(library, setting, sample[: setting.callers])  # Loads it.
-        taken = _run(library, setting, sample).seconds
-        print(f"{type(library).__name__}, {setting}: {len(sample) / taken:.1f} texts/s on a sample", file=sys.stderr)
-        return taken
+    def best_after(settings: Iterable[Setting]) -> list[Setting]:
+        for setting in settings:
+            _run(library, setting, sample[: setting.callers])  # Loads it.
+            speed = _run(library, setting, sample).texts_per_second
+            print(f"{type(library).__name__}, {setting}: {speed:.1f} texts/s on a sample", file=sys.stderr)
+            speeds[setting] = max(speed, speeds.get(setting, 0))
+        return sorted(speeds, key=speeds.__getitem__, reverse=True)
 
     splits = Setting(4, callers=1, threads=threads), Setting(4, callers=threads, threads=1)
-    best = min((variant for split in splits for variant in library.variants(split)), key=seconds)
-    return min((replace(best, batch_size=size) for size in _BATCH_SIZES), key=seconds)
+    best = best_after(variant for split in splits for variant in library.variants(split))[0]
+    finalists = best_after(replace(best, batch_size=size) for size in _BATCH_SIZES if size != best.batch_size)
+    return best_after(finalists[:_FINALISTS])[0]
 
 
 @cache

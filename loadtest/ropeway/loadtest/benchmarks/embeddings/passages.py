@@ -20,12 +20,16 @@ class Result:
     seconds: float
     vectors: Vectors  # In the order of the passages.
 
+    @property
+    def texts_per_second(self) -> float:
+        return len(self.vectors) / self.seconds
+
 
 Run = Callable[[Sequence[str]], Result]
 
 
 def read_passages(path: Path, count: int) -> list[str]:
-    """Return so many of the file's passages in a fixed random order, repeating them if there are too few."""
+    """Return so many of the file's passages, in a fixed random choice, repeating them if there are too few."""
     try:
         lines = [line for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
         if path.suffix == ".jsonl":
@@ -35,6 +39,5 @@ def read_passages(path: Path, count: int) -> list[str]:
         raise WorkloadError(f"{path} must be UTF-8 text, or JSON Lines with a text or a prompt: {error!r}") from None
     if not lines:
         raise WorkloadError(f"{path} has no passages")
-    random = Random(0)
-    random.shuffle(lines)
-    return random.sample(list(islice(cycle(lines), count)), count)
+    Random(0).shuffle(lines)
+    return list(islice(cycle(lines), count))

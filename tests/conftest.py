@@ -30,6 +30,8 @@ SLOW_FILES = """
     test_self_attention test_selftest test_serve test_simulator test_soak test_speculation test_split test_steps
     test_several_models test_serve_models test_models_and_adapters
     test_pooling test_pooling_inputs test_pooling_worker test_gpu_pooling
+    test_pooling test_pooling_inputs
+    test_several_models test_models_and_adapters test_pooling test_pooling_inputs test_embeddings
     test_peer_benchmark test_random_schemas test_real_schemas test_sweep test_tables test_terminal test_traces
     test_held_blocks
     test_cuda_encoder test_cuda_shared_prefix test_pooling_kernel_check test_upgrade

@@ -31,7 +31,6 @@ class ScriptedPooler:
         self.answered = []  # The ids of each input.
         self.allowed = None  # How many more inputs it answers. None is all.
         self.poison = None
-        self.not_a_number = False
         self._welcome = link_pb2.Welcome(
             protocol=link_pb2.PROTOCOL_VERSION,
             fingerprint=fingerprint,
@@ -92,7 +91,6 @@ class ScriptedPooler:
         iteration = link_pb2.Iteration(started=started, cached_tokens=[0] * len(started))
         for submit, index, ids, first_segment in reversed(batch):  # Results may come in any order.
             values = vector_of(ids, first_segment, self._welcome.width, self._welcome.fingerprint)
-            values[0] = float("nan") if self.not_a_number else values[0]
             iteration.vectors.add(id=submit, indexes=[index], values=array("f", values).tobytes())
             self.answered.append(ids)
         if self.allowed is not None:

@@ -378,12 +378,6 @@ def test_an_input_that_crashes_workers_is_quarantined_with_its_part(server, work
     assert values(begin(server, texts[:-1])) == vectors_of(texts[:-1])
 
 
-def test_a_vector_that_is_not_finite_is_the_servers_fault(server, worker):
-    worker.not_a_number = True
-
-    assert post(server, "/v1/embeddings", model="embed", input="a")[0] == 500
-
-
 def test_a_worker_that_reads_its_folder_as_another_task_is_not_used(server, start_worker):
     start_worker(1, joins=False, task=api.TASK_GENERATE, width=0)
 

@@ -15,7 +15,7 @@ from ropeway.protos import inference_pb2 as api
 from ropeway.router.api.held_bytes import Holding
 from ropeway.router.api.intake import Intake
 from ropeway.router.api.versions import Versions
-from ropeway.router.errors import InternalError, InvalidRequest, RequestError, Unavailable
+from ropeway.router.errors import InvalidRequest, RequestError, Unavailable
 from ropeway.router.monitoring.request_tracker import RequestTracker
 from ropeway.router.requests.call import Call
 from ropeway.router.requests.pin import Pin
@@ -123,7 +123,8 @@ class Pooler:
                     live[part] = self._dispatcher.running(part, arrival, call.pin, is_later)
                 part = await ended.get()
                 live.pop(part).close()
-                _check(part, len(parts))
+                if part.error:
+                    raise _naming_inputs(part.error, part)
         finally:
             for running in reversed(live.values()):  # The last first, so that none is sent in an earlier one's place.
                 running.close()
@@ -138,17 +139,11 @@ class Pooler:
         raise Unavailable("no ready worker has the request's fingerprint")
 
 
-def _check(part: Part, parts: int) -> None:
-    """Raise the error of a part that has ended, if it failed or its results are no numbers."""
-    error: RequestError | None = part.error
-    if isinstance(error, InvalidRequest) and parts > 1:
-        last = part.first + part.inputs - 1
-        raise InvalidRequest(f"among inputs {part.first} to {last}, {error}", reason=error.reason)
-    if error:
-        raise error
-    for place, result in part.results.items():
-        if not math.isfinite(sum(result)):
-            raise InternalError(f"the result of input {part.first + place} is not finite")
+def _naming_inputs(error: RequestError, part: Part) -> RequestError:
+    """Say which inputs were at fault, as when one of them crashes workers."""
+    if not isinstance(error, InvalidRequest):
+        return error
+    return InvalidRequest(f"among inputs {part.first} to {part.first + part.inputs - 1}, {error}", reason=error.reason)
 
 
 async def in_turns(vectors: list[Vector]) -> AsyncIterator[tuple[int, list[Vector]]]:

@@ -33,6 +33,11 @@ def reuse_freed_memory() -> None:
         mallopt(_M_ARENA_MAX, 1)
 
 
+def tokenize_on_one_thread() -> None:
+    """The library would spread one tenant's batch over every core, and make the loop wait behind it for a small one."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
 def switch_threads_sooner() -> None:
     """The loop gives up the GIL dozens of times for a request, and by default waits 5 ms for each busy thread."""
     sys.setswitchinterval(0.0002)

@@ -113,6 +113,7 @@ class Router:
         process_settings.raise_open_file_limit(2 * MAX_LIVE_REQUESTS)
         process_settings.reuse_freed_memory()
         process_settings.switch_threads_sooner()
+        process_settings.tokenize_on_one_thread()
         async with contextlib.AsyncExitStack() as stack:
             tasks = [task for model in self.models for task in model.start(access)]
             stack.push_async_callback(_cancel, tasks)

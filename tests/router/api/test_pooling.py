@@ -365,6 +365,19 @@ def test_one_answer_comes_from_one_version_which_a_caller_may_name(server, start
     assert begin(server, ["a"], fingerprint="other").code() == StatusCode.UNAVAILABLE
 
 
+def test_a_call_whose_version_is_replaced_begins_again_on_the_new_one(server, start_worker):
+    old = start_worker(1, fingerprint="old")
+    old.allowed = 70
+    call = begin(server, PASSAGES[:300])
+    eventually(lambda: len(old.answered) == 70)
+    start_worker(2, fingerprint="new")
+
+    old.stop()
+
+    assert values(call) == vectors_of(PASSAGES[:300], fingerprint="new")
+    assert call.result().fingerprint == server.stub.GetModelInfo(api.GetModelInfoRequest(model="embed")).fingerprint
+
+
 def test_an_input_that_crashes_workers_is_quarantined_with_its_part(server, worker):
     worker.poison = ord("!")
     texts = [*["fine"] * 70, *["good"] * 20, "bad!"]

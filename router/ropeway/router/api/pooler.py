@@ -5,7 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, TypeVar
@@ -28,6 +28,7 @@ from ropeway.router.scheduling.dispatcher import Dispatcher
 Value = TypeVar("Value")
 
 _ITERATIONS_AHEAD = 3  # A GPU has two in flight, and the third is ready when one ends.
+_POLL_SECONDS = 0.25
 _TURN_VALUES = 1 << 14  # The floats of an answer that are worked on before other requests get the event loop.
 
 
@@ -103,11 +104,18 @@ class Pooler:
                 await self._intake.run(partial(step.run, parts), step.size, scheduling)
                 holding.grow_to(size + 4 * (parts.tokens + parts.inputs * width))
             call.parts = parts
-            await self._run(parts.all, scheduling, call)
+            # The caller has no result yet, so a call that outlives its version can begin again on another.
+            while not await self._run(parts.all, scheduling, call, may_change_version=not request.fingerprint):
+                call.pin = Pin()
+                for part in parts.all:
+                    part.forget_results()
         return [part.results[place] for part in parts.all for place in range(part.inputs)]
 
-    async def _run(self, parts: list[Part], scheduling: SchedulingInfo, call: Call) -> None:
-        """Keep just enough parts in the dispatcher to fill the workers. Each one's wait begins when it goes there."""
+    async def _run(self, parts: list[Part], scheduling: SchedulingInfo, call: Call, may_change_version: bool) -> bool:
+        """Run the parts, and return false if they were given up because their version has gone.
+
+        Just enough are in the dispatcher to fill the workers, and each one's wait begins when it goes there.
+        """
         unsent = deque(parts)
         live: dict[Part, ExitStack] = {}
         ended: asyncio.Queue[Part] = asyncio.Queue()
@@ -118,16 +126,22 @@ class Pooler:
                     part = unsent.popleft()
                     part.on_end = ended.put_nowait
                     part.request.submit.traceparent = traceparent
-                    is_later = part is not parts[0]
+                    is_later = part is not parts[0] or part.started is not None
                     arrival = replace(scheduling, since=time.monotonic()) if is_later else scheduling
                     live[part] = self._dispatcher.running(part, arrival, call.pin, is_later)
-                part = await ended.get()
-                live.pop(part).close()
-                if part.error:
-                    raise _naming_inputs(part.error, part)
+                if done := await _next_if_soon(ended):
+                    live.pop(done).close()
+                    if done.error:
+                        raise _naming_inputs(done.error, done)
+                elif may_change_version and self._is_replaced(call.pin):
+                    return False
+            return True
         finally:
             for running in reversed(live.values()):  # The last first, so that none is sent in an earlier one's place.
                 running.close()
+
+    def _is_replaced(self, pin: Pin) -> bool:
+        return pin.is_final and not self._versions.welcomes_for(pin) and bool(self._dispatcher.fleet.ready())
 
     def _window(self) -> int:
         budgets = [each.max_num_batched_tokens for each in self._dispatcher.fleet.welcomes()] or [0]
@@ -137,6 +151,13 @@ class Pooler:
         if pin := self._versions.pin_for(fingerprint, "", [""], is_resumed=False):
             return pin
         raise Unavailable("no ready worker has the request's fingerprint")
+
+
+async def _next_if_soon(ended: asyncio.Queue[Part]) -> Part | None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_POLL_SECONDS):
+            return await ended.get()
+    return None
 
 
 def _naming_inputs(error: RequestError, part: Part) -> RequestError:

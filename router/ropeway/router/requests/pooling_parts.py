@@ -73,6 +73,11 @@ class Part:
         if len(self.results) == self.inputs:
             self._end()
 
+    def forget_results(self) -> None:
+        self.results.clear()
+        self.error = None
+        self.ended = False
+
     def push(self, index: int, token: int, logprobs: link_pb2.Logprobs | None) -> None:
         raise InternalError("a token arrived for inputs that are pooled")
 

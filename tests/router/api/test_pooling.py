@@ -315,6 +315,20 @@ def test_a_query_waits_only_behind_the_few_parts_that_an_indexing_job_has_sent_a
     assert len(worker.submits) == 3
 
 
+def test_queries_go_at_once_to_a_worker_that_an_indexing_job_has_filled(server, start_worker):
+    worker = start_worker(1, slots=1)
+    worker.allowed = 0
+    indexing = begin(server, PASSAGES, tenant="indexer")
+    eventually(lambda: len(worker.submits) == 2)
+
+    queries = [begin(server, [text], tenant="searcher") for text in "ab"]
+
+    eventually(lambda: [each.tenant for each in worker.submits[2:]] == ["searcher"] * 2)
+    indexing.cancel()
+    worker.allowed = None
+    assert [values(query) for query in queries] == [vectors_of("a"), vectors_of("b")]
+
+
 def test_a_large_call_takes_one_place_in_a_full_queue(server, start_worker):
     worker = start_worker(1, slots=1)
     worker.allowed = 0

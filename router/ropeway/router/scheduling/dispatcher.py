@@ -25,6 +25,7 @@ from ropeway.router.scheduling.admission import Admission
 from ropeway.router.scheduling.affinity import Affinity
 from ropeway.router.scheduling.clock import Clock, LoopClock, Timer
 from ropeway.router.scheduling.job import Job, Recipient
+from ropeway.router.scheduling.light_tenants import workers_out_of_turn
 from ropeway.router.scheduling.placement import CacheAware, Placement, RoundRobin
 from ropeway.router.scheduling.quotas import Quotas
 from ropeway.router.scheduling.restricted_jobs import RestrictedJobs
@@ -106,6 +107,8 @@ class Dispatcher:
             if must_wait and not is_later_part:
                 self._count_as_queued(job)
             self._dispatch()
+            if isinstance(stream, Part) and (workers := workers_out_of_turn(job, ready, self._placed)):
+                self._send(*self._placement.choose([job], workers), self._clock.now())
             return on_exit.pop_all()
 
     def fail_all(self, error: RequestError) -> None:

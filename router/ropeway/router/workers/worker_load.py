@@ -17,6 +17,7 @@ class WorkerLoad:
         self.address = address
         self.slots = welcome.max_num_seqs
         self.token_budget = welcome.max_num_batched_tokens
+        self._window = self.slots + -(-self.slots // 4)
         self.blocks = HeldBlocks(welcome)
         self.held = [0 for _ in PRIORITIES]  # This router's live requests there, by class.
         self.resident_adapters: set[str] = set()  # The digests of those on its device, or on their way there.
@@ -69,13 +70,17 @@ class WorkerLoad:
     def has_room_for(self, scheduling: SchedulingInfo) -> bool:
         return self.room_for(scheduling) > 0
 
+    def has_spare_room_for(self, scheduling: SchedulingInfo) -> bool:
+        """Whether a request that may exceed the window would stay within double that."""
+        return sum(self.held[scheduling.priority :]) < 2 * self._window
+
     def room_for(self, scheduling: SchedulingInfo) -> int:
         """A worker is sent a quarter more requests than it has slots, so that a freed slot is filled at once.
 
         A tenant with nothing waiting there may exceed that window, up to double. Otherwise it would lose the next
         slot to the requests that were sent ahead.
         """
-        window = self.slots + -(-self.slots // 4)
+        window = self._window
         held = sum(self.held[scheduling.priority :])
         if held >= window and not self._unstarted[scheduling.tenant, scheduling.priority]:
             return int(held < 2 * window)

@@ -65,10 +65,10 @@ def encoder_attention(
     for start, end in pairwise(batch.starts.unique_consecutive().tolist()):
         if reach is not None:
             near = qkv.new_ones(end - start, end - start, dtype=torch.bool).triu_(-reach).tril_(reach)
-        own = (each[None, start:end].transpose(1, 2) for each in (queries, keys, values))
+        q, k, v = (each[None, start:end].transpose(1, 2) for each in (queries, keys, values))
         with sdpa_kernel(_BACKENDS):
-            out[start:end] = functional.scaled_dot_product_attention(*own, attn_mask=near)[0].transpose(0, 1)
-    return out.flatten(1)
+            out[start:end] = functional.scaled_dot_product_attention(q, k, v, attn_mask=near)[0].transpose(0, 1)
+    return torch.flatten(out, 1)
 
 
 def _attend(

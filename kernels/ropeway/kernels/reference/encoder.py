@@ -19,7 +19,7 @@ def attention(qkv: Tensor, heads: int, batch: PackedBatch, rotary: Tensor | None
             places = torch.arange(end - start, device=qkv.device)
             scores = scores.masked_fill((places - places[:, None]).abs() > reach, -torch.inf)
         out[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values[start:end])
-    return out.flatten(1)
+    return torch.flatten(out, 1)
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def _reduce(rows: Tensor, skipped: int, mode: PoolingMode) -> Tensor:
         case "mean":
             return rows.mean(0)
         case "mean_sqrt_length":
-            return rows.sum(0) * len(rows) ** -0.5
+            return rows.sum(0).mul_(len(rows) ** -0.5)
         case "weighted_mean":
             weights = torch.arange(len(rows), device=rows.device, dtype=rows.dtype) + skipped + 1
             return weights @ rows / weights.sum()

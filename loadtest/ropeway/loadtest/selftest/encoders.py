@@ -24,6 +24,7 @@ from ropeway.worker.models.pooling_config import read_pooling_config
 from ropeway.worker.models.rope import Rope
 from ropeway.worker.models.rotary import rotary_table
 from ropeway.worker.scheduling.limits import Limits
+from ropeway.worker.scheduling.outputs import Vectors
 from ropeway.worker.scheduling.pooling.inputs import inputs_of
 from ropeway.worker.scheduling.sequence import Key, Pooling, Request, Sampling
 
@@ -115,7 +116,7 @@ def _vectors(engine: Engine, requests: Sequence[Request]) -> Tensor:
     """Return a row for each input, in order."""
     for request in requests:
         engine.scheduler.submit(request)
-    parts = []
+    parts: list[Vectors] = []
     while not engine.idle:
         if report := engine.step():
             parts += report.progress.vectors

@@ -63,7 +63,7 @@ class Transport:
         self._welcome.exact = worker.exact
         self._welcome.fallbacks.update(worker.fallbacks)
         self._welcome.vocab_size = worker.vocab_size
-        self._welcome.task = inference_pb2.Task.Value(f"TASK_{worker.task.upper()}")
+        self._welcome.task = getattr(inference_pb2, f"TASK_{worker.task.upper()}")
         self._welcome.width = worker.width
         self._metrics.joined(self._welcome)
         self._socket = LinkSocket(address, curve)

@@ -4,7 +4,7 @@ import multiprocessing
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -34,7 +34,7 @@ class Setting:
         return f"batches of {self.batch_size}, {self.callers} x {self.threads} threads{', fused' * self.fused}"
 
 
-class Library(Protocol):
+class Library(Hashable, Protocol):
     def variants(self, setting: Setting) -> list[Setting]:
         """Return the setting with each choice of the library's own."""
 

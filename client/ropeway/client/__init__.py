@@ -11,6 +11,7 @@ from ropeway.client._errors import (
     ServerError,
     Unavailable,
 )
+from ropeway.client._pooling import Embeddings, EmbedOptions, RankedDocument, Ranking, RerankOptions
 from ropeway.client._requests import Options, Prompt
 from ropeway.client._results import (
     Chunk,
@@ -36,6 +37,8 @@ __all__ = [
     "Client",
     "Completion",
     "DeadlineExceeded",
+    "EmbedOptions",
+    "Embeddings",
     "FailedAdapter",
     "InvalidAnswer",
     "InvalidRequest",
@@ -44,6 +47,9 @@ __all__ = [
     "Overloaded",
     "Prompt",
     "PromptLogprobs",
+    "RankedDocument",
+    "Ranking",
+    "RerankOptions",
     "RopewayError",
     "ServerError",
     "Status",

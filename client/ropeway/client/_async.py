@@ -1,16 +1,27 @@
 """The client for asyncio."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack, overload
 
 import grpc
 
 from ropeway.client import _results
 from ropeway.client._base import BaseClient, Metadata
-from ropeway.client._errors import RopewayError
+from ropeway.client._errors import InvalidRequest, RopewayError
+from ropeway.client._many import Answers
 from ropeway.client._policy import Answer, Attempts
+from ropeway.client._pooling import (
+    Calls,
+    EmbedCalls,
+    Embeddings,
+    EmbedOptions,
+    Inputs,
+    Ranking,
+    RerankCalls,
+    RerankOptions,
+)
 from ropeway.client._requests import (
     CallOptions,
     Options,
@@ -81,6 +92,78 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
         answer, attempts, metadata = self._begin_answer(prompt, options)
         return AsyncStream(self._chunks(answer, attempts, metadata), answer)
 
+    @overload
+    async def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        concurrency: int = ...,
+        progress: bool | None = ...,
+        return_exceptions: Literal[False] = ...,
+        **options: Unpack[Options],
+    ) -> list[Completion]: ...
+
+    @overload
+    async def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        concurrency: int = ...,
+        progress: bool | None = ...,
+        return_exceptions: bool,
+        **options: Unpack[Options],
+    ) -> list[Completion | RopewayError]: ...
+
+    async def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        concurrency: int = 64,
+        progress: bool | None = None,
+        return_exceptions: bool = False,
+        **options: Unpack[Options],
+    ) -> list[Any]:
+        """The answer to each prompt, in order, with `concurrency` requests in flight at most.
+
+        The first failure cancels the rest and is raised, unless `return_exceptions` puts each in its answer's place.
+        A progress bar is shown on a terminal or in a notebook, unless `progress` says otherwise.
+        """
+        check_names(options, Options)
+        answers = Answers(prompts, concurrency, return_exceptions)
+        pending = enumerate(answers.prompts)
+
+        async def work() -> None:
+            for index, prompt in pending:
+                outcome: Completion | RopewayError
+                try:
+                    outcome = await self.generate(prompt, **options)
+                except RopewayError as error:
+                    outcome = error
+                answers.add(index, outcome)
+
+        try:
+            with answers.progress(progress):
+                async with asyncio.TaskGroup() as group:
+                    for _ in range(answers.callers):
+                        group.create_task(work())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return answers.in_order
+
+    async def embed(self, inputs: Inputs, **options: Unpack[EmbedOptions]) -> Embeddings:
+        """A vector for each of any number of texts or lists of token ids, or for one text."""
+        check_names(options, EmbedOptions)
+        calls = EmbedCalls(inputs, options, self._priority)
+        await self._call_each(calls, options, EmbedOptions)
+        return calls.result()
+
+    async def rerank(self, query: str, documents: Iterable[str], **options: Unpack[RerankOptions]) -> Ranking:
+        """The score of each of any number of documents against a query, the best first."""
+        check_names(options, RerankOptions)
+        calls = RerankCalls(query, documents, options, self._priority)
+        await self._call_each(calls, options, RerankOptions)
+        return calls.result()
+
     async def tokenize(
         self, prompt: str | Sequence[Mapping[str, Any]], **options: Unpack[TokenizeOptions]
     ) -> list[int]:
@@ -129,6 +212,20 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
     async def _call(self, method: str, request: Any, options: CallOptions, kind: Any = CallOptions) -> Any:
         attempts, metadata = self._begin(options, kind)
         self._name_model(request, options)
+        return await self._send(method, request, attempts, metadata)
+
+    async def _call_each(self, calls: Calls, options: CallOptions, kind: Any) -> None:
+        """The calls share one deadline."""
+        attempts, metadata = self._begin(options, kind)
+        self._name_model(calls.settings, options)
+        for request in calls.requests():
+            try:
+                calls.take(await self._send(calls.method, request, attempts, metadata))
+            except InvalidRequest as error:
+                raise calls.renumbered(error) from None
+            attempts.progressed()
+
+    async def _send(self, method: str, request: Any, attempts: Attempts, metadata: Metadata) -> Any:
         while True:
             try:
                 with self._stub(attempts.target) as stub:

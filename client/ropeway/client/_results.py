@@ -15,6 +15,7 @@ _FINISH_REASONS: dict[int, Literal["eos", "length", "tool_calls"]] = {
     api.FINISH_REASON_LENGTH: "length",
     api.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
+_TASKS: dict[int, Literal["generate", "embed", "score"]] = {api.TASK_EMBED: "embed", api.TASK_SCORE: "score"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,6 +150,9 @@ class ModelInfo:
     reasons: bool = False  # Whether its chat template has tags for reasoning.
     served_model_names: tuple[str, ...] = ()  # Every --served-model-name.
     adapters: tuple[str, ...] = ()  # The names of those that the caller may use.
+    task: Literal["generate", "embed", "score"] = "generate"
+    dimensions: int = 0  # The width of its vectors, if it embeds.
+    prompt_names: tuple[str, ...] = ()  # Those that `embed` and `rerank` accept.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,9 +258,12 @@ def completion(chunks: list[Chunk], finish: api.Finish, seed: int, request_id: s
 
 
 def model_info(response: api.GetModelInfoResponse) -> ModelInfo:
-    adapters = tuple(adapter.name for adapter in response.adapters)
     return replace(
-        _copied(ModelInfo, response), served_model_names=tuple(response.served_model_names), adapters=adapters
+        _copied(ModelInfo, response),
+        served_model_names=tuple(response.served_model_names),
+        adapters=tuple(adapter.name for adapter in response.adapters),
+        task=_TASKS.get(response.task, "generate"),
+        prompt_names=tuple(response.prompt_names),
     )
 
 

@@ -1,16 +1,29 @@
 """The client that blocks."""
 
+import threading
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Self, Unpack
+from queue import SimpleQueue
+from typing import Any, Literal, Self, Unpack, overload
 
 import grpc
 
 from ropeway.client import _results
 from ropeway.client._base import BaseClient, Metadata
-from ropeway.client._errors import RopewayError
+from ropeway.client._errors import InvalidRequest, RopewayError
+from ropeway.client._many import Answers
 from ropeway.client._policy import Answer, Attempts
+from ropeway.client._pooling import (
+    Calls,
+    EmbedCalls,
+    Embeddings,
+    EmbedOptions,
+    Inputs,
+    Ranking,
+    RerankCalls,
+    RerankOptions,
+)
 from ropeway.client._requests import (
     CallOptions,
     Options,
@@ -79,6 +92,81 @@ class Client(BaseClient[grpc.Channel]):
         answer, attempts, metadata = self._begin_answer(prompt, options)
         return Stream(self._chunks(answer, attempts, metadata), answer)
 
+    @overload
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        concurrency: int = ...,
+        progress: bool | None = ...,
+        return_exceptions: Literal[False] = ...,
+        **options: Unpack[Options],
+    ) -> list[Completion]: ...
+
+    @overload
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        concurrency: int = ...,
+        progress: bool | None = ...,
+        return_exceptions: bool,
+        **options: Unpack[Options],
+    ) -> list[Completion | RopewayError]: ...
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        concurrency: int = 64,
+        progress: bool | None = None,
+        return_exceptions: bool = False,
+        **options: Unpack[Options],
+    ) -> list[Any]:
+        """The answer to each prompt, in order, with `concurrency` requests in flight at most.
+
+        The first failure cancels the rest and is raised, unless `return_exceptions` puts each in its answer's place.
+        A progress bar is shown on a terminal or in a notebook, unless `progress` says otherwise.
+        """
+        check_names(options, Options)
+        answers = Answers(prompts, concurrency, return_exceptions)
+        pending = enumerate(answers.prompts)
+        outcomes: SimpleQueue[tuple[int, Completion | Exception]] = SimpleQueue()
+        abandoned = threading.Event()
+
+        def work() -> None:
+            for index, prompt in pending:
+                try:
+                    outcomes.put((index, self._generate_until(abandoned, prompt, options)))
+                except Exception as error:
+                    outcomes.put((index, error))
+                if abandoned.is_set():
+                    return
+
+        try:
+            with answers.progress(progress):
+                for _ in range(answers.callers):
+                    threading.Thread(target=work, name="generate_many", daemon=True).start()
+                for _ in answers.prompts:
+                    answers.add(*outcomes.get())
+        finally:
+            abandoned.set()
+        return answers.in_order
+
+    def embed(self, inputs: Inputs, **options: Unpack[EmbedOptions]) -> Embeddings:
+        """A vector for each of any number of texts or lists of token ids, or for one text."""
+        check_names(options, EmbedOptions)
+        calls = EmbedCalls(inputs, options, self._priority)
+        self._call_each(calls, options, EmbedOptions)
+        return calls.result()
+
+    def rerank(self, query: str, documents: Iterable[str], **options: Unpack[RerankOptions]) -> Ranking:
+        """The score of each of any number of documents against a query, the best first."""
+        check_names(options, RerankOptions)
+        calls = RerankCalls(query, documents, options, self._priority)
+        self._call_each(calls, options, RerankOptions)
+        return calls.result()
+
     def tokenize(self, prompt: str | Sequence[Mapping[str, Any]], **options: Unpack[TokenizeOptions]) -> list[int]:
         """The ids that `generate` would give the model."""
         check_names(options, TokenizeOptions)
@@ -122,6 +210,14 @@ class Client(BaseClient[grpc.Channel]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _generate_until(self, abandoned: threading.Event, prompt: Prompt, options: Options) -> Completion:
+        """No other thread can close a stream, so this one does at its next chunk."""
+        with self.stream(prompt, **options) as stream:
+            for _ in stream:
+                if abandoned.is_set():
+                    stream.close()
+            return stream.result()
+
     @contextmanager
     def _stub(self, target: str) -> Iterator[InferenceStub]:
         try:
@@ -133,6 +229,20 @@ class Client(BaseClient[grpc.Channel]):
     def _call(self, method: str, request: Any, options: CallOptions, kind: Any = CallOptions) -> Any:
         attempts, metadata = self._begin(options, kind)
         self._name_model(request, options)
+        return self._send(method, request, attempts, metadata)
+
+    def _call_each(self, calls: Calls, options: CallOptions, kind: Any) -> None:
+        """The calls share one deadline."""
+        attempts, metadata = self._begin(options, kind)
+        self._name_model(calls.settings, options)
+        for request in calls.requests():
+            try:
+                calls.take(self._send(calls.method, request, attempts, metadata))
+            except InvalidRequest as error:
+                raise calls.renumbered(error) from None
+            attempts.progressed()
+
+    def _send(self, method: str, request: Any, attempts: Attempts, metadata: Metadata) -> Any:
         while True:
             try:
                 with self._stub(attempts.target) as stub:

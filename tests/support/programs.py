@@ -23,3 +23,12 @@ def format_libraries():
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up("needs the libraries of the quantised formats, which .ci/install-programs installs")
     return folder
+
+
+def node_example():
+    """The command that runs the example for Node."""
+    folder = Path(__file__).parents[2] / "client/examples/node"
+    if not (folder / "node_modules").is_dir():
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("needs the example's packages, which .ci/install-programs installs")
+    return [program("node"), folder / "generate.js"]

@@ -87,6 +87,7 @@ def test_the_stored_format_is_version_one(servers, run):
     assert stored["settings"].pop("recipe")["workload"] == "lengths.csv"
     assert stored["settings"]["workload"].pop("shares_prefixes") is False
     assert stored["settings"] == {
+        "requests": {},
         "limits": {"first_token_seconds": None, "inter_token_seconds": None, "total_seconds": None},
         "load": {"kind": "closed_loop", "clients": 16, "offered_rate": None},
         "workload": {"file": "lengths.csv", "rows": 3, "prompt_tokens": 150, "output_tokens": 31, "sha256": digest},

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from ropeway.loadtest.drivers import Driver, Request, RequestFailed, Usage
+from ropeway.loadtest.drivers import Driver, Embedded, Inputs, Request, RequestFailed, Usage
 from ropeway.loadtest.records import CANCELLED, COMPLETED, Record
 from ropeway.loadtest.workload import Row
 
@@ -41,10 +42,8 @@ class Answer:
             usage = reported
         except _HangUp:
             outcome = CANCELLED
-        except RequestFailed as error:
-            outcome, detail = error.kind, str(error)
-        except TimeoutError:
-            outcome, detail = "timeout", f"not finished after {timeout_seconds:g} s"
+        except (RequestFailed, TimeoutError) as error:
+            outcome, detail = _failure(error, timeout_seconds)
         ended, digest = self._clock(), self._digest() if usage else None
         usage = usage or Usage(self._row.prompt_tokens, 0, self._received)
         return Record(
@@ -89,6 +88,8 @@ class Answer:
         if self._row.cancels and usage.counted_messages:
             raise RequestFailed("not_cancelled", "--cancel-share needs a server that counts its tokens as it streams")
         wanted = request.stop[0] if request.stop else request.max_tokens
+        if request.json_schema:
+            wanted = min(wanted, usage.output_tokens)
         if usage.counted_messages and self._received <= usage.output_tokens == wanted:
             # Only the total is known, so the messages share it evenly.
             self._counts = np.diff(np.arange(len(self._counts) + 1) * wanted // len(self._counts)).tolist()
@@ -113,3 +114,52 @@ class Answer:
         """Of the ids if the server gave them all, and otherwise of the text."""
         whole = len(self.token_ids) == self._received
         return xxh3_64_hexdigest((str(self.token_ids) if whole else self.text).encode())
+
+
+class Vectors:
+    """The answer to a request for embeddings. It comes whole, which counts as its first token too."""
+
+    def __init__(self, row: Row, inputs: Inputs, clock: Clock) -> None:
+        self._row = row
+        self._inputs = inputs
+        self._clock = clock
+
+    async def receive(self, driver: Driver, index: int, planned: float | None, timeout_seconds: float) -> Record:
+        """Send the request. Without a planned time, it is due now."""
+        started = self._clock()
+        record = partial(
+            Record,
+            row=index,
+            tenant=self._row.tenant,
+            planned=started if planned is None else planned,
+            started=started,
+            output_tokens=0,
+        )
+        try:
+            async with asyncio.timeout(timeout_seconds):
+                answer = await driver.embed(self._inputs, self._row.tenant)
+            self._check(answer)
+        except (RequestFailed, TimeoutError) as error:
+            outcome, detail = _failure(error, timeout_seconds)
+            tokens = self._row.prompt_tokens * len(self._inputs)
+            return record(outcome=outcome, detail=detail, first_token=None, ended=self._clock(), prompt_tokens=tokens)
+        ended = self._clock()
+        digest = xxh3_64_hexdigest(b"".join(answer.vectors))
+        return record(first_token=ended, ended=ended, prompt_tokens=answer.prompt_tokens, digest=digest)
+
+    def _check(self, answer: Embedded) -> None:
+        """Refuse an answer for which the server did less work than it was asked to."""
+        if len(answer.vectors) != len(self._inputs):
+            raise RequestFailed("wrong_length", f"sent {len(self._inputs)} inputs; got {len(answer.vectors)} vectors")
+        sent = sum(map(len, self._inputs))
+        if self._row.text is None and answer.prompt_tokens != sent:
+            raise RequestFailed(
+                "wrong_length", f"sent {sent} prompt tokens; the server reported {answer.prompt_tokens}"
+            )
+
+
+def _failure(error: RequestFailed | TimeoutError, timeout_seconds: float) -> tuple[str, str]:
+    """Return a failure's kind and its message."""
+    if isinstance(error, RequestFailed):
+        return error.kind, str(error)
+    return "timeout", f"not finished after {timeout_seconds:g} s"

@@ -13,6 +13,7 @@ from ropeway.loadtest.document import Document, Measurement, document_of
 from ropeway.loadtest.drivers import Driver, RequestFailed
 from ropeway.loadtest.load import run_round
 from ropeway.loadtest.prompts import Prompts
+from ropeway.loadtest.records import Round
 from ropeway.loadtest.settings import Settings
 from ropeway.loadtest.target import Target, TargetError
 from ropeway.loadtest.workload import Row, Workload
@@ -50,10 +51,16 @@ async def compare(targets: Sequence[Target], settings: Settings, on_done: Callab
             # The lowest numbers are the warm-up's. None depends on the load, so neither do the prompts.
             prompts = Prompts(settings.token_ids, settings.seed, first=(1 + repeat) * len(workload.rows))
             for target, driver in drivers.items():
-                measurements[target].rounds.append(
-                    await run_round(driver, workload, prompts, settings.clients, settings.timeout_seconds, on_done)
-                )
+                measurements[target].rounds.append(await _round(driver, workload, prompts, settings, on_done))
     return list(measurements.values())
+
+
+async def _round(
+    driver: Driver, workload: Workload, prompts: Prompts, settings: Settings, on_done: Callable[[], None] = lambda: None
+) -> Round:
+    return await run_round(
+        driver, workload, prompts, settings.clients, settings.timeout_seconds, on_done, requests=settings.requests
+    )
 
 
 async def _describe(target: Target, driver: Driver) -> dict[str, str]:
@@ -93,7 +100,7 @@ async def _warm_up(target: Target, driver: Driver, settings: Settings) -> None:
         # A server that cannot stop an answer on cue fails here, and not in every round.
         rows = [replace(row, output_tokens=max(1, row.output_tokens - 1), unused_tokens=1) for row in rows]
     prompts = Prompts(settings.token_ids, settings.seed)
-    result = await run_round(driver, Workload(None, tuple(rows)), prompts, settings.clients, settings.timeout_seconds)
+    result = await _round(driver, Workload(None, tuple(rows)), prompts, settings)
     if all(record.failed for record in result.records):
         first = result.records[0]
         raise TargetError(f"{target.name} failed every warm-up request ({first.outcome}: {first.detail})")

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from ropeway.loadtest.records import Record, Round
-from ropeway.loadtest.settings import Settings
+from ropeway.loadtest.settings import Requests, Settings
 from ropeway.loadtest.statistics import Figures, by_tenant, summarize
 
 FORMAT, FORMAT_VERSION = "ropeway.loadtest", 1
@@ -87,11 +87,19 @@ def _settings(settings: Settings) -> dict[str, Any]:
             "min_token_id": settings.token_ids[0],
             "max_token_id": settings.token_ids[-1],
         },
+        "requests": _requests(settings.requests),
         "limits": asdict(settings.limits),
         "seed": settings.seed,
         "repeats": settings.repeats,
         "timeout_seconds": settings.timeout_seconds,
     }
+
+
+def _requests(requests: Requests) -> dict[str, Any]:
+    """Only what is set is recorded, so that a plain run has the settings of any other plain run."""
+    schema = requests.json_schema and hashlib.sha256(requests.json_schema.encode()).hexdigest()
+    values = {"embed_inputs": requests.embed_inputs, "json_schema_sha256": schema, "adapters": list(requests.adapters)}
+    return {name: value for name, value in values.items() if value}
 
 
 def _details(measured: Round) -> dict[str, Any]:
@@ -108,6 +116,8 @@ def _details(measured: Round) -> dict[str, Any]:
 def _speedup(first: Figures, other: Figures) -> float | None:
     if first.failed_requests or other.failed_requests:
         return None  # The two did different work.
+    if not other.output_tokens:  # They embedded.
+        return first.requests_per_second / other.requests_per_second
     return first.output_tokens_per_second / other.output_tokens_per_second
 
 

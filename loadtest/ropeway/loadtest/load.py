@@ -4,11 +4,13 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Coroutine, Iterator
+from itertools import cycle
 
-from ropeway.loadtest.answer import Answer, Clock
+from ropeway.loadtest.answer import Answer, Clock, Vectors
 from ropeway.loadtest.drivers import Driver, Request
 from ropeway.loadtest.prompts import Prompts
 from ropeway.loadtest.records import Record, Round, Sample
+from ropeway.loadtest.settings import PLAIN, Requests
 from ropeway.loadtest.workload import Workload
 
 MAX_IN_FLIGHT = 10_000
@@ -27,12 +29,21 @@ async def run_round(
     timeout_seconds: float,
     on_done: Callable[[], None] = lambda: None,
     clock: Clock = time.perf_counter,
+    requests: Requests = PLAIN,
 ) -> Round:
     """Send every row once: at its arrival time if it has one, and otherwise from a closed loop of `clients`."""
     records: list[Record] = []
     conversations, shares_prefix = workload.conversations(), workload.shares_prefixes
     # A text gets much the same answer in every round, which speculation would guess from the round before.
     salt = secrets.token_hex(8)
+    adapters = dict(zip(conversations, cycle(requests.adapters), strict=False))
+
+    async def embed(turns: range) -> None:
+        for index in turns:
+            row = workload.rows[index]
+            vectors = Vectors(row, prompts.inputs(index, row, requests.embed_inputs), elapsed)
+            records.append(await vectors.receive(driver, index, row.arrival, timeout_seconds))
+            on_done()
 
     async def converse(turns: range) -> None:
         history: list[int] = []
@@ -51,6 +62,8 @@ async def run_round(
                 tenant=row.tenant,
                 shares_prefix=shares_prefix,
                 cache_salt=salt if messages else None,
+                json_schema=requests.json_schema,
+                adapter=adapters.get(turns),
             )
             answer = Answer(row, request, elapsed)
             records.append(await answer.receive(driver, index, row.arrival, timeout_seconds))
@@ -63,14 +76,15 @@ async def run_round(
     def elapsed() -> float:
         return clock() - start
 
+    send = embed if requests.embed_inputs else converse
     timeline = [first] if (first := await driver.status(0.0)) else []
     start, cpu_before = clock(), time.process_time()
     async with asyncio.TaskGroup() as group:
         watcher = group.create_task(_watch(driver, timeline, elapsed))
         if workload.open_loop:
-            await _open_loop(converse, [(workload.rows[c[0]].arrival or 0.0, c) for c in conversations], elapsed)
+            await _open_loop(send, [(workload.rows[c[0]].arrival or 0.0, c) for c in conversations], elapsed)
         else:
-            await _closed_loop(converse, iter(conversations), clients)
+            await _closed_loop(send, iter(conversations), clients)
         seconds, cpu_seconds = elapsed(), time.process_time() - cpu_before
         watcher.cancel()
     if timeline and (last := await driver.status(seconds)):

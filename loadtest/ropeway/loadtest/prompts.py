@@ -35,6 +35,13 @@ class Prompts:
         """A conversation opens with a tag, or a second round would find it in the server's prefix cache."""
         return f"{row.text}" if row.turn else f"[{self._key(f'row {index}') % 2**24:06x}] {row.text}"
 
+    def inputs(self, index: int, row: Row, count: int) -> list[str] | list[list[int]]:
+        """Return different inputs to embed, each like the row's prompt."""
+        numbers = range(index * count, (index + 1) * count)
+        if row.text is None:
+            return [self.tokens(number, row) for number in numbers]
+        return [self.text(number, row) for number in numbers]
+
     def _key(self, name: str) -> int:
         return xxh3_64_intdigest(f"{self._first} {name}".encode(), self._seed)
 

@@ -49,8 +49,13 @@ def _overview(document: Document) -> Table:
         if needs is None or any(summary[needs] for summary in summaries):
             table.add_row(label, *(cell(each) if needs is None or each[needs] else "-" for each in summaries))
 
-    row("Output tokens/s, median", lambda s: f"{s['output_tokens_per_second']:.1f}")
-    rates = (", ".join(f"{each['output_tokens_per_second']:.1f}" for each in t["rounds"]) for t in targets)
+    inputs = document["settings"].get("requests", {}).get("embed_inputs")
+
+    def rate(figures: Mapping[str, float]) -> str:
+        return f"{figures['requests_per_second'] * inputs if inputs else figures['output_tokens_per_second']:.1f}"
+
+    row(f"{'Inputs' if inputs else 'Output tokens'}/s, median", rate)
+    rates = (", ".join(map(rate, target["rounds"])) for target in targets)
     table.add_row("  each round", *rates)
     if len(targets) > 1:
         table.add_row("  first target ÷ this", *(_number(t["first_target_speedup"], ".2f") for t in targets))
@@ -90,7 +95,7 @@ def _tenants(targets: list[dict[str, Any]]) -> Iterator[Table]:
             table.add_row(
                 shown(name),
                 f"{figures['completed_requests']} / {figures['failed_requests']}",
-                f"{figures['output_tokens_per_second']:.1f}",
+                f"{figures['output_tokens_per_second'] or figures['prompt_tokens_per_second']:.1f}",
                 *(_scaled(figures[key]["p99"], 1000) for key in ("first_token_seconds", "inter_token_seconds")),
             )
         yield table

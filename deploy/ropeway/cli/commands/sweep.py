@@ -80,7 +80,9 @@ def _check_flags(own: OwnServer | None, vary: str | None, values: dict[str, Any]
     limited = any(value for name, value in values.items() if name.startswith("limit_"))
     tuned = any(map(_given, ("attainment", "trial_seconds", "confirm_seconds", "wanted_rate")))
     measuring = any(map(_given, ("repeats", "seed", "min_token_id", "max_token_id", "timeout")))
+    asking = any(values[name] for name in ("embed", "json_schema", "adapter"))
     mistakes = {
+        "the simulator takes no --embed, --json-schema or --adapter": asking and own and own.simulated,
         "the simulator takes no --repeats, --seed, --timeout or token ids": measuring and own and own.simulated,
         "give one of --vary and --find-rate": bool(vary) == searching,
         "--target and a server after -- both say what to measure; keep one": own and _given("target"),

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from ropeway.cli.flags.load import together
 from ropeway.cli.flags.output import FILE
-from ropeway.cli.flags.settings import Command
+from ropeway.cli.flags.settings import Command, together
 from ropeway.cli.terminal.screen import note, one_line
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 """The flags that choose a workload, its load and its latency limits, for every command that runs one."""
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ropeway.cli.flags.output import FILE
-from ropeway.cli.flags.settings import COUNT, Command, Number
+from ropeway.cli.flags.request_files import read_schema
+from ropeway.cli.flags.settings import COUNT, Command, Number, together
 
 if TYPE_CHECKING:
-    from ropeway.loadtest.settings import Settings
+    from ropeway.loadtest.settings import Requests, Settings
 
 SEED = click.IntRange(0, 2**32 - 1)
 _TOKEN_ID = click.IntRange(0, 2**24 - 1)
@@ -33,15 +34,6 @@ class TenantMix(click.ParamType):  # type: ignore[type-arg]  # It is not generic
                 self.fail(f"{name!r} is given twice", param, ctx)
             mix[name] = Number(0, 1e6, min_open=True).convert(weight, param, ctx) if equals else 1.0
         return mix
-
-
-def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
 
 
 def workload_options(command: Command) -> Command:
@@ -85,6 +77,9 @@ def measuring_options(command: Command) -> Command:
         option("--min-token-id", type=_TOKEN_ID, default=1000, help="Lowest id in a prompt."),
         option("--max-token-id", type=_TOKEN_ID, default=29_999, help="Highest id in a prompt."),
         option("--timeout", type=click.IntRange(1, 86_400), default=600, help="Seconds that one request may take."),
+        option("--embed", metavar="N", type=click.IntRange(1, 2048), help="Embed N inputs in each request."),
+        option("--json-schema", metavar="FILE", callback=read_schema, help="Hold each answer to this schema."),
+        option("--adapter", metavar="NAME", multiple=True, help="A LoRA adapter. Repeat it, and they take turns."),
     )(command)
 
 
@@ -112,7 +107,25 @@ def _measuring(values: Mapping[str, Any]) -> dict[str, Any]:
         "seed": secrets.randbits(32) if values["seed"] is None else values["seed"],
         "token_ids": range(values["min_token_id"], values["max_token_id"] + 1),
         "timeout_seconds": values["timeout"],
+        "requests": _requests(values),
     }
+
+
+def _requests(values: Mapping[str, Any]) -> "Requests":
+    from ropeway.loadtest.settings import Requests
+
+    of_answers = {
+        "--json-schema": values["json_schema"],
+        "--adapter": values["adapter"],
+        "--turns": values["turns"] > 1,
+        "--stop-share": values["stop_share"],
+        "--cancel-share": values["cancel_share"],
+    }
+    if values["embed"] and (flag := next((flag for flag, given in of_answers.items() if given), None)):
+        raise click.UsageError(f"{flag} is for generated answers, which --embed does not ask for")
+    if values["json_schema"] and values["stop_share"]:
+        raise click.UsageError("--json-schema and --stop-share both say where an answer ends; keep one")
+    return Requests(values["embed"] or 0, values["json_schema"], values["adapter"])
 
 
 @contextmanager

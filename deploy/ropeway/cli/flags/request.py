@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from ropeway.cli.flags.load import together
 from ropeway.cli.flags.request_files import read_grammar, read_schema, read_tools
-from ropeway.cli.flags.settings import Command, Number, one_of
+from ropeway.cli.flags.settings import Command, Number, one_of, together
 
 if TYPE_CHECKING:
     from ropeway.client import ModelInfo, Options, Prompt

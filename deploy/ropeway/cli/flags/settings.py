@@ -62,6 +62,15 @@ class UnopenedFolder(click.Path):
         return Path(os.path.expanduser(value))
 
 
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
 def one_of(*choices: str) -> "click.Choice[str]":
     return click.Choice(choices, case_sensitive=False)
 

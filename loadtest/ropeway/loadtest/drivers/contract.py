@@ -11,6 +11,7 @@ STOP_BIAS = 100  # The most that servers accept, and more than any gap between l
 
 # Called for each message: the number of new tokens, such of their ids as the server gives, and their text.
 OnOutput = Callable[[int, Sequence[int], str], None]
+Inputs = list[str] | list[list[int]]
 
 
 class RequestFailed(Exception):
@@ -31,11 +32,21 @@ class Request:
     tenant: str | None = None
     shares_prefix: bool = False
     cache_salt: str | None = None
+    json_schema: str | None = None  # With one, the answer ends where its JSON does, if that is before `max_tokens`.
+    adapter: str | None = None
 
     @property
     def speculate(self) -> bool:
         """A random prompt makes a model loop, and drafts would turn that into a speed that no user sees."""
         return bool(self.messages)
+
+
+@dataclass(frozen=True, slots=True)
+class Embedded:
+    """The answer to a request for embeddings."""
+
+    vectors: list[bytes]  # Little-endian float32, in the order of the inputs.
+    prompt_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,13 +62,16 @@ class Usage:
 
 
 class Driver(Protocol):
-    """`describe` and `generate` raise RequestFailed for whatever the server or the network does wrong."""
+    """`describe`, `generate` and `embed` raise RequestFailed for whatever the server or the network does wrong."""
 
     async def describe(self) -> dict[str, str]:
         """Return what the server says that it is running."""
 
     async def generate(self, request: Request, on_output: OnOutput) -> Usage:
         """Decode greedily, ignoring the end-of-text token. If `on_output` raises, the request is cancelled."""
+
+    async def embed(self, inputs: Inputs, tenant: str | None) -> Embedded:
+        """Embed all the inputs in one request."""
 
     async def status(self, at: float) -> Sample | None:
         """Return the server's load, if it tells."""

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from ropeway.loadtest.drivers.contract import Driver, OnOutput, Request, RequestFailed, Usage
+from ropeway.loadtest.drivers.contract import Driver, Embedded, Inputs, OnOutput, Request, RequestFailed, Usage
 from ropeway.loadtest.drivers.credentials import Credentials
 from ropeway.loadtest.drivers.http import Http, connect_http
 from ropeway.loadtest.drivers.openai import OpenAiDriver
@@ -12,7 +12,7 @@ from ropeway.loadtest.drivers.openai import OpenAiDriver
 class LlamaCppDriver:
     def __init__(self, http: Http) -> None:
         self._http = http
-        self._chat = OpenAiDriver(http, root="/v1")  # Its own API takes no chat.
+        self._openai = OpenAiDriver(http, root="/v1")  # Its own API takes no chat.
 
     async def describe(self) -> dict[str, str]:
         async with self._http.call("/props") as response:
@@ -22,8 +22,10 @@ class LlamaCppDriver:
     async def generate(self, request: Request, on_output: OnOutput) -> Usage:
         if request.stop:
             raise RequestFailed("unsupported", "llama.cpp has no min_tokens, which --stop-share needs")
-        if request.messages:
-            return await self._chat.generate(request, on_output)
+        if request.adapter:
+            raise RequestFailed("unsupported", "llama.cpp does not choose an adapter by its name")
+        if request.messages or request.json_schema:
+            return await self._openai.generate(request, on_output)
         body = {
             "prompt": request.prompt,
             "n_predict": request.max_tokens,
@@ -46,6 +48,9 @@ class LlamaCppDriver:
                 if event["stop"]:
                     return Usage(int(event["tokens_evaluated"]), int(event["timings"]["cache_n"]), received)
         raise RequestFailed("bad_response", "the stream ended with no usage figures")
+
+    async def embed(self, inputs: Inputs, tenant: str | None) -> Embedded:
+        return await self._openai.embed(inputs, tenant)
 
     async def status(self, at: float) -> None:
         return None

@@ -5,8 +5,18 @@ from contextlib import asynccontextmanager
 from dataclasses import fields
 
 import grpc
+import numpy as np
 
-from ropeway.loadtest.drivers.contract import STOP_BIAS, Driver, OnOutput, Request, RequestFailed, Usage
+from ropeway.loadtest.drivers.contract import (
+    STOP_BIAS,
+    Driver,
+    Embedded,
+    Inputs,
+    OnOutput,
+    Request,
+    RequestFailed,
+    Usage,
+)
 from ropeway.loadtest.drivers.credentials import Credentials
 from ropeway.loadtest.records import Sample, WorkerSample
 from ropeway.protos import inference_pb2 as pb
@@ -14,6 +24,7 @@ from ropeway.protos.inference_pb2_grpc import InferenceStub
 from ropeway.worker.scheduling.cost import Totals
 
 STATUS_TIMEOUT_SECONDS = 2
+MAX_RESPONSE_BYTES = 128 << 20
 DIRECT = [("grpc.enable_retries", 0), ("grpc.enable_http_proxy", 0)]  # Either would be measured as the server.
 
 
@@ -45,6 +56,20 @@ class RopewayDriver:
         queue = timings.queue.ToNanoseconds() / 1e9 if timings.HasField("queue") else None
         return Usage(usage.prompt_tokens, usage.cached_prompt_tokens, usage.output_tokens, queue, timings.preemptions)
 
+    async def embed(self, inputs: Inputs, tenant: str | None) -> Embedded:
+        message = pb.EmbedRequest(model=self._model)
+        for each in inputs:
+            if isinstance(each, str):
+                message.texts.append(each)
+            else:
+                message.token_ids.add(ids=each)
+        try:
+            response = await self._stub.Embed(message, metadata=self._headers(tenant))
+        except grpc.aio.AioRpcError as error:
+            raise self._failure(error) from None
+        vectors = [np.asarray(each.values, "<f4").tobytes() for each in response.embeddings]
+        return Embedded(vectors, response.usage.prompt_tokens)
+
     async def status(self, at: float) -> Sample | None:
         try:
             status = await self._stub.GetStatus(
@@ -70,10 +95,11 @@ def worker_sample(status: pb.WorkerStatus) -> WorkerSample:
 @asynccontextmanager
 async def connect_ropeway(address: str, credentials: Credentials) -> AsyncIterator[Driver]:
     address, _, model = address.partition("#")
+    options = [*DIRECT, ("grpc.max_receive_message_length", MAX_RESPONSE_BYTES)]
     if address.startswith("grpcs://"):
-        channel = grpc.aio.secure_channel(address.removeprefix("grpcs://"), credentials.tls.for_grpc, DIRECT)
+        channel = grpc.aio.secure_channel(address.removeprefix("grpcs://"), credentials.tls.for_grpc, options)
     else:
-        channel = grpc.aio.insecure_channel(address, DIRECT)
+        channel = grpc.aio.insecure_channel(address, options)
     async with channel:
         yield RopewayDriver(channel, credentials, model)
 
@@ -83,10 +109,13 @@ def _message(request: Request, model: str) -> pb.GenerateRequest:
         model=model,
         # Left unset, the penalty would come from the model's generation_config.json.
         sampling=pb.Sampling(temperature=0, repetition_penalty=1),
-        stopping=pb.Stopping(max_tokens=request.max_tokens, ignore_eos=True),
+        stopping=pb.Stopping(max_tokens=request.max_tokens, ignore_eos=not request.json_schema),
         speculate=request.speculate,
         cache_salt=request.cache_salt,
+        adapter=request.adapter,
     )
+    if request.json_schema:
+        message.structured_output.json_schema = request.json_schema
     if request.messages:
         message.chat.MergeFrom(pb.Chat(messages=request.messages))
     else:

@@ -40,11 +40,12 @@ def style_of(index: int) -> str:
 
 
 def curves(runs: Sequence[Run]) -> Iterator[Chart]:
+    rate = "Tokens/s" if any(run.summary.embedded for run in runs) else "Output tokens/s"
     for title, latency in _LATENCIES.items():
         dots, families = [], defaultdict(list)
         for index, run in sorted(enumerate(runs), key=lambda each: _load(each[1])):
             if (seconds := latency(run.summary)) is not None:
-                point = (run.summary.output_tokens_per_second, seconds * 1000)
+                point = (run.summary.tokens_per_second, seconds * 1000)
                 dots.append(
                     Dot(f"{run.label}: {number(point[0])} tokens/s, {number(point[1])} ms", style_of(index), point)
                 )
@@ -56,7 +57,7 @@ def curves(runs: Sequence[Run]) -> Iterator[Chart]:
                 if len(members) > 1
             ]
             across, up = zip(*(dot.point for dot in dots), strict=True)
-            yield Chart(f"{title}, ms", "Output tokens/s", Axis.linear(0, max(across)), Axis.fitting(up), lines, dots)
+            yield Chart(f"{title}, ms", rate, Axis.linear(0, max(across)), Axis.fitting(up), lines, dots)
 
 
 def distributions(runs: Sequence[Run]) -> Iterator[Chart]:

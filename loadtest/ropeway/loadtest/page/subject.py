@@ -33,6 +33,9 @@ def _workload(settings: Mapping[str, Any]) -> str:
     text = f"{rows:,} {'' if file else 'generated '}request{'s' if rows > 1 else ''}{f' from {file}' if file else ''}"
     # The length of a text depends on the server's tokenizer.
     lengths = {"prompt": None if settings.get("prompts.kind") == "text" else prompt, "output": output}
+    if _is_count(inputs := settings.get("requests.embed_inputs")):
+        text += f" to embed {inputs:,} inputs"
+        del lengths["output"]
     means = [f"{total / rows:,.0f} {name}" for name, total in lengths.items() if _is_count(total)]
     return f"{text}, averaging {' and '.join(means)} tokens" if means else text
 

@@ -8,7 +8,7 @@ from typing import Any
 from ropeway.loadtest.saved.runs import Run
 
 _SHA256 = re.compile("[0-9a-f]{64}")
-_DECIDE_PROMPTS = ("seed", "prompts.", "workload.sha256", "recipe.")
+_DECIDE_PROMPTS = ("seed", "prompts.", "workload.sha256", "recipe.", "requests.")
 _LEAVE_PROMPTS = ("recipe.rate", "recipe.burstiness", "recipe.time_scale", "recipe.tenant_mix", "recipe.workload")
 
 

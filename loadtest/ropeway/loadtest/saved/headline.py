@@ -22,7 +22,8 @@ def _milliseconds(spread: Percentiles) -> str | None:
 
 
 THROUGHPUT: dict[str, Column] = {
-    "Output tokens/s": lambda f: number(f.output_tokens_per_second),
+    "Output tokens/s": lambda f: None if f.embedded else number(f.output_tokens_per_second),
+    "Input tokens/s": lambda f: number(f.prompt_tokens_per_second) if f.embedded else None,
     "Requests/s": lambda f: number(f.requests_per_second),
     "Within limits": lambda f: f"{f.goodput.share:.1%}" if f.goodput else None,
     "Done / failed": lambda f: f"{f.completed_requests:,} / {f.failed_requests:,}",
@@ -60,6 +61,6 @@ def throughput_cells(runs: Sequence[Run]) -> dict[str, list[str]]:
 
 
 def _ratio(this: Figures, first: Figures) -> str:
-    if this.failed_requests or first.failed_requests or not first.output_tokens_per_second:
+    if this.failed_requests or first.failed_requests or this.embedded != first.embedded or not first.tokens_per_second:
         return "-"  # The two did different work.
-    return f"{this.output_tokens_per_second / first.output_tokens_per_second:.2f}"
+    return f"{this.tokens_per_second / first.tokens_per_second:.2f}"

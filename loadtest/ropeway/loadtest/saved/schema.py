@@ -58,6 +58,16 @@ class Figures(Struct, frozen=True):
     inter_token_histogram: Histogram | None = None
     goodput: Goodput | None = None
     server: ServerFigures | None = None
+    prompt_tokens_per_second: Amount = 0
+
+    @property
+    def tokens_per_second(self) -> float:
+        """The rate of the output, or of the inputs in a run that embedded."""
+        return self.output_tokens_per_second or self.prompt_tokens_per_second
+
+    @property
+    def embedded(self) -> bool:
+        return bool(self.prompt_tokens_per_second) and not self.output_tokens_per_second
 
 
 class Request(Struct, frozen=True):

@@ -52,7 +52,8 @@ async def _keeps_tenants_apart(target: Target, settings: Settings) -> bool:
     async with target.connect() as driver:
         for _ in range(2):
             probe = Workload(None, (Row(length, 1, tenant=_new_tenant()),))
-            [record] = (await run_round(driver, probe, prompts, 1, DESCRIBE_TIMEOUT_SECONDS)).records
+            probed = await run_round(driver, probe, prompts, 1, DESCRIBE_TIMEOUT_SECONDS, requests=settings.requests)
+            [record] = probed.records
             if record.failed or record.cached_tokens:
                 return False
     return True

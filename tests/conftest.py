@@ -36,6 +36,7 @@ SLOW_FILES = """
     test_held_blocks
     test_cuda_encoder test_cuda_shared_prefix test_pooling_kernel_check test_upgrade
     test_tiers_served
+    test_local test_node_example test_pooling_callers
     test_pipeline test_pooling_models test_real_pooling_models
 """.split()  # noqa: SIM905
 
@@ -66,6 +67,7 @@ COSTLY = {
     "test_adapter_text": ["*_is_killed"],
     "test_collective_check": ["*_that_hangs_*"],
     "test_failover": ["test_32_streams_*", "*_behind_haproxy_*"],
+    "test_local": ["test_a_notebook_*", "test_a_batch_*"],
     "test_ranks_and_adapters": ["test_a_rank_that_fails_*"],
     "test_router_processes": ["test_losing_a_process_*"],
     "test_serve_models": ["*_gives_alone", "test_killing_*", "test_a_server_none_*"],
@@ -87,6 +89,7 @@ COSTLY = {
     "test_real_model": ["test_gpt2_*", "test_the_larger_*"],
     "test_real_pooling_models": ["*"],
     "test_real_schemas": ["*"],
+    "test_retrieval_guide": ["*"],
     "test_split": ["test_four_ranks_*", "test_a_quantised_checkpoint_*", "*_in_triton*"],
     # The benchmarks.
     "test_embedding_benchmark": ["*"],

@@ -6,16 +6,17 @@ in between go over gRPC, so they reach every --target and outlive a router.
 
 import asyncio
 import json
-import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, Unpack
 
 from ropeway.batch.models import Models
+from ropeway.batch.openai_pooling import pooling_body
 from ropeway.batch.openai_rows import OpenAIRow
+from ropeway.batch.refusals import as_the_router_raised
 from ropeway.client import AsyncClient, Chunk, DeadlineExceeded, InvalidRequest, ServerError, Unavailable
 from ropeway.client._policy import Answer
 from ropeway.client._requests import PRIORITIES, CallOptions
@@ -26,6 +27,7 @@ from ropeway.router.api.http.completions.logprobs import Vocabulary
 from ropeway.router.api.http.completions.parameters import CompletionRequest, read_completion_request
 from ropeway.router.api.http.dialect import HttpRequest
 from ropeway.router.api.http.failures import Refusal, TooLong, openai_error, renaming, status_of
+from ropeway.router.api.http.pooling.routes import POOLING_ROUTES
 from ropeway.router.api.http.reply import MAX_ANSWER_BYTES
 from ropeway.router.api.http.responses.answer import ResponsesAnswer
 from ropeway.router.api.http.responses.parameters import read_responses_request
@@ -37,6 +39,7 @@ _READERS: dict[str, Callable[[bytearray], Any]] = {
     "/v1/chat/completions": partial(read_completion_request, chat=True),
     "/v1/completions": partial(read_completion_request, chat=False),
     "/v1/responses": read_responses_request,
+    **{url: route.read for url, route in POOLING_ROUTES.items() if url.startswith("/v1/")},
 }
 
 
@@ -79,8 +82,8 @@ class MessageClient(AsyncClient):
                 return info
             await asyncio.sleep(attempts.pause_after(Unavailable(f"{attempts.target} has no worker that is ready")))
 
-    async def call(self, method: str, request: Any) -> Any:
-        return await self._call(method, request, {})
+    async def call(self, method: str, request: Any, **options: Unpack[CallOptions]) -> Any:
+        return await self._call(method, request, options)
 
 
 class _RemoteCall(Call):
@@ -129,7 +132,11 @@ class OpenAIAnswers:
         try:
             asked, answerer = await self._read(row)
             model = answerer.info.model
-            body = json.loads(await self._body(asked, answerer, request_id))
+            if row.url in POOLING_ROUTES:
+                text = await pooling_body(asked, answerer.info, partial(self._pool, answerer.model), request_id)
+            else:
+                text = await self._body(asked, answerer, request_id)
+            body = json.loads(text)
         except (errors.InvalidRequest, DeadlineExceeded, ServerError) as failure:
             status, body = _failure(failure)
             error = {"code": body["error"]["code"] or body["error"]["type"], "message": body["error"]["message"]}
@@ -146,7 +153,7 @@ class OpenAIAnswers:
         except TooLong as error:
             answerer = await self._answerer(str(json.loads(row.body).get("model", "")))
             raise error.as_overflow(answerer.info.max_context_tokens) from None
-        return asked, await self._answerer(asked.model)
+        return asked, await self._answerer(asked.request.model if row.url in POOLING_ROUTES else asked.model)
 
     async def _answerer(self, name: str) -> _Answerer:
         """Find what a body's `model` asks for. As over HTTP, a server with one model may take any name for it."""
@@ -160,6 +167,15 @@ class OpenAIAnswers:
         info = self._infos[choice]
         key = info.model if choice else "", _adapter_named(name, info)
         return self._answerers.setdefault(key, _Answerer(info, *key, pieces={}, spellings={}))
+
+    async def _pool(self, model: str, method: str, request: api.EmbedRequest | api.RerankRequest) -> Any:
+        request.model = model
+        self._give_priority(request)
+        return await self._patiently(partial(self._client.call, method, request, timeout=self._flags["timeout"]))
+
+    def _give_priority(self, request: api.GenerateRequest | api.EmbedRequest | api.RerankRequest) -> None:
+        if not request.priority and self._flags["priority"]:
+            request.priority = PRIORITIES[self._flags["priority"]]
 
     async def _body(self, asked: Any, answerer: _Answerer, request_id: str) -> bytes:
         """A row's choices run in turn, so that --concurrency bounds the calls."""
@@ -175,7 +191,7 @@ class OpenAIAnswers:
                 try:
                     call, responses = await self._choice(asked, index, answerer)
                 except InvalidRequest as error:
-                    raise _as_the_router_raised(error) from None
+                    raise as_the_router_raised(str(error), api.GenerateRequest) from None
             size += sum(answer.buffer(index, call, response) for response in responses)
             if size > MAX_ANSWER_BYTES:
                 raise Refusal(f"the answer reached {MAX_ANSWER_BYTES} bytes: ask for less")
@@ -203,8 +219,7 @@ class OpenAIAnswers:
         request = asked.request(index - repeat, (), False)
         if request.sampling.HasField("seed"):
             request.sampling.seed = (request.sampling.seed + repeat) % 2**64
-        if not request.priority and self._flags["priority"]:
-            request.priority = PRIORITIES[self._flags["priority"]]
+        self._give_priority(request)
         return request
 
     async def _prompt_ids(self, request: api.GenerateRequest, length: int) -> list[int]:
@@ -242,16 +257,6 @@ def _tokens_in(responses: list[api.GenerateResponse]) -> Iterable[int]:
         yield from (score.token_id for score in response.prompt_logprobs)
         for scores in response.logprobs, response.prompt_logprobs:
             yield from (other.token_id for score in scores for other in score.top)
-
-
-def _as_the_router_raised(error: InvalidRequest) -> errors.InvalidRequest:
-    """A gRPC status has only the message, which starts with the path of the field at fault if one is."""
-    message = str(error)
-    code = errors.CONTEXT_LENGTH_EXCEEDED if "maximum context length" in message else None
-    field, _, problem = message.partition(" ")
-    if re.split(r"[.\[]", field)[0] in api.GenerateRequest.DESCRIPTOR.fields_by_name:
-        return errors.InvalidRequest(problem, field=field, code=code)
-    return Refusal(message, code=code)
 
 
 def _adapter_named(name: str, info: api.GetModelInfoResponse) -> str:

@@ -23,6 +23,7 @@ _NOT_FOR_RESPONSES = {
     "stop_token_ids": "--stop-token-id",
     "ignore_eos": "--ignore-eos",
 }
+_POOLING_ROUTES = "/v1/embeddings", "/v1/rerank", "/v1/score"  # No flag gives their parameters a default.
 _OF_THE_CALL = "priority", "timeout"
 _UNSET: tuple[Any, ...] = None, (), {}
 
@@ -46,7 +47,10 @@ def _request_flags() -> None:
 
 
 def is_openai_row(row: Any) -> bool:
-    return isinstance(row, dict) and bool(row.keys() & KEYS) and not row.keys() & {"prompt", "messages"}
+    """A row in ropeway's format may have columns of its own with these names, such as a text's `url`."""
+    if not isinstance(row, dict) or row.keys() & {"prompt", "messages"}:
+        return False
+    return "custom_id" in row or (bool(row.keys() & KEYS) and not row.keys() & {"input", "documents"})
 
 
 def body_defaults(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,8 +77,9 @@ def openai_row(line: int, row: dict[str, Any], columns: Columns, defaults: Mappi
         raise ValueError('url must be a route, such as "/v1/chat/completions"')
     if not isinstance(body, dict):
         raise ValueError("body must be an object")
-    route = "/v1/" + url.strip().strip("/").removeprefix("v1/")  # Azure's files leave out the version.
-    text = json.dumps(_with_defaults(body, route, defaults))
+    path = url.strip().strip("/").removeprefix("v1/")  # Azure's files leave out the version.
+    route = "/v1/rerank" if path == "v2/rerank" else f"/v1/{path}"
+    text = json.dumps(_with_defaults(body, route, {} if route in _POOLING_ROUTES else defaults))
     whole = json.dumps([custom_id, route, text], ensure_ascii=False)
     return OpenAIRow(
         line, custom_id, route, text, hashlib.sha256(whole.encode()).hexdigest()[:32], bool(body.get("model"))

@@ -16,11 +16,12 @@ import click
 
 from ropeway.batch.models import Models
 from ropeway.batch.openai_rows import OpenAIRow
+from ropeway.batch.pooling_rows import PoolingRow
 from ropeway.batch.rows import Row
 from ropeway.cli.flags.output import writing
 from ropeway.cli.flags.request import is_scored
 from ropeway.cli.terminal.screen import one_line
-from ropeway.client import Completion
+from ropeway.client import Completion, Embeddings, Ranking
 
 _START = b'{"row_digest": "'  # Of every line, so that one cut short can be told from someone else's file.
 _LONGEST_LINE = 256 << 20
@@ -102,6 +103,17 @@ class Results:
         if is_scored(row.options):
             result["prompt_logprobs"] = [asdict(each) for each in answer.prompt_logprobs]
         self._write(result)
+        self.done.add(row.line)
+
+    def add_pooled(self, row: PoolingRow, answer: Embeddings | Ranking, model: str) -> None:
+        result: dict[str, Any] = {"row_digest": row.digest, "line": row.line, "id": row.id}
+        if isinstance(answer, Ranking):
+            result["results"] = [asdict(each) for each in answer.results]
+        elif isinstance(row.texts, str):
+            result["embedding"] = answer.vectors[0]
+        else:
+            result["embeddings"] = answer.vectors
+        self._write(result | {"usage": asdict(answer.usage), "model": model, "fingerprint": answer.fingerprint})
         self.done.add(row.line)
 
     def add_record(self, row: OpenAIRow, record: dict[str, Any], model: str) -> None:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import IO, Any, get_type_hints
 
 import click
-import msgspec
 
-from ropeway.batch.columns import Columns
+from ropeway.batch.columns import NOT_OF_THE_ANSWER, Columns, converted
 from ropeway.batch.openai_rows import KEYS, OpenAIRow, body_defaults, is_openai_row, openai_row
+from ropeway.batch.pooling_rows import PoolingRow, PoolingRows, is_pooling_row
 from ropeway.cli.flags.request import FORM_FLAGS, is_structured, options_from
 from ropeway.cli.flags.request_files import MAX_REQUEST_BYTES, unique_keys
 from ropeway.cli.terminal.screen import one_line
@@ -23,7 +23,6 @@ from ropeway.client._schemas import schema_text
 
 MAX_ROWS = 1_000_000
 _HEAD_BYTES = 1 << 16  # How much of a file is read to say why it is not JSON Lines.
-_NOT_OF_THE_ANSWER = {"timeout", "tenant", "headers", "priority"}
 # What other APIs call their options. To ignore one of these would change the answer.
 _OTHER_NAMES = {
     "max_new_tokens max_completion_tokens max_output_tokens max_length": "write it as max_tokens.",
@@ -47,7 +46,7 @@ _FIELDS: dict[str, Any] = {
     "id": str | int,
     "prompt": str | list[int],
     "messages": list[Any],
-    **{name: kind for name, kind in get_type_hints(Options).items() if name not in _NOT_OF_THE_ANSWER},
+    **{name: kind for name, kind in get_type_hints(Options).items() if name not in NOT_OF_THE_ANSWER},
     "json_schema": Any,
     "tools": list[Any],
 }
@@ -114,7 +113,7 @@ class Rows:
         if kind := _other_kind(head):
             raise click.ClickException(one_line(f"{self._path} is not JSON Lines but {kind}")) from None
 
-    def without(self, done: set[int]) -> Iterator[Row | OpenAIRow]:
+    def without(self, done: set[int]) -> Iterator[Row | PoolingRow | OpenAIRow]:
         self._copy.seek(0)
         for number, line in enumerate(self._copy, 1):
             if number not in done and (row := self._row(number, line)):
@@ -133,10 +132,14 @@ class Rows:
         return Columns(_FIELDS, _ADVICE)
 
     @cached_property
+    def _pooling_rows(self) -> PoolingRows:
+        return PoolingRows(self.columns, self._flags)
+
+    @cached_property
     def _body_defaults(self) -> dict[str, Any]:
         return body_defaults(self._flags)
 
-    def _row(self, number: int, line: bytes) -> Row | OpenAIRow | None:
+    def _row(self, number: int, line: bytes) -> Row | PoolingRow | OpenAIRow | None:
         try:
             if len(line) > MAX_REQUEST_BYTES:
                 raise ValueError(f"it is over {MAX_REQUEST_BYTES >> 20} MiB")
@@ -164,13 +167,15 @@ class Rows:
             problem = str(error)
         raise self._fault(number, problem)
 
-    def _own_row(self, number: int, row: Any) -> Row:
+    def _own_row(self, number: int, row: Any) -> Row | PoolingRow:
         if not isinstance(row, dict):
             raise ValueError('it must be one object, such as {"prompt": "Hello"}')
+        if is_pooling_row(row):
+            return self._pooling_rows.row(number, row)
         values = _checked(self.columns.known_of(row))
         name, prompt, messages = (values.pop(key, None) for key in ("id", "prompt", "messages"))
         options = self._options(values)
-        shaping = {key: value for key, value in options.items() if key not in _NOT_OF_THE_ANSWER}
+        shaping = {key: value for key, value in options.items() if key not in NOT_OF_THE_ANSWER}
         if "tools" in shaping:  # As text, because the order of a schema's keys changes the answer.
             shaping["tools"] = json.dumps(shaping["tools"], ensure_ascii=False)
         whole = json.dumps([name, prompt, messages, shaping, self._wrapping], sort_keys=True, ensure_ascii=False)
@@ -209,14 +214,10 @@ def _other_kind(head: bytes) -> str | None:
 
 
 def _checked(row: dict[str, Any]) -> dict[str, Any]:
-    """Return the row with each value checked. A number may be written as 20.0 or "20", as tables export it."""
-    values = {}
-    for key, value in row.items():
-        try:
-            values[key] = msgspec.to_builtins(msgspec.convert(value, _FIELDS[key], strict=False))
-        except msgspec.ValidationError as error:
-            raise ValueError(f"{key}: {error}") from None
-    if ("prompt" in values) == ("messages" in values):
+    values = converted(row, _FIELDS)
+    if not values.keys() & {"prompt", "messages"}:
+        raise ValueError("it must have either prompt or messages, or else input to embed or documents to rerank")
+    if "prompt" in values and "messages" in values:
         raise ValueError("it must have either prompt or messages")
     if not (values.get("prompt") or values.get("messages")):
         raise ValueError(f"{'prompt' if 'prompt' in values else 'messages'} is empty")

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 
 from ropeway.batch.models import Models
 from ropeway.batch.openai_rows import OpenAIRow
+from ropeway.batch.pooling_rows import PoolingRow
 from ropeway.batch.results import Results
 from ropeway.batch.rows import Row, Rows
 from ropeway.cli.flags.connection import connect, explain
@@ -19,10 +20,12 @@ from ropeway.cli.terminal.screen import one_line
 from ropeway.client import (
     AsyncClient,
     DeadlineExceeded,
+    Embeddings,
     InvalidRequest,
     ModelInfo,
     Overloaded,
     Prompt,
+    Ranking,
     ServerError,
 )
 
@@ -72,19 +75,30 @@ class Run:
     def _say(self, text: str) -> None:
         self._console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-    async def _answer(self, row: Row) -> str | None:
+    async def _answer(self, row: Row | PoolingRow) -> str | None:
         """Write the row's result, or return why it has none."""
         try:
             info = await self._info(row)
-            if row.names_model:
-                check_template_flags(self._flags, info)
-            answer = await self._patiently(partial(self._client.generate, self._prompt(row, info), **row.options))
+            await (self._pool(row, info) if isinstance(row, PoolingRow) else self._generate(row, info))
         except (InvalidRequest, DeadlineExceeded, ServerError) as error:
             return explain(error)
         except click.ClickException as error:
             return error.message
-        self._results.add(row, answer, info.model)
         return None
+
+    async def _generate(self, row: Row, info: ModelInfo) -> None:
+        if row.names_model:
+            check_template_flags(self._flags, info)
+        answer = await self._patiently(partial(self._client.generate, self._prompt(row, info), **row.options))
+        self._results.add(row, answer, info.model)
+
+    async def _pool(self, row: PoolingRow, info: ModelInfo) -> None:
+        answer: Embeddings | Ranking
+        if row.query is None:
+            answer = await self._patiently(partial(self._client.embed, row.texts, **row.options))
+        else:
+            answer = await self._patiently(partial(self._client.rerank, row.query, row.texts, **row.options))
+        self._results.add_pooled(row, answer, info.model)
 
     async def _answer_openai(self, row: OpenAIRow) -> str | None:
         """Write the row's record, and return its error if it has one."""
@@ -106,7 +120,7 @@ class Run:
                     self._say(f"Waiting, because {explain(error)}")
             await asyncio.sleep(wait)
 
-    async def _info(self, row: Row) -> ModelInfo:
+    async def _info(self, row: Row | PoolingRow) -> ModelInfo:
         model = row.options.get("model") or ""
         adapter = row.options.get("adapter") or ""
         if (model, adapter) not in self._infos:

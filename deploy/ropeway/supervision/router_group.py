@@ -56,6 +56,7 @@ class RouterGroup:
     """Starts and restarts router processes, and has the interface of a lone `Router`."""
 
     def __init__(self, spec: RouterSpec, processes: int) -> None:
+        self.address = ""
         self.opened = asyncio.Event()
         self._spec = spec
         self._processes = processes
@@ -102,7 +103,8 @@ class RouterGroup:
 
     async def _open(self, settings: RouterSettings) -> None:
         name = f"[{settings.host}]" if ":" in settings.host else settings.host
-        with phase(f"Ready on {name}:{settings.port}"):
+        self.address = f"{name}:{settings.port}"
+        with phase(f"Ready on {self.address}"):
             await self._until_all("heartbeat")
             _log.info("HTTP on %s:%d", name, settings.http_port)
             if settings.metrics_port:

@@ -18,6 +18,7 @@ from ropeway.cli.flags.settings import to_arguments
 from ropeway.router.processes.board import MAX_OWN_WORKERS
 from ropeway.router.settings import ServedModel
 from ropeway.supervision import children
+from ropeway.supervision.private_server import announce
 from ropeway.telemetry.logs import phase
 from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.worker.settings import WorkerSettings
@@ -29,6 +30,7 @@ _POLL_SECONDS = 0.05
 class Front(Protocol):
     """A `Router`, or a `RouterGroup`."""
 
+    address: str
     opened: asyncio.Event
 
     def linked(self, address: str) -> bool | None:
@@ -65,11 +67,14 @@ def worker_addresses(counts: Sequence[int]) -> Iterator[list[tuple[str, ...]]]:
 
 @contextlib.asynccontextmanager
 async def supervised(
-    router: Front, models: Sequence[OwnModel], telemetry: TelemetrySettings
+    router: Front, models: Sequence[OwnModel], telemetry: TelemetrySettings, private: bool = False
 ) -> AsyncIterator["asyncio.Future[Any]"]:
-    """Yield a future that raises if the router fails, or if every model has failed to start. Other workers restart."""
+    """Yield a future that raises if the router fails, or if every model has failed to start. Other workers restart.
+
+    A `private` server needs all its models. It fails if one does not start, and tells its owner when all have.
+    """
     async with contextlib.AsyncExitStack() as stack:
-        work = _Keeper(router, models, telemetry).work()
+        work = _Keeper(router, models, telemetry, private).work()
         owned: list[asyncio.Future[Any]] = [asyncio.create_task(each) for each in work]
         stack.push_async_callback(children.cancel, owned)
         chores = await stack.enter_async_context(router.serving(own=True))
@@ -81,10 +86,11 @@ async def supervised(
 class _Keeper:
     """Keeps every model's workers running, and knows which models have failed to start."""
 
-    def __init__(self, router: Front, models: Sequence[OwnModel], telemetry: TelemetrySettings) -> None:
+    def __init__(self, router: Front, models: Sequence[OwnModel], telemetry: TelemetrySettings, private: bool) -> None:
         self._router = router
         self._models = models
         self._telemetry = telemetry
+        self._private = private
         self._failed: set[str] = set()
 
     def work(self) -> Iterator[Coroutine[Any, Any, None]]:
@@ -96,6 +102,8 @@ class _Keeper:
                 opened = asyncio.Event()
                 yield self._open(model.served, opened)
                 yield from self._keep(model, opened, labelled=True)
+        if self._private:
+            yield self._announce()
 
     def _keep(self, model: OwnModel, opened: asyncio.Event, labelled: bool) -> Iterator[Coroutine[Any, Any, None]]:
         name = model.served.names[0]
@@ -104,16 +112,25 @@ class _Keeper:
             arguments = [*to_arguments(settings), *label, *model.source]
             start = partial(_worker, self._router, address, arguments, self._telemetry, opened)
             worker = f"{Path(address).name} of {name}" if labelled else Path(address).name
-            yield children.keep(worker, start, opened, partial(self._was_the_last_to_fail, name))
+            yield children.keep(worker, start, opened, partial(self._is_fatal_to_fail, name))
 
-    def _was_the_last_to_fail(self, name: str) -> bool:
+    def _is_fatal_to_fail(self, name: str) -> bool:
         self._failed.add(name)
-        return len(self._failed) == len(self._models)
+        return self._private or len(self._failed) == len(self._models)
+
+    async def _announce(self) -> None:
+        await self._router.opened.wait()
+        for model in self._models:
+            await self._until_linked(model.served)
+        announce(self._router.address)
+
+    async def _until_linked(self, model: ServedModel) -> None:
+        while not all(map(self._router.linked, model.workers)):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def _open(self, model: ServedModel, opened: asyncio.Event) -> None:
         with phase(f"Serving {model.names[0]}"):
-            while not all(map(self._router.linked, model.workers)):  # noqa: ASYNC110
-                await asyncio.sleep(_POLL_SECONDS)
+            await self._until_linked(model)
         self._failed.discard(model.names[0])
         opened.set()
 

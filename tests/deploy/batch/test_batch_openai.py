@@ -81,7 +81,7 @@ def test_a_row_gets_what_the_http_api_gives(batch, server, url, body, status):
 
 
 def test_a_failed_row_gets_an_error_record_until_it_is_mended(batch, fleet):
-    result = batch([row("a", "/v1/embeddings", input="a"), row("b"), row("c", prompt="c", top_p=9)], "--concurrency=1")
+    result = batch([row("a", "/v1/moderations", input="a"), row("b"), row("c", prompt="c", top_p=9)], "--concurrency=1")
 
     assert "has 1 of 3 results, and error records for 2" in result.stderr
     assert [each["error"] and each["error"]["code"] for each in records()] == ["unknown_url", None, "invalid_value"]

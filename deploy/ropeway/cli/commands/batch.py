@@ -1,10 +1,12 @@
 """`ropeway batch`."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import click
 
+from ropeway.cli.commands.private import served
 from ropeway.cli.flags.connection import connection_options, explain, model_option, plain_failures, with_chosen_model
 from ropeway.cli.flags.output import FILE
 from ropeway.cli.flags.request import check_template_flags, raw_option, request_options, scoring_options
@@ -14,21 +16,31 @@ from ropeway.supervision.signals import run_loop
 
 @click.command()
 @click.argument("rows", type=FILE)
+@click.argument("server_flags", nargs=-1, metavar="[-- FLAGS]")
 @click.option("--out", type=FILE, required=True, help="JSON Lines file of results. Rows that it holds are skipped.")
 @click.option("--concurrency", type=click.IntRange(1, 4096), default=64, help="Requests in flight at once.")
+@click.option(
+    "--serve",
+    is_flag=True,
+    help="Start a private server in place of --target. --model is then a hub id or a folder, and what follows -- is "
+    "for `ropeway serve`.",
+)
 @model_option
 @raw_option
 @request_options
 @scoring_options
 @connection_options
-def batch(rows: Path, out: Path, **flags: Any) -> None:
+def batch(rows: Path, server_flags: tuple[str, ...], out: Path, serve: bool, **flags: Any) -> None:
     """Answer a JSON Lines file of prompts, going on from where an earlier run stopped.
 
     Each line of ROWS is like {"prompt": "Hello"} or {"messages": [{"role": "user", "content": "Hello"}]}. It may also
-    have an "id", and fields such as "model", "max_tokens" or "tools", which outrank the flags.
+    have an "id", and fields such as "model", "max_tokens" or "tools", which outrank the flags. A line like
+    {"input": "Hello"} is embedded, and one with "query" and "documents" is reranked.
 
     ROWS may instead be in OpenAI's batch format, with "custom_id", "url" and "body". The results then are too.
     """
+    if server_flags and not serve:
+        raise click.UsageError(f"got {server_flags[0]!r} after ROWS, where only flags for --serve may go")
     with plain_failures():
         from ropeway.batch.models import find_models
         from ropeway.batch.results import open_results
@@ -37,10 +49,10 @@ def batch(rows: Path, out: Path, **flags: Any) -> None:
         from ropeway.client import RopewayError
 
         check_template_flags(flags)
-        with read_rows(rows, flags) as checked:
+        with read_rows(rows, flags) as checked, ExitStack() as stack:
             if checked.columns.note:
                 note(checked.columns.note)
-            flags = with_chosen_model(flags)
+            flags = stack.enter_context(served(flags, server_flags)) if serve else with_chosen_model(flags)
             models = find_models(checked, flags)
             # An adapter may have its own template.
             check_template_flags(flags, None if flags["adapter"] else models.default)

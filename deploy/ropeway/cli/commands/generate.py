@@ -1,12 +1,12 @@
 """`ropeway generate`."""
 
-import asyncio
 import sys
-from pathlib import Path
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from ropeway.cli.commands.private import served
 from ropeway.cli.flags.connection import connect, connection_options, first_contact, plain_failures, with_chosen_model
 from ropeway.cli.flags.request import (
     as_prompt,
@@ -21,18 +21,12 @@ from ropeway.cli.flags.request import (
 from ropeway.cli.flags.request_files import MAX_REQUEST_BYTES
 from ropeway.cli.flags.settings import DEFAULT_MODEL
 from ropeway.cli.terminal.answer_printer import AnswerPrinter, why_incomplete
-from ropeway.cli.terminal.progress import waiting
-from ropeway.hub.download import model_folder
-from ropeway.router.settings import RouterSettings, ServedModel
-from ropeway.supervision.signals import first_of, run_loop
-from ropeway.telemetry.logs import log_to_stderr
-from ropeway.telemetry.settings import TelemetrySettings
-from ropeway.worker.settings import WorkerSettings
+from ropeway.supervision.signals import run_loop
 
 if TYPE_CHECKING:
     from ropeway.client import AsyncClient, ModelInfo
 
-_QUIET = TelemetrySettings("text", "warning")
+_ONE_STREAM = "--workers=1", "--max-num-seqs=1"
 
 
 @click.command()
@@ -58,12 +52,7 @@ def generate(prompt: str | None, serve: bool, **flags: Any) -> None:
         check_request_flags(flags)
         check_template_flags(flags)
         text = _text_of(prompt)
-        if serve:
-            log_to_stderr(_QUIET)
-            model = flags["model"] or DEFAULT_MODEL
-            run_loop(_serve_and_print(model, model_folder(model, text=True, weights=True), text, flags))
-        else:
-            flags = with_chosen_model(flags)
+        with served(flags, _ONE_STREAM) if serve else nullcontext(with_chosen_model(flags)) as flags:
             run_loop(_print_answer(connect(AsyncClient, flags), first_contact(flags, flags["adapter"]), text, flags))
 
 
@@ -81,36 +70,6 @@ def _text_of(prompt: str | None) -> str:
     if not text:
         raise click.ClickException("give a PROMPT: standard input is empty")
     return text
-
-
-async def _serve_and_print(model: str, folder: Path, text: str, flags: dict[str, Any]) -> None:
-    from ropeway.supervision.supervisor import worker_addresses
-
-    with worker_addresses([1]) as (addresses,):
-        await _serve_one(ServedModel(model, folder, workers=addresses), text, flags)
-
-
-async def _serve_one(model: ServedModel, text: str, flags: dict[str, Any]) -> None:
-    with waiting("Starting a private server"):
-        from ropeway.client import AsyncClient
-        from ropeway.router.server import Router
-        from ropeway.supervision.devices import spread
-        from ropeway.supervision.supervisor import OwnModel, supervised
-
-        router = Router([model], RouterSettings(port=0, http_port=0, drain_timeout=0))
-        workers = spread(WorkerSettings(max_num_seqs=1), workers=1)
-
-    async def answer() -> None:
-        await router.opened.wait()
-        async with AsyncClient(router.address) as client:
-            await _print_answer(client, await client.model_info(), text, flags)
-
-    async with supervised(router, [OwnModel(model, workers)], _QUIET) as watching:
-        answering = asyncio.create_task(answer())
-        try:
-            await first_of(answering, watching)
-        finally:
-            answering.cancel()
 
 
 async def _print_answer(client: "AsyncClient", info: "ModelInfo", text: str, flags: dict[str, Any]) -> None:

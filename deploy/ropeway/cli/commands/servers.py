@@ -11,6 +11,7 @@ from ropeway.cli.flags.models import MODEL, WORKER_ADDRESS, ModelFlags, models_o
 from ropeway.cli.flags.settings import flags_of, revision_flag, settings_from
 from ropeway.hub.download import is_hub_id, model_folder, with_adapter_folders, with_draft_folder
 from ropeway.router.settings import RouterSettings, SecuritySettings, ServedModel
+from ropeway.supervision.private_server import exit_with_owner
 from ropeway.supervision.signals import run_loop, until_signalled
 from ropeway.telemetry.logs import log_to_stderr, phase
 from ropeway.telemetry.settings import TelemetrySettings
@@ -40,6 +41,7 @@ _router_processes = click.option(
     help="Worker processes for each model.",
     show_default="as many as the GPUs hold, or 1",
 )
+@click.option("--owner", type=int, hidden=True, help="Internal: the process whose private server this is.")
 @revision_flag
 @_router_processes
 @flags_of(RouterSettings, WorkerSettings, SecuritySettings, TelemetrySettings, without=["curve_keys"])
@@ -49,6 +51,9 @@ def serve(context: click.Context, /, **flags: Any) -> None:
     from ropeway.supervision.devices import share_machine
     from ropeway.supervision.supervisor import OwnModel, supervised, worker_addresses
 
+    private = flags["owner"] is not None
+    if private:
+        exit_with_owner(flags["owner"])
     models = models_of(context)
     access = _prepare(flags)
     demands = [_demand(model, alone=len(models) == 1) for model in models]
@@ -60,7 +65,7 @@ def serve(context: click.Context, /, **flags: Any) -> None:
             served = list(map(_served, models, (each.folder for each in demands), addresses))
             own_models = list(map(OwnModel, served, workers, map(_revision_to_fetch, served)))
             with _router(served, flags, access, gpus) as router:
-                await until_signalled(supervised(router, own_models, settings_from(TelemetrySettings, flags)))
+                await until_signalled(supervised(router, own_models, settings_from(TelemetrySettings, flags), private))
 
     run_loop(run())
 

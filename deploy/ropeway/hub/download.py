@@ -136,7 +136,7 @@ def with_adapter_folders(settings: WorkerSettings) -> WorkerSettings:
 
 
 def _from_hub(model: str, revision: str, needs: _Needs) -> Path:
-    """Return the folder of a hub's model. Nothing that happens at the hub stops a model that is cached."""
+    """Return the folder of a hub's model. Nothing that happens at the hub stops a model that is cached whole."""
     from ropeway.hub.repository import Repository
 
     repository = Repository(model, revision, _CONFIG)
@@ -146,6 +146,7 @@ def _from_hub(model: str, revision: str, needs: _Needs) -> Path:
     try:
         return _update(repository, needs, cached)
     except (click.ClickException, UnsupportedError, StartupError) as error:
+        _check_pipeline_is_cached(repository.at(cached.name), cached, error)
         _warn_of_cached_copy(repository.at(cached.name), needs.optional_files, error)
         return cached
 
@@ -167,6 +168,13 @@ def _update(repository: "Repository", needs: _Needs, cached: Path) -> Path:
     if _Needs(text=(cached / _TOKENIZER).exists(), weights=has_weights(cached)).are_met_by(folder):
         repository.fetch(_CONFIG)
     return folder
+
+
+def _check_pipeline_is_cached(cached: "Repository", folder: Path, error: Exception) -> None:
+    """transformers caches an embedding model without the files that say how it pools, and a guess would be wrong."""
+    names = [MODULES, MODEL_SETTINGS, TRANSFORMER_SETTINGS[0]] if read_modules(folder) else [MODULES]
+    if (lacking := cached.uncached(names)) and read_pipeline(folder):
+        raise click.ClickException(f"the cached copy of {cached.model} lacks {lacking[0]}: {error}")
 
 
 def _warn_of_cached_copy(cached: "Repository", optional_files: Iterable[str], error: Exception) -> None:

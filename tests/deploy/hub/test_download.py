@@ -451,7 +451,11 @@ def test_the_modules_are_added_to_a_copy_that_transformers_cached(hub):
     hub.push(EMBEDDER)
     for name in ("config.json", "tokenizer.json", "model.safetensors"):
         hf_hub_download(MODEL, name)
+    answer = hub.refusal
+    hub.refusal = lambda *_: (503, "")
+    assert "lacks modules.json" in failure()  # Without it, the model would take the mean and not the first token.
 
+    hub.refusal = answer
     assert fetched(text=True, weights=True) == EMBEDDER.keys() - COPIES
 
 

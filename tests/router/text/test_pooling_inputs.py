@@ -1,10 +1,11 @@
 """A model that embeds or scores gets the tokens that sentence-transformers would give it."""
 
 import json
+import tracemalloc
 from itertools import accumulate, product
 
 import pytest
-from checkpoints import EOS, edit_json
+from checkpoints import BOS, EOS, edit_json
 from pooling_checkpoints import PAIR_TEMPLATE, save_embedder, save_encoder, save_token_reranker
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
@@ -165,6 +166,31 @@ def test_a_call_has_a_limit_on_its_tokens_in_all(tmp_path, monkeypatch):
     for given in {"texts": ["a" * 49] * 2}, {"token_ids": [{"ids": [1] * 51}] * 2}:
         with pytest.raises(InvalidRequest, match="over 100 tokens in all"):
             inputs_for(tmp_path, api.EmbedRequest(**given))
+
+
+def test_a_long_query_is_not_copied_for_each_document_of_a_call_that_is_refused(tmp_path):
+    save_encoder(tmp_path, labels=1)
+    request = api.RerankRequest(query="q" * 200_000, documents=["d"] * 2048, truncation={"max_tokens": 0})
+
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidRequest, match="characters in all"):
+            inputs_for(tmp_path, request)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+    assert peak < 20 << 20
+
+
+def test_a_huge_query_keeps_its_end_while_a_document_is_cut_to_its_start(tmp_path):
+    save_encoder(tmp_path, labels=1)
+    cuts = {"truncation": {"max_tokens": 9, "keep_end": True}, "max_document_tokens": 3}
+    request = api.RerankRequest(query="q" * 140_000 + "end", documents=["doc" + "d" * 140_000], **cuts)
+
+    [(ids, _, _)] = inputs_for(tmp_path, request)
+
+    assert ids == [BOS, *b"end", EOS, *b"doc", EOS]
 
 
 def test_a_classifier_with_several_labels_is_refused_at_the_start(tmp_path):

@@ -123,19 +123,15 @@ class PoolingValidator:
         """Text far too long for the limit is refused unread, or with truncation is left unread."""
         limit = characters_for(rules.max_tokens)
         for index, texts in enumerate(inputs):
-            longest = max(map(len, texts))
-            if longest <= limit:
-                continue
-            if rules.cut is None:
+            if rules.cut is None and (longest := max(map(len, texts))) > limit:
                 raise _too_long(f"{longest} characters", index, rules, len(texts))
-            keep_end = rules.cut.keep_end and not rules.document_tokens
-            inputs[index] = tuple(text[-limit:] if keep_end else text[:limit] for text in texts)
-        sizes = [sum(map(len, texts)) for texts in inputs]
+        sizes = [sum(min(len(text), limit) for text in texts) for texts in inputs]
         if sum(sizes) > MAX_CALL_CHARACTERS:
             raise InvalidRequest(f"the inputs have {sum(sizes)} characters in all; the limit is {MAX_CALL_CHARACTERS}")
         return [Step(partial(self._add, inputs[start:end], start, rules), size) for start, end, size in _runs(sizes)]
 
     def _add(self, inputs: list[Texts], first: int, rules: _Rules, parts: Parts) -> None:
+        inputs = [_readable(texts, rules) for texts in inputs]
         if rules.document_tokens:
             documents = shortened(self._model.tokenizer, [texts[-1] for texts in inputs], rules.document_tokens)
             inputs = [(*texts[:-1], document) for texts, document in zip(inputs, documents, strict=True)]
@@ -145,6 +141,15 @@ class PoolingValidator:
                 raise _too_long(f"{len(tokens.ids)} tokens", index, rules, len(inputs[0]))
             parts.add(tokens if tokens.ids else self._empty, unpooled)
         _check_total(parts)
+
+
+def _readable(texts: Texts, rules: _Rules) -> Texts:
+    """Return as much of each text as is tokenized, from the end that its truncation keeps."""
+    limit = characters_for(rules.max_tokens)
+    if not (rules.cut and rules.cut.keep_end):
+        return tuple(text[:limit] for text in texts)
+    *queries, last = texts
+    return *(query[-limit:] for query in queries), last[:limit] if rules.document_tokens else last[-limit:]
 
 
 def _add_ids(inputs: Sequence[api.TokenIds], first: int, rules: _Rules, vocab_size: int, parts: Parts) -> None:

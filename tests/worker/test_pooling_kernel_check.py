@@ -48,6 +48,12 @@ def test_a_cpu_kernel_that_is_one_percent_off_stops_the_start_by_name(folders, m
         start(folders[kind], WorkerSettings("cpu", threads=1))
 
 
+def test_an_encoder_whose_heads_are_no_multiple_of_16_wide_passes_the_check(tmp_path):
+    save_encoder(tmp_path, "modernbert", labels=1, hidden_size=78, num_attention_heads=3)
+
+    assert start(tmp_path, WorkerSettings("cpu", threads=1)).task == "score"
+
+
 def test_attention_that_reaches_one_token_too_far_is_found(folders, monkeypatch):
     right = CpuKernels.encoder_attention
     monkeypatch.setattr(CpuKernels, "encoder_attention", lambda *given: right(*given[:-1], given[-1] and given[-1] + 1))

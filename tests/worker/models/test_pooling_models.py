@@ -70,7 +70,8 @@ def assert_scores_like(oracle, folder, prompt=None):
     [
         *((family, {}) for family in ENCODERS),
         ("bert", {"hidden_act": "gelu_new", "layer_norm_eps": 0.1}),
-        ("bert", {"hidden_act": "relu"}),
+        ("bert", {"hidden_act": "relu", "hidden_size": 78, "num_attention_heads": 3}),  # TinyBERT's heads have 26 too.
+        ("modernbert", {"hidden_size": 78, "num_attention_heads": 3}),
         ("modernbert", {"classifier_pooling": "mean", "hidden_activation": "silu", "classifier_activation": "silu"}),
         ("modernbert", dict.fromkeys(["norm_bias", "mlp_bias", "attention_bias", "classifier_bias"], True)),
     ],
@@ -89,6 +90,14 @@ def test_an_encoder_matches_transformers(tmp_path, family, changes, labels):
 
     for kernels in (REFERENCE, cpu()):
         assert_close(run_packed(load_pooling(tmp_path, kernels), inputs, firsts), torch.stack(expected))
+
+
+def test_heads_whose_channels_cannot_be_rotated_in_pairs_are_refused(tmp_path):
+    save_encoder(tmp_path, "modernbert")
+    edit_json(tmp_path / "config.json", num_attention_heads=64)
+
+    with pytest.raises(UnsupportedError, match=r"num_attention_heads is 64.*even"):
+        load_pooling(tmp_path, REFERENCE)
 
 
 def test_modernberts_first_published_config_means_the_same(tmp_path):

@@ -13,11 +13,14 @@ from ropeway.worker.models.encoder_architecture import EncoderConfig
 from ropeway.worker.models.rope import Rope
 from ropeway.worker.models.rotary import rotary_table
 
+_HEAD_MULTIPLE = 16  # An encoder's attention pads its heads, so only their upper limit is a decoder's.
+
 
 class Encoder:
     def __init__(self, config: EncoderConfig, root: Loader, max_positions: int) -> None:
         kernels = self._kernels = root.kernels
-        kernels.check_attention(config.heads, config.heads, config.head_dim)
+        padded_head = config.head_dim + -config.head_dim % _HEAD_MULTIPLE
+        kernels.check_attention(config.heads, config.heads, padded_head)
         names, width = config.names, config.hidden_size
         body = root if root.has(names.embedding) else root.within(names.prefix)
 

@@ -30,7 +30,7 @@ def read(settings: Settings) -> EncoderConfig:
         hidden_size=size(settings, "hidden_size"),
         intermediate_size=size(settings, "intermediate_size"),
         layers=layers,
-        heads=bert.heads(settings),
+        heads=_heads(settings),
         positions=positions,
         norm_eps=number(settings, "norm_eps", 1e-5),
         activation=activation(settings, "hidden_activation"),
@@ -52,6 +52,13 @@ def read(settings: Settings) -> EncoderConfig:
         reach=size(settings, "local_attention", 128, minimum=2) // 2,
         local_rope=_rope(settings, _LOCAL, number(settings, "local_rope_theta", 10_000), positions),
     )
+
+
+def _heads(settings: Settings) -> int:
+    count = bert.heads(settings)
+    if size(settings, "hidden_size") // count % 2:
+        refuse("num_attention_heads", count, "one that gives heads of an even size, since channels rotate in pairs")
+    return count
 
 
 def _local_layers(settings: Settings, layers: int) -> tuple[int, ...]:

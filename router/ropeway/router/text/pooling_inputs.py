@@ -133,7 +133,10 @@ class TemplatedInputs:
             each = zip(inputs, rendered, encoded, strict=True)
             encoded = [self._guarded(self._controls, texts, prompt, whole, ids) for texts, whole, ids in each]
         if cut and max(map(len, encoded)) > cut.max_tokens:
-            suffix = self._suffix(len(inputs[0]), prompt)[-cut.max_tokens :]
+            self._check_room(
+                [texts for texts, ids in zip(inputs, encoded, strict=True) if len(ids) > cut.max_tokens], prompt, cut
+            )
+            suffix = self._suffix(len(inputs[0]), prompt)
             encoded = [_cut_before(suffix, ids, cut) for ids in encoded]
         return [Tokens(ids) for ids in encoded]
 
@@ -148,6 +151,16 @@ class TemplatedInputs:
                     "the model's chat template leaves out the query or the document. "
                     "Give --chat-template a template for messages with the roles query and document"
                 )
+
+    def _check_room(self, inputs: Sequence[Texts], prompt: Prompt, cut: Cut) -> None:
+        """Refuse a cut that would keep nothing of an input's last text, since all would then get the same result."""
+        before_last = {("",) * (len(texts) - 1) if cut.keep_end else texts[:-1] for texts in inputs}
+        taken = max(map(len, _ids(self._tokenizer, [self._render((*each, ""), prompt) for each in before_last])))
+        if taken >= cut.max_tokens:
+            raise InvalidRequest(
+                f"truncating to {cut.max_tokens} tokens would keep none of the text, "
+                f"since the model's template and any query take {taken}"
+            )
 
     def _guarded(self, controls: ControlTokens, texts: Texts, prompt: Prompt, whole: str, ids: list[int]) -> list[int]:
         mask = Mask(controls, whole)

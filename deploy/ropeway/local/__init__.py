@@ -35,7 +35,7 @@ def serve(*models: str | os.PathLike[str], **flags: Any) -> LocalClient:
     repeated takes a list, and `lora` a dict too. Raises `StartupError` with the server's own message.
     """
     arguments = [word for name, value in flags.items() for word in _words(name.replace("_", "-"), value)]
-    arguments += ["--", *map(os.fspath, models)]
+    arguments += ["--", *(os.fspath(model) for model in models)]
     log = RelayedLog()
     try:
         with ExitStack() as server:

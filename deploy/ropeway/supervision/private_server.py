@@ -38,7 +38,7 @@ def private_server(arguments: Sequence[str], stderr: int | None = None) -> Itera
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "ropeway.cli", "serve", f"--owner={os.getpid()}", *_DEFAULTS, *arguments],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=stderr,
                 # These variables describe some other server, such as its port and its keys.

@@ -87,7 +87,8 @@ def test_with_keys_only_the_metrics_port_names_tenants(keyed):
 
     assert not any("acme" in fetch(keyed.http_address, "GET", "/metrics")[1] for _ in range(6))
     left_out = names(keyed.metrics_address) - names(keyed.http_address)
-    assert left_out == {f"ropeway_tenant_{name}_total" for name in ("requests", "refusals", "tokens")}
+    by_tenant = {f"ropeway_tenant_{name}_total" for name in ("requests", "refusals", "tokens")}
+    assert left_out == {*by_tenant, "vllm:lora_requests_info"}  # An adapter may belong to one tenant.
     assert fetch(keyed.metrics_address, "POST", COMPLETIONS)[0] == 404
 
 

@@ -21,23 +21,18 @@ with suppress(ModuleNotFoundError):
 # `pytest -m "not slow"` leaves these out. They start many processes, load real models, or run on Triton.
 SLOW_FILES = """
     test_adapter_text test_against_ropeway test_agent_clients test_assembler test_attention_tiles test_chart_fleet
-    test_client test_collective_check test_command test_cpu_widths test_cuda_backend test_cuda_builds test_determinism
-    test_embedding_benchmark test_every_combination test_examples test_exposure
-    test_failover test_families test_feature_benchmark test_fleet test_gpu_fallbacks test_gpu_faults
-    test_gpu_serving test_gpu_start test_grammar_isolation test_grpc_memory test_image test_install test_kernel_check
-    test_kernel_tests_alone test_longrope test_monitoring test_multi_token_head test_openai_model test_perplexity
-    test_quantized test_ranks_and_adapters test_real_model test_router_benchmark test_router_processes test_security
-    test_self_attention test_selftest test_serve test_simulator test_soak test_speculation test_split test_steps
-    test_several_models test_serve_models test_models_and_adapters
-    test_pooling test_pooling_inputs test_pooling_worker test_gpu_pooling
-    test_pooling test_pooling_inputs
-    test_several_models test_models_and_adapters test_pooling test_pooling_inputs test_embeddings
-    test_peer_benchmark test_random_schemas test_real_schemas test_sweep test_tables test_terminal test_traces
-    test_held_blocks
-    test_cuda_encoder test_cuda_shared_prefix test_pooling_kernel_check test_upgrade
-    test_tiers_served
-    test_local test_node_example test_pooling_callers
-    test_pipeline test_pooling_models test_real_pooling_models
+    test_client test_collective_check test_command test_cpu_widths test_cuda_backend test_cuda_builds test_cuda_encoder
+    test_cuda_shared_prefix test_determinism test_embedding_benchmark test_embeddings test_every_combination
+    test_examples test_exposure test_failover test_families test_feature_benchmark test_fleet test_gpu_fallbacks
+    test_gpu_faults test_gpu_pooling test_gpu_serving test_gpu_start test_grammar_isolation test_grpc_memory
+    test_held_blocks test_image test_install test_kernel_check test_kernel_tests_alone test_local test_longrope
+    test_models_and_adapters test_monitoring test_multi_token_head test_node_example test_openai_model
+    test_peer_benchmark test_perplexity test_pipeline test_pooling test_pooling_callers test_pooling_inputs
+    test_pooling_kernel_check test_pooling_models test_pooling_worker test_quantized test_random_schemas
+    test_ranks_and_adapters test_real_model test_real_pooling_models test_real_schemas test_router_benchmark
+    test_router_processes test_security test_self_attention test_selftest test_serve test_serve_models
+    test_several_models test_simulator test_soak test_speculation test_split test_steps test_sweep test_tables
+    test_terminal test_tiers_served test_traces test_upgrade
 """.split()  # noqa: SIM905
 
 # The README's command leaves these out, and `.ci/run` runs them after it. They take the longest and break the least.
@@ -74,13 +69,13 @@ COSTLY = {
     "test_soak": ["*"],
     "test_speculation": ["test_streams_move_*"],
     "test_upgrade": ["test_under_load_*"],
-    "test_tiers_served": ["test_a_*", "test_two_ranks_*"],
+    "test_tiers_served": ["*"],
     # Whole deployments, large inputs, and long runs of real models.
     "test_agent_clients": ["*_limit_is_lowered_to_what_fits_*"],
     "test_chart_fleet": ["*"],
     "test_chart_upgrade": ["*"],
     "test_determinism": ["test_the_real_model_*"],
-    "test_every_combination": ["*-2?"],  # These have two ranks.
+    "test_every_combination": ["*-2?", "*-2-flags*"],  # These have two ranks.
     "test_examples": ["test_an_example_runs*"],
     "test_grpc_memory": ["*"],
     "test_image": ["*_passes_its_health_check"],

@@ -289,7 +289,7 @@ def test_tokenizing_counts_against_a_tenants_quotas(router, fake_worker):
 
 def test_a_pinned_request_is_not_answered_by_a_replacement_with_other_weights(router, fake_worker):
     old = fake_worker(fingerprint="old", max_num_seqs=1, max_num_batched_tokens=1)  # It never ends either prefill.
-    server = router(old)
+    server = router(old, flags=["--failover-timeout=3"])  # The pinned request waits so long for its own version.
     old.allow(0)
     pinned = server.start("a" * 500, max_tokens=9, fingerprint=server.info().fingerprint)
     free = server.start("b" * 500, max_tokens=9)

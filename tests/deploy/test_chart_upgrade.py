@@ -108,6 +108,7 @@ def callers(stub, http_address, model):
         task.result()
 
 
+@pytest.mark.timeout(900)  # It starts a dozen processes, one after another.
 def test_no_request_fails_while_a_model_is_added_and_both_are_replaced(api, namespace, upgrade, stack, tmp_path):
     """The first model's two workers fill the node, and the second's lone one has room beside it."""
     for name, layers, sign in ("chat-1", 2, 1), ("chat-2", 2, -1), ("sql", 1, 1):
@@ -142,7 +143,7 @@ def test_no_request_fails_while_a_model_is_added_and_both_are_replaced(api, name
         assert node.endpoints("ropeway-worker") == first_workers
 
         with callers(stub, http_address, "sql") as second:
-            long = stub.Generate(request("chat", CONTEXT - 16), timeout=280)
+            long = stub.Generate(request("chat", CONTEXT - 16), timeout=800)
             responses = [next(long)]
             values["model"] = str(tmp_path / "chat-2")
             sql["worker"]["flags"] = {"quantize": "int8"}

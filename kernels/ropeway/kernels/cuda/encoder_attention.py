@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ropeway.kernels.cuda.chunk_tiles import chunk_of_tile
 from ropeway.kernels.cuda.rope import rotate_in_place
-from ropeway.kernels.cuda.softmax import LOG2_E, empty_state, result, weigh
+from ropeway.kernels.cuda.softmax import LOG2_E, empty_state, result
 from ropeway.kernels.interface import PackedBatch
 
 _ROWS = 64  # The fewest that `wgmma` takes. Most inputs are short, so a taller tile would often be half empty.
@@ -121,8 +121,21 @@ def _attend(
                 visible = visible & (tl.abs(seen[None, :] - rows) <= reach)
             scores = tl.where(visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights, decay, total = weigh(scores, peak, new_peak, total, SCALE)
+        weights, decay, total = _weights(scores, peak, new_peak, total, SCALE)
         peak = new_peak
         tile = tl.load(values + corner + cells, readable, 0.0)
         weighted = tl.dot(weights.to(queries.dtype), tile, weighted * decay[:, None])
     return peak, total, weighted
+
+
+@triton.jit
+def _weights(
+    scores: tl.tensor, peak: tl.tensor, new_peak: tl.tensor, total: tl.tensor, SCALE: tl.constexpr
+) -> tl.tuple:
+    """Return a tile's weights, the factor by which earlier sums shrink, and the new sum of weights.
+
+    `softmax.attend` has the same lines. A call there makes ptxas spill registers for heads of 256 on Hopper.
+    """
+    weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
+    decay = tl.exp2(peak - new_peak)
+    return weights, decay, total * decay + tl.sum(weights, 1)

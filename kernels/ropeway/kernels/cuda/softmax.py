@@ -96,21 +96,15 @@ def attend(
             new_peak = tl.maximum(peak, tl.max(tl.fma(scores, SCALE, sizes), 1))
         else:
             new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights, decay, total = weigh(scores, peak, new_peak, total, SCALE)
+        weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
+        decay = tl.exp2(peak - new_peak)
         peak = new_peak
+        total = total * decay + tl.sum(weights, 1)
         if scales is not None:
             weights *= tl.load(value_scales + cells, live, 0.0)[None, :]
         widened = tl.load(values + in_block + cache_offsets, readable, 0.0).to(queries.dtype)
         weighted = tl.dot(weights.to(queries.dtype), widened, weighted * decay[:, None])
     return peak, total, weighted
-
-
-@triton.jit
-def weigh(scores: tl.tensor, peak: tl.tensor, new_peak: tl.tensor, total: tl.tensor, SCALE: tl.constexpr) -> tl.tuple:
-    """Return a tile's weights, the factor by which earlier sums shrink, and the new sum of weights."""
-    weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
-    decay = tl.exp2(peak - new_peak)
-    return weights, decay, total * decay + tl.sum(weights, 1)
 
 
 @triton.jit

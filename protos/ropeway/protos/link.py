@@ -9,6 +9,7 @@ from typing import Any
 
 import zmq
 
+from ropeway.protos.images import MAX_PIXEL_BYTES
 from ropeway.protos.pipeline import read_pipeline
 
 MAX_VOCABULARIES = 64  # That a worker keeps for one router.
@@ -20,7 +21,7 @@ _OPTIONS: dict[int, int] = {
     zmq.RCVHWM: 0,
     zmq.HEARTBEAT_IVL: 1000,
     zmq.HEARTBEAT_TIMEOUT: 5000,
-    zmq.MAXMSGSIZE: 64 << 20,
+    zmq.MAXMSGSIZE: (64 << 20) + MAX_PIXEL_BYTES,
 }
 _IN_EVERY_CONFIG = ("model_type", "hidden_size")
 _COMPARED = (

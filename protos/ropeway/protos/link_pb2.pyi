@@ -42,7 +42,7 @@ class Hello(_message.Message):
     def __init__(self) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol", "fingerprint", "exact", "vocab_size", "max_context_tokens", "max_num_seqs", "load", "config_digest", "instance", "max_num_batched_tokens", "kv_cache_tokens", "adapters", "resident", "fallbacks", "holdings", "block_tokens", "original_context_tokens", "kv_folder", "max_loras", "task", "width")
+    __slots__ = ("protocol", "fingerprint", "exact", "vocab_size", "max_context_tokens", "max_num_seqs", "load", "config_digest", "instance", "max_num_batched_tokens", "kv_cache_tokens", "adapters", "resident", "fallbacks", "holdings", "block_tokens", "original_context_tokens", "kv_folder", "max_loras", "task", "width", "max_image_tokens")
     class FallbacksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +71,7 @@ class Welcome(_message.Message):
     MAX_LORAS_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     fingerprint: str
     exact: bool
@@ -92,7 +93,8 @@ class Welcome(_message.Message):
     max_loras: int
     task: _inference_pb2.Task
     width: int
-    def __init__(self, protocol: _Optional[int] = ..., fingerprint: _Optional[str] = ..., exact: bool = ..., vocab_size: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., config_digest: _Optional[str] = ..., instance: _Optional[str] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., resident: _Optional[_Union[ResidentAdapters, _Mapping]] = ..., fallbacks: _Optional[_Mapping[str, str]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., block_tokens: _Optional[int] = ..., original_context_tokens: _Optional[int] = ..., kv_folder: _Optional[str] = ..., max_loras: _Optional[int] = ..., task: _Optional[_Union[_inference_pb2.Task, str]] = ..., width: _Optional[int] = ...) -> None: ...
+    max_image_tokens: int
+    def __init__(self, protocol: _Optional[int] = ..., fingerprint: _Optional[str] = ..., exact: bool = ..., vocab_size: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., config_digest: _Optional[str] = ..., instance: _Optional[str] = ..., max_num_batched_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., adapters: _Optional[_Union[Adapters, _Mapping]] = ..., resident: _Optional[_Union[ResidentAdapters, _Mapping]] = ..., fallbacks: _Optional[_Mapping[str, str]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., block_tokens: _Optional[int] = ..., original_context_tokens: _Optional[int] = ..., kv_folder: _Optional[str] = ..., max_loras: _Optional[int] = ..., task: _Optional[_Union[_inference_pb2.Task, str]] = ..., width: _Optional[int] = ..., max_image_tokens: _Optional[int] = ...) -> None: ...
 
 class Holdings(_message.Message):
     __slots__ = ("tiers",)
@@ -172,7 +174,7 @@ class Vocabulary(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., tokens: _Optional[_Iterable[bytes]] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("id", "prompt", "output", "max_tokens", "min_tokens", "stop_token_ids", "vocab_size", "seed", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "top_logprobs", "tenant", "weight", "priority", "waited_seconds", "cache_group", "traceparent", "grammar", "scoring", "speculate", "adapter", "pooling")
+    __slots__ = ("id", "prompt", "output", "max_tokens", "min_tokens", "stop_token_ids", "vocab_size", "seed", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "top_logprobs", "tenant", "weight", "priority", "waited_seconds", "cache_group", "traceparent", "grammar", "scoring", "speculate", "adapter", "pooling", "images")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -208,6 +210,7 @@ class Submit(_message.Message):
     SPECULATE_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     output: _containers.RepeatedScalarFieldContainer[int]
@@ -236,7 +239,34 @@ class Submit(_message.Message):
     speculate: bool
     adapter: str
     pooling: Pooling
-    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., vocab_size: _Optional[int] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., top_logprobs: _Optional[int] = ..., tenant: _Optional[str] = ..., weight: _Optional[float] = ..., priority: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., cache_group: _Optional[str] = ..., traceparent: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., scoring: _Optional[_Union[_inference_pb2.Scoring, _Mapping]] = ..., speculate: bool = ..., adapter: _Optional[str] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., vocab_size: _Optional[int] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., top_logprobs: _Optional[int] = ..., tenant: _Optional[str] = ..., weight: _Optional[float] = ..., priority: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., cache_group: _Optional[str] = ..., traceparent: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., scoring: _Optional[_Union[_inference_pb2.Scoring, _Mapping]] = ..., speculate: bool = ..., adapter: _Optional[str] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("hash", "crops", "runs")
+    class Crop(_message.Message):
+        __slots__ = ("height", "width", "pixels")
+        HEIGHT_FIELD_NUMBER: _ClassVar[int]
+        WIDTH_FIELD_NUMBER: _ClassVar[int]
+        PIXELS_FIELD_NUMBER: _ClassVar[int]
+        height: int
+        width: int
+        pixels: bytes
+        def __init__(self, height: _Optional[int] = ..., width: _Optional[int] = ..., pixels: _Optional[bytes] = ...) -> None: ...
+    class Run(_message.Message):
+        __slots__ = ("start", "length")
+        START_FIELD_NUMBER: _ClassVar[int]
+        LENGTH_FIELD_NUMBER: _ClassVar[int]
+        start: int
+        length: int
+        def __init__(self, start: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
+    HASH_FIELD_NUMBER: _ClassVar[int]
+    CROPS_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    hash: bytes
+    crops: _containers.RepeatedCompositeFieldContainer[Image.Crop]
+    runs: _containers.RepeatedCompositeFieldContainer[Image.Run]
+    def __init__(self, hash: _Optional[bytes] = ..., crops: _Optional[_Iterable[_Union[Image.Crop, _Mapping]]] = ..., runs: _Optional[_Iterable[_Union[Image.Run, _Mapping]]] = ...) -> None: ...
 
 class Pooling(_message.Message):
     __slots__ = ("lengths", "first_segments", "unpooled_tokens")
@@ -370,7 +400,7 @@ class Failure(_message.Message):
     def __init__(self, id: _Optional[int] = ..., kind: _Optional[_Union[Failure.Kind, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "queued_tokens", "kv_usage", "received", "draining", "overdue", "totals", "computed_tokens", "memory_used", "memory_limit", "routers", "loaded_tokens")
+    __slots__ = ("running", "waiting", "queued_tokens", "kv_usage", "received", "draining", "overdue", "totals", "computed_tokens", "memory_used", "memory_limit", "routers", "loaded_tokens", "images")
     class LoadedTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -391,6 +421,7 @@ class Load(_message.Message):
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     ROUTERS_FIELD_NUMBER: _ClassVar[int]
     LOADED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     queued_tokens: int
@@ -404,4 +435,15 @@ class Load(_message.Message):
     memory_limit: int
     routers: int
     loaded_tokens: _containers.ScalarMap[str, int]
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_usage: _Optional[float] = ..., received: _Optional[int] = ..., draining: bool = ..., overdue: bool = ..., totals: _Optional[_Union[_inference_pb2.Totals, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ..., routers: _Optional[int] = ..., loaded_tokens: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    images: ImageTotals
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., kv_usage: _Optional[float] = ..., received: _Optional[int] = ..., draining: bool = ..., overdue: bool = ..., totals: _Optional[_Union[_inference_pb2.Totals, _Mapping]] = ..., computed_tokens: _Optional[int] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ..., routers: _Optional[int] = ..., loaded_tokens: _Optional[_Mapping[str, int]] = ..., images: _Optional[_Union[ImageTotals, _Mapping]] = ...) -> None: ...
+
+class ImageTotals(_message.Message):
+    __slots__ = ("encoded", "cache_hits", "cache_usage")
+    ENCODED_FIELD_NUMBER: _ClassVar[int]
+    CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_USAGE_FIELD_NUMBER: _ClassVar[int]
+    encoded: int
+    cache_hits: int
+    cache_usage: float
+    def __init__(self, encoded: _Optional[int] = ..., cache_hits: _Optional[int] = ..., cache_usage: _Optional[float] = ...) -> None: ...

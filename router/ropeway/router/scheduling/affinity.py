@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from ropeway.protos import link_pb2
 from ropeway.protos.block_hashes import chained_hashes, root_hash, shortened
+from ropeway.protos.images import image_runs
 from ropeway.router.workers.held_blocks import Hashing, Hit, Probes
 from ropeway.router.workers.worker_load import WorkerLoad
 
@@ -56,7 +57,7 @@ class Affinity:
             tokens = self._submit.prompt[:length]
             tokens += self._output[: length - len(tokens)]
             root = root_hash(self._cache_scope, self.adapter, self.tokens <= hashing.original_context_tokens)
-            hashes = chained_hashes(root, tokens, hashing.block_tokens)
+            hashes = chained_hashes(root, tokens, hashing.block_tokens, image_runs(self._submit.images))
             self._probes[hashing] = _probes_among(hashes, hashing.block_tokens)
         return self._probes[hashing]
 

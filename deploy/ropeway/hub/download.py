@@ -13,6 +13,7 @@ import click
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.protos.adapter_text import TEXT_FILES
 from ropeway.protos.errors import StartupError
+from ropeway.protos.image_processor import PROCESSOR_FILES, PROCESSOR_TEMPLATE
 from ropeway.protos.pipeline import MODEL_SETTINGS, TRANSFORMER_SETTINGS, read_pipeline
 from ropeway.protos.pipeline_modules import MODULES, read_modules
 from ropeway.worker.adapters.sources import from_flags
@@ -160,6 +161,7 @@ def _update(repository: "Repository", needs: _Needs, cached: Path) -> Path:
     if commit == cached.name:
         pinned.download(needs.optional_files)  # Another program may have cached only some of them.
         _download_pipeline(pinned, cached)
+        _download_processor(pinned, cached)
         if needs.weights:
             _download_module_weights(pinned, cached)
         return cached
@@ -196,6 +198,7 @@ def _download(repository: "Repository", needs: _Needs) -> Path:
     pinned = repository.at(folder.name)
     pinned.download([MODULES])
     _download_pipeline(pinned, folder)
+    _download_processor(pinned, folder)
     # These refuse a model that cannot be served.
     if needs.weights and not read_pooling_config(folder, _tensor_formats(pinned, folder)):
         read_config(folder, _tensor_formats(pinned, folder))
@@ -222,6 +225,12 @@ def _download_pipeline(repository: "Repository", folder: Path) -> None:
                 break
     if read_pipeline(folder):
         repository.download([_TOKENIZER_CONFIG])  # It may have the length limit, which a worker needs too.
+
+
+def _download_processor(repository: "Repository", folder: Path) -> None:
+    """Download the settings for images, and the chat template that older processors keep beside them."""
+    if "vision_config" in read_json(folder / _CONFIG):
+        repository.download([*PROCESSOR_FILES, PROCESSOR_TEMPLATE])
 
 
 def _download_module_weights(repository: "Repository", folder: Path) -> None:

@@ -32,7 +32,7 @@ def layer_before(kernels, spans, prefixes, *, shape=SHAPE, shared=True, dtype=No
         layer.share(source, others, tokens)
     if not shared:
         layer.block_tables = own_tables
-    window = layer.window
+    window = layer.options.window
     layer.remember([Span(slot, max(0, start + 1 - window) if window else 0, start) for slot, start, _ in spans])
     return layer
 

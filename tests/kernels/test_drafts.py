@@ -87,6 +87,6 @@ def test_sdpa_takes_drafts_beside_chunks(window):
     qkv = torch.cat([layer.qkv[slot][start:end] for slot, start, end in decodes + CHUNKS]).to(kernels.device)
     sdpa = kernels.fallbacks("self_attention")[0].function
 
-    out = sdpa(qkv, layer.rotary, layer.cache, make_batch(layer.block_tables, decodes, CHUNKS), None, window)
+    out = sdpa(qkv, layer.rotary, layer.cache, make_batch(layer.block_tables, decodes, CHUNKS), layer.options)
 
     assert_close(out, reference.step(decodes, CHUNKS), kernels.dtype)

@@ -39,7 +39,7 @@ def attend(layer, decodes, chunks=(), padded_to=None):
             padded=True,
         )
     qkv = qkv.to(device, layer.kernels.dtype)
-    return layer.kernels.self_attention(qkv, layer.rotary, layer.cache, batch, layer.norms, layer.window)[:tokens]
+    return layer.kernels.self_attention(qkv, layer.rotary, layer.cache, batch, layer.options)[:tokens]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from ropeway.cli.commands.selftest import selftest
 from ropeway.kernels.cpu.backend import CpuKernels
-from ropeway.kernels.interface import Fallback
+from ropeway.kernels.interface import AttentionOptions, Fallback
 from ropeway.loadtest.selftest import rig
 from ropeway.loadtest.selftest.findings import Bench, Check, Figure
 from ropeway.loadtest.selftest.report import Report
@@ -144,9 +144,11 @@ def test_a_fault_in_wide_heads_or_large_groups_is_caught(monkeypatch, tmp_path):
 
 def test_a_long_context_that_loses_one_block_is_caught(monkeypatch, tmp_path):
     right, longest = CpuKernels.attention, SMALL.context + 300
-    monkeypatch.setattr(
-        CpuKernels, "attention", lambda *arguments: right(*arguments[:-1], arguments[-1] or longest - 16)
-    )
+
+    def attention(kernels, queries, cache, batch, options):
+        return right(kernels, queries, cache, batch, replace(options, window=options.window or longest - 16))
+
+    monkeypatch.setattr(CpuKernels, "attention", attention)
 
     errors = {check.name: check.error for check in STEPS["attention"](Bench("cpu", SMALL, tmp_path, tmp_path))}
 
@@ -155,7 +157,9 @@ def test_a_long_context_that_loses_one_block_is_caught(monkeypatch, tmp_path):
 
 def test_a_model_that_forgets_old_keys_is_caught(monkeypatch, tmp_path):
     right = CpuKernels.attention
-    monkeypatch.setattr(CpuKernels, "attention", lambda *arguments: right(*arguments[:-1], 128))
+    monkeypatch.setattr(
+        CpuKernels, "attention", lambda *arguments: right(*arguments[:-1], AttentionOptions(window=128))
+    )
 
     wrong = [check.name for check in STEPS["model"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
 

@@ -23,6 +23,7 @@ from ropeway.kernels.cuda.backend import CudaKernels
 from ropeway.kernels.eight_bit import LIMITS
 from ropeway.kernels.interface import (
     BLOCK_TOKENS,
+    AttentionOptions,
     Batch,
     Decay,
     KVCache,
@@ -127,7 +128,7 @@ def attention_step(gpu, case):
     def step(batch):
         qkv = empty(len(batch.slots), (case.heads + 2 * case.kv_heads) * case.head_dim)
         batch = replace(batch, rotary_rows=batch.positions) if case.two_tables else batch
-        kernels.self_attention(qkv, rotary, cache, batch, norms, case.window)
+        kernels.self_attention(qkv, rotary, cache, batch, AttentionOptions(norms, case.window))
 
     return step
 

@@ -69,16 +69,19 @@ def _with_inputs(function, original):
     return kernels
 
 
-def _store_and_note_errors(kernels, errors, qkv, rotary, cache, batch, norms=None):
+def _store_and_note_errors(kernels, errors, qkv, rotary, cache, batch, options):
     """A CPU rotates the keys where they are, and then stores them and the values as float16."""
-    queries = kernels.rope_and_store(qkv, rotary, cache, batch, norms)
-    stored = qkv[:, queries.shape[1] :].unflatten(1, (2, -1, cache.keys.shape[-1]))
-    errors.append(stored.half().float() - stored)
+    queries = kernels.rope_and_store(qkv, rotary, cache, batch, options)
+    if options.stores:
+        stored = qkv[:, queries.shape[1] :].unflatten(1, (2, -1, cache.keys.shape[-1]))
+        errors.append(stored.half().float() - stored)
     return queries
 
 
-def _store_with_errors(errors, qkv, rotary, cache, batch, norms=None):
-    queries = ReferenceKernels().rope_and_store(qkv, rotary, cache, batch, norms)
+def _store_with_errors(errors, qkv, rotary, cache, batch, options):
+    queries = ReferenceKernels().rope_and_store(qkv, rotary, cache, batch, options)
+    if not options.stores:
+        return queries
     blocks = batch.block_tables[batch.slots, batch.positions // BLOCK_TOKENS]
     for stored, error in zip((cache.keys, cache.values), errors.popleft().unbind(1), strict=True):
         stored[blocks, :, batch.positions % BLOCK_TOKENS] += error

@@ -183,7 +183,7 @@ def test_at_a_gpu_s_length_and_tolerance_the_loss_of_one_stripe_of_keys_is_found
     sdpa = kernels.fallbacks("self_attention")[0].function
 
     assert largest_error(calls, sdpa) < 0.5
-    assert largest_error(calls, lambda *arguments: sdpa(*arguments[:-1], 4400 - 128)) > 2
+    assert largest_error(calls, lambda *arguments: sdpa(*arguments[:-1], replace(arguments[-1], window=4400 - 128))) > 2
 
 
 def test_a_draft_model_s_kernels_are_checked_too(folders, tiny, tmp_path, monkeypatch):

@@ -26,6 +26,8 @@ MAX_DECODE_ROWS = 32  # A token and its drafts.
 # GELU's tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+NO_ROW = -1  # For a row that `replace_rows` leaves as it is.
+MIN_SCORE_TOTAL = 1e-20  # `route` adds it to the total of the chosen sigmoids, which may all be zero.
 MIN_LENGTH = 1e-12  # `unit_length` divides by no less.
 DELTA_NORM_EPS = 1e-6  # Gated DeltaNet adds it to the squared length of each query and key.
 
@@ -59,10 +61,17 @@ class LoraRows(NamedTuple):
     tiles: Tensor  # int32 [tiles, TILE_WORDS]
 
 
+class ImageRows(NamedTuple):
+    """Says which tokens take their embeddings from an image. See `replace_rows`."""
+
+    embeddings: Tensor  # [any, hidden] in the back end's `dtype`
+    rows: Tensor  # int32 [tokens], each one's row in `embeddings`, or NO_ROW
+
+
 def _layout_of(value: object) -> object:
     if isinstance(value, Tensor):
         return value.data_ptr(), value.shape, value.stride()
-    return tuple(map(_layout_of, value)) if isinstance(value, LoraRows) else value
+    return tuple(map(_layout_of, value)) if isinstance(value, tuple) else value
 
 
 @dataclass(frozen=True)
@@ -98,6 +107,10 @@ class Batch(StepInput):
     sample_lora: LoraRows | None = None  # Of `sample_rows`.
     attends_for_samples: bool = False  # Whether attention may skip all but `sample_rows`, as in the last layer.
     rotary_rows: Tensor | None = None  # [tokens], each one's row in the rotary table, if that is not its position
+    images: ImageRows | None = None
+    # [tokens], the last position that each one sees, if an image's tokens see each other. It is the token's own in a
+    # decode. In a chunk it is at least that, never falls from one token to the next, and lies within the chunk.
+    last_seen: Tensor | None = None
 
     @property
     def chunks(self) -> int:
@@ -162,6 +175,21 @@ class Routing:
 
 
 @dataclass(frozen=True)
+class RoutingOptions:
+    """How a layer's routing differs from a softmax. Its tensors are float32 `[experts]`, on the device.
+
+    With `sigmoid_bias`, an expert's weight is the sigmoid of its logit, and its rank follows that plus its bias. Only
+    then may the experts form several `groups`, of adjacent numbers. A group's rank follows the sum of its best two, and
+    a token's experts all come from its `top_groups` best, the lowest number first among equals.
+    """
+
+    sigmoid_bias: Tensor | None = None
+    groups: int = 1
+    top_groups: int = 1
+    scales: Tensor | None = None  # They multiply the weights last, and change no choice.
+
+
+@dataclass(frozen=True)
 class Norm:
     """An RMSNorm. With a bias it is a LayerNorm, which first subtracts the row's mean.
 
@@ -182,6 +210,21 @@ class KVCache:
     key_scales: Tensor | None = None  # For 8-bit formats: float32 [blocks, kv_heads, BLOCK_TOKENS]. See `eight_bit`.
     value_scales: Tensor | None = None
     block_tables: Tensor | None = None  # If layers share this memory, the table that this one's batch must have.
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    """How a layer differs from plain causal attention. Its tensors are float32, on the device."""
+
+    norms: tuple[Norm, Norm] | None = None  # For each query head and each key head, before they rotate. No biases.
+    window: int | None = None  # A token sees no further back than this many positions, its own included.
+    sinks: Tensor | None = None  # [heads], one more score in each head's softmax, which has no value
+    query_scales: Tensor | None = None  # [positions], a factor for the queries at each
+    stores: bool = True  # If not, the layer has no key or value heads, and reads a cache that another has written.
+
+
+PLAIN_ATTENTION = AttentionOptions()
+PLAIN_ROUTING = RoutingOptions()
 
 
 @dataclass(frozen=True)
@@ -251,6 +294,9 @@ class Kernels(Protocol):
     def take(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
         """Return a copy of the given rows, of which there may be none. `out` is memory for it, from `allocate`."""
 
+    def replace_rows(self, x: Tensor, source: Tensor, rows: Tensor) -> None:
+        """Overwrite each row of `x` with the row of `source` that `rows` names for it, unless that is NO_ROW."""
+
     def scale(self, x: Tensor, factor: float) -> Tensor:
         """Return `x * factor`, multiplied in float32."""
         return x * factor
@@ -258,6 +304,14 @@ class Kernels(Protocol):
     def add(self, x: Tensor, other: Tensor) -> Tensor:
         """Return `x + other`."""
         return x + other
+
+    def clamp(self, x: Tensor, low: float, high: float) -> None:
+        """Clamp `x` in place. A bound may be infinite, and NaN stays NaN."""
+        x.clamp_(low, high)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """Replace float32 logits by `cap * tanh(logits / cap)`, in place."""
+        logits.div_(cap).tanh_().mul_(cap)
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         """Return `x @ weight.T + bias`."""
@@ -288,10 +342,11 @@ class Kernels(Protocol):
         out[:, : x.shape[1]] = x
         return out
 
-    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+    def route(self, logits: Tensor, top_k: int, renormalize: bool, options: RoutingOptions = PLAIN_ROUTING) -> Routing:
         """Give each token its `top_k` experts, the lowest number first among equals.
 
-        The weights are a softmax over all the experts, or with `renormalize` over the chosen ones.
+        The weights are a softmax over all the experts, unless `options` says otherwise. With `renormalize` they are
+        divided by their total over the chosen ones. `logits` may be in float32.
         """
 
     def expert_linear(self, x: Tensor, layer: Linear, routing: Routing, by_token: bool = False) -> Tensor:
@@ -306,39 +361,40 @@ class Kernels(Protocol):
     def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Add `add` to `x` in place, then return `x` normalised. If `out` is given, it must be contiguous."""
 
+    def normalize_heads(self, x: Tensor, norm: Norm) -> None:
+        """Normalise in place each run of as many columns as the norm has weights. The norm has no bias."""
+
     def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         """Return `activation(gate) * x`."""
+
+    def clamped_swiglu(self, x: Tensor, gate: Tensor, limit: float, alpha: float) -> Tensor:
+        """Return `(clamp(x, -limit, limit) + 1) * g * sigmoid(alpha * g)`, where `g` is `min(gate, limit)`."""
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         """Return `activation(x)`."""
 
     def rope_and_store(
-        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
+        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
     ) -> Tensor:
         """Rotate queries and keys, store keys and values, and return the queries, `[tokens, heads * head_dim]`.
 
         A row of `qkv` is its query heads, then key heads, then value heads; it may be overwritten. `rotary` is float32
-        `[positions, head_dim]`, cosines then sines, and pairs a head's two halves. `norms` apply to each query head and
-        each key head before they rotate, and have no bias.
+        `[positions, head_dim]`, cosines then sines, and pairs a head's two halves.
         """
 
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
+    ) -> Tensor:
         """Return causal attention over the cache, which already holds this batch, scaled by `head_dim ** -0.5`.
 
-        With a window, a token sees that many positions, its own included. Positions that no token sees may hold NaN.
+        A token sees up to its own position, or to `batch.last_seen`. Positions that no token sees may hold NaN.
         """
 
     def self_attention(
-        self,
-        qkv: Tensor,
-        rotary: Tensor,
-        cache: KVCache,
-        batch: Batch,
-        norms: tuple[Norm, Norm] | None = None,
-        window: int | None = None,
+        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
     ) -> Tensor:
         """Do `rope_and_store` and then `attention`. A back end may fuse the two."""
-        return self.attention(self.rope_and_store(qkv, rotary, cache, batch, norms), cache, batch, window)
+        return self.attention(self.rope_and_store(qkv, rotary, cache, batch, options), cache, batch, options)
 
     def encoder_attention(
         self, qkv: Tensor, heads: int, batch: PackedBatch, rotary: Tensor | None = None, reach: int | None = None

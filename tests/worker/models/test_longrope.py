@@ -169,8 +169,8 @@ def test_the_short_factors_are_part_of_the_fingerprint(phi, tmp_path):
 def test_the_kernel_check_finds_a_kernel_that_ignores_the_choice_of_factors(phi, tiny, monkeypatch):
     usual = CpuKernels.rope_and_store
 
-    def by_position(self, qkv, rotary, cache, batch, norms=None):
-        return usual(self, qkv, rotary, cache, replace(batch, rotary_rows=None), norms)
+    def by_position(self, qkv, rotary, cache, batch, options):
+        return usual(self, qkv, rotary, cache, replace(batch, rotary_rows=None), options)
 
     monkeypatch.setattr(CpuKernels, "rope_and_store", by_position)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ropeway.kernels.check.batches import Span, ints, make_batch, poisoned_cache
 from ropeway.kernels.check.case import Bench, Case, Function, Strides, on_grid, worst
 from ropeway.kernels.check.rowwise import synthetic_norm
-from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Decay, KVCache, Norm, RecurrentState
+from ropeway.kernels.interface import BLOCK_TOKENS, AttentionOptions, Batch, Decay, KVCache, RecurrentState
 
 # On a GPU, the splits of a decode wrap around after 4,096 keys. A CPU's have 256 keys each.
 _GPU_CONTEXT, _CPU_CONTEXT = 4400, 600
@@ -23,8 +23,7 @@ def self_attention(
     bench: Bench,
     strides: Strides,
     like: KVCache,
-    norms: tuple[Norm, Norm] | None,
-    window: int | None,
+    options: AttentionOptions,
     two_tables: bool,
     drafts: bool,
 ) -> Iterator[Case]:
@@ -64,20 +63,21 @@ def self_attention(
         rounded = on_grid(values, "fp8" if bench.kernels.kv_dtype == torch.float8_e4m3fn else None)
         values.copy_(rounded.copysign(values))  # A peak of one sign would outweigh the mean of thousands of values.
     rotary = bench.rotary(context * (1 + two_tables), head_dim)
-    norms = norms and (synthetic_norm(bench, norms[0]), synthetic_norm(bench, norms[1]))
+    if norms := options.norms:
+        options = replace(options, norms=(synthetic_norm(bench, norms[0]), synthetic_norm(bench, norms[1])))
 
     def run(function: Function) -> list[Tensor]:
         own_cache = poisoned_cache(bench.kernels, blocks, kv_heads, head_dim)
         steps = zip(rows, batches, strict=True)
-        return [function(strides.copy_of(qkv), rotary, own_cache, batch, norms, window) for qkv, batch in steps]
+        return [function(strides.copy_of(qkv), rotary, own_cache, batch, options) for qkv, batch in steps]
 
     def error(outs: Sequence[Tensor]) -> Tensor:
         """The history is only stored, since attending to all of it would take the reference gigabytes."""
         reference = bench.reference
         own_cache = poisoned_cache(reference, blocks, kv_heads, head_dim)
-        reference.rope_and_store(rows[0], rotary, own_cache, batches[0], norms)
+        reference.rope_and_store(rows[0], rotary, own_cache, batches[0], options)
         steps = zip(rows[1:], batches[1:], strict=True)
-        expected = [reference.self_attention(qkv, rotary, own_cache, batch, norms, window) for qkv, batch in steps]
+        expected = [reference.self_attention(qkv, rotary, own_cache, batch, options) for qkv, batch in steps]
         return worst(*map(bench.error, outs[1:], expected))
 
     yield Case(f"a context of {context} tokens", run, error)

@@ -11,7 +11,10 @@ from torch import Tensor
 from ropeway.kernels.check import adapters, encoders, mixers, products, rowwise, sampling
 from ropeway.kernels.check.case import Bench, Call, Case, Strides
 from ropeway.kernels.interface import (
+    PLAIN_ATTENTION,
+    PLAIN_ROUTING,
     Activation,
+    AttentionOptions,
     Batch,
     Decay,
     KVCache,
@@ -22,6 +25,7 @@ from ropeway.kernels.interface import (
     PoolingMode,
     RecurrentState,
     Routing,
+    RoutingOptions,
 )
 from ropeway.kernels.lora import Segments
 
@@ -115,7 +119,7 @@ class Tracer:
         self._note("pad", _width(x), adapters.pad, Strides.of(x), columns)
         return x.new_empty(len(x), x.stride(0) + columns)[:, : x.shape[1] + columns]
 
-    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+    def route(self, logits: Tensor, top_k: int, renormalize: bool, options: RoutingOptions = PLAIN_ROUTING) -> Routing:
         tokens, experts = logits.shape
         self._note("route", f"{top_k} of {experts} experts", rowwise.route, Strides.of(logits), top_k, renormalize)
         pairs = logits.new_empty(tokens * top_k, dtype=torch.int32)
@@ -132,20 +136,14 @@ class Tracer:
         return self._result(tokens, x.shape[1])
 
     def self_attention(
-        self,
-        qkv: Tensor,
-        rotary: Tensor,
-        cache: KVCache,
-        batch: Batch,
-        norms: tuple[Norm, Norm] | None = None,
-        window: int | None = None,
+        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
     ) -> Tensor:
         _, kv_heads, _, head_dim = cache.keys.shape
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
         shape = f"{heads} query heads and {kv_heads} KV heads of {head_dim}, {str(cache.keys.dtype)[6:]} cache"
         like = KVCache(cache.keys, cache.values)  # Whose block table it has makes no other kernel.
         two_tables = batch.rotary_rows is not None
-        arguments = Strides.of(qkv), like, norms, window, two_tables, batch.drafts
+        arguments = Strides.of(qkv), like, options, two_tables, batch.drafts
         self._note("self_attention", shape, mixers.self_attention, *arguments)
         return self._result(len(qkv), heads * head_dim)
 

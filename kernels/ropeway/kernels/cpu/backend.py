@@ -36,7 +36,10 @@ from ropeway.kernels.cpu.tile import TILE_ROWS
 from ropeway.kernels.cpu.vector import LANES
 from ropeway.kernels.expert_stack import stack_experts
 from ropeway.kernels.interface import (
+    PLAIN_ATTENTION,
+    PLAIN_ROUTING,
     Activation,
+    AttentionOptions,
     Batch,
     Decay,
     Input,
@@ -50,6 +53,7 @@ from ropeway.kernels.interface import (
     PoolingMode,
     RecurrentState,
     Routing,
+    RoutingOptions,
     SampleBatch,
     UnsupportedError,
 )
@@ -169,7 +173,7 @@ class CpuKernels(Kernels):
         self._by_stretches(rowwise.pad, *out.shape, out, *_matrix(x), x.shape[1])
         return out
 
-    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+    def route(self, logits: Tensor, top_k: int, renormalize: bool, options: RoutingOptions = PLAIN_ROUTING) -> Routing:
         tokens, count = logits.shape
         chosen, rows, row_tokens, row_experts = (self._new(tokens, top_k).view(torch.int32) for _ in range(4))
         weights, starts = self._new(tokens, top_k), self._new(1, count + 1).view(torch.int32)[0]
@@ -217,11 +221,11 @@ class CpuKernels(Kernels):
         return out
 
     def rope_and_store(
-        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
+        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
     ) -> Tensor:
         tokens, (_, kv_heads, _, head_dim) = qkv.shape[0], cache.keys.shape
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
-        for norm, first, count in zip(norms or (), (0, heads), (heads, kv_heads), strict=False):
+        for norm, first, count in zip(options.norms or (), (0, heads), (heads, kv_heads), strict=False):
             part = _matrix(qkv[:, first * head_dim :])
             self._launch(rowwise.norm_heads, tokens, count, head_dim, *part, norm.weight, float(norm.eps))
         shape = tokens, heads, kv_heads, head_dim
@@ -229,9 +233,11 @@ class CpuKernels(Kernels):
         self._launch(rowwise.rope_and_store, *shape, *_matrix(qkv), rotary, rows, *_paging(cache, batch))
         return qkv[:, : heads * head_dim]
 
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
+    ) -> Tensor:
         (tokens, width), (_, kv_heads, _, head_dim) = queries.shape, cache.keys.shape
-        group, window, threads = width // head_dim // kv_heads, window or _NO_WINDOW, self._threads
+        group, window, threads = width // head_dim // kv_heads, options.window or _NO_WINDOW, self._threads
         sizes = attention.Sizes.of(batch, kv_heads, group, head_dim, window, threads)
         out, partials = self._new(tokens, width), self._new(sizes.partials, group * sizes.state_floats)
         plan = self._new(1, plan_words(tokens, sizes.runs, sizes.tasks)).view(torch.int32)

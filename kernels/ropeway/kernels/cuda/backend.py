@@ -30,7 +30,10 @@ from ropeway.kernels.cuda.graphs import Graphs
 from ropeway.kernels.cuda.prefix_groups import GroupFinder
 from ropeway.kernels.expert_stack import stack_experts
 from ropeway.kernels.interface import (
+    PLAIN_ATTENTION,
+    PLAIN_ROUTING,
     Activation,
+    AttentionOptions,
     Batch,
     Decay,
     Fallback,
@@ -45,6 +48,7 @@ from ropeway.kernels.interface import (
     PoolingMode,
     RecurrentState,
     Routing,
+    RoutingOptions,
     SampleBatch,
     UnsupportedError,
 )
@@ -137,7 +141,7 @@ class CudaKernels(Kernels):
     def replace_logits(self, out: Tensor, x: Tensor, segment: int, rows: LoraRows) -> None:
         lora.replace_logits(out, x, segment, rows)
 
-    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+    def route(self, logits: Tensor, top_k: int, renormalize: bool, options: RoutingOptions = PLAIN_ROUTING) -> Routing:
         return experts.route(logits, top_k, renormalize)
 
     def expert_linear(self, x: Tensor, layer: Linear, routing: Routing, by_token: bool = False) -> Tensor:
@@ -156,13 +160,15 @@ class CudaKernels(Kernels):
         return rowwise.activate(x, activation)
 
     def rope_and_store(
-        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
+        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
     ) -> Tensor:
-        return rope.rope_and_store(qkv, rotary, cache, batch, norms)
+        return rope.rope_and_store(qkv, rotary, cache, batch, options.norms)
 
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
+    ) -> Tensor:
         out = queries.new_empty(queries.shape)
-        tiles = self._tiles(cache)
+        tiles, window = self._tiles(cache), options.window
         if batch.decodes:
             decode.attend_decodes(out, queries, cache, batch, window, tiles, self.gpu, self._counters, self._finder)
         if batch.longest_chunk:
@@ -170,13 +176,7 @@ class CudaKernels(Kernels):
         return out
 
     def self_attention(
-        self,
-        qkv: Tensor,
-        rotary: Tensor,
-        cache: KVCache,
-        batch: Batch,
-        norms: tuple[Norm, Norm] | None = None,
-        window: int | None = None,
+        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
     ) -> Tensor:
         """A batch of decodes takes one launch.
 
@@ -184,12 +184,12 @@ class CudaKernels(Kernels):
         That launch also finds a token's rotation only by its position.
         """
         if self.exact or batch.longest_chunk or batch.drafts or batch.rotary_rows is not None:
-            return super().self_attention(qkv, rotary, cache, batch, norms, window)
+            return super().self_attention(qkv, rotary, cache, batch, options)
         _, kv_heads, _, head_dim = cache.keys.shape
         out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * kv_heads * head_dim)
-        tiles = self._tiles(cache)
+        tiles, window = self._tiles(cache), options.window
         decode.attend_decodes(
-            out, qkv, cache, batch, window, tiles, self.gpu, self._counters, self._finder, rotary, norms
+            out, qkv, cache, batch, window, tiles, self.gpu, self._counters, self._finder, rotary, options.norms
         )
         return out
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ropeway.kernels.eight_bit import restore
-from ropeway.kernels.interface import BLOCK_TOKENS, Batch, KVCache, Norm, PackedBatch
+from ropeway.kernels.interface import BLOCK_TOKENS, PLAIN_ATTENTION, AttentionOptions, Batch, KVCache, PackedBatch
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.kernels.reference.encoder import rotate
 
@@ -23,15 +23,10 @@ _BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN would bui
 
 
 def self_attention(
-    qkv: Tensor,
-    rotary: Tensor,
-    cache: KVCache,
-    batch: Batch,
-    norms: tuple[Norm, Norm] | None = None,
-    window: int | None = None,
+    qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
 ) -> Tensor:
-    queries = ReferenceKernels(qkv.device).rope_and_store(qkv.float(), rotary, cache, batch, norms).to(qkv.dtype)
-    out, positions = torch.empty_like(queries), batch.positions.tolist()
+    queries = ReferenceKernels(qkv.device).rope_and_store(qkv.float(), rotary, cache, batch, options).to(qkv.dtype)
+    out, positions, window = torch.empty_like(queries), batch.positions.tolist(), options.window
     group = queries.shape[1] // (cache.keys.shape[1] * cache.keys.shape[3])
 
     def attend(rows: slice, sequences: int) -> None:

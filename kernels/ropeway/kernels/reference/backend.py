@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ropeway.kernels.eight_bit import quantize, restore
 from ropeway.kernels.expert_stack import stack_experts
 from ropeway.kernels.interface import (
-    BLOCK_TOKENS,
     MIN_LENGTH,
+    NO_ROW,
+    PLAIN_ATTENTION,
+    PLAIN_ROUTING,
     Activation,
+    AttentionOptions,
     Batch,
     Decay,
     Input,
@@ -27,10 +28,11 @@ from ropeway.kernels.interface import (
     PoolingMode,
     RecurrentState,
     Routing,
+    RoutingOptions,
     SampleBatch,
 )
 from ropeway.kernels.lora import PANEL, Entry, Replacement, Segments, Tile, Update
-from ropeway.kernels.reference import encoder, recurrent, sampler
+from ropeway.kernels.reference import attention, encoder, experts, recurrent, sampler
 from ropeway.kernels.sampling import Sampled, SamplingTable
 from ropeway.kernels.weight import Weight, as_weight
 
@@ -78,6 +80,9 @@ class ReferenceKernels(Kernels):
     def take(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
         return x[rows] if out is None else out.copy_(x[rows])
 
+    def replace_rows(self, x: Tensor, source: Tensor, rows: Tensor) -> None:
+        x.copy_(torch.where(rows[:, None] == NO_ROW, x, source[rows]))
+
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return functional.linear(x, layer.weight, layer.bias)
 
@@ -105,13 +110,8 @@ class ReferenceKernels(Kernels):
             numbers, values = _replacement(adapter, segment, x.shape[1])
             out[own_rows[:, None], numbers] = x[own_rows] @ values.T
 
-    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
-        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-        weights = logits.gather(1, chosen).softmax(1) if renormalize else logits.softmax(1).gather(1, chosen)
-        experts, pairs = chosen.flatten().sort(stable=True)
-        starts = torch.searchsorted(experts, torch.arange(logits.shape[1] + 1, device=self.device))
-        rows = pairs.argsort().view(-1, top_k)
-        return Routing(weights, rows.int(), (pairs // top_k).int(), experts.int(), starts.int())
+    def route(self, logits: Tensor, top_k: int, renormalize: bool, options: RoutingOptions = PLAIN_ROUTING) -> Routing:
+        return experts.route(logits, top_k, renormalize, options)
 
     def expert_linear(self, x: Tensor, layer: Linear, routing: Routing, by_token: bool = False) -> Tensor:
         rows = x[routing.tokens] if by_token else x
@@ -131,52 +131,41 @@ class ReferenceKernels(Kernels):
             normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
         return normed if out is None else out.copy_(normed)
 
+    def normalize_heads(self, x: Tensor, norm: Norm) -> None:
+        heads = x.unflatten(1, (-1, len(norm.weight)))
+        self.normalize(heads, norm, out=heads)
+
     def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         return x * ACTIVATIONS[activation](gate)
+
+    def clamped_swiglu(self, x: Tensor, gate: Tensor, limit: float, alpha: float) -> Tensor:
+        gate = gate.clamp(max=limit)
+        return (x.clamp(-limit, limit) + 1) * gate * torch.sigmoid(alpha * gate)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return ACTIVATIONS[activation](x)
 
     def rope_and_store(
-        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
+        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
     ) -> Tensor:
         _, kv_heads, _, head_dim = cache.keys.shape
         heads = qkv.unflatten(1, (-1, head_dim))
+        kv_heads *= options.stores
         queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-        if norms is not None:
-            queries, keys = self.normalize(queries, norms[0]), self.normalize(keys, norms[1])
+        if options.norms is not None:
+            queries, keys = self.normalize(queries, options.norms[0]), self.normalize(keys, options.norms[1])
         rows = batch.positions if batch.rotary_rows is None else batch.rotary_rows
         queries, keys = encoder.rotate(queries, rotary[rows]), encoder.rotate(keys, rotary[rows])
-        blocks = batch.block_tables[batch.slots, batch.positions // BLOCK_TOKENS]
-        offsets = batch.positions % BLOCK_TOKENS
-        for new, (stored, scales) in zip((keys, values), _halves(cache), strict=True):
-            if scales is None:
-                stored[blocks, :, offsets] = new.to(stored.dtype)
-            else:
-                stored[blocks, :, offsets], scales[blocks, :, offsets] = quantize(new, stored.dtype)
+        if options.query_scales is not None:
+            queries *= options.query_scales[batch.positions, None, None]
+        if options.stores:
+            attention.store(keys, values, cache, batch)
         return queries.flatten(1)
 
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, window: int | None = None) -> Tensor:
-        _, kv_heads, _, head_dim = cache.keys.shape
-        out = torch.zeros_like(queries)
-        sequences = int(batch.counts.sum())
-        for start, end in pairwise(batch.query_starts[: sequences + 1].tolist()):
-            positions = batch.positions[start:end, None]
-            first = 0 if window is None else max(0, int(positions[0]) + 1 - window)
-            seen = torch.arange(first, int(positions[-1]) + 1, device=self.device)
-            blocks, offsets = batch.block_tables[batch.slots[start], seen // BLOCK_TOKENS], seen % BLOCK_TOKENS
-            keys, values = (
-                restore(stored[blocks, :, offsets], None if scales is None else scales[blocks, :, offsets])
-                for stored, scales in _halves(cache)
-            )
-            hidden = seen > positions
-            if window is not None:
-                hidden |= seen <= positions - window
-            grouped = queries[start:end].unflatten(1, (kv_heads, -1, head_dim))
-            scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * head_dim**-0.5
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-            out[start:end] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
-        return out
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
+    ) -> Tensor:
+        return attention.attend(queries, cache, batch, options)
 
     def encoder_attention(
         self, qkv: Tensor, heads: int, batch: PackedBatch, rotary: Tensor | None = None, reach: int | None = None
@@ -231,7 +220,3 @@ def _from_panels(memory: Tensor, outputs: int, inputs: int) -> Tensor:
     count = -(-outputs // PANEL)
     panels = memory[: count * inputs * PANEL].view(count, inputs, PANEL)
     return panels.transpose(1, 2).flatten(0, 1)[:outputs]
-
-
-def _halves(cache: KVCache) -> list[tuple[Tensor, Tensor | None]]:
-    return [(cache.keys, cache.key_scales), (cache.values, cache.value_scales)]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ropeway.kernels.check.batches import Span, make_batch, poisoned_cache
-from ropeway.kernels.interface import BLOCK_TOKENS, Batch, Kernels, Norm
+from ropeway.kernels.interface import BLOCK_TOKENS, AttentionOptions, Batch, Kernels, Norm
 from ropeway.kernels.reference.backend import ReferenceKernels
 
 STALE_BLOCK = 2**30  # Far outside any pool, for table entries that mean nothing.
@@ -39,13 +39,13 @@ class Layer:
         first_block: int = 0,
     ) -> None:
         generator, device = torch.Generator().manual_seed(0), kernels.device
-        self.kernels, self.window = kernels, window
+        self.kernels = kernels
         self.qkv = [torch.randn(length, shape.qkv_width, generator=generator).to(dtype) for length in lengths]
 
         angles = torch.outer(torch.arange(max(lengths)), 1e4 ** -torch.linspace(0, 1, shape.head_dim // 2))
         self.rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
         gains = [(0.5 + torch.rand(shape.head_dim, generator=generator)).to(device) for _ in range(2)]
-        self.norms = (Norm(gains[0], 1e-6), Norm(gains[1], 0.5)) if normed else None
+        self.options = AttentionOptions((Norm(gains[0], 1e-6), Norm(gains[1], 0.5)) if normed else None, window)
 
         needs = [-(-length // BLOCK_TOKENS) for length in lengths]
         shuffled = first_block + 1 + torch.randperm(sum(needs), generator=generator)
@@ -69,7 +69,7 @@ class Layer:
         """Put the spans in the cache, and return their queries with their batch."""
         batch = make_batch(self.block_tables, decodes, chunks)
         qkv = layout(self.rows([*decodes, *chunks]))
-        return self.kernels.rope_and_store(qkv, self.rotary, self.cache, batch, self.norms), batch
+        return self.kernels.rope_and_store(qkv, self.rotary, self.cache, batch, self.options), batch
 
     def remember(self, spans: Sequence[Span]) -> None:
         """Put earlier positions in the cache."""
@@ -92,7 +92,7 @@ class Layer:
         self, decodes: Sequence[Span] = (), chunks: Sequence[Span] = (), layout: Layout = Tensor.contiguous
     ) -> Tensor:
         queries, batch = self.store(decodes, chunks, layout)
-        return self.kernels.attention(layout(queries), self.cache, batch, self.window).clone()
+        return self.kernels.attention(layout(queries), self.cache, batch, self.options).clone()
 
     def run_decodes(self, decodes: Sequence[Span]) -> Tensor:
         """Do what `run` does through the one call that a model makes, for which a GPU has a fused kernel."""
@@ -102,7 +102,7 @@ class Layer:
     def step_decodes(self, decodes: Sequence[Span]) -> Tensor:
         batch = make_batch(self.block_tables, decodes)
         qkv = self.rows(decodes)
-        return self.kernels.self_attention(qkv, self.rotary, self.cache, batch, self.norms, self.window).clone()
+        return self.kernels.self_attention(qkv, self.rotary, self.cache, batch, self.options).clone()
 
     def rows(self, spans: Sequence[Span]) -> Tensor:
         qkv = torch.cat([self.qkv[slot][start:end] for slot, start, end in spans])

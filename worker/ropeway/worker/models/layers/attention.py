@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ropeway.kernels.interface import Batch, KVCache, Norm, RecurrentState
+from ropeway.kernels.interface import AttentionOptions, Batch, KVCache, Norm, RecurrentState
 from ropeway.worker.loading.loader import Loader, Modules
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.layers.key_balance import balanced_norms, balancing_gains
@@ -21,7 +21,6 @@ class Attention:
     ) -> None:
         self._shard = shard
         self._rotary = rotary
-        self._window = window
 
         names = config.names
         query_width = config.heads * config.head_dim
@@ -35,7 +34,7 @@ class Attention:
             sections=(queries, keys, keys, *[queries] * config.attention_gate),
             order=_row_order(config, channels),
         )
-        self._qk_norms = None
+        qk_norms = None
         if names.qk_norms:
             norms = (
                 loader.norm(name, config.head_dim, config.norm_eps, offset=config.norm_offset)
@@ -44,12 +43,13 @@ class Attention:
             query_norm, key_norm = (
                 replace(norm, weight=norm.weight[channels.to(norm.weight.device)]) for norm in norms
             )
-            self._qk_norms = query_norm, key_norm
+            qk_norms = query_norm, key_norm
         int8_cache = shard.kernels.kv_dtype == torch.int8
-        if int8_cache and self._qk_norms:
-            self._qk_norms = balanced_norms(config, loader, qkv, input_norm.weight, self._qk_norms)
+        if int8_cache and qk_norms:
+            qk_norms = balanced_norms(config, loader, qkv, input_norm.weight, qk_norms)
         elif int8_cache and config.qkv_bias:
             qkv = replace(qkv, gains=balancing_gains(config, loader, qkv, input_norm.weight))
+        self._options = AttentionOptions(qk_norms, window)
         self._qkv = shard.load(loader, qkv)
         out = Modules((names.attention_out,), (config.hidden_size,), query_width, config.attention_out_bias)
         self._out = shard.load(loader, shard.row_parallel(out))
@@ -64,7 +64,7 @@ class Attention:
         qkv, gate = self._qkv(x, batch.lora), None
         if self._gate_width:
             qkv, gate = qkv[:, : -self._gate_width], qkv[:, -self._gate_width :]
-        attended = kernels.self_attention(qkv, self._rotary, cache, batch, self._qk_norms, self._window)
+        attended = kernels.self_attention(qkv, self._rotary, cache, batch, self._options)
         if gate is not None:
             attended = kernels.gated(attended, gate, "sigmoid")
         return project_output(self._shard, self._out, attended, batch, rows)

@@ -19,6 +19,7 @@ from ropeway.worker.models.families import (
     granitemoe,
     granitemoehybrid,
     granitemoeshared,
+    idefics3,
     llama,
     mistral,
     mixtral,
@@ -87,11 +88,14 @@ def read_with(parse: Callable[[Settings], Config], folder: Path, formats: Iterab
 def parse_config(given: Settings) -> ModelConfig:
     if "model_type" not in given:
         raise UnsupportedError("config.json has no model_type")
-    require(given, model_type=[*FAMILIES, *WITH_VISION, *ENCODERS])
+    require(given, model_type=[*FAMILIES, *WITH_VISION, *idefics3.MODEL_TYPES, *ENCODERS])
     if given["model_type"] in ENCODERS:
         raise UnsupportedError(f"config.json: model_type is {given['model_type']}, which does not generate text")
     if given["model_type"] in WITH_VISION:
         return replace(parse_config(_text_model(given)), has_vision_tower=True)
+    if given["model_type"] in idefics3.MODEL_TYPES:
+        text = parse_config(_text_model(given) | {"model_type": idefics3.text_type(given)})
+        return replace(idefics3.with_names(text), has_vision_tower=True)
     family = FAMILIES[given["model_type"]]
     settings = {key: value for key, value in {**family.DEFAULTS, **given}.items() if value is not None}
     _check_classes(settings, family)
@@ -119,7 +123,7 @@ def _check_classes(settings: Settings, family: Family) -> None:
             )
 
 
-def _text_model(given: Settings) -> Settings:
+def _text_model(given: Settings) -> dict[str, Any]:
     outer = {key: value for key, value in given.items() if value is not None}
     keys = "architectures", "auto_map", "tie_word_embeddings", "quantization_config"
     shared = {key: outer[key] for key in keys if key in outer}

@@ -72,11 +72,12 @@ def test_an_expert_with_every_token_and_one_with_none_give_the_same_bits_in_any_
     weights = [replace(as_weight(matrix, format, CPU), input_scales=None) for matrix in matrices]
     x, logits = unrounded_noise(format, 37, 150), torch.randn(37, 5).bfloat16()
     logits[:, 1], logits[:, 3] = -9, 3.5
-    layer, reference = kernels.pack_experts(iter(weights), 5), ReferenceKernels()
+    biases = torch.randn(5, 70).bfloat16()
+    layer, reference = kernels.pack_experts(iter(weights), 5, biases), ReferenceKernels()
 
     together = mixture(kernels, layer, x, logits)
 
-    expected = mixture(reference, reference.pack_experts(weights, 5), x, logits)
+    expected = mixture(reference, reference.pack_experts(weights, 5, biases), x, logits)
     assert_close(together, expected, kernels.dtype if kernels.name == "cuda" else torch.float16)
     for rows in (slice(0, 1), slice(30, 37)):
         assert torch.equal(mixture(kernels, layer, x[rows], logits[rows]), together[rows])

@@ -37,7 +37,7 @@ class EmptyKernels(CudaKernels):
     def pack(self, weight, bias=None):
         return super().pack(weight if isinstance(weight, Weight) else empty_weight(self._format, *weight.shape), bias)
 
-    def pack_experts(self, weights, count):
-        one = self.pack(next(iter(weights)))
-        parts = {name: getattr(one, name) for name in ("weight", "scales", "order", "input_scales")}
+    def pack_experts(self, weights, count, biases=None):
+        one = self.pack(next(iter(weights)), None if biases is None else biases[0])
+        parts = {name: getattr(one, name) for name in ("weight", "scales", "bias", "order", "input_scales")}
         return replace(one, **{name: x.new_empty(count, *x.shape) for name, x in parts.items() if x is not None})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,17 +10,23 @@ from torch import Tensor
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.kernels.interface import Linear
 
-_STACKED = ("weight", "scales")
+_STACKED = ("weight", "scales", "bias")
+Matrix = TypeVar("Matrix")
 
 
 def stack_experts(
-    experts: Iterable[Linear], count: int, allocate: Callable[[tuple[int, ...], torch.dtype], Tensor]
+    pack: Callable[[Matrix, Tensor | None], Linear],
+    weights: Iterable[Matrix],
+    biases: Tensor | None,
+    count: int,
+    allocate: Callable[[tuple[int, ...], torch.dtype], Tensor],
 ) -> Linear:
-    """Copy each as it comes, so that only one is ever held twice."""
+    """Pack and copy each as it comes, so that only one is ever held twice."""
     stacks: dict[str, Tensor] = {}
     input_maps = {}
     first = None
-    for number, expert in enumerate(experts):
+    for number, weight in enumerate(weights):
+        expert = pack(weight, None if biases is None else biases[number])
         parts = {name: part for name in _STACKED if (part := getattr(expert, name)) is not None}
         if first is None:
             stacks = {name: allocate((count, *part.shape), part.dtype) for name, part in parts.items()}

@@ -149,7 +149,7 @@ class SampleBatch(StepInput):
 
 @dataclass(frozen=True)
 class Linear:
-    """A `Weight` as `Kernels.pack` laid it out. From `pack_experts`, its tensors but the bias are by expert."""
+    """A `Weight` as `Kernels.pack` laid it out. From `pack_experts`, its tensors are by expert."""
 
     weight: Tensor
     bias: Tensor | None
@@ -278,8 +278,8 @@ class Kernels(Protocol):
     def pack(self, weight: Tensor | Weight, bias: Tensor | None = None) -> Linear:
         """Copy an `[outputs, inputs]` matrix into the back end's own layout. A `Weight` keeps its format."""
 
-    def pack_experts(self, weights: Iterable[Tensor | Weight], count: int) -> Linear:
-        """Pack a matrix for each of `count` experts. They must all come to have one format."""
+    def pack_experts(self, weights: Iterable[Tensor | Weight], count: int, biases: Tensor | None = None) -> Linear:
+        """Pack a matrix for each of `count` experts. They must come to one format. `biases` is `[count, outputs]`."""
 
     def unpack(self, layer: Linear, outputs: slice) -> Weight:
         """Return some rows of a matrix from `pack`, with torch's operations alone. The first is a multiple of 16."""
@@ -350,7 +350,7 @@ class Kernels(Protocol):
         """
 
     def expert_linear(self, x: Tensor, layer: Linear, routing: Routing, by_token: bool = False) -> Tensor:
-        """Multiply each of the routing's rows by its expert's matrix. An expert that has no row is not read.
+        """Give each of the routing's rows its expert's `linear`. An expert that has no row is not read.
 
         `x` has the routing's rows, or with `by_token` one row for each token.
         """

@@ -51,6 +51,11 @@ class Weight:
         scales, zeros = (None if each is None else each[index] for each in (self.scales, self.zeros))
         return replace(self, values=self.values[index], scales=scales, zeros=zeros)
 
+    def times(self, gains: Tensor) -> Self:
+        """Return a quantised matrix with each row multiplied by its gain. `gains` is `[outputs, 1]`."""
+        assert self.scales is not None
+        return replace(self, scales=self.scales * gains)
+
     def input_map(self, device: torch.device) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """Return both the order and the scales of the inputs, or neither if the columns take them as they are."""
         if self.order is None and self.input_scales is None:

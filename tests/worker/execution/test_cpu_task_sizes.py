@@ -79,9 +79,9 @@ class Recorder(CpuKernels):
             return packed("bf16", *weight.values.shape)
         return packed(self._format, *weight.shape)
 
-    def pack_experts(self, weights, count):
+    def pack_experts(self, weights, count, biases=None):
         one = self.pack(next(iter(weights)))
-        parts = {name: getattr(one, name) for name in ("weight", "scales", "order", "input_scales")}
+        parts = {name: getattr(one, name) for name in ("weight", "scales", "bias", "order", "input_scales")}
         return replace(one, **{name: x.expand(count, *x.shape) for name, x in parts.items() if x is not None})
 
     def _launch(self, kernel, tasks, *arguments, scratch_floats=0):

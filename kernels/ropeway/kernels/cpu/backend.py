@@ -112,10 +112,9 @@ class CpuKernels(Kernels):
     def pack(self, weight: Tensor | Weight, bias: Tensor | None = None) -> Linear:
         return packing.pack(self._as_weight(weight), bias, self._weights.take)
 
-    def pack_experts(self, weights: Iterable[Tensor | Weight], count: int) -> Linear:
-        quantized = map(self._as_weight, weights)
-        packed = (packing.pack(each, None, lambda shape, dtype: torch.empty(shape, dtype=dtype)) for each in quantized)
-        return stack_experts(packed, count, self._weights.take)
+    def pack_experts(self, weights: Iterable[Tensor | Weight], count: int, biases: Tensor | None = None) -> Linear:
+        pack = partial(packing.pack, allocate=lambda shape, dtype: torch.empty(shape, dtype=dtype))
+        return stack_experts(pack, map(self._as_weight, weights), biases, count, self._weights.take)
 
     def unpack(self, layer: Linear, outputs: slice) -> Weight:
         return packing.unpack(layer, outputs)

@@ -72,6 +72,7 @@ def linear(
             return
         own_rows = starts[expert] + 0, starts[expert + 1] + 0
         weights, scales = weights + expert * panels * depth * step, scales + expert * panels * LANES
+        bias = bias + expert * panels * LANES
     else:
         own_rows = _share_of_rows(rows, row_part, row_parts)
     layer = weights, scales, bias, depth, step

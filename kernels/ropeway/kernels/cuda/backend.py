@@ -111,8 +111,8 @@ class CudaKernels(Kernels):
             return Linear(self._upload(weight.values), bias, *weight.values.shape)
         return packing.pack_quantized(weight, bias, self.device)
 
-    def pack_experts(self, weights: Iterable[Tensor | Weight], count: int) -> Linear:
-        return stack_experts(map(self.pack, weights), count, self.allocate)
+    def pack_experts(self, weights: Iterable[Tensor | Weight], count: int, biases: Tensor | None = None) -> Linear:
+        return stack_experts(self.pack, weights, biases, count, self.allocate)
 
     def unpack(self, layer: Linear, outputs: slice) -> Weight:
         return packing.unpack(layer, outputs)

@@ -124,7 +124,8 @@ def _grouped(x: Tensor, layer: Linear, routing: Routing, by_token: bool = False)
     rows = x.index_select(0, routing.tokens) if by_token else x.contiguous()
     if not len(rows):
         return x.new_empty(0, layer.outputs)
-    return functional.grouped_mm(rows, layer.weight.transpose(1, 2), offs=routing.starts[1:].clone())
+    out = functional.grouped_mm(rows, layer.weight.transpose(1, 2), offs=routing.starts[1:].clone())
+    return out if layer.bias is None else out + layer.bias.index_select(0, routing.experts)
 
 
 def _each_expert(x: Tensor, layer: Linear, routing: Routing, by_token: bool = False) -> Tensor:

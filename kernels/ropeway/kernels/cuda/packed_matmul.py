@@ -175,6 +175,8 @@ def _packed_linear(
             return
         first_output = (tl.program_id(0) % ACROSS).to(tl.int64) * TILE_OUTPUTS
         weight += expert * OUTPUTS * ROW
+        if bias is not None:
+            bias += expert * OUTPUTS
         if scales is not None:
             scales += expert * OUTPUTS * (1 if FORMAT == "int8" else STEPS * TILE_INPUTS // GROUP)
     split = tl.program_id(1) if SPLITS > 1 else 0

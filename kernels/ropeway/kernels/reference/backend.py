@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ropeway.kernels.expert_stack import stack_experts
+from ropeway.kernels.expert_stack import one_expert, stack_experts
 from ropeway.kernels.interface import (
     MIN_LENGTH,
     NO_ROW,
@@ -68,8 +68,8 @@ class ReferenceKernels(Kernels):
         matrix = as_weight(weight, self.quantize, self.device).restore()
         return Linear(matrix.to(self.device), bias, *matrix.shape)
 
-    def pack_experts(self, weights: Iterable[Tensor | Weight], count: int) -> Linear:
-        return stack_experts(map(self.pack, weights), count, self.allocate)
+    def pack_experts(self, weights: Iterable[Tensor | Weight], count: int, biases: Tensor | None = None) -> Linear:
+        return stack_experts(self.pack, weights, biases, count, self.allocate)
 
     def unpack(self, layer: Linear, outputs: slice) -> Weight:
         return Weight(layer.weight[outputs])
@@ -116,7 +116,7 @@ class ReferenceKernels(Kernels):
     def expert_linear(self, x: Tensor, layer: Linear, routing: Routing, by_token: bool = False) -> Tensor:
         rows = x[routing.tokens] if by_token else x
         parts = rows.split(routing.starts.diff().tolist())
-        return torch.cat([part @ weight.T for part, weight in zip(parts, layer.weight, strict=True)])
+        return torch.cat([self.linear(part, one_expert(layer, number)) for number, part in enumerate(parts)])
 
     def combine(self, x: Tensor, routing: Routing, shared: Tensor | None = None, gate: Tensor | None = None) -> Tensor:
         out = (x[routing.rows] * routing.weights[..., None]).sum(1)

@@ -1,8 +1,9 @@
 """Reads a module's tensors by name, and hands them to a back end."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
@@ -75,6 +76,18 @@ class Loader:
         names, widths = modules.names, modules.widths
         matrices = [self.matrix(names[at], widths[at], modules.inputs, run) for at, run in part.runs(widths)]
         return self._joined(matrices, names) if len(matrices) > 1 else matrices[0]
+
+    def has_experts(self, name: str) -> bool:
+        """Return whether one tensor holds this matrix of every expert."""
+        return self.has_tensor(name) or self.has_tensor(f"{name}_blocks")
+
+    def experts(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Callable[[Part], Matrix]]:
+        """For each expert of such a tensor, yield a function that reads a part of its `[outputs, inputs]` matrix."""
+        if self.transposed:
+            matrices = self.tensor(name, count, inputs, outputs).transpose(1, 2)
+        else:
+            matrices = self.tensor(name, count, outputs, inputs)
+        return (partial(Part.of, matrix=matrix) for matrix in matrices)
 
     def biases(self, modules: Modules) -> Tensor | None:
         if not modules.bias:

@@ -9,7 +9,7 @@ the MLP's width. The projection that ends the block has one of two forms:
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -171,7 +171,4 @@ def _read(loader: Loader, layout: Layout, part: Part) -> Matrix:
     if layout.gains is None:
         return matrix
     gains = part.of_rows(layout.gains)[:, None]
-    if isinstance(matrix, Weight):
-        assert matrix.scales is not None
-        return replace(matrix, scales=matrix.scales * gains)
-    return matrix * gains.to(matrix.dtype)
+    return matrix.times(gains) if isinstance(matrix, Weight) else matrix * gains.to(matrix.dtype)

@@ -11,7 +11,7 @@ from packages import package
 
 package("numba")
 
-from ropeway.kernels.check.batches import Span, ints, make_batch
+from ropeway.kernels.check.batches import Span, ints, make_batch, with_images
 from ropeway.kernels.cpu import attention
 from ropeway.kernels.cpu.attention_plan import END_RUN, FIRST_RUN, RUN_BLOCKS, SPLIT, WORDS, plan_attention
 from ropeway.kernels.cpu.backend import CpuKernels
@@ -80,6 +80,26 @@ def test_a_token_has_its_own_bits_whatever_shares_its_keys_and_however_many_thre
     results.append(layer.step(decodes, chunks))
     alone = torch.cat([layer.step([Span(slot, at, at + 1)]) for slot, start, end in spans for at in range(start, end)])
     assert all(torch.equal(result, alone) for result in results)
+
+
+@pytest.mark.parametrize("kv_dtype", [None, torch.int8], ids=["float16", "int8"])
+@pytest.mark.parametrize("window", [None, 100])
+def test_sinks_and_images_change_no_bit_however_many_threads_divide_the_keys(window, kv_dtype):
+    """The image is longer than a split, so its first token sees two splits beyond its own."""
+    decodes, chunks, image = [Span(0, 900, 901)], [Span(1, 240, 540)], Span(1, 250, 530)
+
+    def attend(kernels):
+        layer = filled(kernels, Shape(4, 2, 32), decodes + chunks, [(1, 0, 15)], window)
+        queries, batch = layer.store(decodes, chunks)
+        options = replace(layer.options, sinks=torch.tensor([1.0, 7.0, -2.0, 4.0]))
+        return kernels.attention(queries, layer.cache, with_images(batch, [image]), options)
+
+    backends = [CpuKernels(threads, kv_dtype=kv_dtype) for threads in (1, 16)]
+
+    one, many = map(attend, backends)
+
+    assert torch.equal(one, many)
+    assert_close(one, attend(oracle(backends[0])), torch.float16)
 
 
 @pytest.mark.parametrize("threads", [1, 16])

@@ -10,7 +10,7 @@ from kernel_sampling import Row, sample
 from ropeway.kernels.check.batches import Span, ints, make_batch
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.cpu.tile import TILE_PANELS, TILE_ROWS
-from ropeway.kernels.interface import Decay, Norm, PackedBatch, RecurrentState
+from ropeway.kernels.interface import AttentionOptions, Decay, Norm, PackedBatch, RecurrentState, RoutingOptions
 from ropeway.kernels.weight import Weight
 from ropeway.loadtest.selftest.attention_layer import Layer, Shape
 
@@ -60,6 +60,7 @@ def experts(format):
 def attention(kv_dtype):
     layer = Layer(CpuKernels(2, kv_dtype=kv_dtype), Shape(2, 2, 80), [600, 300], dtype=torch.float32)
     first = layer.run(decodes=[Span(0, 599, 600)], chunks=[Span(1, 240, 300)])
+    layer.options = AttentionOptions(sinks=torch.tensor([1.0, 6.0]))
     return [first, *(layer.step(chunks=[Span(1, 300 - rows, 300)]) for rows in range(2, 6))]
 
 
@@ -77,6 +78,13 @@ def norm_and_gate():
     kernels, x = CpuKernels(2), torch.randn(ROWS, INPUTS)
     normed = kernels.normalize(x, Norm(torch.rand(INPUTS), 1e-6))
     return [normed, kernels.gated(x, normed, "silu"), kernels.gated(x, normed, "gelu")]
+
+
+def caps_and_sigmoid_routing():
+    kernels, x = CpuKernels(2), torch.randn(ROWS, INPUTS)
+    kernels.soft_cap(x, 3.0)
+    routing = kernels.route(x[:, :24], 5, True, RoutingOptions(torch.rand(24), 4, 2, torch.rand(24)))
+    return [x, kernels.clamped_swiglu(x, x.flip(1), 1.5, 1.702), routing.weights]
 
 
 def encoder():
@@ -103,6 +111,7 @@ CASES = {
     "int8 attention": partial(attention, torch.int8),
     "DeltaNet": delta_net,
     "norm and gate": norm_and_gate,
+    "caps and sigmoid routing": caps_and_sigmoid_routing,
     "encoder": encoder,
     "sampling": sampling,
 }

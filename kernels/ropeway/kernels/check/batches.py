@@ -1,6 +1,7 @@
 """Makes batches and caches by hand, to drive kernels with no scheduler."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -42,6 +43,15 @@ def make_batch(block_tables: Tensor, decodes: Sequence[Span] = (), chunks: Seque
         longest_chunk=max((span.end - span.start for span in chunks), default=0),
         drafts=drafts > 0,
     )
+
+
+def with_images(batch: Batch, images: Iterable[Span]) -> Batch:
+    """Return a batch in which the tokens of each span see each other."""
+    last_seen = batch.positions
+    for slot, start, end in images:
+        inside = (batch.slots == slot) & (batch.positions >= start) & (batch.positions < end)
+        last_seen = last_seen.masked_fill(inside, end - 1)
+    return replace(batch, last_seen=last_seen)
 
 
 def make_packed(lengths: Sequence[int], device: torch.device, spare_rows: int = 0) -> PackedBatch:

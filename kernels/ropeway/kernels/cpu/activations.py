@@ -4,7 +4,7 @@ from typing import get_args
 
 from numba import float32
 
-from ropeway.kernels.cpu.native import Float, Pointer, fma, inline
+from ropeway.kernels.cpu.native import Float, Pointer, fma, from_bits, inline
 from ropeway.kernels.cpu.softmax import exp2
 from ropeway.kernels.cpu.tasks import STRETCH, stretch_of
 from ropeway.kernels.cpu.vector import exp, times_sigmoid
@@ -40,6 +40,12 @@ def _tanh(x: Float) -> Float:
     small = exp(float32(-2) * abs(x))
     size = (float32(1) - small) / (float32(1) + small)
     return -size if x < 0 else size
+
+
+@inline
+def _clamp(x: Float, low: Float, high: Float) -> Float:
+    """It keeps NaN."""
+    return low if x < low else high if x > high else x
 
 
 @inline
@@ -102,3 +108,37 @@ def gated(
         apply(target, count, activation)
         for i in range(count):
             target[i] *= source[i]
+
+
+def clamped_swiglu(
+    task: int,
+    _: Pointer,
+    width: int,
+    out: Pointer,
+    x: Pointer,
+    x_stride: int,
+    gates: Pointer,
+    gates_stride: int,
+    limit_bits: int,
+    alpha_bits: int,
+) -> None:
+    row, first, count = stretch_of(task, width, STRETCH)
+    target, source, gate = out + row * width + first, x + row * x_stride + first, gates + row * gates_stride + first
+    limit, alpha = from_bits(limit_bits), from_bits(alpha_bits)
+    for i in range(count):
+        capped = limit if gate[i] > limit else gate[i]
+        target[i] = times_sigmoid(capped, alpha * capped) * (_clamp(source[i], -limit, limit) + float32(1))
+
+
+def clamp(task: int, _: Pointer, width: int, x: Pointer, x_stride: int, low: int, high: int) -> None:
+    row, first, count = stretch_of(task, width, STRETCH)
+    target = x + row * x_stride + first
+    for i in range(count):
+        target[i] = _clamp(target[i], from_bits(low), from_bits(high))
+
+
+def soft_cap(task: int, _: Pointer, width: int, x: Pointer, x_stride: int, cap_bits: int) -> None:
+    row, first, count = stretch_of(task, width, STRETCH)
+    target, cap = x + row * x_stride + first, from_bits(cap_bits)
+    for i in range(count):
+        target[i] = _tanh(target[i] / cap) * cap

@@ -15,9 +15,11 @@ from numba import float32
 from ropeway.kernels.cpu import softmax
 from ropeway.kernels.cpu.attention_plan import (
     END,
+    END_KEY,
     END_RUN,
     END_SPLIT,
     FIRST,
+    FIRST_KEY,
     FIRST_RUN,
     FIRST_SPLIT,
     PARTIALS,
@@ -27,7 +29,7 @@ from ropeway.kernels.cpu.attention_plan import (
     SPLIT,
     UNDIVIDED,
     WORDS,
-    Paging,
+    BlockTables,
     blocks_of,
     partial_of,
     tables_of,
@@ -48,7 +50,7 @@ _JOB_ROWS, _JOB_ROWS_OF_DECODES = 48, 96
 _PARTIAL_FLOATS = 1_000_000  # For each thread. Jobs whose partial results would not fit stay undivided.
 
 Split = tuple[Pages, Pages, Pages, Pages]  # One head's keys, values, key scales and value scales.
-Queries = tuple[Pointer, Pointer, Pointer, Pointer]  # Their states, vectors, int8 scales and positions.
+Queries = tuple[Pointer, ...]  # Their states, vectors and int8 scales, and where the keys that each sees start and end.
 
 
 class Sizes(NamedTuple):
@@ -72,7 +74,7 @@ class Sizes(NamedTuple):
             partials=min(tokens * splits * kv_heads, threads * _PARTIAL_FLOATS // (group * state_floats)),
             tasks=threads * min(32, 8 * tokens),
             state_floats=state_floats,
-            scratch_floats=LANES + (QUERY_ROWS + job_tokens * group) * (ROW_STRIDE + state_floats + 2),
+            scratch_floats=LANES + (QUERY_ROWS + job_tokens * group) * (ROW_STRIDE + state_floats + 3),
         )
 
 
@@ -89,8 +91,8 @@ def _split(cache: tuple[Pointer, ...], kv_head: int, shape: tuple[int, int], blo
 
 
 @inline
-def _blocks_of_run(paging: Paging, tokens: Pointer, run: Pointer) -> Pointer:
-    return blocks_of(paging, tokens[run[FIRST] * WORDS + ROW], run[RUN_SPLIT])
+def _blocks_of_run(block_tables: BlockTables, tokens: Pointer, run: Pointer) -> Pointer:
+    return blocks_of(block_tables, tokens[run[FIRST] * WORDS + ROW], run[RUN_SPLIT])
 
 
 @inline
@@ -116,8 +118,8 @@ def _fetch(pages: Pages, head_dim: int) -> None:
 @inline
 def _load_query(queries: Queries, row: int, source: Pointer, head_dim: int, as_pairs: bool, scratch: Pointer) -> None:
     """Scale one query of a job. The scale includes the change to base 2."""
-    _, vectors, scales, _ = queries
-    scale, vector = float32(math.log2(math.e) / math.sqrt(head_dim)), vectors + row * ROW_STRIDE
+    _, vectors, scales, _, _ = queries
+    scale, vector = float32(softmax.LOG2_E / math.sqrt(head_dim)), vectors + row * ROW_STRIDE
     scaled = scratch if as_pairs else vector
     for i in range(head_dim):
         scaled[i] = source[i] * scale
@@ -132,7 +134,6 @@ def _attend_to_split(
     split: Split,
     ahead: Split,
     origin: int,
-    window: int,
     head_dim: int,
     merges: bool,
     scratch: Pointer,
@@ -141,7 +142,7 @@ def _attend_to_split(
 
     The tiles are even, since a short one waits on its own sums. They share out the prefetching of the next split.
     """
-    (states, vectors, scales, positions), (keys, values, key_scales, value_scales) = queries, split
+    (states, vectors, scales, firsts, ends), (keys, values, key_scales, value_scales) = queries, split
     first_row, row_count = rows
     zeros, scores, unmerged = scratch, scratch + LANES, scratch + LANES + QUERY_ROWS * ROW_STRIDE
     state_floats, tiles = head_dim + STATE_TAIL, -(-row_count // QUERY_ROWS)
@@ -149,10 +150,10 @@ def _attend_to_split(
     for tile in range(tiles):
         top = first_row + row_count * tile // tiles
         height = first_row + row_count * (tile + 1) // tiles - top
-        earliest = latest = positions[top]
+        earliest, latest = firsts[top], ends[top]
         for row in range(top, top + height):
-            earliest, latest = min(earliest, positions[row]), max(latest, positions[row])
-        low, high = max(0, earliest + 1 - window - origin), min(SPLIT, latest + 1 - origin)
+            earliest, latest = min(earliest, firsts[row]), max(latest, ends[row])
+        low, high = max(0, earliest - origin), min(SPLIT, latest - origin)
         first_block, end_block = low // BLOCK_TOKENS, -(-high // BLOCK_TOKENS)
         own_part, x = BLOCK_TOKENS * head_dim * tile // tiles, vectors + top * ROW_STRIDE
         fresh = unmerged if merges else states + top * state_floats
@@ -168,8 +169,8 @@ def _attend_to_split(
         else:
             score(height, scores, x, head_dim, keys, (first_block, end_block), _shifted(ahead[0], own_part), pace)
         for row in range(height):
-            weights, end = scores + row * ROW_STRIDE, positions[top + row] + 1 - origin
-            softmax.weigh(fresh + row * state_floats, head_dim, weights, end - window, end, end_block * BLOCK_TOKENS)
+            weights, first, end = scores + row * ROW_STRIDE, firsts[top + row] - origin, ends[top + row] - origin
+            softmax.weigh(fresh + row * state_floats, head_dim, weights, first, end, end_block * BLOCK_TOKENS)
             if is_int8(keys[0]):  # An unwritten position's weight may become NaN, but lies outside low:high.
                 for index in range(first_block, end_block):
                     scale_lanes(weights + index * BLOCK_TOKENS, _block(value_scales, index))
@@ -189,6 +190,8 @@ def attend(
     kv_heads: int,
     group: int,
     head_dim: int,
+    sinks: Pointer,
+    has_sinks: int,
     out: Pointer,
     source: Pointer,
     source_stride: int,
@@ -196,15 +199,13 @@ def attend(
     values: Pointer,
     key_scales: Pointer,
     value_scales: Pointer,
-    positions: Pointer,
     slots: Pointer,
     tables: Pointer,
     table_stride: int,
-    window: int,
 ) -> None:
     """Do a task's jobs, each for one KV head. A job's queries are numbered token * group + member."""
     tokens, runs, jobs, tasks = tables_of(plan, batch_rows, most_runs)
-    paging, cache = (positions, slots, tables, table_stride, window), (keys, values, key_scales, value_scales)
+    by_slot, cache = (slots, tables, table_stride), (keys, values, key_scales, value_scales)
     heads, shape, state_floats = kv_heads * group, (kv_heads, head_dim), head_dim + STATE_TAIL
     for i in range(LANES):
         scratch[i] = 0
@@ -214,7 +215,7 @@ def attend(
         job, kv_head = jobs + item // kv_heads * WORDS, item % kv_heads
         job_tokens, first_run = tokens + job[FIRST] * WORDS, runs + job[FIRST_RUN] * WORDS
         if item == tasks[task - task % tasks_per_thread]:  # Nothing has prefetched a thread's first split.
-            split = _split(cache, kv_head, shape, _blocks_of_run(paging, tokens, first_run), first_run[RUN_BLOCKS])
+            split = _split(cache, kv_head, shape, _blocks_of_run(by_slot, tokens, first_run), first_run[RUN_BLOCKS])
             _fetch(split[0], head_dim)
             _fetch(split[1], head_dim)
 
@@ -222,14 +223,16 @@ def attend(
         states, vectors = own_states, own_states + rows * state_floats
         if job_tokens[PARTIALS] != UNDIVIDED:
             states = partials + partial_of(job_tokens, first_run[RUN_SPLIT], kv_head, kv_heads) * group * state_floats
-        own_positions = as_ints(vectors + rows * (ROW_STRIDE + 1))
-        queries = states, vectors, vectors + rows * ROW_STRIDE, own_positions
+        firsts = as_ints(vectors + rows * (ROW_STRIDE + 1))
+        ends = firsts + rows
+        queries = states, vectors, vectors + rows * ROW_STRIDE, firsts, ends
         for token in range(job[END] - job[FIRST]):
-            batch_row = job_tokens[token * WORDS + ROW]
+            record = job_tokens + token * WORDS
             for member in range(group):
-                query = source + batch_row * source_stride + (kv_head * group + member) * head_dim
-                _load_query(queries, token * group + member, query, head_dim, is_int8(keys), scratch + LANES)
-                own_positions[token * group + member] = positions[batch_row]
+                row = token * group + member
+                query = source + record[ROW] * source_stride + (kv_head * group + member) * head_dim
+                _load_query(queries, row, query, head_dim, is_int8(keys), scratch + LANES)
+                firsts[row], ends[row] = record[FIRST_KEY], record[END_KEY]
         for row in range(rows if merges else 0):
             softmax.clear(states + row * state_floats, head_dim)
 
@@ -237,13 +240,15 @@ def attend(
             run = runs + number * WORDS
             next_head = kv_head if number + 1 < job[END_RUN] else (kv_head + 1) % kv_heads
             next_run = first_run if next_head > kv_head else run + WORDS
-            split = _split(cache, kv_head, shape, _blocks_of_run(paging, tokens, run), run[RUN_BLOCKS])
-            ahead = _split(cache, next_head, shape, _blocks_of_run(paging, tokens, next_run), next_run[RUN_BLOCKS])
+            split = _split(cache, kv_head, shape, _blocks_of_run(by_slot, tokens, run), run[RUN_BLOCKS])
+            ahead = _split(cache, next_head, shape, _blocks_of_run(by_slot, tokens, next_run), next_run[RUN_BLOCKS])
             own_rows = (run[FIRST] - job[FIRST]) * group, (run[END] - run[FIRST]) * group
-            _attend_to_split(queries, own_rows, split, ahead, run[RUN_SPLIT] * SPLIT, window, head_dim, merges, scratch)
+            _attend_to_split(queries, own_rows, split, ahead, run[RUN_SPLIT] * SPLIT, head_dim, merges, scratch)
 
         for row in range(rows if job_tokens[PARTIALS] == UNDIVIDED else 0):
             batch_row, head = job_tokens[row // group * WORDS + ROW], kv_head * group + row % group
+            if has_sinks:
+                softmax.add_sink(states + row * state_floats, head_dim, sinks[head])
             softmax.finish(out + (batch_row * heads + head) * head_dim, states + row * state_floats, head_dim)
 
 
@@ -257,6 +262,8 @@ def merge_partials(
     kv_heads: int,
     group: int,
     head_dim: int,
+    sinks: Pointer,
+    has_sinks: int,
     out: Pointer,
 ) -> None:
     """Finish a share of the queries whose jobs were divided."""
@@ -272,4 +279,6 @@ def merge_partials(
                 for line in range(0, state_floats, LANES):  # The next query's, which another thread may have written.
                     prefetch(state + state_floats + line)
                 softmax.merge(scratch, state, head_dim)
+            if has_sinks:
+                softmax.add_sink(scratch, head_dim, sinks[head])
             softmax.finish(out + (token[ROW] * heads + head) * head_dim, scratch, head_dim)

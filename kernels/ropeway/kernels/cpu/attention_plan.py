@@ -16,14 +16,16 @@ _READ_COST = 12  # Reading a key from memory takes about as long as using it for
 # A plan is four tables of int32. Its tokens are numbered in their sorted order.
 ROW, FIRST_SPLIT, END_SPLIT = range(3)  # A token: its row in the batch, and its splits.
 PARTIALS, PARTIAL_STRIDE = 3, 4  # Where its first partial result is, and how far on each next one is.
+FIRST_KEY, END_KEY = 5, 6  # The positions that it sees.
 FIRST, END = range(2)  # A run and a job both start with their range of tokens.
 RUN_SPLIT, RUN_BLOCKS = 2, 3  # A run: its split, and the end of the blocks that it reads there.
 FIRST_RUN, END_RUN = 2, 3  # A job.
-WORDS = 5  # In each of those records. The last table has each task's first job, counted once for each KV head.
+WORDS = 7  # In each of those records. The last table has each task's first job, counted once for each KV head.
 UNDIVIDED = -1  # In place of a token's first partial.
 ALL_ROWS = -1  # In place of the number of rows whose results are wanted.
 
-Paging = tuple[Pointer, Pointer, Pointer, int, int]  # Positions, slots, block tables, their stride, and the window.
+BlockTables = tuple[Pointer, Pointer, int]  # Each row's slot, each slot's table, and their stride.
+Paging = tuple[BlockTables, Pointer, Pointer, int]  # Then each row's position, the last that it sees, and the window.
 
 
 def plan_words(tokens: int, most_runs: int, tasks: int) -> int:
@@ -38,28 +40,28 @@ def tables_of(plan: Pointer, tokens: int, most_runs: int) -> tuple[Pointer, Poin
 
 
 @inline
-def blocks_of(paging: Paging, row: int, split: int) -> Pointer:
-    _, slots, tables, table_stride, _ = paging
+def blocks_of(block_tables: BlockTables, row: int, split: int) -> Pointer:
+    slots, tables, table_stride = block_tables
     return tables + slots[row] * table_stride + split * SPLIT_BLOCKS
 
 
 @inline
 def _whole_splits(paging: Paging, row: int) -> tuple[int, int]:
     """Return the range of the splits in which a token sees every key. Only those can be shared."""
-    positions, _, _, _, window = paging
+    _, positions, _, window = paging
     return -(-max(0, positions[row] + 1 - window) // SPLIT), (positions[row] + 1) // SPLIT
 
 
 @inline
 def _read_together(paging: Paging, row: int, other: int, split: int) -> bool:
-    slots = paging[1]
+    slots = paging[0][0]
     if slots[row] == slots[other]:
         return True
     first, end = _whole_splits(paging, row)
     other_first, other_end = _whole_splits(paging, other)
     if not max(first, other_first) <= split < min(end, other_end):
         return False
-    blocks, other_blocks = blocks_of(paging, row, split), blocks_of(paging, other, split)
+    blocks, other_blocks = blocks_of(paging[0], row, split), blocks_of(paging[0], other, split)
     differences = 0
     for i in range(SPLIT_BLOCKS):
         differences |= blocks[i] ^ other_blocks[i]
@@ -72,8 +74,8 @@ def _precedes(paging: Paging, row: int, other: int) -> bool:
     first, end = _whole_splits(paging, row)
     other_first, other_end = _whole_splits(paging, other)
     for split in range(max(first, other_first), min(end, other_end)):
-        block = blocks_of(paging, row, split)[SPLIT_BLOCKS - 1]
-        other_block = blocks_of(paging, other, split)[SPLIT_BLOCKS - 1]
+        block = blocks_of(paging[0], row, split)[SPLIT_BLOCKS - 1]
+        other_block = blocks_of(paging[0], other, split)[SPLIT_BLOCKS - 1]
         if block != other_block:
             return block < other_block  # type: ignore[no-any-return]
     return end < other_end
@@ -100,15 +102,15 @@ def _list_tokens(
     tokens: Pointer, order: Pointer, paging: Paging, starts: Pointer, sequences: int, wanted: Pointer
 ) -> int:
     """Write the records of the wanted tokens, in their sequences' order. Return their number."""
-    positions, _, _, _, window = paging
+    _, positions, last_seen, window = paging
     count = 0
     for i in range(sequences):
         for row in range(starts[order[i]], starts[order[i] + 1]):
             if wanted[row]:
                 token = tokens + count * WORDS
                 token[ROW] = row
-                token[FIRST_SPLIT] = max(0, positions[row] + 1 - window) // SPLIT
-                token[END_SPLIT] = positions[row] // SPLIT + 1
+                token[FIRST_KEY], token[END_KEY] = max(0, positions[row] + 1 - window), last_seen[row] + 1
+                token[FIRST_SPLIT], token[END_SPLIT] = token[FIRST_KEY] // SPLIT, last_seen[row] // SPLIT + 1
                 count += 1
     return count
 
@@ -153,7 +155,7 @@ def _add_runs(
     runs: Pointer, count: int, tokens: Pointer, paging: Paging, first: int, end: int, first_split: int, end_split: int
 ) -> int:
     """Append the runs of some tokens, in the order of their splits. Return the new number of runs."""
-    positions, run = paging[0], runs
+    run = runs
     for split in range(first_split, end_split):
         previous = -1
         for i in range(first, end):
@@ -165,7 +167,7 @@ def _add_runs(
                 run = runs + count * WORDS
                 run[FIRST], run[RUN_SPLIT], run[RUN_BLOCKS] = i, split, 0
                 count += 1
-            blocks = positions[token[ROW]] // BLOCK_TOKENS + 1 - split * SPLIT_BLOCKS
+            blocks = (token[END_KEY] - 1) // BLOCK_TOKENS + 1 - split * SPLIT_BLOCKS
             run[END], run[RUN_BLOCKS] = i + 1, max(run[RUN_BLOCKS], min(blocks, SPLIT_BLOCKS))
             previous = token[ROW]
     return count
@@ -215,13 +217,14 @@ def plan_attention(
     counts: Pointer,
     starts: Pointer,
     positions: Pointer,
+    last_seen: Pointer,
     slots: Pointer,
     tables: Pointer,
     table_stride: int,
     window: int,
 ) -> None:
     tokens, runs, jobs, tasks = tables_of(plan, rows, most_runs)
-    paging, sequences = (positions, slots, tables, table_stride, window), counts[0] + counts[1]
+    paging, sequences = ((slots, tables, table_stride), positions, last_seen, window), counts[0] + counts[1]
     order, wanted = as_ints(scratch), as_ints(scratch + rows)
     for i in range(rows):
         wanted[i] = wanted_count == ALL_ROWS

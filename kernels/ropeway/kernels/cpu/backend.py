@@ -131,6 +131,9 @@ class CpuKernels(Kernels):
         self._by_stretches(rowwise.take, *out.shape, *_matrix(out), *_matrix(x), rows)
         return out
 
+    def replace_rows(self, x: Tensor, source: Tensor, rows: Tensor) -> None:
+        self._by_stretches(rowwise.replace_rows, *x.shape, *_matrix(x), *_matrix(source), rows)
+
     def scale(self, x: Tensor, factor: float) -> Tensor:
         out = self._new(*x.shape)
         self._by_stretches(rowwise.scale_rows, *out.shape, out, *_matrix(x), float(factor))
@@ -140,6 +143,12 @@ class CpuKernels(Kernels):
         out = self._new(*x.shape)
         self._by_stretches(rowwise.add_rows, *out.shape, out, *_matrix(x), *_matrix(other))
         return out
+
+    def clamp(self, x: Tensor, low: float, high: float) -> None:
+        self._by_stretches(activations.clamp, *x.shape, *_matrix(x), float(low), float(high))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._by_stretches(activations.soft_cap, *logits.shape, *_matrix(logits), float(cap))
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return self._dense(linear.linear, x, layer, _NO_EXPERTS, 0)
@@ -177,7 +186,13 @@ class CpuKernels(Kernels):
         chosen, rows, row_tokens, row_experts = (self._new(tokens, top_k).view(torch.int32) for _ in range(4))
         weights, starts = self._new(tokens, top_k), self._new(1, count + 1).view(torch.int32)[0]
         choice = chosen, weights, *_matrix(logits), count, top_k, int(renormalize)
-        self._launch(experts.choose, tokens, *choice, scratch_floats=2 * count)
+        if options.sigmoid_bias is None:
+            self._launch(experts.choose, tokens, *choice, scratch_floats=2 * count)
+        else:
+            rule = options.sigmoid_bias, options.groups, options.top_groups
+            self._launch(experts.choose_by_sigmoid, tokens, *choice, *rule, scratch_floats=2 * (count + options.groups))
+        if options.scales is not None:
+            self._launch(experts.scale_weights, 1, weights, chosen, tokens * top_k, options.scales)
         self._launch(experts.sort, 1, rows, row_tokens, row_experts, starts, chosen, tokens * top_k, count, top_k)
         return Routing(weights, rows, row_tokens.view(-1), row_experts.view(-1), starts)
 
@@ -208,10 +223,20 @@ class CpuKernels(Kernels):
             self._launch(rowwise.layer_norm, *x.shape, *operands, norm.bias)
         return out
 
+    def normalize_heads(self, x: Tensor, norm: Norm) -> None:
+        heads = x.shape[1] // len(norm.weight)
+        self._launch(rowwise.norm_heads, len(x), heads, len(norm.weight), *_matrix(x), norm.weight, float(norm.eps))
+
     def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         out = self._new(*x.shape)
         operands = out, *_matrix(x), *_matrix(gate), activations.NUMBERS[activation]
         self._by_stretches(activations.gated, *out.shape, *operands)
+        return out
+
+    def clamped_swiglu(self, x: Tensor, gate: Tensor, limit: float, alpha: float) -> Tensor:
+        out = self._new(*x.shape)
+        operands = out, *_matrix(x), *_matrix(gate), float(limit), float(alpha)
+        self._by_stretches(activations.clamped_swiglu, *out.shape, *operands)
         return out
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
@@ -223,14 +248,18 @@ class CpuKernels(Kernels):
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
     ) -> Tensor:
         tokens, (_, kv_heads, _, head_dim) = qkv.shape[0], cache.keys.shape
+        kv_heads *= options.stores
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
-        for norm, first, count in zip(options.norms or (), (0, heads), (heads, kv_heads), strict=False):
-            part = _matrix(qkv[:, first * head_dim :])
-            self._launch(rowwise.norm_heads, tokens, count, head_dim, *part, norm.weight, float(norm.eps))
-        shape = tokens, heads, kv_heads, head_dim
+        queries, keys = qkv[:, : heads * head_dim], qkv[:, heads * head_dim : (heads + kv_heads) * head_dim]
+        for part, norm in zip((queries, keys), options.norms or (), strict=False):
+            self.normalize_heads(part, norm)
         rows = batch.positions if batch.rotary_rows is None else batch.rotary_rows
-        self._launch(rowwise.rope_and_store, *shape, *_matrix(qkv), rotary, rows, *_paging(cache, batch))
-        return qkv[:, : heads * head_dim]
+        operands = heads, kv_heads, head_dim, *_matrix(qkv), rotary, rows, *_cache(cache), batch.positions
+        self._launch(rowwise.rope_and_store, tokens, *operands, *_block_tables(batch))
+        if options.query_scales is not None:
+            scaled = *_matrix(queries), options.query_scales, batch.positions
+            self._by_stretches(rowwise.scale_by_position, *queries.shape, *scaled)
+        return queries
 
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
@@ -240,20 +269,21 @@ class CpuKernels(Kernels):
         sizes = attention.Sizes.of(batch, kv_heads, group, head_dim, window, threads)
         out, partials = self._new(tokens, width), self._new(sizes.partials, group * sizes.state_floats)
         plan = self._new(1, plan_words(tokens, sizes.runs, sizes.tasks)).view(torch.int32)
+        last_seen = batch.positions if batch.last_seen is None else batch.last_seen
         self._launch(
             plan_attention,
             1,
             *(plan, tokens, sizes.runs, sizes.tasks, threads, sizes.job_tokens, sizes.partials, kv_heads, group),
             *(batch.sample_rows, len(batch.sample_rows) if batch.attends_for_samples else ALL_ROWS),
-            *(batch.counts, batch.query_starts, batch.positions, batch.slots, *_matrix(batch.block_tables), window),
+            *(batch.counts, batch.query_starts, batch.positions, last_seen, *_block_tables(batch), window),
             scratch_floats=2 * tokens,
         )
-        results = partials, kv_heads, group, head_dim, out
+        results = partials, kv_heads, group, head_dim, _scales(options.sinks), int(options.sinks is not None), out
         self._launch(
             attention.attend,
             sizes.tasks,
             *(plan, tokens, sizes.runs, sizes.tasks // threads, *results),
-            *(*_matrix(queries), *_paging(cache, batch), window),
+            *(*_matrix(queries), *_cache(cache), *_block_tables(batch)),
             scratch_floats=sizes.scratch_floats,
         )
         merging = threads, plan, tokens, *results
@@ -503,6 +533,9 @@ def _sequences(batch: Batch) -> tuple[Tensor, ...]:
     return batch.query_starts, batch.positions, batch.slots, _drafted(batch)
 
 
-def _paging(cache: KVCache, batch: Batch) -> tuple[Tensor | int, ...]:
-    scales = _scales(cache.key_scales), _scales(cache.value_scales)
-    return cache.keys, cache.values, *scales, batch.positions, batch.slots, *_matrix(batch.block_tables)
+def _cache(cache: KVCache) -> tuple[Tensor, ...]:
+    return cache.keys, cache.values, _scales(cache.key_scales), _scales(cache.value_scales)
+
+
+def _block_tables(batch: Batch) -> tuple[Tensor, Tensor, int]:
+    return batch.slots, *_matrix(batch.block_tables)

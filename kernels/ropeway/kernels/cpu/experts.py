@@ -4,9 +4,30 @@ import math
 
 from numba import float32
 
-from ropeway.kernels.cpu.native import Pointer, fma
+from ropeway.kernels.cpu.native import Float, Pointer, fma, inline
 from ropeway.kernels.cpu.tasks import STRETCH, stretch_of
 from ropeway.kernels.cpu.vector import exp, times_sigmoid, total
+from ropeway.kernels.interface import MIN_SCORE_TOTAL
+
+
+@inline
+def _take_best(scores: Pointer, taken: Pointer, count: int) -> int:
+    """Mark the first of the highest scores that are not yet taken, and return its number. NaN cannot prevent that."""
+    best, best_score = -1, float32(-math.inf)
+    for number in range(count):
+        if not taken[number] and (best < 0 or scores[number] > best_score):
+            best, best_score = number, scores[number]
+    taken[best] = 1
+    return best
+
+
+@inline
+def _sum_of_best_two(scores: Pointer, count: int) -> Float:
+    best = second = float32(-math.inf)
+    for i in range(count):
+        second = max(second, min(best, scores[i]))
+        best = max(best, scores[i])
+    return best + second
 
 
 def choose(
@@ -26,16 +47,53 @@ def choose(
     for expert in range(experts):
         taken[expert] = 0
     for rank in range(top_k):
-        best, best_logit = -1, float32(-math.inf)
-        for expert in range(experts):
-            if not taken[expert] and (best < 0 or row[expert] > best_logit):
-                best, best_logit = expert, row[expert]
-        chosen[rank], taken[best] = best, 1
+        chosen[rank] = _take_best(row, taken, experts)
     for expert in range(experts):
         shares[expert] = exp(row[expert] - row[chosen[0]]) * (taken[expert] if renormalize else float32(1))
     whole = total(shares, experts)
     for rank in range(top_k):
         weights[rank] = shares[chosen[rank]] / whole
+
+
+def choose_by_sigmoid(
+    token: int,
+    scratch: Pointer,
+    chosen: Pointer,
+    weights: Pointer,
+    logits: Pointer,
+    logits_stride: int,
+    experts: int,
+    top_k: int,
+    renormalize: int,
+    bias: Pointer,
+    groups: int,
+    top_groups: int,
+) -> None:
+    """See `RoutingOptions`. `scratch` holds two values for each expert and each group."""
+    row, scores, taken = logits + token * logits_stride, scratch, scratch + experts
+    group_scores, kept, size = taken + experts, taken + experts + groups, experts // groups
+    chosen, weights = chosen + token * top_k, weights + token * top_k
+    for expert in range(experts):
+        scores[expert] = times_sigmoid(float32(1), row[expert]) + bias[expert]
+    for group in range(groups):
+        group_scores[group], kept[group] = _sum_of_best_two(scores + group * size, size), 0
+    for _ in range(top_groups):
+        _take_best(group_scores, kept, groups)
+    for expert in range(experts):
+        taken[expert] = 0
+        if not kept[expert // size]:
+            scores[expert] = -math.inf
+    for rank in range(top_k):
+        chosen[rank] = _take_best(scores, taken, experts)
+        weights[rank] = times_sigmoid(float32(1), row[chosen[rank]])
+    whole = total(weights, top_k) + float32(MIN_SCORE_TOTAL)
+    for rank in range(top_k if renormalize else 0):
+        weights[rank] /= whole
+
+
+def scale_weights(task: int, _: Pointer, weights: Pointer, chosen: Pointer, pairs: int, scales: Pointer) -> None:
+    for pair in range(pairs):
+        weights[pair] *= scales[chosen[pair]]
 
 
 def sort(

@@ -9,7 +9,7 @@ from ropeway.kernels.cpu.native import Float, Pointer, from_bits, inline, is_int
 from ropeway.kernels.cpu.rounding import INT8_LIMIT, nearest, round_to_groups, round_to_pairs, scale_of
 from ropeway.kernels.cpu.tasks import STRETCH, stretch_of
 from ropeway.kernels.cpu.vector import LANES, rotate, total, total_of_squares
-from ropeway.kernels.interface import BLOCK_TOKENS
+from ropeway.kernels.interface import BLOCK_TOKENS, NO_ROW
 
 
 @inline
@@ -26,6 +26,24 @@ def take(
     target, source = out + row * out_stride + first, x + at[row] * x_stride + first
     for i in range(count):
         target[i] = source[i]
+
+
+def replace_rows(
+    task: int, _: Pointer, width: int, out: Pointer, out_stride: int, x: Pointer, x_stride: int, at: Pointer
+) -> None:
+    row, first, count = stretch_of(task, width, STRETCH)
+    target, source = out + row * out_stride + first, x + at[row] * x_stride + first
+    for i in range(0 if at[row] == NO_ROW else count):
+        target[i] = source[i]
+
+
+def scale_by_position(
+    task: int, _: Pointer, width: int, x: Pointer, x_stride: int, factors: Pointer, positions: Pointer
+) -> None:
+    row, first, count = stretch_of(task, width, STRETCH)
+    target, factor = x + row * x_stride + first, factors[positions[row]]
+    for i in range(count):
+        target[i] *= factor
 
 
 def scale_rows(task: int, _: Pointer, width: int, out: Pointer, x: Pointer, x_stride: int, factor: int) -> None:

@@ -4,6 +4,7 @@ Scores are in base 2. A query's state is its weighted sum of values, then the to
 score to which the weights are relative.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from llvmlite import ir
 from numba import float32, types
 from numba.core import cgutils
 
-from ropeway.kernels.cpu.native import I32, I64, Pointer, call, fma, inline, instruction
+from ropeway.kernels.cpu.native import I32, I64, Float, Pointer, call, fma, inline, instruction
 from ropeway.kernels.cpu.vector import (
     LANES,
     VECTOR,
@@ -24,6 +25,7 @@ from ropeway.kernels.cpu.vector import (
     largest,
 )
 
+LOG2_E = math.log2(math.e)
 STATE_TAIL = LANES  # Floats after the sums. A whole cache line keeps the next state aligned.
 _TOTAL, _PEAK = range(2)
 _LOWEST = -3e38  # The peak of a state that has seen no key. Unlike -inf, it can be subtracted from itself.
@@ -120,6 +122,14 @@ def merge(state: Pointer, later: Pointer, head_dim: int) -> None:
         _add_scaled(state + first, factor, later + first, later_factor)
     state[head_dim + _TOTAL] = fma(state[head_dim + _TOTAL], factor, later[head_dim + _TOTAL] * later_factor)
     state[head_dim + _PEAK] = top
+
+
+@inline
+def add_sink(state: Pointer, head_dim: int, sink: Float) -> None:
+    """Add to a finished state's total the weight of a score in base e. It is infinite if the keys' are negligible."""
+    excess = sink * float32(LOG2_E) - state[head_dim + _PEAK]
+    ratio = exp2(-abs(excess))
+    state[head_dim + _TOTAL] += float32(1) / ratio if excess > 0 else ratio
 
 
 @inline

@@ -16,11 +16,12 @@ from ropeway.loadtest.selftest.attention_layer import Layer, Shape
 def one_case_for_each_choice_of_tiles():
     cases = {}
     for capability, gpu in GPUS.items():
-        for head_dim in (64, 208):
+        for head_dim in (64, 208, 512):
             for exact in (False, True):
                 for eight_bit in (False, True):
                     tiles = choose_tiles(gpu, head_dim, exact=exact, eight_bit=eight_bit)
-                    cases.setdefault((tiles, head_dim), (capability, head_dim, exact, eight_bit))
+                    # The interpreter has no pipeline, so its depth makes no other case.
+                    cases.setdefault((tiles._replace(stages=0), head_dim), (capability, head_dim, exact, eight_bit))
     return list(cases.values())
 
 

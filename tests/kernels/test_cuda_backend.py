@@ -13,7 +13,7 @@ from ropeway.loadtest.selftest.attention_layer import Layer, Shape
 
 @pytest.mark.parametrize(
     ("shape", "cause"),
-    [(Shape(8, 8, 512), "head_dim is 512"), (Shape(8, 8, 72), "head_dim is 72"), (Shape(32, 5, 64), "32 query heads")],
+    [(Shape(8, 8, 528), "head_dim is 528"), (Shape(8, 8, 72), "head_dim is 72"), (Shape(32, 5, 64), "32 query heads")],
 )
 def test_an_unsupported_attention_shape_is_refused_by_name(shape, cause):
     with pytest.raises(UnsupportedError, match=cause):

@@ -24,7 +24,14 @@ SCOPE = os.environ.get("KERNEL_BUILDS", "quick")
 LINEAR_KERNELS = {"_linear", "_packed_linear"}
 ATTENTION_KERNELS = {"_attend_prefixes", "_attend_splits", "_attend_chunks"}
 STREAMING_KERNELS = {"_gather", "_normalize", "_gated", "_activate", "_rope_and_store", "_scan", "_weigh"}
-STREAMING_KERNELS |= {"_rotate_in_place", "_unit_length"}
+STREAMING_KERNELS |= {
+    "_rotate_in_place",
+    "_unit_length",
+    "_normalize_heads",
+    "_clamped_swiglu",
+    "_soft_cap",
+    "_replace_rows",
+}
 BEST_INSTRUCTION = {90: "wgmma", 100: "tcgen05"}
 
 

@@ -21,7 +21,7 @@ def gpu():
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "rotates", "reach"), [(32, False, None), (64, True, 64), (26, True, 1), (128, False, 0)]
+    ("head_dim", "rotates", "reach"), [(32, False, None), (64, True, 64), (26, True, 1), (72, False, 0)]
 )
 def test_attention_matches_the_reference_and_gives_an_input_the_bits_that_it_has_alone(gpu, head_dim, rotates, reach):
     """The batch has two spare inputs, and more than a tile of spare rows."""

@@ -75,7 +75,14 @@ TWO_PREFIXES = [((4, 0, 2), 520), ((1, 5), 384)]
     ("name", "shape", "kv_dtype", "options", "decodes", "chunks"),
     [
         ("triton", SHAPE, None, {}, ending_at(530, 384, 700, 3, 520, 400), []),
-        ("triton-fast", Shape(6, 2, 48), None, {"normed": True}, ending_at(530, 384, 700, 3, 520, 400), []),
+        (
+            "triton-fast",
+            Shape(6, 2, 48),
+            None,
+            {"normed": True, "sinks": True},
+            ending_at(530, 384, 700, 3, 520, 400),
+            [],
+        ),
         ("triton-fast", SHAPE, torch.int8, {"window": 450}, ending_at(530, 384, 700, 3, 520, 400), []),
         (
             "triton",
@@ -94,7 +101,13 @@ TWO_PREFIXES = [((4, 0, 2), 520), ((1, 5), 384)]
             [Span(3, 2, 9)],
         ),
     ],
-    ids=["exact", "fused with norms", "fused with a window and int8", "exact drafts, a window and fp8", "drafts"],
+    ids=[
+        "exact",
+        "fused with norms and sinks",
+        "fused with a window and int8",
+        "exact drafts, a window and fp8",
+        "drafts",
+    ],
 )
 def test_each_prefix_is_read_once_and_changes_no_bit(reads, name, shape, kv_dtype, options, decodes, chunks):
     kernels = small_gpu(name, kv_dtype=kv_dtype)
@@ -113,6 +126,17 @@ def test_each_prefix_is_read_once_and_changes_no_bit(reads, name, shape, kv_dtyp
     assert torch.equal(out, step(apart))
     assert {times_read(4, position) for position in range(256, 512)} == {1}
     assert {times_read(1, position) for position in range(384)} == {1}
+
+
+def test_shared_decodes_in_one_launch_rotate_by_their_own_rows_of_the_table():
+    kernels, decodes = small_gpu("triton-fast"), ending_at(530, 520)
+
+    def step(each):
+        layer = layer_before(each, decodes, [((0, 1), 512)], dtype=kernels.dtype)
+        batch = replace(make_batch(layer.block_tables, decodes), rotary_rows=ints([7, 90], each.device))
+        return each.self_attention(layer.rows(decodes), layer.rotary, layer.cache, batch)
+
+    assert_close(step(kernels), step(oracle(kernels)), kernels.dtype)
 
 
 @interpreted

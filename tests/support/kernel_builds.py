@@ -33,6 +33,7 @@ from ropeway.kernels.interface import (
     PackedBatch,
     PoolingMode,
     RecurrentState,
+    RoutingOptions,
     SampleBatch,
 )
 from ropeway.kernels.lora import TILE_WORDS, Segments
@@ -124,11 +125,14 @@ def attention_step(gpu, case):
     cache = KVCache(*[empty(*rows, case.head_dim, dtype=kernels.kv_dtype)] * 2, *scales)
     rotary = empty(99, case.head_dim, dtype=torch.float32)
     norms = (Norm(empty(case.head_dim, dtype=torch.float32), 1e-6),) * 2 if case.normed else None
+    sinks = empty(case.heads, dtype=torch.float32) if case.sinks else None
+    options = AttentionOptions(norms, case.window, sinks, stores=case.stores)
 
     def step(batch):
-        qkv = empty(len(batch.slots), (case.heads + 2 * case.kv_heads) * case.head_dim)
+        qkv = empty(len(batch.slots), (case.heads + 2 * case.kv_heads * case.stores) * case.head_dim)
         batch = replace(batch, rotary_rows=batch.positions) if case.two_tables else batch
-        kernels.self_attention(qkv, rotary, cache, batch, AttentionOptions(norms, case.window))
+        batch = replace(batch, last_seen=batch.positions) if case.images else batch
+        kernels.self_attention(qkv, rotary, cache, batch, options)
 
     return step
 
@@ -148,6 +152,24 @@ def rest_of_a_llama_step(gpu, hidden=4096):
         kernels.sample(
             empty(samples, VOCAB, dtype=torch.float32), table, SampleBatch(batch.sample_rows, batch.sample_rows)
         )
+
+    return step
+
+
+def family_options_step(gpu):
+    """Gemma 4's value norm and cap, gpt-oss's SwiGLU, GLM's routing, Ministral 3's queries, and an image's rows."""
+    kernels, factors = backend(gpu), empty(160, dtype=torch.float32)
+    cache, rotary = KVCache(*[empty(9, 8, BLOCK_TOKENS, 128)] * 2), empty(99, 128, dtype=torch.float32)
+
+    def step(batch):
+        rows = len(batch.slots)
+        x = empty(rows, 6144)
+        kernels.replace_rows(x, x, batch.slots)
+        kernels.rope_and_store(x, rotary, cache, batch, AttentionOptions(query_scales=factors))
+        kernels.normalize_heads(x[:, 4096:], Norm(empty(512, dtype=torch.float32), 1e-6))
+        kernels.clamped_swiglu(*empty(rows, 5760).chunk(2, dim=1), 7, 1.702)
+        kernels.route(empty(rows, 160, dtype=torch.float32), 8, True, RoutingOptions(factors, 4, 2, factors))
+        kernels.soft_cap(empty(len(batch.sample_rows), 262144, dtype=torch.float32), 30)
 
     return step
 
@@ -230,9 +252,12 @@ def lora_step(gpu):
 
 
 def encoder_step(gpu, head_dim, reach):
-    """Each sequence stands for an input. With a reach it has ModernBERT's rotation and gate, and otherwise BERT's."""
+    """Each sequence stands for an input. With a reach it has ModernBERT's rotation and gate, and otherwise BERT's.
+
+    Heads of 72 are a vision tower's, which rotates too.
+    """
     kernels, heads = backend(gpu), 12
-    rotary = None if reach is None else empty(99, head_dim, dtype=torch.float32)
+    rotary = None if reach is None and head_dim != 72 else empty(99, head_dim, dtype=torch.float32)
 
     def step(batch):
         starts = batch.query_starts
@@ -294,8 +319,8 @@ def synthetic_steps(gpu, scope, capability):
     steps |= {f"{format} weights": group_format_step(gpu, format) for format in formats}
     expert_formats = ["int4 in groups of 128"] if scope == "quick" else ["bf16", "int8", *formats]
     steps |= {f"{format} experts": experts_step(gpu, format) for format in expert_formats}
-    steps |= {"delta net": delta_net_step(gpu), "lora": lora_step(gpu)}
-    encoders = [(32, None), (64, 64)] + ([] if scope == "quick" else [(64, None), (128, None)])
+    steps |= {"delta net": delta_net_step(gpu), "lora": lora_step(gpu), "family options": family_options_step(gpu)}
+    encoders = [(32, None), (64, 64)] + ([] if scope == "quick" else [(64, None), (72, None)])
     steps |= {f"encoder heads of {dim}, reach {reach}": encoder_step(gpu, dim, reach) for dim, reach in encoders}
     steps |= {"pooling": pooling_step(gpu)}
     vocabs = [VOCAB, ODD_VOCAB] if scope == "all" else [VOCAB]

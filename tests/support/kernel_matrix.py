@@ -41,10 +41,14 @@ class Attention(NamedTuple):
     window: int | None = None
     normed: bool = False
     two_tables: bool = False
+    sinks: bool = False
+    images: bool = False
+    stores: bool = True
 
     def __str__(self):
         words = [f"{self.heads}/{self.kv_heads}x{self.head_dim}", "exact" if self.exact else "fast", self.kv_format]
         words += ["window"] * bool(self.window) + ["norms"] * self.normed + ["two rotary tables"] * self.two_tables
+        words += ["sinks"] * self.sinks + ["images"] * self.images + ["another's cache"] * (not self.stores)
         return " ".join(words)
 
 
@@ -62,8 +66,9 @@ def attention_cases(scope, capability):
         if scope != "quick":
             cases += [
                 Attention(16, 8, 256, exact, kv_format, window=1024, normed=True),
-                Attention(28, 4, 128, exact, window=4096, normed=True),
-                Attention(32, 8, 64, exact),
+                Attention(28, 4, 128, exact, window=4096, normed=True, images=True),
+                Attention(64, 8, 64, exact, sinks=True),
+                Attention(32, 4, 512, exact, normed=True),
                 Attention(32, 1, 80, exact),
                 Attention(24, 8, 128, exact, two_tables=True),
             ]
@@ -71,7 +76,8 @@ def attention_cases(scope, capability):
             for kv_format, window in product(["bf16", *eight_bit], (None, 1024)):
                 cases.append(Attention(32, 8, 128, exact, kv_format, window, normed=bool(window)))
                 cases.append(Attention(16, 8, 256, exact, kv_format, window, normed=True))
-            cases += [Attention(8, 8, 16, exact), Attention(48, 1, 192, exact)]
+                cases.append(Attention(8, 1, 512, exact, kv_format, normed=True, stores=False))
+            cases += [Attention(32, 8, 64, exact), Attention(8, 8, 16, exact), Attention(48, 1, 192, exact)]
     return list(dict.fromkeys(cases))
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ropeway.kernels.check.batches import Span, ints, make_batch, poisoned_cache
+from ropeway.kernels.check.batches import Span, ints, make_batch, poisoned_cache, with_images
 from ropeway.kernels.check.case import Bench, Case, Function, Strides, on_grid, worst
 from ropeway.kernels.check.rowwise import synthetic_norm
 from ropeway.kernels.interface import BLOCK_TOKENS, AttentionOptions, Batch, Decay, KVCache, RecurrentState
@@ -26,12 +26,15 @@ def self_attention(
     options: AttentionOptions,
     two_tables: bool,
     drafts: bool,
+    sees_ahead: bool,
 ) -> Iterator[Case]:
     """A batch with prefill, and then one of decodes alone, for which a GPU has another kernel.
 
     With `two_tables`, the odd slots rotate by a second rotary table, which follows the first. With `drafts`, another
     batch computes the ends of the sequences again, as decodes of several rows, and a chunk follows them.
-    If the context has room, two more batches have decodes that share most of the first sequence's blocks.
+    If the context has room, two more batches have decodes that share most of the first sequence's blocks. With
+    `sees_ahead`, the first batch comes again with an image in each chunk. If the layer stores nothing, one that does
+    comes before it in every batch.
     """
     _, kv_heads, _, head_dim = like.keys.shape
     context = max(4, min(bench.context, _GPU_CONTEXT if bench.on_gpu else _CPU_CONTEXT))
@@ -48,6 +51,9 @@ def self_attention(
     shared_tables[:, prefix // BLOCK_TOKENS] = ints(range(blocks, blocks + len(sharers)), bench.device)
     tables, blocks = torch.cat([tables, shared_tables]), blocks + len(sharers)
     batches = [make_batch(tables, chunks=history), make_batch(tables, *mixed), make_batch(tables, decodes)]
+    if sees_ahead:
+        images = Span(1, context - 1 - chunk * 2 // 3, context - 1), Span(2, chunk // 8, chunk * 7 // 8)
+        batches.append(with_images(batches[1], images))
     if drafts:
         drafted = [Span(0, max(0, context - _DRAFTED_ROWS), context), Span(3, 1, 2), Span(1, context - 2, context)]
         batches.append(make_batch(tables, drafted, [Span(2, 0, chunk)]))
@@ -57,30 +63,48 @@ def self_attention(
         batches.append(make_batch(tables, next_rows, [Span(3, 0, 1)]))
     if two_tables:
         batches = [replace(batch, rotary_rows=batch.positions + batch.slots % 2 * context) for batch in batches]
-    rows = [bench.noise(len(batch.slots), strides.width) for batch in batches]
+    width = strides.width if options.stores else strides.width + 2 * kv_heads * head_dim
+    rows = [bench.noise(len(batch.slots), width) for batch in batches]
     for qkv in rows:  # Values that tie between two levels of an 8-bit cache could be rounded either way.
         values = qkv[:, -kv_heads * head_dim :].unflatten(1, (kv_heads, head_dim))
         rounded = on_grid(values, "fp8" if bench.kernels.kv_dtype == torch.float8_e4m3fn else None)
         values.copy_(rounded.copysign(values))  # A peak of one sign would outweigh the mean of thousands of values.
     rotary = bench.rotary(context * (1 + two_tables), head_dim)
-    if norms := options.norms:
-        options = replace(options, norms=(synthetic_norm(bench, norms[0]), synthetic_norm(bench, norms[1])))
+    options = _synthetic_options(bench, options, context)
+    storing = replace(options, stores=True)
+
+    def step(function: Function, qkv: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+        if not options.stores:
+            function(qkv.to(strides.dtype, copy=True), rotary, cache, batch, storing)
+        out: Tensor = function(strides.copy_of(qkv[:, : strides.width]), rotary, cache, batch, options)
+        return out
 
     def run(function: Function) -> list[Tensor]:
         own_cache = poisoned_cache(bench.kernels, blocks, kv_heads, head_dim)
         steps = zip(rows, batches, strict=True)
-        return [function(strides.copy_of(qkv), rotary, own_cache, batch, options) for qkv, batch in steps]
+        return [step(function, qkv, own_cache, batch) for qkv, batch in steps]
 
     def error(outs: Sequence[Tensor]) -> Tensor:
         """The history is only stored, since attending to all of it would take the reference gigabytes."""
         reference = bench.reference
         own_cache = poisoned_cache(reference, blocks, kv_heads, head_dim)
-        reference.rope_and_store(rows[0], rotary, own_cache, batches[0], options)
+        reference.rope_and_store(rows[0], rotary, own_cache, batches[0], storing)
         steps = zip(rows[1:], batches[1:], strict=True)
-        expected = [reference.self_attention(qkv, rotary, own_cache, batch, options) for qkv, batch in steps]
+        expected = [reference.self_attention(qkv, rotary, own_cache, batch, storing) for qkv, batch in steps]
         return worst(*map(bench.error, outs[1:], expected))
 
     yield Case(f"a context of {context} tokens", run, error)
+
+
+def _synthetic_options(bench: Bench, options: AttentionOptions, context: int) -> AttentionOptions:
+    """Return options of the same kind, whose every value changes the result by more than the tolerance."""
+    if norms := options.norms:
+        options = replace(options, norms=(synthetic_norm(bench, norms[0]), synthetic_norm(bench, norms[1])))
+    if options.sinks is not None:  # They weigh as much as one key, or up to thousands, and lose nothing in 16 bits.
+        options = replace(options, sinks=torch.linspace(0, 8, len(options.sinks), device=bench.device).round())
+    if options.query_scales is not None:
+        options = replace(options, query_scales=1 + bench.noise(context) / 8)
+    return options
 
 
 def _count_sharers(bench: Bench, kv_heads: int) -> int:

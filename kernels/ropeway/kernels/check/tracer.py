@@ -33,6 +33,7 @@ from ropeway.kernels.lora import Segments
 # They are checked in this order, so each comes after any that it is made of.
 _TRACED = (
     *("embed", "take", "scale", "add", "normalize", "gated", "activate", "linear", "activated_linear", "logits"),
+    *("replace_rows", "clamp", "soft_cap", "normalize_heads", "clamped_swiglu"),
     *("add_lora", "adapt_embeddings", "replace_logits", "pad"),
     *("route", "expert_linear", "combine", "self_attention", "convolve", "delta_rule"),
     *("encoder_attention", "pool", "unit_length"),
@@ -79,12 +80,29 @@ class Tracer:
         self._note("add", _width(x), rowwise.add, Strides.of(x), Strides.of(other))
         return self._result(*x.shape)
 
+    def replace_rows(self, x: Tensor, source: Tensor, rows: Tensor) -> None:
+        self._note("replace_rows", _width(x), rowwise.replace_rows, Strides.of(x), Strides.of(source))
+
+    def clamp(self, x: Tensor, low: float, high: float) -> None:
+        self._note("clamp", _width(x), rowwise.clamp, Strides.of(x))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._note("soft_cap", _width(logits), rowwise.soft_cap, Strides.of(logits), cap)
+
+    def normalize_heads(self, x: Tensor, norm: Norm) -> None:
+        shape = f"heads of {len(norm.weight)}, {_width(x)}"
+        self._note("normalize_heads", shape, rowwise.normalize_heads, Strides.of(x), norm)
+
     def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         self._note("normalize", _width(x), rowwise.normalize, Strides.of(x), norm, _strides(add))
         return self._result(*x.shape)
 
     def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         self._note("gated", f"{activation}, {_width(x)}", rowwise.gated, Strides.of(x), Strides.of(gate), activation)
+        return self._result(*x.shape)
+
+    def clamped_swiglu(self, x: Tensor, gate: Tensor, limit: float, alpha: float) -> Tensor:
+        self._note("clamped_swiglu", _width(x), rowwise.clamped_swiglu, Strides.of(x), Strides.of(gate), limit, alpha)
         return self._result(*x.shape)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
@@ -121,7 +139,8 @@ class Tracer:
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool, options: RoutingOptions = PLAIN_ROUTING) -> Routing:
         tokens, experts = logits.shape
-        self._note("route", f"{top_k} of {experts} experts", rowwise.route, Strides.of(logits), top_k, renormalize)
+        shape = f"{top_k} of {experts} experts"
+        self._note("route", shape, rowwise.route, Strides.of(logits), top_k, renormalize, options)
         pairs = logits.new_empty(tokens * top_k, dtype=torch.int32)
         return Routing(self._result(tokens, top_k), pairs.view(tokens, top_k), pairs, pairs, pairs)
 
@@ -139,11 +158,11 @@ class Tracer:
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
     ) -> Tensor:
         _, kv_heads, _, head_dim = cache.keys.shape
-        heads = qkv.shape[1] // head_dim - 2 * kv_heads
+        heads = qkv.shape[1] // head_dim - 2 * kv_heads * options.stores
         shape = f"{heads} query heads and {kv_heads} KV heads of {head_dim}, {str(cache.keys.dtype)[6:]} cache"
         like = KVCache(cache.keys, cache.values)  # Whose block table it has makes no other kernel.
         two_tables = batch.rotary_rows is not None
-        arguments = Strides.of(qkv), like, options, two_tables, batch.drafts
+        arguments = Strides.of(qkv), like, options, two_tables, batch.drafts, batch.last_seen is not None
         self._note("self_attention", shape, mixers.self_attention, *arguments)
         return self._result(len(qkv), heads * head_dim)
 

@@ -11,6 +11,8 @@ MAX_SPLITS = 16
 _FAST_STRIPE_KEYS = 128
 _EXACT_STRIPE_KEYS = 256
 _WIDEST_NARROW_HEAD = 128  # Heads are padded to a power of two, so any larger one takes a tile of 256.
+_WIDEST_WIDE_HEAD = 256
+_DEEP_PIPELINE_BYTES = 163 * 1024  # 32 rows of the widest queries, their weights, and two tiles of keys and values.
 _WIDE_PREFILL_BYTES = 101 * 1024  # 64 rows of wide queries, their weights, and two tiles of 16-bit keys and values.
 
 
@@ -46,8 +48,21 @@ class Tiles(NamedTuple):
 
 
 def choose_tiles(gpu: Gpu, head_dim: int, *, exact: bool, eight_bit: bool = False) -> Tiles:
+    if head_dim > _WIDEST_WIDE_HEAD:
+        return _widest_tiles(gpu, exact)
     wide = head_dim > _WIDEST_NARROW_HEAD
     return _exact_tiles(gpu, wide, eight_bit) if exact else _fast_tiles(gpu, wide, eight_bit)
+
+
+def _widest_tiles(gpu: Gpu, exact: bool) -> Tiles:
+    """For heads of 512, eight warps hold the sums of 32 rows, or the two states of an exact prefill's 16.
+
+    That is too few rows for `wgmma`, which spills with 64. A chip with little shared memory has one tile in flight.
+    """
+    rows, stages = 16 if exact else 32, 5 if gpu.shared_bytes >= _DEEP_PIPELINE_BYTES else 3
+    return Tiles(
+        exact, 32, decode_rows=16, decode_warps=8, prefill_rows=rows, prefill_warps=8, unmasked_keys=32, stages=stages
+    )
 
 
 def _fast_tiles(gpu: Gpu, wide: bool, eight_bit: bool) -> Tiles:

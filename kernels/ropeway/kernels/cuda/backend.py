@@ -12,6 +12,7 @@ from ropeway.kernels.cuda import (
     encoder_attention,
     experts,
     fallbacks,
+    in_place,
     linear,
     lora,
     matmul,
@@ -56,7 +57,7 @@ from ropeway.kernels.lora import Segments
 from ropeway.kernels.sampling import Sampled, SamplingTable
 from ropeway.kernels.weight import Weight, as_weight
 
-HEAD_DIMS = range(16, 257, 16)
+HEAD_DIMS = range(16, 513, 16)
 
 
 class CudaKernels(Kernels):
@@ -97,7 +98,7 @@ class CudaKernels(Kernels):
 
     def check_attention(self, heads: int, kv_heads: int, head_dim: int) -> None:
         if head_dim not in HEAD_DIMS:
-            raise UnsupportedError(f"head_dim is {head_dim}, but the GPU kernels take a multiple of 16 up to 256")
+            raise UnsupportedError(f"head_dim is {head_dim}, but the GPU kernels take a multiple of 16 up to 512")
         if heads % kv_heads:
             raise UnsupportedError(f"{heads} query heads cannot share {kv_heads} KV heads in equal groups")
 
@@ -126,6 +127,12 @@ class CudaKernels(Kernels):
     def take(self, x: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
         return rowwise.gather(x, rows, x.dtype, out=out)
 
+    def replace_rows(self, x: Tensor, source: Tensor, rows: Tensor) -> None:
+        in_place.replace_rows(x, source, rows)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        in_place.soft_cap(logits, cap)
+
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return self._product(x, layer, self.dtype)
 
@@ -142,7 +149,7 @@ class CudaKernels(Kernels):
         lora.replace_logits(out, x, segment, rows)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool, options: RoutingOptions = PLAIN_ROUTING) -> Routing:
-        return experts.route(logits, top_k, renormalize)
+        return experts.route(logits, top_k, renormalize, options)
 
     def expert_linear(self, x: Tensor, layer: Linear, routing: Routing, by_token: bool = False) -> Tensor:
         return packed_matmul.expert_linear(x, layer, routing, by_token, self.gpu)
@@ -153,8 +160,14 @@ class CudaKernels(Kernels):
     def normalize(self, x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         return rowwise.normalize(x, norm, add, out)
 
+    def normalize_heads(self, x: Tensor, norm: Norm) -> None:
+        in_place.normalize_heads(x, norm)
+
     def gated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         return rowwise.gated(x, gate, activation)
+
+    def clamped_swiglu(self, x: Tensor, gate: Tensor, limit: float, alpha: float) -> Tensor:
+        return rowwise.clamped_swiglu(x, gate, limit, alpha)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return rowwise.activate(x, activation)
@@ -162,17 +175,17 @@ class CudaKernels(Kernels):
     def rope_and_store(
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
     ) -> Tensor:
-        return rope.rope_and_store(qkv, rotary, cache, batch, options.norms)
+        return rope.rope_and_store(qkv, rotary, cache, batch, options)
 
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions = PLAIN_ATTENTION
     ) -> Tensor:
         out = queries.new_empty(queries.shape)
-        tiles, window = self._tiles(cache), options.window
+        tiles = self._tiles(cache)
         if batch.decodes:
-            decode.attend_decodes(out, queries, cache, batch, window, tiles, self.gpu, self._counters, self._finder)
+            decode.attend_decodes(out, queries, cache, batch, options, tiles, self.gpu, self._counters, self._finder)
         if batch.longest_chunk:
-            prefill.attend_chunks(out, queries, cache, batch, window, tiles)
+            prefill.attend_chunks(out, queries, cache, batch, options, tiles)
         return out
 
     def self_attention(
@@ -181,16 +194,14 @@ class CudaKernels(Kernels):
         """A batch of decodes takes one launch.
 
         An exact one cannot, as its norms must sum in prefill's order. Nor can drafts, which read each other's keys.
-        That launch also finds a token's rotation only by its position.
+        That launch also has no code to scale the queries.
         """
-        if self.exact or batch.longest_chunk or batch.drafts or batch.rotary_rows is not None:
+        if self.exact or batch.longest_chunk or batch.drafts or options.query_scales is not None:
             return super().self_attention(qkv, rotary, cache, batch, options)
         _, kv_heads, _, head_dim = cache.keys.shape
-        out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * kv_heads * head_dim)
-        tiles, window = self._tiles(cache), options.window
-        decode.attend_decodes(
-            out, qkv, cache, batch, window, tiles, self.gpu, self._counters, self._finder, rotary, options.norms
-        )
+        out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * kv_heads * head_dim * options.stores)
+        tiles = self._tiles(cache)
+        decode.attend_decodes(out, qkv, cache, batch, options, tiles, self.gpu, self._counters, self._finder, rotary)
         return out
 
     def encoder_attention(

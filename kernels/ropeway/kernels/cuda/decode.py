@@ -30,8 +30,8 @@ from ropeway.kernels.cuda.prefix_groups import GroupFinder, may_share, shared_ti
 from ropeway.kernels.cuda.quantize import scales_of
 from ropeway.kernels.cuda.rope import norm_arguments, rotate_and_store, rotated_queries
 from ropeway.kernels.cuda.shared_prefix import attend_prefixes
-from ropeway.kernels.cuda.softmax import attend, empty_state, first_visible, splits_reached
-from ropeway.kernels.interface import Batch, KVCache, Norm
+from ropeway.kernels.cuda.softmax import attend, empty_state, first_visible, result, splits_reached, with_sinks
+from ropeway.kernels.interface import AttentionOptions, Batch, KVCache
 
 _PREFIX_PROGRAMS_PER_MULTIPROCESSOR = 2  # As many as fit at once.
 _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
@@ -56,19 +56,19 @@ def attend_decodes(
     queries: Tensor,
     cache: KVCache,
     batch: Batch,
-    window: int | None,
+    options: AttentionOptions,
     tiles: Tiles,
     gpu: Gpu,
     counters: Counters,
     finder: GroupFinder,
     rotary: Tensor | None = None,
-    norms: tuple[Norm, Norm] | None = None,
 ) -> None:
     """Fill the decodes' rows of `out`.
 
     With `rotary`, the rows of `queries` are whole QKV rows, and the kernel does the work of `rope_and_store` too.
     """
     _, kv_heads, _, head_dim = cache.keys.shape
+    window, norms = options.window, None if rotary is None else options.norms
     group = out.shape[1] // head_dim // kv_heads
     dims = triton.next_power_of_2(head_dim)
     units = batch.decodes * kv_heads * triton.cdiv(group, tiles.decode_rows)  # Drafts need no more than decodes.
@@ -93,6 +93,7 @@ def attend_decodes(
         queries,
         queries.stride(0),
         rotary,
+        None if rotary is None else batch.rotary_rows,
         norm_arguments(norms),
         cache.keys,
         cache.values,
@@ -106,10 +107,12 @@ def attend_decodes(
         batch.block_tables,
         batch.block_tables.stride(0),
         window,
+        options.sinks,
         busy,
         int(sharing),
         groups.summary,
         groups.lengths,
+        STORES=rotary is not None and options.stores,
         EXACT=tiles.exact,
         KV_HEADS=kv_heads,
         GROUP=group,
@@ -127,6 +130,7 @@ def attend_decodes(
 
 @triton.jit(
     do_not_specialize=[
+        "rotary_rows",
         "counts",
         "query_starts",
         "positions",
@@ -144,6 +148,7 @@ def _attend_splits(
     queries: tl.tensor,
     query_stride: tl.tensor,
     rotary: tl.tensor,
+    rotary_rows: tl.tensor,
     norms: tl.tuple,
     keys: tl.tensor,
     values: tl.tensor,
@@ -157,10 +162,12 @@ def _attend_splits(
     block_tables: tl.tensor,
     table_stride: tl.tensor,
     window: tl.tensor,
+    sinks: tl.tensor,
     busy: tl.tensor,
     sharing: tl.tensor,
     summary: tl.tensor,
     shared_lengths: tl.tensor,
+    STORES: tl.constexpr,
     EXACT: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -216,14 +223,17 @@ def _attend_splits(
         dims = tl.arange(0, DIMS)[None, :]
         group = tl.load(heads + dims, (members < rows) & (dims < HEAD_DIM), 0.0)
     else:
+        if rotary_rows is not None:
+            rotary += (tl.load(rotary_rows + token) - position) * HEAD_DIM
         group = rotated_queries(heads, members < GROUP, position, rotary, norms, HEAD_DIM, DIMS)
+    if STORES:
         # The one lane that reads the new key stores it first. Units that share a KV head each store the same bytes.
         lane_of_new_key = position // (STRIPE * KEYS) % splits % lanes
         if lane == lane_of_new_key:
             key_and_value = HEADS + kv_head + tl.arange(0, 2)[:, None] * KV_HEADS
             cache = (keys, values, block_stride, block_table)
             rotate_and_store(
-                None, cache, scales, row, key_and_value, position, rotary, norms, HEADS, KV_HEADS, HEAD_DIM
+                None, cache, scales, row, key_and_value, position, rotary, norms, None, HEADS, KV_HEADS, HEAD_DIM
             )
         tl.debug_barrier()  # One thread may read what another has just stored.
 
@@ -249,9 +259,12 @@ def _attend_splits(
         for done in range(0, height, MERGED_ROWS):
             some = done + tl.arange(0, MERGED_ROWS)
             merged = merge_partials(partials, own_partial + some, some < height, reached, stride, DIMS)
+            if sinks is not None:
+                merged = with_sinks(merged, tl.load(sinks + kv_head * GROUP + (first_row + some) % GROUP))
+            attended = result(merged)
             own, columns = first_row + some[:, None], tl.arange(0, DIMS)[None, :]
             results = _heads(out, HEADS * HEAD_DIM, kv_head, own, query_starts is not None, GROUP, HEAD_DIM)
-            tl.store(results + columns, merged, (own < rows) & (columns < HEAD_DIM))
+            tl.store(results + columns, attended, (own < rows) & (columns < HEAD_DIM))
 
 
 @triton.jit

@@ -6,15 +6,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ropeway.kernels.interface import Routing
+from ropeway.kernels.interface import MIN_SCORE_TOTAL, Routing, RoutingOptions
 
 _BLOCK_TOKENS = 16
 _BLOCK_SCORES = 4096  # More would not fit in registers.
 _COUNTS_AT_ONCE = 512
 _COLUMNS = 1024
+_MIN_SCORE_TOTAL = tl.constexpr(MIN_SCORE_TOTAL)
 
 
-def route(logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+def route(logits: Tensor, top_k: int, renormalize: bool, options: RoutingOptions) -> Routing:
     """Sorts by counting, in blocks of tokens, so each pair is read once. A single block needs no running sum."""
     tokens, experts = logits.shape
     block_tokens = min(_BLOCK_TOKENS, _BLOCK_SCORES // triton.next_power_of_2(experts))
@@ -25,7 +26,8 @@ def route(logits: Tensor, top_k: int, renormalize: bool) -> Routing:
     counts = logits.new_empty(blocks, experts, dtype=torch.int32)
     starts = logits.new_empty(experts + 1, dtype=torch.int32)
     shape = tokens, experts, top_k, block_tokens
-    _choose_experts[(blocks,)](chosen, places, weights, counts, logits, logits.stride(0), *shape, renormalize)
+    rule = renormalize, options.sigmoid_bias, options.scales, options.groups, options.top_groups
+    _choose_experts[(blocks,)](chosen, places, weights, counts, logits, logits.stride(0), *shape, *rule)
     if blocks > 1:
         _accumulate_counts[(experts,)](counts, blocks, experts, _COUNTS_AT_ONCE)
     _place_pairs[(blocks,)](rows, row_tokens, row_experts, starts, chosen, places, counts, *shape)
@@ -82,6 +84,10 @@ def _choose_experts(
     TOP_K: tl.constexpr,
     TOKENS: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    sigmoid_bias: tl.tensor,
+    scales: tl.tensor,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
 ) -> None:
     """Also counts the block's pairs of each expert, and gives each pair its place among those.
 
@@ -92,8 +98,13 @@ def _choose_experts(
     tokens = block * TOKENS + tl.arange(0, TOKENS)[:, None]
     real = tokens < token_count
     scores = tl.load(logits + tokens * stride + experts, real & (experts < EXPERTS), 0.0).to(tl.float32)
+    if sigmoid_bias is not None:
+        shares = 1 / (1 + tl.exp(-scores))
+        scores = shares + tl.load(sigmoid_bias + experts, experts < EXPERTS, 0.0)
     scores = tl.where(experts < EXPERTS, scores, float("-inf"))
     comparable = tl.where(scores == scores, scores, float("-inf"))
+    if TOP_GROUPS < GROUPS:
+        comparable = _within_best_groups(comparable, experts, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
     ranks = tl.full((TOKENS, COLUMNS), TOP_K, tl.int32)
     for rank in range(TOP_K):
         free = (ranks == TOP_K) & (experts < EXPERTS)
@@ -101,14 +112,39 @@ def _choose_experts(
         best = tl.min(tl.where(free & (comparable == best_score), experts, COLUMNS), 1, keep_dims=True)
         ranks = tl.where(experts == best, rank, ranks)
     taken = ranks < TOP_K
-    shares = tl.exp(scores - tl.max(comparable, 1, keep_dims=True))
-    whole = tl.sum(tl.where(taken, shares, 0.0) if RENORMALIZE else shares, 1, keep_dims=True)
+    if sigmoid_bias is None:
+        shares = tl.exp(scores - tl.max(comparable, 1, keep_dims=True))
+        whole = tl.sum(tl.where(taken, shares, 0.0) if RENORMALIZE else shares, 1, keep_dims=True)
+    else:
+        whole = tl.sum(tl.where(taken, shares, 0.0), 1, keep_dims=True) + _MIN_SCORE_TOTAL if RENORMALIZE else 1.0
+    if scales is not None:
+        shares *= tl.load(scales + experts, experts < EXPERTS, 0.0)
 
     pairs, is_pair = tokens * TOP_K + ranks, taken & real
     tl.store(chosen + pairs, experts, is_pair)
     tl.store(weights + pairs, shares / whole, is_pair)
     tl.store(places + pairs, tl.cumsum(is_pair.to(tl.int32), 0) - 1, is_pair)
     tl.store(counts + block * EXPERTS + experts, tl.sum(is_pair.to(tl.int32), 0, keep_dims=True), experts < EXPERTS)
+
+
+@triton.jit
+def _within_best_groups(
+    scores: tl.tensor, experts: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
+    """The scores, with -inf outside the groups whose best two have the largest sums."""
+    groups = experts // SIZE
+    sums = tl.full(scores.shape, float("-inf"), tl.float32)  # Each expert has its group's.
+    for group in range(GROUPS):
+        own = tl.where(groups == group, scores, float("-inf"))
+        best, place = tl.max(own, 1, return_indices=True, keep_dims=True)
+        second = tl.max(tl.where(experts == place, float("-inf"), own), 1, keep_dims=True)
+        sums = tl.where(groups == group, best + second, sums)
+    kept = tl.full(scores.shape, float("-inf"), tl.float32)
+    for _ in range(TOP_GROUPS):
+        is_best = groups == tl.argmax(sums, 1, keep_dims=True) // SIZE
+        kept = tl.where(is_best, scores, kept)
+        sums = tl.where(is_best, float("-inf"), sums)
+    return kept
 
 
 @triton.jit(do_not_specialize=["block_count"])

@@ -19,17 +19,22 @@ from ropeway.kernels.errors import UnsupportedError
 from ropeway.kernels.expert_stack import one_expert
 from ropeway.kernels.interface import MIN_LENGTH, Activation, Fallback, Linear, Norm, PoolingMode, Routing
 from ropeway.kernels.reference import encoder
-from ropeway.kernels.reference.backend import ACTIVATIONS
+from ropeway.kernels.reference.backend import ACTIVATIONS, ReferenceKernels
 
 _WIDENED_AT_ONCE = 1 << 25  # Weights. Each has several float32 copies on its way.
 
 
 def by_method(gpu: Gpu, dtype: torch.dtype) -> dict[str, list[Fallback]]:
     """Return the fallbacks of each method of `Kernels` that has any, the fastest first."""
+    reference = ReferenceKernels()
     return {
         "embed": [Fallback("torch.index_select", partial(_embed, dtype))],
         "take": [Fallback("torch.index_select", _take)],
+        "replace_rows": [Fallback("torch.where", reference.replace_rows)],
         "normalize": [Fallback("torch's norms", _normalize)],
+        "normalize_heads": [Fallback("torch's norms", _normalize_heads)],
+        "clamped_swiglu": [Fallback("torch's activations", partial(_clamped_swiglu, reference))],
+        "soft_cap": [Fallback("torch's activations", reference.soft_cap)],
         "gated": [Fallback("torch's activations", _gated)],
         "activate": [Fallback("torch's activations", _activate)],
         "linear": [
@@ -71,6 +76,15 @@ def _normalize(x: Tensor, norm: Norm, add: Tensor | None = None, out: Tensor | N
     else:
         normed = functional.layer_norm(wide, norm.weight.shape, norm.weight, norm.bias, norm.eps)
     return normed.to(x.dtype) if out is None else out.copy_(normed)
+
+
+def _normalize_heads(x: Tensor, norm: Norm) -> None:
+    heads = x.unflatten(1, (-1, len(norm.weight)))
+    _normalize(heads, norm, out=heads)
+
+
+def _clamped_swiglu(reference: ReferenceKernels, x: Tensor, gate: Tensor, limit: float, alpha: float) -> Tensor:
+    return reference.clamped_swiglu(x.float(), gate.float(), limit, alpha).to(x.dtype)
 
 
 def _gated(x: Tensor, gate: Tensor, activation: Activation) -> Tensor:

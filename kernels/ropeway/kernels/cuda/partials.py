@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ropeway.kernels.cuda.attention_tiles import MAX_SPLITS
-from ropeway.kernels.cuda.softmax import empty_state, merge, result
+from ropeway.kernels.cuda.softmax import empty_state, merge
 
 MIN_LANES = tl.constexpr(2)  # Shortens the wait for one long sequence in a large batch.
 _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
@@ -53,13 +53,13 @@ def load_partial(partials: tl.tuple, rows: tl.tensor, real: tl.tensor, DIMS: tl.
 @triton.jit
 def merge_partials(
     partials: tl.tuple, rows: tl.tensor, real: tl.tensor, splits: tl.tensor, stride: tl.tensor, DIMS: tl.constexpr
-) -> tl.tensor:
-    """The result of some rows of the first splits, whose states are `stride` rows apart."""
+) -> tl.tuple:
+    """The merged state of some rows of the first splits, whose states are `stride` rows apart."""
     ROWS: tl.constexpr = rows.shape[0]
     state = empty_state(ROWS, DIMS)
     for split in tl.range(splits, loop_unroll_factor=4 if ROWS * DIMS <= 2048 else 1):
         state = merge(state, load_partial(partials, rows + split * stride, real, DIMS))
-    return result(state)
+    return state
 
 
 @triton.jit

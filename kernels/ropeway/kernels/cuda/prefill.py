@@ -12,11 +12,13 @@ from torch import Tensor
 from ropeway.kernels.cuda.attention_tiles import MAX_SPLITS, Tiles
 from ropeway.kernels.cuda.chunk_tiles import locate_tile, most_tiles, tile_number
 from ropeway.kernels.cuda.quantize import scales_of
-from ropeway.kernels.cuda.softmax import attend, empty_state, first_visible, merge, result, splits_reached
-from ropeway.kernels.interface import Batch, KVCache
+from ropeway.kernels.cuda.softmax import attend, empty_state, first_visible, merge, result, splits_reached, with_sinks
+from ropeway.kernels.interface import AttentionOptions, Batch, KVCache
 
 
-def attend_chunks(out: Tensor, queries: Tensor, cache: KVCache, batch: Batch, window: int | None, tiles: Tiles) -> None:
+def attend_chunks(
+    out: Tensor, queries: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions, tiles: Tiles
+) -> None:
     """Fill the rows of `out` that follow the decodes."""
     _, kv_heads, _, head_dim = cache.keys.shape
     group = queries.shape[1] // head_dim // kv_heads
@@ -34,7 +36,9 @@ def attend_chunks(out: Tensor, queries: Tensor, cache: KVCache, batch: Batch, wi
         batch.slots,
         batch.block_tables,
         batch.block_tables.stride(0),
-        window,
+        options.window,
+        options.sinks,
+        batch.last_seen,
         batch.counts,
         GROUP=group,
         HEAD_DIM=head_dim,
@@ -50,7 +54,9 @@ def attend_chunks(out: Tensor, queries: Tensor, cache: KVCache, batch: Batch, wi
     )
 
 
-@triton.jit(do_not_specialize=["query_starts", "positions", "slots", "block_tables", "table_stride", "counts"])
+@triton.jit(
+    do_not_specialize=["query_starts", "positions", "slots", "block_tables", "table_stride", "last_seen", "counts"]
+)
 def _attend_chunks(
     out: tl.tensor,
     queries: tl.tensor,
@@ -66,6 +72,8 @@ def _attend_chunks(
     block_tables: tl.tensor,
     table_stride: tl.tensor,
     window: tl.tensor,
+    sinks: tl.tensor,
+    last_seen: tl.tensor,
     counts: tl.tensor,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -89,6 +97,13 @@ def _attend_chunks(
     origin = tl.load(positions + chunk_start)
     at, first = origin + (first_row + tl.arange(0, ROWS)[:, None]) // GROUP, origin + first_row // GROUP
     start, end = first_visible(first, window), origin + tl.minimum((first_row + ROWS - 1) // GROUP + 1, length)
+    if last_seen is not None:  # A row attends as if it were at the last position that it sees, with a longer window.
+        tokens = chunk_start + tl.minimum((first_row + tl.arange(0, ROWS)[:, None]) // GROUP, length - 1)
+        last = tl.load(last_seen + tokens)
+        if window is not None:
+            window += last - at
+        at = last
+        end = tl.load(last_seen + chunk_start + end - 1 - origin) + 1
     state = empty_state(ROWS, DIMS)
     if SPLITS > 1:  # The sums of a decode, in the same order.
         for split in range(splits_reached(end - 1, SPLITS, STRIPE * KEYS)):
@@ -107,6 +122,8 @@ def _attend_chunks(
     chunk_start, length, first_row = locate_tile(query_starts, counts, GROUP, ROWS)
     out_stride = tl.num_programs(0) * GROUP * HEAD_DIM
     offsets, real = _cells(out_stride, chunk_start, length, first_row, GROUP, HEAD_DIM, DIMS, ROWS)
+    if sinks is not None:
+        state = with_sinks(state, tl.load(sinks + tl.program_id(0) * GROUP + (first_row + tl.arange(0, ROWS)) % GROUP))
     tl.store(out + offsets, result(state), real)
 
 

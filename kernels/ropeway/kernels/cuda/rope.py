@@ -7,21 +7,21 @@ from torch import Tensor
 
 from ropeway.kernels import interface
 from ropeway.kernels.cuda.quantize import quantize_halves, scales_of
-from ropeway.kernels.interface import Batch, KVCache, Norm
+from ropeway.kernels.interface import AttentionOptions, Batch, KVCache, Norm
 
 _HEADS_PER_PROGRAM = 16
+_CELLS_PER_PROGRAM = 4096  # More would not fit in registers.
 _PAIRS_IN_PLACE = 1024  # Two 16-byte accesses for each thread of four warps.
 _BLOCK_TOKENS = tl.constexpr(interface.BLOCK_TOKENS)
 
 
-def rope_and_store(
-    qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None
-) -> Tensor:
-    _, kv_heads, _, head_dim = cache.keys.shape
+def rope_and_store(qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions) -> Tensor:
+    kv_heads, head_dim = cache.keys.shape[1] if options.stores else 0, cache.keys.shape[3]
     all_heads = qkv.shape[1] // head_dim
     heads = all_heads - 2 * kv_heads
+    rows = min(_HEADS_PER_PROGRAM, _CELLS_PER_PROGRAM // triton.next_power_of_2(head_dim))
     queries = qkv.new_empty(len(qkv), heads * head_dim)
-    _rope_and_store[len(qkv), triton.cdiv(all_heads, _HEADS_PER_PROGRAM)](
+    _rope_and_store[len(qkv), triton.cdiv(all_heads, rows)](
         queries,
         cache.keys,
         cache.values,
@@ -35,11 +35,12 @@ def rope_and_store(
         batch.slots,
         batch.block_tables,
         batch.block_tables.stride(0),
-        norm_arguments(norms),
+        norm_arguments(options.norms),
+        options.query_scales,
         HEADS=heads,
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,
-        ROWS=_HEADS_PER_PROGRAM,
+        ROWS=rows,
         enable_fp_fusion=False,
     )
     return queries
@@ -77,6 +78,7 @@ def _rope_and_store(
     block_tables: tl.tensor,
     table_stride: tl.tensor,
     norms: tl.tuple,
+    query_scales: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -91,7 +93,9 @@ def _rope_and_store(
     queries += token * HEADS * HEAD_DIM
     qkv += token * qkv_stride
     cache = (keys, values, block_stride, block_table)
-    rotate_and_store(queries, cache, scales, qkv, head, position, rotary, norms, HEADS, KV_HEADS, HEAD_DIM)
+    rotate_and_store(
+        queries, cache, scales, qkv, head, position, rotary, norms, query_scales, HEADS, KV_HEADS, HEAD_DIM
+    )
 
 
 @triton.jit(do_not_specialize=["positions"])
@@ -125,6 +129,7 @@ def rotate_and_store(
     position: tl.tensor,
     rotary: tl.tensor,
     norms: tl.tuple,
+    query_scales: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -153,6 +158,9 @@ def rotate_and_store(
         low *= scale * _gain(query_gain + pair, key_gain + pair, is_query, pair < HALF)
         high *= scale * _gain(query_gain + HALF + pair, key_gain + HALF + pair, is_query, pair < HALF)
     low, high = low * cos - high * sin, high * cos + low * sin
+    if query_scales is not None:
+        factor = tl.where(is_query, tl.load(query_scales + position), 1.0)
+        low, high = low * factor, high * factor
 
     in_block = (head - HEADS) * _BLOCK_TOKENS + position % _BLOCK_TOKENS
     cache_offset = block * block_stride + in_block * HEAD_DIM + pair

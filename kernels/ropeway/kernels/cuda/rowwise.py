@@ -74,6 +74,15 @@ def gated(x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
     return out
 
 
+def clamped_swiglu(x: Tensor, gate: Tensor, limit: float, alpha: float) -> Tensor:
+    rows, width = x.shape
+    out = x.new_empty(rows, width)
+    _clamped_swiglu[rows, triton.cdiv(width, _COLUMNS)](
+        out, x, x.stride(0), gate, gate.stride(0), float(limit), float(alpha), width, _COLUMNS, enable_fp_fusion=False
+    )
+    return out
+
+
 def activate(x: Tensor, activation: Activation) -> Tensor:
     rows, width = x.shape
     out = x.new_empty(rows, width)
@@ -176,6 +185,33 @@ def _gated(
 
 
 @triton.jit
+def _clamped_swiglu(
+    out: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    gates: tl.tensor,
+    gates_stride: tl.tensor,
+    limit: tl.tensor,
+    alpha: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    gate = tl.load(gates + row * gates_stride + columns, inside).to(tl.float32)
+    value = tl.load(x + row * x_stride + columns, inside).to(tl.float32)
+    gate = tl.where(gate > limit, limit, gate)  # `tl.minimum` would hide a NaN.
+    value = tl.where(value < -limit, -limit, tl.where(value > limit, limit, value))
+    tl.store(out + row * WIDTH + columns, (value + 1) * gate * _activation(alpha * gate, "sigmoid"), inside)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return 2 / (1 + tl.exp(-2 * x)) - 1
+
+
+@triton.jit
 def _activate(
     out: tl.tensor,
     x: tl.tensor,
@@ -198,7 +234,7 @@ def _activation(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     elif ACTIVATION == "gelu_erf":
         activated = 0.5 * x * (1 + tl.erf(x * _ROOT_OF_HALF))
     elif ACTIVATION == "tanh":
-        activated = 2 / (1 + tl.exp(-2 * x)) - 1
+        activated = tanh(x)
     else:
         logit = x * (x * x * _GELU_CUBIC + _GELU_LINEAR) if ACTIVATION == "gelu" else x
         activated = (1.0 if ACTIVATION == "sigmoid" else x) / (1 + tl.exp(-logit))

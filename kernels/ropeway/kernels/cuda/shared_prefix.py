@@ -41,6 +41,7 @@ def attend_prefixes(
         queries,
         queries.stride(0),
         rotary,
+        None if rotary is None else batch.rotary_rows,
         norm_arguments(norms),
         cache.keys,
         cache.values,
@@ -67,7 +68,7 @@ def attend_prefixes(
     )
 
 
-@triton.jit(do_not_specialize=["counts", "query_starts", "positions", "block_tables", "table_stride"])
+@triton.jit(do_not_specialize=["rotary_rows", "counts", "query_starts", "positions", "block_tables", "table_stride"])
 def _attend_prefixes(
     summary: tl.tensor,
     members: tl.tensor,
@@ -76,6 +77,7 @@ def _attend_prefixes(
     queries: tl.tensor,
     query_stride: tl.tensor,
     rotary: tl.tensor,
+    rotary_rows: tl.tensor,
     norms: tl.tuple,
     keys: tl.tensor,
     values: tl.tensor,
@@ -111,7 +113,8 @@ def _attend_prefixes(
                 dims = tl.arange(0, DIMS)[None, :]
                 group = tl.load(rows + dims, real[:, None] & (dims < HEAD_DIM), 0.0)
             else:
-                group = rotated_queries(rows, real[:, None], at, rotary, norms, HEAD_DIM, DIMS)
+                angles = at if rotary_rows is None else tl.load(rotary_rows + tokens)[:, None]
+                group = rotated_queries(rows, real[:, None], angles, rotary, norms, HEAD_DIM, DIMS)
 
             table, head = block_tables + slot * table_stride, kv_head * head_stride
             pages = (keys + head, values + head, block_stride, table, kv_head)

@@ -115,6 +115,13 @@ def merge(state: tl.tuple, other: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def with_sinks(state: tl.tuple, sinks: tl.tensor) -> tl.tuple:
+    """Add each row's sink, a score that has no value. One that overflows the sum rightly makes the result 0."""
+    peak, total, weighted = state
+    return peak, total + tl.exp2(sinks * LOG2_E - peak), weighted
+
+
+@triton.jit
 def result(state: tl.tuple) -> tl.tensor:
     _, total, weighted = state
     return weighted * (1 / total)[:, None]

@@ -36,6 +36,7 @@ class Layer:
         dtype: torch.dtype,
         window: int | None = None,
         normed: bool = False,
+        sinks: bool = False,
         first_block: int = 0,
     ) -> None:
         generator, device = torch.Generator().manual_seed(0), kernels.device
@@ -45,7 +46,9 @@ class Layer:
         angles = torch.outer(torch.arange(max(lengths)), 1e4 ** -torch.linspace(0, 1, shape.head_dim // 2))
         self.rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
         gains = [(0.5 + torch.rand(shape.head_dim, generator=generator)).to(device) for _ in range(2)]
-        self.options = AttentionOptions((Norm(gains[0], 1e-6), Norm(gains[1], 0.5)) if normed else None, window)
+        norms = (Norm(gains[0], 1e-6), Norm(gains[1], 0.5)) if normed else None
+        sink_scores = torch.linspace(6, -2, shape.heads).round().to(device) if sinks else None
+        self.options = AttentionOptions(norms, window, sink_scores)
 
         needs = [-(-length // BLOCK_TOKENS) for length in lengths]
         shuffled = first_block + 1 + torch.randperm(sum(needs), generator=generator)

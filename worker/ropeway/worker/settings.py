@@ -46,6 +46,8 @@ class WorkerSettings:
     lora: tuple[str, ...] = ()  # Each is NAME=FOLDER_OR_HUB_ID.
     lora_file: Path | None = None
     max_loras: int = 32
+    language_model_only: bool = False
+    image_cache_tokens: int | None = None
 
     @property
     def has_adapters(self) -> bool:

@@ -18,10 +18,14 @@ from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.encoder_architecture import EncoderConfig
 from ropeway.worker.models.pooling import PoolingModel
 from ropeway.worker.models.rope import Rope
+from ropeway.worker.models.vision.architecture import TowerConfig
 
 
-def worker_fingerprint(config: ModelConfig, weights_digest: str, kernels: Kernels) -> str:
+def worker_fingerprint(
+    config: ModelConfig, weights_digest: str, kernels: Kernels, tower: TowerConfig | None = None
+) -> str:
     entries = {"weights": weights_digest} | _decoder(config) | _arithmetic(kernels)
+    entries["vision tower"] = tower and _tower(tower)
     # The version decides which tokens a schema allows. The self-test runs on machines that lack the package.
     entries["llguidance version"] = next((each.version for each in metadata.distributions(name="llguidance")), None)
     return _hash(entries)
@@ -56,6 +60,21 @@ def _encoder(config: EncoderConfig) -> dict[str, Any]:
         "local attention": [[layer, config.reach] for layer in config.local_layers] or None,
         "classifier": [config.classifier.pooling, config.classifier.activation],
         "checkpoint quantization": stored and [stored.method, stored.groups, stored.fp8_block],
+    }
+
+
+def _tower(config: TowerConfig) -> dict[str, Any]:
+    """The tensors' names and shapes say the rest. The largest crop changes no answer."""
+    return {
+        "head count": config.heads,
+        "norm epsilon": config.norm_eps,
+        "activation": config.activation,
+        "merged patches": config.merge,
+        "pixel scales": config.pixel_scales,
+        "pixel offsets": config.pixel_offsets,
+        "rope base": config.rope and config.rope.theta,
+        "bidirectional layers": config.bidirectional,
+        "position axes": config.position_axes,
     }
 
 

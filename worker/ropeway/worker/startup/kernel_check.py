@@ -22,17 +22,22 @@ from ropeway.worker.execution.warm_up import one_token_prompt
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.models.layers.decoder_layer import Cache
 from ropeway.worker.models.pooling import PooledDecoder, PooledEncoder, PoolingModel
+from ropeway.worker.models.vision.tower import Tower
 from ropeway.worker.ranks import ALONE, Ranks
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
 from ropeway.worker.scheduling.plan import Span as PlanSpan
 from ropeway.worker.startup.limits import draft_limits
+from ropeway.worker.startup.tower import traced_tower_calls
 
 _log = logging.getLogger(__name__)
 
 
-def check_kernels(model: Decoder, limits: Limits, draft: Decoder | None = None) -> dict[str, Fallback]:
-    return check_calls(model.kernels, traced_calls(model, limits, draft), model.ranks)
+def check_kernels(
+    model: Decoder, limits: Limits, draft: Decoder | None = None, tower: Tower | None = None
+) -> dict[str, Fallback]:
+    calls = traced_calls(model, limits, draft) + (traced_tower_calls(tower) if tower else [])
+    return check_calls(model.kernels, calls, model.ranks)
 
 
 def check_calls(kernels: Kernels, calls: list[Call], ranks: Ranks = ALONE) -> dict[str, Fallback]:

@@ -28,9 +28,12 @@ _USUAL_ADDED_TOKENS = 1024
 
 
 def with_measured_pools(
-    model: Decoder, limits: Limits, settings: WorkerSettings, draft: Decoder | None = None
+    model: Decoder, limits: Limits, settings: WorkerSettings, draft: Decoder | None = None, image_bytes: int = 0
 ) -> Limits:
-    """Size the pools by the memory that the largest iteration leaves. A draft model gets as many blocks."""
+    """Size the pools by the memory that the largest iteration leaves. A draft model gets as many blocks.
+
+    `image_bytes` are set aside for images, which may need them while that iteration runs.
+    """
     models = [(model, limits)]
     if draft:
         models.append((draft, draft_limits(limits, draft.config)))
@@ -40,10 +43,10 @@ def with_measured_pools(
     if on_gpu:
         free, total = _gpu_memory_at_peak(models, settings)
         copiers = (settings.preemption == "swap") + (settings.kv_host_gib != 0) + bool(settings.kv_disk)
-        free -= copiers * COPY_BUFFER_BYTES
+        free -= copiers * COPY_BUFFER_BYTES + image_bytes
         share = _gpu_share(free, total, settings)
     else:
-        taken = tier + sum(device_state_bytes(own_limits) for _, own_limits in models)
+        taken = tier + image_bytes + sum(device_state_bytes(own_limits) for _, own_limits in models)
         taken += limits.lora_elements * model.kernels.lora_dtype.itemsize
         free = _host_memory(model.ranks, settings)
         share = int(free * settings.cpu_memory_utilization) - taken

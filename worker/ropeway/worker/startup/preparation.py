@@ -22,6 +22,7 @@ from ropeway.worker.loading.weights import RandomWeights, Safetensors, Weights
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.models.vision.tower import Tower
 from ropeway.worker.ranks import ALONE, Ranks
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.settings import WorkerSettings
@@ -31,6 +32,7 @@ from ropeway.worker.startup.fingerprint import worker_fingerprint
 from ropeway.worker.startup.kernel_check import check_kernels, check_replay
 from ropeway.worker.startup.limits import AdapterRoom, Device, batch_limits, batched_tokens, draft_limits
 from ropeway.worker.startup.pool_size import added_tokens, gpu_memory, lora_elements, spare_memory, with_measured_pools
+from ropeway.worker.startup.tower import load_tower, tower_config_of, warm_up_tower
 
 if TYPE_CHECKING:
     from ropeway.worker.adapters.watcher import Watcher
@@ -46,6 +48,7 @@ class Prepared:
     fingerprint: str
     max_context_tokens: int
     fallbacks: dict[str, str]  # What replaces each kernel or collective that failed its check.
+    tower: Tower | None
     # Only rank 0 has these.
     draft: tuple[Decoder, ModelRunner] | None
     adapters: "Watcher | None"
@@ -53,6 +56,7 @@ class Prepared:
 
 def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder: Finder = FOLDERS_ONLY) -> Prepared:
     config, settings = _model_and_settings(folder, settings)
+    tower_config = tower_config_of(folder, config, settings)
     context = _longest_context(config, settings)
     if settings.draft_model and ranks.rank == 0:
         check_same_tokens(folder, Path(settings.draft_model))
@@ -64,28 +68,31 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder
         weights = open_weights(folder, settings, kernels, ranks)
         model = Decoder(config, weights, kernels, positions, ranks, _head_weights(folder, config, settings, kernels))
         draft = _draft_model(settings, kernels, positions) if ranks.rank == 0 else None
+        tower = load_tower(tower_config, weights, model, settings) if tower_config else None
     host.return_freed_memory()  # Matrices were copied and stacked before they were packed.
     adapters = _adapters(model, weights, settings, finder) if settings.has_adapters and ranks.rank == 0 else None
     limits = _batch_limits(model, draft, adapters, settings)
     replaced = {}
     if settings.kernel_check:
         with phase("Checked the kernels"):
-            replaced = check_kernels(model, limits, draft)
+            replaced = check_kernels(model, limits, draft, tower)
         host.return_freed_memory()
     if not on_gpu or not all(fallback.capturable for fallback in replaced.values()):
         settings = replace(settings, cuda_graphs=False)
     with phase("Prepared the kernels"):
-        limits = with_measured_pools(model, limits, settings, draft)
+        if tower:
+            warm_up_tower(tower)
+        limits = with_measured_pools(model, limits, settings, draft, tower.working_bytes if tower else 0)
         runner = _warmed_up(model, limits, settings)
         with _naming_the_draft_model():
             draft_runner = _warmed_up(draft, draft_limits(limits, draft.config), settings) if draft else None
     fallbacks = {method: fallback.name for method, fallback in replaced.items()} | dict(ranks.fallbacks)
     if any(each and each.stopped_replaying for each in (runner, draft_runner)):
         fallbacks["graphs"] = "eager launches"
-    fingerprint = worker_fingerprint(config, weights.digest(), kernels)
+    fingerprint = worker_fingerprint(config, weights.digest(), kernels, tower.config if tower else None)
     context = min(context, limits.pool_tokens)
     drafting = (draft, draft_runner) if draft and draft_runner else None
-    return Prepared(settings, model, runner, fingerprint, context, fallbacks, drafting, adapters)
+    return Prepared(settings, model, runner, fingerprint, context, fallbacks, tower, drafting, adapters)
 
 
 def _batch_limits(
@@ -106,8 +113,6 @@ def _batch_limits(
 
 def _model_and_settings(folder: Path, settings: WorkerSettings) -> tuple[ModelConfig, WorkerSettings]:
     config = read_config(folder)
-    if config.has_vision_tower:
-        _log.info("Serving the text model of this checkpoint. Its vision tower is not loaded, and images are refused")
     if config.rope and settings.max_context_tokens:
         config = replace(config, rope=config.rope.for_context(settings.max_context_tokens))
     if settings.random_weights and config.quantization and not settings.quantize:

@@ -33,8 +33,8 @@ class TowerConfig:
     positions: int  # Along one side of the learned table.
     max_tokens: int  # Of one crop.
     # A channel's input is `pixel * scale + offset`.
-    pixel_scales: tuple[float, ...]
-    pixel_offsets: tuple[float, ...]
+    pixel_scales: tuple[float, ...] = (1.0,) * CHANNELS
+    pixel_offsets: tuple[float, ...] = (0.0,) * CHANNELS
     side: int | None = None  # In pixels, if every crop is a square of one size.
     rope: Rope | None = None  # Of each of the two axes, which share a head equally.
     frames: int = 1  # A patch's matrix is stored for so many frames of a video, and an image fills them all.

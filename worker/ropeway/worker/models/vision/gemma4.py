@@ -10,16 +10,15 @@ from ropeway.worker.loading.loader import Loader, Modules, as_floats
 from ropeway.worker.models.vision.architecture import TowerConfig
 from ropeway.worker.models.vision.parts import Patches, cell_means, float_linear, pack_floats, within_any
 
-_PATCHES = "vision_tower.patch_embedder.input_proj"
 _UNBOUNDED = (-math.inf, math.inf)
 
 
 class Gemma4:
     def __init__(self, config: TowerConfig, root: Loader) -> None:
         self._config, self._kernels = config, root.kernels
-        model = within_any(root, ("model.", ""), f"{_PATCHES}.weight")
+        model = within_any(root, ("model.", ""), "vision_tower.encoder.layers.0.input_layernorm.weight")
         body, width = model.within("vision_tower."), config.hidden_size
-        self._patches = float_linear(model, Modules((_PATCHES,), (width,), config.patch_values))
+        self._patches = float_linear(body, Modules(("patch_embedder.input_proj",), (width,), config.patch_values))
         positions = body.tensor("patch_embedder.position_embedding_table", 2, config.positions, width)
         self._columns, self._rows = (pack_floats(body, table) for table in positions)
         self.layers = [_Layer(config, body.within(f"encoder.layers.{i}.")) for i in range(config.layers)]
@@ -123,7 +122,9 @@ class _Products:
 
 
 def _bounds(config: TowerConfig, loader: Loader, name: str) -> tuple[float, float]:
-    return (float(loader.tensor(f"{name}_min")), float(loader.tensor(f"{name}_max"))) if config.clipped else _UNBOUNDED
+    if not config.clipped or not loader.has_tensor(f"{name}_min"):
+        return _UNBOUNDED
+    return float(loader.tensor(f"{name}_min")), float(loader.tensor(f"{name}_max"))
 
 
 def _in_kernel_order(channels: Tensor, head_dim: int) -> Tensor:

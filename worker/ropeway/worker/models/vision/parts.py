@@ -6,10 +6,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ropeway.kernels.interface import Kernels, Linear, Norm, PackedBatch
+from ropeway.kernels.interface import Kernels, Linear, Norm, PackedBatch, UnsupportedError
 from ropeway.kernels.weight import Weight
 from ropeway.worker.loading.loader import Loader, Modules, as_floats
 from ropeway.worker.models.vision.architecture import TowerConfig
+
+
+class NoTowerError(UnsupportedError):
+    """The checkpoint lacks the tower that its config describes, as some that were tuned on text do."""
 
 
 class Patches(NamedTuple):
@@ -92,9 +96,11 @@ def layer_norm(config: TowerConfig, loader: Loader, name: str) -> Norm:
 
 
 def within_any(root: Loader, prefixes: Sequence[str], tensor: str) -> Loader:
-    """Return the first prefix under which the checkpoint has the tensor. If it has none, errors name the first."""
-    loaders = [root.within(prefix) for prefix in prefixes]
-    return next((loader for loader in loaders if loader.has_tensor(tensor)), loaders[0])
+    """Return the first prefix under which the checkpoint has the tensor."""
+    for prefix in prefixes:
+        if root.has_tensor(prefix + tensor):
+            return root.within(prefix)
+    raise NoTowerError(f"the checkpoint has no tensor {prefixes[0]}{tensor}")
 
 
 def cell_means(config: TowerConfig, kernels: Kernels, x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Small random models, saved the way transformers saves real ones, and the real one that tests share."""
 
 import json
+from copy import deepcopy
 from functools import cache
 
 import torch
@@ -51,13 +52,16 @@ def save_model(folder, family, dtype=torch.bfloat16, max_shard_size="1GB", **cha
         shape, settings = {"n_embd": 64, "n_layer": 2, "n_head": 4}, {"vocab_size": 259, "n_positions": 4096}
         settings |= {"bos_token_id": BOS, "eos_token_id": EOS}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | settings | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | settings | deepcopy(changes)))
     for name, parameter in model.named_parameters():
-        is_gain = parameter.ndim == 1 and name.endswith("weight")
-        is_stored_less_one = family.startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
+        is_gain = parameter.ndim == 1 and name.endswith(("weight", "scale"))
+        is_stored_less_one = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
         torch.nn.init.normal_(parameter, mean=is_gain and not is_stored_less_one, std=0.15)
         if name.endswith("A_log"):  # A recurrent state then lasts for tens of tokens, as a trained one does.
             parameter.data -= 3
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer += 0.15 * torch.randn_like(buffer)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     save_byte_tokenizer(folder)
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

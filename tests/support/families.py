@@ -23,6 +23,13 @@ DELTA_NET = {
 }
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.1] * 6, "long_factor": [1.0, 1.5, 2.0, 3.0, 5.0, 9.0]}
 PHI = {"pad_token_id": 0, "partial_rotary_factor": 0.75}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+GEMMA4 = WINDOW | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 3.0, "pad_token_id": 0}
+GEMMA4_SMALL = {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 258, "use_double_wide_mlp": True}
+SHARED_KEYS = {"num_hidden_layers": 4, "layer_types": SLIDING_FIRST["layer_types"] * 2, "num_kv_shared_layers": 2}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GLM = {"head_dim": 16, "n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
 # Each with all that sets its family apart.
 TYPICAL = {
     "mistral": WINDOW,
@@ -40,4 +47,17 @@ TYPICAL = {
     "smollm3": QWEN_WINDOW | {"no_rope_layer_interval": 2, "pad_token_id": 0},
     "qwen3_5_text": DELTA_NET,
     "qwen3_5_moe_text": DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 24},
+    "gemma4_text": GEMMA4 | GEMMA4_SMALL | SHARED_KEYS | GEMMA4_EXPERTS,
+    "gemma4_unified_text": GEMMA4 | SLIDING_FIRST | KEYS_AS_VALUES,
+    "gpt_oss": WINDOW | EXPERTS | {"head_dim": 16, "swiglu_limit": 1.5},
+    "ministral3": WINDOW | {"head_dim": 16, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}},
+    "olmo2": {},
+    "olmo3": WINDOW | SLIDING_FIRST | {"rope_scaling": YARN},
+    "glm4_moe": GLM | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 1.3},
 }
+
+
+def stored_weights(shape):
+    """Count a simulated model's weights as its checkpoint does, in which keys that double as values are there once."""
+    twice = sum(each.kv_heads * each.head_dim for each in shape.layer_shapes if each.keys_are_values)
+    return shape.weights - shape.hidden_size * twice

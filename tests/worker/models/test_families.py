@@ -16,13 +16,19 @@ from families import (
     DELTA_NET,
     DENSE,
     EXPERTS,
+    GEMMA4,
+    GEMMA4_SMALL,
+    GLM,
     MULTIPLIERS,
     PHI,
     QWEN_EXPERTS,
     QWEN_WINDOW,
+    SHARED_KEYS,
     SLIDING_FIRST,
     TYPICAL,
     WINDOW,
+    YARN,
+    stored_weights,
 )
 from kernel_backends import backend
 from model_oracle import assert_matches, engine_of, largest_gap, load
@@ -39,7 +45,8 @@ from ropeway.worker.models.config import FAMILIES, parse_config, read_config
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.scheduling.sequence import Request, Sampling
 
-SMALL = "wpe|conv1d|shared_expert_gate"  # The simulator leaves these out.
+SMALL = "wpe|conv1d|shared_expert_gate|_bias"  # The simulator leaves these out.
+_UNEQUAL_MSCALES = {"mscale": 0.7, "mscale_all_dim": 1.2, "llama_4_scaling_beta": 0.0}
 
 
 @pytest.fixture(scope="module", params=[name for name in FAMILIES if name != "llama"])
@@ -54,7 +61,7 @@ def without_choice(saved, tmp_path):
     if not (experts := read_config(saved[0]).experts):
         return saved
     folder = shutil.copytree(saved[0], tmp_path / "model")
-    edit_json(folder / "config.json", num_experts_per_tok=experts.count)
+    edit_json(folder / "config.json", num_experts_per_tok=experts.count, top_k_experts=experts.count)
     return folder, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
@@ -121,7 +128,7 @@ def test_the_router_and_the_simulator_read_the_same_model(saved):
     ]
 
     assert read_model_folder(folder).positions == shape_of(str(folder)).positions == 4096
-    assert shape_of(str(folder)).weights == sum(matrices)
+    assert stored_weights(shape_of(str(folder))) == sum(matrices)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +153,9 @@ def test_the_router_and_the_simulator_read_the_same_model(saved):
         ("phi3", PHI),
         ("gemma3_text", WINDOW | {"head_dim": 16, "num_hidden_layers": 7}),
         ("qwen3_5_text", DELTA_NET | {"attention_bias": True, "layer_types": ["full_attention", "linear_attention"]}),
+        ("gemma4_text", GEMMA4 | GEMMA4_SMALL | SHARED_KEYS | {"attention_bias": True, "num_kv_shared_layers": 1}),
+        ("ministral3", {"head_dim": 16, "rope_parameters": YARN | _UNEQUAL_MSCALES}),
+        ("glm4_moe", GLM | {"n_group": 3, "topk_group": 2, "norm_topk_prob": False, "n_shared_experts": 2}),
     ],
     ids=str,
 )
@@ -162,6 +172,8 @@ def test_a_checkpoint_matches_transformers(tmp_path, family, settings):
         ("granitemoehybrid", {"layer_types": ["attention"] * 2, "rope_parameters": ..., "rope_theta": 1e7}),
         ("granitemoehybrid", {"layer_types": ..., "layers_block_type": ["attention"] * 2}),
         ("granitemoehybrid", {"position_embedding_type": "nope"}),
+        ("gemma4_unified_text", {"per_layer_config": ..., "global_head_dim": 32, "num_global_key_value_heads": 1}),
+        ("olmo3", {"rope_parameters": ..., "rope_theta": 500_000, "rope_scaling": YARN | {"attention_factor": 1.2}}),
     ],
     ids=str,
 )
@@ -287,6 +299,17 @@ def test_float32_weights_are_not_rounded_on_a_cpu(tmp_path):
         ("granitemoehybrid", {"layer_types": None}, "32 of 32 layers are Mamba"),
         ("granitemoehybrid", {"layer_types": ["attention"] * 31 + ["mamba"]}, "1 of 32 layers are Mamba"),
         ("granitemoehybrid", {"layer_types": ["attention"]}, "for each of 32 layers"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 26}, "num_kv_shared_layers is 26"),
+        ("gemma4_text", {"per_layer_config": {"05": {"sliding_window": 9}}}, "per_layer_config"),
+        ("glm4_moe", {"head_dim": 128, "n_group": 5}, "n_group is 5"),
+        ("glm4_moe", {"head_dim": 128, "n_group": 32, "topk_group": 1}, "topk_group is 1"),
+        *((family, {}, "with latent attention") for family in ("deepseek_v3", "glm4_moe_lite", "minicpm3")),
+        ("mistral3", {"text_config": {"model_type": "mistral4", "kv_lora_rank": 256}}, "mistral4, .*latent attention"),
+        *((family, {}, "with Mamba layers") for family in ("mamba2", "jamba", "falcon_h1", "nemotron_h")),
+        *((family, {}, "with audio") for family in ("whisper", "voxtral", "qwen2_5_omni")),
+        *((family, {}, "with video") for family in ("videomae", "llava_next_video")),
+        ("qwen2_5_vl", {}, 'model_type is "qwen2_5_vl"; supported'),
     ],
 )
 def test_an_unsupported_config_fails_by_name(tmp_path, family, change, named):

@@ -2,7 +2,8 @@
 
 from ropeway.loadtest.simulator.devices import Device
 from ropeway.loadtest.simulator.shapes import Shape
-from ropeway.worker.models.split import can_split_inputs
+from ropeway.worker.models.architecture import ModelConfig
+from ropeway.worker.models.split import can_split_inputs, mixer_width
 from ropeway.worker.scheduling.plan import Plan
 
 _START_SECONDS = 7e-6  # It is assumed, for each collective.
@@ -21,9 +22,10 @@ class Collectives:
         # These hold the values that each collective has for a token. The embedding always needs an all-reduce.
         reduced = [shape.hidden_size]
         gathered = []
-        if exact or not can_split_inputs(shape.to_config(), ranks):
-            for layer in range(shape.layers):
-                gathered += [_attention_width(shape, layer), _mlp_width(shape, layer)]
+        config = shape.to_config()
+        if exact or not can_split_inputs(config, ranks):
+            for layer in config.each_layer:
+                gathered += [mixer_width(layer), _mlp_width(layer)]
             gathered += 2 * shape.layers * [shape.hidden_size]
         else:
             reduced += 2 * shape.layers * [shape.hidden_size]
@@ -45,13 +47,8 @@ class Collectives:
         return seconds
 
 
-def _attention_width(shape: Shape, layer: int) -> int:
-    net = shape.delta_net
-    return net.value_heads * net.value_dim if net and layer in net.layers else shape.heads * shape.head_dim
-
-
-def _mlp_width(shape: Shape, layer: int) -> int:
-    experts = shape.experts
-    if not experts or layer not in experts.layers:
-        return shape.intermediate_size
-    return experts.top_k * experts.intermediate_size + (shape.intermediate_size if experts.shared else 0)
+def _mlp_width(layer: ModelConfig) -> int:
+    experts = layer.experts
+    if not experts:
+        return layer.intermediate_size
+    return experts.top_k * experts.intermediate_size + (layer.intermediate_size if experts.shared else 0)

@@ -1,5 +1,6 @@
 """Estimates an iteration's time from the bytes that it must read and the arithmetic that it must do."""
 
+from collections import Counter
 from dataclasses import asdict, replace
 
 from ropeway.kernels.errors import UnsupportedError
@@ -33,14 +34,14 @@ class _Matrices:
 
 
 class _Attention:
-    """The time of the layers that have one window, or none."""
+    """The time of the layers that have one shape and one window, or none."""
 
-    def __init__(self, shape: Shape, layers: int, window: int | None, device: Device, value_bytes: int) -> None:
-        self._window = window
+    def __init__(self, heads: int, spec: AttentionSpec, layers: int, device: Device, value_bytes: int) -> None:
+        self._window = spec.window
         # These are the seconds to read one token's keys and values, and for one query to attend to it.
-        key_bytes = AttentionSpec(shape.kv_heads, shape.head_dim).token_bytes(value_bytes)
+        key_bytes = spec.token_bytes(value_bytes)
         self._key_seconds = layers * key_bytes / device.bytes_per_second
-        self._pair_seconds = 4 * layers * shape.heads * shape.head_dim / device.flops
+        self._pair_seconds = 4 * layers * heads * spec.head_dim / device.flops
 
     def seconds(self, plan: Plan) -> float:
         window = self._window
@@ -64,10 +65,10 @@ class Roofline:
         if experts := shape.experts:
             self._layers.append(_Matrices(shape.expert_weights, layer_bytes, device, experts.top_k / experts.count))
         self._head = _Matrices(shape.head_weights, table_bytes, device)
-        windowed = len(shape.windowed_layers)
-        kinds = (shape.attention_layers - windowed, None), (windowed, shape.window)
+        attending = (layer for layer in shape.to_config().each_layer if not layer.delta_net)
+        specs = Counter(AttentionSpec(layer.kv_heads, layer.head_dim, layer.window) for layer in attending)
         value_bytes = kv_value_bytes(kv_dtype)
-        self._attention = [_Attention(shape, layers, window, device, value_bytes) for layers, window in kinds if layers]
+        self._attention = [_Attention(shape.heads, spec, layers, device, value_bytes) for spec, layers in specs.items()]
         groups = cache_groups(shape.to_config().cache_specs)
         # A recurrent state is read and written once for each sequence in an iteration, and for each copy.
         self._state_seconds = 2 * state_bytes(groups) / device.bytes_per_second

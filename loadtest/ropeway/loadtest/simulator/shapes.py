@@ -7,7 +7,7 @@ from pathlib import Path
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.loadtest.simulator.errors import SimulationError
 from ropeway.worker.loading.quantization import Quantization
-from ropeway.worker.models.architecture import DeltaNet, Experts, ModelConfig
+from ropeway.worker.models.architecture import DeltaNet, Experts, LayerEmbeddings, LayerShape, ModelConfig
 from ropeway.worker.models.config import parse_config
 from ropeway.worker.models.families import llama
 from ropeway.worker.models.split import rank_config
@@ -31,22 +31,15 @@ class Shape:
     experts: Experts | None = None
     delta_net: DeltaNet | None = None
     quantization: Quantization | None = None
-
-    @property
-    def attention_layers(self) -> int:
-        return self.layers - (len(self.delta_net.layers) if self.delta_net else 0)
+    layer_shapes: tuple[LayerShape, ...] = ()
+    layer_embeddings: LayerEmbeddings | None = None
 
     @property
     def layer_weights(self) -> int:
         """The number of weights in the layers' matrices that every token uses."""
-        width = self.attention_layers * ((2 + self.attention_gate) * self.heads + 2 * self.kv_heads) * self.head_dim
-        if net := self.delta_net:
-            width += len(net.layers) * (net.channels + 2 * net.value_heads * (net.value_dim + 1))
-        dense_layers = self.layers
-        if experts := self.experts:
-            width += len(experts.layers) * experts.count
-            dense_layers -= 0 if experts.shared else len(experts.layers)
-        return self.hidden_size * (width + dense_layers * (3 if self.gated else 2) * self.intermediate_size)
+        config = self.to_config()
+        layers = enumerate(config.each_layer)
+        return self.hidden_size * sum(_width(layer, config.shape_of(index)) for index, layer in layers)
 
     @property
     def expert_weights(self) -> int:
@@ -63,8 +56,10 @@ class Shape:
 
     @property
     def table_weights(self) -> int:
-        """The number of weights in the head and the embedding."""
-        return self.head_weights * (1 if self.tied_embeddings else 2)
+        """The number of weights in the head and the embeddings."""
+        own = self.layer_embeddings
+        of_layers = self.layers * own.width * own.vocab_size if own else 0
+        return self.head_weights * (1 if self.tied_embeddings else 2) + of_layers
 
     def to_config(self) -> ModelConfig:
         """Return a model of these sizes, for the worker's rules on how one is split. The rest of it is arbitrary."""
@@ -74,15 +69,33 @@ class Shape:
         """Return the part of the model that each of that many ranks holds."""
         config = rank_config(self.to_config(), ranks)
         experts = self.experts
+        shapes = (replace(each, intermediate_size=each.intermediate_size // ranks) for each in config.layer_shapes)
         return replace(
             self,
             heads=config.heads,
             kv_heads=config.kv_heads,
+            layer_shapes=tuple(shapes),
             delta_net=config.delta_net,
             intermediate_size=self.intermediate_size // ranks,
             experts=experts and replace(experts, intermediate_size=experts.intermediate_size // ranks),
             vocab_size=-(-self.vocab_size // ranks),
         )
+
+
+def _width(layer: ModelConfig, shape: LayerShape) -> int:
+    """Return a layer's weights for each channel of the residual stream. Keys that double as values are held twice."""
+    if net := layer.delta_net:
+        width = net.channels + 2 * net.value_heads * (net.value_dim + 1)
+    else:
+        kv_heads = layer.kv_heads if shape.key_source is None else 0
+        width = ((2 + layer.attention_gate) * layer.heads + 2 * kv_heads) * layer.head_dim
+    if not layer.experts or layer.experts.shared:
+        width += (3 if layer.gated else 2) * layer.intermediate_size
+    if layer.experts:
+        width += layer.experts.count
+    if layer.layer_embeddings:
+        width += 3 * layer.layer_embeddings.width
+    return width
 
 
 SHAPES = {

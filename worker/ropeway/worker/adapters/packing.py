@@ -20,7 +20,7 @@ from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.ranks import Ranks
 from ropeway.worker.scheduling.sequence import Adapter
 
-_VISION_TOWERS = {"vision_tower", "visual", "multi_modal_projector"}
+_VISION_TOWERS = {"vision_tower", "visual", "multi_modal_projector", "embed_vision", "audio_tower", "embed_audio"}
 
 
 class PackedAdapter(NamedTuple):

@@ -14,15 +14,22 @@ from ropeway.worker.loading.json_file import read_json
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.families import (
     gemma3,
+    gemma4,
+    gemma4_unified,
+    glm4_moe,
     gpt2,
+    gpt_oss,
     granite,
     granitemoe,
     granitemoehybrid,
     granitemoeshared,
     idefics3,
     llama,
+    ministral3,
     mistral,
     mixtral,
+    olmo2,
+    olmo3,
     phi3,
     qwen2,
     qwen3,
@@ -32,6 +39,7 @@ from ropeway.worker.models.families import (
     smollm3,
 )
 from ropeway.worker.models.quantization import UnsupportedFormat, are_plain_floats, read_quantization
+from ropeway.worker.models.unserved import refuse_unserved_kind
 from ropeway.worker.models.values import Settings, listed, require, table
 
 _log = logging.getLogger(__name__)
@@ -64,9 +72,19 @@ FAMILIES: dict[str, Family] = {
     "smollm3": smollm3,
     "qwen3_5_text": qwen3_5,
     "qwen3_5_moe_text": qwen3_5_moe,
+    "gemma4_text": gemma4,
+    "gemma4_unified_text": gemma4_unified,
+    "gpt_oss": gpt_oss,
+    "ministral3": ministral3,
+    "olmo2": olmo2,
+    "olmo3": olmo3,
+    "glm4_moe": glm4_moe,
 }
-# Each has a vision tower, and in `text_config` a model of the family whose name ends in _text.
-WITH_VISION = ("gemma3", "qwen3_5", "qwen3_5_moe")
+# Each has a vision tower, and in `text_config` a model of one of these families. The first is the usual one.
+WITH_VISION = {
+    **{name: (f"{name}_text",) for name in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")},
+    "mistral3": ("mistral", "ministral3"),
+}
 
 
 def read_config(folder: Path, formats: Iterable[tuple[str, str]] | None = None) -> ModelConfig:
@@ -88,11 +106,14 @@ def read_with(parse: Callable[[Settings], Config], folder: Path, formats: Iterab
 def parse_config(given: Settings) -> ModelConfig:
     if "model_type" not in given:
         raise UnsupportedError("config.json has no model_type")
-    require(given, model_type=[*FAMILIES, *WITH_VISION, *idefics3.MODEL_TYPES, *ENCODERS])
+    known = [*FAMILIES, *WITH_VISION, *idefics3.MODEL_TYPES, *ENCODERS]
+    if given["model_type"] not in known:
+        refuse_unserved_kind(given)
+    require(given, model_type=known)
     if given["model_type"] in ENCODERS:
         raise UnsupportedError(f"config.json: model_type is {given['model_type']}, which does not generate text")
     if given["model_type"] in WITH_VISION:
-        return replace(parse_config(_text_model(given)), has_vision_tower=True)
+        return replace(parse_config(_text_model(given) | {"model_type": _text_type(given)}), has_vision_tower=True)
     if given["model_type"] in idefics3.MODEL_TYPES:
         text = parse_config(_text_model(given) | {"model_type": idefics3.text_type(given)})
         return replace(idefics3.with_names(text), has_vision_tower=True)
@@ -125,6 +146,19 @@ def _check_classes(settings: Settings, family: Family) -> None:
 
 def _text_model(given: Settings) -> dict[str, Any]:
     outer = {key: value for key, value in given.items() if value is not None}
-    keys = "architectures", "auto_map", "tie_word_embeddings", "quantization_config"
+    keys = "architectures", "auto_map", "tie_word_embeddings", "quantization_config", *gemma4.PLACEHOLDER_KEYS
     shared = {key: outer[key] for key in keys if key in outer}
-    return table(outer, "text_config") | shared | {"model_type": f"{outer['model_type']}_text"}
+    text = outer.get("text_config")
+    # A null that is dropped would give way to the family's default, as Mistral's window would.
+    return (text if isinstance(text, dict) else table(outer, "text_config")) | shared
+
+
+def _text_type(given: Settings) -> str:
+    families = WITH_VISION[given["model_type"]]
+    if len(families) == 1:
+        return families[0]
+    text = _text_model(given)
+    if text.get("model_type", families[0]) not in families:
+        refuse_unserved_kind(text)
+    require(text, model_type=list(families))
+    return str(text.get("model_type", families[0]))

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from itertools import zip_longest
 
-import torch
 from torch import Tensor
 
 from ropeway.kernels.interface import Batch, Kernels, LoraRows
@@ -12,12 +11,12 @@ from ropeway.worker.loading.loader import Loader
 from ropeway.worker.loading.weights import Weights
 from ropeway.worker.models import multipliers
 from ropeway.worker.models.architecture import ModelConfig
-from ropeway.worker.models.layers.decoder_layer import Cache, build_layer
+from ropeway.worker.models.layers.decoder_layer import Cache, DecoderLayer, build_layer
+from ropeway.worker.models.layers.layer_embeddings import LayerInputs
 from ropeway.worker.models.layers.projection import Shard
 from ropeway.worker.models.layers.vocabulary import Vocabulary
 from ropeway.worker.models.multi_token_head import load_head
-from ropeway.worker.models.rope import Rope
-from ropeway.worker.models.rotary import rotary_table
+from ropeway.worker.models.rotary_tables import RotaryTables
 from ropeway.worker.models.split import can_split_inputs, check_size, rank_config
 from ropeway.worker.ranks import ALONE, Ranks
 
@@ -37,7 +36,8 @@ class Decoder:
         A multi-token head is loaded only from `head_weights`. It changes no answer, so it must stay out of the digest
         of `weights`.
         """
-        kernels.check_attention(config.heads, config.kv_heads, config.head_dim)
+        for layer in config.each_layer:
+            kernels.check_attention(layer.heads, layer.kv_heads, layer.head_dim)
         check_size(config, ranks.size)
         self.kernels = kernels
         self.ranks = ranks
@@ -48,17 +48,15 @@ class Decoder:
         root = Loader(weights, kernels, config.quantization)
         bodies = [root.within(prefix) for prefix in (names.prefix, *names.other_prefixes, "")]
         body = next((each for each in bodies if each.has(names.final_norm)), bodies[0])
-
-        @cache
-        def rotary(rope: Rope | None) -> Tensor:
-            """The rows for LongRoPE's short factors follow those for its long ones."""
-            table = rotary_table(rope, self.max_positions, config.head_dim)
-            if short := config.original_context:
-                table = torch.cat([table, rotary_table(rope and rope.for_context(short), short, config.head_dim)])
-            return table.mul_(multipliers.rotary_gain(config)).to(kernels.device)
-
-        ropes = [config.other_rope if i in config.other_rope_layers else config.rope for i in range(config.layers)]
-        self._layers = [build_layer(config, body, shard, index, rotary(rope)) for index, rope in enumerate(ropes)]
+        tables = RotaryTables(config, self.max_positions, kernels.device)
+        self._layers: list[DecoderLayer] = []
+        for index in range(config.layers):
+            self._layers.append(build_layer(config, body, shard, index, tables, self._layers))
+        sources = (config.shape_of(index).key_source for index in range(config.layers))
+        self._cache_numbers = [index if source is None else source for index, source in enumerate(sources)]
+        self._layer_inputs = None
+        if config.layer_embeddings:
+            self._layer_inputs = LayerInputs(config, config.layer_embeddings, body, shard)
         eps = multipliers.residual_eps(config)
         final_norm = body.norm(
             names.final_norm, config.hidden_size, eps, bias=config.layer_norm, offset=config.norm_offset
@@ -74,7 +72,7 @@ class Decoder:
         if head_weights is not None:
             head_shard = Shard(kernels, ranks, row_parallel)  # Adapters update every projection of the model's shard.
             head_root = Loader(head_weights, kernels, config.quantization)
-            self.head = load_head(config, head_root, head_shard, self.vocabulary, rotary(config.rope))
+            self.head = load_head(config, head_root, head_shard, self.vocabulary, tables)
         # It has only the heads whose cache this rank holds.
         self.config = replace(rank_config(config, ranks.size), head_layers=1 if self.head else 0)
 
@@ -86,16 +84,16 @@ class Decoder:
         With `every_row`, the first rows of that matrix get the final hidden states of all the batch's tokens.
         """
         kernels = self.kernels
-        residual = self.vocabulary.embed(batch.token_ids, batch.lora)
-        if self._embedding_scale != 1:
-            residual = kernels.scale(residual, self._embedding_scale)
+        residual = self._embed(batch)
+        layer_inputs = self._layer_inputs(batch.token_ids, residual, batch.lora) if self._layer_inputs else ()
         update = None
         if self._position_embedding:
             update = kernels.embed(batch.positions, self._position_embedding)
-        for layer, own_cache in zip(self._layers, caches, strict=False):
+        for layer, number, layer_input in zip_longest(self._layers, self._cache_numbers, layer_inputs):
             # Once the last layer has stored its keys and values, only the rows that sample are needed.
             drops_rows = layer is self._layers[-1] and batch.longest_chunk > 0 and every_row is None
-            residual, update = layer(residual, update, own_cache, batch, batch.sample_rows if drops_rows else None)
+            rows = batch.sample_rows if drops_rows else None
+            residual, update = layer(residual, update, caches[number], batch, rows, layer_input)
         if every_row is None:
             return kernels.normalize(residual, self._final_norm, update, out)
         hidden_states = kernels.normalize(residual, self._final_norm, update, every_row[: len(residual)])
@@ -109,3 +107,10 @@ class Decoder:
     def logits(self, hidden_states: Tensor, lora: LoraRows | None = None, added_tokens: int = 0) -> Tensor:
         """Return `[rows, vocab]` in float32. With `lora` there are `added_tokens` more columns."""
         return self.vocabulary.logits(hidden_states, lora, added_tokens)
+
+    def _embed(self, batch: Batch) -> Tensor:
+        """Return the residual stream that enters the first layer."""
+        embeddings = self.vocabulary.embed(batch.token_ids, batch.lora)
+        if self._embedding_scale != 1:
+            embeddings = self.kernels.scale(embeddings, self._embedding_scale)
+        return embeddings

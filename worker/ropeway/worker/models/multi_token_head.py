@@ -11,6 +11,7 @@ from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.layers.decoder_layer import Cache, build_layer
 from ropeway.worker.models.layers.projection import Shard
 from ropeway.worker.models.layers.vocabulary import Vocabulary
+from ropeway.worker.models.rotary_tables import RotaryTables
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ class MultiTokenHead:
     """
 
     def __init__(
-        self, config: ModelConfig, loader: Loader, shard: Shard, vocabulary: Vocabulary, rotary: Tensor
+        self, config: ModelConfig, loader: Loader, shard: Shard, vocabulary: Vocabulary, tables: RotaryTables
     ) -> None:
         self._kernels = kernels = loader.kernels
         self._vocabulary = vocabulary
@@ -37,7 +38,7 @@ class MultiTokenHead:
         self._embedding_linear = kernels.pack(of_embedding.contiguous())
         self._hidden_norm = norm("pre_fc_norm_hidden")
         self._hidden_linear = kernels.pack(of_hidden.contiguous())
-        self._layer = build_layer(replace(config, delta_net=None), loader, shard, 0, rotary)
+        self._layer = build_layer(replace(config, delta_net=None), loader, shard, 0, tables)
         self._final_norm = norm("norm")
 
     def forward(self, batch: Batch, hidden_states: Tensor, cache: Cache, out: Tensor | None = None) -> Tensor:
@@ -50,12 +51,12 @@ class MultiTokenHead:
         residual = kernels.linear(kernels.normalize(embeddings, self._embedding_norm), self._embedding_linear)
         update = kernels.linear(kernels.normalize(hidden_states, self._hidden_norm), self._hidden_linear)
         rows = batch.sample_rows if batch.longest_chunk else None
-        residual, update = self._layer(residual, update, cache, batch, rows)
-        return kernels.normalize(residual, self._final_norm, update, out)
+        residual, last_update = self._layer(residual, update, cache, batch, rows)
+        return kernels.normalize(residual, self._final_norm, last_update, out)
 
 
 def load_head(
-    config: ModelConfig, root: Loader, shard: Shard, vocabulary: Vocabulary, rotary: Tensor
+    config: ModelConfig, root: Loader, shard: Shard, vocabulary: Vocabulary, tables: RotaryTables
 ) -> MultiTokenHead | None:
     """Return None if any rank cannot load the head. The model gives the same answers without it."""
     prefix = config.names.multi_token_head
@@ -63,7 +64,7 @@ def load_head(
     head = None
     problem = None
     try:
-        head = MultiTokenHead(config, root.within(prefix), shard, vocabulary, rotary)
+        head = MultiTokenHead(config, root.within(prefix), shard, vocabulary, tables)
     except UnsupportedError as error:
         problem = str(error)
     if problem := shard.ranks.first_of(problem):

@@ -48,6 +48,8 @@ def _parse(folder: Path, pipeline: Pipeline, given: Settings) -> PoolingConfig:
         return PoolingConfig(folder, pipeline, replace(family(settings), quantization=read_quantization(settings)))
     if head.score_tokens:
         body = parse_config(given)
+        if body.logits_cap:
+            raise UnsupportedError("LogitScore is not supported for a model with final_logit_softcapping")
     else:  # The pipeline has chosen the head, and the divisor is the vocabulary's alone.
         body = replace(parse_config({**given, "architectures": []}), logits_divisor=1.0)
     if any(token >= body.vocab_size for token in head.score_tokens):

@@ -28,6 +28,12 @@ def rotary_table(rope: Rope | None, positions: int, head_dim: int) -> Tensor:
     return table.mul_(amplitudes.repeat(2))
 
 
+def query_scales(growth: float, rope: Rope, positions: int) -> Tensor:
+    """Return each position's factor for its queries, which grows by a step with each length of the original context."""
+    lengths = torch.arange(positions) // rope.original_positions
+    return (1 + growth * lengths.double().log1p()).float()
+
+
 def channel_order(rope: Rope | None, head_dim: int) -> list[int]:
     """The kernels pair a head's two halves. Return the order of channels that makes a partial rotation's pairs such.
 
@@ -49,6 +55,8 @@ def _frequencies(rope: Rope, head_dim: int) -> Tensor:
     elif rope.kind == "longrope":
         return (torch.tensor(rope.pair_factors) * powers).reciprocal()
     else:
+        if rope.kind == "proportional":
+            frequencies[int(rope.share * head_dim // 2) :] = 0
         return frequencies / rope.factor
     return (1 - kept) * frequencies / rope.factor + kept * frequencies
 

@@ -23,7 +23,13 @@ def rank_config(config: ModelConfig, size: int) -> ModelConfig:
     if delta_net:
         key_heads = max(1, delta_net.key_heads // size)
         delta_net = replace(delta_net, key_heads=key_heads, value_heads=delta_net.value_heads // size)
-    return replace(config, heads=config.heads // size, kv_heads=max(1, config.kv_heads // size), delta_net=delta_net)
+    return replace(
+        config,
+        heads=config.heads // size,
+        kv_heads=max(1, config.kv_heads // size),
+        layer_shapes=tuple(replace(each, kv_heads=max(1, each.kv_heads // size)) for each in config.layer_shapes),
+        delta_net=delta_net,
+    )
 
 
 def can_split_inputs(config: ModelConfig, size: int) -> bool:
@@ -37,19 +43,23 @@ def can_split_inputs(config: ModelConfig, size: int) -> bool:
     groups = [math.gcd(group, _LARGEST_GROUP) for group in stored.groups] or [_LARGEST_GROUP]
     if stored.fp8_block:
         groups.append(_LARGEST_GROUP)
-    return not stored.activation_order and all(width % (size * max(groups)) == 0 for width in _inner_widths(config))
+    widths = (width for layer in config.each_layer for width in _inner_widths(layer))
+    return not stored.activation_order and all(width % (size * max(groups)) == 0 for width in widths)
+
+
+def mixer_width(layer: ModelConfig) -> int:
+    """Return the number of inputs of the matrix that ends a layer's first block."""
+    net = layer.delta_net
+    return net.value_heads * net.value_dim if net else layer.heads * layer.head_dim
 
 
 def _inner_widths(config: ModelConfig) -> list[int]:
-    widths = [config.heads * config.head_dim, *_mlp_widths(config).values()]
-    if config.delta_net:
-        widths.append(config.delta_net.value_heads * config.delta_net.value_dim)
-    return widths
+    return [mixer_width(config), *_mlp_widths(config).values()]
 
 
 def _mlp_widths(config: ModelConfig) -> dict[str, int]:
     experts, widths = config.experts, {}
-    if not experts or experts.shared or len(experts.layers) < config.layers:
+    if not experts or experts.shared:
         widths["intermediate size"] = config.intermediate_size
     if experts:
         widths["experts' intermediate size"] = experts.intermediate_size
@@ -57,6 +67,10 @@ def _mlp_widths(config: ModelConfig) -> dict[str, int]:
 
 
 def _obstacle(config: ModelConfig, size: int) -> str | None:
+    return next(filter(None, (_layer_obstacle(layer, size) for layer in config.each_layer)), None)
+
+
+def _layer_obstacle(config: ModelConfig, size: int) -> str | None:
     divided = {"number of attention heads": config.heads, "hidden size": config.hidden_size} | _mlp_widths(config)
     shared = {"KV heads": config.kv_heads}
     if config.delta_net:

@@ -14,7 +14,7 @@ import xxhash
 
 from ropeway.kernels import ARITHMETIC_VERSIONS
 from ropeway.kernels.interface import Kernels
-from ropeway.worker.models.architecture import ModelConfig
+from ropeway.worker.models.architecture import LayerShape, ModelConfig
 from ropeway.worker.models.encoder_architecture import EncoderConfig
 from ropeway.worker.models.pooling import PoolingModel
 from ropeway.worker.models.rope import Rope
@@ -105,16 +105,30 @@ def _architecture(config: ModelConfig) -> dict[str, Any]:
         "norm offset": config.norm_offset or None,
         "layers with the other rope": config.other_rope_layers or None,
         "attention gate": config.attention_gate or None,
+        "query growth": config.query_growth or None,
+        "query growth step": config.rope.original_positions if config.rope and config.query_growth else None,
+        "swiglu clamp": config.swiglu_clamp,
+        "logits cap": config.logits_cap,
+        "value norm": config.value_norm or None,
+        "layer shapes": [_layer_shape(shape) for shape in config.layer_shapes] or None,
         "no vocabulary head": not config.has_head or None,
     }
+
+
+def _layer_shape(shape: LayerShape) -> list[object]:
+    return [shape.kv_heads, shape.head_dim, shape.keys_are_values, shape.key_source]
 
 
 def _parts(config: ModelConfig) -> dict[str, Any]:
     """The tensors' names and shapes say the rest about these."""
     experts, delta_net, stored = config.experts, config.delta_net, config.quantization
+    embeddings = config.layer_embeddings
     return {
         "experts for each token": experts and experts.top_k,
         "expert weights renormalized": experts and experts.renormalize,
+        "expert weight scale": experts.scale if experts and experts.scale != 1 else None,
+        "expert groups": [experts.groups, experts.top_groups] if experts and experts.groups > 1 else None,
+        "layer embedding padding": embeddings and [embeddings.padding_id, embeddings.placeholder_ids],
         "delta net key size": delta_net and delta_net.key_dim,
         "checkpoint quantization": stored and [stored.method, stored.groups, stored.fp8_block],
     }

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.families import llama, qwen3
-from ropeway.worker.models.rope import Rope
 from ropeway.worker.models.values import Settings, number, require, size, table
-from ropeway.worker.models.windows import FULL, SLIDING, with_window
+from ropeway.worker.models.windows import FULL, SLIDING, in_turns, with_ropes, with_window, without_rope
 
 ARCHITECTURE = "Gemma3ForCausalLM"
 DEFAULTS = {
@@ -30,7 +29,6 @@ NAMES = replace(
     mlp_norm="pre_feedforward_layernorm",
     mlp_out_norm="post_feedforward_layernorm",
 )
-_READ_HERE = ("rope_parameters", "rope_scaling", "rope_theta", "hidden_act")
 
 
 def read(settings: Settings) -> ModelConfig:
@@ -41,18 +39,14 @@ def read(settings: Settings) -> ModelConfig:
         attn_logit_softcapping=[],
         use_bidirectional_attention=[False],
     )
-    config = llama.read({key: value for key, value in settings.items() if key not in _READ_HERE})
-    period = size(settings, "sliding_window_pattern", 6)
-    kinds = settings.get("layer_types", [SLIDING if (index + 1) % period else FULL for index in range(config.layers)])
+    config = llama.read(without_rope(settings) | {"hidden_act": "silu"})
+    kinds = settings.get("layer_types", in_turns(config.layers, size(settings, "sliding_window_pattern", 6)))
     ropes = table(settings, "rope_parameters")
     full = {"rope_theta": settings.get("rope_theta", 1e6)} | table(ropes, FULL) | table(settings, "rope_scaling")
     local = {"rope_theta": settings.get("rope_local_base_freq", 1e4)} | table(ropes, SLIDING)
     return replace(
-        with_window(config, {**settings, "layer_types": kinds}),
+        with_ropes(with_window(config, {**settings, "layer_types": kinds}), kinds, full, local),
         names=NAMES,
-        rope=Rope.from_config({"rope_parameters": full}, config.positions),
-        other_rope=Rope.from_config({"rope_parameters": local}, config.positions),
-        other_rope_layers=tuple(index for index, kind in enumerate(kinds) if kind == SLIDING),
         mlp_bias=False,
         gate_activation="gelu",
         norm_offset=1.0,

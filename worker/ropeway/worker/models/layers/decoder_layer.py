@@ -1,7 +1,8 @@
 """One layer of a decoder. A new kind of attention is a `Mixer`, and a mixture of experts is an `MLP`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 from torch import Tensor
 
@@ -10,10 +11,12 @@ from ropeway.worker.loading.loader import Loader
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.layers.attention import Attention
 from ropeway.worker.models.layers.delta_net import GatedDeltaNet
-from ropeway.worker.models.layers.experts import MixtureOfExperts
+from ropeway.worker.models.layers.experts import ExpertsBesideMLP, MixtureOfExperts
+from ropeway.worker.models.layers.layer_embeddings import LayerInputGate
 from ropeway.worker.models.layers.mlp import DenseMLP
 from ropeway.worker.models.layers.projection import Shard
 from ropeway.worker.models.multipliers import residual_eps
+from ropeway.worker.models.rotary_tables import RotaryTables
 from ropeway.worker.models.split import rank_config
 
 Cache = KVCache | RecurrentState
@@ -38,60 +41,95 @@ class MLP(Protocol):
 @dataclass(frozen=True)
 class DecoderLayer:
     kernels: Kernels
-    mixer_norm: Norm
+    mixer_norm: Norm | None
     mixer: Mixer
-    mlp_norm: Norm
+    mlp_norm: Norm | None
     mlp: MLP
     mixer_out_norm: Norm | None = None
     mlp_out_norm: Norm | None = None
+    input_gate: LayerInputGate | None = None
+    scale: float = 1.0  # Of the residual stream that leaves the layer.
 
     def __call__(
-        self, residual: Tensor, update: Tensor | None, cache: Cache, batch: Batch, rows: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Return the residual stream and the next update to it, for `rows` or for every token.
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        cache: Cache,
+        batch: Batch,
+        rows: Tensor | None,
+        layer_input: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the residual stream and any next update to it, for `rows` or for every token.
 
         An update is not added at once, because the next norm adds it in the same launch.
         """
-        normed = self.kernels.normalize(residual, self.mixer_norm, update)
-        update = self._normed(self.mixer(normed, cache, batch, rows), self.mixer_out_norm)
+        kernels = self.kernels
+        residual, x = self._block_input(residual, update, self.mixer_norm)
+        update = self._normed(self.mixer(x, cache, batch, rows), self.mixer_out_norm)
         lora = batch.lora
         if rows is not None:
-            residual, lora = self.kernels.take(residual, rows), batch.sample_lora
-        normed = self.kernels.normalize(residual, self.mlp_norm, update)
-        return residual, self._normed(self.mlp(normed, lora), self.mlp_out_norm)
+            residual, lora = kernels.take(residual, rows), batch.sample_lora
+        residual, x = self._block_input(residual, update, self.mlp_norm)
+        update = self._normed(self.mlp(x, lora), self.mlp_out_norm)
+        if self.input_gate:
+            assert layer_input is not None
+            residual = kernels.add(residual, update)
+            update = self.input_gate(residual, layer_input if rows is None else kernels.take(layer_input, rows), lora)
+        if self.scale != 1:
+            return kernels.scale(kernels.add(residual, update), self.scale), None
+        return residual, update
+
+    def _block_input(self, residual: Tensor, update: Tensor | None, norm: Norm | None) -> tuple[Tensor, Tensor]:
+        """Return the residual stream with the update added, and what the next block reads."""
+        if norm:
+            return residual, self.kernels.normalize(residual, norm, update)
+        if update is not None:
+            residual = self.kernels.add(residual, update)
+        return residual, residual
 
     def _normed(self, update: Tensor, norm: Norm | None) -> Tensor:
         return update if norm is None else self.kernels.normalize(update, norm)
 
 
-def build_layer(config: ModelConfig, loader: Loader, shard: Shard, index: int, rotary: Tensor) -> DecoderLayer:
-    """Load a layer with the parts that its family's `ModelConfig` calls for."""
-    names = config.names
+def build_layer(
+    model: ModelConfig,
+    loader: Loader,
+    shard: Shard,
+    index: int,
+    tables: RotaryTables,
+    earlier: Sequence[DecoderLayer] = (),
+) -> DecoderLayer:
+    """Load a layer with the parts that its family's `ModelConfig` calls for. It may read an `earlier` one's keys."""
+    config, shape, names = model.of_layer(index), model.shape_of(index), model.names
     loader = loader.within(f"{names.layers}.{index}.", transposed=names.transposed)
-    window = config.window if index in config.windowed_layers else None
 
     def norm(name: str) -> Norm:
         eps = residual_eps(config)
         return loader.norm(name, config.hidden_size, eps, bias=config.layer_norm, offset=config.norm_offset)
 
-    mixer_norm = norm(names.attention_norm)
-    delta_net, experts = rank_config(config, shard.ranks.size).delta_net, config.experts
+    mixer_norm = norm(names.attention_norm) if names.attention_norm else None
     mixer: Mixer
-    if delta_net and index in delta_net.layers:
+    if delta_net := rank_config(config, shard.ranks.size).delta_net:
         mixer = GatedDeltaNet(config, delta_net, loader, shard)
     else:
-        mixer = Attention(config, loader, shard, rotary, window, mixer_norm)
+        key_source = None if shape.key_source is None else cast(Attention, earlier[shape.key_source].mixer)
+        mixer = Attention(config, shape, loader, shard, tables, mixer_norm, key_source)
     mlp: MLP
-    if experts and index in experts.layers:
-        mlp = MixtureOfExperts(config, experts, loader, shard)
-    else:
+    if not config.experts:
         mlp = DenseMLP(config, loader, shard)
+    elif config.experts.own_norms:
+        mlp = ExpertsBesideMLP(config, config.experts, loader, shard, norm)
+    else:
+        mlp = MixtureOfExperts(config, config.experts, loader, shard)
+    embeddings = config.layer_embeddings
     return DecoderLayer(
         kernels=loader.kernels,
         mixer_norm=mixer_norm,
         mixer=mixer,
-        mlp_norm=norm(names.mlp_norm),
+        mlp_norm=norm(names.mlp_norm) if names.mlp_norm else None,
         mlp=mlp,
         mixer_out_norm=norm(names.attention_out_norm) if names.attention_out_norm else None,
         mlp_out_norm=norm(names.mlp_out_norm) if names.mlp_out_norm else None,
+        input_gate=LayerInputGate(config, embeddings, loader, shard) if embeddings else None,
+        scale=float(loader.tensor(names.layer_scale, 1)) if names.layer_scale else 1.0,
     )

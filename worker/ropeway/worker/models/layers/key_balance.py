@@ -28,18 +28,25 @@ def balancing_gains(config: ModelConfig, loader: Loader, qkv: Layout, input_gain
     return torch.cat([of_queries.flatten(), 1 / factors.flatten(), factors.new_ones(factors.numel())])
 
 
-def balanced_norms(
-    config: ModelConfig, loader: Loader, qkv: Layout, input_gain: Tensor, norms: tuple[Norm, Norm]
-) -> tuple[Norm, Norm]:
-    """Return the norms of queries and of keys. The heads share them, so each channel counts at its largest."""
-    query_norm, key_norm = norms
+def norm_divisors(config: ModelConfig, loader: Loader, qkv: Layout, input_gain: Tensor, key_norm: Norm) -> Tensor:
+    """Return a divisor for each gain of the keys' norm, by head. Where heads share gains, the largest head counts."""
     sizes = torch.hypot(*_key_sizes(config, loader, qkv, input_gain))
-    normed = (sizes / sizes.norm(dim=1, keepdim=True)).nan_to_num().amax(0, keepdim=True)
-    peaks = _by_pair(normed.to(key_norm.weight.device) * key_norm.weight)
-    factors = _divisors(peaks, peaks)[0]
+    if not config.norms_span_heads:
+        sizes = (sizes / sizes.norm(dim=1, keepdim=True)).nan_to_num().amax(0, keepdim=True)
+    peaks = _by_pair(sizes.to(key_norm.weight.device) * key_norm.weight.view(sizes.shape))
+    factors = _divisors(peaks, peaks)
     if (factors > 1).any():
         loader.weights.note(f"{loader.prefix}key norm", "balanced")
-    return replace(query_norm, weight=query_norm.weight * factors), replace(key_norm, weight=key_norm.weight / factors)
+    return factors
+
+
+def balanced_norms(query_norm: Norm, key_norm: Norm, divisors: Tensor) -> tuple[Norm, Norm]:
+    """Apply the result of `norm_divisors`."""
+    of_queries = divisors.repeat_interleave(len(query_norm.weight) // divisors.numel(), 0).flatten()
+    return (
+        replace(query_norm, weight=query_norm.weight * of_queries),
+        replace(key_norm, weight=key_norm.weight / divisors.flatten()),
+    )
 
 
 def _key_sizes(config: ModelConfig, loader: Loader, qkv: Layout, input_gain: Tensor) -> tuple[Tensor, Tensor]:

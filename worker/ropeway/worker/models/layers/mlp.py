@@ -32,4 +32,6 @@ def activate(config: ModelConfig, kernels: Kernels, x: Tensor) -> Tensor:
     if not config.gated:
         return kernels.activate(x, "gelu")
     width = x.shape[1] // 2
+    if config.swiglu_clamp:
+        return kernels.clamped_swiglu(x[:, width:], x[:, :width], *config.swiglu_clamp)
     return kernels.gated(x[:, width:], x[:, :width], config.gate_activation)

@@ -82,7 +82,13 @@ class Projection:
     segments: Segments
 
     def __call__(self, x: Tensor, lora: LoraRows | None) -> Tensor:
-        out = self.kernels.linear(x, self.linear)
+        return self._adapted(self.kernels.linear(x, self.linear), x, lora)
+
+    def logits(self, x: Tensor, lora: LoraRows | None) -> Tensor:
+        """Return the result in float32."""
+        return self._adapted(self.kernels.logits(x, self.linear), x, lora)
+
+    def _adapted(self, out: Tensor, x: Tensor, lora: LoraRows | None) -> Tensor:
         if lora is not None:
             self.kernels.add_lora(out, x, self.segments, lora)
         return out

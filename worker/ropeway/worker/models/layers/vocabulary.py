@@ -72,6 +72,8 @@ class Vocabulary:
         if lora and added_tokens:
             logits = kernels.pad(logits, added_tokens)
             self._adapt(logits[:, vocab_size:], hidden_states, _ADDED, lora)
+        if self._config.logits_cap:
+            kernels.soft_cap(logits, self._config.logits_cap)
         return logits
 
     def _adapt(self, logits: Tensor, hidden_states: Tensor, part: int, lora: LoraRows) -> None:

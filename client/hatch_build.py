@@ -9,7 +9,10 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 # The other files there are for routers and workers, and need their dependencies.
-_PATTERNS = "__init__.py", "py.typed", "caller_tls.py", "inference.proto", "inference_pb2*.py", "inference_pb2.pyi"
+_PATTERNS = (
+    *("__init__.py", "py.typed", "caller_tls.py", "image_urls.py"),
+    *("inference.proto", "inference_pb2*.py", "inference_pb2.pyi"),
+)
 
 
 class AddProtos(BuildHookInterface):  # type: ignore[type-arg]

@@ -105,7 +105,9 @@ def test_a_mistake_is_named_before_anything_is_sent(connect):
             (CHAT, {"tools": [{"name": "a"}, {"type": "web_search"}]}, "tool 1 has the type 'web_search'"),
             (CHAT, {"tools": [{"name": "a", "parameter": {}}]}, "tool 0 has the key 'parameter'"),
             (CHAT, {"tool_choice": {}}, "tool_choice has no name"),
-            ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "message 0 has a part .* not text"),
+            ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "message 0 has a part 0 that must have"),
+            ([{"role": "user", "content": [{"type": "image", "image": "a.png"}]}], {}, "neither a data URL"),
+            ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "part 0 that has the type 'input_audio'"),
         ]:
             with pytest.raises(InvalidRequest, match=cause):
                 client.generate(prompt, **options)

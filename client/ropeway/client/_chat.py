@@ -3,13 +3,17 @@
 Each function raises ValueError with the cause. None quotes a message, because errors get logged.
 """
 
+import os
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from io import BytesIO
+from pathlib import Path
 from typing import Any
 
 from ropeway.client._schemas import json_text, schema_text
 from ropeway.protos import inference_pb2 as api
+from ropeway.protos.image_urls import image_at
 
 _MODES = {
     "auto": api.ToolChoice.MODE_AUTO,
@@ -66,10 +70,10 @@ def _message(given: Any) -> api.ChatMessage:
         raise ValueError("has no content")
     message = api.ChatMessage(
         role=_text(fields, "role"),
-        content=_content(fields),
         tool_call_id=_text(fields, "tool_call_id"),
         reasoning=_text(fields, "reasoning") or _text(fields, "reasoning_content"),
     )
+    _add_content(message, fields)
     calls = fields.get("tool_calls", [])
     if not _is_list(calls):
         raise ValueError("must have a list as its tool_calls")
@@ -79,12 +83,49 @@ def _message(given: Any) -> api.ChatMessage:
     return message
 
 
-def _content(fields: Mapping[str, Any]) -> str:
+def _add_content(message: api.ChatMessage, fields: Mapping[str, Any]) -> None:
+    """Only a message with an image has parts."""
     if not _is_list(fields.get("content")):
-        return _text(fields, "content")
-    if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in fields["content"]):
-        raise ValueError("has a part of its content that is not text")
-    return "".join(_text(part, "text") for part in fields["content"])
+        message.content = _text(fields, "content")
+        return
+    parts = []
+    for index, each in enumerate(fields["content"]):
+        with _named(f"has a part {index} that"):
+            parts.append(_part(each))
+    if any(part.HasField("image") for part in parts):
+        message.parts.extend(parts)
+    else:
+        message.content = "".join(part.text for part in parts)
+
+
+def _part(given: Any) -> api.ContentPart:
+    kind = given.get("type") if isinstance(given, Mapping) else None
+    if kind == "text":
+        return api.ContentPart(text=_text(given, "text"))
+    if kind == "image":
+        return api.ContentPart(image=_image(given.get("image", given.get("url"))))
+    if kind == "image_url":
+        url = given.get("image_url")
+        return api.ContentPart(image=_image(url.get("url") if isinstance(url, Mapping) else url))
+    raise ValueError(f'has the type {reprlib.repr(kind)}, where only "text", "image" and "image_url" are supported')
+
+
+def _image(given: Any) -> api.Image:
+    """A text is never taken for a file's name, or a message that came as JSON could read this machine's files."""
+    if isinstance(given, bytes | bytearray | memoryview):
+        return api.Image(data=bytes(given))
+    if isinstance(given, str):
+        return image_at(given)
+    try:
+        if isinstance(given, os.PathLike):
+            return api.Image(data=Path(given).read_bytes())
+        if hasattr(given, "getexif"):  # It is Pillow's, which the client does not depend on.
+            file = BytesIO()
+            given.convert("RGB").save(file, "PNG", compress_level=1, exif=given.getexif())
+            return api.Image(data=file.getvalue())
+    except OSError as error:
+        raise ValueError(f"cannot be read: {error}") from None
+    raise ValueError("must have a file's bytes, a pathlib.Path, a Pillow image or a URL as its image")
 
 
 def _call(given: Any) -> api.ToolCall:

@@ -76,6 +76,8 @@ class Answer:
                 raise ServerError(f"{self._attempts.target} is too old to choose a model, and would use its only one")
             if self.request.adapter and not response.adapter:
                 raise ServerError(f"{self._attempts.target} is too old for adapters, and would use the base model")
+            if not response.messages_with_parts and any(message.parts for message in self.request.chat.messages):
+                raise ServerError(f"{self._attempts.target} is too old for images, and would answer without them")
             # Another model would go on from these ids with nonsense.
             self.request.sampling.seed, self.request.fingerprint = response.seed, response.fingerprint
         chunk = _results.chunk(response, self._next_position)

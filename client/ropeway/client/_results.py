@@ -84,6 +84,7 @@ class Usage:
     cached_prompt_tokens: int
     output_tokens: int
     reasoning_tokens: int = 0  # A part of `output_tokens`.
+    image_tokens: int = 0  # A part of `prompt_tokens`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +154,7 @@ class ModelInfo:
     task: Literal["generate", "embed", "score"] = "generate"
     dimensions: int = 0  # The width of its vectors, if it embeds.
     prompt_names: tuple[str, ...] = ()  # Those that `embed` and `rerank` accept.
+    max_images: int = 0  # The most in one request.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,12 +16,13 @@ from ropeway.batch.columns import NOT_OF_THE_ANSWER, Columns, converted
 from ropeway.batch.openai_rows import KEYS, OpenAIRow, body_defaults, is_openai_row, openai_row
 from ropeway.batch.pooling_rows import PoolingRow, PoolingRows, is_pooling_row
 from ropeway.cli.flags.request import FORM_FLAGS, is_structured, options_from
-from ropeway.cli.flags.request_files import MAX_REQUEST_BYTES, unique_keys
+from ropeway.cli.flags.request_files import unique_keys
 from ropeway.cli.terminal.screen import one_line
 from ropeway.client import Options, _chat
 from ropeway.client._schemas import schema_text
 
 MAX_ROWS = 1_000_000
+MAX_ROW_BYTES = 64 << 20  # As large as an HTTP body with images.
 _HEAD_BYTES = 1 << 16  # How much of a file is read to say why it is not JSON Lines.
 # What other APIs call their options. To ignore one of these would change the answer.
 _OTHER_NAMES = {
@@ -93,7 +94,7 @@ class Rows:
 
     def _read(self, source: IO[bytes]) -> None:
         lines_by_id: dict[bytes, int] = {}  # The ids are hashed, since they may be long.
-        for number, line in enumerate(iter(lambda: source.readline(MAX_REQUEST_BYTES + 1), b""), 1):
+        for number, line in enumerate(iter(lambda: source.readline(MAX_ROW_BYTES + 1), b""), 1):
             self._copy.write(line)
             if row := self._row(number, line):
                 self.digests[number] = row.digest
@@ -141,8 +142,8 @@ class Rows:
 
     def _row(self, number: int, line: bytes) -> Row | PoolingRow | OpenAIRow | None:
         try:
-            if len(line) > MAX_REQUEST_BYTES:
-                raise ValueError(f"it is over {MAX_REQUEST_BYTES >> 20} MiB")
+            if len(line) > MAX_ROW_BYTES:
+                raise ValueError(f"it is over {MAX_ROW_BYTES >> 20} MiB")
             text = line.decode("utf-8-sig").strip()
             if not text:
                 return None

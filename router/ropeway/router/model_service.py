@@ -35,7 +35,7 @@ class ModelService:
         settings = served.settings
         with phase("Read the tokenizer", **labels):
             model = read_model_folder(
-                served.folder, tokenizer_optional=served.random_weights, chat_template=settings.chat_template
+                served.folder, served.random_weights, settings.chat_template, settings.max_image_tokens
             )
         self.dispatcher = Dispatcher(settings, quotas, config_digest(served.folder), shared=board)
         self.fleet = self.dispatcher.fleet

@@ -5,6 +5,7 @@ import ctypes
 import os
 import resource
 import sys
+import warnings
 from collections.abc import Iterator
 
 _LIBC = ctypes.CDLL(None)
@@ -36,6 +37,11 @@ def reuse_freed_memory() -> None:
 def tokenize_on_one_thread() -> None:
     """The library would spread one tenant's batch over every core, and make the loop wait behind it for a small one."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+def ignore_warnings_about_images() -> None:
+    """Pillow warns of oddities in a caller's file, which are nothing for an operator to act on."""
+    warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 def switch_threads_sooner() -> None:

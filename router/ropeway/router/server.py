@@ -17,7 +17,7 @@ from ropeway.router import process_settings
 from ropeway.router.api.catalog import Catalog
 from ropeway.router.api.grpc_leak import stop_leak
 from ropeway.router.api.grpc_open_services import OpenServices
-from ropeway.router.api.grpc_receiver import RECEIVING_OPTIONS
+from ropeway.router.api.grpc_receiver import MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES_WITH_IMAGES, RECEIVING_OPTIONS
 from ropeway.router.api.grpc_service import InferenceService
 from ropeway.router.api.http.hosts import host_check
 from ropeway.router.api.http.keep_alive import end_keep_alive
@@ -114,6 +114,7 @@ class Router:
         process_settings.reuse_freed_memory()
         process_settings.switch_threads_sooner()
         process_settings.tokenize_on_one_thread()
+        process_settings.ignore_warnings_about_images()
         async with contextlib.AsyncExitStack() as stack:
             tasks = [task for model in self.models for task in model.start(access)]
             stack.push_async_callback(_cancel, tasks)
@@ -179,6 +180,8 @@ class Router:
         stop_leak()
         # A lone process must not share its port, or a second server would start there and take half the calls.
         options = [*_GRPC_OPTIONS, ("grpc.so_reuseport", int(self._board is not None))]
+        largest = MAX_MESSAGE_BYTES_WITH_IMAGES if self._catalog.reads_images else MAX_MESSAGE_BYTES
+        options.append(("grpc.max_receive_message_length", largest))
         if age := self._settings.max_connection_age:
             # Stopping the server would send callers away too, but it cancels the calls that are on their way.
             options.append(("grpc.max_connection_age_ms", math.ceil(1000 * age)))

@@ -15,6 +15,8 @@ class RouterSettings:
     max_input_tokens: int | None = None
     max_output_tokens: int | None = None
     max_context_tokens: int | None = None
+    max_image_tokens: int | None = None
+    allow_image_host: tuple[str, ...] = ()
     max_queued_requests: int = 1024
     max_queued_tokens: int = 1 << 24
     queue_timeout: float = 300.0

@@ -248,7 +248,7 @@ def test_a_message_says_why_it_stopped_and_has_no_thinking_unless_asked(post):
     assert stop(say("a" * 900)) == ("aaa", "model_context_window_exceeded", None)
 
 
-IMAGE = {"type": "image", "source": {}}
+IMAGE = {"type": "image", "source": {"type": "base64", "data": ""}}
 JSON = {"response_format": {"type": "json_object"}}
 REFUSED = [
     *[(CHAT, JSON | {name: value}, f"{name} cannot") for name, value in [("stop", "}"), ("min_tokens", 5)]],
@@ -262,7 +262,9 @@ REFUSED = [
     (RESPONSES, {"input": []}, "input has 0"),
     (RESPONSES, {"input": [{}] * 300_000}, "input holds more"),
     (RESPONSES, {"input": said("a") * 10_001}, "input has 10001"),
-    (RESPONSES, {"input": said([{"type": "input_image"}])}, "input[0].content[0].type .*input_image"),
+    (RESPONSES, {"input": said([{"type": "input_image"}])}, "input[0].content[0].image_url is required"),
+    (RESPONSES, {"input": said([{"type": "input_image", "file_id": "f"}])}, "input[0].content[0].file_id .*stored"),
+    (RESPONSES, {"input": said([{"type": "input_audio"}])}, "input[0].content[0].type .*input_audio"),
     (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type .*item_reference"),
     (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
     (RESPONSES, {"background": True}, "background is not supported"),
@@ -271,7 +273,9 @@ REFUSED = [
     (MESSAGES, {"max_tokens": None}, "max_tokens is required"),
     (MESSAGES, {"max_tokens": 0}, "max_tokens is 0"),
     (MESSAGES, {"messages": []}, "messages is empty"),
-    (MESSAGES, {"messages": said([IMAGE])}, "messages[0].content[0].type .*image"),
+    (MESSAGES, {"messages": said([IMAGE])}, "messages has an image, but this model reads only text"),
+    (MESSAGES, {"messages": said([IMAGE | {"source": {"type": "file"}}])}, "messages[0].content[0].source .*stored"),
+    (MESSAGES, {"messages": said([{"type": "video"}])}, "messages[0].content[0].type .*video"),
     (COUNT, {"messages": said([{"type": "tool_result", "tool_use_id": "1", "content": [IMAGE]}])}, "messages.*image"),
     (MESSAGES, {"messages": said([{"type": "thinking", "thinking": "a"}])}, "messages[0].content[0] is a block"),
     (

@@ -173,7 +173,11 @@ REFUSED = [
     *[(CHAT, {"messages": each}, "messages") for each in (None, [], "hi", said("\ud83d"), said("a", role=""))],
     (CHAT, {"messages": said([{"type": "text", "text": ""}] * 60_000)}, "messages"),
     (CHAT, {"messages": said(None)}, "messages[0].content"),
-    (CHAT, {"messages": said([{"type": "image_url", "image_url": {}}])}, "messages[0].content[0].type"),
+    (CHAT, {"messages": said([{"type": "image_url", "image_url": {}}])}, "messages[0].content[0].image_url"),
+    (CHAT, {"messages": said([{"type": "image_url", "image_url": "a.png"}])}, "messages[0].content[0].image_url"),
+    (CHAT, {"messages": said([{"type": "image_url", "image_url": "data:;base64,"}])}, "messages"),
+    (CHAT, {"messages": said([{"type": "input_audio", "input_audio": {}}])}, "messages[0].content[0].type"),
+    (CHAT, {"messages": said([{"type": "video_url", "video_url": {}}])}, "messages[0].content[0].type"),
     (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0].function"),
     (CHAT, {"tools": [{"type": "function"}]}, "tools[0]"),
     (CHAT, {"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools"),  # This template ignores them.

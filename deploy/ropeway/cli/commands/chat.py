@@ -1,6 +1,8 @@
 """`ropeway chat`."""
 
 import contextlib
+import os
+import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,12 +21,14 @@ from ropeway.cli.flags.connection import (
 )
 from ropeway.cli.flags.request import (
     check_request_flags,
+    image_option,
     is_structured,
     options_from,
     request_options,
     system_messages,
+    user_message,
 )
-from ropeway.cli.flags.request_files import MAX_REQUEST_BYTES
+from ropeway.cli.flags.request_files import MAX_REQUEST_BYTES, image_part
 from ropeway.cli.terminal.answer_printer import AnswerPrinter, why_incomplete
 from ropeway.cli.terminal.screen import note
 
@@ -36,13 +40,14 @@ _WHEN_FULL = "Send /clear to start a new conversation."
 
 @click.command()
 @model_option
+@image_option
 @request_options
 @connection_options
 def chat(**flags: Any) -> None:
     """Hold a conversation. Each line of standard input is a turn.
 
-    Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit leaves. When the model calls tools, the
-    next lines are their results, one for each call.
+    Ctrl-C stops an answer, /image FILE adds an image to the next turn, /clear forgets the conversation, and Ctrl-D or
+    /exit leaves. When the model calls tools, the next lines are their results, one for each call.
     """
     with plain_failures():
         from ropeway.client import Client
@@ -57,12 +62,14 @@ def chat(**flags: Any) -> None:
         if typed:
             note(f"{info.model}. Ctrl-C stops an answer, /clear starts again, and Ctrl-D leaves.")
         with connect(Client, flags) as client:
-            conversation = _Conversation(client, info, options_from(flags), list(opening), typed)
+            conversation = _Conversation(client, info, options_from(flags), list(opening), typed, flags["images"])
             for line in _typed_lines() if typed else _piped_lines():
                 if line.strip() in ("/exit", "/quit"):
                     break
                 if line.strip() == "/clear":
                     conversation.restart(opening)
+                elif line.split()[:1] == ["/image"]:
+                    conversation.attach(line.strip().removeprefix("/image").strip())
                 elif line.strip():
                     conversation.say(line)
 
@@ -74,6 +81,7 @@ class _Conversation:
     options: "Options"
     messages: list[dict[str, Any]]
     typed: bool  # A person can go on after a turn that fails. A script's later turns would make no sense.
+    images: list[dict[str, Any]]  # For the user's next turn.
     calls: tuple["ToolCall", ...] = ()  # Those of the last answer.
     results: list[dict[str, Any]] = field(default_factory=list)  # Of the first few of `calls`.
 
@@ -81,11 +89,25 @@ class _Conversation:
         self.messages = list(opening)
         self.calls = ()
         self.results = []
+        self.images = []
+
+    def attach(self, source: str) -> None:
+        """A terminal quotes or escapes the name of a file that is dragged into it."""
+        if not os.path.exists(source):
+            with contextlib.suppress(ValueError):
+                [source] = shlex.split(source)
+        try:
+            if not source:
+                raise click.BadParameter("give a file's name after /image")
+            self.images.append(image_part(source))
+        except click.BadParameter as error:
+            self._report(error.message)
 
     def say(self, line: str) -> None:
         """Take a line as the result of the next call that has none, or else as the user's turn."""
         if not self.calls:
-            self._turn([{"role": "user", "content": line}], self.options)
+            self._turn([user_message(line, self.images)], self.options)
+            self.images = []
         else:
             self.results.append(self.calls[len(self.results)].result_message(line))
             if len(self.results) == len(self.calls):
@@ -126,10 +148,13 @@ class _Conversation:
         elif said:
             self.messages = [*messages, {"role": "assistant", "content": "".join(said)}]
             self.calls = ()
-        if problem and not self.typed:
-            raise click.ClickException(problem)
         if problem:
-            note(f"Error: {problem}")
+            self._report(problem)
+
+    def _report(self, problem: str) -> None:
+        if not self.typed:
+            raise click.ClickException(problem)
+        note(f"Error: {problem}")
 
     def _check_length(self, answer: "Completion") -> str | None:
         """Tell of a full context, and return the problem if an answer that was cut short is of no use."""

@@ -12,6 +12,7 @@ from ropeway.cli.flags.request import (
     as_prompt,
     check_request_flags,
     check_template_flags,
+    image_option,
     is_structured,
     options_from,
     raw_option,
@@ -38,6 +39,7 @@ _ONE_STREAM = "--workers=1", "--max-num-seqs=1"
     show_default=f"its only one, or {DEFAULT_MODEL}",
 )
 @raw_option
+@image_option
 @request_options
 @scoring_options
 @connection_options

@@ -1,11 +1,11 @@
 """The flags that shape a request, for every command that sends prompts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from ropeway.cli.flags.request_files import read_grammar, read_schema, read_tools
+from ropeway.cli.flags.request_files import read_grammar, read_images, read_schema, read_tools
 from ropeway.cli.flags.settings import Command, Number, one_of, together
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ FORM_FLAGS = {
 }
 _TEMPLATE_FLAGS = {
     "system": "--system",
+    "images": "--image",
     "no_thinking": "--no-thinking",
     "tools": "--tools",
     "tool_choice": "--tool-choice",
@@ -39,6 +40,14 @@ _TURNED_OFF = {
 }
 
 raw_option = click.option("--raw", is_flag=True, help="Continue text as it is, without the model's chat template.")
+image_option = click.option(
+    "--image",
+    "images",
+    metavar="FILE",
+    multiple=True,
+    callback=read_images,
+    help="An image to go before the prompt, or its URL. Repeat it for more.",
+)
 
 
 def request_options(command: Command) -> Command:
@@ -179,7 +188,7 @@ def system_messages(system: str | None) -> list[dict[str, str]]:
 
 
 def check_template_flags(flags: Mapping[str, Any], info: "ModelInfo | None" = None) -> None:
-    flag = next((flag for name, flag in _TEMPLATE_FLAGS.items() if flags[name] not in (None, False)), None)
+    flag = next((flag for name, flag in _TEMPLATE_FLAGS.items() if flags.get(name) not in (None, False, [])), None)
     if flag and flags["raw"]:
         raise click.ClickException(f"{flag} needs the chat template, which --raw leaves out")
     if flag and info and not info.has_chat_template:
@@ -189,4 +198,8 @@ def check_template_flags(flags: Mapping[str, Any], info: "ModelInfo | None" = No
 def as_prompt(text: str, flags: Mapping[str, Any], info: "ModelInfo") -> "Prompt":
     if flags["raw"] or not info.has_chat_template:
         return text
-    return [*system_messages(flags["system"]), {"role": "user", "content": text}]
+    return [*system_messages(flags["system"]), user_message(text, flags.get("images", ()))]
+
+
+def user_message(text: str, images: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}

@@ -1,4 +1,4 @@
-"""Reads the schemas, tools and grammars that flags name. Each reader is the callback of its flag."""
+"""Reads the schemas, tools, grammars and images that flags name. Each reader is the callback of its flag."""
 
 import io
 import json
@@ -13,6 +13,7 @@ from ropeway.cli.flags.connection import quiet_grpc
 from ropeway.cli.terminal.screen import one_line
 
 MAX_REQUEST_BYTES = 32 << 20
+_MAX_IMAGE_BYTES = 48 << 20
 _SHAPING_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
 
@@ -60,6 +61,18 @@ def read_grammar(context: click.Context, option: click.Parameter, source: str | 
         return io.TextIOWrapper(io.BytesIO(_read(source)), "utf-8-sig").read()  # Every kind of line end becomes LF.
 
 
+def read_images(context: click.Context, option: click.Parameter, sources: tuple[str, ...]) -> list[dict[str, Any]]:
+    return [image_part(source) for source in sources]
+
+
+def image_part(source: str) -> dict[str, Any]:
+    """Return a file, or an address for the server to fetch, as a part of a message."""
+    if source.startswith(("http://", "https://")):
+        return {"type": "image", "image": source}
+    with _explained(source):
+        return {"type": "image", "image": _read(source, _MAX_IMAGE_BYTES)}
+
+
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """An `object_pairs_hook` that refuses a key given twice, of which `json` would silently keep the last."""
     values: dict[str, Any] = {}
@@ -83,11 +96,11 @@ def _document(source: str) -> Any:
     return json.loads(data, object_pairs_hook=unique_keys)
 
 
-def _read(source: str) -> bytes:
+def _read(source: str, limit: int = MAX_REQUEST_BYTES) -> bytes:
     with Path(source).expanduser().open("rb") as file:
-        data = file.read(MAX_REQUEST_BYTES + 1)
-    if len(data) > MAX_REQUEST_BYTES:
-        raise ValueError(f"is over {MAX_REQUEST_BYTES >> 20} MiB")
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise ValueError(f"is over {limit >> 20} MiB")
     if not data.strip():
         raise ValueError("is empty")
     return data

@@ -103,6 +103,8 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "max_input_tokens": (COUNT, "Longest prompt.", "the context"),
     "max_output_tokens": (COUNT, "Longest output.", "the context"),
     "max_context_tokens": (click.IntRange(min=2), "Longest prompt and output together.", "the model's positions"),
+    "max_image_tokens": (COUNT, "Scale an image down if it would have more tokens than this.", "the model's"),
+    "allow_image_host": (_HOST_NAME, "Fetch images from this host, or HOST:PORT. Repeat it for more.", None),
     "max_queued_requests": (click.IntRange(min=0), "Requests that may wait.", None),
     "queue_timeout": (_SECONDS, "Seconds that a request may wait to start.", None),
     "max_queued_tokens": (click.IntRange(min=0), "Prompt tokens that may wait.", None),

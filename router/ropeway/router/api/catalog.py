@@ -27,6 +27,7 @@ class Catalog:
         self._models = models
         self._quotas = quotas
         self.only = models[0] if len(models) == 1 else None
+        self.reads_images = any(model.reads_images for model in models)  # If so, requests may be larger.
         # A request is read here, since only its body tells which of several models it is for.
         self.intake = self.only.intake if self.only else Intake(quotas)
 

@@ -21,8 +21,9 @@ _BYTES_A_SECOND = 32 << 20
 _CHECK_SECONDS = 0.02
 _SLOW_BYTES = 1 << 20  # If the heap grows by less between two checks, no message is arriving quickly.
 _SPARE_BYTES = 64 << 20  # Whenever it has grown by this much, slow messages must fit within the turns too.
+MAX_MESSAGE_BYTES = 32 << 20
+MAX_MESSAGE_BYTES_WITH_IMAGES = 48 << 20
 RECEIVING_OPTIONS = [
-    ("grpc.max_receive_message_length", 32 << 20),
     # A caller can send this much of a message that is not being read. Probing would raise it to megabytes.
     ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
     ("grpc.http2.bdp_probe", 0),

@@ -13,16 +13,17 @@ _BYTES_PER_TOKEN = 16  # This much of a request for each of its tokens is bounde
 class HeldBytes:
     """One tenant may hold half of the limit."""
 
-    def __init__(self, limit: int = MAX_HELD_BYTES) -> None:
+    def __init__(self, limit: int = MAX_HELD_BYTES, what: str = "requests") -> None:
+        self._what = what
         self.limit = limit
         self.total = 0
         self._by_tenant: Counter[str] = Counter()
 
     def hold(self, tenant: str, size: int) -> None:
         if self.total + size > self.limit:
-            raise Overloaded(f"the router already holds its limit of {self.limit} bytes of requests")
+            raise Overloaded(f"the router already holds its limit of {self.limit} bytes of {self._what}")
         if self._by_tenant[tenant] + size > self.limit // 2:
-            raise Overloaded(f"this tenant already holds its limit of {self.limit // 2} bytes of requests")
+            raise Overloaded(f"this tenant already holds its limit of {self.limit // 2} bytes of {self._what}")
         self.total += size
         self._by_tenant[tenant] += size
 

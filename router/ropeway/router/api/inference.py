@@ -10,8 +10,10 @@ from functools import partial
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
 from ropeway.protos.errors import StartupError
+from ropeway.protos.images import MAX_IMAGES
 from ropeway.router.api.adapter_texts import AdapterTexts
 from ropeway.router.api.held_bytes import Holding
+from ropeway.router.api.image_intake import ImageIntake, messages_with_parts
 from ropeway.router.api.intake import Intake
 from ropeway.router.api.pooler import Pooler
 from ropeway.router.api.sender import Sender
@@ -64,6 +66,8 @@ class Inference:
         )
         self._versions = Versions(dispatcher.fleet, fingerprints)
         self.intake = Intake(dispatcher.admission)
+        self._images = ImageIntake(self.intake, settings.allow_image_host)
+        self.reads_images = texts.base.prompts.image_tokens is not None  # Its workers may still have no tower.
         self._sender = Sender()
         self.later_choices = 0  # A drain waits for these too, though they may not have been admitted yet.
         self.task = dispatcher.fleet.task = task_of(model.pipeline)
@@ -138,9 +142,11 @@ class Inference:
             call.pin = self._pin_for(request, adapter, call.tenant)
         text = call.text or await self.text_of(adapter, call.tenant, call.pin.adapter)
         limits = self._limits_for(call.pin, text)
+        with_parts = messages_with_parts(request.chat)
+        images = None
 
         def validate() -> Stream:
-            return stream_for(call.id, text.validator.validate(request, limits), text.pieces, call.arrived)
+            return stream_for(call.id, text.validator.validate(request, limits, images), text.pieces, call.arrived)
 
         def track_and_write(response: api.GenerateResponse) -> Awaitable[None]:
             if response.request_id:  # Only the first response has one.
@@ -149,6 +155,7 @@ class Inference:
                 response.fingerprint = fingerprint + stream.request.fingerprint_suffix
                 response.adapter = request.adapter
                 response.model = request.model
+                response.messages_with_parts = with_parts
             self._tracker.sending(call, response)
             return write(response)
 
@@ -156,7 +163,11 @@ class Inference:
         with (
             self._dispatcher.admitted(call.tenant, priority, call.seconds_left(), call.is_later_choice) as scheduling,
             Holding(self.intake.held, call.tenant) as holding,
+            Holding(self._images.held, call.tenant) as pixels,
         ):
+            if with_parts:
+                images = await self._images.read(request, text, limits, scheduling.salted(request.cache_salt), pixels)
+                size = (size or request.ByteSize()) + pixels.size
             if needs_masks(request):
                 stream = await self.intake.grammar_threads.run(validate, scheduling)
                 holding.grow_to(len(stream.request.submit.grammar.source))
@@ -196,7 +207,9 @@ class Inference:
         limits = self._limits(self._ready_workers(), text)
         keep = request.last_tokens
         encode = partial(text.prompts.encode, request, limits.input_tokens, limits.context_tokens, keep)
-        with self.intake.counted(tenant) as scheduling:
+        with self.intake.counted(tenant) as scheduling, Holding(self._images.held, tenant) as pixels:
+            if messages_with_parts(request.chat):
+                encode = partial(encode, images=await self._images.read(request, text, limits, scheduling, pixels))
             ids = await self.intake.run(encode, size or request.ByteSize(), scheduling)
             self._dispatcher.admission.charge(scheduling, len(ids), time.monotonic())
         return ids[-keep:]
@@ -236,6 +249,7 @@ class Inference:
             has_chat_template=chats is not None,
             tool_format=chats.tool_format.name if chats and chats.tool_format else "",
             reasons=bool(chats and chats.reasoning_tags),
+            max_images=MAX_IMAGES if text.prompts.image_tokens and (limits.image_tokens or not workers) else 0,
             adapters=[] if tenant is None else self._adapters_of(tenant),
             serves_adapters=self.serves_adapters,
             **task_info(text.model.pipeline),
@@ -316,6 +330,7 @@ class Inference:
             output_tokens=0 if model.pipeline else min(settings.max_output_tokens or context, context - 1),
             context_tokens=context,
             vocab_size=min([model.vocab_size, *(text.rows or worker.vocab_size for worker in workers)]),
+            image_tokens=max((worker.max_image_tokens for worker in workers), default=0) if self.reads_images else 0,
         )
 
 

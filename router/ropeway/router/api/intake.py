@@ -18,6 +18,7 @@ from ropeway.router.scheduling.quotas import Quotas
 Value = TypeVar("Value")
 
 _TOKENIZER_THREADS = 4
+_IMAGE_THREADS = 4
 _THREADS_PER_TENANT = 2  # Of each kind.
 _INLINE_BYTES = 2048  # Smaller requests are prepared in less time than a thread takes to wake.
 
@@ -28,6 +29,7 @@ class Intake:
     def __init__(self, live_requests: Admission[Job] | Quotas) -> None:
         self.held = HeldBytes()
         self.grammar_threads = _preparation(GrammarThreads(), GRAMMAR_THREADS)
+        self.image_threads = _preparation(ThreadPoolExecutor(_IMAGE_THREADS, "images"), _IMAGE_THREADS)
         self._threads = _preparation(ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenizer"), _TOKENIZER_THREADS)
         self._live_requests = live_requests
 

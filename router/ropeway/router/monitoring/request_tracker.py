@@ -120,6 +120,7 @@ def drop_tracebacks(error: BaseException) -> None:
 
 def _usage_record(call: Call, now: float) -> dict[str, Any]:
     times = {"queue_seconds": call.started, "first_token_seconds": call.first_sent, "seconds": now}
+    images = call.stream.request.image_tokens if call.stream else ()
     return {
         "request_id": call.id,
         "tenant": call.tenant,
@@ -129,6 +130,7 @@ def _usage_record(call: Call, now: float) -> dict[str, Any]:
         "outcome": call.outcome,
         **({"error": call.error} if call.error else {}),
         **({"inputs": call.parts.inputs} if call.parts else {}),
+        **({"images": len(images), "image_tokens": sum(images)} if images else {}),
         "prompt_tokens": call.prompt_tokens,
         "cached_tokens": call.cached_tokens,
         "resumed_tokens": call.resumed_tokens,

@@ -28,6 +28,10 @@ CallParsers = Callable[[ToolFormat, bool], CallParser]  # The flag says whether 
 _PROMPT_TAIL_TOKENS = 24  # Enough for a tag and the line breaks after it, even with a token for each byte.
 
 
+def _text_of(message: api.ChatMessage) -> str:
+    return message.content + "".join(part.text for part in message.parts)
+
+
 def needs_masks(request: api.GenerateRequest) -> bool:
     """Whether validating the request may build a grammar, which must be done on one of the GrammarThreads."""
     return bool(request.HasField("structured_output") or request.chat.tools or request.reasoning.HasField("max_tokens"))
@@ -120,7 +124,7 @@ class AnswerForms:
         tail = b"".join([self.pieces[token] for token in prompt[-_PROMPT_TAIL_TOKENS:]]).rstrip()
         if tail.endswith(self._tags.opening.encode()):
             return replace(form, tags=self._tags, opened=True)
-        if request.chat.continue_final_message and (begun := request.chat.messages[-1].content.lstrip()):
+        if request.chat.continue_final_message and (begun := _text_of(request.chat.messages[-1]).lstrip()):
             within = begun.startswith(self._tags.opening) and self._tags.closing not in begun
             return replace(form, tags=self._tags, opened=True) if within else form
         expected = request.HasField("chat") or request.HasField("reasoning")

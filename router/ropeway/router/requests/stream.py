@@ -160,6 +160,7 @@ class Stream:
                 cached_prompt_tokens=min(self.cached_tokens, prompt_tokens),
                 output_tokens=len(self.output),
                 reasoning_tokens=self._answer.reasoning_tokens,
+                image_tokens=sum(self.request.image_tokens),
             ),
             timings=timings | {"preemptions": self.preemptions, "migrations": len(self.moves)},
         )

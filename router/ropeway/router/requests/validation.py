@@ -12,6 +12,7 @@ from ropeway.protos.errors import StartupError
 from ropeway.router.errors import InvalidRequest
 from ropeway.router.parsing.answer import Answer
 from ropeway.router.requests.answer_form import AnswerForms
+from ropeway.router.text.image_places import ImagePlaces
 from ropeway.router.text.model_folder import ModelFolder
 from ropeway.router.text.overflow import overflow
 from ropeway.router.text.prompt import Prompts
@@ -47,6 +48,7 @@ class Limits:
     output_tokens: int
     context_tokens: int
     vocab_size: int
+    image_tokens: int = 0  # Of one image. It is 0 if no worker has a vision tower.
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class ValidRequest:
     adapter: str = ""  # Its name. `submit` has the digest of its version.
     adapter_text: str | None = None  # The digest of that version's own text, from which the prompt was made.
     unenforced: tuple[str, ...] = ()  # The keywords of its tools' schemas that its grammar leaves out.
+    image_tokens: tuple[int, ...] = ()  # Those of each image in its prompt.
 
 
 class Validator:
@@ -87,7 +90,7 @@ class Validator:
         except InvalidRequest as error:
             raise StartupError(f"generation_config.json: {error}") from error
 
-    def validate(self, request: api.GenerateRequest, limits: Limits) -> ValidRequest:
+    def validate(self, request: api.GenerateRequest, limits: Limits, images: ImagePlaces | None = None) -> ValidRequest:
         """Check and tokenize a request. Cheap checks come first, so a request that fails one costs no tokenizing."""
         sampling = request.sampling
         stopping = request.stopping
@@ -104,7 +107,7 @@ class Validator:
             raise InvalidRequest(problem, field="cache_salt")
 
         choices = PromptChoices(request.fingerprint, self._clock)
-        prompt = self._prompt(request, limits, choices)
+        prompt = self._prompt(request, limits, choices, images)
         max_tokens = _max_tokens(stopping, len(prompt), limits, least=0 if request.HasField("scoring") else 1)
         if not stopping.HasField("max_tokens"):  # A resumed answer may already be longer than these workers allow.
             max_tokens = max(max_tokens, min(len(resumed), self._positions))
@@ -127,6 +130,8 @@ class Validator:
             speculate=request.speculate or not request.HasField("speculate"),
             **numbers,
         )
+        if images:
+            images.add_to(submit)
         scoring = _apply_scoring(request, submit) if request.HasField("scoring") else None
         reading = self._forms.apply(request, submit, stops)
         vocabulary = self._forms.pieces.vocabulary_frame() if submit.HasField("grammar") else None
@@ -142,6 +147,7 @@ class Validator:
             max_tokens == 0,
             choices.suffix,
             unenforced=reading.unenforced,
+            image_tokens=images.token_counts if images else (),
         )
 
     def decode(self, request: api.DetokenizeRequest, limits: Limits) -> str:
@@ -161,7 +167,9 @@ class Validator:
             values["temperature"] = 0
         return values
 
-    def _prompt(self, request: api.GenerateRequest, limits: Limits, choices: PromptChoices) -> Sequence[int]:
+    def _prompt(
+        self, request: api.GenerateRequest, limits: Limits, choices: PromptChoices, images: ImagePlaces | None
+    ) -> Sequence[int]:
         field = request.WhichOneof("input")
         if field is None:
             raise InvalidRequest("is not set: give a prompt, prompt_tokens or a chat", field="input")
@@ -170,9 +178,9 @@ class Validator:
         if field == "prompt_tokens":
             ids = request.prompt_tokens.ids
         else:
-            ids = self._prompts.encode(request, limits.input_tokens, limits.context_tokens, keep, choices)
+            ids = self._prompts.encode(request, limits.input_tokens, limits.context_tokens, keep, choices, images)
         if keep:
-            ids = ids[-keep:]
+            ids = images.last(ids, keep) if images else ids[-keep:]
         if not ids:
             raise InvalidRequest("has 0 tokens; it needs at least 1", field=field)
         if len(ids) > limits.input_tokens:

@@ -62,11 +62,16 @@ class Job:
         return self.stream.request.submit.adapter if self.pin.fingerprint is None else self.pin.adapter
 
     def can_run_on(self, worker: Worker) -> bool:
-        """Return whether the worker has the job's fingerprint, if it is pinned, and its version of any adapter."""
-        if self.pin.fingerprint not in (None, worker.welcome.fingerprint):
+        """Return whether the worker has the job's fingerprint, if it is pinned, and all else that it needs."""
+        if self.pin.fingerprint not in (None, worker.welcome.fingerprint) or not self.images_fit(worker):
             return False
         adapter = self.stream.request.adapter
         return not adapter or worker.adapters.get(adapter) == self.adapter_digest
+
+    def images_fit(self, worker: Worker) -> bool:
+        """Return whether the worker has a vision tower that takes each of the job's images, if it has any."""
+        tokens = self.stream.request.image_tokens
+        return not tokens or max(tokens) <= worker.welcome.max_image_tokens
 
     def fits(self, worker: Worker) -> bool:
         """Return whether the worker's context holds the prompt and the longest answer, or the longest input."""

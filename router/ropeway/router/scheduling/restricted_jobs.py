@@ -1,4 +1,4 @@
-"""Says which workers may run a job, given its pin, its adapter and its length, and sets it aside while none can."""
+"""Says which workers may run a job, given its pin, adapter, images and length, and sets it aside while none can."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -59,7 +59,8 @@ class RestrictedJobs:
         if not ready:
             return not job.started  # It can wait for the next worker, and so need not prolong this one's drain.
         adapter = job.stream.request.adapter
-        return any(job.fits(each) and (not adapter or adapter in each.adapters) for each in ready)
+        fitting = (each for each in ready if job.fits(each) and job.images_fit(each))
+        return any(not adapter or adapter in each.adapters for each in fitting)
 
     def set_aside(self, job: Job) -> None:
         self.aside[job] = None
@@ -124,7 +125,9 @@ class RestrictedJobs:
 
     def _give_up(self, job: Job) -> None:
         within = f"within --failover-timeout, {self._timeout:g} s"
-        if self.is_stranded(job) or not job.stream.request.adapter:
+        if job.stream.request.image_tokens and not any(map(job.images_fit, self._fleet.ready())):
+            message = f"no worker with a vision tower for its images came back {within}"
+        elif self.is_stranded(job) or not job.stream.request.adapter:
             message = (
                 f"no worker with this answer's fingerprint came back {within}: "
                 "send the request again from its start, with no fingerprint"

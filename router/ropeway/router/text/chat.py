@@ -33,10 +33,13 @@ class ChatInputs:
     variables: dict[str, Any]
     continued: bool
     needs: frozenset[Need]
+    images: list[int]  # The index among the chat's of each image in `messages`, which may be in another order.
 
 
 class ChatRenderer:
-    def __init__(self, model: ModelFolder, template: str, tool_format: str | None = None) -> None:
+    def __init__(
+        self, model: ModelFolder, template: str, tool_format: str | None = None, image_marker: str = ""
+    ) -> None:
         self._special_tokens = model.special_tokens
         self._template = compile_template(template)
         self._tool_template = compile_template(model.tool_template) if model.tool_template else self._template
@@ -48,8 +51,8 @@ class ChatRenderer:
 
         self._efforts = efforts_of(self._probe)
         self._shows_tools = shows_tools(self._probe)
-        self._needs = needs_of(self._probe, with_tools=False)
-        self._needs_with_tools = needs_of(self._probe, with_tools=True)
+        self._needs = needs_of(self._probe, with_tools=False, image_marker=image_marker)
+        self._needs_with_tools = needs_of(self._probe, with_tools=True, image_marker=image_marker)
         self.tool_format = self._format if self._shows_tools else None
 
     def inputs(self, chat: api.Chat) -> ChatInputs:
@@ -64,6 +67,9 @@ class ChatRenderer:
         for index, message in enumerate(chat.messages):
             if not message.role:
                 raise InvalidRequest('is empty; it takes a role such as "user"', field=f"chat.messages[{index}].role")
+            is_answer = message.parts and (message.role == "assistant" or message.tool_calls)
+            if is_answer and any(part.HasField("image") for part in message.parts):
+                raise InvalidRequest("has an image in an assistant's message; move it to a user's", field="chat")
         if chat.reasoning_effort and chat.reasoning_effort not in EFFORTS:
             problem = f'is "{chat.reasoning_effort[:60]}"; it takes {", ".join(EFFORTS)}'
             raise InvalidRequest(problem, field="chat.reasoning_effort")
@@ -79,11 +85,13 @@ class ChatRenderer:
     def render(self, inputs: ChatInputs, choices: PromptChoices) -> str:
         messages = list(map(_with_calls_in_content, inputs.messages) if self._calls_in_content else inputs.messages)
         if inputs.continued:
-            messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}{_CUT} "}
+            messages[-1] = messages[-1] | {"content": _followed_by(messages[-1]["content"], f"{_CUT} ")}
         beside_calls = []
         if Need.TEXT_BEFORE_MARKER in inputs.needs:
             beside_calls = [message["content"] for message in messages if "tool_calls" in message]
             messages = list(map(self._with_call_marked, messages))
+        if Need.CONTENT_AS_PARTS in inputs.needs:
+            messages = [message | {"content": _as_parts(message["content"])} for message in messages]
         template = self._tool_template if inputs.variables["tools"] else self._template
         own = {"messages": messages, "strftime_now": choices.format_time}
         try:
@@ -127,8 +135,12 @@ class ChatRenderer:
         variables |= self._template_arguments(chat.template_arguments) | {"add_generation_prompt": opens_turn}
         if chat.HasField("enable_thinking"):
             variables["enable_thinking"] = chat.enable_thinking
-        messages = [self._message(turn) for turn in normal_form(chat.messages, needs)]
-        return ChatInputs(messages, variables, continued, needs)
+        turns = normal_form(chat.messages, needs)
+        messages = [self._message(turn) for turn in turns]
+        with_images = (turn for turn, each in zip(turns, messages, strict=True) if isinstance(each["content"], list))
+        return ChatInputs(
+            messages, variables, continued, needs, [index for turn in with_images for index in turn.images]
+        )
 
     def _template_arguments(self, text: str) -> dict[str, Any]:
         field = "chat.template_arguments"
@@ -147,6 +159,9 @@ class ChatRenderer:
 
     def _masked_message(self, message: dict[str, Any], hide: Callable[[Any], Any]) -> dict[str, Any]:
         """An assistant's earlier answer keeps the tags of the reasoning that it starts with."""
+        if isinstance(message["content"], list):
+            parts = [part | {"text": hide(part["text"])} if "text" in part else part for part in message["content"]]
+            return dict(hide(message | {"content": ""}), content=parts)
         tags = self.reasoning_tags
         if tags is None or message["role"] != "assistant" or message.get("reasoning_content"):
             return dict(hide(message))
@@ -183,13 +198,29 @@ def characters_in(chat: api.Chat) -> int:
     count = sum(len(tool.description) + len(tool.parameters) for tool in chat.tools)
     for message in chat.messages:
         count += len(message.role) + len(message.content)
+        if message.parts:
+            count += sum(len(part.text) for part in message.parts)
         if message.tool_calls:
             count += sum(1 + len(call.name) + len(call.arguments) for call in message.tool_calls)
     return count
 
 
+def _as_parts(content: str | list[dict[str, str]]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _followed_by(content: str | list[dict[str, str]], text: str) -> str | list[dict[str, str]]:
+    if isinstance(content, str):
+        return content + text
+    if "text" in content[-1]:
+        return content[:-1] + _as_parts(content[-1]["text"] + text)
+    return content + _as_parts(text)
+
+
 def _with_calls_in_content(message: dict[str, Any]) -> dict[str, Any]:
-    functions = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    if "tool_calls" not in message:
+        return message
+    functions = [json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"]]
     parts = [message["content"], *(f"<tool_call>\n{function}\n</tool_call>" for function in functions)]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, parts))}

@@ -7,6 +7,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+import PIL
 import xxhash
 
 from ropeway.router.text.model_folder import ModelFolder
@@ -29,6 +30,7 @@ class Fingerprints:
             "separate": separate_reasoning,
             "trust message tokens": trust_message_tokens,
             "pipeline": model.pipeline and [asdict(model.pipeline), model.token_types, model.truncates_left],
+            "images": model.image_processor and [asdict(model.image_processor), PIL.__version__],
         }
         # These keys are a stored format: changing one stops answers from being resumed across an upgrade.
         self._text_digest = _digest(

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import groupby
+from itertools import count, groupby
 from operator import attrgetter
 from typing import Any, Self
 
@@ -18,10 +18,13 @@ from ropeway.router.text.json_text import read_json
 
 _ROLES = {"developer": "system", "function": "tool"}
 
+Mixed = tuple[str | int, ...]  # The texts of a message that has images, and the index of each among the chat's.
+
 
 class Need(Enum):
     """A change that a template needs in a chat, or it would refuse the chat or leave a part out."""
 
+    CONTENT_AS_PARTS = auto()  # Even a text is a list of parts, which the renderer makes of it.
     CALLS_AS_TEXT = auto()
     RESULTS_AS_USERS = auto()
     ALTERNATING_ROLES = auto()  # The user and the assistant take turns. Calls and results do not count as turns.
@@ -34,6 +37,7 @@ class Need(Enum):
     TEXT_BEFORE_MARKER = auto()  # The template drops the text beside calls, so the renderer adds it to the prompt.
     TEXT_APART_FROM_CALLS = auto()
     WHOLE_TOOLS = auto()  # Every tool has a description and parameters, so the renderer fills them in.
+    RESULT_IMAGES_AS_USERS = auto()
 
 
 @dataclass(frozen=True)
@@ -48,24 +52,42 @@ class Turn:
     """One message of the normal form. Its texts stay in lists until the end, so that joining many takes linear time."""
 
     role: str
-    texts: list[str] = field(default_factory=list)
+    texts: list[str | Mixed] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     call_id: str = ""  # Of the call whose result this is.
 
     @classmethod
-    def of(cls, message: api.ChatMessage) -> Self:
+    def of(cls, message: api.ChatMessage, image_indexes: Iterator[int]) -> Self:
+        content = _with_parts(message, image_indexes) if message.parts else message.content
         return cls(
             _ROLES.get(message.role, message.role),
-            [message.content] if message.content else [],
+            [content] if content else [],
             [message.reasoning] if message.reasoning else [],
             [Call(call.id, call.name, _arguments(call.arguments)) for call in message.tool_calls],
             message.tool_call_id,
         )
 
     @property
-    def content(self) -> str:
-        return "\n\n".join(self.texts)
+    def images(self) -> list[int]:
+        return [part for text in self.texts if isinstance(text, tuple) for part in text if isinstance(part, int)]
+
+    @property
+    def content(self) -> str | list[dict[str, str]]:
+        """A text, or the parts that templates take if there are images."""
+        plain = [text for text in self.texts if isinstance(text, str)]
+        if len(plain) == len(self.texts):
+            return "\n\n".join(plain)
+        parts: list[list[str] | None] = []  # None stands for an image.
+        for text in self.texts:
+            for index, part in enumerate(text if isinstance(text, tuple) else [text]):
+                if isinstance(part, int):
+                    parts.append(None)
+                elif not index and parts and parts[-1]:
+                    parts[-1].append(part)
+                else:
+                    parts.append([part])
+        return [{"type": "text", "text": "\n\n".join(part)} if part else {"type": "image"} for part in parts]
 
     @property
     def reasoning(self) -> str:
@@ -79,10 +101,13 @@ class Turn:
 
 def normal_form(messages: Iterable[api.ChatMessage], needs: frozenset[Need]) -> list[Turn]:
     """Return the turns of a history of one message or more."""
-    turns = list(_whole_turns(map(Turn.of, messages)))
+    image_indexes = count()
+    turns = list(_whole_turns(Turn.of(message, image_indexes) for message in messages))
     turns = _joined(_with_results_in_order(turns), _is_note_on_result)
     if Need.ONE_CALL_A_TURN in needs:
         turns = list(_with_one_call_a_turn(turns))
+    if Need.RESULT_IMAGES_AS_USERS in needs:
+        turns = list(_with_images_after_results(turns))
     if Need.TEXT_APART_FROM_CALLS in needs:
         turns = list(_with_text_apart_from_calls(turns))
     for index, turn in enumerate(turns):
@@ -93,6 +118,13 @@ def normal_form(messages: Iterable[api.ChatMessage], needs: frozenset[Need]) -> 
     if Need.SYSTEM_IN_LAST_USERS in needs:
         _move_system_to_last_user(turns)
     return turns
+
+
+def _with_parts(message: api.ChatMessage, image_indexes: Iterator[int]) -> str | Mixed:
+    if not any(part.HasField("image") for part in message.parts):
+        return message.content + "".join(part.text for part in message.parts)
+    parts = [next(image_indexes) if part.HasField("image") else part.text for part in message.parts]
+    return tuple(part for part in (message.content, *parts) if part != "")
 
 
 def _arguments(text: str) -> dict[str, Any]:
@@ -184,6 +216,20 @@ def _with_one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
         waiting.extend(Turn("assistant", calls=[call]) for call in turn.calls[1:])
         del turn.calls[1:]
     yield from waiting
+
+
+def _with_images_after_results(turns: list[Turn]) -> Iterator[Turn]:
+    """The images of a round's results follow them all, in a user's turn."""
+    for are_results, group in groupby(turns, lambda turn: turn.role == "tool"):
+        images: list[int] = []
+        for turn in group:
+            if are_results and turn.images:
+                images += turn.images
+                parts = [part for text in turn.texts for part in (text if isinstance(text, tuple) else [text])]
+                turn.texts = [part for part in parts if isinstance(part, str)]
+            yield turn
+        if images:
+            yield Turn("user", [tuple(images)])
 
 
 def _with_text_apart_from_calls(turns: list[Turn]) -> Iterator[Turn]:

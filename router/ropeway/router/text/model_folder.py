@@ -2,14 +2,16 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, normalizers
 
 from ropeway.protos.errors import StartupError
+from ropeway.protos.image_processor import PROCESSOR_TEMPLATE, ImageProcessor, read_image_processor
 from ropeway.protos.pipeline import Pipeline, read_pipeline
+from ropeway.router.images.resizing import within
 from ropeway.router.text.json_settings import read_settings, without_nulls
 from ropeway.router.text.tokenizer_files import byte_tokenizer, load_tokenizer, read_tokenizer_settings
 
@@ -31,9 +33,15 @@ class ModelFolder:
     pipeline: Pipeline | None = None  # Set if it embeds or scores. Only then do the next two matter.
     token_types: bool = False  # Whether the model is told which text of a pair each token is from.
     truncates_left: bool = False
+    image_processor: ImageProcessor | None = None  # Set if it takes images.
 
 
-def read_model_folder(folder: Path, tokenizer_optional: bool = False, chat_template: Path | None = None) -> ModelFolder:
+def read_model_folder(
+    folder: Path,
+    tokenizer_optional: bool = False,
+    chat_template: Path | None = None,
+    max_image_tokens: int | None = None,
+) -> ModelFolder:
     """`chat_template` is a file to use in place of all the model's templates."""
     if not (folder / "config.json").exists():
         raise StartupError(f"{folder} has no config.json")
@@ -45,7 +53,7 @@ def read_model_folder(folder: Path, tokenizer_optional: bool = False, chat_templ
     pipeline = read_pipeline(folder)
     if pipeline and pipeline.lower_case:
         _lower_case_first(tokenizer)
-    if isinstance(text_config := config.get("text_config"), dict):  # The model has a vision tower, which is not served.
+    if isinstance(text_config := config.get("text_config"), dict):
         config = text_config | config
     if config.get("model_type") in ("gemma3", "gemma3_text"):
         config = _GEMMA_DEFAULTS | config
@@ -84,7 +92,13 @@ def read_model_folder(folder: Path, tokenizer_optional: bool = False, chat_templ
         pipeline=pipeline,
         token_types=loaded.token_types,
         truncates_left=loaded.truncates_left,
+        image_processor=None if pipeline else _image_processor(folder, max_image_tokens),
     )
+
+
+def _image_processor(folder: Path, max_tokens: int | None) -> ImageProcessor | None:
+    processor = read_image_processor(folder)
+    return replace(processor, sizing=within(processor.sizing, max_tokens)) if processor and max_tokens else processor
 
 
 def _lower_case_first(tokenizer: Tokenizer) -> None:
@@ -107,7 +121,8 @@ def _number(key: str, value: Any, kind: type) -> Any:
 
 
 def chat_templates(folder: Path, configured: Any) -> dict[str, Any]:
-    """Return the templates by name. Those in files replace those of tokenizer_config.json."""
+    """Return the templates by name. Those in files replace a processor's, and that those of tokenizer_config.json."""
+    configured = read_settings(folder / PROCESSOR_TEMPLATE).get("chat_template") or configured
     named = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     files = {"default": folder / "chat_template.jinja"} | named
     templates = {name: path.read_text(encoding="utf-8") for name, path in files.items() if path.exists()}

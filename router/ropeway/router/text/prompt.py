@@ -4,6 +4,7 @@ from ropeway.protos import inference_pb2 as api
 from ropeway.router.errors import InvalidRequest
 from ropeway.router.text.chat import ChatRenderer, characters_in
 from ropeway.router.text.control_tokens import ControlTokens, Mask
+from ropeway.router.text.image_places import ImagePlaces, ImageTokens
 from ropeway.router.text.model_folder import ModelFolder
 from ropeway.router.text.overflow import overflow
 from ropeway.router.text.prompt_choices import PromptChoices
@@ -18,7 +19,10 @@ class Prompts:
         self._tokenizer = model.tokenizer
         self._bos = model.tokenizer.token_to_id(model.special_tokens.get("bos_token", ""))
         template = model.chat_template
-        self.chats = ChatRenderer(model, template, tool_format) if template and not model.pipeline else None
+        image_tokens = model.image_processor and ImageTokens(model.image_processor, model.tokenizer)
+        self.image_tokens = image_tokens if template and image_tokens and image_tokens.are_known else None
+        marker = self.image_tokens.marker if self.image_tokens else ""
+        self.chats = ChatRenderer(model, template, tool_format, marker) if template and not model.pipeline else None
         self.controls = ControlTokens(model) if template and not trust_message_tokens else None
         # These are the tokens that the tokenizer puts before and after a text.
         sample = model.tokenizer.encode("a")
@@ -34,10 +38,12 @@ class Prompts:
         context_tokens: int | None = None,
         keep: int | None = None,
         choices: PromptChoices | None = None,
+        images: ImagePlaces | None = None,
     ) -> list[int]:
         """The ids of a request's `prompt` or `chat`. Text far too long for `max_tokens` is refused unread.
 
         With `keep`, only so many of the last ids are wanted, and text far before those is left unread.
+        A chat's `images` learn their places in the ids.
         """
         field = request.WhichOneof("input")
         if field not in ("prompt", "chat"):
@@ -46,20 +52,22 @@ class Prompts:
         if field == "prompt":
             ids = self._ids(budget.fit(request.prompt))
         else:
-            ids = self._chat(request.chat, budget, choices or PromptChoices())
+            ids = self._chat(request.chat, budget, choices or PromptChoices(), images)
         # A template places every special token itself.
-        if not (request.add_special_tokens if request.HasField("add_special_tokens") else field == "prompt"):
-            return ids
-        # A prompt that begins with its own BOS does not get a second one from the tokenizer.
-        doubled_bos = self._before == ids[:1] == [self._bos]
-        return ([] if doubled_bos else self._before) + ids + self._after
+        if request.add_special_tokens if request.HasField("add_special_tokens") else field == "prompt":
+            # A prompt that begins with its own BOS does not get a second one from the tokenizer.
+            doubled_bos = self._before == ids[:1] == [self._bos]
+            ids = ([] if doubled_bos else self._before) + ids + self._after
+        return images.expanded(ids) if images else ids
 
     def _ids(self, text: str) -> list[int]:
         # The batch forms release the GIL.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
-    def _chat(self, chat: api.Chat, budget: "_TextBudget", choices: PromptChoices) -> list[int]:
+    def _chat(
+        self, chat: api.Chat, budget: "_TextBudget", choices: PromptChoices, images: ImagePlaces | None
+    ) -> list[int]:
         if self.chats is None:
             raise InvalidRequest("is set, but this model has no chat template: send a prompt instead", field="chat")
         if not 1 <= len(chat.messages) <= MAX_CHAT_MESSAGES:
@@ -69,14 +77,23 @@ class Prompts:
             raise InvalidRequest(problem, field="chat.messages")
         budget.check(characters_in(chat))
         inputs = self.chats.inputs(chat)
+        if images:
+            images.put_in_order(inputs.images)
+
+        def fitted(rendered: str) -> str:
+            if not images:
+                return budget.fit(rendered)
+            budget.check(len(rendered))  # None of it is left unread, since every image must be found.
+            return images.spelled(rendered)
+
         whole = self.chats.render(inputs, choices)
-        text = budget.fit(whole)
+        text = fitted(whole)
         ids = self._ids(text)
         if self.controls is None:
             return ids
         mask = Mask(self.controls, whole)
         masked_inputs = self.chats.masked(inputs, mask.hide)
-        masked = budget.fit(self.chats.render(masked_inputs, choices)) if mask.used else text
+        masked = fitted(self.chats.render(masked_inputs, choices)) if mask.used else text
         return ids if self.controls.are_the_templates(ids, masked, mask) else self.controls.encode(masked, mask)
 
 

@@ -12,6 +12,7 @@ _MARK = "probe_7f3a"  # No template holds this.
 _TOOL = api.Tool(name=_MARK, description="?", parameters='{"type": "object", "properties": {}}')
 # The histories that show each need. A need's histories depend only on the needs above it.
 _HISTORIES = {
+    Need.CONTENT_AS_PARTS: ["user"],
     Need.CALLS_AS_TEXT: ["user call"],
     Need.RESULTS_AS_USERS: ["user call tool"],
     Need.ALTERNATING_ROLES: ["user user", "user assistant assistant user", "user call tool user"],
@@ -36,7 +37,7 @@ def shows_tools(render: Render) -> bool:
     return _MARK in (render(chat, frozenset()) or "")
 
 
-def needs_of(render: Render, with_tools: bool) -> frozenset[Need]:
+def needs_of(render: Render, with_tools: bool, image_marker: str = "") -> frozenset[Need]:
     """Return each change with which the template shows the whole of a history that it otherwise does not."""
     needs: frozenset[Need] = frozenset()
     for need, histories in _HISTORIES.items():
@@ -46,6 +47,8 @@ def needs_of(render: Render, with_tools: bool) -> frozenset[Need]:
     bare_tool = api.Chat(messages=[api.ChatMessage(role="user", content="?")], tools=[api.Tool(name=_MARK)])
     if with_tools and render(bare_tool, needs) is None:
         needs |= {Need.WHOLE_TOOLS}
+    if image_marker and image_marker not in (render(_result_with_image(with_tools), needs) or ""):
+        needs |= {Need.RESULT_IMAGES_AS_USERS}
     return needs
 
 
@@ -64,6 +67,13 @@ def efforts_of(render: Render) -> dict[str, str]:
         if distances:
             nearest[effort] = min(distances, key=distances.__getitem__)
     return nearest
+
+
+def _result_with_image(with_tools: bool) -> api.Chat:
+    chat = api.Chat(messages=[api.ChatMessage(role="user", content="?")], tools=[_TOOL] if with_tools else [])
+    chat.messages.add(role="assistant").tool_calls.add(id="1", name=_MARK, arguments="{}")
+    chat.messages.add(role="tool", tool_call_id="1", content="?").parts.add(image=api.Image())
+    return chat
 
 
 def _shows_all(render: Render, history: str, needs: frozenset[Need], with_tools: bool) -> bool:

@@ -15,6 +15,7 @@ from ropeway.router.api.http.origins import Origins
 from ropeway.router.api.intake import Intake
 
 MAX_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 64 << 20  # In base64, the files that fill a gRPC message.
 MAX_BODY_SECONDS = 60.0
 
 Value = TypeVar("Value")
@@ -23,8 +24,9 @@ Value = TypeVar("Value")
 class Body(Holding):
     """One request's body. It counts against the limits until the `with` block ends, since its parsed form lives on."""
 
-    def __init__(self, request: web.Request, intake: Intake, origins: Origins) -> None:
+    def __init__(self, request: web.Request, intake: Intake, origins: Origins, with_images: bool) -> None:
         super().__init__(intake.held)
+        self._limit = MAX_BODY_BYTES_WITH_IMAGES if with_images else MAX_BODY_BYTES
         self._request = request
         self._intake = intake
         self._origins = origins
@@ -55,8 +57,8 @@ class Body(Holding):
                 async for chunk in self._request.content.iter_any():
                     wire_bytes += len(chunk)
                     if inflater:
-                        inflate = partial(inflater.decompress, chunk, MAX_BODY_BYTES + 1 - len(data))
-                        chunk = await self._intake.prepare(inflate, MAX_BODY_BYTES, self.tenant)
+                        inflate = partial(inflater.decompress, chunk, self._limit + 1 - len(data))
+                        chunk = await self._intake.prepare(inflate, self._limit, self.tenant)
                     self._make_room(max(wire_bytes, len(data) + len(chunk)), input_name)
                     data += chunk
         except TimeoutError:
@@ -68,7 +70,7 @@ class Body(Holding):
         return data
 
     def _make_room(self, size: int, input_name: str) -> None:
-        if size > MAX_BODY_BYTES:
-            message = f"the body is over the limit of {MAX_BODY_BYTES} bytes: shorten {input_name}"
+        if size > self._limit:
+            message = f"the body is over the limit of {self._limit} bytes: shorten {input_name}"
             raise TooLong(message, input_name, BODY_TOO_LARGE)
         self.grow_to(size)

@@ -34,12 +34,13 @@ class HttpRequest:
 
         A prompt's later choices take its ids from `last_prompt`, those of the choice before, so it is tokenized once.
         A chat whose answer may hold calls or reasoning is sent whole, because ids do not say how to parse the answer.
+        So is one with images.
         """
         position, repeat = divmod(index, self.n)
         prompt = self.prompts[position]
         if self.n == 1:
             request = prompt  # No other choice needs it, and a copy would double the memory that it holds.
-        elif repeat == 0 or prompt.chat.tools or (model_reasons and prompt.HasField("chat")):
+        elif repeat == 0 or prompt.chat.tools or (model_reasons and prompt.HasField("chat")) or _has_images(prompt):
             request = copy(prompt)
         else:
             request = api.GenerateRequest(prompt_tokens=api.TokenIds(ids=last_prompt))
@@ -63,6 +64,10 @@ class HttpRequest:
         if len(self.prompts) == 1:
             return self.names
         return {**self.names, **dict.fromkeys(("prompt", "prompt_tokens"), f"prompt[{index // self.n}]")}
+
+
+def _has_images(request: api.GenerateRequest) -> bool:
+    return any(message.parts for message in request.chat.messages)
 
 
 class Answer(Protocol):

@@ -11,7 +11,6 @@ from ropeway.router.api.http.fields import NULL, Fields, check_empty_objects
 
 # For each type or pattern of types, the class to decode it as, or else why it is refused. The first match counts.
 Kinds = Mapping[str, type | str]
-ONLY_TEXT = "the model reads only text"
 
 
 class Entry(msgspec.Struct, forbid_unknown_fields=True, kw_only=True, gc=False):

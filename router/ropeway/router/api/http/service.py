@@ -34,6 +34,7 @@ from ropeway.router.settings import RouterSettings
 _MODELS = "/v1/models"
 _MESSAGES = "/v1/messages"
 _OPEN_PATHS = "/health", "/version"  # Probes call these, so they need no key.
+_WITHOUT_CHATS = "/v1/completions", "/detokenize", *POOLING_ROUTES
 
 
 def _dialects() -> dict[str, Dialect[Any]]:
@@ -81,7 +82,8 @@ class HttpService:
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         incoming = Incoming.of(request, self._origins.headers(request))
-        body = Body(request, self._catalog.intake, self._origins)
+        with_images = self._catalog.reads_images and incoming.path not in _WITHOUT_CHATS
+        body = Body(request, self._catalog.intake, self._origins, with_images)
         try:
             with body:
                 if request.method == "POST" and (dialect := self._dialects.get(incoming.path)):

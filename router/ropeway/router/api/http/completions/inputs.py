@@ -6,8 +6,10 @@ from typing import Literal
 import msgspec
 
 from ropeway.protos import inference_pb2 as api
-from ropeway.router.api.http.conversation import custom_arguments, joined
-from ropeway.router.api.http.failures import Refusal, TooLong, missing
+from ropeway.protos.image_urls import image_at
+from ropeway.router.api.http.content import NOT_READ, Piece, image_from, message_of
+from ropeway.router.api.http.conversation import custom_arguments
+from ropeway.router.api.http.failures import MAX_QUOTED, Refusal, TooLong, missing
 from ropeway.router.api.http.fields import NULL, Count, Fields, check_empty_objects, check_entries
 from ropeway.router.api.http.prompt_options import add_chat_options
 from ropeway.router.api.http.settings import Effort, add_effort
@@ -16,10 +18,22 @@ MAX_CHOICES = 128
 MAX_PROMPT_IDS = 1 << 20
 
 
+class _ImageUrl(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    url: str
+    detail: msgspec.Raw = NULL  # The model's own processor chooses the size.
+    format: msgspec.Raw = NULL  # LiteLLM's. The file itself tells it.
+
+
 class _Part(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    type: Literal["text", "refusal"]
+    type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: _ImageUrl | str | None = None
+    # These are known so that their parts are refused by type.
+    input_audio: msgspec.Raw = NULL
+    audio_url: msgspec.Raw = NULL
+    video_url: msgspec.Raw = NULL
+    file: msgspec.Raw = NULL
     id: msgspec.Raw = NULL
     cache_control: msgspec.Raw = NULL
     prompt_cache_breakpoint: msgspec.Raw = NULL
@@ -68,9 +82,9 @@ def chat_input(fields: Fields) -> api.GenerateRequest:
     add_effort(request.chat, fields.get("reasoning_effort", Effort))
     add_chat_options(request.chat, fields)
     for index, message in enumerate(given):
-        added = request.chat.messages.add(
+        added = message_of(
+            _content(message, f"messages[{index}].content"),
             role=message.role,
-            content=_content(message, f"messages[{index}].content"),
             tool_call_id=message.tool_call_id,
             reasoning=message.reasoning or message.reasoning_content,
         )
@@ -78,20 +92,31 @@ def chat_input(fields: Fields) -> api.GenerateRequest:
             added.tool_calls.append(_call(call, f"messages[{index}].tool_calls[{position}]"))
         if message.function_call:
             added.tool_calls.add(name=message.function_call.name, arguments=message.function_call.arguments)
+        request.chat.messages.append(added)
     return request
 
 
-def _content(message: _Message, param: str) -> str:
+def _content(message: _Message, param: str) -> list[Piece]:
     if message.content is None and message.role not in ("assistant", "function"):
         raise missing(param)
     if not isinstance(message.content, list):
-        return joined([message.content or "", message.refusal or ""])
-    texts = []
-    for index, part in enumerate(message.content):
-        texts.append(getattr(part, part.type))
-        if texts[-1] is None:
-            raise missing(f"{param}[{index}].{part.type}")
-    return joined([*texts, message.refusal or ""])
+        return [message.content or "", message.refusal or ""]
+    return [*(_piece(part, f"{param}[{index}]") for index, part in enumerate(message.content)), message.refusal or ""]
+
+
+def _piece(part: _Part, source: str) -> Piece:
+    if part.type not in ("text", "refusal", "image_url"):
+        is_media = any(word in part.type for word in ("audio", "video", "file"))
+        reason = NOT_READ if is_media else "use text or image_url"
+        message = f'{source}.type is "{part.type[:MAX_QUOTED]}", which is not supported: {reason}'
+        raise Refusal(message, f"{source}.type", "invalid_value")
+    value: _ImageUrl | str | None = getattr(part, part.type)
+    param = f"{source}.{part.type}"
+    if value is None:
+        raise missing(param)
+    if isinstance(value, _ImageUrl):
+        return image_from(image_at, value.url, f"{param}.url")
+    return image_from(image_at, value, param) if part.type == "image_url" else value
 
 
 def _call(call: _ToolCall, source: str) -> api.ToolCall:

@@ -11,9 +11,11 @@ import msgspec
 from msgspec import Raw
 
 from ropeway.protos import inference_pb2 as api
+from ropeway.protos.image_urls import image_at, image_in
+from ropeway.router.api.http.content import NOT_READ, NOT_STORED, Piece, image_from, message_of
 from ropeway.router.api.http.conversation import Conversation, joined, now_available
-from ropeway.router.api.http.entries import ONLY_TEXT, Entry, Kinds, is_string, read_entries
-from ropeway.router.api.http.failures import Refusal
+from ropeway.router.api.http.entries import Entry, Kinds, is_string, read_entries
+from ropeway.router.api.http.failures import Refusal, missing
 from ropeway.router.api.http.fields import NULL, Fields, check_entries, json_text
 from ropeway.router.api.http.messages.tools import add_tools
 
@@ -34,6 +36,18 @@ class _Text(_Block):
     id: Raw = NULL
     citations: Raw = NULL
     parsed_output: Raw = NULL
+
+
+class _Source(msgspec.Struct, forbid_unknown_fields=True):
+    type: Literal["base64", "url", "file"]
+    data: str | None = None
+    url: str | None = None
+    media_type: Raw = NULL
+    file_id: Raw = NULL
+
+
+class _Image(_Block):
+    source: _Source
 
 
 class _Thinking(_Block):
@@ -82,10 +96,13 @@ class _Message(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 _TEXTS: Kinds = {
     "text": _Text,
     "tool_reference": _ToolReference,
-    **dict.fromkeys(("image", "document", "search_result", "container_upload", "*audio*", "*video*"), ONLY_TEXT),
+    "image": "it goes in a user's message, or in a tool's result",
+    "search_result": "send it as text",
+    **dict.fromkeys(("document", "container_upload", "*audio*", "*video*"), NOT_READ),
 }
+_PIECES: Kinds = {**_TEXTS, "image": _Image}
 _BLOCKS: Kinds = {
-    **_TEXTS,
+    **_PIECES,
     **dict.fromkeys(("thinking", "redacted_thinking"), _Thinking),
     **dict.fromkeys(("tool_use", "*_tool_use"), _ToolUse),
     **dict.fromkeys(("tool_result", "*_tool_result"), _ToolResult),
@@ -141,7 +158,7 @@ def _check_role(role: str, block: Any, source: str) -> None:
 
 
 def _turn(conversation: Conversation, fields: Fields, role: str, blocks: list[tuple[str, Any]]) -> api.ChatMessage:
-    texts = []
+    pieces: list[Piece] = []
     thoughts = []
     calls = []
     for source, block in blocks:
@@ -152,10 +169,10 @@ def _turn(conversation: Conversation, fields: Fields, role: str, blocks: list[tu
                 arguments = json_text(f"{source}.input", block.input)
                 calls.append(api.ToolCall(id=block.id, name=block.name, arguments=arguments))
             case _ToolChange():
-                texts.append(_change_tools(conversation, fields, block, f"{source}.tool.definition"))
+                pieces.append(_change_tools(conversation, fields, block, f"{source}.tool.definition"))
             case _:
-                texts.append(_text_of(block))
-    return api.ChatMessage(role=role, content=joined(texts), reasoning=joined(thoughts), tool_calls=calls)
+                pieces.append(_piece_of(block, source))
+    return message_of(pieces, role=role, reasoning=joined(thoughts), tool_calls=calls)
 
 
 def _change_tools(conversation: Conversation, fields: Fields, change: _ToolChange, source: str) -> str:
@@ -171,19 +188,36 @@ def _change_tools(conversation: Conversation, fields: Fields, change: _ToolChang
 
 def _result(fields: Fields, block: _ToolResult, name: str) -> api.ChatMessage:
     """Each hosted tool has its own form of result, so the model is given that as JSON."""
-    if block.type == "tool_result" and block.content != NULL:
-        text = joined(_texts(fields, name, block.content))
+    pieces: list[Piece]
+    if block.type != "tool_result" or block.content == NULL:
+        pieces = [_ENCRYPTED.sub('"encrypted": true', json_text(name, block.content))]
+    elif is_string(block.content):
+        pieces = [fields.decode(name, block.content, str)]
     else:
-        text = _ENCRYPTED.sub('"encrypted": true', json_text(name, block.content))
+        pieces = [_piece_of(each, source) for source, each in read_entries(fields, name, block.content, _PIECES)]
+    message = message_of(pieces, role="tool", tool_call_id=block.tool_use_id)
+    text = message.content or next((part.text for part in message.parts), "")
     if block.is_error and text[:5].lower() != "error":  # No template has a place for the flag.
-        text = f"Error: {text}" if text else "Error"
-    return api.ChatMessage(role="tool", tool_call_id=block.tool_use_id, content=text)
+        message.content = f"Error: {message.content}" if text else "Error"
+    return message
 
 
 def _texts(fields: Fields, name: str, content: bytes | Raw) -> list[str]:
     if is_string(content):
         return [fields.decode(name, content, str)]
     return [_text_of(block) for _, block in read_entries(fields, name, content, _TEXTS)]
+
+
+def _piece_of(block: _Text | _ToolReference | _Image, name: str) -> Piece:
+    if not isinstance(block, _Image):
+        return _text_of(block)
+    source = block.source
+    if source.type == "file":
+        raise Refusal(f"{name}.source is a file, but {NOT_STORED}", f"{name}.source.type", "invalid_value")
+    read, key = (image_in, "data") if source.type == "base64" else (image_at, "url")
+    if (given := getattr(source, key)) is None:
+        raise missing(f"{name}.source.{key}")
+    return image_from(read, given, f"{name}.source.{key}")
 
 
 def _text_of(block: _Text | _ToolReference) -> str:

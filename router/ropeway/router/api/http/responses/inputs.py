@@ -9,8 +9,10 @@ import msgspec
 from msgspec import Raw
 
 from ropeway.protos import inference_pb2 as api
+from ropeway.protos.image_urls import image_at
+from ropeway.router.api.http.content import NOT_READ, NOT_STORED, Piece, image_from, message_of
 from ropeway.router.api.http.conversation import Conversation, custom_arguments, joined, now_available
-from ropeway.router.api.http.entries import ONLY_TEXT, Entry, Kinds, is_string, read_entries
+from ropeway.router.api.http.entries import Entry, Kinds, is_string, read_entries
 from ropeway.router.api.http.failures import Refusal, missing
 from ropeway.router.api.http.fields import NULL, Fields, check_entries, json_text
 from ropeway.router.api.http.responses.tools import TOOL_SEARCH, Tools, qualified
@@ -34,6 +36,12 @@ class _Relayed(Entry):
     """Codex passes on here what one agent wrote to another. Only OpenAI's servers would have encrypted it."""
 
     text: str = msgspec.field(name="encrypted_content")
+
+
+class _Image(Entry):
+    image_url: str | None = None
+    file_id: str | None = None
+    detail: Raw = NULL  # The model's own processor chooses the size.
 
 
 class _Item(Entry, kw_only=True):
@@ -124,12 +132,14 @@ class _BuiltIn(_Item, forbid_unknown_fields=False):
     error: Raw = NULL
 
 
-_PARTS: Kinds = {
+_TEXTS: Kinds = {
     **dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text", "text"), _Text),
     "refusal": _Refusal,
     "encrypted_content": _Relayed,
-    **dict.fromkeys(("*image*", "*file*", "*audio*", "*video*"), ONLY_TEXT),
+    "*image*": "an image is an input_image, in a message or in a function's output",
+    **dict.fromkeys(("*file*", "*audio*", "*video*"), NOT_READ),
 }
+_PIECES: Kinds = {**_TEXTS, "input_image": _Image}
 _ITEMS: Kinds = {
     **dict.fromkeys(("", "message"), _Message),
     "agent_message": _AgentMessage,
@@ -143,7 +153,9 @@ _ITEMS: Kinds = {
     "configuration_update": _Update,
     "item_reference": advice_for("item_reference"),
     "compaction*": "only OpenAI can read or write one, so send the history itself",
-    **dict.fromkeys(("image_generation_call", "computer_call_output"), ONLY_TEXT),
+    **dict.fromkeys(
+        ("image_generation_call", "computer_call_output"), "declare a function, and return images as its output"
+    ),
     **dict.fromkeys(("*_call", "*_call_output"), _BuiltIn),
 }
 
@@ -175,9 +187,9 @@ def _messages_of(item: Any, source: str, fields: Fields, tools: Tools) -> list[a
     match item:
         case _Message():
             _check_message(item, source)
-            return [api.ChatMessage(role=item.role, content=_text(fields, f"{source}.content", item.content))]
+            return [message_of(_pieces(fields, f"{source}.content", item.content), role=item.role)]
         case _AgentMessage():
-            return [api.ChatMessage(role="user", content=_text(fields, f"{source}.content", item.content))]
+            return [message_of(_pieces(fields, f"{source}.content", item.content), role="user")]
         case _Reasoning():
             text = _text(fields, f"{source}.content", item.content) or _text(fields, f"{source}.summary", item.summary)
             return [api.ChatMessage(role="assistant", reasoning=text)] if text else []
@@ -188,7 +200,7 @@ def _messages_of(item: Any, source: str, fields: Fields, tools: Tools) -> list[a
         case _SearchCall():
             return [_call(item.call_id, TOOL_SEARCH, json_text(f"{source}.arguments", item.arguments))]
         case _Result():
-            return [_result(item.call_id, _text(fields, f"{source}.output", item.output))]
+            return [_result(item.call_id, *_pieces(fields, f"{source}.output", item.output))]
         case _FoundTools():
             return [_result(item.call_id, now_available(tools.add(f"{source}.tools", item.tools)))]
     return _built_in(item, source)
@@ -224,11 +236,26 @@ def _call(call_id: str | None, name: str, arguments: str) -> api.ChatMessage:
     return api.ChatMessage(role="assistant", tool_calls=[api.ToolCall(id=call_id, name=name, arguments=arguments)])
 
 
-def _result(call_id: str | None, text: str) -> api.ChatMessage:
-    return api.ChatMessage(role="tool", tool_call_id=call_id, content=text)
+def _result(call_id: str | None, *pieces: Piece) -> api.ChatMessage:
+    return message_of(pieces, role="tool", tool_call_id=call_id)
 
 
 def _text(fields: Fields, name: str, content: Raw) -> str:
     if content == NULL or is_string(content):
         return str(fields.decode(name, content, str | None) or "")
-    return joined(part.text for _, part in read_entries(fields, name, content, _PARTS))
+    return joined(part.text for _, part in read_entries(fields, name, content, _TEXTS))
+
+
+def _pieces(fields: Fields, name: str, content: Raw) -> list[Piece]:
+    if content == NULL or is_string(content):
+        return [_text(fields, name, content)]
+    parts = read_entries(fields, name, content, _PIECES)
+    return [_image(part, source) if isinstance(part, _Image) else part.text for source, part in parts]
+
+
+def _image(part: _Image, source: str) -> api.Image:
+    if part.image_url is not None:
+        return image_from(image_at, part.image_url, f"{source}.image_url")
+    if part.file_id is not None:
+        raise Refusal(f"{source}.file_id is set, but {NOT_STORED}", f"{source}.file_id", "invalid_value")
+    raise missing(f"{source}.image_url")

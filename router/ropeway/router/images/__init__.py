@@ -1,0 +1,1 @@
+"""Turns the image files of a request into the pixels that a vision tower takes."""

@@ -52,7 +52,7 @@ router:
   env: []
   resources:
     requests: {cpu: 1, memory: 1Gi}
-    limits: {memory: 2Gi}
+    limits: {memory: 4Gi} # Images may take 3 GiB of it.
   service:
     type: ClusterIP
     port: 50051

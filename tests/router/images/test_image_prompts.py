@@ -5,7 +5,6 @@ import random
 import shutil
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,7 +35,6 @@ from ropeway.router.text.fingerprint import Fingerprints
 from ropeway.router.text.model_folder import read_model_folder
 
 LIMITS = Limits(20_000, 100, 20_100, 320, image_tokens=20_000)
-TEMPLATES = Path(__file__).parents[4] / "shared/data/templates"
 CALLS = {"role": "assistant", "tool_calls": [{"id": each, "name": "look", "arguments": {}} for each in "ab"]}
 
 
@@ -179,11 +177,12 @@ def test_each_kind_of_file_is_read_as_transformers_reads_it(folders):
         assert_like_transformers(router, processor, [said(write(), "?")])
 
 
-@pytest.mark.parametrize(("family", "name"), [("qwen3_5", "Qwen3.5-4B"), ("gemma3", "google-gemma-3-it")])
-def test_a_real_template_gives_the_ids_of_transformers(changed, family, name):
-    if not TEMPLATES.is_dir():
-        pytest.skip("the real templates are not here")
-    folder = changed(family, (TEMPLATES / f"{name}.jinja").read_text())
+@pytest.mark.parametrize(("family", "name"), [("qwen3_5", "Qwen3.5"), ("gemma3", "gemma-3"), ("gemma4", "gemma-4")])
+def test_a_real_template_gives_the_ids_of_transformers(changed, pytestconfig, family, name):
+    files = sorted(pytestconfig.getoption("--chat-templates").glob(f"*{name}*.jinja"))
+    if not files:
+        pytest.skip("needs --chat-templates")
+    folder = changed(family, files[0].read_text())
     messages = [said("Be brief. ", role="system"), said(png(), " a <b> ", png(9, 40), "c")]
     messages += [said("d", role="assistant"), said("e\n", png(seed=1))]
     if family == "qwen3_5":

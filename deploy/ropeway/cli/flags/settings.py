@@ -196,6 +196,12 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "symmetric_memory": (bool, "Among GPUs, use NCCL for small all-reduces too.", None),
     "lora": (_ADAPTER, "A PEFT adapter that requests may choose by NAME. Repeat it for more.", None),
     "lora_file": (_FILE, 'TOML file of more adapters, as NAME = "FOLDER_OR_HUB_ID". Changes need no restart.', None),
+    "language_model_only": (bool, "Leave a model's vision tower unloaded, and refuse images.", None),
+    "image_cache_tokens": (
+        COUNT,
+        "Tokens of images whose embeddings are kept, and so the most that one image may have.",
+        "4096 on a CPU, 32768 on a GPU",
+    ),
     "max_loras": (
         click.IntRange(1, 1024),
         "Adapters in an iteration. The device keeps room for this many of rank 16, and pages the rest in.",

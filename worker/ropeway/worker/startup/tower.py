@@ -36,9 +36,7 @@ def tower_config_of(folder: Path, config: ModelConfig, settings: WorkerSettings)
     with _naming_the_tower():
         tower = None if settings.language_model_only else read_tower_config(folder, config)
     if tower is None:
-        reason = (
-            "of --language-model-only" if settings.language_model_only else "it has no known image processor"
-        )
+        reason = "of --language-model-only" if settings.language_model_only else "it has no known image processor"
         _log.info("This checkpoint's vision tower is not loaded, because %s. Images are refused", reason)
     return tower
 

@@ -1,4 +1,4 @@
-"""Image files as cameras and editors write them, and transformers' processors as the oracle for chats that hold them."""
+"""Image files as cameras and editors write them, and transformers' processors as the oracle for chats with them."""
 
 import base64
 import json

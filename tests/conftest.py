@@ -33,6 +33,7 @@ SLOW_FILES = """
     test_router_processes test_security test_self_attention test_selftest test_serve test_serve_models
     test_several_models test_simulator test_soak test_speculation test_split test_steps test_sweep test_tables
     test_terminal test_tiers_served test_traces test_upgrade
+    test_image_benchmark test_real_towers test_towers
 """.split()  # noqa: SIM905
 
 # The README's command leaves these out, and `.ci/run` runs them after it. They take the longest and break the least.
@@ -58,6 +59,7 @@ COSTLY = {
     "test_multi_token_head": ["test_triton_*"],
     "test_recurrent": ["test_the_chunked_form_matches_*"],
     "test_selftest": ["*"],
+    "test_towers": ["test_triton_*"],
     # Restarts of real processes under load.
     "test_adapter_text": ["*_is_killed"],
     "test_collective_check": ["*_that_hangs_*"],
@@ -84,11 +86,13 @@ COSTLY = {
     "test_real_model": ["test_gpt2_*", "test_the_larger_*"],
     "test_real_pooling_models": ["*"],
     "test_real_schemas": ["*"],
+    "test_real_towers": ["test_smolvlm_*"],
     "test_retrieval_guide": ["*"],
     "test_split": ["test_four_ranks_*", "test_a_quantised_checkpoint_*", "*_in_triton*"],
     # The benchmarks.
     "test_embedding_benchmark": ["*"],
     "test_feature_benchmark": ["*"],
+    "test_image_benchmark": ["*"],
     "test_perplexity": ["*"],
     "test_router_benchmark": ["*"],
     "test_sweep": ["*"],

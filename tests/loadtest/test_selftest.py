@@ -86,6 +86,7 @@ def test_a_step_that_raises_dies_or_hangs_does_not_stop_the_rest(tmp_path):
         ("shared-prefixes", "attention"),
         ("far-blocks", "attention"),
         ("encoders", "encoder_attention"),
+        ("towers", "linear"),
     ],
 )
 def test_a_kernel_that_is_one_percent_off_is_caught(monkeypatch, tmp_path, step, kernel):

@@ -65,12 +65,26 @@ ENCODER_FAMILIES = (
 )
 
 
+def _towers(heads: int, inner: int, patches: int, out: int) -> tuple[dict[str, Any], ...]:
+    """Two layers of each family, with heads of 72. `patches` is the count along a side where that is fixed."""
+    tower = {"hidden_size": 72 * heads, "intermediate_size": inner, "num_hidden_layers": 2, "depth": 2}
+    tower |= dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_heads"), heads)
+    siglip = tower | {"patch_size": 14, "image_size": 14 * patches}
+    return (
+        {"model_type": "idefics3", "vision_config": siglip},
+        {"model_type": "gemma3", "vision_config": siglip, "mm_tokens_per_image": (patches // 4) ** 2},
+        {"model_type": "qwen3_5", "vision_config": tower | {"out_hidden_size": out}},
+        {"model_type": "gemma4", "vision_config": tower | {"head_dim": 72, "standardize": True}},
+    )
+
+
 @dataclass(frozen=True)
 class Scale:
     name: str
     large_model: dict[str, Any]
     small_model: dict[str, Any]
     encoder: dict[str, Any]
+    towers: tuple[dict[str, Any], ...]  # Each feeds the small model.
     context: int  # For attention alone, at both models' head sizes.
     decoding_sequences: int
     requests: int  # For throughput, with this many slots and this mean length in and out.
@@ -93,6 +107,7 @@ FULL = Scale(
     large_model=_llama(4096, 14_336, 32, 32, 8, 128_256, tied=False),  # Llama-3.1-8B
     small_model=_llama(2048, 8192, 16, 32, 8, 128_256, tied=True),  # Llama-3.2-1B
     encoder=_bert(768, 12, 12, 30_522),  # BERT-base
+    towers=_towers(16, 4304, 64, 2048),  # Gemma 3's sizes
     context=4096,
     decoding_sequences=64,
     requests=1000,
@@ -110,6 +125,7 @@ SMALL = Scale(
     large_model=_llama(512, 768, 2, 4, 1, 5000, tied=False) | {"max_position_embeddings": 2048},
     small_model=_llama(256, 512, 2, 4, 2, 5000, tied=True) | {"max_position_embeddings": 2048},
     encoder=_bert(128, 2, 4, 1001),
+    towers=_towers(1, 112, 8, 256),
     context=512,
     decoding_sequences=8,
     requests=24,

@@ -35,6 +35,7 @@ from ropeway.loadtest.selftest import (
     start_checks,
     swap,
     tiers,
+    towers,
 )
 from ropeway.loadtest.selftest.findings import Bench, Finding
 from ropeway.loadtest.selftest.scales import FULL, SMALL
@@ -66,6 +67,7 @@ PARTS: dict[str, dict[str, Step]] = {
         "delta-net": delta_net.check_delta_net,
         "families": model_checks.check_families,
         "encoders": encoders.check_encoders,
+        "towers": towers.check_towers,
         "ranks": start_checks.check_two_ranks,
     },
     "speed": {

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -24,8 +25,12 @@ SMOLLM = Shape(9, 3, 64)
 class Watched(CpuKernels):
     """Keeps the last plan."""
 
-    def _launch(self, kernel, tasks, *arguments, **options):
-        super()._launch(kernel, tasks, *arguments, **options)
+    def __init__(self, threads):
+        super().__init__(threads)
+        self._launcher.launch = partial(self._watch, self._launcher.launch)
+
+    def _watch(self, launch, kernel, tasks, *arguments, **options):
+        launch(kernel, tasks, *arguments, **options)
         if kernel is plan_attention:
             plan, tokens, runs, task_count = arguments[:4]
             parts = plan[0].split([WORDS * tokens, WORDS * runs, WORDS * runs, task_count + 1])

@@ -39,6 +39,12 @@ def largest_int8_sums():
     return [kernels.linear(signs, kernels.pack(signs))]
 
 
+def int16_linear():
+    kernels = CpuKernels(2)
+    layer = kernels.pack_for_many_rows(torch.randn(260, INPUTS), torch.randn(260))
+    return [kernels.activated_linear(torch.randn(ROWS, INPUTS), layer, "gelu")]
+
+
 def int8_rows():
     kernels = CpuKernels(2, quantize="int8")
     table = kernels.pack(torch.randn(40, INPUTS))
@@ -105,6 +111,7 @@ CASES = {
     **{f"{name} linear": partial(linear, format) for name, format in FORMATS.items()},
     **{f"int4 groups of {group}": partial(int4_groups, group) for group in (32, 128)},
     "largest int8 sums": largest_int8_sums,
+    "int16 linear": int16_linear,
     "int8 rows": int8_rows,
     **{f"{name} experts": partial(experts, format) for name, format in FORMATS.items()},
     "attention": partial(attention, torch.float16),

@@ -1,4 +1,4 @@
-"""The operations that a model may ask of a back end, and the values that pass between them.
+"""The operations that a model may ask of a back end. The values that they take are imported from here too.
 
 `reference` implements them in plain torch, `cpu` in numba and `cuda` in Triton. Activations are `[tokens, width]`
 matrices in the back end's `dtype`, and logits in float32. Their columns are contiguous, and rows may have any stride.
@@ -6,8 +6,6 @@ matrices in the back end's `dtype`, and logits in float32. Their columns are con
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -16,17 +14,33 @@ from torch import Tensor
 from ropeway.kernels.errors import UnsupportedError as UnsupportedError
 from ropeway.kernels.first_calls import make_first_calls
 from ropeway.kernels.lora import Segments
+from ropeway.kernels.operands import PLAIN_ATTENTION as PLAIN_ATTENTION
+from ropeway.kernels.operands import PLAIN_ROUTING as PLAIN_ROUTING
+from ropeway.kernels.operands import AttentionOptions as AttentionOptions
+from ropeway.kernels.operands import Decay as Decay
+from ropeway.kernels.operands import KVCache as KVCache
+from ropeway.kernels.operands import Linear as Linear
+from ropeway.kernels.operands import Norm as Norm
+from ropeway.kernels.operands import RecurrentState as RecurrentState
+from ropeway.kernels.operands import Routing as Routing
+from ropeway.kernels.operands import RoutingOptions as RoutingOptions
 from ropeway.kernels.sampling import Sampled, SamplingTable
+from ropeway.kernels.step_inputs import BLOCK_TOKENS as BLOCK_TOKENS
+from ropeway.kernels.step_inputs import MAX_DECODE_ROWS as MAX_DECODE_ROWS
+from ropeway.kernels.step_inputs import NO_ROW as NO_ROW
+from ropeway.kernels.step_inputs import Batch as Batch
+from ropeway.kernels.step_inputs import ImageRows as ImageRows
+from ropeway.kernels.step_inputs import LoraRows as LoraRows
+from ropeway.kernels.step_inputs import PackedBatch as PackedBatch
+from ropeway.kernels.step_inputs import SampleBatch as SampleBatch
+from ropeway.kernels.step_inputs import StepInput as StepInput
 from ropeway.kernels.weight import Weight, as_weight
 
 make_first_calls()  # Every model and back end imports this module before it computes anything.
 
-BLOCK_TOKENS = 16
-MAX_DECODE_ROWS = 32  # A token and its drafts.
 # GELU's tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
-NO_ROW = -1  # For a row that `replace_rows` leaves as it is.
 MIN_SCORE_TOTAL = 1e-20  # `route` adds it to the total of the chosen sigmoids, which may all be zero.
 MIN_LENGTH = 1e-12  # `unit_length` divides by no less.
 DELTA_NORM_EPS = 1e-6  # Gated DeltaNet adds it to the squared length of each query and key.
@@ -34,213 +48,6 @@ DELTA_NORM_EPS = 1e-6  # Gated DeltaNet adds it to the squared length of each qu
 Activation = Literal["silu", "gelu", "gelu_erf", "sigmoid", "tanh", "relu"]  # "gelu" is the tanh form.
 # "mean_sqrt_length" divides the sum by the root of the count. "weighted_mean" weighs an input's nth row by n, from 1.
 PoolingMode = Literal["first", "last", "max", "mean", "mean_sqrt_length", "weighted_mean"]
-
-
-class StepInput:
-    """The argument of a step that `Kernels.compile` can record and replay. Its tensors are int32.
-
-    A padded input has one of a few layouts, so that a CUDA graph is worth capturing for it. Its spare rows belong to a
-    slot that no request holds, and their results mean nothing.
-    """
-
-    padded: bool
-
-    def layout(self) -> tuple[object, ...]:
-        """Return everything but the tensors' values. A recorded step can be replayed for any input with its layout."""
-        return self._layout
-
-    @cached_property
-    def _layout(self) -> tuple[object, ...]:
-        return tuple(map(_layout_of, vars(self).values()))
-
-
-class LoraRows(NamedTuple):
-    """Says which rows of a matrix have which adapter. See `lora`."""
-
-    pool: Tensor  # [elements] in the back end's `lora_dtype`: the adapters that are on the device
-    tiles: Tensor  # int32 [tiles, TILE_WORDS]
-
-
-class ImageRows(NamedTuple):
-    """Says which tokens take their embeddings from an image. See `replace_rows`."""
-
-    embeddings: Tensor  # [any, hidden] in the back end's `dtype`
-    rows: Tensor  # int32 [tokens], each one's row in `embeddings`, or NO_ROW
-
-
-def _layout_of(value: object) -> object:
-    if isinstance(value, Tensor):
-        return value.data_ptr(), value.shape, value.stride()
-    return tuple(map(_layout_of, value)) if isinstance(value, tuple) else value
-
-
-@dataclass(frozen=True)
-class Batch(StepInput):
-    """The tokens of one forward pass, as one flat list. A sequence's tokens are adjacent, at consecutive positions.
-
-    A running sequence holds a slot, which is its row in `block_tables` and in the `SamplingTable`.
-
-    Decodes come first, and prefill chunks follow from entry `counts[0]` of `query_starts`. A decode has one row. With
-    `drafts` it has from 1 to MAX_DECODE_ROWS: its token, then its drafts. `decodes` is then an upper bound on the
-    decodes' rows, and so on their number, which lets a recorded step depend on the rows alone.
-
-    In a padded batch the shapes and integers are upper bounds, and the rows after the last sequence are at position 0.
-    Only `counts` tells how many sequences there are. The spare ones are empty, at the end row, and touch no state.
-
-    A replay of accepted drafts has no `drafts` and no chunks, yet its decodes may have several rows, and `decodes` is
-    an upper bound on their number alone. Only `convolve` and `delta_rule` take such a batch.
-    """
-
-    token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]
-    counts: Tensor  # [2], the number of decodes and of prefill chunks
-    query_starts: Tensor  # [decodes + chunks + 1], the row of each sequence's first token, then the end row
-    sample_rows: Tensor  # [samples], the rows whose next token is wanted
-    block_tables: Tensor  # [slots, blocks]; entries past a sequence's last position mean nothing
-    decodes: int  # The number of decodes, or an upper bound.
-    longest_chunk: int  # The number of tokens in the longest prefill chunk, or 0.
-    padded: bool = False
-    drafts: bool = False
-    # A batch has both of these or neither.
-    lora: LoraRows | None = None  # Of the tokens.
-    sample_lora: LoraRows | None = None  # Of `sample_rows`.
-    attends_for_samples: bool = False  # Whether attention may skip all but `sample_rows`, as in the last layer.
-    rotary_rows: Tensor | None = None  # [tokens], each one's row in the rotary table, if that is not its position
-    images: ImageRows | None = None
-    # [tokens], the last position that each one sees, if an image's tokens see each other. It is the token's own in a
-    # decode. In a chunk it is at least that, never falls from one token to the next, and lies within the chunk.
-    last_seen: Tensor | None = None
-
-    @property
-    def chunks(self) -> int:
-        return len(self.query_starts) - 1 - self.decodes
-
-
-@dataclass(frozen=True)
-class PackedBatch(StepInput):
-    """Whole inputs, end to end, for a forward pass that keeps no cache.
-
-    The shapes and `longest` may be upper bounds, so that one recorded step serves any mix of lengths. Spare inputs are
-    empty, at the end row. Spare rows follow the end row and hold valid ids, and their results are finite.
-    """
-
-    token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens], each one's row in a table of positions, learned or rotary
-    token_types: Tensor  # [tokens]
-    starts: Tensor  # [inputs + 1], the row of each input's first token, then the end row
-    skipped: Tensor  # [inputs], how many of each input's first tokens are left out of its pooling
-    longest: int  # The number of tokens in the longest input.
-    padded: bool = False
-
-
-@dataclass(frozen=True)
-class SampleBatch(StepInput):
-    """Says whose logits each row holds, and which tokens it may sample."""
-
-    slots: Tensor  # [samples]
-    positions: Tensor  # [samples], the position of the token that the logits follow
-    padded: bool = False
-    # A batch has both of these or neither.
-    mask_numbers: Tensor | None = None  # [samples], each row's place in `masks`, or NO_MASK
-    masks: Tensor | None = None  # [masks, mask_words(the table's vocabulary)], contiguous
-    lora: LoraRows | None = None  # Of the rows whose adapters change the head, if there are any.
-
-
-@dataclass(frozen=True)
-class Linear:
-    """A `Weight` as `Kernels.pack` laid it out. From `pack_experts`, its tensors are by expert."""
-
-    weight: Tensor
-    bias: Tensor | None
-    outputs: int
-    inputs: int
-    scales: Tensor | None = None
-    format: str = "float"
-    group: int = 0
-    order: Tensor | None = None  # This and the next are `Weight.input_map`.
-    input_scales: Tensor | None = None
-    scaled_by_row: bool = False
-
-
-@dataclass(frozen=True)
-class Routing:
-    """Each token has a row for each of its experts. The rows are sorted by expert. All but `weights` are int32."""
-
-    weights: Tensor  # float32 [tokens, top_k], the best expert first
-    rows: Tensor  # [tokens, top_k]
-    tokens: Tensor  # [tokens * top_k], each row's token
-    experts: Tensor  # [tokens * top_k], each row's expert
-    starts: Tensor  # [experts + 1], each expert's first row, then the number of rows
-
-
-@dataclass(frozen=True)
-class RoutingOptions:
-    """How a layer's routing differs from a softmax. Its tensors are float32 `[experts]`, on the device.
-
-    With `sigmoid_bias`, an expert's weight is the sigmoid of its logit, and its rank follows that plus its bias. Only
-    then may the experts form several `groups`, of adjacent numbers. A group's rank follows the sum of its best two, and
-    a token's experts all come from its `top_groups` best, the lowest number first among equals.
-    """
-
-    sigmoid_bias: Tensor | None = None
-    groups: int = 1
-    top_groups: int = 1
-    scales: Tensor | None = None  # They multiply the weights last, and change no choice.
-
-
-@dataclass(frozen=True)
-class Norm:
-    """An RMSNorm. With a bias it is a LayerNorm, which first subtracts the row's mean.
-
-    A LayerNorm that has no bias is given one of zeros.
-    """
-
-    weight: Tensor  # [width], float32, on the device
-    eps: float
-    bias: Tensor | None = None  # [width], float32, on the device
-
-
-@dataclass(frozen=True)
-class KVCache:
-    """One layer's keys and values. The dtype is their format. A back end chooses the order within a block's head."""
-
-    keys: Tensor  # [blocks, kv_heads, BLOCK_TOKENS, head_dim]
-    values: Tensor  # [blocks, kv_heads, BLOCK_TOKENS, head_dim]
-    key_scales: Tensor | None = None  # For 8-bit formats: float32 [blocks, kv_heads, BLOCK_TOKENS]. See `eight_bit`.
-    value_scales: Tensor | None = None
-    block_tables: Tensor | None = None  # If layers share this memory, the table that this one's batch must have.
-
-
-@dataclass(frozen=True)
-class AttentionOptions:
-    """How a layer differs from plain causal attention. Its tensors are float32, on the device."""
-
-    norms: tuple[Norm, Norm] | None = None  # For each query head and each key head, before they rotate. No biases.
-    window: int | None = None  # A token sees no further back than this many positions, its own included.
-    sinks: Tensor | None = None  # [heads], one more score in each head's softmax, which has no value
-    query_scales: Tensor | None = None  # [positions], a factor for the queries at each
-    stores: bool = True  # If not, the layer has no key or value heads, and reads a cache that another has written.
-
-
-PLAIN_ATTENTION = AttentionOptions()
-PLAIN_ROUTING = RoutingOptions()
-
-
-@dataclass(frozen=True)
-class RecurrentState:
-    """One Gated DeltaNet layer's state, in float32, with a row for each slot. A sequence at position 0 reads none."""
-
-    inputs: Tensor  # [rows, taps - 1, channels], the convolution's last inputs, each at its position modulo taps - 1
-    memories: Tensor  # [rows, value_heads, key_dim, value_dim]
-
-
-@dataclass(frozen=True)
-class Decay:
-    """A token multiplies each head's memory by `exp(-rate * softplus(step + bias))`."""
-
-    rate: Tensor  # [value_heads], float32, on the device
-    bias: Tensor  # [value_heads], float32, on the device
 
 
 class Fallback(NamedTuple):
@@ -277,6 +84,13 @@ class Kernels(Protocol):
 
     def pack(self, weight: Tensor | Weight, bias: Tensor | None = None) -> Linear:
         """Copy an `[outputs, inputs]` matrix into the back end's own layout. A `Weight` keeps its format."""
+
+    def pack_for_many_rows(self, matrix: Tensor, bias: Tensor | None = None) -> Linear:
+        """Pack a matrix of floats that only `linear` and `activated_linear` take, and hundreds of rows at a time.
+
+        Arithmetic bounds those, so a back end may round both operands to 16 bits. `quantize` does not apply.
+        """
+        return self.pack(Weight(matrix), bias)
 
     def pack_experts(self, weights: Iterable[Tensor | Weight], count: int, biases: Tensor | None = None) -> Linear:
         """Pack a matrix for each of `count` experts. They must come to one format. `biases` is `[count, outputs]`."""

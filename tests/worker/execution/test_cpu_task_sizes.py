@@ -73,6 +73,7 @@ class Recorder(CpuKernels):
     def __init__(self, format):
         super().__init__(THREADS)
         self.launches, self._format = [], format
+        self._launcher.launch = self._note
 
     def pack(self, weight, bias=None):
         if isinstance(weight, Weight):  # The loader keeps this one from being quantised.
@@ -84,7 +85,7 @@ class Recorder(CpuKernels):
         parts = {name: getattr(one, name) for name in ("weight", "scales", "bias", "order", "input_scales")}
         return replace(one, **{name: x.expand(count, *x.shape) for name, x in parts.items() if x is not None})
 
-    def _launch(self, kernel, tasks, *arguments, scratch_floats=0):
+    def _note(self, kernel, tasks, *arguments, scratch_floats=0):
         names = list(inspect.signature(kernel).parameters)[2:]
         stages = kernel.__globals__.get("STAGES", {})
         self.launches.append(Launch(kernel.__name__, tasks, stages, dict(zip(names, arguments, strict=True))))

@@ -11,6 +11,7 @@ from ropeway.kernels.cpu.vector import exp, times_sigmoid
 from ropeway.kernels.interface import GELU_CUBIC, GELU_LINEAR, Activation
 
 NUMBERS = {name: number for number, name in enumerate(get_args(Activation))}
+NONE = -1  # In place of one of those numbers.
 _SILU, _GELU, _GELU_ERF, _SIGMOID, _TANH = (NUMBERS[name] for name in ("silu", "gelu", "gelu_erf", "sigmoid", "tanh"))
 # A minimax fit to log2 of the normal distribution's upper tail, the highest power first. It falls for ever.
 _LOG_TAIL = -0.000492453, 0.0072291983, -0.052219682, -0.4595277, -1.1510174, -1.0000034

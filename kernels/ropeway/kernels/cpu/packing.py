@@ -34,16 +34,27 @@ def pack(weight: Weight, bias: Tensor | None, allocate: Allocate) -> Linear:
             packed = allocate((panels, part.shape[1], part[0, 0].numel()), part.dtype)
         packed[first : first + slice_panels].view(part.shape).copy_(part)
     assert packed is not None
-    start = torch.zeros(panels * LANES)
-    if bias is not None:
-        start[:outputs] = bias
+    start = _padded_bias(bias, panels)
     scales = _in_panels(weight.scales).flatten() if weight.scales is not None and weight.format == "int8" else None
     return Linear(packed, start, outputs, inputs, scales, weight.format, weight.group, *weight.input_map(packed.device))
+
+
+def pack_int16(pairs: Tensor, scales: Tensor, shape: torch.Size, bias: Tensor | None, allocate: Allocate) -> Linear:
+    """Pack what `int16.round_blocks` wrote for groups of LANES outputs, as `[panels, blocks, pairs, LANES]`."""
+    panels = pairs.transpose(2, 3)
+    packed = allocate(panels.shape, panels.dtype).copy_(panels)
+    outputs, inputs = shape
+    return Linear(packed, _padded_bias(bias, len(packed)), outputs, inputs, scales, "int16")
 
 
 def unpack(layer: Linear, outputs: slice) -> Weight:
     first, end, _ = outputs.indices(layer.outputs)
     panels = layer.weight[first // LANES : -(-end // LANES)]
+    if layer.format == "int16":
+        assert layer.scales is not None
+        levels = panels.transpose(2, 3).contiguous().view(torch.int16)
+        blocks = levels * layer.scales[first // LANES :][: len(panels), ..., None]
+        return Weight(blocks.transpose(1, 2).flatten(2).flatten(0, 1)[: end - first, : layer.inputs])
     count, depth, _ = panels.shape
 
     def by_output(x: Tensor) -> Tensor:
@@ -65,6 +76,14 @@ def unpack(layer: Linear, outputs: slice) -> Weight:
         halves = 2 if panels.dtype == torch.bfloat16 else 1
         values = by_output(panels.view(count, depth, -1, halves).transpose(2, 3).flatten(2))
     return Weight(values[:, : layer.inputs], scales, zeros, layer.group, layer.order, layer.input_scales)
+
+
+def _padded_bias(bias: Tensor | None, panels: int) -> Tensor:
+    """Return the values from which a tile's sums start."""
+    start = torch.zeros(panels * LANES)
+    if bias is not None:
+        start[: len(bias)] = bias
+    return start
 
 
 def _in_panels(x: Tensor, multiple: int = 1) -> Tensor:

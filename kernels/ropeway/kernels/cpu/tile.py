@@ -92,6 +92,12 @@ def _emit_pinned(builder: Any, wholes: Any) -> Any:
     return emit_shuffle(builder, builder.extract_value(both, 0), builder.extract_value(both, 1), list(range(LANES)))
 
 
+def emit_add_pair_products(builder: Any, cell: Any, inputs: Any, weights: Any) -> None:
+    """Add to one sum of an integer tile. Each lane of `inputs` has the same pair of int16."""
+    products = _emit_pinned(builder, _emit_pair_products(builder, inputs, weights))
+    builder.store(_emit_pinned(builder, builder.add(builder.load(cell), products)), cell)
+
+
 class _Tile(TileFrame):
     def in_floats(self, element: Any) -> None:
         builder = self._builder
@@ -117,9 +123,7 @@ class _Tile(TileFrame):
             for row, inputs in enumerate(self._inputs):
                 spread = emit_spread(builder, builder.gep(inputs, [k]), I32)
                 for panel, weight in enumerate(weights):
-                    products = _emit_pinned(builder, _emit_pair_products(builder, spread, weight))
-                    added = builder.add(builder.load(sums[row, panel]), products)
-                    builder.store(_emit_pinned(builder, added), sums[row, panel])
+                    emit_add_pair_products(builder, sums[row, panel], spread, weight)
 
         with self._stretches() as (begin, steps):
             sums = {at: cgutils.alloca_once_value(builder, _WHOLES([0] * LANES)) for at in self._cells}

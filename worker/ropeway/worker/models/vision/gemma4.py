@@ -101,7 +101,8 @@ class _Products:
         if len(set(input_bounds)) == 1:
             matrices = [torch.cat(matrices)]
         self._products = [
-            (pack_floats(loader, each), bounds) for each, bounds in zip(matrices, input_bounds, strict=False)
+            (loader.kernels.pack_for_many_rows(each.contiguous()), bounds)
+            for each, bounds in zip(matrices, input_bounds, strict=False)
         ]
 
     def __call__(self, x: Tensor) -> Tensor:

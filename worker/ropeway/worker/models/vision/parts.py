@@ -62,11 +62,11 @@ class PlainLayer:
         self._config, self._kernels = config, loader.kernels
         width, wide = config.hidden_size, config.intermediate_size
         self._attention_norm = layer_norm(config, loader, names.attention_norm)
-        self._qkv = float_linear(loader, Modules.of(names.qkv, [width] * 3, width, bias=True))
-        self._out = float_linear(loader, Modules((names.attention_out,), (width,), width, bias=True))
+        self._qkv = layer_linear(loader, Modules.of(names.qkv, [width] * 3, width, bias=True))
+        self._out = layer_linear(loader, Modules((names.attention_out,), (width,), width, bias=True))
         self._mlp_norm = layer_norm(config, loader, names.mlp_norm)
-        self._up = float_linear(loader, Modules((names.up,), (wide,), width, bias=True))
-        self._down = float_linear(loader, Modules((names.down,), (width,), wide, bias=True))
+        self._up = layer_linear(loader, Modules((names.up,), (wide,), width, bias=True))
+        self._down = layer_linear(loader, Modules((names.down,), (width,), wide, bias=True))
 
     def __call__(
         self, x: Tensor, update: Tensor | None, batch: PackedBatch, rotary: Tensor | None
@@ -89,6 +89,11 @@ def pack_floats(loader: Loader, matrix: Tensor, bias: Tensor | None = None) -> L
 
 def float_linear(loader: Loader, modules: Modules) -> Linear:
     return pack_floats(loader, as_floats(loader.stacked(modules)), loader.biases(modules))
+
+
+def layer_linear(loader: Loader, modules: Modules) -> Linear:
+    """Pack a matrix of a layer. Those take nearly all of a tower's time."""
+    return loader.kernels.pack_for_many_rows(as_floats(loader.stacked(modules)).contiguous(), loader.biases(modules))
 
 
 def layer_norm(config: TowerConfig, loader: Loader, name: str) -> Norm:

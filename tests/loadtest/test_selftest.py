@@ -308,7 +308,7 @@ def test_the_gain_of_graphs_for_prefill_leaves_out_their_gain_for_decodes(monkey
 def test_each_part_that_runs_adds_450_seconds_to_the_default_limit(monkeypatch, tmp_path, flags, steps, seconds):
     runs = []
 
-    def run(suite, steps, profile, seconds):
+    def run(suite, steps, profile, seconds, jobs):
         runs.append((list(steps), seconds))
         return [(name, Ended(0.0, None)) for name in steps]
 

@@ -25,7 +25,15 @@ _SECONDS_A_PART = 450
     help="Seconds for all the steps together.",
     show_default=f"{_SECONDS_A_PART} for each part",
 )
-def selftest(json: Path, device: str, part: str | None, step: tuple[str, ...], time_limit: int | None) -> None:
+@click.option(
+    "--jobs",
+    type=click.IntRange(min=1),
+    default=1,
+    help="Correctness steps to run at once. Each needs a core, and about 5 GB of a GPU's memory.",
+)
+def selftest(
+    json: Path, device: str, part: str | None, step: tuple[str, ...], time_limit: int | None, jobs: int
+) -> None:
     """Check and time the kernels and the engine, on random weights."""
     from ropeway.kernels.interface import UnsupportedError
     from ropeway.loadtest.selftest.report import Report
@@ -49,7 +57,7 @@ def selftest(json: Path, device: str, part: str | None, step: tuple[str, ...], t
             json.write_text(report.to_json(), encoding="utf-8")
 
     save()
-    for name, finding in suite.run(steps, json.resolve().with_suffix(".profile.txt"), seconds):
+    for name, finding in suite.run(steps, json.resolve().with_suffix(".profile.txt"), seconds, jobs):
         click.echo(report.add(name, finding))
         save()  # At every finding, so that a run that is cut short still leaves its results.
     if not report.passed:

@@ -8,8 +8,10 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import metadata
+from itertools import chain
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -111,14 +113,25 @@ class Suite:
         versions = {name: installed.get(name) for name in ("ropeway", "torch", "triton", "numba")}
         return {"device": self.device, "chip": chip, "scale": self.scale.name, "versions": versions}
 
-    def run(self, steps: dict[str, Step], profile: Path, seconds: float) -> Iterator[tuple[str, Finding | Ended]]:
-        """A step may take two thirds of the time that is left, so that one that hangs leaves some for the rest."""
-        deadline = time.monotonic() + seconds
-        with tempfile.TemporaryDirectory() as scratch:
-            bench = Bench(self.device, self.scale, Path(scratch), profile)
-            for place, (name, step) in enumerate(steps.items(), 1):
-                allowed = (deadline - time.monotonic()) * (1 if place == len(steps) else 2 / 3)
-                yield from ((name, finding) for finding in self._isolated(step, bench, allowed))
+    def run(
+        self, steps: dict[str, Step], profile: Path, seconds: float, jobs: int = 1
+    ) -> Iterator[tuple[str, Finding | Ended]]:
+        """A step may take two thirds of the time that is left, so that one that hangs leaves some for the rest.
+
+        Correctness steps mostly wait for the compiler, so `jobs` of them may run at once. Timed steps run alone.
+        """
+        deadline, last = time.monotonic() + seconds, list(steps)[-1]
+
+        def findings(name: str) -> Iterator[tuple[str, Finding | Ended]]:
+            allowed = (deadline - time.monotonic()) * (1 if name == last else 2 / 3)
+            with tempfile.TemporaryDirectory() as scratch:
+                bench = Bench(self.device, self.scale, Path(scratch), profile)
+                yield from ((name, finding) for finding in self._isolated(steps[name], bench, allowed))
+
+        together = [name for name in steps if jobs > 1 and name not in PARTS["speed"]]
+        with ThreadPoolExecutor(jobs) as threads:
+            yield from chain.from_iterable(threads.map(list, map(findings, together)))
+        yield from chain.from_iterable(findings(name) for name in steps if name not in together)
 
     def _isolated(self, step: Step, bench: Bench, allowed: float) -> Iterator[Finding | Ended]:
         began, (ours, theirs) = time.monotonic(), self._context.Pipe(duplex=False)

@@ -34,6 +34,7 @@ SLOW_FILES = """
     test_several_models test_simulator test_soak test_speculation test_split test_steps test_sweep test_tables
     test_terminal test_tiers_served test_traces test_upgrade
     test_image_benchmark test_real_towers test_towers
+    test_images_served test_terminal test_tiers_served test_traces test_upgrade
 """.split()  # noqa: SIM905
 
 # The README's command leaves these out, and `.ci/run` runs them after it. They take the longest and break the least.
@@ -81,6 +82,7 @@ COSTLY = {
     "test_examples": ["test_an_example_runs*"],
     "test_grpc_memory": ["*"],
     "test_image": ["*_passes_its_health_check"],
+    "test_images_served": ["test_smolvlm_*", "test_the_commands_*"],
     "test_models_and_adapters": ["*"],
     "test_monitoring": ["*"],
     "test_real_model": ["test_gpt2_*", "test_the_larger_*"],

@@ -200,6 +200,12 @@ def test_a_resume_names_the_fingerprint_that_the_answer_began_with(connect):
     assert other.requests == same.requests == [resumed]
 
 
+def test_a_server_that_would_answer_without_the_images_is_refused(connect):
+    messages = [{"role": "user", "content": [{"type": "image", "image": b"file"}]}]
+    with scripted([FIRST, SECOND]) as server, pytest.raises(ServerError, match="too old for images"):
+        connect(server).generate(messages)
+
+
 def test_a_resume_names_its_model_and_a_server_that_ignores_the_choice_is_refused(connect):
     with scripted([FIRST | {"model": "b"}, GONE], [SECOND], [FIRST, SECOND]) as server:
         client = connect(server, model="a")

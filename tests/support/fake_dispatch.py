@@ -134,12 +134,12 @@ class FakeLink:
 class Caller:
     """Holds a request open as a front end does, until `leave`."""
 
-    def __init__(self, prompt, max_tokens, stops, adapter):
+    def __init__(self, prompt, max_tokens, stops, adapter, image_tokens=()):
         self.prompt = prompt
         self.max_tokens = max_tokens
         name, digest = adapter
         submit = link_pb2.Submit(prompt=prompt.encode(), max_tokens=max_tokens, adapter=digest)
-        request = ValidRequest(submit, stops, {}, adapter=name)
+        request = ValidRequest(submit, stops, {}, adapter=name, image_tokens=image_tokens)
         self.stream = Stream("id", request, PIECES, arrived=0.0)
         self.contexts = ExitStack()
 
@@ -182,8 +182,9 @@ class Rig:
         stops=(),
         adapter=("", ""),
         pin=None,
+        image_tokens=(),
     ):
-        caller = Caller(prompt, max_tokens, stops, adapter)
+        caller = Caller(prompt, max_tokens, stops, adapter, image_tokens)
         self._callers.append(caller)
         try:
             scheduling = caller.contexts.enter_context(self.dispatcher.admitted(tenant, priority, seconds_left))

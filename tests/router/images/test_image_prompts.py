@@ -52,7 +52,8 @@ class Router:
         scheduling = self.quotas.enter(tenant, NORMAL, time.monotonic()).salted(request.cache_salt)
         with Holding(self.images.held, tenant) as holding:
             places = asyncio.run(self.images.read(request, self.text, limits, scheduling, holding))
-        return self.text.validator.validate(request, limits, places).submit
+        self.valid = self.text.validator.validate(request, limits, places)
+        return self.valid.submit
 
     def refusal(self, *arguments, **options):
         with pytest.raises(InvalidRequest) as caught:
@@ -169,6 +170,7 @@ FILES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Palette images")
 def test_each_kind_of_file_is_read_as_transformers_reads_it(folders):
     router, processor = Router(folders["qwen3_5"]), processor_of(folders["qwen3_5"])
 
@@ -272,9 +274,20 @@ def test_the_operator_can_scale_images_down_and_the_fingerprint_tells(folders, f
     assert len({Fingerprints(each.text.model).public("w") for each in (own, scaled)}) == 2
 
 
+def test_an_image_is_scaled_to_what_the_workers_take_and_alike_when_its_answer_is_resumed(folders):
+    router = Router(folders["qwen3_5"])
+    messages = [said(png(90, 80), png(24, 24))]
+    own = router.submit(messages)
+
+    scaled = router.submit(messages, replace(LIMITS, image_tokens=20))
+    resumed = router.submit(messages, fingerprint=f"f{router.valid.fingerprint_suffix}")
+
+    assert scaled.images[0].runs[0].length <= 20 < own.images[0].runs[0].length
+    assert scaled.images[1].hash == own.images[1].hash
+    assert (resumed.prompt, resumed.images) == (scaled.prompt, scaled.images)
+
+
 def test_settings_that_cannot_be_followed_stop_the_start(changed):
-    with pytest.raises(StartupError, match="--max-image-tokens is 15, but this model's images take at least 16"):
-        Router(changed("gemma3"), max_image_tokens=15)
     with pytest.raises(StartupError, match=r"preprocessor_config\.json: do_resize is false"):
         Router(changed("gemma3", do_resize=False))
 

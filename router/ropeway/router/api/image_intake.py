@@ -15,12 +15,13 @@ from ropeway.router.errors import InvalidRequest
 from ropeway.router.images.cache import ImageCache
 from ropeway.router.images.decoding import BadImage, opened, upright_rgb
 from ropeway.router.images.fetching import Fetcher
-from ropeway.router.images.resizing import ResizedImage, resized
+from ropeway.router.images.resizing import ResizedImage, resized, within
 from ropeway.router.requests.model_text import ModelText
 from ropeway.router.requests.validation import Limits
 from ropeway.router.text.image_places import ImagePlaces
 from ropeway.router.text.overflow import overflow
 from ropeway.router.text.prompt import MAX_CHAT_MESSAGES
+from ropeway.router.text.prompt_choices import PromptChoices
 
 MAX_HELD_PIXEL_BYTES = 4 * MAX_PIXEL_BYTES
 MAX_PARTS = 4 * MAX_CHAT_MESSAGES
@@ -59,13 +60,14 @@ class ImageIntake:
             problem = "has an image, but no worker has loaded the model's vision tower; see --language-model-only"
             raise InvalidRequest(problem, field="chat")
         must_fit = isinstance(request, api.GenerateRequest) and not request.HasField("truncate_prompt_tokens")
+        choices = PromptChoices(request.fingerprint if isinstance(request, api.GenerateRequest) else "")
+        processor = within(text.model.image_processor, choices.image_tokens(limits.image_tokens))
         images: list[ResizedImage] = []
         for number, source in enumerate(sources, 1):
             try:
-                images.append(await self._resized(source, text.model.image_processor, scheduling))
+                images.append(await self._resized(source, processor, scheduling))
                 if images[-1].tokens > limits.image_tokens:
-                    tokens = f"{images[-1].tokens} tokens; the workers take {limits.image_tokens}"
-                    raise BadImage(f"comes to {tokens}. Send a smaller one, or see --max-image-tokens")
+                    raise BadImage(f"comes to {images[-1].tokens} tokens; the workers take {limits.image_tokens}")
             except BadImage as error:
                 raise InvalidRequest(f"has an image (number {number}) that {error}", field="chat") from None
             _check_totals(images, limits, must_fit)
@@ -78,7 +80,7 @@ class ImageIntake:
         with Holding(self._intake.held, tenant) as download:
             data = await self._fetcher.fetch(source.url, download.grow_to) if source.HasField("url") else source.data
             digest = await self._intake.run(lambda: sha256(data).digest(), len(data), scheduling)
-            key = scheduling.cache_scope, digest
+            key = scheduling.cache_scope, processor, digest
             image = self._cache.get(tenant, key)
             if image is None:
                 image = await self._intake.image_threads.run(partial(self._decoded, data, processor), scheduling)

@@ -330,7 +330,7 @@ class Inference:
             output_tokens=0 if model.pipeline else min(settings.max_output_tokens or context, context - 1),
             context_tokens=context,
             vocab_size=min([model.vocab_size, *(text.rows or worker.vocab_size for worker in workers)]),
-            image_tokens=max((worker.max_image_tokens for worker in workers), default=0) if self.reads_images else 0,
+            image_tokens=min(filter(None, (worker.max_image_tokens for worker in workers)), default=0),
         )
 
 

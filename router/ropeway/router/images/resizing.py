@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from PIL import Image
 
 from ropeway.protos import link_pb2
-from ropeway.protos.errors import StartupError
 from ropeway.protos.image_processor import FixedSize, ImageProcessor, NativeSize, Sizing, Tiles, TokenBudget
 from ropeway.protos.images import image_hash
 from ropeway.router.images.decoding import BadImage
@@ -52,19 +51,21 @@ def resized(image: Image.Image, processor: ImageProcessor) -> ResizedImage:
     return ResizedImage(message, tokens, sum(3 * crop.width * crop.height for crop in crops), columns)
 
 
-def within(sizing: Sizing, max_tokens: int) -> Sizing:
-    """Return the settings with which no image has more than so many tokens."""
+def within(processor: ImageProcessor, max_tokens: int) -> ImageProcessor:
+    """Return the settings that scale an image down to about so many tokens, or as near as the model allows."""
+    return replace(processor, sizing=_sizing_within(processor.sizing, max_tokens))
+
+
+def _sizing_within(sizing: Sizing, max_tokens: int) -> Sizing:
     if isinstance(sizing, NativeSize):
         most = min(sizing.max_pixels, max_tokens * sizing.token_side**2)
         return replace(sizing, min_pixels=min(sizing.min_pixels, most), max_pixels=most)
     if isinstance(sizing, TokenBudget):
         return replace(sizing, max_tokens=min(sizing.max_tokens, max_tokens))
-    if max_tokens < sizing.tokens:
-        raise StartupError(f"--max-image-tokens is {max_tokens}, but this model's images take at least {sizing.tokens}")
     if isinstance(sizing, FixedSize):
         return sizing
-    longest = max(1, math.isqrt(max_tokens // sizing.tokens - 1)) * sizing.side
-    return replace(sizing, longest_edge=min(sizing.longest_edge or longest, longest))
+    longest = math.isqrt(max(1, max_tokens // sizing.tokens - 1)) * sizing.side
+    return replace(sizing, longest_edge=longest) if longest < (sizing.longest_edge or 0) else sizing
 
 
 def _native(size: _Size, sizing: NativeSize) -> _Size:

@@ -132,6 +132,7 @@ class Validator:
         )
         if images:
             images.add_to(submit)
+            choices.image_tokens(limits.image_tokens)  # They were resized by this choice.
         scoring = _apply_scoring(request, submit) if request.HasField("scoring") else None
         reading = self._forms.apply(request, submit, stops)
         vocabulary = self._forms.pieces.vocabulary_frame() if submit.HasField("grammar") else None

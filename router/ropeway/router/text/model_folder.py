@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +98,7 @@ def read_model_folder(
 
 def _image_processor(folder: Path, max_tokens: int | None) -> ImageProcessor | None:
     processor = read_image_processor(folder)
-    return replace(processor, sizing=within(processor.sizing, max_tokens)) if processor and max_tokens else processor
+    return within(processor, max_tokens) if processor and max_tokens else processor
 
 
 def _lower_case_first(tokenizer: Tokenizer) -> None:

@@ -11,7 +11,9 @@ from datetime import datetime, timedelta
 
 from ropeway.router.errors import InvalidRequest
 
-_FINGERPRINT = re.compile(r"[^+]*(?:\+t(?P<time>[0-9]{1,11}))?(?:\+n(?P<length>[1-9][0-9]{0,9}))?")
+_FINGERPRINT = re.compile(
+    r"[^+]*(?:\+t(?P<time>[0-9]{1,11}))?(?:\+n(?P<length>[1-9][0-9]{0,9}))?(?:\+i(?P<image>[1-9][0-9]{0,9}))?"
+)
 
 
 def local_seconds() -> float:
@@ -27,11 +29,12 @@ class PromptChoices:
         self._clock = clock
         self._time = int(match["time"]) if match["time"] else None
         self._length = int(match["length"]) if match["length"] else None
+        self._image_tokens = int(match["image"]) if match["image"] else None
 
     @property
     def suffix(self) -> str:
         """The text that follows the fingerprint. It is empty if nothing was chosen."""
-        choices = {"t": self._time, "n": self._length}
+        choices = {"t": self._time, "n": self._length, "i": self._image_tokens}
         return "".join(f"+{letter}{value}" for letter, value in choices.items() if value is not None)
 
     def format_time(self, pattern: str) -> str:
@@ -43,3 +46,8 @@ class PromptChoices:
         """Return how many tokens to keep of a prompt that is cut to fit."""
         self._length = self._length or room
         return self._length
+
+    def image_tokens(self, workers_take: int) -> int:
+        """Return the tokens to which a larger image is scaled down."""
+        self._image_tokens = self._image_tokens or workers_take
+        return self._image_tokens

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterable
 from hashlib import sha256
+from typing import NamedTuple
 
 from ropeway.protos import link_pb2
 from ropeway.protos.block_hashes import ImageRun
@@ -12,7 +13,15 @@ MAX_PIXEL_BYTES = 256 << 20  # Of all its crops. A gigabit link carries that in 
 IMAGE_HASH_BYTES = 32
 
 
-def image_hash(crops: Iterable[link_pb2.Image.Crop]) -> bytes:
+class Crop(NamedTuple):
+    """The same as the link's message, whose pixels are copied whenever they are read or set."""
+
+    height: int
+    width: int
+    pixels: bytes
+
+
+def image_hash(crops: Iterable[Crop | link_pb2.Image.Crop]) -> bytes:
     """Hash all that a tower sees of an image. It takes about a millisecond for a megabyte, without the GIL."""
     digest = sha256()
     for crop in crops:

@@ -19,6 +19,7 @@ from ropeway.client import _chat
 from ropeway.fairness.queue import NORMAL
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos.errors import StartupError
+from ropeway.protos.images import Crop
 from ropeway.router.api import image_intake
 from ropeway.router.api.held_bytes import HeldBytes, Holding
 from ropeway.router.api.image_intake import ImageIntake
@@ -53,7 +54,12 @@ class Router:
         with Holding(self.images.held, tenant) as holding:
             places = asyncio.run(self.images.read(request, self.text, limits, scheduling, holding))
         self.valid = self.text.validator.validate(request, limits, places)
-        return self.valid.submit
+        submit = self.valid.submit
+        for crop, pixels in zip(
+            (crop for image in submit.images for crop in image.crops), self.valid.pixels, strict=True
+        ):
+            crop.pixels = pixels
+        return submit
 
     def refusal(self, *arguments, **options):
         with pytest.raises(InvalidRequest) as caught:
@@ -363,7 +369,7 @@ def test_an_image_is_decoded_once_for_each_tenant_and_salt(router, decodes):
 
 def test_the_cache_evicts_the_oldest_of_the_tenant_that_has_the_most():
     cache = ImageCache(tenant_bytes=3, total_bytes=4)
-    image = ResizedImage(None, 1, 1, 0)
+    image = ResizedImage(b"", (Crop(1, 1, b"x"),), 1, 0)
 
     for tenant, key in "a1", "b1", "b2", "b3":
         cache.put(tenant, key, image)

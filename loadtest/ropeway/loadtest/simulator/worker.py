@@ -92,7 +92,7 @@ class VirtualWorker:
             replace(self._engine.totals),
         )
 
-    def send(self, message: link_pb2.ToWorker) -> None:
+    def send(self, message: link_pb2.ToWorker, *pixels: bytes) -> None:
         self._inbox.append(message)
         if not self._busy:
             # The step follows the other events of this instant, so that a burst of requests is planned together.

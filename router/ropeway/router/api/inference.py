@@ -167,7 +167,8 @@ class Inference:
         ):
             if with_parts:
                 images = await self._images.read(request, text, limits, scheduling.salted(request.cache_salt), pixels)
-                size = (size or request.ByteSize()) + pixels.size
+                size = size or request.ByteSize()
+                size += pixels.size  # Small files can stand for many tokens, which are work for a thread.
             if needs_masks(request):
                 stream = await self.intake.grammar_threads.run(validate, scheduling)
                 holding.grow_to(len(stream.request.submit.grammar.source))

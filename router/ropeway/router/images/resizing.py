@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 from PIL import Image
 
-from ropeway.protos import link_pb2
 from ropeway.protos.image_processor import FixedSize, ImageProcessor, NativeSize, Sizing, Tiles, TokenBudget
-from ropeway.protos.images import image_hash
+from ropeway.protos.images import Crop, image_hash
 from ropeway.router.images.decoding import BadImage
 
 _MAX_NATIVE_RATIO = 200
@@ -21,34 +20,35 @@ _Size = tuple[int, int]  # The width and the height, as Pillow has them.
 
 @dataclass(frozen=True)
 class ResizedImage:
-    message: link_pb2.Image  # It has no runs, since requests share it.
+    hash: bytes
+    crops: tuple[Crop, ...]
     crop_tokens: int  # The placeholders of each crop.
-    pixel_bytes: int
     columns: int  # Of the tiles that come before the whole image. It is 0 if there are none.
 
     @property
     def tokens(self) -> int:
-        return self.crop_tokens * len(self.message.crops)
+        return self.crop_tokens * len(self.crops)
+
+    @property
+    def pixel_bytes(self) -> int:
+        return sum(len(crop.pixels) for crop in self.crops)
 
 
 def resized(image: Image.Image, processor: ImageProcessor) -> ResizedImage:
     sizing = processor.sizing
     columns = 0
     if isinstance(sizing, Tiles):
-        crops, columns = _tiles(image, sizing, processor.resample)
+        pictures, columns = _tiles(image, sizing, processor.resample)
         tokens = sizing.tokens
     elif isinstance(sizing, FixedSize):
-        crops = [image.resize((sizing.width, sizing.height), processor.resample)]
+        pictures = [image.resize((sizing.width, sizing.height), processor.resample)]
         tokens = sizing.tokens
     else:
         across, down = _native(image.size, sizing) if isinstance(sizing, NativeSize) else _budgeted(image.size, sizing)
-        crops = [image.resize((across * sizing.token_side, down * sizing.token_side), processor.resample)]
+        pictures = [image.resize((across * sizing.token_side, down * sizing.token_side), processor.resample)]
         tokens = across * down
-    message = link_pb2.Image()
-    for crop in crops:
-        message.crops.add(height=crop.height, width=crop.width, pixels=crop.tobytes())
-    message.hash = image_hash(message.crops)
-    return ResizedImage(message, tokens, sum(3 * crop.width * crop.height for crop in crops), columns)
+    crops = tuple(Crop(each.height, each.width, each.tobytes()) for each in pictures)
+    return ResizedImage(image_hash(crops), crops, tokens, columns)
 
 
 def within(processor: ImageProcessor, max_tokens: int) -> ImageProcessor:

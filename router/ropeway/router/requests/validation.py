@@ -67,6 +67,7 @@ class ValidRequest:
     adapter_text: str | None = None  # The digest of that version's own text, from which the prompt was made.
     unenforced: tuple[str, ...] = ()  # The keywords of its tools' schemas that its grammar leaves out.
     image_tokens: tuple[int, ...] = ()  # Those of each image in its prompt.
+    pixels: tuple[bytes, ...] = ()  # Those of each crop of its images, which `submit` lacks.
 
 
 class Validator:
@@ -149,6 +150,7 @@ class Validator:
             choices.suffix,
             unenforced=reading.unenforced,
             image_tokens=images.token_counts if images else (),
+            pixels=images.pixels if images else (),
         )
 
     def decode(self, request: api.DetokenizeRequest, limits: Limits) -> str:

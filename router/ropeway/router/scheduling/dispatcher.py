@@ -291,7 +291,7 @@ class Dispatcher:
 
         if vocabulary := job.stream.request.vocabulary:
             worker.send_vocabulary_once(vocabulary)
-        worker.send(job.submit_frame(now))
+        worker.send(job.submit_frame(now), *job.stream.request.pixels)
         if adapter := job.stream.request.submit.adapter:
             worker.resident_adapters.add(adapter)
         worker.sent(job.attempt_id, job.stream.prefill_tokens)

@@ -40,7 +40,7 @@ class ImageTokens:
         whole = f"{_AROUND_TILES}<global-img>{self._crop}{_AROUND_TILES}"
         if not image.columns:
             return whole
-        rows = range(1, (len(image.message.crops) - 1) // image.columns + 1)
+        rows = range(1, (len(image.crops) - 1) // image.columns + 1)
         columns = range(1, image.columns + 1)
         lines = ["".join(f"{_AROUND_TILES}<row_{row}_col_{each}>{self._crop}" for each in columns) for row in rows]
         return "\n".join([*lines, "", whole])
@@ -67,6 +67,10 @@ class ImagePlaces:
     def token_counts(self) -> tuple[int, ...]:
         return tuple(each.image.tokens for each in self._placed)
 
+    @property
+    def pixels(self) -> tuple[bytes, ...]:
+        return tuple(crop.pixels for each in self._placed for crop in each.image.crops)
+
     def put_in_order(self, indexes: Sequence[int]) -> None:
         """Take the order in which the template gets them, since a history's results may have been moved."""
         self._images = [self._images[index] for index in indexes]
@@ -80,7 +84,7 @@ class ImagePlaces:
     def expanded(self, ids: list[int]) -> list[int]:
         """Return the ids of a spelled text with a run in place of each placeholder."""
         placeholder = self._tokens.placeholder_id
-        lacking = sum(len(image.message.crops) for image in self._images) - ids.count(placeholder)
+        lacking = sum(len(image.crops) for image in self._images) - ids.count(placeholder)
         if lacking > 0:
             problem = "has an image that the model's chat template leaves out; put it in a user's message"
             raise InvalidRequest(problem, field="chat")
@@ -90,7 +94,7 @@ class ImagePlaces:
         done = 0
         for image in self._images:
             starts = []
-            for _ in image.message.crops:
+            for _ in image.crops:
                 position = ids.index(placeholder, done)
                 prompt += ids[done:position]
                 starts.append(len(prompt))
@@ -109,6 +113,7 @@ class ImagePlaces:
 
     def add_to(self, submit: link_pb2.Submit) -> None:
         for image, starts in self._placed:
-            submit.images.append(image.message)
-            for start in starts:
-                submit.images[-1].runs.add(start=start, length=image.crop_tokens)
+            added = submit.images.add(hash=image.hash)
+            for crop, start in zip(image.crops, starts, strict=True):
+                added.crops.add(height=crop.height, width=crop.width)
+                added.runs.add(start=start, length=image.crop_tokens)

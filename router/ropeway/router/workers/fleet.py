@@ -26,7 +26,7 @@ class Link(Protocol):
 
     address: str
 
-    def send(self, message: link_pb2.ToWorker) -> None: ...
+    def send(self, message: link_pb2.ToWorker, *pixels: bytes) -> None: ...
 
     def drop(self) -> None: ...
 
@@ -87,9 +87,9 @@ class Worker(WorkerLoad):
             max_context_tokens=welcome.max_context_tokens,
         )
 
-    def send(self, message: link_pb2.ToWorker) -> None:
+    def send(self, message: link_pb2.ToWorker, *pixels: bytes) -> None:
         self.silent_since = self.silent_since or time.monotonic()
-        self.link.send(message)
+        self.link.send(message, *pixels)
 
     def send_vocabulary_once(self, frame: link_pb2.ToWorker) -> None:
         if frame.vocabulary.digest not in self._vocabularies:

@@ -59,8 +59,13 @@ class Link:
         """Close the connection and make a new one. The worker then frees whatever it held for the old."""
         self._dropped.set()
 
-    def send(self, message: link_pb2.ToWorker) -> None:
-        sending = self._socket.send(message.SerializeToString(), zmq.DONTWAIT)
+    def send(self, message: link_pb2.ToWorker, *pixels: bytes) -> None:
+        """`pixels` are those of a Submit's crops. To copy a photo's would pause every stream for 0.1 s or more."""
+        frame = message.SerializeToString()
+        if pixels:
+            sending = self._socket.send_multipart([frame, *pixels], zmq.DONTWAIT, copy=False)
+        else:
+            sending = self._socket.send(frame, zmq.DONTWAIT)
         assert isinstance(sending, asyncio.Future)
         with contextlib.suppress(zmq.Again):  # The connection has just dropped, and `left` is about to say so.
             sending.result()

@@ -42,11 +42,15 @@ class LinkSocket:
         for _ in range(max_frames):
             if not int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
                 return
-            router, *_, frame = self._socket.recv_multipart()
+            router, frame, *pixels = self._socket.recv_multipart()
             try:
                 message = link_pb2.ToWorker.FromString(frame)
             except DecodeError:
                 continue
+            if pixels:
+                crops = (crop for image in message.submit.images for crop in image.crops)
+                for crop, data in zip(crops, pixels, strict=False):
+                    crop.pixels = data
             yield router, message
 
     def send(self, router: bytes, message: link_pb2.ToRouter) -> bool:

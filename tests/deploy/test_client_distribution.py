@@ -15,7 +15,8 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "client/pyproject.toml").read_text())["project"]
-API = "__init__.py caller_tls.py inference.proto inference_pb2.py inference_pb2.pyi inference_pb2_grpc.py py.typed"
+API = "__init__.py caller_tls.py image_urls.py inference.proto inference_pb2.py inference_pb2.pyi inference_pb2_grpc.py"
+API += " py.typed"
 MODULES = {f"ropeway/protos/{name}" for name in API.split()}
 MODULES |= {f"ropeway/client/{path.name}" for path in (ROOT / "client/ropeway/client").iterdir() if path.is_file()}
 PROGRAM = """

@@ -70,6 +70,17 @@ def failure(model=MODEL, **options):
     return raised.value.message
 
 
+@pytest.mark.parametrize("has_tower", [True, False])
+def test_a_processors_files_are_fetched_for_a_model_with_a_vision_tower(hub, has_tower):
+    processor = dict.fromkeys(("preprocessor_config.json", "processor_config.json", "chat_template.json"), "{}")
+    config = CONFIG | ({"vision_config": {}} if has_tower else {})
+    hub.push(WHOLE | processor | {"config.json": json.dumps(config)})
+
+    folder = model_folder(MODEL, text=True, weights=False)
+
+    assert [(folder / name).exists() for name in processor] == [has_tower] * 3
+
+
 @pytest.mark.parametrize(("files", "status"), [(WHOLE, 503), (SHARDED, 429), (WHOLE, None)])
 def test_a_cached_model_starts_at_once_while_the_hub_is_down(hub, caplog, files, status):
     hub.push(files)

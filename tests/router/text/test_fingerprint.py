@@ -33,6 +33,7 @@ EDITS = {
     "pipeline": ("config.json", ENCODER),
     "token_types": ("tokenizer_config.json", {"model_input_names": ["input_ids", "token_type_ids"]}),
     "truncates_left": ("tokenizer_config.json", {"truncation_side": "left"}),
+    "image_processor": ("preprocessor_config.json", {"resample": 0}),
 }
 
 
@@ -57,6 +58,9 @@ def test_each_thing_that_the_router_reads_changes_the_fingerprint(folder, field)
     """The positions are left out, because the workers' fingerprint has them."""
     if field in ("token_types", "truncates_left"):  # Generation does not read these.
         edit_json(folder / "config.json", **ENCODER)
+    if field == "image_processor":
+        edit_json(folder / "config.json", model_type="idefics3", vision_config={})
+        edit_json(folder / "preprocessor_config.json", resample=1)
     before = fingerprint_of(folder)
     file, changes = EDITS[field]
 

@@ -82,7 +82,7 @@ COSTLY = {
     "test_examples": ["test_an_example_runs*"],
     "test_grpc_memory": ["*"],
     "test_image": ["*_passes_its_health_check"],
-    "test_images_served": ["test_smolvlm_*", "test_the_commands_*"],
+    "test_images_served": ["*"],
     "test_models_and_adapters": ["*"],
     "test_monitoring": ["*"],
     "test_real_model": ["test_gpt2_*", "test_the_larger_*"],

@@ -20,7 +20,7 @@ from image_files import black_png, data_url, in_base64, noise, png, processed, p
 from openai_calls import client_of
 from PIL import Image, ImageDraw
 from servers import ROPEWAY, eventually, launched, running
-from vision_checkpoints import IMAGE, save_vision_model
+from vision_checkpoints import IMAGE, VOCAB, save_vision_model
 
 from ropeway.client import AsyncClient, Client, InvalidRequest
 
@@ -67,10 +67,12 @@ def command(fleet, *arguments, given=""):
 
 
 def test_an_answer_about_a_photo_is_that_of_transformers(fleet, answer):
-    inputs = processed(processor_of(fleet.folder), QUESTION)
+    processor = processor_of(fleet.folder)
+    inputs = processed(processor, QUESTION)
+    unspelled = list(range(len(processor.tokenizer), VOCAB))  # The server never samples an id that has no text.
     [prompt] = inputs["input_ids"].tolist()
 
-    [expected] = fleet.model.generate(**inputs, do_sample=False, max_new_tokens=8).tolist()
+    [expected] = fleet.model.generate(**inputs, do_sample=False, max_new_tokens=8, suppress_tokens=unspelled).tolist()
 
     assert [*fleet.client.tokenize(QUESTION), *answer.token_ids] == expected
     assert (answer.usage.prompt_tokens, answer.usage.image_tokens) == (len(prompt), prompt.count(IMAGE))
@@ -199,19 +201,19 @@ def test_the_commands_send_images(fleet, answer, tmp_path):
 
 def test_an_answer_about_images_is_the_same_when_resumed_or_when_its_worker_is_killed(fleet):
     messages = [said(png(40, 64), "and", png(seed=3), "?")]
-    options = {"max_tokens": 600, "ignore_eos": True, "seed": 1, "temperature": 1}
+    options = {"max_tokens": 1500, "ignore_eos": True, "seed": 1, "temperature": 1}
     whole = fleet.client.generate(messages, **options)
     chat = {"messages": [{"role": "user", "parts": [{"image": {"data": png(40, 64)}}, {"text": "and"}]}]}
     chat["messages"][0]["parts"] += [{"image": {"data": png(seed=3)}}, {"text": "?"}]
 
-    resumed = fleet.router.generate(None, chat=chat, resume_token_ids=whole.token_ids[:590], tenant="new", **options)
+    resumed = fleet.router.generate(None, chat=chat, resume_token_ids=whole.token_ids[:1490], tenant="new", **options)
     with fleet.client.stream(messages, **options) as stream:
         next(iter(stream))
         [busy] = [each.address for each in fleet.client.status().workers if each.running]
         fleet.workers[busy].process.kill()
         moved = stream.result()
 
-    assert resumed.tokens == list(whole.token_ids[590:])
+    assert resumed.tokens == list(whole.token_ids[1490:])
     assert (moved.token_ids, moved.timings.migrations) == (whole.token_ids, 1)
 
 

@@ -19,7 +19,7 @@ from huggingface_hub import hf_hub_download
 from image_files import black_png, data_url, in_base64, noise, png, processed, processor_of, said, saved
 from openai_calls import client_of
 from PIL import Image, ImageDraw
-from servers import ROPEWAY, eventually, launched, running
+from servers import ROPEWAY, eventually, failure_of, launched, running
 from vision_checkpoints import IMAGE, VOCAB, save_vision_model
 
 from ropeway.client import AsyncClient, Client, InvalidRequest
@@ -172,6 +172,8 @@ def test_a_body_larger_than_any_text_is_read_and_a_bad_image_is_refused_unlogged
     url = f"http://{fleet.router.http_address}/private"
     with pytest.raises(InvalidRequest, match="--allow-image-host does not list"):
         fleet.client.tokenize([{"role": "user", "content": [{"type": "image", "image": url}]}])
+    unknown = fleet.router.start(None, chat={"messages": [{"role": "user", "parts": [{}]}]})
+    assert "neither a text nor an image" in failure_of(unknown).details()
     assert "Warning" not in fleet.router.log
     assert "private" not in fleet.router.log
 

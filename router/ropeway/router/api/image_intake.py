@@ -94,9 +94,12 @@ class ImageIntake:
 
 
 def _images_in(chat: api.Chat) -> list[api.Image]:
-    if (parts := sum(len(message.parts) for message in chat.messages)) > MAX_PARTS:
-        raise InvalidRequest(f"has {parts} parts in its messages; the limit is {MAX_PARTS}", field="chat")
-    images = [part.image for message in chat.messages for part in message.parts if part.HasField("image")]
+    if (count := sum(len(message.parts) for message in chat.messages)) > MAX_PARTS:
+        raise InvalidRequest(f"has {count} parts in its messages; the limit is {MAX_PARTS}", field="chat")
+    parts = [part for message in chat.messages for part in message.parts]
+    if not all(part.WhichOneof("kind") for part in parts):
+        raise InvalidRequest("has a part that is neither a text nor an image", field="chat")
+    images = [part.image for part in parts if part.HasField("image")]
     if len(images) > MAX_IMAGES:
         raise InvalidRequest(f"has {len(images)} images; the limit is {MAX_IMAGES}", field="chat")
     return images

@@ -35,6 +35,15 @@ SLOW_FILES = """
     test_terminal test_tiers_served test_traces test_upgrade
     test_image_benchmark test_real_towers test_towers
     test_images_served test_terminal test_tiers_served test_traces test_upgrade
+    test_gpu_faults test_gpu_images test_gpu_pooling test_gpu_serving test_gpu_start test_grammar_isolation
+    test_grpc_memory test_held_blocks test_image test_image_serving test_install test_kernel_check
+    test_kernel_tests_alone test_local test_longrope test_models_and_adapters test_monitoring test_multi_token_head
+    test_node_example test_openai_model test_peer_benchmark test_perplexity test_pipeline test_pooling
+    test_pooling_callers test_pooling_inputs test_pooling_kernel_check test_pooling_models test_pooling_worker
+    test_quantized test_random_schemas test_ranks_and_adapters test_real_model test_real_pooling_models
+    test_real_schemas test_router_benchmark test_router_processes test_security test_self_attention test_selftest
+    test_serve test_serve_models test_several_models test_simulator test_soak test_speculation test_split test_steps
+    test_sweep test_tables test_terminal test_tiers_served test_traces test_upgrade
 """.split()  # noqa: SIM905
 
 # The README's command leaves these out, and `.ci/run` runs them after it. They take the longest and break the least.
@@ -80,9 +89,11 @@ COSTLY = {
     "test_determinism": ["test_the_real_model_*"],
     "test_every_combination": ["*-2?", "*-2-flags*"],  # These have two ranks.
     "test_examples": ["test_an_example_runs*"],
+    "test_gpu_images": ["*"],
     "test_grpc_memory": ["*"],
     "test_image": ["*_passes_its_health_check"],
     "test_images_served": ["*"],
+    "test_image_serving": ["*-2-flags*"],  # These have two ranks.
     "test_models_and_adapters": ["*"],
     "test_monitoring": ["*"],
     "test_real_model": ["test_gpt2_*", "test_the_larger_*"],

@@ -67,7 +67,7 @@ def save_model(folder, family, dtype=torch.bfloat16, max_shard_size="1GB", **cha
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def add_multi_token_head(folder, imitates=False):
+def add_multi_token_head(folder, imitates=False, prefix="model"):
     """Give a saved Qwen3.5 of two layers a random head, under the names that the released checkpoints have.
 
     With `imitates`, no layer of either adds anything, so both go by the last token alone and the head is always right.
@@ -75,10 +75,10 @@ def add_multi_token_head(folder, imitates=False):
 
     def edit(tensors):
         generator = torch.Generator().manual_seed(0)
-        final_norm = tensors["model.norm.weight"]
+        final_norm = tensors[f"{prefix}.norm.weight"]
         width = len(final_norm)
-        last_layer = {name: each for name, each in tensors.items() if name.startswith("model.layers.1.")}
-        shapes = {name.replace("model.layers.1.", "mtp.layers.0."): each.shape for name, each in last_layer.items()}
+        last_layer = {name: each for name, each in tensors.items() if name.startswith(f"{prefix}.layers.1.")}
+        shapes = {name.replace(f"{prefix}.layers.1.", "mtp.layers.0."): each.shape for name, each in last_layer.items()}
         shapes |= {f"mtp.{name}.weight": [width] for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
         shapes["mtp.fc.weight"] = [width, 2 * width]
         for name, shape in shapes.items():

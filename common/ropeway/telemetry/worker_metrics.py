@@ -8,6 +8,9 @@ from ropeway.telemetry.metrics import COUNTS, SECONDS, Histogram, Page
 WAITING = "Requests that wait in this router, or in this worker. No request waits in both."
 _FALLBACKS = "Kernels that failed their check at the start, and were replaced by slower ones."
 _LOADED = "Tokens whose keys and values were loaded from a tier, and so not computed."
+_TOWER_RUNS = "Images, or tiles of images, that the vision tower has encoded."
+_IMAGE_HITS = "Images or tiles whose embeddings were cached. Those whose blocks were cached too are not counted."
+_IMAGE_USAGE = "The share of the cache of images' embeddings that is filled."
 _ADAPTERS = "Adapters that are served, that are on the device, or that failed to load."
 
 
@@ -17,6 +20,7 @@ class WorkerMetrics:
     def __init__(self) -> None:
         self._welcome, self._load = link_pb2.Welcome(), link_pb2.Load()
         self._preemptions = self._drafted = self._accepted = 0
+        self._tower_runs = self._image_hits = 0
         self._loaded: Counter[str] = Counter()  # By tier.
         self._adapters: dict[str, int] = {}
         self._sequences, self._tokens, self._seconds = Histogram(COUNTS[:13]), Histogram(COUNTS), Histogram(SECONDS)
@@ -40,6 +44,9 @@ class WorkerMetrics:
         last, self._load = self._load, load
         for tier, tokens in load.loaded_tokens.items():
             self._loaded[tier] += tokens - last.loaded_tokens.get(tier, 0)
+        if self._welcome.max_image_tokens:
+            self._tower_runs += load.images.encoded - last.images.encoded
+            self._image_hits += load.images.cache_hits - last.images.cache_hits
         before, now = last.totals, load.totals
         if now.iterations > before.iterations:
             self._sequences.observe(now.sequences - before.sequences)
@@ -69,6 +76,10 @@ class WorkerMetrics:
         page.counter("accepted_tokens", "Drafted tokens that were right.", self._accepted, **labels)
         for tier, tokens in self._loaded.items():
             page.counter("kv_loaded_tokens", _LOADED, tokens, tier=tier, **labels)
+        if welcome.max_image_tokens:
+            page.counter("tower_runs", _TOWER_RUNS, self._tower_runs, **labels)
+            page.counter("image_cache_hits", _IMAGE_HITS, self._image_hits, **labels)
+            page.gauge("image_cache_usage_ratio", _IMAGE_USAGE, load.images.cache_usage, **labels)
         page.counter("busy_seconds", "Time in iterations. Its rate is the busy fraction.", self._seconds.sum, **labels)
         page.histogram("iteration_sequences", "Sequences in an iteration.", self._sequences, **labels)
         page.histogram("iteration_tokens", "Tokens computed in an iteration.", self._tokens, **labels)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from ropeway.worker.scheduling.cache.holdings import Holdings
 from ropeway.worker.scheduling.cost import Totals
+from ropeway.worker.scheduling.images.scheduler import ImageScheduler
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.outputs import Load, Progress, Result
 from ropeway.worker.scheduling.plan import Plan
@@ -28,6 +29,9 @@ class Scheduling(Protocol):
 
     @property
     def tiers(self) -> Tiers | None: ...
+
+    @property
+    def images(self) -> ImageScheduler | None: ...
 
     @property
     def can_plan_ahead(self) -> bool: ...
@@ -157,7 +161,7 @@ class Engine:
         """A mask depends on the token before, so the previous iteration is committed between forward and sampling."""
         masks.resume_ready()
         plan, now = self._plan()
-        if not plan.tokens:
+        if not plan.computes:
             if not self._in_flight:
                 masks.wait()
             return self._commit_if_due(launched=False)
@@ -185,7 +189,7 @@ class Engine:
     def launch(self) -> Plan | None:
         """Plan an iteration and start it. Return None if there is nothing to run."""
         plan, now = self._plan()
-        if not plan.tokens:
+        if not plan.computes:
             return None
         self._in_flight.append(_InFlight(plan, self.runner.launch(plan), now))
         return plan
@@ -193,7 +197,7 @@ class Engine:
     def _plan(self) -> tuple[Plan, float]:
         now = self._clock()
         plan = self.scheduler.plan(now)
-        if plan.transfers and not plan.tokens:
+        if plan.transfers and not plan.computes:
             cast(Runner, self.runner).launch_transfers(plan)
         if not self._in_flight and not plan.decodes:
             self._busy_since = now  # No sequence has been waiting for its next token since the last commit.

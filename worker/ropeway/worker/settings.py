@@ -84,6 +84,8 @@ class WorkerSettings:
     def conflict(self) -> str | None:
         if self.swap_tokens and self.preemption != "swap":
             return "--swap-tokens needs --preemption swap"
+        if self.image_cache_tokens and self.language_model_only:
+            return "--image-cache-tokens cannot be used with --language-model-only"
         if self.kv_disk_gib and not self.kv_disk:
             return "--kv-disk-gib needs --kv-disk"
         if (self.kv_host_gib or self.kv_disk) and not self.prefix_cache:

@@ -9,6 +9,7 @@ _ADVICE = {
     "--quantization -q": "Use --quantize for a checkpoint of floats. A quantised one needs no flag.",
     "--no-enable-prefix-caching": "Use --no-prefix-cache.",
     "--speculative-config": "Use --speculation lookup for ngram, --speculation mtp, or --draft-model.",
+    "--mm-processor-cache-gb": "Use --image-cache-tokens, for the cache of images' embeddings.",
     "--enforce-eager": "Use --no-cuda-graphs.",
     "--disable-custom-all-reduce": "Use --no-symmetric-memory.",
     "--load-format": "Leave it out, or use --random-weights for dummy.",

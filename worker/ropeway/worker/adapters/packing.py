@@ -20,7 +20,8 @@ from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.ranks import Ranks
 from ropeway.worker.scheduling.sequence import Adapter
 
-_VISION_TOWERS = {"vision_tower", "visual", "multi_modal_projector", "embed_vision", "audio_tower", "embed_audio"}
+_VISION_TOWERS = {"vision_tower", "vision_model", "visual", "multi_modal_projector", "connector", "embed_vision"}
+_AUDIO_TOWERS = {"audio_tower", "embed_audio"}
 
 
 class PackedAdapter(NamedTuple):
@@ -35,8 +36,15 @@ class PackedAdapter(NamedTuple):
 
 
 def load_adapter(folder: Path, model: Decoder, base: BaseRows) -> PackedAdapter:
-    def changes_no_text(name: str) -> bool:
-        return model.config.has_vision_tower and not _VISION_TOWERS.isdisjoint(name.split("."))
+    changes_tower = False
+
+    def changes_no_text(name: str, tensor: Tensor) -> bool:
+        """Training on text alone leaves a tower's B matrices at zero, and the tower as it was."""
+        nonlocal changes_tower
+        parts = set(name.split(".")) if model.config.has_vision_tower else set()
+        if parts & _VISION_TOWERS and "lora_A" not in parts and tensor.any():
+            changes_tower = True
+        return bool(parts & (_VISION_TOWERS | _AUDIO_TOWERS))
 
     modules = read_adapter(folder, changes_no_text)
     if not modules:
@@ -56,7 +64,7 @@ def load_adapter(folder: Path, model: Decoder, base: BaseRows) -> PackedAdapter:
     size = max(map(len, parts))
     parts = [functional.pad(part, (0, size - len(part))) for part in parts]
     text = read_text(folder, tables.vocab_size, is_resized=tables.vocab_size != model.config.vocab_size)
-    adapter = Adapter(_digest(pairs, tables, text), size, tables.vocab_size, changes_head=any(tables.head))
+    adapter = Adapter(_digest(pairs, tables, text), size, tables.vocab_size, any(tables.head), changes_tower)
     return PackedAdapter(adapter, parts, own_row_elements, text)
 
 

@@ -50,12 +50,12 @@ class SavedModule:
     tokens: Replacement | None = None  # Rows that were trained one by one. Their numbers are in any order.
 
 
-def read_adapter(folder: Path, is_ignored: Callable[[str], bool]) -> dict[str, SavedModule]:
+def read_adapter(folder: Path, is_ignored: Callable[[str, Tensor], bool]) -> dict[str, SavedModule]:
     """Return each module by its name in transformers' model."""
     config = PeftConfig(folder)
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in _read_tensors(folder / ADAPTER_WEIGHTS).items():
-        if is_ignored(name):
+        if is_ignored(name, tensor):
             continue
         match = _TENSOR_NAME.fullmatch(name)
         if not match or tensor.ndim != 2:

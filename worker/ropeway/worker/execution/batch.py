@@ -13,6 +13,7 @@ from torch import Tensor
 from ropeway.kernels.interface import BLOCK_TOKENS, Batch, SampleBatch
 from ropeway.worker.execution.buckets import MAX_PADDED_CHUNKS, PrefillBucket
 from ropeway.worker.execution.cache_memory import padding_blocks
+from ropeway.worker.execution.rotary_rows import RotaryRows
 from ropeway.worker.execution.transfer import staging, upload
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan
@@ -27,6 +28,7 @@ class _Sections(NamedTuple, Generic[_T]):
     token_ids: _T
     positions: _T
     slots: _T
+    rotary_rows: _T
     counts: _T
     query_starts: _T
     sample_rows: _T
@@ -58,10 +60,12 @@ class BatchBuilder:
         decode_buckets: tuple[int, ...],
         prefill_buckets: tuple[PrefillBucket, ...],
         device: torch.device,
+        rotary_rows: RotaryRows | None = None,
     ) -> None:
         slots, tokens = limits.max_num_seqs, limits.max_num_batched_tokens
         self._decode_buckets = decode_buckets
         self._prefill_buckets = prefill_buckets
+        self._rotary_rows = rotary_rows
         self._padding_slot = slots
         self._spare_slots = np.array(limits.spare_slots)
         self._branch_slots = limits.branch_slots
@@ -77,6 +81,7 @@ class BatchBuilder:
             token_ids=tokens,
             positions=tokens,
             slots=tokens,
+            rotary_rows=tokens if rotary_rows else 0,
             counts=2,
             query_starts=samples + MAX_PADDED_CHUNKS + 1,
             sample_rows=max(slots, tokens),
@@ -102,6 +107,9 @@ class BatchBuilder:
             _write_branches(on_host, plan, self._branch_slots)
         if plan.scored:
             _write_scored_rows(on_host, plan)
+        if self._rotary_rows:
+            used = slice(shape.tokens)
+            self._rotary_rows.write(on_host.rotary_rows[used], plan, on_host.slots[used], on_host.positions[used])
         new_entries = self._write_new_blocks(on_host, plan) if plan.new_blocks else None
 
         self._buffer.copy_(host, non_blocking=True)
@@ -127,6 +135,7 @@ class BatchBuilder:
             longest_chunk=shape.longest_chunk,
             padded=shape.padded,
             drafts=shape.drafts,
+            rotary_rows=sections.rotary_rows[: shape.tokens] if self._rotary_rows else None,
         )
         padded = bool(self._decode_buckets)
         return batch, SampleBatch(sections.sample_slots[:samples], sections.sample_positions[:samples], padded)
@@ -141,7 +150,7 @@ class BatchBuilder:
             rows = self._next_decode_bucket(decodes) if padded else decodes
             return _Shape(rows, rows, chunks=0, longest_chunk=0, samples=rows, padded=padded, drafts=drafts)
         scored = sum(len(span.token_ids) for span in plan.scored)
-        for bucket in () if scored else self._prefill_buckets:  # No graph has room for scored rows.
+        for bucket in () if scored or plan.image_spans else self._prefill_buckets:  # No graph has room for those.
             if bucket.holds(plan.tokens, decodes, chunks):
                 rows = bucket.sequences
                 drafts = len(self._spare_slots) > 0  # One graph then serves batches with drafts and without.

@@ -18,10 +18,12 @@ from ropeway.worker.execution.draft_replay import DraftReplay
 from ropeway.worker.execution.draft_slots import DraftSlots
 from ropeway.worker.execution.head_runner import HeadRunner
 from ropeway.worker.execution.masks import MaskBuffer
-from ropeway.worker.execution.rotary_rows import RotaryRows, chooses_factors
+from ropeway.worker.execution.rotary_rows import rotary_rows_for
 from ropeway.worker.execution.sampler import Result, load_sampling_settings, make_greedy
 from ropeway.worker.execution.scorer import ScoredRows, Scorer
+from ropeway.worker.execution.tower_runner import TowerRunner
 from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.models.vision.tower import Tower
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Plan, ScoredTokens
 from ropeway.worker.scheduling.transfers import Transfer
@@ -36,7 +38,7 @@ class _Launched(NamedTuple):
     """What the last forward pass left for sampling."""
 
     plan: Plan
-    batch: Batch  # It has no adapters.
+    batch: Batch  # It has no adapters and no images.
     samples: SampleBatch
     scored: ScoredRows | None
 
@@ -51,13 +53,18 @@ class ModelRunner:
     that the scheduler hands out.
     """
 
-    def __init__(self, model: Decoder, limits: Limits, decode_buckets: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, model: Decoder, limits: Limits, decode_buckets: tuple[int, ...] = (), tower: Tower | None = None
+    ) -> None:
         config, kernels = model.config, model.kernels
         self.limits = limits
         self.max_positions = model.max_positions
         self.decode_buckets = decode_buckets
         self.prefill_buckets = prefill_buckets(limits) if decode_buckets else ()
-        self._batches = BatchBuilder(limits, config.positions, decode_buckets, self.prefill_buckets, kernels.device)
+        rotary_rows = rotary_rows_for(model, limits, tower.config if tower else None)
+        self._batches = BatchBuilder(
+            limits, config.positions, decode_buckets, self.prefill_buckets, kernels.device, rotary_rows
+        )
         groups = cache_groups(config.cache_specs)
         assert len(groups) == len(limits.groups), "the scheduler must have a manager for each of the model's groups"
         self.memory = CacheMemory(groups, limits, kernels, self._batches.tables)
@@ -71,11 +78,11 @@ class ModelRunner:
         self._draft_slots = DraftSlots(table, limits.spare_slots) if limits.max_draft_rows else None
         self._masks = MaskBuffer(limits.max_samples, most_tokens, kernels.device)
         self.adapters = AdapterPool(kernels, limits) if limits.max_loras else None
-        self._rotary_rows = RotaryRows(model, limits) if chooses_factors(model, limits) else None
+        self.tower = TowerRunner(tower, limits) if tower else None
         self._scorer = Scorer(model, table, self.adapters, limits.added_tokens)
         self.head = HeadRunner(model, caches[-1], limits, table) if model.head else None
         every_row = self.head.hidden_states if self.head else None
-        self._launched: _Launched
+        self._launched: _Launched | None = None  # A plan that has only the tower's steps leaves nothing.
         rows = max(limits.max_num_seqs, limits.max_num_batched_tokens)  # Those that sample, then those that score.
         self.hidden_states = hidden_states = kernels.allocate((rows, config.hidden_size), kernels.dtype)
 
@@ -104,8 +111,14 @@ class ModelRunner:
 
     def launch_forward(self, plan: Plan) -> None:
         """Start an iteration's forward pass, which needs no mask. `launch_sampling` must follow before the next."""
+        if self.tower and plan.tower_steps:
+            self.tower.launch(plan.tower_steps)
+            if not plan.tokens:
+                self._apply(plan)
+                self._launched = None
+                return
         plain_batch, samples = self._prepare(plan, self._table.last_tokens)
-        batch = plain_batch
+        batch = self.tower.attach(plain_batch, plan) if self.tower and plan.image_spans else plain_batch
         if self.adapters:
             batch, samples = self.adapters.attach(batch, samples, plan)
         self.forward(batch)
@@ -114,6 +127,8 @@ class ModelRunner:
 
     def launch_sampling(self, masks: Mapping[int, bytes]) -> Result:
         """Start the rest of the iteration. Each row that has a mask samples among the tokens that it allows."""
+        if self._launched is None:
+            return Result(Sampled.allocate(0, self.hidden_states.device), rows=0)
         plan, batch, samples, scored = self._launched
         if masks:
             samples = self._masks.attach(samples, masks)
@@ -184,6 +199,4 @@ class ModelRunner:
         if plan.branches:
             for blocks in self._branch_blocks:
                 blocks.copy_out(plan.branches)
-        if self._rotary_rows:
-            batch = self._rotary_rows.attach(batch, plan)
         return batch, samples

@@ -11,7 +11,7 @@ from ropeway.worker.execution.buckets import PrefillBucket
 from ropeway.worker.execution.cache_memory import padding_blocks
 from ropeway.worker.execution.model_runner import ModelRunner
 from ropeway.worker.execution.scorer import SLICE_ROWS
-from ropeway.worker.scheduling.plan import LAST_TOKEN, MAX_DRAFTS, NewBlock, Plan, ScoredTokens, Span
+from ropeway.worker.scheduling.plan import LAST_TOKEN, MAX_DRAFTS, ImageSpan, NewBlock, Plan, ScoredTokens, Span
 
 CAUSES_OF_NAN = "Its weights are damaged or come from a run that diverged, or its values overflow 16 bits"
 _FIRST_TOKEN_ONLY = b"\1"  # A batch with masks has sampling kernels and graphs of its own.
@@ -25,12 +25,18 @@ def forms_of_batch(runner: ModelRunner) -> Iterator[None]:
     yield
 
 
-def warm_up(runner: ModelRunner, decodes: int = 0, prefill_tokens: int = 0, max_chunks: int | None = None) -> None:
-    """Run one batch of this size. Its prefill is cut into as many chunks as there is room for, and each samples."""
+def warm_up(
+    runner: ModelRunner, decodes: int = 0, prefill_tokens: int = 0, max_chunks: int | None = None, image: bool = False
+) -> None:
+    """Run one batch of this size. Its prefill is cut into as many chunks as there is room for, and each samples.
+
+    With `image`, the first row of its prefill is an image's.
+    """
     count = min(prefill_tokens, max_chunks or runner.limits.max_num_seqs - decodes)
     lengths = [min((prefill_tokens + number) // count, runner.max_positions) for number in range(count)]
     chunks = [Span(slot, 0, (0,) * length) for slot, length in enumerate(lengths, decodes)]
-    runner.launch(Plan.of([*(Span(slot, 0) for slot in range(decodes)), *chunks])).tokens()
+    image_spans = (ImageSpan(decodes, 0, range(1), (0,)),) if image else ()
+    runner.launch(Plan.of([*(Span(slot, 0) for slot in range(decodes)), *chunks], image_spans=image_spans)).tokens()
 
 
 def one_token_prompt(runner: ModelRunner, token: int) -> Plan:
@@ -62,10 +68,11 @@ def warm_up_every_size(runner: ModelRunner) -> None:
     for rows in reversed(powers_of_two(min(SLICE_ROWS, limits.max_num_batched_tokens))):
         runner.score((_scored(rows),), first_row=0)
     # An eager batch's kernels are chosen by the next power of two of its size, and by whether it is mixed.
-    for tokens in reversed(powers_of_two(limits.max_num_batched_tokens)):
-        warm_up(runner, prefill_tokens=tokens)
-    if limits.max_num_seqs > 1:
-        warm_up(runner, decodes=1, prefill_tokens=1)
+    for image in (False, True) if runner.tower else (False,):
+        for tokens in reversed(powers_of_two(limits.max_num_batched_tokens)):
+            warm_up(runner, prefill_tokens=tokens, image=image)
+        if limits.max_num_seqs > 1:
+            warm_up(runner, decodes=1, prefill_tokens=1, image=image)
     if runner.draft_replay:
         runner.draft_replay.warm_up()
 

@@ -6,6 +6,7 @@ from ropeway.fairness.queue import SchedulingInfo
 from ropeway.protos import link_pb2
 from ropeway.worker.engine import Engine, Report
 from ropeway.worker.scheduling.cache.holdings import Holdings, TierChanges
+from ropeway.worker.scheduling.images.scheduler import ImageScheduler
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.outputs import Outputs, Scores
 from ropeway.worker.scheduling.sequence import Key, Pooling, Request, Sampling, Scoring
@@ -62,11 +63,12 @@ def encode_welcome(instance: str, limits: Limits, max_context_tokens: int) -> li
         instance=instance,
         max_context_tokens=max_context_tokens,
         max_num_seqs=limits.max_num_seqs,
-        max_num_batched_tokens=limits.max_num_batched_tokens,
+        max_num_batched_tokens=limits.token_budget,
         kv_cache_tokens=limits.pool_tokens,
         block_tokens=limits.block_tokens,
         original_context_tokens=limits.original_context.tokens if limits.original_context else 0,
         max_loras=limits.max_loras,
+        max_image_tokens=limits.images.cache_tokens if limits.images else 0,
     )
 
 
@@ -96,6 +98,12 @@ def write_load(message: link_pb2.Load, engine: Engine) -> None:
     message.waiting = load.waiting
     message.queued_tokens = load.queued_tokens
     message.kv_usage = load.kv_usage
+
+
+def write_image_totals(message: link_pb2.ImageTotals, images: ImageScheduler) -> None:
+    message.encoded = images.encoded
+    message.cache_hits = images.cache_hits
+    message.cache_usage = images.cache.usage
 
 
 def encode_iterations(report: Report | None) -> defaultdict[bytes, link_pb2.Iteration]:

@@ -11,11 +11,13 @@ from ropeway.security.curve import CurveKeys
 from ropeway.security.watched import POLL_SECONDS, Watched
 from ropeway.telemetry.traces import Traces
 from ropeway.telemetry.worker_metrics import WorkerMetrics
+from ropeway.worker import host
 from ropeway.worker.engine import Report
 from ropeway.worker.grammars import masks
 from ropeway.worker.grammars.compiler import Compiler
 from ropeway.worker.health import Health
 from ropeway.worker.link import frames
+from ropeway.worker.link.images import ImageDecoder, TooManyPixels
 from ropeway.worker.link.socket import LinkSocket
 from ropeway.worker.link.trace_spans import Spans
 from ropeway.worker.link.validation import validate
@@ -27,6 +29,7 @@ _log = logging.getLogger(__name__)
 MAX_WAITING = 8192
 _MAX_WAIT_SECONDS = 0.2  # An idle loop still comes round this often, to show that it is alive and to notice a drain.
 _MAX_FRAMES_PER_ITERATION = 1024  # A flood of frames must not stop the running sequences.
+_PIXELS_SHARE = 0.25  # Of the host's memory, for the images of all requests.
 
 
 class Transport:
@@ -47,6 +50,7 @@ class Transport:
         self._masks = worker.masks
         self._compiler = Compiler(worker.masks.threads)
         self._adapters = worker.adapters
+        self._images = ImageDecoder(self._scheduler.limits.images, int(_PIXELS_SHARE * host.memory()[1]))
         self._health = health
         self._curve = curve
         self._metrics = metrics or WorkerMetrics()
@@ -161,12 +165,17 @@ class Transport:
             request = replace(request, adapter=adapter, sampling=sampling)
         try:
             validate(request, submit.waited_seconds, self._welcome)
+            if submit.images:
+                request = replace(request, crops=self._images.crops_of(submit, request))
             if submit.HasField("grammar"):
                 self._compiler.submit(request, submit.grammar)
             else:
                 self._scheduler.submit(request)
         except ValueError as error:
             self._fail(request.key, link_pb2.Failure.INVALID, str(error))
+            return
+        except TooManyPixels as error:
+            self._fail(request.key, link_pb2.Failure.OVERLOADED, str(error))
             return
         if self._spans:
             self._spans.submitted(request.key, submit.traceparent)
@@ -279,6 +288,8 @@ class Transport:
         if self._scheduler.tiers:
             loaded = self._scheduler.tiers.loader.loaded_tokens
             load.loaded_tokens.update(host=loaded[Tier.HOST], disk=loaded[Tier.DISK])
+        if images := self._scheduler.images:
+            frames.write_image_totals(load.images, images)
         frames.write_load(load, self._engine)
         load.running += len(self._compiler)  # Each will need a slot, but is not waiting for lack of one.
         return load

@@ -30,11 +30,12 @@ class Decoder:
         max_positions: int | None = None,
         ranks: Ranks = ALONE,
         head_weights: Weights | None = None,
+        spare_rotary_rows: int = 0,
     ) -> None:
         """`max_positions` shortens the rotary table, for a caller whose sequences never fill the model's context.
 
         A multi-token head is loaded only from `head_weights`. It changes no answer, so it must stay out of the digest
-        of `weights`.
+        of `weights`. With `spare_rotary_rows`, a runner may write so many rows at the end of `spare_rotary`.
         """
         for layer in config.each_layer:
             kernels.check_attention(layer.heads, layer.kv_heads, layer.head_dim)
@@ -48,7 +49,8 @@ class Decoder:
         root = Loader(weights, kernels, config.quantization)
         bodies = [root.within(prefix) for prefix in (names.prefix, *names.other_prefixes, "")]
         body = next((each for each in bodies if each.has(names.final_norm)), bodies[0])
-        tables = RotaryTables(config, self.max_positions, kernels.device)
+        tables = RotaryTables(config, self.max_positions, kernels.device, spare_rotary_rows)
+        self.spare_rotary = tables.rotary(config) if spare_rotary_rows else None  # Every layer must use this table.
         self._layers: list[DecoderLayer] = []
         for index in range(config.layers):
             self._layers.append(build_layer(config, body, shard, index, tables, self._layers))
@@ -113,4 +115,6 @@ class Decoder:
         embeddings = self.vocabulary.embed(batch.token_ids, batch.lora)
         if self._embedding_scale != 1:
             embeddings = self.kernels.scale(embeddings, self._embedding_scale)
+        if batch.images:
+            self.kernels.replace_rows(embeddings, *batch.images)
         return embeddings

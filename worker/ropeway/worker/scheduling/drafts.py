@@ -66,7 +66,7 @@ class Drafts:
 
         The chunks keep at least half of the tokens that the decodes leave. The caller cuts them if drafts need more.
         """
-        spare_tokens = self._limits.max_num_batched_tokens - len(decodes)
+        spare_tokens = self._limits.token_budget - len(decodes)
         prefill_tokens = min(sum(chunk_sizes.values()), math.ceil(spare_tokens / 2))
         spare_rows = self._limits.max_draft_rows - len(decodes) - len(chunk_sizes)
         max_drafts = min(spare_rows, spare_tokens - prefill_tokens)

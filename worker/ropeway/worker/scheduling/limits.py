@@ -1,6 +1,7 @@
 """The sizes of the batch and of the KV cache that a scheduler must stay within."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from ropeway.worker.cache_specs import AttentionSpec, CacheGroup
 from ropeway.worker.scheduling.original_context import OriginalContext
@@ -8,6 +9,7 @@ from ropeway.worker.scheduling.original_context import OriginalContext
 # The groups of a model without windows or state. Their shape does not matter to the scheduler.
 FULL_ATTENTION = (CacheGroup(AttentionSpec(kv_heads=1, head_dim=1), layers=(0,)),)
 _ROWS_PER_BRANCH = 8  # Each branch holds a block of memory, so there is room for one in so many of `max_draft_rows`.
+TOWER_LANES = 4  # The most crops that are partly encoded. Each holds its activations meanwhile.
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,35 @@ class TierLimits:
     host_blocks: tuple[int, ...]
     keeps_evicted: bool = True  # If not, the host's blocks serve only as a buffer for the disk.
     disk_bytes: int = 0
+
+
+class TowerSizes(Protocol):
+    """What scheduling needs to know of a vision tower. `TowerConfig` documents these members."""
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def bidirectional(self) -> str | None: ...
+
+    def tokens(self, height: int, width: int) -> int: ...
+
+    def step_flops(self, height: int, width: int) -> int: ...
+
+
+@dataclass(frozen=True)
+class ImageLimits:
+    tower: TowerSizes
+    cache_tokens: int  # The size of the cache of the tower's outputs, which any one image must fit.
+    token_flops: int  # The decoder's arithmetic for one token.
+    overrun_tokens: int = 0  # The part of `max_num_batched_tokens` that is only for a crop which cannot be cut.
+
+    def blocks(self, block_tokens: int) -> int:
+        return -(-self.cache_tokens // block_tokens)
+
+    def step_tokens(self, height: int, width: int) -> int:
+        """Return the tokens of prefill that have as much arithmetic as one of the tower's steps for a crop."""
+        return -(-self.tower.step_flops(height, width) // self.token_flops)
 
 
 @dataclass(frozen=True)
@@ -37,10 +68,16 @@ class Limits:
     original_context: OriginalContext | None = None  # Only a model with LongRoPE has one.
     added_tokens: int = 0  # The most tokens that an adapter may have beyond the model's.
     tiers: TierLimits | None = None
+    images: ImageLimits | None = None  # Set if a vision tower is loaded.
 
     def __post_init__(self) -> None:
         assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode needs a token of the budget"
         assert self.max_draft_rows <= self.max_num_batched_tokens, "so does every draft"
+
+    @property
+    def token_budget(self) -> int:
+        """The tokens that an iteration is planned to have."""
+        return self.max_num_batched_tokens - (self.images.overrun_tokens if self.images else 0)
 
     @property
     def pool_tokens(self) -> int:

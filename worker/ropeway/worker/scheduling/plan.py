@@ -6,6 +6,9 @@ from functools import cached_property
 from itertools import accumulate, chain, repeat
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ropeway.worker.scheduling.cost import Work
 from ropeway.worker.scheduling.sequence import Key, Request
 from ropeway.worker.scheduling.transfers import Transfer
@@ -88,6 +91,24 @@ class Accepted(NamedTuple):
     branch: int | None = None  # If those are a branch's rows, this is its place in that plan's `branches`.
 
 
+class TowerStep(NamedTuple):
+    """One of the vision tower's steps, for the crop that is in a lane."""
+
+    lane: int
+    cost: int = 0  # In tokens of prefill.
+    pixels: NDArray[np.uint8] | None = None  # A crop's first step has them.
+    blocks: tuple[int, ...] = ()  # Its last step has these: where its output goes in the pool of embeddings.
+
+
+class ImageSpan(NamedTuple):
+    """Adjacent rows of a chunk, whose embeddings are some of a crop's."""
+
+    row: int  # The batch's row of the first.
+    start: int  # Its position.
+    tokens: range  # Which of the crop's tokens they are.
+    blocks: tuple[int, ...]  # Those of the crop's whole output.
+
+
 @dataclass(frozen=True, slots=True)
 class ScoredTokens:
     """Adjacent prompt tokens of one span, whose log-probabilities this iteration computes."""
@@ -117,6 +138,8 @@ class Plan:
     branches: tuple[Branch, ...] = ()
     scored: tuple[ScoredTokens, ...] = ()
     started: tuple[Start, ...] = ()
+    tower_steps: tuple[TowerStep, ...] = ()  # They run before the spans, which may use their outputs.
+    image_spans: tuple[ImageSpan, ...] = ()
     # The runner applies these in this order, before it computes anything.
     accepted: tuple[Accepted, ...] = ()  # From the last plan that had drafts.
     copies: tuple[Copy | Swap, ...] = ()
@@ -152,6 +175,11 @@ class Plan:
     def tokens(self) -> int:
         return self.decode_rows + sum(len(chunk.token_ids) for chunk in self.chunks)
 
+    @property
+    def computes(self) -> bool:
+        """Whether it makes an iteration. One that has only the tower's steps samples nothing."""
+        return bool(self.tokens or self.tower_steps)
+
     @cached_property
     def sampling(self) -> tuple[int, ...]:
         """The id of the sequence in each row of the result."""
@@ -172,9 +200,12 @@ class Plan:
 
     @cached_property
     def work(self) -> Work:
-        """The work apart from the drafts."""
+        """The work apart from the drafts. The tower's steps count as the prefill that they take the place of."""
         chunks = ((chunk.start, len(chunk.token_ids)) for chunk in self.chunks)
-        return Work.of(self.decodes, sum(self.starts[: self.decodes]), chunks)
+        work = Work.of(self.decodes, sum(self.starts[: self.decodes]), chunks)
+        if not self.tower_steps:
+            return work
+        return work._replace(prefill_tokens=work.prefill_tokens + sum(step.cost for step in self.tower_steps))
 
     @property
     def draft_context(self) -> int:

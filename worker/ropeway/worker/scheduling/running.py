@@ -133,7 +133,7 @@ class RunningBatch:
         self.sequences[sequence.id] = sequence
         self.by_key[request.key] = sequence
         self.prefilling[sequence.id] = sequence
-        self._admitted[slot] = Admission(slot, request)
+        self._admitted[slot] = Admission(slot, request.without_pixels())
         for listener in self.on_admit:
             listener(sequence)
 

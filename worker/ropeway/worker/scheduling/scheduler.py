@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from ropeway.worker.scheduling.batch_policy import BatchPolicy, split_budget
 from ropeway.worker.scheduling.cache.coordinator import KVCacheCoordinator
 from ropeway.worker.scheduling.drafts import Drafts, Speculation
+from ropeway.worker.scheduling.images.scheduler import ImageScheduler
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.outputs import Load, Logprobs, Outputs, Progress, Result, Scores
 from ropeway.worker.scheduling.plan import LAST_TOKEN, Plan, Span, Start
@@ -41,6 +42,7 @@ class Scheduler:
         self._cache = KVCacheCoordinator(limits, prefix_cache)
         self.holdings = self._cache.holdings if prefix_cache else None
         self._drafts = Drafts(limits, self._cache, speculation) if speculation else None
+        self._token_budget = limits.token_budget
         self._plans_in_flight = 0
         self._waiting = WaitingQueue(ageing_seconds)
         self._batch = RunningBatch(limits, self._cache, self._waiting, self.policy)
@@ -51,6 +53,9 @@ class Scheduler:
         if self.tiers:
             self._batch.on_admit.append(self.tiers.loader.add)
             self._batch.on_retire.append(self.tiers.retire)
+        self.images = ImageScheduler(limits) if limits.images else None
+        if self.images:
+            self._batch.on_retire.append(self.images.forget)
 
     def __iter__(self) -> Iterator[Key]:
         """Iterate over a copy of the keys of all requests, so that the caller may cancel as it goes."""
@@ -97,7 +102,7 @@ class Scheduler:
         """Give every decoding sequence its token, then spend the rest of the budget on prefill and drafts.
 
         The scheduler counts planned tokens as computed, so a plan that has any must be run, as must one that has
-        transfers. Any other need not be: its admissions, copies and new blocks wait for the next.
+        transfers or steps of the tower. Any other need not be: its admissions, copies and new blocks wait for the next.
         """
         if self.tiers:
             self.tiers.collect(now)
@@ -123,9 +128,11 @@ class Scheduler:
         if drafts:
             inputs = [(LAST_TOKEN, *drafts.get(sequence, ())) for sequence in decodes]
             samples = list(map(len, inputs))
-        spare_tokens = self.limits.max_num_batched_tokens - sum(samples)
+        spare_tokens = self._token_budget - sum(samples)
         if sum(chunk_sizes.values()) > spare_tokens:
             chunk_sizes = self._split_budget(spare_tokens, list(chunk_sizes))
+        if self.images and chunk_sizes:
+            chunk_sizes = self.images.fit_chunks(chunk_sizes, self.limits.max_num_batched_tokens - sum(samples))
 
         started = [Start(each.request.key, each.computed_tokens) for each in chunk_sizes if not each.started]
         chunks = [self._next_chunk(sequence, size) for sequence, size in chunk_sizes.items()]
@@ -142,11 +149,13 @@ class Scheduler:
             branches=self._drafts.branches if self._drafts and drafts else (),
             scored=scored_tokens(chunk_sizes, chunks, sum(samples)) if chunks else (),
             started=tuple(started),
+            tower_steps=self.images.take_steps() if self.images else (),
+            image_spans=self.images.spans_in(chunk_sizes, chunks, sum(samples)) if self.images and chunks else (),
             accepted=self._drafts.take_accepted() if self._drafts else (),
             copies=copies,
             admitted=self._batch.take_admitted(),
             new_blocks=new_blocks,
-            transfers=self.tiers.end_plan(has_tokens=True) if self.tiers else (),
+            transfers=self.tiers.end_plan(computes=True) if self.tiers else (),
         )
 
     def commit(self, plan: Plan, result: Result) -> Progress:
@@ -201,11 +210,13 @@ class Scheduler:
 
     def _plan_without_tokens(self) -> Plan:
         """Transfers may read or overwrite the blocks of pending copies, so those go with them."""
-        transfers = self.tiers.end_plan(has_tokens=False) if self.tiers else ()
+        steps = self.images.take_steps() if self.images else ()
+        self._plans_in_flight += bool(steps)
+        transfers = self.tiers.end_plan(computes=bool(steps)) if self.tiers else ()
         if not transfers:
-            return Plan()
+            return Plan(tower_steps=steps)
         accepted = self._drafts.take_accepted() if self._drafts else ()
-        return Plan(accepted=accepted, copies=self._cache.take_copies(), transfers=transfers)
+        return Plan(tower_steps=steps, accepted=accepted, copies=self._cache.take_copies(), transfers=transfers)
 
     def _verified_rows(self, plan: Plan, tokens: list[int]) -> Iterable[tuple[int, tuple[int, int]]]:
         """Number the result's pairs of a sequence's id and a token, and leave out those after a rejected draft."""
@@ -250,10 +261,12 @@ class Scheduler:
         if not unpaused:
             return {}
         prefills = self._cache.without_duplicates(list(unpaused))
-        spare_tokens = self.limits.max_num_batched_tokens - len(decode_positions)
+        spare_tokens = self._token_budget - len(decode_positions)
         budget = self.policy.prefill_budget(spare_tokens, decode_positions, prefills)
         if self.tiers:
             budget = self.tiers.prefill_budget(budget)
+        if self.images:
+            prefills, budget = self.images.plan_tower(prefills, budget, bool(decode_positions))
         return self._split_budget(budget, prefills)
 
     def _split_budget(self, budget: int, prefills: list[Sequence]) -> dict[Sequence, int]:

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ropeway.fairness.queue import Account, SchedulingInfo
 
 
@@ -19,6 +22,7 @@ class Adapter(NamedTuple):
     size: int  # The adapter's part of `Limits.lora_elements`.
     vocab_size: int = 0  # This differs from the model's if the adapter's embeddings were resized.
     changes_head: bool = False
+    changes_tower: bool = False  # If so it takes no images, since a tower runs without adapters.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +59,23 @@ class Pooling:
 
 
 @dataclass(frozen=True, slots=True)
+class Crop:
+    """An image or one of its tiles, which a vision tower encodes alone, and the run of prompt tokens that it fills."""
+
+    start: int
+    tokens: int
+    image_hash: bytes
+    key: bytes  # Crops share the tower's output only if this is the same. It covers the request's cache scope.
+    height: int
+    width: int
+    pixels: NDArray[np.uint8] | None = field(default=None, repr=False, compare=False)  # [height, width, 3]
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """Asks for the tokens that follow `prompt + output`.
 
@@ -73,6 +94,7 @@ class Request:
     speculate: bool = False  # Whether it may be given drafts, and so several tokens in one iteration.
     adapter: Adapter | None = None
     pooling: Pooling | None = None
+    crops: tuple[Crop, ...] = ()  # In the prompt's order.
 
     @property
     def prefill_tokens(self) -> int:
@@ -82,6 +104,10 @@ class Request:
     def skippable_tokens(self) -> int:
         """How many of its first tokens may be cached or swapped in. The next must run, since its logits are needed."""
         return (self.prefill_tokens if self.scoring is None else self.scoring.start) - 1
+
+    def without_pixels(self) -> "Request":
+        """Return the request as a runner needs it. That may keep it past its end, or send it to other ranks."""
+        return replace(self, crops=tuple(replace(crop, pixels=None) for crop in self.crops)) if self.crops else self
 
 
 class Sequence:

@@ -13,15 +13,16 @@ from ropeway.kernels.check.batches import Span, ints, make_batch
 from ropeway.kernels.check.case import Bench, Call, Function
 from ropeway.kernels.check.tracer import METHODS, Tracer
 from ropeway.kernels.check.verdict import CheckError, first_fault, same_bits
-from ropeway.kernels.interface import Batch, Fallback, Kernels, LoraRows, PackedBatch, UnsupportedError
+from ropeway.kernels.interface import Batch, Fallback, ImageRows, Kernels, LoraRows, PackedBatch, UnsupportedError
 from ropeway.worker.execution.cache_memory import plain_caches
 from ropeway.worker.execution.model_runner import ModelRunner
-from ropeway.worker.execution.rotary_rows import chooses_factors
+from ropeway.worker.execution.rotary_rows import rotary_rows_for
 from ropeway.worker.execution.scorer import SLICE_ROWS
 from ropeway.worker.execution.warm_up import one_token_prompt
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.models.layers.decoder_layer import Cache
 from ropeway.worker.models.pooling import PooledDecoder, PooledEncoder, PoolingModel
+from ropeway.worker.models.vision.architecture import TowerConfig
 from ropeway.worker.models.vision.tower import Tower
 from ropeway.worker.ranks import ALONE, Ranks
 from ropeway.worker.scheduling.limits import Limits
@@ -36,7 +37,8 @@ _log = logging.getLogger(__name__)
 def check_kernels(
     model: Decoder, limits: Limits, draft: Decoder | None = None, tower: Tower | None = None
 ) -> dict[str, Fallback]:
-    calls = traced_calls(model, limits, draft) + (traced_tower_calls(tower) if tower else [])
+    calls = traced_calls(model, limits, draft, tower.config if tower else None)
+    calls += traced_tower_calls(tower) if tower else []
     return check_calls(model.kernels, calls, model.ranks)
 
 
@@ -53,10 +55,12 @@ def check_calls(kernels: Kernels, calls: list[Call], ranks: Ranks = ALONE) -> di
     return replaced
 
 
-def traced_calls(model: Decoder, limits: Limits, draft: Decoder | None = None) -> list[Call]:
+def traced_calls(
+    model: Decoder, limits: Limits, draft: Decoder | None = None, tower: TowerConfig | None = None
+) -> list[Call]:
     most_samples = max(limits.max_samples, min(SLICE_ROWS, limits.max_num_batched_tokens))
     tracer = Tracer(Bench(model.kernels, limits.max_num_batched_tokens, most_samples, model.max_positions))
-    _trace(tracer, model, limits)
+    _trace(tracer, model, limits, tower)
     if draft:
         _trace(tracer, draft, draft_limits(limits, draft.config))
     return tracer.calls
@@ -127,13 +131,13 @@ def _agree(replayed: list[tuple[Tensor, int]], eager: list[tuple[Tensor, int]], 
     return True
 
 
-def _prefill(model: Decoder, limits: Limits) -> tuple[Batch, list[Cache]]:
+def _prefill(model: Decoder, limits: Limits, tower: TowerConfig | None = None) -> tuple[Batch, list[Cache]]:
     """A batch with prefill makes every call that any batch does."""
     device = model.kernels.device
     table = torch.zeros(1, 1, dtype=torch.int32, device=device)
     caches = plain_caches(model.config, model.kernels, blocks=1)
     batch = replace(make_batch(table, chunks=[Span(0, 0, 2)]), sample_rows=ints([0, 1], device))
-    if chooses_factors(model, limits):
+    if rotary_rows_for(model, limits, tower):
         batch = replace(batch, rotary_rows=batch.positions)
     if limits.max_draft_rows:
         batch = replace(batch, drafts=True)
@@ -143,10 +147,15 @@ def _prefill(model: Decoder, limits: Limits) -> tuple[Batch, list[Cache]]:
     return batch, caches
 
 
-def _trace(tracer: Tracer, model: Decoder, limits: Limits) -> None:
-    batch, caches = _prefill(model, limits)
+def _trace(tracer: Tracer, model: Decoder, limits: Limits, tower: TowerConfig | None = None) -> None:
+    batch, caches = _prefill(model, limits, tower)
     with tracer.tracing():
         hidden_states = model.forward(batch, caches)
+        if tower:
+            images = ImageRows(hidden_states, batch.sample_rows)
+            model.forward(
+                replace(batch, images=images, last_seen=batch.positions if tower.bidirectional else None), caches
+            )
         if model.head:
             model.head.forward(batch, hidden_states, caches[-1])
             model.kernels.take(hidden_states, batch.sample_rows, out=hidden_states)

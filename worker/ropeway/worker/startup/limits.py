@@ -10,13 +10,17 @@ from typing import NamedTuple
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.worker.cache_specs import AttentionSpec, by_pool, cache_groups, state_bytes, token_bytes
 from ropeway.worker.models.architecture import ModelConfig
-from ropeway.worker.scheduling.limits import FULL_ATTENTION, Limits, TierLimits
+from ropeway.worker.models.vision.architecture import TowerConfig
+from ropeway.worker.scheduling.limits import FULL_ATTENTION, ImageLimits, Limits, TierLimits
 from ropeway.worker.scheduling.original_context import OriginalContext
 from ropeway.worker.settings import MAX_DEFAULT_SWAP_BYTES, WorkerSettings
 
 _DEFAULT_SEQS = {"cpu": 64, "cuda": 256}
 _DEFAULT_BATCHED_TOKENS = {"cpu": 256, "cuda": 8192}
 _DEFAULT_ENCODER_TOKENS = {"cpu": 1024, "cuda": 8192}
+# This is also the largest image. Its attention is quadratic, and on a CPU one layer of a larger one could take minutes.
+_DEFAULT_IMAGE_CACHE_TOKENS = {"cpu": 4096, "cuda": 32768}
+_LAYER_MATRICES = 12  # A decoder's layer has about as much arithmetic as so many square matrices of its hidden size.
 # A GPU with this much memory has room in its KV pool for twice the sequences, which would otherwise wait for a slot.
 _LARGE_GPU_BYTES = 70 << 30
 _LARGE_GPU_SEQS = 512
@@ -79,6 +83,22 @@ def batch_limits(
         original_context=OriginalContext(original_context) if original_context else None,
         **adapters._asdict(),
     )
+
+
+def image_cache_tokens(settings: WorkerSettings, device_type: str) -> int:
+    return settings.image_cache_tokens or _DEFAULT_IMAGE_CACHE_TOKENS[device_type]
+
+
+def with_images(
+    limits: Limits, settings: WorkerSettings, device_type: str, model: ModelConfig, tower: TowerConfig
+) -> Limits:
+    """Add what a vision tower needs. A crop that cannot be cut must fit beside all decodes, whatever the budget."""
+    cache_tokens = image_cache_tokens(settings, device_type)
+    uncut_tokens = tower.max_tokens if tower.bidirectional else 0
+    most_tokens = max(limits.max_num_batched_tokens, limits.max_samples + uncut_tokens)
+    token_flops = 2 * _LAYER_MATRICES * model.layers * model.hidden_size**2
+    images = ImageLimits(tower, cache_tokens, token_flops, most_tokens - limits.max_num_batched_tokens)
+    return replace(limits, max_num_batched_tokens=most_tokens, images=images)
 
 
 def pooling_limits(settings: WorkerSettings, device: Device, decoder: ModelConfig | None) -> Limits:

@@ -30,9 +30,9 @@ from ropeway.worker.speculation.vocabularies import check_same_tokens
 from ropeway.worker.startup.backends import choose_kernels
 from ropeway.worker.startup.fingerprint import worker_fingerprint
 from ropeway.worker.startup.kernel_check import check_kernels, check_replay
-from ropeway.worker.startup.limits import AdapterRoom, Device, batch_limits, batched_tokens, draft_limits
+from ropeway.worker.startup.limits import AdapterRoom, Device, batch_limits, batched_tokens, draft_limits, with_images
 from ropeway.worker.startup.pool_size import added_tokens, gpu_memory, lora_elements, spare_memory, with_measured_pools
-from ropeway.worker.startup.tower import load_tower, tower_config_of, warm_up_tower
+from ropeway.worker.startup.tower import image_bytes, load_tower, tower_config_of, warm_up_tower
 
 if TYPE_CHECKING:
     from ropeway.worker.adapters.watcher import Watcher
@@ -63,15 +63,20 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder
     kernels = choose_kernels(settings)
     on_gpu = kernels.device.type == "cuda"
     # The warm-up may run an iteration's tokens as one sequence.
-    positions = max(context, batched_tokens(settings, kernels.device.type))
+    tokens = batched_tokens(settings, kernels.device.type)
+    positions = max(context, tokens)
+    spare_rotary_rows = tokens if tower_config and tower_config.position_axes else 0
     with phase("Loaded the weights"):
         weights = open_weights(folder, settings, kernels, ranks)
-        model = Decoder(config, weights, kernels, positions, ranks, _head_weights(folder, config, settings, kernels))
+        head_weights = _head_weights(folder, config, settings, kernels)
+        model = Decoder(config, weights, kernels, positions, ranks, head_weights, spare_rotary_rows)
         draft = _draft_model(settings, kernels, positions) if ranks.rank == 0 else None
         tower = load_tower(tower_config, weights, model, settings) if tower_config else None
     host.return_freed_memory()  # Matrices were copied and stacked before they were packed.
     adapters = _adapters(model, weights, settings, finder) if settings.has_adapters and ranks.rank == 0 else None
     limits = _batch_limits(model, draft, adapters, settings)
+    if tower:
+        limits = with_images(limits, settings, kernels.device.type, config, tower.config)
     replaced = {}
     if settings.kernel_check:
         with phase("Checked the kernels"):
@@ -82,8 +87,8 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder
     with phase("Prepared the kernels"):
         if tower:
             warm_up_tower(tower)
-        limits = with_measured_pools(model, limits, settings, draft, tower.working_bytes if tower else 0)
-        runner = _warmed_up(model, limits, settings)
+        limits = with_measured_pools(model, limits, settings, draft, image_bytes(tower, limits))
+        runner = _warmed_up(model, limits, settings, tower)
         with _naming_the_draft_model():
             draft_runner = _warmed_up(draft, draft_limits(limits, draft.config), settings) if draft else None
     fallbacks = {method: fallback.name for method, fallback in replaced.items()} | dict(ranks.fallbacks)
@@ -149,8 +154,8 @@ def _adapters(model: Decoder, weights: Weights, settings: WorkerSettings, finder
     return watcher
 
 
-def _warmed_up(model: Decoder, limits: Limits, settings: WorkerSettings) -> ModelRunner:
-    runner = ModelRunner(model, limits, decode_buckets_for(limits) if settings.cuda_graphs else ())
+def _warmed_up(model: Decoder, limits: Limits, settings: WorkerSettings, tower: Tower | None = None) -> ModelRunner:
+    runner = ModelRunner(model, limits, decode_buckets_for(limits) if settings.cuda_graphs else (), tower)
     for _ in forms_of_batch(runner):
         if model.kernels.device.type == "cuda":
             warm_up_every_size(runner)

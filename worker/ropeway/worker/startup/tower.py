@@ -20,12 +20,15 @@ from ropeway.worker.models.vision.architecture import CHANNELS, TowerConfig
 from ropeway.worker.models.vision.config import read_tower_config
 from ropeway.worker.models.vision.parts import NoTowerError
 from ropeway.worker.models.vision.tower import Tower
+from ropeway.worker.scheduling.limits import TOWER_LANES, Limits
 from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.limits import image_cache_tokens
 from ropeway.worker.startup.pool_size import spare_memory
 
 _log = logging.getLogger(__name__)
 _MEMORY_SHARE = 0.25  # Of what the KV cache could otherwise have.
 _ALWAYS_TOKENS = 2048  # Memory never lowers the limit on a crop below this.
+_PAUSED_SHARE = 0.2  # Of a crop's working memory, at most so much is held between two of its layers.
 _CHECKED_ROWS = 8192  # No product chooses another kernel for more.
 
 
@@ -51,6 +54,14 @@ def load_tower(config: TowerConfig, weights: Weights, model: Decoder, settings: 
             return None
 
 
+def image_bytes(tower: Tower | None, limits: Limits) -> int:
+    """Return the memory of the cache of outputs, and of the largest crop in each lane while one of them runs."""
+    if tower is None or limits.images is None:
+        return 0
+    cache = limits.images.cache_tokens * tower.config.out_size * tower.kernels.dtype.itemsize
+    return cache + int(tower.working_bytes * (1 + _PAUSED_SHARE * (TOWER_LANES - 1)))
+
+
 def traced_tower_calls(tower: Tower) -> list[Call]:
     patches = tower.config.max_tokens * tower.config.merge**2
     tracer = Tracer(Bench(tower.kernels, min(patches, _CHECKED_ROWS), samples=1, context=patches))
@@ -71,7 +82,8 @@ def _within_limits(config: TowerConfig, model: Decoder, settings: WorkerSettings
     """Memory for the largest crop is set aside, so it must fit in the context and leave most to the KV cache."""
     if config.side:
         return config
-    config = replace(config, max_tokens=min(config.max_tokens, model.max_positions))
+    cache_tokens = image_cache_tokens(settings, model.kernels.device.type)
+    config = replace(config, max_tokens=min(config.max_tokens, model.max_positions, cache_tokens))
     share = _MEMORY_SHARE * spare_memory(model, settings) / config.working_bytes(model.kernels.dtype.itemsize)
     tokens = max(int(share * config.max_tokens), _ALWAYS_TOKENS)
     if tokens >= config.max_tokens:

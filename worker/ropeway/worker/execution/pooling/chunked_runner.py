@@ -9,7 +9,7 @@ from ropeway.kernels.interface import Batch
 from ropeway.worker.execution.batch import BatchBuilder
 from ropeway.worker.execution.cache_memory import CacheMemory
 from ropeway.worker.execution.pooling.result import DownloadedVectors
-from ropeway.worker.execution.rotary_rows import RotaryRows, chooses_factors
+from ropeway.worker.execution.rotary_rows import rotary_rows_for
 from ropeway.worker.execution.transfer import upload
 from ropeway.worker.models.pooling import PooledDecoder
 from ropeway.worker.scheduling.limits import Limits
@@ -24,9 +24,10 @@ class ChunkedRunner:
         self.limits = limits
         self.most_tokens = limits.max_num_batched_tokens
         self._model = model
-        self._batches = BatchBuilder(limits, model.max_positions, (), (), kernels.device)
+        self._batches = BatchBuilder(
+            limits, model.max_positions, (), (), kernels.device, rotary_rows_for(decoder, limits)
+        )
         caches = CacheMemory(limits.groups, limits, kernels, self._batches.tables).caches
-        self._rotary_rows = RotaryRows(decoder, limits) if chooses_factors(decoder, limits) else None
         self._no_last_tokens = torch.zeros(1, dtype=torch.int32, device=kernels.device)  # Only decodes read them.
         width = decoder.config.hidden_size
         last_rows = kernels.allocate((limits.max_num_seqs, width), kernels.dtype)
@@ -42,8 +43,6 @@ class ChunkedRunner:
     def launch(self, plan: PoolingPlan) -> DownloadedVectors:
         """Start an iteration. On a GPU it is still running when this returns."""
         batch, _ = self._batches.build(plan, self._no_last_tokens)
-        if self._rotary_rows:
-            batch = self._rotary_rows.attach(batch, plan)
         pooled = self._forward(batch)
         if self._every_row is not None:
             self._keep_states(plan, self._every_row)

@@ -40,8 +40,8 @@ class StateManager(CacheManager):
     """Keeps a sequence's state in its slot's row, and copies it to a snapshot between plans, at the end of a block.
 
     A snapshot is taken near the end of a prompt, for the conversation's next turn. One is taken where a prompt leaves
-    the cached blocks, for others with that prefix. And one follows the output, for preemption. When rows run out, the
-    least recently used snapshot is dropped.
+    the cached blocks, for others with that prefix, and one after its last image, for other questions about that. And
+    one follows the output, for preemption. When rows run out, the least recently used snapshot is dropped.
 
     Rejected drafts need no rewinding, because a draft enters the state only once a plan lists it as accepted.
     """
@@ -72,6 +72,8 @@ class StateManager(CacheManager):
     def add(self, sequence: Sequence, known_blocks: int) -> None:
         near_end = (sequence.prefill_tokens - _REWRITTEN_TOKENS) // self._block_tokens if self._hasher else 0
         stops = {known_blocks * self._block_tokens, near_end * self._block_tokens}
+        if self._hasher and sequence.request.crops:
+            stops.add(sequence.request.crops[-1].end // self._block_tokens * self._block_tokens)
         ahead = {stop for stop in stops if stop > sequence.computed_tokens}
         self._of[sequence.id] = _Snapshots(sequence, ahead, self._ask_for_snapshot(sequence))
 

@@ -36,6 +36,7 @@ class PoolingScheduler:
 
     can_plan_ahead = True
     tiers = None
+    images = None
 
     def __init__(self, spans: SpanMaker, ageing_seconds: float = math.inf) -> None:
         self.limits = spans.limits

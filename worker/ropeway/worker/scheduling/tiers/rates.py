@@ -31,7 +31,7 @@ class Rates:
 
     def observe_iteration(self, plan: Plan, seconds: float) -> None:
         if tokens := plan.work.prefill_tokens:
-            self._prefill_seconds = _DECAY * self._prefill_seconds + seconds * tokens / plan.tokens
+            self._prefill_seconds = _DECAY * self._prefill_seconds + seconds * tokens / (plan.decode_rows + tokens)
             self._prefill_tokens = _DECAY * self._prefill_tokens + tokens
 
     def observe_load(self, tier: Tier, size: int, seconds: float) -> None:

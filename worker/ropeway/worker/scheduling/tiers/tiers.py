@@ -45,7 +45,7 @@ class Tiers:
         self.loader = Loader(limits, cache, self._hosts, self._disks, self.rates, self._in_flight)
         self._used = UsedPrefixes(cache, self._in_flight)
         self._progress_at = 0.0
-        self._paused = False  # Whether the last plan had no tokens.
+        self._paused = False  # Whether the last plan computed nothing.
 
     @property
     def busy(self) -> bool:
@@ -91,7 +91,7 @@ class Tiers:
                 budget = min(budget, spare // groups * self._block_tokens)
         return budget
 
-    def end_plan(self, has_tokens: bool) -> tuple[Transfer, ...]:
+    def end_plan(self, computes: bool) -> tuple[Transfer, ...]:
         """Return the transfers that the plan starts."""
-        self._paused = not has_tokens
+        self._paused = not computes
         return self._in_flight.take_planned()

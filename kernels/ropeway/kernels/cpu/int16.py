@@ -13,11 +13,22 @@ from numba import float32, types
 from numba.core import cgutils
 
 from ropeway.kernels.cpu.activations import NONE, apply
+from ropeway.kernels.cpu.arm import IS_ARM
 from ropeway.kernels.cpu.native import I32, I64, Pointer, emit_prefetch, instruction, pointer_to
 from ropeway.kernels.cpu.rounding import INT16_LIMIT, nearest, scale_of
 from ropeway.kernels.cpu.tasks import share
 from ropeway.kernels.cpu.tile import TILE_ROWS, emit_add_pair_products
-from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_spread, emit_store, total_of_squares
+from ropeway.kernels.cpu.tile_frame import emit_before_later_loads
+from ropeway.kernels.cpu.vector import (
+    LANES,
+    VECTOR,
+    emit_fma,
+    emit_load,
+    emit_shuffle,
+    emit_spread,
+    emit_store,
+    total_of_squares,
+)
 
 BLOCK = 256
 FEWEST_OUTPUTS = 256  # With fewer, rounding the activations takes about as long as it saves.
@@ -26,6 +37,7 @@ _UNROLLED = 4  # Pairs.
 _LENGTH = 46300.0  # Of a block. Rounding adds at most half the root of BLOCK.
 _SMALLEST_SCALE = 2.0**-60  # A value whose square underflows, and so adds nothing to the length, rounds to zero.
 assert (_LENGTH + math.sqrt(BLOCK)) ** 2 < 2**31
+_SHORT = ir.IntType(16)
 _as_shorts = pointer_to(types.int16)
 
 
@@ -58,6 +70,19 @@ def round_blocks(
                 target[i] = 0
 
 
+def _emit_add_pairs(builder: Any, cell: Any, pair: Any, weights: Any) -> None:
+    """Add to a row's sums the products of one pair of its inputs. Arm has no pmaddwd, and takes each apart (smlal)."""
+    if not IS_ARM:
+        emit_add_pair_products(builder, cell, emit_spread(builder, pair, I32), weights)
+        return
+    total, inputs = builder.load(cell), builder.bitcast(pair, _SHORT.as_pointer())
+    for place in (0, 1):
+        spread = emit_spread(builder, builder.gep(inputs, [I64(place)]), _SHORT)
+        own = emit_shuffle(builder, weights, weights, list(range(place, 2 * LANES, 2)))
+        total = builder.add(total, builder.mul(builder.sext(spread, total.type), builder.sext(own, total.type)))
+    builder.store(emit_before_later_loads(builder, total), cell)
+
+
 @instruction(types.void, None, None, None, None, types.int64, None)
 def _add_block(builder: Any, out: Any, start: Any, x: Any, w: Any, pairs: Any, ahead: Any) -> None:
     """`out = start + x @ w` for one block of a full tile.
@@ -66,7 +91,7 @@ def _add_block(builder: Any, out: Any, start: Any, x: Any, w: Any, pairs: Any, a
     A quarter of a block of weights is prefetched at `ahead`.
     """
     (x, x_scales), (w, w_scales) = (cgutils.unpack_tuple(builder, each) for each in (x, w))
-    wholes, shorts = ir.VectorType(I32, LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
+    wholes, shorts = ir.VectorType(I32, LANES), ir.VectorType(_SHORT, 2 * LANES)
     sums = [cgutils.alloca_once_value(builder, wholes([0] * LANES)) for _ in range(TILE_ROWS)]
     with cgutils.for_range_slice(builder, I64(0), pairs, I64(_UNROLLED)) as (first, _):
         inputs, columns = builder.gep(x, [first]), builder.gep(w, [builder.mul(first, I64(LANES))])
@@ -74,8 +99,7 @@ def _add_block(builder: Any, out: Any, start: Any, x: Any, w: Any, pairs: Any, a
         for pair in range(_UNROLLED):
             weights = emit_load(builder, builder.gep(columns, [I64(pair * LANES)]), shorts)
             for row, total in enumerate(sums):
-                spread = emit_spread(builder, builder.gep(inputs, [I64(row * PAIRS + pair)]), I32)
-                emit_add_pair_products(builder, total, spread, weights)
+                _emit_add_pairs(builder, total, builder.gep(inputs, [I64(row * PAIRS + pair)]), weights)
 
     def row_of(matrix: Any, row: int) -> Any:
         pointer, stride = cgutils.unpack_tuple(builder, matrix)

@@ -58,10 +58,10 @@ def emit_add_product(builder: Any, cell: Any, inputs: Any, weights: Any, cells: 
     """Add to one sum of a float tile that has `cells` of them."""
     total = emit_fma(builder, inputs, weights, builder.load(cell))
     is_crowded = IS_ARM and cells >= 4
-    builder.store(_emit_before_later_loads(builder, total) if is_crowded else total, cell)
+    builder.store(emit_before_later_loads(builder, total) if is_crowded else total, cell)
 
 
-def _emit_before_later_loads(builder: Any, vector: Any) -> Any:
+def emit_before_later_loads(builder: Any, vector: Any) -> Any:
     """Return the same value, through an empty instruction that needs its four NEON registers and that no load may pass.
 
     LLVM would otherwise load every row's input at once, and spill sums to make room.

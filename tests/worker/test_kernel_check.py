@@ -55,7 +55,7 @@ def largest_error(calls, function):
 
 def test_every_method_that_launches_a_kernel_is_checked():
     without_kernels = {"check_attention", "allocate", "pack", "pack_experts", "unpack", "fallbacks", "compile"}
-    through_others = {"rope_and_store", "attention", "collective"}
+    through_others = {"rope_and_store", "attention", "collective", "pack_for_many_rows"}
 
     methods = {name for name, value in vars(Kernels).items() if callable(value) and not name.startswith("_")}
 

@@ -203,6 +203,15 @@ def test_a_worker_checks_and_loads_the_tower_unless_it_is_told_not_to(checkpoint
     assert text.fingerprint != whole.fingerprint
 
 
+@pytest.mark.parametrize("family", ["idefics3", "gemma4"])
+def test_a_tower_wide_enough_for_int16_passes_its_check_and_is_as_close_as_float16(tmp_path, family):
+    oracle = save_vision_model(tmp_path, family, vision={"hidden_size": 256, "intermediate_size": 300})
+
+    error = largest_error(prepared(tmp_path).tower, tmp_path, oracle)
+
+    assert 2e-5 < error <= 2 * torch.finfo(torch.float16).eps
+
+
 def test_a_fault_in_a_kernel_that_only_the_tower_uses_stops_the_start(checkpoints, monkeypatch):
     attend = CpuKernels.encoder_attention
     monkeypatch.setattr(CpuKernels, "encoder_attention", lambda *arguments: 1.1 * attend(*arguments))

@@ -281,10 +281,8 @@ class CpuKernels(Kernels):
         (tokens, width), (_, kv_heads, _, head_dim) = queries.shape, cache.keys.shape
         group, window, threads = width // head_dim // kv_heads, options.window or _NO_WINDOW, self._launcher.threads
         sizes = attention.Sizes.of(batch, kv_heads, group, head_dim, window, threads)
-        out, partials = (
-            self._launcher.new(tokens, width),
-            self._launcher.new(sizes.partials, group * sizes.state_floats),
-        )
+        out = self._launcher.new(tokens, width)
+        partials = self._launcher.new(sizes.partials, group * sizes.state_floats)
         plan = self._launcher.new(1, plan_words(tokens, sizes.runs, sizes.tasks)).view(torch.int32)
         last_seen = batch.positions if batch.last_seen is None else batch.last_seen
         self._launcher.launch(
@@ -327,10 +325,8 @@ class CpuKernels(Kernels):
 
     def pool(self, x: Tensor, starts: Tensor, skipped: Tensor, modes: tuple[PoolingMode, ...]) -> Tensor:
         width = x.shape[1]
-        out, tasks = (
-            self._launcher.new(len(skipped), len(modes) * width),
-            len(skipped) * stretches(width, pooling.COLUMNS),
-        )
+        out = self._launcher.new(len(skipped), len(modes) * width)
+        tasks = len(skipped) * stretches(width, pooling.COLUMNS)
         for place, mode in enumerate(modes):
             part = strided(out[:, place * width :])
             self._launcher.launch(

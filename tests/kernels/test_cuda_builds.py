@@ -118,7 +118,7 @@ def test_no_kernel_writes_a_register_that_a_wgmma_is_reading(all_builds):
     builds = [kernel for kernel in all_builds[90] if kernel["stage"] != "planted fault"]
 
     assert labels(kernel for kernel in builds if kernel["early_writes"]) == []
-    widening = [each for each in named(builds, {"_packed_linear"}) if each["options"]["FORMAT"] in ("int8", "int4")]
+    widening = [each for each in named(builds, {"_packed_linear"}) if each["options"]["FORMAT"] not in ("float", "fp8")]
     assert all(kernel["wgmmas_from_registers"] for kernel in widening)
     assert any(kernel["wgmmas_from_registers"] for kernel in named(builds, {"_attend_chunks"}))
 

@@ -9,7 +9,7 @@ from kernel_backends import assert_close, backend, plain, randn, strided
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.kernels.weight import as_weight
-from ropeway.loadtest.selftest.noise import unrounded_noise
+from ropeway.loadtest.selftest.noise import random_weight, unrounded_noise
 
 CPU = torch.device("cpu")
 
@@ -81,6 +81,17 @@ def test_an_expert_with_every_token_and_one_with_none_give_the_same_bits_in_any_
     assert_close(together, expected, kernels.dtype if kernels.name == "cuda" else torch.float16)
     for rows in (slice(0, 1), slice(30, 37)):
         assert torch.equal(mixture(kernels, layer, x[rows], logits[rows]), together[rows])
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "uint8"])
+def test_each_expert_has_its_own_scales_and_bias(kernels, format):
+    weights, biases = [random_weight(format, 20, 160) for _ in range(3)], torch.randn(3, 20).bfloat16()
+    x, logits, reference = unrounded_noise("fp4", 5, 160), torch.randn(5, 3).bfloat16(), ReferenceKernels()
+
+    actual = mixture(kernels, kernels.pack_experts(weights, 3, biases), x, logits)
+
+    expected = mixture(reference, reference.pack_experts(weights, 3, biases), x, logits)
+    assert_close(actual, expected, kernels.dtype if kernels.name == "cuda" else torch.float32)
 
 
 def test_each_expert_has_its_own_order_and_scales_of_inputs(kernels):

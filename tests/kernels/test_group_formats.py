@@ -1,4 +1,4 @@
-"""int4 and fp8 weights in every back end, against the same weights as floats."""
+"""Weights with a scale for each group, in every back end, against the same weights as floats."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -9,9 +9,11 @@ from kernel_backends import assert_close, backend, plain, randn, strided
 
 from ropeway.kernels import four_bit
 from ropeway.kernels.weight import Weight, as_weight
-from ropeway.loadtest.selftest.noise import unrounded_noise
+from ropeway.loadtest.selftest.noise import random_weight, unrounded_noise
 
 CPU = torch.device("cpu")
+FP4 = ("nvfp4", "mxfp4")
+OF_CHECKPOINTS = (*FP4, "uint8")
 
 
 @pytest.fixture(params=["cpu", "triton", "triton-fast", "triton-without-fp8"])
@@ -23,7 +25,9 @@ def kernels(request):
 
 
 def weight_of(format, outputs, inputs):
-    """Every group has a scale of its own. `format` is fp8, or the size of int4's groups."""
+    """Every group has a scale of its own. `format` is a name, or the size of int4's groups."""
+    if format in OF_CHECKPOINTS:
+        return random_weight(format, outputs, inputs)
     group = 128 if format == "fp8" else format
     scales = (0.5 + torch.rand(outputs, -(-inputs // group))) * inputs**-0.5
     if format == "fp8":
@@ -47,7 +51,52 @@ def test_linear_matches_the_weights_as_floats(kernels, format, rows, outputs, in
     assert_close(out, x @ weight.restore().T + bias, rounding(kernels))
 
 
-@pytest.mark.parametrize("format", [torch.bfloat16, torch.float16, torch.float32, "int8", 32, 64, 128, "fp8"], ids=str)
+@pytest.mark.parametrize("format", OF_CHECKPOINTS)
+@pytest.mark.parametrize("kernels", ["cpu", "triton-fast"], indirect=True)
+def test_fp4_and_uint8_match_the_weights_as_floats(kernels, format):
+    for rows, outputs, inputs in (1, 70, 1100), (19, 37, 200):
+        test_linear_matches_the_weights_as_floats(kernels, format, rows, outputs, inputs)
+
+
+@pytest.mark.parametrize("group", [32, 64])
+@pytest.mark.parametrize("kernels", ["cpu", "triton"], indirect=True)
+def test_uint8_takes_smaller_groups_and_an_order(kernels, group):
+    weight, x = replace(weight_of(group, 20, 200), unsigned_format="uint8"), unrounded_noise(None, 3, 200)
+    values = torch.randint(256, (20, 200), dtype=torch.uint8)
+    weight = replace(weight.times(1 / 16), values=values, zeros=weight.zeros * 17, order=torch.randperm(200).int())
+
+    out = kernels.linear(x.to(kernels.device, kernels.dtype), kernels.pack(weight))
+
+    assert_close(out, x @ weight.restore().T, rounding(kernels))
+
+
+@pytest.mark.parametrize(("group", "scales"), [(16, range(127)), (32, range(120, 134))])
+@pytest.mark.parametrize("kernels", ["cpu", "triton"], indirect=True)
+def test_every_fp4_code_and_scale_is_read_as_itself(kernels, group, scales):
+    """Each output has one code throughout, so the largest also give the largest sums."""
+    codes, scales = torch.cartesian_prod(torch.arange(16), torch.tensor(scales)).byte()[:, :, None].unbind(1)
+    row_scales = torch.full(codes.shape, 2.0**-3)
+    weight = Weight(codes.repeat(1, group), scales, group=group, unsigned_format="fp4", row_scales=row_scales)
+    x = torch.full((1, group), 127 / 128)
+
+    out = kernels.logits(x.to(kernels.device, kernels.dtype), kernels.pack(weight))
+
+    assert torch.equal(plain(out), x @ weight.restore().T)
+
+
+@pytest.mark.parametrize(("format", "bits"), [("mxfp4", 4.25), ("nvfp4", 4.5), ("uint8", 8.25)])
+@pytest.mark.parametrize("kernels", ["cpu", "triton"], indirect=True)
+def test_packed_weights_take_no_more_memory_than_in_their_checkpoint(kernels, format, bits):
+    layer = kernels.pack(weight_of(format, 32, 4096))
+
+    held = sum(each.nbytes for each in (layer.weight, layer.scales) if each is not None)
+
+    assert 8 * held / (32 * 4096) == pytest.approx(bits, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "format", [torch.bfloat16, torch.float16, torch.float32, "int8", 32, 64, 128, "fp8", *OF_CHECKPOINTS], ids=str
+)
 @pytest.mark.parametrize("kernels", ["cpu", "triton"], indirect=True)
 def test_unpacking_gives_the_rows_that_were_packed(kernels, format):
     if isinstance(format, torch.dtype):
@@ -62,11 +111,11 @@ def test_unpacking_gives_the_rows_that_were_packed(kernels, format):
         assert torch.equal(kernels.unpack(layer, rows).restore().cpu(), weight.restore()[rows])
 
 
-@pytest.mark.parametrize("format", ["int8", "int4", 128, "fp8", "fp8 by row"])
+@pytest.mark.parametrize("format", ["int8", "int4", 128, "fp8", "fp8 by row", *OF_CHECKPOINTS])
 def test_a_large_batch_goes_to_a_library_and_not_to_the_triton_product(monkeypatch, format):
     kernels, bias = backend("triton-fast"), torch.randn(80).bfloat16()
     monkeypatch.setattr("ropeway.kernels.cuda.packed_matmul.linear", None)
-    if format in (128, "fp8"):
+    if format in (128, "fp8", *OF_CHECKPOINTS):
         weight = weight_of(format, 80, 208)
     else:
         weight = as_weight(torch.randn(80, 208) / 15, format.removesuffix(" by row"), CPU)
@@ -121,7 +170,7 @@ def test_every_fp8_value_is_read_as_itself(kernels):
     assert torch.equal(plain(out), 1.75 * values.float().T)
 
 
-@pytest.mark.parametrize(("format", "limit"), [(128, 0.01), ("fp8", 0.04)])
+@pytest.mark.parametrize(("format", "limit"), [(128, 0.01), ("fp8", 0.04), ("nvfp4", 0.01), ("uint8", 0.001)])
 @pytest.mark.parametrize("kernels", ["cpu", "triton"], indirect=True)
 def test_any_row_is_close_and_the_same_in_any_batch(kernels, format, limit):
     weight, x = weight_of(format, 60, 300), randn(kernels, 70, 300)

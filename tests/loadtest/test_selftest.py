@@ -79,6 +79,7 @@ def test_a_step_that_raises_dies_or_hangs_does_not_stop_the_rest(tmp_path):
         ("rowwise", "activate"),
         ("linear", "linear"),
         ("int4-and-fp8", "linear"),
+        ("fp4-and-uint8", "linear"),
         ("experts", "expert_linear"),
         ("delta-net", "delta_rule"),
         ("attention", "attention"),

@@ -101,7 +101,11 @@ def test_ranks_divide_the_time_and_add_their_all_reduces():
     ("shape", "exact", "mean_widths"),
     [
         (LLAMA_70B, True, 8192 + 28_672),
-        (replace(LLAMA_70B, quantization=Quantization("gptq", (128,), activation_order=True)), False, 8192 + 28_672),
+        (
+            replace(LLAMA_70B, quantization=Quantization("gptq", "int4", (128,), activation_order=True)),
+            False,
+            8192 + 28_672,
+        ),
         (WITH_EXPERTS, True, 8192 + 2 * 1024),
         (RECURRENT, True, (60 * 4096 + 20 * 8192) / 80 + 28_672),
     ],

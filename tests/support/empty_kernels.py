@@ -6,6 +6,7 @@ import torch
 
 from ropeway.kernels.cuda.backend import CudaKernels
 from ropeway.kernels.weight import Weight
+from ropeway.loadtest.selftest.noise import random_weight
 
 META = torch.device("meta")
 
@@ -18,6 +19,8 @@ def empty_weight(format, outputs, inputs):
 
     if format == "bf16":
         return Weight(empty(outputs, inputs, dtype=torch.bfloat16))
+    if format in ("nvfp4", "mxfp4", "uint8"):
+        return random_weight(format, outputs, inputs, META)
     group = {"int8": inputs, "int4": 64, "int4 in groups of 32": 32}.get(format, 128)
     scales = empty(outputs, -(-inputs // group))
     if format in ("int8", "fp8"):

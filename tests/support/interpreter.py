@@ -73,18 +73,18 @@ def _convert_fp8(builder, source, target, rounding):
 
 
 def _run_ptx(builder, text, constraints, operands, types, is_pure, pack):
-    """The interpreter has no inline assembly. This runs the two instructions that we use, on whole 32-bit registers."""
+    """The interpreter has no inline assembly. This runs the few instructions that we use, on whole 32-bit registers."""
     shape, handle = operands[0].data.shape, type(operands[0])
     assert all(each.data.itemsize * pack == 4 for each in operands)
     words = [np.ascontiguousarray(np.broadcast_to(each.data, shape)).view(np.uint32) for each in operands]
     registers = {f"${number}": value for number, value in enumerate(words, len(types))}
+    instructions = {"shr.u32": np.right_shift, "shl.b32": np.left_shift, "and.b32": np.bitwise_and, "lop3.b32": _lop3}
     for line in filter(str.strip, text.split(";")):
         name, target, *sources = line.replace(",", " ").split()
         values = [registers[each] if each in registers else np.uint32(int(each, 0)) for each in sources]
-        registers[target] = {"shr.u32": np.right_shift, "lop3.b32": _lop3}[name](*values)
-    return SimpleNamespace(
-        get_result=lambda number: handle(registers[f"${number}"].view(np.float16), operands[1].dtype)
-    )
+        registers[target] = instructions[name](*values)
+    like = operands[-1]  # The results have its type.
+    return SimpleNamespace(get_result=lambda number: handle(registers[f"${number}"].view(like.data.dtype), like.dtype))
 
 
 def _lop3(a, b, c, table):

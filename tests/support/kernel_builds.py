@@ -33,6 +33,7 @@ from ropeway.kernels.interface import (
     PackedBatch,
     PoolingMode,
     RecurrentState,
+    Routing,
     RoutingOptions,
     SampleBatch,
 )
@@ -288,6 +289,12 @@ def run_other_layers(gpu):
             kernels.linear(empty(rows, 576), layer)
     for format in ("int4 in groups of 32", "int4"):
         kernels.linear(empty(16, 4096), kernels.pack(empty_weight(format, 4096, 4096)))
+    for format in ("nvfp4", "uint8"):
+        kernels.linear(empty(16, 4096), kernels.pack(empty_weight(format, 4096, 4096)))
+    kernels = EmptyKernels(gpu, "mxfp4")
+    layer = kernels.pack_experts([empty(5760, 2880)], 32, empty(32, 5760))  # gpt-oss-20b's
+    routing = Routing(*(empty(*shape, dtype=torch.int32) for shape in [(1, 4), (1, 4), (4,), (4,), (33,)]))
+    kernels.expert_linear(empty(1, 2880), layer, routing, by_token=True)
     layer_norm = Norm(empty(768, dtype=torch.float32), 1e-5, empty(768, dtype=torch.float32))
     kernels.normalize(empty(2, 768), layer_norm, empty(2, 768))
     kernels.activate(empty(2, 3072), "gelu")
@@ -317,6 +324,9 @@ def synthetic_steps(gpu, scope, capability):
     steps |= {"llama": rest_of_a_llama_step(gpu), "int8 weights": int8_step(gpu)}
     formats = ["int4 in groups of 128", "fp8"] + ([] if scope == "quick" else ["int4"])
     steps |= {f"{format} weights": group_format_step(gpu, format) for format in formats}
+    if scope == "all" or (scope == "matrix" and capability in (80, 90)):  # `run_other_layers` has one tiling of each.
+        steps |= {f"{format} weights": group_format_step(gpu, format) for format in ("nvfp4", "uint8")}
+        steps |= {"mxfp4 experts": experts_step(gpu, "mxfp4")}
     expert_formats = ["int4 in groups of 128"] if scope == "quick" else ["bf16", "int8", *formats]
     steps |= {f"{format} experts": experts_step(gpu, format) for format in expert_formats}
     steps |= {"delta net": delta_net_step(gpu), "lora": lora_step(gpu), "family options": family_options_step(gpu)}

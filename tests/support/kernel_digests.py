@@ -13,6 +13,7 @@ from ropeway.kernels.cpu.tile import TILE_PANELS, TILE_ROWS
 from ropeway.kernels.interface import AttentionOptions, Decay, Norm, PackedBatch, RecurrentState, RoutingOptions
 from ropeway.kernels.weight import Weight
 from ropeway.loadtest.selftest.attention_layer import Layer, Shape
+from ropeway.loadtest.selftest.noise import random_weight
 
 ROWS = 19  # Every height of tile has its turn, after none, one and two full tiles.
 INPUTS = 601  # An int8 sum moves to float32 after 512. The last pair and the last group are short.
@@ -32,6 +33,12 @@ def int4_groups(group):
     weight = Weight(torch.randint(16, (40, INPUTS), dtype=torch.uint8), scales, (scales * 15).round(), group)
     layer = kernels.pack(weight)
     return [kernels.linear(x, layer), kernels.unpack(layer, slice(16, 40)).restore()]
+
+
+def fp4(format):
+    kernels, x = CpuKernels(2), torch.randn(11, INPUTS)
+    layer = kernels.pack(random_weight(format, 40, INPUTS))
+    return [kernels.linear(x, layer), kernels.linear(x[:1], layer), kernels.unpack(layer, slice(16, 40)).restore()]
 
 
 def largest_int8_sums():
@@ -110,6 +117,7 @@ def sampling():
 CASES = {
     **{f"{name} linear": partial(linear, format) for name, format in FORMATS.items()},
     **{f"int4 groups of {group}": partial(int4_groups, group) for group in (32, 128)},
+    **{format: partial(fp4, format) for format in ("nvfp4", "mxfp4")},
     "largest int8 sums": largest_int8_sums,
     "int16 linear": int16_linear,
     "int8 rows": int8_rows,

@@ -27,7 +27,7 @@ def quantize_checkpoint(folder, floats_folder, convert, config, skip=()):
     save_file({name: tensor.contiguous() for name, tensor in floats.items()}, floats_folder / "model.safetensors")
 
 
-def gptq(group, *, desc_act=False, v2=False, sym=False):
+def gptq(group, *, desc_act=False, v2=False, sym=False, bits=4):
     """AutoGPTQ packs the matrix, and multiplies the identity by it."""
 
     def convert(matrix):
@@ -38,20 +38,20 @@ def gptq(group, *, desc_act=False, v2=False, sym=False):
             if desc_act
             else torch.arange(inputs)
         )
-        count = -(-inputs // size)
+        count, middle = -(-inputs // size), 2 ** (bits - 1)
         scales, zeros = (
-            (0.01 + 0.01 * torch.rand(outputs, count)).half().float(),
-            torch.full((outputs, count), 8) if sym else torch.randint(6, 10, (outputs, count)),
+            (0.01 + 0.01 * torch.rand(outputs, count)).half().float() * 8 / middle,
+            middle + (not sym) * torch.randint(-2, 2, (outputs, count)),
         )
         linear, index = torch.nn.Linear(inputs, outputs, bias=False), (order // size).int()
-        linear.weight.data = (torch.randint(16, matrix.shape) - zeros[:, index]) * scales[:, index]
-        layer = _module("auto_gptq/nn_modules/qlinear/qlinear_cuda.py").QuantLinear(4, group, inputs, outputs, False)
+        linear.weight.data = (torch.randint(2 * middle, matrix.shape) - zeros[:, index]) * scales[:, index]
+        layer = _module("auto_gptq/nn_modules/qlinear/qlinear_cuda.py").QuantLinear(bits, group, inputs, outputs, False)
         layer.pack(linear, scales, zeros.float(), index)
         stored = {"qweight": layer.qweight, "scales": layer.scales.half(), "g_idx": layer.g_idx}
         # AutoGPTQ knows only the first convention. In the second, each zero point is stored as it is.
         return stored | {"qzeros": layer.qzeros + v2 * 0x11111111}, layer(torch.eye(inputs)).T
 
-    config = {"quant_method": "gptq", "bits": 4, "group_size": group, "desc_act": desc_act, "sym": sym}
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": desc_act, "sym": sym}
     return convert, config | ({"checkpoint_format": "gptq_v2"} if v2 else {})
 
 
@@ -87,8 +87,11 @@ def compressed_tensors(format, **weights):
         shape = shapes.get(weights["strategy"]) or (-(-outputs // height), -(-inputs // width))
         state = {
             "weight": matrix,
-            "weight_scale": (1 + torch.rand(shape)).half().float() / (32 if format == "pack-quantized" else 512),
+            "weight_scale": (1 + torch.rand(shape)).half().float() / (32 if weights["num_bits"] == 4 else 512),
         }
+        if format == "nvfp4-pack-quantized":
+            state["weight_scale"] = (100 + 300 * torch.rand(shape)).to(torch.float8_e4m3fn).float()
+            state["weight_global_scale"] = 2.0 ** torch.randint(11, 14, [1])
         if not weights.get("symmetric", True):
             state["weight_zero_point"] = torch.randint(-2, 3, shape, dtype=torch.int8)
         compressor, scheme = (
@@ -100,6 +103,22 @@ def compressed_tensors(format, **weights):
 
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
     return convert, {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+def modelopt(algorithm, **settings):
+    """ModelOpt is too heavy for every run. Its bytes are compressed-tensors', so these only get its names."""
+    convert, _ = FORMATS["nvfp4" if algorithm == "NVFP4" else "fp8, tensors"]()
+
+    def renamed(matrix):
+        stored, floats = convert(matrix)
+        if algorithm == "NVFP4":
+            stored["weight"] = stored.pop("weight_packed")
+            stored["weight_scale_2"] = 1 / stored.pop("weight_global_scale")[0]
+        else:
+            stored["weight_scale"] = stored["weight_scale"][0]
+        return stored | {"input_scale": torch.tensor(0.01)}, floats
+
+    return renamed, {"quant_method": "modelopt", "quant_algo": algorithm, **settings}
 
 
 def fp8_blocks(height, width):
@@ -130,12 +149,18 @@ def _module(path):
     return module
 
 
-INT4, FP8 = {"type": "int", "num_bits": 4}, {"type": "float", "num_bits": 8}
+INT4, INT8 = ({"type": "int", "num_bits": bits} for bits in (4, 8))
+FP4, FP8 = ({"type": "float", "num_bits": bits} for bits in (4, 8))
 FORMATS = {
     "gptq": lambda: gptq(64),
     "gptq, whole rows": lambda: gptq(-1),
     "gptq, desc_act": lambda: gptq(64, desc_act=True),
     "gptq v2": lambda: gptq(128, v2=True),
+    "gptq, 8 bits, desc_act": lambda: gptq(64, desc_act=True, bits=8),
+    "w8a8": lambda: compressed_tensors("int-quantized", **INT8, strategy="channel"),
+    "w8a16": lambda: compressed_tensors("pack-quantized", **INT8, strategy="group", group_size=32),
+    "nvfp4": lambda: compressed_tensors("nvfp4-pack-quantized", **FP4, strategy="tensor_group", group_size=16),
+    "modelopt, nvfp4": lambda: modelopt("NVFP4"),
     "awq": lambda: awq(32),
     "w4a16": lambda: compressed_tensors("pack-quantized", **INT4, strategy="group", group_size=32),
     "w4a16, zeros": lambda: compressed_tensors("pack-quantized", **INT4, strategy="channel", symmetric=False),

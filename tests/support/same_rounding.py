@@ -92,7 +92,7 @@ def _rounded(kernels, x, layer):
     """Return the inputs of a product as the back end rounds them for the layer's format."""
     if kernels.name == "cpu" and layer.format == "int8":
         return _in_integers(x, torch.int16)
-    if kernels.name == "cpu" and layer.format == "int4":
+    if kernels.name == "cpu" and layer.format in ("int4", "fp4"):
         order = torch.arange(x.shape[1]) if layer.order is None else layer.order.long()
         groups = x[:, order].split(layer.group, dim=1)
         return torch.cat([_in_integers(group, torch.int8) for group in groups], dim=1)[:, order.argsort()]

@@ -100,7 +100,7 @@ def test_every_field_of_the_config_changes_the_fingerprint():
         "other_rope": CONFIG.rope,
         "experts": architecture.Experts(4, 2, 8, (0,)),
         "delta_net": architecture.DeltaNet(1, 1, 8, 8, 4, (0,)),
-        "quantization": Quantization("gptq", (128,)),
+        "quantization": Quantization("gptq", "int4", (128,)),
     }
     variants |= {name: replace(CONFIG, **{name: part}) for name, part in parts.items()}
     for field in fields(CONFIG):

@@ -21,6 +21,7 @@ from ropeway.worker.loading.checkpoint_files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     INDEX,
+    MODELOPT_CONFIG,
     SHARDS_AND_WHOLE,
     WHOLE,
     has_every_shard,
@@ -38,6 +39,7 @@ _log = logging.getLogger(__name__)
 _CONFIG = "config.json"
 _TOKENIZER = "tokenizer.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
+_OPTIONAL_CONFIGS = (MODULES, MODELOPT_CONFIG)
 _OPTIONAL_TEXT = (
     *("generation_config.json", _TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"),
@@ -54,7 +56,7 @@ class _Needs:
 
     @property
     def optional_files(self) -> tuple[str, ...]:
-        return (MODULES, *_OPTIONAL_TEXT) if self.text else (MODULES,)
+        return (*_OPTIONAL_CONFIGS, *_OPTIONAL_TEXT) if self.text else _OPTIONAL_CONFIGS
 
     def are_met_by(self, folder: Path) -> bool:
         has_text = not self.text or (folder / _TOKENIZER).exists()
@@ -196,7 +198,7 @@ def _download(repository: "Repository", needs: _Needs) -> Path:
         raise click.ClickException(f"{repository.no_such_model()}, or it has no {_CONFIG}")
     folder = config.parent
     pinned = repository.at(folder.name)
-    pinned.download([MODULES])
+    pinned.download(_OPTIONAL_CONFIGS)
     _download_pipeline(pinned, folder)
     _download_processor(pinned, folder)
     # These refuse a model that cannot be served.

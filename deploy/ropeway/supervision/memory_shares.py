@@ -14,8 +14,9 @@ import click
 
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.loadtest.simulator.errors import SimulationError
-from ropeway.loadtest.simulator.roofline import kv_value_bytes, model_bytes
+from ropeway.loadtest.simulator.roofline import kv_value_bytes
 from ropeway.loadtest.simulator.shapes import shape_of, shape_of_config
+from ropeway.loadtest.simulator.weight_bytes import model_bytes
 from ropeway.worker.cache_specs import cache_groups, token_bytes
 from ropeway.worker.models.encoder_architecture import EncoderConfig
 from ropeway.worker.models.pooling_config import read_pooling_config

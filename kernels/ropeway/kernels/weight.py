@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from ropeway.kernels import eight_bit, four_bit
+from ropeway.kernels import eight_bit, four_bit, fp4
 
 FP8_GROUP = 128
-_FORMATS = {torch.uint8: "int4", torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
+_FORMATS = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
 # So many weights are quantised at once. Their float32 copies stay in a CPU's second-level cache, or keep a GPU busy.
 _SLICE_WEIGHTS = {"cpu": 1 << 17, "cuda": 1 << 24}
 
@@ -19,26 +19,31 @@ _SLICE_WEIGHTS = {"cpu": 1 << 17, "cuda": 1 << 24}
 class Weight:
     """The matrix is `(values - zeros) * scales`, where each group of adjacent inputs has a scale for each output.
 
-    A row's last group may be short. An int8 row is one group, an fp8 group is `FP8_GROUP` inputs, and an int4 group is
-    one of `four_bit.GROUPS`. int4 values take a byte each here.
+    A row's last group may be short. An int8 row is one group, an fp8 group is `FP8_GROUP` inputs, and a group of int4
+    or uint8 is one of `four_bit.GROUPS`. fp4's values and scales are the codes that `fp4` describes. 4-bit values take
+    a byte each here.
     """
 
-    values: Tensor  # [outputs, inputs]. The dtype is the format.
-    scales: Tensor | None = None  # float32 [outputs, groups]
-    zeros: Tensor | None = None  # For int4: float32 [outputs, groups], whole numbers
+    values: Tensor  # [outputs, inputs]. The dtype is the format, but see `unsigned_format`.
+    scales: Tensor | None = None  # float32 [outputs, groups], or for fp4 uint8
+    zeros: Tensor | None = None  # For int4 and uint8: float32 [outputs, groups], whole numbers
     group: int = 0
-    order: Tensor | None = None  # For int4: int32 [inputs], the input that each column multiplies, if not its own
+    order: Tensor | None = None  # For those too: int32 [inputs], the input that each column multiplies, if not its own
     input_scales: Tensor | None = None  # For int4: float32 [inputs], one more factor of each column
     scaled_by_row: bool = False  # For fp8: whether all of a row's groups have the same scale
+    unsigned_format: str = "int4"  # The format if the values are uint8: int4, fp4 or uint8
+    row_scales: Tensor | None = None  # For fp4: float32 [outputs, 1], one more factor of each row
 
     @property
     def format(self) -> str:
-        return _FORMATS.get(self.values.dtype, "float")
+        return self.unsigned_format if self.values.dtype == torch.uint8 else _FORMATS.get(self.values.dtype, "float")
 
     def restore(self) -> Tensor:
         """Return the matrix as float32."""
+        groups = torch.arange(self.values.shape[1], device=self.values.device) // (self.group or 1)
+        if self.scales is not None and self.row_scales is not None:
+            return fp4.numbers(self.values) * (fp4.group_scales(self.scales, self.group) * self.row_scales)[:, groups]
         matrix = self.values.float()
-        groups = torch.arange(matrix.shape[1], device=matrix.device) // (self.group or 1)
         if self.zeros is not None:
             matrix = matrix - self.zeros[:, groups]
         if self.scales is not None:
@@ -48,11 +53,12 @@ class Weight:
         return matrix if self.order is None else matrix[:, self.order.argsort()]
 
     def rows(self, index: Tensor | slice) -> Self:
-        scales, zeros = (None if each is None else each[index] for each in (self.scales, self.zeros))
-        return replace(self, values=self.values[index], scales=scales, zeros=zeros)
+        return replace(self, **{name: part[index] for name, part in self._by_row().items()})
 
     def times(self, gains: Tensor) -> Self:
         """Return a quantised matrix with each row multiplied by its gain. `gains` is `[outputs, 1]`."""
+        if self.row_scales is not None:
+            return replace(self, row_scales=self.row_scales * gains)
         assert self.scales is not None
         return replace(self, scales=self.scales * gains)
 
@@ -67,21 +73,22 @@ class Weight:
     def stacks_with(self, other: "Weight") -> bool:
         if self.input_scales is not None or other.input_scales is not None:
             return False
+        if (self.format, self.group, self.values.dtype) != (other.format, other.group, other.values.dtype):
+            return False
         if self.order is not None and other.order is not None:
-            return self.group == other.group and torch.equal(self.order, other.order)
-        return (self.group, self.values.dtype) == (other.group, other.values.dtype) and self.order is other.order
+            return torch.equal(self.order, other.order)
+        return self.order is other.order
+
+    def _by_row(self) -> dict[str, Any]:
+        """Return the tensors that have a row for each output, by name."""
+        parts = {name: getattr(self, name) for name in ("values", "scales", "zeros", "row_scales")}
+        return {name: part for name, part in parts.items() if part is not None}
 
 
 def stack(parts: Sequence[Weight]) -> Weight:
     """Return the parts' rows as one matrix. Each must stack with the first."""
-
-    def joined(tensors: list[Tensor | None]) -> Tensor | None:
-        return None if tensors[0] is None else torch.cat([each for each in tensors if each is not None])
-
-    scales, zeros = joined([part.scales for part in parts]), joined([part.zeros for part in parts])
-    values = torch.cat([part.values for part in parts])
-    scaled_by_row = all(part.scaled_by_row for part in parts)
-    return replace(parts[0], values=values, scales=scales, zeros=zeros, scaled_by_row=scaled_by_row)
+    joined: dict[str, Any] = {name: torch.cat([getattr(part, name) for part in parts]) for name in parts[0]._by_row()}
+    return replace(parts[0], **joined, scaled_by_row=all(part.scaled_by_row for part in parts))
 
 
 def as_weight(

@@ -245,7 +245,14 @@ def test_an_unsupported_model_is_refused_on_its_config_alone(hub, change):
     hub.push(SHARDED | {"config.json": json.dumps(CONFIG | change)})
 
     assert next(iter(change)) in failure()
-    assert set(hub.requests) - {"modules.json"} == {"config.json"}
+    assert set(hub.requests) - {"modules.json", "hf_quant_config.json"} == {"config.json"}
+
+
+def test_modelopt_s_own_config_comes_with_a_model(hub):
+    files = WHOLE | {"hf_quant_config.json": '{"quantization": {"quant_algo": "NVFP4"}}'}
+    hub.push(files)
+
+    assert found() == files
 
 
 @pytest.mark.parametrize("sharded", [False, True])

@@ -93,7 +93,7 @@ def test_triton_matches_peft(saved):
     assert worst <= 16 * torch.finfo(kernels.dtype).eps
 
 
-@pytest.mark.parametrize("format", ["gptq, desc_act", "fp8, blocks"])
+@pytest.mark.parametrize("format", ["gptq, desc_act", "fp8, blocks", "modelopt, nvfp4"])
 def test_an_adapter_on_a_quantised_base_matches_peft_on_the_same_weights_in_floats(tmp_path, format):
     """A CPU keeps adapters in float16, so it and the reference are given one that is rounded already."""
     save_llama(tmp_path, hidden_size=128, intermediate_size=160)

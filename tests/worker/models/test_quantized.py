@@ -10,7 +10,7 @@ import torch
 from checkpoints import edit_json, edit_weights, save_model
 from kernel_backends import backend
 from model_oracle import engine_of, largest_gap, load
-from quantizers import FORMATS, compressed_tensors, gptq
+from quantizers import FORMATS, INT8, compressed_tensors, gptq, modelopt
 from same_rounding import float_bound, gap_beyond_rounding, highest_logprobs
 from transformers import AutoModelForCausalLM
 
@@ -59,7 +59,21 @@ def test_a_checkpoint_matches_the_same_weights_in_floats(tmp_path, format):
     assert torch.equal(highest_logprobs(load(folder).engine), highest_logprobs(engine_of(folder, kernels)))
 
 
-@pytest.mark.parametrize("format", ["gptq, desc_act", "fp8, blocks"])
+@pytest.mark.parametrize(
+    "format",
+    [
+        lambda: gptq(-1, sym=True, bits=8),
+        lambda: compressed_tensors("int-quantized", **INT8, strategy="tensor", symmetric=False),
+        lambda: compressed_tensors("pack-quantized", **INT8, strategy="channel", symmetric=False),
+        lambda: modelopt("FP8"),
+    ],
+    ids=["symmetric rows", "one scale", "packed zeros", "modelopt's fp8"],
+)
+def test_other_forms_of_8_bits_match_on_the_reference(tmp_path, format):
+    assert reference_gap(*quantized(tmp_path, format(), num_hidden_layers=1)) <= 5e-5
+
+
+@pytest.mark.parametrize("format", ["gptq, desc_act", "fp8, blocks", "modelopt, nvfp4"])
 def test_quantised_experts_match_on_the_reference_and_in_triton(tmp_path, format):
     folder, oracle = quantized(tmp_path, format, "qwen3_moe", **EXPERTS, num_hidden_layers=1)
     kernels = backend("triton-fast")
@@ -92,12 +106,13 @@ def test_layers_and_parts_of_a_stack_may_be_left_in_floats(tmp_path, caplog):
     assert caplog.text.count("differ in format, so they are kept as floats") == 1
 
 
+@pytest.mark.parametrize("format", ["fp8, channels", "nvfp4"])
 @pytest.mark.parametrize(
     ("family", "settings"), [("phi3", {"pad_token_id": 0, "partial_rotary_factor": 0.5}), ("qwen2", {})]
 )
-def test_quantised_rows_can_be_reordered_and_rescaled(tmp_path, family, settings):
+def test_quantised_rows_can_be_reordered_and_rescaled(tmp_path, format, family, settings):
     """A partial rotation reorders them, and key biases rescale them for an int8 cache."""
-    folder, oracle = quantized(tmp_path, "fp8, channels", family, **settings)
+    folder, oracle = quantized(tmp_path, format, family, **settings)
 
     assert reference_gap(folder, oracle) <= 5e-5
     assert largest_gap(engine_of(folder, BalancedButUnrounded()), oracle) <= 5e-5
@@ -148,6 +163,7 @@ def test_some_modules_may_have_their_own_symmetry_and_groups(tmp_path, key, modu
     [
         ("gptq", "g_idx", lambda tensor: tensor.zero_(), "g_idx does not put the inputs into groups of 64"),
         ("gptq", "scales", lambda tensor: tensor[:1], r"scales has the shape \[1, 128\]"),
+        ("nvfp4", "weight_scale", lambda tensor: (-tensor.float()).to(tensor.dtype), "NaN or a negative number"),
         ("awq", "qweight", lambda tensor: tensor.float(), "qweight is torch.float32"),
         ("fp8, channels", "weight", lambda tensor: (tensor.float() / 0).mul(0).to(tensor.dtype), "weight holds NaN"),
     ],
@@ -170,8 +186,12 @@ def test_a_damaged_tensor_is_named(tmp_path, format, tensor, damage, message):
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "fp8", "weight_block_size": [32, 32]}, r"\[32, 32\]"),
-        (compressed_tensors("int-quantized")[1], "int-quantized"),
-        (compressed_tensors("pack-quantized", num_bits=8)[1], "8-bit int weights"),
+        ({"quant_method": "awq", "bits": 8}, "8-bit AWQ"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "group_size 32"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "MXFP8"}}}, "MXFP8"),
+        (compressed_tensors("mxfp8-quantized")[1], "mxfp8-quantized"),
+        (compressed_tensors("pack-quantized", num_bits=6)[1], "6-bit int weights"),
         (compressed_tensors("pack-quantized")[1] | {"transform_config": {"config_groups": {"u": {}}}}, "transform"),
     ],
     ids=str,
@@ -179,7 +199,7 @@ def test_a_damaged_tensor_is_named(tmp_path, format, tensor, damage, message):
 def test_another_format_is_refused_by_name_with_what_to_use(tiny, config, named):
     settings = json.loads((tiny / "config.json").read_text()) | {"quantization_config": config}
 
-    with pytest.raises(UnsupportedError, match=f"{named}.* Use a 4-bit GPTQ"):
+    with pytest.raises(UnsupportedError, match=f"{named}.* Use a GPTQ"):
         parse_config(settings)
 
 

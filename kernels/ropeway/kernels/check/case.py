@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ropeway.kernels import fp4
 from ropeway.kernels.interface import Kernels
 from ropeway.kernels.reference.backend import ReferenceKernels
 
@@ -110,5 +111,5 @@ def on_grid(noise: Tensor, format: str | None) -> Tensor:
     if format == "fp8":
         noise[..., ::32] = 3.5
         return (noise * 128).to(torch.float8_e4m3fn).float() / 128
-    noise[..., ::32] = 127 / 32
+    noise[..., :: fp4.NV_GROUP if format == "fp4" else 32] = 127 / 32
     return (noise * 32).round() / 32

@@ -230,5 +230,5 @@ def _width(x: Tensor) -> str:
 
 
 def _weights(layer: Linear) -> str:
-    groups = f" in groups of {layer.group}" if layer.format == "int4" else ""
+    groups = f" in groups of {layer.group}" if layer.format in ("int4", "fp4", "uint8") else ""
     return f"{layer.format} weights{groups}, {layer.inputs} inputs, {layer.outputs} outputs"

@@ -1,7 +1,7 @@
-"""The int8 and int4 tiles for Arm's `sdot` and `smmla`. Their sums are exact, so they give the other tiles' bits.
+"""The int8 and 4-bit tiles for Arm's `sdot` and `smmla`. Their sums are exact, so they give the other tiles' bits.
 
 Both multiply rows of bytes by blocks of weights. A block is 8 inputs of a panel, in runs of `INT8_RUN` for each column.
-In int4, a byte has one block's weight in its low half and the next block's in its high half.
+In 4 bits, a byte has one block's weight in its low half and the next block's in its high half.
 
 An int16 activation is `256 * high + low + 128`, for two signed bytes, so a row of them is two rows of bytes. One more
 row, of constants, gives every row the term for the 128.
@@ -9,6 +9,7 @@ row, of constants, gives every row the term for the 128.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -16,8 +17,9 @@ from numba import types
 from numba.core import cgutils
 
 from ropeway.kernels.cpu.arm import HAS_SMMLA, INT8_RUN, INT8_STEP
-from ropeway.kernels.cpu.group_tile import emit_add_group, emit_scale_and_minus_zero
+from ropeway.kernels.cpu.group_tile import emit_add_group
 from ropeway.kernels.cpu.native import F32, I32, I64, call, instruction
+from ropeway.kernels.cpu.nibbles import Nibbles
 from ropeway.kernels.cpu.tile_frame import TileFrame
 from ropeway.kernels.cpu.vector import LANES, emit_fma, emit_load, emit_shuffle, emit_spread, emit_store
 
@@ -111,12 +113,13 @@ class DotTile(TileFrame):
                     result = emit_fma(builder, whole, scale, emit_load(builder, self._at(so_far, row, column), _FLOATS))
                     emit_store(builder, result, self._at(self._out, row, column))
 
-    def in_int4(self) -> None:
-        """The operands are those of `GroupTile.in_int4`. The running results stay in `out`, to spare registers."""
+    def in_four_bits(self, nibbles: Nibbles) -> None:
+        """The operands are those of `GroupTile`'s. The running results stay in `out`, to spare registers."""
         builder = self._builder
+        levels = partial(nibbles.emit_levels, builder)
         for at in self._cells:
             emit_store(builder, emit_load(builder, self._cell(self._start, *at)), self._cell(self._out, *at))
-        vectors = builder.udiv(self._w_stride, I64(LANES))
+        vectors = self._group_vectors(nibbles.head_words)
         with cgutils.for_range(builder, self._depth) as group:
             (head,) = self._weights(group.index)
             offset = builder.mul(group.index, builder.mul(vectors, I64(2)))
@@ -125,16 +128,16 @@ class DotTile(TileFrame):
             with self._passes(len(inputs)) as (sums, columns):
                 with cgutils.for_range_slice(builder, I64(1), vectors, I64(_BLOCK_VECTORS)) as (vector, _):
                     self._prefetch_share(1, len(columns))
-                    blocks = builder.gep(head, [builder.mul(vector, I64(LANES))])
+                    blocks = self._group_vector(head, nibbles.head_words, vector)
                     halves = [self._halves(builder.gep(x, [builder.mul(vector, I64(2))])) for x in inputs]
                     firsts, seconds = zip(*halves, strict=True)
                     for quad, column in enumerate(columns):
                         octets = self._quad_of_block(blocks, column)
-                        sums.add(quad, [builder.and_(each, _BYTES([15] * 16)) for each in octets], firsts)
-                        sums.add(quad, [builder.lshr(each, _BYTES([4] * 16)) for each in octets], seconds)
+                        sums.add(quad, [levels(builder.and_(each, _BYTES([15] * 16))) for each in octets], firsts)
+                        sums.add(quad, [levels(builder.lshr(each, _BYTES([4] * 16))) for each in octets], seconds)
 
                 for quad, column in enumerate(columns):
-                    factors = emit_scale_and_minus_zero(builder, builder.gep(head, [column]), _QUAD)
+                    factors = nibbles.emit_factors(builder, head, self._panel(0), column, _QUAD)
                     for row, x in enumerate(inputs):
                         cell = self._at(self._out, row, column)
                         whole = builder.sitofp(sums.result(row, quad), _FLOATS)

@@ -37,6 +37,8 @@ FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(",")) 
 
 # numba has no 16-bit floats, so the pointer's integer type stands for the format.
 FLOAT16, BFLOAT16 = types.uint16, types.int16
+# So it does for the formats whose packed groups have both scales and weights.
+INT4_GROUPS, FP4_GROUPS, FP8_GROUPS, UINT8_GROUPS = _GROUPS = types.int32, types.uint32, types.uint8, types.int64
 _ELEMENTS = {
     torch.float32: types.float32,
     torch.float16: FLOAT16,
@@ -44,6 +46,7 @@ _ELEMENTS = {
     torch.int8: types.int8,
     torch.uint8: types.uint8,
     torch.int32: types.int32,
+    torch.uint32: types.uint32,
     torch.int64: types.int64,
 }
 
@@ -156,8 +159,8 @@ prefetch = instruction(types.void, None)(lambda builder, pointer: emit_prefetch(
 
 @intrinsic
 def has_groups(_: Any, pointer: Any) -> Any:
-    """Whether it points to int4 or fp8 weights. It is a constant, like `is_int8`."""
-    return types.boolean(pointer), lambda *_: ir.IntType(1)(pointer.dtype in (types.int32, types.uint8))
+    """Whether it points to weights in groups. It is a constant, like `is_int8`."""
+    return types.boolean(pointer), lambda *_: ir.IntType(1)(pointer.dtype in _GROUPS)
 
 
 @intrinsic

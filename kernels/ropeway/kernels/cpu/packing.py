@@ -1,6 +1,7 @@
 """Lays weights out in panels of 16 outputs, so that a tile reads its weights in one straight run."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn import functional
 from ropeway.kernels.cpu.arm import HAS_SDOT, INT8_RUN, INT8_STEP
 from ropeway.kernels.cpu.dot_tile import BLOCK_INPUTS
 from ropeway.kernels.cpu.group_tile import FP8_SCALE_FACTOR
+from ropeway.kernels.cpu.nibbles import FP4_SCALE_FACTORS
 from ropeway.kernels.cpu.vector import LANES
 from ropeway.kernels.four_bit import group_words, scales_and_zeros
 from ropeway.kernels.interface import Linear
@@ -16,7 +18,7 @@ from ropeway.kernels.weight import Weight
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 _SLICE_WEIGHTS = 1 << 20
-# In int4: a column's adjacent bytes, and how many inputs apart the two halves of a byte are.
+# In 4 bits: a column's adjacent bytes, and how many inputs apart the two halves of a byte are.
 _INT4_RUN, _INT4_APART = (INT8_RUN, BLOCK_INPUTS) if HAS_SDOT else (4, 4)
 _RUN_DTYPES = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -25,7 +27,7 @@ def pack(weight: Weight, bias: Tensor | None, allocate: Allocate) -> Linear:
     """The packed weight is `[panels, depth, step]`, and its dtype tells the tile its format."""
     outputs, inputs = weight.values.shape
     panels = -(-outputs // LANES)
-    lay_out = {"float": _floats, "int8": _int8_pairs, "fp8": _fp8_groups, "int4": _int4_groups}[weight.format]
+    lay_out = _LAYOUTS[weight.format]
     slice_panels = max(1, _SLICE_WEIGHTS // (LANES * inputs))
     packed = None
     for first in range(0, panels, slice_panels):
@@ -35,7 +37,7 @@ def pack(weight: Weight, bias: Tensor | None, allocate: Allocate) -> Linear:
         packed[first : first + slice_panels].view(part.shape).copy_(part)
     assert packed is not None
     start = _padded_bias(bias, panels)
-    scales = _in_panels(weight.scales).flatten() if weight.scales is not None and weight.format == "int8" else None
+    scales = _output_scales(weight)
     return Linear(packed, start, outputs, inputs, scales, weight.format, weight.group, *weight.input_map(packed.device))
 
 
@@ -61,21 +63,39 @@ def unpack(layer: Linear, outputs: slice) -> Weight:
         """[panels, depth, LANES, ...] -> [outputs, depth * ...]"""
         return x.transpose(1, 2).reshape(count * LANES, -1)[: end - first]
 
-    scales = zeros = None
-    if layer.format == "int4":
-        scales, zeros = scales_and_zeros(by_output(panels[..., :LANES]))
-        runs = panels[..., LANES:].contiguous().view(torch.uint8).view(count, -1, LANES, _INT4_RUN)
-        octets = by_output(runs).unflatten(1, (-1, _INT4_APART))
-        values = torch.cat([octets & 15, octets >> 4], dim=2).flatten(1)
+    def heads(dtype: torch.dtype) -> Tensor:
+        return by_output(panels.view(dtype)[..., :LANES])
+
+    def after_heads(head_bytes: int, run: int = 1) -> Tensor:
+        return by_output(panels.view(torch.uint8)[..., head_bytes * LANES :].reshape(count, -1, LANES, run))
+
+    def nibbles(head_bytes: int) -> Tensor:
+        octets = after_heads(head_bytes, _INT4_RUN).unflatten(1, (-1, _INT4_APART))
+        return torch.cat([octets & 15, octets >> 4], dim=2).flatten(1)
+
+    scales = zeros = row_scales = None
+    if layer.format in ("int4", "uint8"):
+        scales, zeros = scales_and_zeros(heads(torch.int32))
+        values = nibbles(4) if layer.format == "int4" else after_heads(4)
     elif layer.format == "fp8":
-        scales = by_output(panels[..., : 4 * LANES].contiguous().view(torch.float32)) / FP8_SCALE_FACTOR
-        values = by_output(panels[..., 4 * LANES :].reshape(count, -1, LANES)).view(torch.float8_e4m3fn)
+        scales, values = heads(torch.float32) / FP8_SCALE_FACTOR, after_heads(4).view(torch.float8_e4m3fn)
+    elif layer.format == "fp4":
+        assert layer.scales is not None
+        scales, values = heads(torch.uint8), nibbles(1)
+        row_scales = layer.scales[first:end, None] / FP4_SCALE_FACTORS[layer.group]
     elif layer.scales is not None:
         scales, values = layer.scales[first:end, None], by_output(panels.view(count, -1, LANES, INT8_RUN))
     else:
         halves = 2 if panels.dtype == torch.bfloat16 else 1
         values = by_output(panels.view(count, depth, -1, halves).transpose(2, 3).flatten(2))
-    return Weight(values[:, : layer.inputs], scales, zeros, layer.group, layer.order, layer.input_scales)
+    weight = Weight(values[:, : layer.inputs], scales, zeros, layer.group, layer.order, layer.input_scales)
+    return replace(weight, unsigned_format=layer.format, row_scales=row_scales)
+
+
+def _output_scales(weight: Weight) -> Tensor | None:
+    if weight.row_scales is not None:
+        return _in_panels(weight.row_scales * FP4_SCALE_FACTORS[weight.group]).flatten()
+    return _in_panels(weight.scales).flatten() if weight.scales is not None and weight.format == "int8" else None
 
 
 def _padded_bias(bias: Tensor | None, panels: int) -> Tensor:
@@ -112,15 +132,48 @@ def _int8_pairs(weight: Weight) -> Tensor:
 
 def _fp8_groups(weight: Weight) -> Tensor:
     assert weight.scales is not None
-    scales = _in_panels(weight.scales * FP8_SCALE_FACTOR).transpose(1, 2).contiguous().view(torch.uint8)
-    values = _in_panels(weight.values.view(torch.uint8), weight.group).transpose(1, 2)
-    return torch.cat([scales, values.reshape(len(values), -1, weight.group * LANES)], dim=2)
+    return _groups(weight.scales * FP8_SCALE_FACTOR, _bytes(weight), torch.uint8)
+
+
+def _uint8_groups(weight: Weight) -> Tensor:
+    return _groups(_group_words(weight), _bytes(weight), torch.int64)
 
 
 def _int4_groups(weight: Weight) -> Tensor:
+    return _groups(_group_words(weight), _nibbles(weight), torch.int32)
+
+
+def _fp4_groups(weight: Weight) -> Tensor:
+    assert weight.scales is not None
+    return _groups(weight.scales, _nibbles(weight), torch.uint32)
+
+
+def _groups(scales: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Put each group's scales, given as `[outputs, groups]`, before its values. `dtype` stands for the format."""
+    heads = _in_panels(scales).transpose(1, 2).contiguous().view(torch.uint8)
+    return torch.cat([heads, values.view(torch.uint8).view(*heads.shape[:2], -1)], dim=2).view(dtype)
+
+
+def _group_words(weight: Weight) -> Tensor:
     assert weight.scales is not None
     assert weight.zeros is not None
-    heads = _in_panels(group_words(weight.scales, weight.zeros)).transpose(1, 2)
+    return group_words(weight.scales, weight.zeros)
+
+
+def _bytes(weight: Weight) -> Tensor:
+    return _in_panels(weight.values.view(torch.uint8), weight.group).transpose(1, 2).contiguous()
+
+
+def _nibbles(weight: Weight) -> Tensor:
     quads = _in_panels(weight.values, weight.group).view(torch.int32).unflatten(2, (-1, 2, _INT4_APART // 4))
-    words = _in_runs((quads[..., 0, :] | quads[..., 1, :] << 4).flatten(2), _INT4_RUN).view(torch.int32)
-    return torch.cat([heads, words.view(*heads.shape[:2], -1)], dim=2)
+    return _in_runs((quads[..., 0, :] | quads[..., 1, :] << 4).flatten(2), _INT4_RUN)
+
+
+_LAYOUTS = {
+    "float": _floats,
+    "int8": _int8_pairs,
+    "fp8": _fp8_groups,
+    "uint8": _uint8_groups,
+    "int4": _int4_groups,
+    "fp4": _fp4_groups,
+}

@@ -75,13 +75,13 @@ class Products:
             pairs, scales = self._launcher.new(rows, depth), self._launcher.new(rows, 1)
             self._launcher.launch(rowwise.round_rows, rows, width, *strided(pairs), scales, *strided(x))
             return pairs, scales
-        if layer.format == "int4":
+        if layer.format in ("int4", "fp4"):
             groups = self._launcher.new(rows, depth * (2 + layer.group // 4))
             length = STRETCH + -STRETCH % layer.group
             operands = width, *strided(groups), *strided(x), layer.group, length
             self._launcher.launch(rowwise.round_groups, rows * stretches(width, length), *operands)
             return groups, EMPTY
-        if layer.format == "fp8" and width % layer.group:
+        if layer.format in ("fp8", "uint8") and width % layer.group:
             padded = self._launcher.new(rows, depth * layer.group)
             self._launcher.by_stretches(rowwise.pad, *padded.shape, padded, *strided(x), width)
             return padded, EMPTY

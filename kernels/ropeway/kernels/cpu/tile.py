@@ -17,7 +17,19 @@ from numba.extending import intrinsic
 from ropeway.kernels.cpu.arm import HAS_SDOT
 from ropeway.kernels.cpu.dot_tile import DotTile
 from ropeway.kernels.cpu.group_tile import GroupTile
-from ropeway.kernels.cpu.native import BFLOAT16, FEATURES, FLOAT16, I32, I64, call
+from ropeway.kernels.cpu.native import (
+    BFLOAT16,
+    FEATURES,
+    FLOAT16,
+    FP4_GROUPS,
+    FP8_GROUPS,
+    I32,
+    I64,
+    INT4_GROUPS,
+    UINT8_GROUPS,
+    call,
+)
+from ropeway.kernels.cpu.nibbles import Fp4, Int4
 from ropeway.kernels.cpu.rounding import INT8_LIMIT, INT16_LIMIT
 from ropeway.kernels.cpu.tile_frame import STRETCH, TileFrame, emit_add_product
 from ropeway.kernels.cpu.vector import LANES, VECTOR, emit_fma, emit_load, emit_shuffle, emit_spread, emit_store
@@ -162,9 +174,9 @@ def multiply(
     much. With that, the next weights arrive while these are in use.
 
     `scales` is None or (the rows', the columns'). With them an int8 `w` takes the integer tile, where a step of the
-    depth is a pair: two int16 in a word of `x`, and two adjacent int8 for each column. Other formats ignore them.
+    depth is a pair: two int16 in a word of `x`, and two adjacent int8 for each column. fp4 takes the columns' alone.
     Arm's `dot_tile` also counts pairs, but takes whole steps of `INT8_STEP` inputs, in its own order.
-    A `w` of int32 or uint8 holds the int4 or fp8 groups of `group_tile`.
+    The other integer types of `w` stand for the groups of `group_tile`.
     """
     element = w[0].dtype
     in_integers = element == types.int8 and scales != types.none
@@ -187,10 +199,15 @@ def multiply(
                     with cgutils.for_range(builder, count) as loop:
                         first = builder.add(done, builder.mul(loop.index, I64(width)))
                         frame = builder, height, width, first, operands
-                        if element == types.int32:
-                            (DotTile if HAS_SDOT else GroupTile)(*frame).in_int4()
-                        elif element == types.uint8:
+                        if element == INT4_GROUPS:
+                            (DotTile if HAS_SDOT else GroupTile)(*frame).in_four_bits(Int4())
+                        elif element == FP4_GROUPS:
+                            nibbles = Fp4(builder, operands[3][1], builder.extract_value(scales, 1))
+                            (DotTile if HAS_SDOT else GroupTile)(*frame).in_four_bits(nibbles)
+                        elif element == FP8_GROUPS:
                             GroupTile(*frame).in_fp8()
+                        elif element == UINT8_GROUPS:
+                            GroupTile(*frame).in_uint8()
                         elif in_integers:
                             (DotTile if HAS_SDOT else _Tile)(*frame).in_integers(*cgutils.unpack_tuple(builder, scales))
                         else:

@@ -28,11 +28,23 @@ class TileFrame:
 
     def _cell(self, matrix: Any, row: int, panel: int) -> Any:
         builder, (base, stride) = self._builder, matrix
-        column = builder.mul(builder.add(self._first, I64(panel)), I64(LANES))
+        column = builder.mul(self._panel(panel), I64(LANES))
         return builder.gep(base, [builder.add(builder.mul(stride, I64(row)), column)])
 
     def _weights(self, k: Any) -> list[Any]:
         return [self._builder.gep(column, [self._builder.mul(k, self._w_stride)]) for column in self._columns]
+
+    def _panel(self, panel: int) -> Any:
+        return self._builder.add(self._first, I64(panel))
+
+    def _group_vectors(self, head_words: int) -> Any:
+        """Return the vectors of words in a group of 4-bit weights, with its head counted as one."""
+        return self._builder.udiv(self._builder.add(self._w_stride, I64(LANES - head_words)), I64(LANES))
+
+    def _group_vector(self, head: Any, head_words: int, number: Any) -> Any:
+        """Return the address of one of those, other than the head."""
+        builder = self._builder
+        return builder.gep(head, [builder.add(builder.mul(number, I64(LANES)), I64(head_words - LANES))])
 
     @contextmanager
     def _stretches(self) -> Iterator[tuple[Any, Any]]:

@@ -31,7 +31,7 @@ TILINGS = (
     Tiling(rows=32, outputs=64, inputs=128, warps=4, stages=5),
     Tiling(rows=16, outputs=64, inputs=128, warps=4, stages=7),
 )
-# For int4 and fp8, whose steps have one size, and which need registers for more than their sums.
+# For weights in groups, whose steps have one size, and which need registers for more than their sums.
 GROUP_TILINGS = tuple(tiling._replace(inputs=STEP_INPUTS) for tiling in TILINGS[1:])
 _SMALL_PROGRAMS = 2  # Programs of a small tiling on each multiprocessor, so one widens while another multiplies.
 _MAX_SPLITS = 8
@@ -121,6 +121,8 @@ def _choose_tiling(rows: int, layer: Linear, gpu: Gpu, exact: bool) -> tuple[Til
     """
     rows = max(triton.next_power_of_2(rows), TILINGS[-1].rows)
     tilings = GROUP_TILINGS if layer.format != "int8" else TILINGS if gpu.asynchronous_mma else TILINGS[1:]
+    if layer.format == "uint8" and not gpu.asynchronous_mma:  # The largest would spill registers.
+        tilings = tilings[1:]
     for tiling in (each for each in tilings if each.rows <= rows):
         if programs(tiling, rows, layer.outputs) >= 0.9 * gpu.multiprocessors:
             return tiling, 1
@@ -137,7 +139,7 @@ def _expert_tiling(routing: Routing, layer: Linear) -> Tiling:
     """The largest that an expert with twice the mean number of rows would fill. Tokens round up to a power of two."""
     tokens, top_k = routing.rows.shape
     rows = 2 * triton.next_power_of_2(tokens) * top_k // len(layer.weight)
-    tilings = GROUP_TILINGS if layer.format in ("int4", "fp8") else TILINGS[1:]
+    tilings = TILINGS[1:] if layer.format in ("float", "int8") else GROUP_TILINGS
     return next((tiling for tiling in tilings if tiling.rows <= rows), tilings[-1])
 
 
@@ -177,7 +179,9 @@ def _packed_linear(
         weight += expert * OUTPUTS * ROW
         if bias is not None:
             bias += expert * OUTPUTS
-        if scales is not None:
+        if FORMAT == "fp4":
+            scales += expert * OUTPUTS * (1 + STEPS * TILE_INPUTS // (4 * GROUP))
+        elif scales is not None:
             scales += expert * OUTPUTS * (1 if FORMAT == "int8" else STEPS * TILE_INPUTS // GROUP)
     split = tl.program_id(1) if SPLITS > 1 else 0
     weight += first_output * ROW
@@ -208,6 +212,8 @@ def _packed_linear(
             sums = _wait_for(sums)
     if FORMAT == "int8":
         sums *= tl.load(scales, real_outputs)
+    if FORMAT == "fp4":
+        sums *= tl.load(scales, real_outputs).to(tl.float32, bitcast=True)
     if x_scales is not None:
         x_rows = first_row + rows if sources is None else tl.load(sources + first_row + rows, real_rows, 0)
         sums *= tl.load(x_scales + x_rows, real_rows)

@@ -21,6 +21,21 @@ _NIBBLES_TO_FLOATS = tl.constexpr("""
     lop3.b32 $2, $2, 0x000F000F, $5, 0xEA;
     lop3.b32 $3, $3, 0x000F000F, $5, 0xEA;
 """)
+# $4 is two words of fp4 codes. Each output has one code of each word in a bfloat16's sign, in the two lowest bits of
+# its exponent and in the highest of its fraction. That is the code's number times 2**-126, subnormal ones included.
+_CODES_TO_BFLOAT16 = tl.constexpr("""
+    shl.b32 $0, $4, 1;
+    shr.u32 $2, $4, 3;
+    and.b32 $0, $0, 0x80008000;
+    lop3.b32 $2, $2, 0x01C001C0, $0, 0xEA;
+    shl.b32 $0, $4, 2;
+    shl.b32 $3, $4, 6;
+    and.b32 $0, $0, 0x80008000;
+    lop3.b32 $3, $3, 0x01C001C0, $0, 0xEA;
+    shl.b32 $1, $4, 3;
+    and.b32 $1, $1, 0x81C081C0;
+    and.b32 $0, $4, 0x81C081C0;
+""")
 
 
 def widen_matrix(layer: Linear, dtype: torch.dtype) -> Tensor:
@@ -52,7 +67,7 @@ def load_step(
     TILE_INPUTS: tl.constexpr,
 ) -> tl.tensor:
     """Return one step of some rows as they are stored. `weight` points at the first row, and a row has ROW elements."""
-    ELEMENTS: tl.constexpr = TILE_INPUTS // 4 if FORMAT == "int4" else TILE_INPUTS
+    ELEMENTS: tl.constexpr = TILE_INPUTS // 4 if FORMAT == "int4" or FORMAT == "fp4" else TILE_INPUTS
     outputs, elements = tl.arange(0, real_outputs.shape[0])[:, None], tl.arange(0, ELEMENTS)[None, :]
     real = real_outputs & ((elements < ROW - step * ELEMENTS) | (ROW % ELEMENTS == 0))
     return tl.load(weight + step * ELEMENTS + (outputs * ROW + elements), real, 0.0)
@@ -71,11 +86,16 @@ def widen_step(
 ) -> tl.tensor:
     """Return what `load_step` gave in DTYPE. `scales` is a column of pointers to the rows' first groups.
 
-    int4 and fp8 weights come with their scales. int8 has one for a whole row, which is left to the caller.
+    The weights come with their groups' scales. int8 and fp4 have one for a whole row, which is left to the caller.
     """
     if FORMAT == "int4":
         first_scales = scales + step * (4 * packed.shape[1] // GROUP * OUTPUTS)
         widened = _widen_int4(packed, first_scales, real_outputs, GROUP, OUTPUTS, DTYPE)
+    elif FORMAT == "fp4":
+        widened = _widen_fp4(packed, scales + (1 + step * (32 // GROUP)) * OUTPUTS, real_outputs, GROUP, OUTPUTS, DTYPE)
+    elif FORMAT == "uint8":
+        first_scales = scales + step * (packed.shape[1] // GROUP * OUTPUTS)
+        widened = _widen_uint8(packed, first_scales, real_outputs, GROUP, OUTPUTS)
     elif FORMAT == "fp8":
         widened = _widen_fp8(packed, tl.load(scales + step * OUTPUTS, real_outputs, 0.0))
     else:
@@ -104,9 +124,14 @@ def _widen_int4(
     second = _scaled(levels[1], scales + QUARTER // GROUP * OUTPUTS, real_outputs, BASE, DTYPE)
     third = _scaled(levels[2], scales + 2 * QUARTER // GROUP * OUTPUTS, real_outputs, BASE, DTYPE)
     fourth = _scaled(levels[3], scales + 3 * QUARTER // GROUP * OUTPUTS, real_outputs, BASE, DTYPE)
-    # This puts the quarters side by side. It only renames registers.
+    return _side_by_side(first, second, third, fourth)
+
+
+@triton.jit
+def _side_by_side(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+    """Join the quarters of a step. That only renames registers."""
     joined = tl.join(tl.join(first, second), tl.join(third, fourth))
-    return joined.permute(0, 3, 2, 1).reshape(packed.shape[0], 4 * QUARTER)
+    return joined.permute(0, 3, 2, 1).reshape(first.shape[0], 4 * first.shape[1])
 
 
 @triton.jit
@@ -117,6 +142,72 @@ def _scaled(
     words = tl.load(scales, real_outputs, 0)
     zero = (BASE + (words & 255).to(tl.float32)).to(levels.dtype)
     return (levels - zero).to(DTYPE) * (words & -256).to(tl.float32, bitcast=True).to(DTYPE)
+
+
+@triton.jit
+def _widen_fp4(
+    packed: tl.tensor,
+    scales: tl.tensor,
+    real_outputs: tl.tensor,
+    GROUP: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """A code times its group's scale has at most six bits, so bfloat16 holds it exactly."""
+    bits = tl.inline_asm_elementwise(_CODES_TO_BFLOAT16, "=r,=r,=r,=r,r", [packed], (tl.int16,) * 4, True, 2)
+    words = tl.load(scales, real_outputs, 0)
+    later_words = tl.load(scales + OUTPUTS, real_outputs, 0) if GROUP == 16 else words
+    first = _scaled_fp4(bits[0], words, later_words, GROUP, DTYPE)
+    second = _scaled_fp4(bits[1], words >> 8, later_words >> 8, GROUP, DTYPE)
+    third = _scaled_fp4(bits[2], words >> 16, later_words >> 16, GROUP, DTYPE)
+    fourth = _scaled_fp4(bits[3], words >> 24, later_words >> 24, GROUP, DTYPE)
+    return _side_by_side(first, second, third, fourth)
+
+
+@triton.jit
+def _scaled_fp4(
+    bits: tl.tensor, words: tl.tensor, later_words: tl.tensor, GROUP: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The low byte of `words` is the quarter's scale. In NVFP4, its second half has that of `later_words`."""
+    if tl.bfloat16 == DTYPE:
+        tiny = bits.to(tl.bfloat16, bitcast=True)
+    else:
+        tiny = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    scale = _fp4_scale(words, GROUP).to(tiny.dtype)
+    if GROUP == 16:
+        is_early = tl.arange(0, bits.shape[1])[None, :] < GROUP
+        scale = tl.where(is_early, scale, _fp4_scale(later_words, GROUP).to(tiny.dtype))
+    return (tiny * scale).to(DTYPE)
+
+
+@triton.jit
+def _fp4_scale(words: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """Return the scale in the low byte, times 2**126. NVFP4's bits are read as float16, so it is 256 times smaller."""
+    if GROUP == 16:
+        scale = ((words & 255) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    else:
+        scale = ((words & 255) << 23).to(tl.float32, bitcast=True)
+    return scale * 2.0**126
+
+
+@triton.jit
+def _widen_uint8(
+    packed: tl.tensor, scales: tl.tensor, real_outputs: tl.tensor, GROUP: tl.constexpr, OUTPUTS: tl.constexpr
+) -> tl.tensor:
+    """`scales` point at `four_bit.group_words`."""
+    words = tl.load(scales, real_outputs, 0)
+    if packed.shape[1] > GROUP:
+        groups = tl.arange(0, packed.shape[1])[None, :] // GROUP
+        for group in tl.static_range(1, packed.shape[1] // GROUP):
+            words = tl.where(groups == group, tl.load(scales + group * OUTPUTS, real_outputs, 0), words)
+    centred = _plus_base(packed.to(tl.int32)) - _plus_base(words & 255)
+    return centred * (words & -256).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _plus_base(octets: tl.tensor) -> tl.tensor:
+    """Return each byte plus 2**23, as float32. A conversion would take four times as long."""
+    return (octets | 0x4B000000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -148,5 +239,7 @@ def _widen_matrix(
         widened = packed.to(tl.float32) * tl.load(scales + outputs, real_outputs)
     else:
         widened = widen_step(packed, scales + outputs, step, real_outputs, FORMAT, GROUP, OUTPUTS, out.dtype.element_ty)
+        if FORMAT == "fp4":
+            widened = widened.to(tl.float32) * tl.load(scales + outputs, real_outputs).to(tl.float32, bitcast=True)
     inputs = step * TILE_INPUTS + tl.arange(0, TILE_INPUTS)[None, :]
     tl.store(out + outputs * INPUTS + inputs, widened, real_outputs & (inputs < INPUTS))

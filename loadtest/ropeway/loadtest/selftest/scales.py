@@ -94,6 +94,7 @@ class Scale:
     copy_bytes: int
     odd_vocab: int
     delta_net_heads: tuple[int, int]  # Of keys and of values.
+    mxfp4_experts: tuple[int, int]  # Their number and width.
     iterations: int  # In each timed stretch of the engine.
     calls: int  # In each timed round of a kernel.
 
@@ -117,6 +118,7 @@ FULL = Scale(
     copy_bytes=1 << 30,
     odd_vocab=50_257,  # GPT-2's
     delta_net_heads=(16, 48),  # Qwen3.5-27B's
+    mxfp4_experts=(32, 2880),  # gpt-oss-20b's
     iterations=100,
     calls=10,
 )
@@ -135,6 +137,7 @@ SMALL = Scale(
     copy_bytes=1 << 26,
     odd_vocab=1001,
     delta_net_heads=(1, 2),
+    mxfp4_experts=(6, 96),
     iterations=20,
     calls=1,
 )

@@ -9,6 +9,7 @@ from ropeway.loadtest.simulator.devices import Device
 from ropeway.loadtest.simulator.errors import SimulationError
 from ropeway.loadtest.simulator.machine import BLOCK_TOKENS, Machine
 from ropeway.loadtest.simulator.shapes import Shape
+from ropeway.loadtest.simulator.weight_bytes import model_bytes, weight_bytes
 from ropeway.worker.cache_specs import AttentionSpec, by_pool, cache_groups, state_bytes, token_bytes
 from ropeway.worker.models.split import check_size
 from ropeway.worker.scheduling.limits import Limits
@@ -16,16 +17,15 @@ from ropeway.worker.scheduling.plan import Plan, Swap
 from ropeway.worker.settings import GIB, WorkerSettings
 from ropeway.worker.startup import limits as sizing
 
-_WEIGHT_BYTES = {None: 2, "int8": 1, "fp8": 1 + 4 / 128, "int4": 1 / 2 + 4 / 128}  # With their scales.
 _EXACT_WARNING = "--exact is priced only in the collectives between ranks; what it costs in the kernels is left out"
 
 
 class _Matrices:
     """The time to multiply by some matrices, which is that of reading them or of the arithmetic, whichever is more."""
 
-    def __init__(self, weights: int, weight_bytes: float, device: Device, share: float = 1) -> None:
+    def __init__(self, weights: int, bytes_each: float, device: Device, share: float = 1) -> None:
         """Each row uses a `share` of the matrices, chosen at random."""
-        self._read_seconds = weights * weight_bytes / device.bytes_per_second
+        self._read_seconds = weights * bytes_each / device.bytes_per_second
         self._row_seconds = 2 * weights * share / device.flops
         self._unused = 1 - share
 
@@ -60,10 +60,10 @@ class Roofline:
     """The layers' matrices, the head and attention run in turn, each at the slower of its reads and its arithmetic."""
 
     def __init__(self, shape: Shape, device: Device, quantize: str | None = None, kv_dtype: str = "auto") -> None:
-        layer_bytes, table_bytes = _weight_bytes(shape, quantize)
+        layer_bytes, expert_bytes, table_bytes = weight_bytes(shape, quantize)
         self._layers = [_Matrices(shape.layer_weights, layer_bytes, device)]
         if experts := shape.experts:
-            self._layers.append(_Matrices(shape.expert_weights, layer_bytes, device, experts.top_k / experts.count))
+            self._layers.append(_Matrices(shape.expert_weights, expert_bytes, device, experts.top_k / experts.count))
         self._head = _Matrices(shape.head_weights, table_bytes, device)
         attending = (layer for layer in shape.to_config().each_layer if not layer.delta_net)
         specs = Counter(AttentionSpec(layer.kv_heads, layer.head_dim, layer.window) for layer in attending)
@@ -92,17 +92,6 @@ class Roofline:
 
 def kv_value_bytes(kv_dtype: str) -> int:
     return 2 if kv_dtype == "auto" else 1
-
-
-def model_bytes(shape: Shape, quantize: str | None) -> int:
-    """Return the memory of all the weights."""
-    layer_bytes, table_bytes = _weight_bytes(shape, quantize)
-    return int((shape.layer_weights + shape.expert_weights) * layer_bytes) + shape.table_weights * table_bytes
-
-
-def _weight_bytes(shape: Shape, quantize: str | None) -> tuple[float, int]:
-    """Return the bytes of a weight in the layers, and of one in the head or the embedding."""
-    return _WEIGHT_BYTES[shape.quantization.format if shape.quantization else quantize], 1 if quantize else 2
 
 
 def roofline_machine(name: str, shape: Shape, device: Device, settings: WorkerSettings) -> Machine:

@@ -10,6 +10,7 @@ from ropeway.worker.loading.quantization import Quantization
 from ropeway.worker.models.architecture import DeltaNet, Experts, LayerEmbeddings, LayerShape, ModelConfig
 from ropeway.worker.models.config import parse_config
 from ropeway.worker.models.families import llama
+from ropeway.worker.models.quantization import with_modelopt_config
 from ropeway.worker.models.split import rank_config
 
 
@@ -121,7 +122,8 @@ def shape_of(model: str) -> Shape:
     except (ValueError, RecursionError) as error:
         raise SimulationError(f"{path} is not JSON: {error}") from None
     try:
-        parsed = parse_config(config if isinstance(config, dict) else {})
+        given = config if isinstance(config, dict) else {}
+        parsed = parse_config(with_modelopt_config(given, path.parent) if path.name == "config.json" else given)
     except UnsupportedError as error:
         raise SimulationError(f"{path}: {str(error).removeprefix('config.json: ')}") from None
     return shape_of_config(parsed)

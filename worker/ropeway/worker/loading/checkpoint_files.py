@@ -11,6 +11,7 @@ from ropeway.worker.loading.json_file import read_json
 
 WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SHARDS_AND_WHOLE = (

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ropeway.kernels.interface import Kernels, Linear, Norm
 from ropeway.kernels.weight import Weight, as_weight, stack
+from ropeway.worker.loading.float_formats import mxfp4_experts
 from ropeway.worker.loading.formats import read_quantized
 from ropeway.worker.loading.part import WHOLE_MATRIX, Part
 from ropeway.worker.loading.quantization import Quantization
@@ -83,6 +84,8 @@ class Loader:
 
     def experts(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Callable[[Part], Matrix]]:
         """For each expert of such a tensor, yield a function that reads a part of its `[outputs, inputs]` matrix."""
+        if self.has_tensor(f"{name}_blocks"):
+            return mxfp4_experts(self.weights, self.prefix + name, count, outputs, inputs)
         if self.transposed:
             matrices = self.tensor(name, count, inputs, outputs).transpose(1, 2)
         else:

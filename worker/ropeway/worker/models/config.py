@@ -38,7 +38,12 @@ from ropeway.worker.models.families import (
     qwen3_moe,
     smollm3,
 )
-from ropeway.worker.models.quantization import UnsupportedFormat, are_plain_floats, read_quantization
+from ropeway.worker.models.quantization import (
+    UnsupportedFormat,
+    are_plain_floats,
+    read_quantization,
+    with_modelopt_config,
+)
 from ropeway.worker.models.unserved import refuse_unserved_kind
 from ropeway.worker.models.values import Settings, listed, require, table
 
@@ -95,7 +100,7 @@ def read_config(folder: Path, formats: Iterable[tuple[str, str]] | None = None) 
 def read_with(parse: Callable[[Settings], Config], folder: Path, formats: Iterable[tuple[str, str]] | None) -> Config:
     given = read_json(folder / "config.json")
     try:
-        return parse(given)
+        return parse(with_modelopt_config(given, folder))
     except UnsupportedFormat:
         if not are_plain_floats(formats or tensor_formats(folder)):
             raise

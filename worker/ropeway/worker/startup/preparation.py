@@ -121,7 +121,7 @@ def _model_and_settings(folder: Path, settings: WorkerSettings) -> tuple[ModelCo
     if config.rope and settings.max_context_tokens:
         config = replace(config, rope=config.rope.for_context(settings.max_context_tokens))
     if settings.random_weights and config.quantization and not settings.quantize:
-        settings = replace(settings, quantize=config.quantization.format)
+        settings = replace(settings, quantize=config.quantization.nearest_flag)
     return config, settings
 
 

@@ -34,7 +34,7 @@ SLOW_FILES = """
     test_several_models test_simulator test_soak test_speculation test_split test_steps test_sweep test_tables
     test_terminal test_tiers_served test_traces test_upgrade
     test_image_benchmark test_real_towers test_towers
-    test_images_served test_terminal test_tiers_served test_traces test_upgrade
+    test_image_prompts test_images_served test_terminal test_tiers_served test_traces test_upgrade
     test_gpu_faults test_gpu_images test_gpu_pooling test_gpu_serving test_gpu_start test_grammar_isolation
     test_grpc_memory test_held_blocks test_image test_image_serving test_install test_kernel_check
     test_kernel_tests_alone test_local test_longrope test_models_and_adapters test_monitoring test_multi_token_head

@@ -13,12 +13,17 @@ from checkpoints import edit_json
 from image_files import black_png, noise, png, processed, processor_of, said, saved
 from PIL import Image, ImageFile
 from tokenizers import Tokenizer
+from transformers import AutoProcessor
+from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 from vision_checkpoints import IMAGE, VISION_FAMILIES, save_vision_model
 
 from ropeway.client import _chat
 from ropeway.fairness.queue import NORMAL
+from ropeway.hub.download import model_folder
 from ropeway.protos import inference_pb2 as api
 from ropeway.protos.errors import StartupError
+from ropeway.protos.image_processor import NativeSize, TokenBudget
 from ropeway.protos.images import Crop
 from ropeway.router.api import image_intake
 from ropeway.router.api.held_bytes import HeldBytes, Holding
@@ -26,6 +31,7 @@ from ropeway.router.api.image_intake import ImageIntake
 from ropeway.router.api.intake import Intake
 from ropeway.router.auth.tenants import Tenants
 from ropeway.router.errors import CONTEXT_LENGTH_EXCEEDED, InvalidRequest, Overloaded
+from ropeway.router.images import resizing
 from ropeway.router.images.cache import ImageCache
 from ropeway.router.images.resizing import ResizedImage
 from ropeway.router.requests.model_text import ModelText
@@ -107,13 +113,14 @@ def decodes(monkeypatch):
     return sizes
 
 
-def assert_like_transformers(router, processor, messages):
-    submit = router.submit(messages)
+def assert_like_transformers(router, processor, messages, limits=LIMITS):
+    submit = router.submit(messages, limits)
     expected = processed(processor, messages)
 
     assert list(submit.prompt) == expected["input_ids"][0].tolist()
     runs = [range(run.start, run.start + run.length) for image in submit.images for run in image.runs]
-    assert [at for run in runs for at in run] == [at for at, token in enumerate(submit.prompt) if token == IMAGE]
+    placeholder = router.text.model.image_processor.token_id
+    assert [at for run in runs for at in run] == [at for at, token in enumerate(submit.prompt) if token == placeholder]
     crops = [crop for image in submit.images for crop in image.crops]
     assert len(crops) == len(runs)
     pictures = [Image.frombytes("RGB", (crop.width, crop.height), crop.pixels) for crop in crops]
@@ -146,6 +153,18 @@ def test_images_of_any_size_get_the_ids_and_pixels_of_transformers(changed, fami
     for first, second in zip(sizes[::2], sizes[1::2], strict=True):
         messages = [said(png(*first), "Is it\n", png(*second)), said("No", role="assistant"), said("Or", png(), "?")]
         assert_like_transformers(router, processor, messages)
+
+
+def test_at_the_real_settings_photos_and_screenshots_get_the_sizes_of_transformers():
+    rng = random.Random(0)
+    sizes = [(4032, 3024), (8160, 6120), (1170, 25_000), (1920, 1080), (1040, 1008)]
+    sizes += [(rng.randint(40, 8000), rng.randint(40, 8000)) for _ in range(5000)]
+
+    for width, height in sizes:
+        across, down = resizing._native((width, height), NativeSize(32, 65_536, 16_777_216))
+        assert (32 * down, 32 * across) == smart_resize(height, width, 32, 65_536, 16_777_216)
+        across, down = resizing._budgeted((width, height), TokenBudget(48, 280, 0, 0))
+        assert (48 * down, 48 * across) == get_aspect_ratio_preserving_size(height, width, 16, 280 * 9, 3)
 
 
 def with_alpha(image):
@@ -198,6 +217,14 @@ def test_a_real_template_gives_the_ids_of_transformers(changed, pytestconfig, fa
         messages += [said("", role="assistant", tool_calls=[call]), said("f", png(seed=2), role="tool")]
 
     assert_like_transformers(Router(folder), processor_of(folder), messages)
+
+
+def test_smolvlms_own_files_give_the_ids_and_pixels_of_transformers():
+    folder = model_folder("HuggingFaceTB/SmolVLM-256M-Instruct", text=True, weights=False)
+    processor = AutoProcessor.from_pretrained(folder, backend="pil")
+    messages = [said(png(400, 90), "What is it?"), said("Noise.", role="assistant"), said("And\n", png(30, 200))]
+
+    assert_like_transformers(Router(folder), processor, messages, replace(LIMITS, vocab_size=len(processor.tokenizer)))
 
 
 def test_a_processors_template_that_takes_only_parts_is_given_texts_as_parts(changed):

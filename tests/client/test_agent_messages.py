@@ -36,6 +36,7 @@ def test_every_option_reaches_the_server(connect):
         ({"json_object": False, "regex": ""}, {"structured_output": {"regex": ""}}),
         ({"choices": ("a", "b")}, {"structured_output": {"choice": {"options": ["a", "b"]}}}),
         ({"grammar": 'start: "a"'}, {"structured_output": {"grammar": 'start: "a"'}}),
+        ({"reasoning_effort": "low"}, {"chat": {"reasoning_effort": "low"}}),
         ({"separate_reasoning": False, "max_reasoning_tokens": 0}, {"reasoning": {"separate": False, "max_tokens": 0}}),
         ({"prompt_logprobs": 0, "max_tokens": 0}, {"scoring": {}, "stopping": {"max_tokens": 0}}),
         ({"prompt_logprobs": 2, "prompt_logprobs_start": 5}, {"scoring": {"top_logprobs": 2, "start": 5}}),

@@ -1,10 +1,12 @@
 """A model that reasons and calls tools, and says what a test tells it to."""
 
 import json
+import re
 import time
 from contextlib import contextmanager
 
 from checkpoints import EOS, edit_json, save_byte_tokenizer
+from family_templates import GEMMA_VALUE
 from tokenizers import Tokenizer
 
 from ropeway.fairness.threads import FairThreads
@@ -37,6 +39,10 @@ def _template(call, between="", before="", after="", comment=""):
 
 _BREAK = "{{ '\\n' }}"
 _OBJECT = '{"name": "{{ name }}", "arguments": {{ arguments | tojson }}'
+_GLM_CALL = (
+    "<tool_call>{{ name }}¶{% for key, value in arguments | items %}<arg_key>{{ key }}</arg_key>¶"
+    "<arg_value>{{ value if value is string else value | tojson }}</arg_value>¶{% endfor %}</tool_call>"
+)
 TEMPLATES = {
     "hermes": _template(f"<tool_call>{_BREAK}{_OBJECT}}}{_BREAK}</tool_call>", _BREAK),
     "llama3": _template(
@@ -51,6 +57,17 @@ TEMPLATES = {
         + "{{ value | tojson if value is iterable and value is not string else value }}"
         "" + _BREAK + "</parameter>" + _BREAK + "{% endfor %}</function>" + _BREAK + "</tool_call>",
         _BREAK,
+    ),
+    "glm": _template(_GLM_CALL.replace("¶", _BREAK), _BREAK),
+    "glm on one line": _template(_GLM_CALL.replace("¶", "")),
+    "gemma4": GEMMA_VALUE + _template("<|tool_call>call:{{ name }}{{ value(arguments) }}<tool_call|>"),
+    "olmo3": _template(
+        "{{ name }}({% for key, value in arguments | items %}{{ key }}={{ value | tojson }}"
+        "{{ '' if loop.last else ', ' }}{% endfor %})",
+        _BREAK,
+        "<function_calls>",
+        "</function_calls>",
+        comment="<functions>",
     ),
 }
 WEATHER = {
@@ -81,6 +98,19 @@ def hermes(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
 
 
+def analysis(text):
+    return f"<|channel|>analysis<|message|>{text}<|end|><|start|>assistant"
+
+
+def final(text):
+    return f"<|channel|>final<|message|>{text}"
+
+
+def harmony_call(name, **arguments):
+    header = f"<|channel|>commentary to=functions.{name} <|constrain|>json"
+    return f"{header}<|message|>{json.dumps(arguments, ensure_ascii=False)}"
+
+
 def scripted(context, request):
     """A FakeWorker's `next_token`. It tries to write what `say` was given and end its turn, as far as masks allow."""
     prompt = bytes(token for token in request.prompt if token < 256).decode(errors="replace")
@@ -103,6 +133,24 @@ def written(pipeline, calls, **message):
     calls = [{"id": "any", "name": name, "arguments": json.dumps(arguments)} for name, arguments in calls]
     prompt = rendered(pipeline, {"role": "assistant", "tool_calls": calls, **message})
     return prompt.removeprefix("assistant: ").removesuffix("</s>assistant: ")
+
+
+def own_turn(pipeline, chat, arguments, **message):
+    """What a template puts between its prompt for an answer and the token that ends a turn with one call to "f"."""
+    chats = pipeline.prompts.chats
+    turn = {"role": "assistant", "tool_calls": [{"id": "1", "name": "f", "arguments": json.dumps(arguments)}]}
+    answered = chat | {"messages": [*chat["messages"], turn | message], "add_generation_prompt": False}
+    prompt, whole = (chats.render(chats.inputs(api.Chat(**each)), PromptChoices()) for each in (chat, answered))
+    if not whole.startswith(prompt):  # The prompt opens the reasoning, or rules it out, and the history does not.
+        prompt = chats.render(chats.inputs(api.Chat(**chat, add_generation_prompt=False)), PromptChoices())
+        assert whole.startswith(prompt)
+        return _up_to_the_end(whole[whole.index(chats.tool_format.markers[0], len(prompt)) :], chats)
+    return _up_to_the_end(whole.removeprefix(prompt), chats)
+
+
+def _up_to_the_end(text, chats):
+    ends = "<|im_end|>", "<|eot_id|>", "</s>", *chats.tool_format.turn_ends
+    return re.split("|".join(map(re.escape, ends)), text)[0]
 
 
 def one_tool(schema, **fields):

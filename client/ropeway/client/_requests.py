@@ -11,6 +11,7 @@ from ropeway.protos import inference_pb2 as api
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 Priority: TypeAlias = Literal["low", "normal", "high"]
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 PRIORITIES = {"low": api.PRIORITY_LOW, "normal": api.PRIORITY_NORMAL, "high": api.PRIORITY_HIGH}
 OUTPUT_FORMS = "json_schema", "json_object", "regex", "choices", "grammar"
@@ -31,6 +32,7 @@ class CallOptions(TypedDict, total=False):
 
 class TokenizeOptions(CallOptions, total=False):
     enable_thinking: bool | None
+    reasoning_effort: Effort | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     add_generation_prompt: bool | None
@@ -71,6 +73,7 @@ class Options(CallOptions, total=False):
     parallel_tool_calls: bool | None
     separate_reasoning: bool | None
     max_reasoning_tokens: int | None
+    reasoning_effort: Effort | None
     prompt_logprobs: int | None  # Score the prompt, with this many of the likeliest tokens for each position.
     prompt_logprobs_start: int | None
     add_generation_prompt: bool | None

@@ -31,7 +31,7 @@ _OTHER_NAMES = {
     "stop_sequences stop_strings": "write it as stop.",
     "temp do_sample": "write it as temperature.",
     "logprobs": "write it as top_logprobs.",
-    "chat_template_kwargs reasoning_effort": "write it in template_arguments.",
+    "chat_template_kwargs": "write it in template_arguments.",
     "system system_prompt": "put it in messages, or give --system.",
     "lora": "write an adapter's name as adapter.",
     "n best_of": "write one row for each answer.",

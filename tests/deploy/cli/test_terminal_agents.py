@@ -53,6 +53,7 @@ def run(monkeypatch, tmp_path):
         (["--regex=a+"], {"structured_output": {"regex": "a+"}}),
         (["--choice=a", "--choice=b c"], {"structured_output": {"choice": {"options": ["a", "b c"]}}}),
         (["--separate-reasoning"], {"reasoning": {"separate": True}}),
+        (["--reasoning-effort=low"], {"chat": {"reasoning_effort": "low"}}),
         (["--no-separate-reasoning", "--max-reasoning-tokens=0"], {"reasoning": {"separate": False, "max_tokens": 0}}),
         (
             ["--tools", TOOL, "--tool-choice=look", "--no-parallel-tool-calls"],
@@ -186,7 +187,7 @@ def test_a_chat_takes_a_line_as_the_result_of_each_call(run):
 
 def test_a_rows_fields_outrank_the_flags_and_add_to_its_result(run):
     rows = [
-        {"prompt": "a"},
+        {"prompt": "a", "reasoning_effort": "high"},
         {"prompt": "b", "choices": ["x"], "max_reasoning_tokens": 3},
         {"prompt": "c", "json_object": False, "tools": [json.loads(TOOL)]},
         {"prompt": [5, 6], "prompt_logprobs": 1},
@@ -197,6 +198,7 @@ def test_a_rows_fields_outrank_the_flags_and_add_to_its_result(run):
     result = run("batch", "rows", "--out=out", "--concurrency=1", "--regex=a", answers=answers)
 
     assert [each.structured_output.WhichOneof("kind") for each in result.requests] == ["regex", "choice", None, "regex"]
+    assert result.requests[0].chat.reasoning_effort == "high"
     plain, *others = map(json.loads, Path("out").read_text().splitlines())
     assert [{key: each[key] for key in each.keys() - plain.keys()} for each in others] == [
         {"reasoning": "hm"},

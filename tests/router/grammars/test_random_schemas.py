@@ -87,7 +87,7 @@ def test_a_random_schema_is_refused_or_allows_just_its_valid_values(pipeline):
     assert min(verdicts.count(True), verdicts.count(False)) > 100
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen-xml"])
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma4"])
 def test_a_random_tool_allows_its_valid_arguments_and_never_leads_to_a_dead_end(make, name):
     pipeline, finished = make(TEMPLATES[name]), 0
     for dice in map(random.Random, SEEDS):
@@ -106,7 +106,7 @@ def test_a_random_tool_allows_its_valid_arguments_and_never_leads_to_a_dead_end(
 
 
 def test_a_malformed_schema_is_at_worst_refused_and_never_fails_a_tool_that_is_not_strict(make):
-    formats = [make(TEMPLATES[name]) for name in ("hermes", "qwen-xml")]
+    formats = [make(TEMPLATES[name]) for name in ("hermes", "qwen-xml", "gemma4", "olmo3")]
     keywords = ["$ref", "$id", "$anchor", "not", "if", "format", "const", "discriminator", "exclusiveMinimum"]
     odd = [-1, 2**70, 1e308, 1e-300, "#", "#/0", "#a", "//[", "(", "[z-a]", r"\p{X}", "a{9,1}", [[]], {"$ref": 1}]
     for dice in map(random.Random, SEEDS):

@@ -2,12 +2,11 @@
 
 import json
 import random
-import re
 import shutil
 import subprocess
 
 import pytest
-from agents import TEMPLATES, one_tool, pipelines, under, written
+from agents import TEMPLATES, one_tool, own_turn, pipelines, under, written
 from checkpoints import EOS
 from schema_cases import (
     STRICTER_THAN_THEIR_SCHEMAS,
@@ -19,8 +18,7 @@ from schema_cases import (
     zod_cases,
 )
 
-from ropeway.protos import inference_pb2 as api
-from ropeway.router.text.prompt_choices import PromptChoices
+from ropeway.router.text.markup import Notation
 
 WALKS = 6
 CASES = [*pydantic_cases(), *seeded_pydantic_cases(8), *zod_cases()]
@@ -62,7 +60,8 @@ def test_a_valid_answer_is_allowed_in_any_order_of_keys_and_with_any_encoders_es
 def test_valid_arguments_are_allowed_as_a_template_spells_them_and_parse_back(formats, case):
     dice = random.Random(case.name)
     request = one_tool(case.schema, strict=dice.random() < 0.5)
-    for pipeline in (formats["qwen-xml"], formats[dice.choice(["hermes", "llama3", "mistral", "mistral list"])]):
+    in_json = dice.choice(["hermes", "llama3", "mistral", "mistral list"])
+    for pipeline in map(formats.get, ["qwen-xml", in_json, dice.choice(["gemma4", "gemma4", "glm", "olmo3"])]):
         for value in case.values:
             text = written(pipeline, [("f", shuffled(dice, value))])
             assert pipeline.accepts(text, **request), text
@@ -78,22 +77,12 @@ def test_valid_arguments_are_allowed_as_the_models_own_templates_spell_them(tmp_
         assert calling
         for index, case in enumerate(CASES):
             dice, request = random.Random(case.name), one_tool(case.schema)
-            xml = [each for each in calling if each.prompts.chats.tool_format.xml_arguments]
-            for pipeline in {calling[index % len(calling)], *xml}:
+            unlike_json = [each for each in calling if each.prompts.chats.tool_format.arguments is not Notation.JSON]
+            for pipeline in [calling[index % len(calling)], *unlike_json[index % 4 :: 4]]:
                 value = dice.choice(case.values)
                 text = own_turn(pipeline, request["chat"], shuffled(dice, value))
                 assert pipeline.accepts(text, **request), text
                 assert pipeline.parse(text, **request).parsed_calls == [("f", value)]
-
-
-def own_turn(pipeline, chat, arguments):
-    """What the template puts between its prompt for an answer and the token that ends a turn with one call."""
-    chats = pipeline.prompts.chats
-    turn = {"role": "assistant", "tool_calls": [{"id": "1", "name": "f", "arguments": json.dumps(arguments)}]}
-    answered = chat | {"messages": [*chat["messages"], turn], "add_generation_prompt": False}
-    prompt, whole = (chats.render(chats.inputs(api.Chat(**each)), PromptChoices()) for each in (chat, answered))
-    assert whole.startswith(prompt)
-    return re.split(r"<\|im_end\|>|<\|eot_id\|>|</s>", whole.removeprefix(prompt))[0]
 
 
 @each_of([case for case in TYPES if case.name not in STRICTER_THAN_THEIR_SCHEMAS])

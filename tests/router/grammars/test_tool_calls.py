@@ -59,11 +59,12 @@ def pipeline(make):
 
 def test_a_rendered_turn_is_allowed_and_parses_back(each):
     calls, content = (CALLS, "Let me look.") if each.parallel else (CALLS[:1], "")
-    text = written(each, calls, content=content, reasoning="I could use <tool_call>.")
+    reasoning = "I could call." if each.prompts.chats.tool_format.name == "glm" else "I could use <tool_call>."
+    text = written(each, calls, content=content, reasoning=reasoning)
     request = {"chat": chat(tools=ALL_TOOLS)}
     assert each.accepts(text, **request)
     parts = each.parse(text, **request)
-    assert (parts.reasoning, parts.text, parts.parsed_calls) == ("I could use <tool_call>.", content, calls)
+    assert (parts.reasoning, parts.text, parts.parsed_calls) == (reasoning, content, calls)
     assert parts.reason == api.FINISH_REASON_TOOL_CALLS
     assert len(set(parts.ids)) == len(calls)
     assert each.parse(text, random.Random(0), **request) == parts

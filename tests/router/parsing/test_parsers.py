@@ -7,11 +7,13 @@ import re
 import pytest
 from agents import TEMPLATES, TOOLS, chat, pipelines
 
-from ropeway.router.parsing.calls import CallParser
+from ropeway.router.parsing.calls import Callees, CallParser
+from ropeway.router.parsing.gemma_arguments import GemmaArguments
 from ropeway.router.parsing.json_arguments import JsonArguments
+from ropeway.router.parsing.keyword_arguments import KeywordArguments
 from ropeway.router.parsing.reasoning import ReasoningParser
 from ropeway.router.parsing.xml_arguments import Spellings, XmlArguments
-from ropeway.router.text.markup import reasoning_tags_of, tool_format_of
+from ropeway.router.text.markup import Notation, reasoning_tags_of, tool_format_of
 
 TAGS = reasoning_tags_of("<think>")
 # For each format: the start of a call, some arguments with a word in them, and the ways to go on after them.
@@ -26,6 +28,9 @@ FRAGMENTS = {
         "<parameter=n>\n§\n</parameter>\n",
         "</function>\n</tool_call>",
     ],
+    "glm on one line": ["<tool_call>f<arg_key>s</arg_key>", "<arg_value>§</arg_value>", "</tool_call>"],
+    "gemma4": ["<|tool_call>call:f{", 's:<|"|>§<|"|>', ",n:[1,{§:true}]", "}<tool_call|>"],
+    "olmo3": ["<function_calls>f(", 's="§"', ', n=[1, {"§": 2}]', ")\nf(", ")</function_calls>"],
 }
 
 
@@ -47,9 +52,12 @@ def split(dice, text):
 
 def parse_calls(form, pieces):
     def arguments(tool):
-        return XmlArguments(Spellings({"s": None}, lambda text, value: True)) if form.xml_arguments else JsonArguments()
+        parsers = {Notation.JSON: JsonArguments, Notation.GEMMA: GemmaArguments, Notation.KEYWORDS: KeywordArguments}
+        if form.arguments in parsers:
+            return parsers[form.arguments]()
+        return XmlArguments(form.arguments, Spellings({"s": None}, lambda text, value: True))
 
-    parser, text, calls = CallParser(form, form.anchored, str, arguments), "", []
+    parser, text, calls = CallParser(form, form.anchored, Callees(str, arguments)), "", []
     for piece, last in [*((piece, False) for piece in pieces), ("", True)]:
         for part in parser.push(piece, last):
             if isinstance(part, str):

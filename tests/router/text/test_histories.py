@@ -4,9 +4,11 @@ import json
 import random
 import re
 import time
+from itertools import groupby
 
 import pytest
 from agents import save_agent_folder
+from family_templates import FAMILY_TEMPLATES
 from histories import SPELLINGS, Said, over_grpc, random_history, with_results_shuffled
 from strict_templates import (
     ALTERNATING,
@@ -35,7 +37,7 @@ QUESTION = Said("user", ["Q"])
 def pytest_generate_tests(metafunc):
     if "template" in metafunc.fixturenames:
         files = sorted(metafunc.config.getoption("chat_templates").glob("*.jinja"))
-        templates = STRICT_TEMPLATES | {file.stem: file.read_text() for file in files}
+        templates = STRICT_TEMPLATES | FAMILY_TEMPLATES | {file.stem: file.read_text() for file in files}
         metafunc.parametrize("template", templates.values(), ids=templates)
 
 
@@ -61,6 +63,11 @@ def words_in(text, kinds):
     return re.findall(rf"(?:{kinds})_\d+_", text)
 
 
+def texts_beside_calls(history):
+    turns = [list(messages) for _, messages in groupby(history, lambda each: each.role)]
+    return [text for turn in turns if any(each.calls for each in turn) for each in turn for text in each.texts]
+
+
 def test_a_random_history_gives_one_prompt_in_every_api_with_nothing_lost_or_moved(model_with, template):
     model = model_with(template)
     dice = random.Random(0)
@@ -74,6 +81,9 @@ def test_a_random_history_gives_one_prompt_in_every_api_with_nothing_lost_or_mov
         ]
 
         assert others == [prompt] * 3
+        if "<|channel|>" in template:  # To gpt-oss's template, the text beside calls is reasoning, which it may drop.
+            dropped = [word for word in texts_beside_calls(history) if word not in prompt]
+            given = " ".join(word for word in given.split() if word not in dropped)
         # A template may place the system prompt where it likes, and may show each call next to its result.
         for kinds in "rules", "question|answer|note|call", "question|answer|note|result|more":
             assert words_in(prompt, kinds) == words_in(given, kinds), prompt

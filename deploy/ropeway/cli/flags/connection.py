@@ -20,7 +20,7 @@ AnyClient = TypeVar("AnyClient", bound="Client | AsyncClient")
 FIRST_CALL_SECONDS = 30
 _NAMES = "target", "model", "api_key", "tenant", "tls", "ca_cert", "client_cert", "client_key"
 # The server names a field by its path in the API. Flags and rows have no such groups, and some have other names.
-_GROUP = re.compile(r"^(sampling|stopping|structured_output)\.|^chat\.(?=tool)")
+_GROUP = re.compile(r"^(sampling|stopping|structured_output)\.|^chat\.(?=tool|reasoning_effort)")
 _OPTION_NAMES = {
     "structured_output.choice": "choices",
     "reasoning.max_tokens": "max_reasoning_tokens",

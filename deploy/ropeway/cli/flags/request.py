@@ -28,6 +28,7 @@ _TEMPLATE_FLAGS = {
     "system": "--system",
     "images": "--image",
     "no_thinking": "--no-thinking",
+    "reasoning_effort": "--reasoning-effort",
     "tools": "--tools",
     "tool_choice": "--tool-choice",
     "no_parallel_tool_calls": "--no-parallel-tool-calls",
@@ -137,6 +138,12 @@ def _reasoning_options() -> list[Any]:
             help="Keep reasoning out of the answer's text. A chat does so by default.",
         ),
         option("--no-separate-reasoning", is_flag=True, help="Keep reasoning in the answer's text, with its tags."),
+        option(
+            "--reasoning-effort",
+            type=one_of("none", "minimal", "low", "medium", "high", "xhigh", "max"),
+            help="How long a model that reasons should do so.",
+            show_default="the model's",
+        ),
         option("--max-reasoning-tokens", type=_ID, help="Make the model answer after reasoning for this many tokens."),
     ]
 

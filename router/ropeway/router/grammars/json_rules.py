@@ -13,6 +13,7 @@ from ropeway.router.grammars.terminals.strings import QUOTE, Strings, Text
 from ropeway.router.text.markup import SPACE
 
 MAX_EARLY_NAMES = 3
+UNWRITABLE_NAME = "a name in properties cannot be written in this model's format for calls"
 
 
 class JsonRules:
@@ -53,17 +54,23 @@ class JsonRules:
             elif isinstance(part, Number):
                 self._names[part] = self._lark.rule(number_rule(self._lark, part))
             elif isinstance(part, Text):
-                self._names[part] = self._lark.lexeme(f"{QUOTE} {self._strings.text(part)} {QUOTE}")
+                self._names[part] = self._lark.lexeme(self._string(part))
             else:
                 self._names[part] = self._lark.reserve()
                 self._undefined.append((self._names[part], part))
         return self._names[part]
 
     def _constants(self, values: Collection[Scalar]) -> str:
-        options = [fixed_scalar(each) for each in values if not isinstance(each, str)]
+        options = [self._scalar(each) for each in values if not isinstance(each, str)]
         if strings := [each for each in values if isinstance(each, str)]:
-            options.append(f"{QUOTE} {self._strings.one_of(strings)} {QUOTE}")
+            options.append(self._string(strings))
         return self._lark.lexeme(" | ".join(options))
+
+    def _scalar(self, value: float | None) -> str:
+        return fixed_scalar(value)
+
+    def _string(self, allowed: Text | list[str]) -> str:
+        return f"{QUOTE} {self._strings.any_in(allowed)} {QUOTE}"
 
     def _definition(self, schema: Schema, part: Choice | Array | Object) -> str:
         if isinstance(part, Choice):

@@ -1,4 +1,4 @@
-"""The rule for a call's arguments, when the model writes each as `<parameter=NAME>` and a value.
+"""The rule for a call's arguments, when the model writes each as a key and a bare value, in tags.
 
 A string has no quotes there, so only the schema tells "1" from 1. Where it allows both, the text is a string unless it
 is a scalar that the schema allows, or starts as one of its arrays or objects does.
@@ -10,17 +10,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ropeway.router.grammars.any_order import Punctuation, in_any_order
-from ropeway.router.grammars.json_rules import JsonRules, fixed_scalar, unordered
+from ropeway.router.grammars.json_rules import UNWRITABLE_NAME, JsonRules, fixed_scalar, unordered
 from ropeway.router.grammars.lark import ANY_BYTES, ANY_TEXT, GrammarError, Lark, all_of, any_of, literal, pattern
 from ropeway.router.grammars.schemas.schema import Schema
 from ropeway.router.grammars.schemas.shapes import ANY, Array, Choice, Constants, Object, Scalar, Shape
 from ropeway.router.grammars.terminals.numbers import Number, number_rule
 from ropeway.router.grammars.terminals.strings import Strings, Text
-from ropeway.router.parsing.xml_arguments import PARAMETER_NAME, PYTHON_CONSTANTS, VALUE_END, IsJson, Spellings
-from ropeway.router.text.markup import FREE_TEXT_ONLY, SPACE
+from ropeway.router.parsing.xml_arguments import PARAMETER_NAME, PYTHON_CONSTANTS, IsJson, Spellings
+from ropeway.router.text.markup import FREE_TEXT_ONLY, SPACE, Elements
 
-_STARTS_NO_VALUE = f"{ANY_TEXT}(?:{VALUE_END}|{FREE_TEXT_ONLY})"
-_ENDS_IN_TAG = f"{ANY_TEXT}{VALUE_END.rstrip()}"  # The line break after such a value would complete the closing tag.
 _FIRST_CHARACTERS = {Text: '"', Object: "{", Array: "[", Number: "-0123456789"}
 
 
@@ -60,7 +58,8 @@ class _Value:
 
 
 class XmlRules:
-    def __init__(self, lark: Lark, json_rules: JsonRules) -> None:
+    def __init__(self, lark: Lark, json_rules: JsonRules, tags: Elements) -> None:
+        self.tags = tags
         self._lark = lark
         self._json_rules = json_rules
         self._strings = Strings(lark, escaped=False)
@@ -69,14 +68,14 @@ class XmlRules:
 
     def spellings(self, schema: Schema) -> Spellings:
         """Tell the parser how to read each parameter, or raise GrammarError if it could not."""
-        entries = [schema.members.entries(each) for each in _objects(schema)]
+        entries = [schema.members.entries(each) for each in schema.objects]
         unlisted = [value for each in entries for _, value in each.unlisted]
         typed = [value for value in unlisted if value is not ANY]
         listed = defaultdict(list)
         for each in entries:
             for name, value in each.listed.items():
                 if not re.fullmatch(PARAMETER_NAME, name):
-                    raise GrammarError("a name in properties cannot be written in this model's format for calls")
+                    raise GrammarError(UNWRITABLE_NAME)
                 listed[name].append(value)
         named = {
             name: self._reading(schema, values if len(values) == len(entries) else values + typed)
@@ -90,10 +89,10 @@ class XmlRules:
                 key = self._strings.one_of([name])
             else:
                 key = all_of(self._strings.text(name), pattern(PARAMETER_NAME))
-            start = self._lark.lexeme(" ".join([literal("<parameter="), key, literal(">\n")]))
+            start = self._lark.lexeme(" ".join([literal(self.tags.key_start), key, literal(self.tags.key_end)]))
             return f"{start} {self._value_rule(schema, value)}"
 
-        objects = [unordered(schema, schema.members.entries(each), entry) for each in _objects(schema)]
+        objects = [unordered(schema, schema.members.entries(each), entry) for each in schema.objects]
         return self._lark.rule(" | ".join(in_any_order(self._lark, each, Punctuation()) for each in objects))
 
     def _reading(self, schema: Schema, values: list[Choice]) -> IsJson | None:
@@ -130,6 +129,7 @@ class XmlRules:
         if choice in self._rules:
             return self._rules[choice]
         value = self._value(schema, Choice((Text(),)) if choice is ANY else choice)
+        end = self.tags.value_end
         multiples = [each for each in value.numbers if each.multiple_of]
         bare = [*map(_scalar, value.scalars.values.values())]
         bare += [number_rule(self._lark, each) for each in value.numbers if not each.multiple_of]
@@ -137,18 +137,16 @@ class XmlRules:
             words = [self._strings.one_of(value.words)] if value.words else []
             strings = any_of([*map(self._strings.text, value.texts), *words])
             # The lexer must leave a string at once where the text starts as a value that needs rules of its own.
-            starts = filter(None, [value.container_start, "-?[0-9.]+\n" if multiples else ""])
-            excluded = any_of([f"{pattern('|'.join([_STARTS_NO_VALUE, *starts]))} {ANY_BYTES}", pattern(_ENDS_IN_TAG)])
+            starts = filter(None, [value.container_start, f"-?[0-9.]+{end[0]}" if multiples else ""])
+            starts_no_value = "|".join([f"{ANY_TEXT}(?:{end}|{FREE_TEXT_ONLY})", *starts])
+            ends_in_tag = ANY_TEXT + end.rstrip()  # A line break after such a value would complete the closing tag.
+            excluded = any_of([f"{pattern(starts_no_value)} {ANY_BYTES}", pattern(ends_in_tag)])
             bare.append(all_of(strings, "~" + excluded))
-        options = [self._lark.terminal(f"{any_of(bare)} {literal(VALUE_END)}")] if bare else []
+        options = [self._lark.terminal(f"{any_of(bare)} {literal(end)}")] if bare else []
         for shape in [*value.containers, *multiples]:
-            options.append(f"{self._json_rules.rule(schema, shape)} {literal(VALUE_END)}")
+            options.append(f"{self._json_rules.rule(schema, shape)} {literal(end)}")
         self._rules[choice] = self._lark.rule(" | ".join(options))
         return self._rules[choice]
-
-
-def _objects(schema: Schema) -> list[Object]:
-    return [each for each in schema.shapes_of(schema.root) if isinstance(each, Object)]
 
 
 def _is_no_string(text: str, value: object) -> bool:

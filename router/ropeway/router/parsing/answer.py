@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from ropeway.protos import inference_pb2 as api
-from ropeway.router.parsing.calls import CallParser
-from ropeway.router.parsing.reasoning import ReasoningParser
+from ropeway.router.parsing.output import OutputParser, Part, Thought
 from ropeway.router.parsing.sets import RepeatFilter
 from ropeway.router.text.text_stream import TextStream
 
@@ -56,15 +55,16 @@ class ParsedAnswer:
         self,
         pieces: Mapping[int, bytes],
         stops: Sequence[str],
-        reasoning: ReasoningParser | None,
-        calls: CallParser | None,
+        parser: OutputParser,
+        separate: bool,
         repeats: RepeatFilter | None,
     ) -> None:
+        """Without `separate`, the reasoning is sent as a part of the text."""
         self.text = TextStream(stops)
         self.reasoning_tokens = 0
         self._pieces = pieces
-        self._reasoning = reasoning
-        self._calls = calls
+        self._parser = parser
+        self._separate = separate
         self._repeats = repeats
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._unsent_reasoning: list[str] = []
@@ -73,19 +73,17 @@ class ParsedAnswer:
 
     def push(self, tokens: Sequence[int], may_stop: bool) -> None:
         for token in tokens:
-            self._parse(self._decoder.decode(self._pieces[token]), may_stop, last=False)
+            if self.text.matched_stop is None:
+                self._add(self._parser.push(self._decoder.decode(self._pieces[token])), may_stop)
 
     def end(self, reason: api.FinishReason) -> api.FinishReason:
         ended_turn = reason == api.FINISH_REASON_EOS
-        reasoned_calls = self._reasoning.take_calls() if self._reasoning and ended_turn else []
-        self._parse(self._decoder.decode(b"", final=True), may_stop=False, last=True)
-        for delta in reasoned_calls:
-            self._add_delta(delta)
+        if self.text.matched_stop is None:
+            self._add(self._parser.end(self._decoder.decode(b"", final=True), ended_turn), may_stop=False)
         if self._repeats:
             self._unsent_text.append(self._repeats.push("", last=True))
         self._unsent_text.append(self.text.flush())
-        called = ended_turn and (reasoned_calls or (self._calls and self._calls.complete))
-        return api.FINISH_REASON_TOOL_CALLS if called else reason
+        return api.FINISH_REASON_TOOL_CALLS if ended_turn and self._parser.has_called else reason
 
     def write_to(self, response: api.GenerateResponse) -> None:
         response.reasoning = "".join(self._unsent_reasoning)
@@ -93,17 +91,14 @@ class ParsedAnswer:
         response.tool_calls.extend(self._unsent_calls)
         self._unsent_reasoning, self._unsent_text, self._unsent_calls = [], [], []
 
-    def _parse(self, text: str, may_stop: bool, last: bool) -> None:
-        if self.text.matched_stop is not None:
-            return
-        if self._reasoning:
-            reasoning, text = self._reasoning.push(text, last)
-            (self._unsent_reasoning if self._reasoning.separate else self._unsent_text).append(reasoning)
-            self.reasoning_tokens = self._reasoning.tokens
-        for part in self._calls.push(text, last) if self._calls else [text]:
+    def _add(self, parts: list[Part], may_stop: bool) -> None:
+        self.reasoning_tokens = self._parser.reasoning_tokens
+        for part in parts:
             if isinstance(part, str):
                 kept = self._repeats.push(part, last=False) if self._repeats else part
                 self._unsent_text.append(self.text.push(kept.encode(), may_stop))
+            elif isinstance(part, Thought):
+                (self._unsent_reasoning if self._separate else self._unsent_text).append(part.text)
             else:
                 self._add_delta(part)
             if self.text.matched_stop is not None:

@@ -5,14 +5,13 @@ as text. It drops only the start of a call that the end of the output cuts off b
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import regex
 
 from ropeway.protos import inference_pb2 as api
-from ropeway.router.text.markup import LEAD, TOOL_NAME, ToolFormat
-
-Part = str | api.ToolCallDelta
+from ropeway.router.text.markup import LEAD, TOOL_NAME, TOOL_NAME_CHARACTER, ToolFormat
 
 
 class ArgumentsParser(Protocol):
@@ -20,31 +19,32 @@ class ArgumentsParser(Protocol):
         """Return more of the arguments, as JSON. Once they are complete, also return the text that follows them."""
 
 
+@dataclass(frozen=True)
+class Callees:
+    """What a parser must know of a request to read its calls."""
+
+    call_id: Callable[[int], str]  # It is given a call's index.
+    arguments_parser: Callable[[str], ArgumentsParser]  # It is given a tool's name.
+
+
 class CallParser:
-    def __init__(
-        self,
-        form: ToolFormat,
-        anchored: bool,
-        call_id: Callable[[int], str],
-        arguments_parser: Callable[[str], ArgumentsParser],
-    ) -> None:
-        """`call_id` is given a call's index, and `arguments_parser` its tool's name."""
-        head = f"(?P<name>{TOOL_NAME})(?:{form.after_name})"
+    def __init__(self, form: ToolFormat, anchored: bool, callees: Callees) -> None:
+        after_name = form.after_name or f"(?=(?s:.))(?!{TOOL_NAME_CHARACTER})"
+        head = f"(?P<name>{TOOL_NAME})(?:{after_name})"
         self._opener = regex.compile(f"{LEAD}(?:{form.opener})")
         self._first_head = regex.compile(f"{LEAD}(?:{form.before_name}){head}")
         self._next_head = regex.compile(f"(?:{form.between}){head}" if form.between else "(?!)")
         self._end = regex.compile(form.end)
         self._anchored = anchored
-        self._call_id = call_id
-        self._arguments_parser = arguments_parser
+        self._callees = callees
         self._arguments: ArgumentsParser
         self._calls = 0
         self._held = ""
-        self._parts: list[Part] = []
+        self._parts: list[str | api.ToolCallDelta] = []
         self._state = self._in_text  # Each state consumes from `_held`, and returns whether to go on with the next.
         self.complete = False  # Whether there is a call, and the last one has all its arguments.
 
-    def push(self, text: str, last: bool = False) -> list[Part]:
+    def push(self, text: str, last: bool = False) -> list[str | api.ToolCallDelta]:
         """Take more of the answer, and return the text and the parts of calls that it releases, in order."""
         self._held += text
         while self._state(last):
@@ -99,11 +99,12 @@ class CallParser:
     def _open_call(self, head: "regex.Match[str]") -> bool:
         if head.partial:
             return False
-        self._parts.append(api.ToolCallDelta(index=self._calls, id=self._call_id(self._calls), name=head["name"]))
+        call_id = self._callees.call_id(self._calls)
+        self._parts.append(api.ToolCallDelta(index=self._calls, id=call_id, name=head["name"]))
         self._calls += 1
         self.complete = False
         self._held = self._held[head.end() :]
-        self._arguments = self._arguments_parser(head["name"])
+        self._arguments = self._callees.arguments_parser(head["name"])
         self._state = self._in_arguments
         return True
 

@@ -42,18 +42,25 @@ class ReasoningParser:
         markup = ""
         if self._state is _State.UNDECIDED:
             text, self._held = self._held + text, ""
-            if not text.startswith(self._tags.opening):
-                if self._tags.opening.startswith(text) and not last:
+            lead = self._tags.lead if text.startswith(self._tags.lead) else ""
+            opening = lead + self._tags.opening
+            if not text.startswith(opening):
+                if opening.startswith(text) and not last:
                     self._held = text
                     return "", ""
                 self._state = _State.AFTER
                 return "", text
             self._state, self._optional = _State.INSIDE, "\n"
-            markup, text = self._markup(self._tags.opening), text.removeprefix(self._tags.opening)
+            markup, text = self._markup(opening), text.removeprefix(opening)
             if not text:
                 return markup, ""
         reasoning, answer = self._inside(text, last)
         return markup + reasoning, answer
+
+    def skip_reasoning(self) -> None:
+        """Start after the closing tag, for a prompt that ends with it."""
+        self._state = _State.AFTER
+        self._optional = self._tags.separator
 
     def take_calls(self) -> list[api.ToolCallDelta]:
         """Once the model has ended its turn, return the whole calls with which its reasoning ends, if any."""

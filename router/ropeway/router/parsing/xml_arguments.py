@@ -1,4 +1,4 @@
-"""Turns a call's arguments into a JSON object, when the model writes each as `<parameter=NAME>` and a value."""
+"""Turns a call's arguments into a JSON object, when the model writes each as a key and a bare value, in tags."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -8,11 +8,9 @@ from dataclasses import dataclass
 import regex
 
 from ropeway.router.text.json_text import read_json
+from ropeway.router.text.markup import Elements
 
 PARAMETER_NAME = r"[^<>\n]{1,256}"
-VALUE_END = "\n</parameter>\n"
-_START = regex.compile(f"<parameter=({PARAMETER_NAME})>\n")
-_END = regex.compile(regex.escape(VALUE_END))
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # The template writes earlier calls so.
 
 IsJson = Callable[[str, object], bool]  # It is given text that can be read as JSON, and the value that this gives.
@@ -27,7 +25,9 @@ class Spellings:
 
 
 class XmlArguments:
-    def __init__(self, spellings: Spellings) -> None:
+    def __init__(self, tags: Elements, spellings: Spellings) -> None:
+        self._start = regex.compile(f"{tags.key_start}({PARAMETER_NAME}){tags.key_end}")
+        self._end = regex.compile(tags.value_end)
         self._spellings = spellings
         self._in_value = False
         self._is_json: IsJson | None = None
@@ -43,7 +43,7 @@ class XmlArguments:
                 released += self._read_value(last)
                 if self._in_value:
                     return released, None
-            start = _START.match(self._held, partial=True)
+            start = self._start.match(self._held, partial=True)
             if start is None:
                 return released + ("}" if self._has_parameters else "{}"), self._held
             if start.partial:
@@ -56,7 +56,7 @@ class XmlArguments:
             self._has_parameters = True
 
     def _read_value(self, last: bool) -> str:
-        end = _END.search(self._held, partial=True)
+        end = self._end.search(self._held, partial=True)
         assert end  # A partial match may be empty.
         text = self._held[: end.start()]
         self._held = self._held[end.start() if end.partial else end.end() :]

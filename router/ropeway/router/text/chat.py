@@ -13,13 +13,13 @@ from ropeway.protos import inference_pb2 as api
 from ropeway.router.errors import InvalidRequest
 from ropeway.router.text.chat_template import compile_template
 from ropeway.router.text.history import Need, Turn, normal_form
-from ropeway.router.text.json_text import read_json, read_schema
-from ropeway.router.text.markup import HERMES, TOOL_NAME, reasoning_tags_of, tool_format_of
+from ropeway.router.text.json_text import read_json
+from ropeway.router.text.markup import HARMONY, HARMONY_TAGS, HERMES, reasoning_tags_of, tool_format_of
 from ropeway.router.text.model_folder import ModelFolder
 from ropeway.router.text.prompt_choices import PromptChoices
-from ropeway.router.text.template_probes import EFFORTS, efforts_of, needs_of, shows_tools
+from ropeway.router.text.template_probes import EFFORTS, HARMONY_EFFORTS, efforts_of, needs_of, shows_tools
+from ropeway.router.text.tool_list import tool_list
 
-MAX_TOOLS = 1024
 MAX_ARGUMENTS_CHARACTERS = 1 << 16
 _CUT = "ROPEWAY7F3ACUT"  # It follows a message that is to be continued, to show where the template puts that one's end.
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "strftime_now")
@@ -43,13 +43,13 @@ class ChatRenderer:
         self._special_tokens = model.special_tokens
         self._template = compile_template(template)
         self._tool_template = compile_template(model.tool_template) if model.tool_template else self._template
-        self.reasoning_tags = reasoning_tags_of(template)
         self._format = tool_format_of(model.tool_template or template, tool_format)
+        self.reasoning_tags = HARMONY_TAGS if self._format is HARMONY else reasoning_tags_of(template)
         # Some templates, such as SmolLM3's, list the tools but expect earlier calls within the content.
         self._calls_in_content = self._format is HERMES and "tool_calls" not in (model.tool_template or template)
         self._call_mark = secrets.token_hex(16)  # It shows where in a rendered chat a message's calls are.
 
-        self._efforts = efforts_of(self._probe)
+        self._efforts = efforts_of(self._probe, HARMONY_EFFORTS if self._format is HARMONY else EFFORTS)
         self._shows_tools = shows_tools(self._probe)
         self._needs = needs_of(self._probe, with_tools=False, image_marker=image_marker)
         self._needs_with_tools = needs_of(self._probe, with_tools=True, image_marker=image_marker)
@@ -88,8 +88,10 @@ class ChatRenderer:
             messages[-1] = messages[-1] | {"content": _followed_by(messages[-1]["content"], f"{_CUT} ")}
         beside_calls = []
         if Need.TEXT_BEFORE_MARKER in inputs.needs:
-            beside_calls = [message["content"] for message in messages if "tool_calls" in message]
-            messages = list(map(self._with_call_marked, messages))
+            beside_calls = [message["content"] for message in messages if _has_calls_and_no_image(message)]
+            messages = self._with_calls_marked(messages)
+        if Need.REASONING_AS_THINKING in inputs.needs or Need.REASONING_AS_PART in inputs.needs:
+            messages = [_with_reasoning_moved(message, inputs.needs) for message in messages]
         if Need.CONTENT_AS_PARTS in inputs.needs:
             messages = [message | {"content": _as_parts(message["content"])} for message in messages]
         template = self._tool_template if inputs.variables["tools"] else self._template
@@ -102,18 +104,24 @@ class ChatRenderer:
             text = self._with_texts_before_calls(text, beside_calls)
         return _up_to_the_cut(text) if inputs.continued else text
 
-    def _with_call_marked(self, message: dict[str, Any]) -> dict[str, Any]:
-        if "tool_calls" not in message:
-            return message
-        first, *others = message["tool_calls"]
-        function = first["function"] | {"name": self._call_mark + first["function"]["name"]}
-        return message | {"content": "", "tool_calls": [first | {"function": function}, *others]}
+    def _with_calls_marked(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Take the text from each message with calls, and number that message in the name of its first call."""
+        marked = list(messages)
+        places = [place for place, message in enumerate(messages) if _has_calls_and_no_image(message)]
+        for number, place in enumerate(places):
+            first, *others = messages[place]["tool_calls"]
+            function = first["function"] | {"name": f"{self._call_mark}{number}_{first['function']['name']}"}
+            marked[place] = messages[place] | {"content": "", "tool_calls": [first | {"function": function}, *others]}
+        return marked
 
     def _with_texts_before_calls(self, rendered: str, texts: list[str]) -> str:
         """Put each text where the model wrote it, which is just before the marker that opens its message's calls."""
-        pieces = rendered.split(self._call_mark)
-        if self._format and self._format.markers and len(pieces) == len(texts) + 1:
-            for index, text in enumerate(texts):
+        parts = re.split(f"{self._call_mark}([0-9]+)_", rendered)
+        pieces = parts[::2]
+        unplaced = dict(enumerate(texts))  # A template may name a call again beside its result.
+        for index, number in enumerate(parts[1::2]):
+            text = unplaced.pop(int(number), "")
+            if text and self._format and self._format.markers:
                 before, marker, after = pieces[index].rpartition(self._format.markers[0])
                 if marker:
                     pieces[index] = before + text + marker + after
@@ -128,13 +136,15 @@ class ChatRenderer:
     def _inputs(self, chat: api.Chat, needs: frozenset[Need], effort: str | None) -> ChatInputs:
         continued = chat.continue_final_message
         opens_turn = chat.add_generation_prompt if chat.HasField("add_generation_prompt") else not continued
-        tools = _tools(chat, are_whole=Need.WHOLE_TOOLS in needs) if chat.tools else None
+        tools = tool_list(chat, needs) if chat.tools else None
         variables: dict[str, Any] = {"tools": tools, "documents": None}
         if effort:
             variables["reasoning_effort"] = effort
         variables |= self._template_arguments(chat.template_arguments) | {"add_generation_prompt": opens_turn}
         if chat.HasField("enable_thinking"):
             variables["enable_thinking"] = chat.enable_thinking
+        elif chat.reasoning_effort:
+            variables.setdefault("enable_thinking", thinking_switch(chat))
         turns = normal_form(chat.messages, needs)
         messages = [self._message(turn) for turn in turns]
         with_images = (turn for turn, each in zip(turns, messages, strict=True) if isinstance(each["content"], list))
@@ -163,7 +173,7 @@ class ChatRenderer:
             parts = [part | {"text": hide(part["text"])} if "text" in part else part for part in message["content"]]
             return dict(hide(message | {"content": ""}), content=parts)
         tags = self.reasoning_tags
-        if tags is None or message["role"] != "assistant" or message.get("reasoning_content"):
+        if tags is None or tags is HARMONY_TAGS or message["role"] != "assistant" or message.get("reasoning_content"):
             return dict(hide(message))
         content = message["content"]
         start = content.index(tags.opening) + len(tags.opening) if content.lstrip().startswith(tags.opening) else 0
@@ -193,6 +203,13 @@ class ChatRenderer:
         return given
 
 
+def thinking_switch(chat: api.Chat) -> bool | None:
+    """Return whether a chat asks the model to reason, or None if it leaves that to the template."""
+    if chat.HasField("enable_thinking"):
+        return chat.enable_thinking
+    return chat.reasoning_effort != "none" if chat.reasoning_effort else None
+
+
 def characters_in(chat: api.Chat) -> int:
     """Count the text that is sure to reach the prompt. A template may leave reasoning out."""
     count = sum(len(tool.description) + len(tool.parameters) for tool in chat.tools)
@@ -217,6 +234,10 @@ def _followed_by(content: str | list[dict[str, str]], text: str) -> str | list[d
     return content + _as_parts(text)
 
 
+def _has_calls_and_no_image(message: dict[str, Any]) -> bool:
+    return "tool_calls" in message and isinstance(message["content"], str)
+
+
 def _with_calls_in_content(message: dict[str, Any]) -> dict[str, Any]:
     if "tool_calls" not in message:
         return message
@@ -226,6 +247,16 @@ def _with_calls_in_content(message: dict[str, Any]) -> dict[str, Any]:
     return rest | {"content": "\n".join(filter(None, parts))}
 
 
+def _with_reasoning_moved(message: dict[str, Any], needs: frozenset[Need]) -> dict[str, Any]:
+    if "reasoning_content" not in message:
+        return message
+    rest = dict(message)
+    thinking = {"thinking": rest.pop("reasoning_content")}
+    if Need.REASONING_AS_THINKING in needs:
+        return rest | thinking
+    return rest | {"content": [{"type": "thinking"} | thinking, *_as_parts(message["content"])]}
+
+
 def _up_to_the_cut(text: str) -> str:
     before, cut, after = text.rpartition(_CUT)
     if not cut:
@@ -233,23 +264,3 @@ def _up_to_the_cut(text: str) -> str:
         raise InvalidRequest(problem, field="chat.continue_final_message")
     # A template that dropped the space after the cut would have trimmed the message too.
     return before if after.startswith(" ") else before.rstrip()
-
-
-def _tools(chat: api.Chat, are_whole: bool) -> list[dict[str, Any]]:
-    if len(chat.tools) > MAX_TOOLS:
-        raise InvalidRequest(f"has {len(chat.tools)} entries; the limit is {MAX_TOOLS}", field="chat.tools")
-    functions: dict[str, dict[str, Any]] = {}
-    for index, tool in enumerate(chat.tools):
-        field = f"chat.tools[{index}]"
-        if not re.fullmatch(TOOL_NAME, tool.name):
-            raise InvalidRequest("takes 1 to 128 letters, digits or any of _ . : / -", field=f"{field}.name")
-        if tool.name in functions:
-            raise InvalidRequest(f'is "{tool.name}", as is that of an earlier tool', field=f"{field}.name")
-        functions[tool.name] = {"name": tool.name}
-        if tool.HasField("description") or are_whole:
-            functions[tool.name]["description"] = tool.description
-        if tool.parameters:
-            functions[tool.name]["parameters"] = read_schema(tool.parameters, f"{field}.parameters")
-        elif are_whole:
-            functions[tool.name]["parameters"] = {"type": "object", "properties": {}}
-    return [{"type": "function", "function": function} for function in functions.values()]

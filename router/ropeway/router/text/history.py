@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from ropeway.protos import inference_pb2 as api
 from ropeway.router.text.json_text import read_json
+from ropeway.router.text.markup import HARMONY_TAGS
 
 _ROLES = {"developer": "system", "function": "tool"}
 
@@ -34,10 +35,16 @@ class Need(Enum):
     USER_FIRST = auto()
     SYSTEM_IN_LAST_USERS = auto()  # The template puts it there itself, but only if that message ends the history.
     ONE_CALL_A_TURN = auto()
-    TEXT_BEFORE_MARKER = auto()  # The template drops the text beside calls, so the renderer adds it to the prompt.
+    TEXT_BEFORE_MARKER = auto()  # The template drops or moves the text beside calls, so the renderer places it.
     TEXT_APART_FROM_CALLS = auto()
     WHOLE_TOOLS = auto()  # Every tool has a description and parameters, so the renderer fills them in.
     RESULT_IMAGES_AS_USERS = auto()
+    DEFAULTS_AS_TEXT = auto()  # The default of a parameter with an enum is a string, so the renderer spells it as one.
+    NO_EMPTY_ANSWERS = auto()
+    REASONING_AS_THINKING = auto()  # The renderer gives it under the key "thinking".
+    REASONING_AS_PART = auto()  # The renderer gives it as a part of the content, of the type "thinking".
+    TEXT_IN_REASONING = auto()  # The template takes the text beside calls for reasoning, and refuses to have both.
+    NO_CHANNELS_IN_TEXT = auto()  # An answer that has kept Harmony's analysis in its text gives that up as reasoning.
 
 
 @dataclass(frozen=True)
@@ -102,7 +109,11 @@ class Turn:
 def normal_form(messages: Iterable[api.ChatMessage], needs: frozenset[Need]) -> list[Turn]:
     """Return the turns of a history of one message or more."""
     image_indexes = count()
-    turns = list(_whole_turns(Turn.of(message, image_indexes) for message in messages))
+    turns = [Turn.of(message, image_indexes) for message in messages]
+    if Need.NO_CHANNELS_IN_TEXT in needs:
+        for turn in turns:
+            _take_analysis_from_text(turn)
+    turns = list(_whole_turns(turns))
     turns = _joined(_with_results_in_order(turns), _is_note_on_result)
     if Need.ONE_CALL_A_TURN in needs:
         turns = list(_with_one_call_a_turn(turns))
@@ -117,6 +128,10 @@ def normal_form(messages: Iterable[api.ChatMessage], needs: frozenset[Need]) -> 
         turns = list(_alternating(_joined(turns, _have_one_speaker)))
     if Need.SYSTEM_IN_LAST_USERS in needs:
         _move_system_to_last_user(turns)
+    if Need.NO_EMPTY_ANSWERS in needs:
+        for turn in turns:
+            if turn.role == "assistant" and not (turn.texts or turn.calls):
+                turn.texts.append(" ")
     return turns
 
 
@@ -134,6 +149,15 @@ def _arguments(text: str) -> dict[str, Any]:
     except ValueError:
         return {}
     return arguments if isinstance(arguments, dict) else {}
+
+
+def _take_analysis_from_text(turn: Turn) -> None:
+    content = turn.content
+    if turn.role == "assistant" and isinstance(content, str) and content.startswith(HARMONY_TAGS.opening):
+        *thoughts, last = content.split(HARMONY_TAGS.opening)[1:]
+        last, _, text = last.partition(HARMONY_TAGS.closing)
+        turn.thoughts += [each.removesuffix(HARMONY_TAGS.closing) for each in (*thoughts, last)]
+        turn.texts = [text] if text else []
 
 
 def _joined(turns: Iterable[Turn], belong_together: Callable[[Turn, Turn], bool]) -> list[Turn]:
@@ -247,6 +271,9 @@ def _restate(turn: Turn, needs: frozenset[Need], is_first: bool) -> None:
         calls = [{"name": call.name, "arguments": call.arguments} for call in turn.calls]
         turn.texts += [json.dumps(call, ensure_ascii=False) for call in calls]
         turn.calls = []
+    if turn.calls and turn.thoughts and Need.TEXT_IN_REASONING in needs and not turn.images:
+        turn.thoughts += map(str, turn.texts)
+        turn.texts = []
     if turn.role == "tool" and Need.RESULTS_AS_USERS in needs:
         turn.role = "user"
         turn.call_id = ""

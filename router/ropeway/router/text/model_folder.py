@@ -13,6 +13,7 @@ from ropeway.protos.image_processor import PROCESSOR_TEMPLATE, ImageProcessor, r
 from ropeway.protos.pipeline import Pipeline, read_pipeline
 from ropeway.router.images.resizing import within
 from ropeway.router.text.json_settings import read_settings, without_nulls
+from ropeway.router.text.markup import tool_format_of
 from ropeway.router.text.tokenizer_files import byte_tokenizer, load_tokenizer, read_tokenizer_settings
 
 _SAMPLING_DEFAULTS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
@@ -70,6 +71,8 @@ def read_model_folder(
     # A class's token that no template uses changes no answer, so it stays out of the fingerprint.
     used_defaults = {role: token for role, token in loaded.default_tokens.items() if role in str(templates)}
     tokenizers_eos = tokenizer.token_to_id((loaded.default_tokens | loaded.special_tokens).get("eos_token", ""))
+    tool_format = tool_format_of(templates.get("default") or "")
+    turn_ends = [tokenizer.token_to_id(token) for token in tool_format.turn_ends] if tool_format else []
     positions_key = "max_position_embeddings" if "max_position_embeddings" in config else "n_positions"  # GPT-2's.
     positions = _number(positions_key, config.get(positions_key, 0), int) or None
     if pipeline:
@@ -82,7 +85,7 @@ def read_model_folder(
         chat_template=templates.get("default") or None,
         tool_template=templates.get("tool_use"),
         # A fine-tune often changes its end-of-turn token in only one of these places.
-        eos_ids=_eos_ids(config.get("eos_token_id"), generation.get("eos_token_id"), tokenizers_eos),
+        eos_ids=_eos_ids(config.get("eos_token_id"), generation.get("eos_token_id"), tokenizers_eos, turn_ends),
         sampling_defaults={
             name: _number(name, generation[name], kind)
             for name, kind in _SAMPLING_DEFAULTS.items()

@@ -86,7 +86,15 @@ class Prompts:
             budget.check(len(rendered))  # None of it is left unread, since every image must be found.
             return images.spelled(rendered)
 
-        whole = self.chats.render(inputs, choices)
+        try:
+            whole = self.chats.render(inputs, choices)
+        except InvalidRequest:
+            if self.controls is None:
+                raise
+            # A template may refuse a message that spells its markup, as gpt-oss's does, but masked it is only text.
+            mask = Mask(self.controls, repr(inputs))
+            masked = fitted(self.chats.render(self.chats.masked(inputs, mask.hide), choices))
+            return self.controls.encode(masked, mask)
         text = fitted(whole)
         ids = self._ids(text)
         if self.controls is None:

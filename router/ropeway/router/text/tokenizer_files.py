@@ -165,7 +165,8 @@ def _changed_added_tokens(stored: Settings, settings: Settings) -> Settings:
 def _mended_mistral_pattern(stored: Settings, config: Settings, settings: Settings) -> Settings:
     """Some of Mistral's files split words by a wrong pattern, which transformers replaces if the settings ask."""
     parts = stored.get("pre_tokenizer", {}).get("pretokenizers")
-    if not (parts and settings.get("fix_mistral_regex") and config.get("model_type") == "mistral"):
+    is_mistral = config.get("model_type") in ("mistral", "mistral3", "ministral")
+    if not (parts and settings.get("fix_mistral_regex") and is_mistral):
         return {}
     mended = {"type": "Sequence", "pretokenizers": [split_by(MISTRAL_PATTERN), *parts[1:]]}
     return _changed_steps(stored, {"pre_tokenizer": mended})

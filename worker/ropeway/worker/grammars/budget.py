@@ -25,6 +25,8 @@ class Budget:
         if self._over:
             return
         if self._unseen_opening:
+            if not piece.startswith(b"\n"):  # A line break before the tag is optional.
+                self._unseen_opening = self._unseen_opening.removeprefix(b"\n")
             shared = min(len(piece), len(self._unseen_opening))
             self._over = piece[:shared] != self._unseen_opening[:shared]  # Only an answer's start opens reasoning.
             self._unseen_opening = self._unseen_opening[shared:]

@@ -26,7 +26,7 @@ def add_request_options(request: api.GenerateRequest, fields: Fields) -> None:
 
 
 def add_chat_options(chat: api.Chat, fields: Fields) -> None:
-    """Call this last: `enable_thinking` among the template's variables overrides what a dialect made of an effort."""
+    """Call this last, since `enable_thinking` among the template's variables overrides a dialect's own switch."""
     if "add_generation_prompt" in fields.raw:
         chat.add_generation_prompt = fields.get("add_generation_prompt", bool)
     if "continue_final_message" in fields.raw:

@@ -22,7 +22,6 @@ TOOL_MODES = {
 ToolMode = Literal["auto", "none", "required"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-_EFFORT_TOKENS = {"minimal": 256, "low": 1024, "medium": 4096}  # A higher effort has no budget.
 _PRIORITIES = {"flex": api.PRIORITY_LOW, "priority": api.PRIORITY_HIGH, "fast": api.PRIORITY_HIGH}
 _Tier = Literal["auto", "default", "scale", "flex", "priority", "fast"]
 
@@ -43,14 +42,3 @@ def sampling(fields: Fields) -> api.Sampling:
 def priority(fields: Fields) -> api.Priority | None:
     """Return the priority of OpenAI's `service_tier`."""
     return _PRIORITIES.get(fields.get("service_tier", _Tier))
-
-
-def reasoning_budget(effort: str | None) -> int | None:
-    return _EFFORT_TOKENS.get(effort or "")
-
-
-def add_effort(chat: api.Chat, effort: str | None) -> None:
-    """With no effort, whether the model reasons is left to the template."""
-    if effort:
-        chat.reasoning_effort = effort
-        chat.enable_thinking = effort != "none"

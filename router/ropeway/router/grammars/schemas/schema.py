@@ -66,6 +66,11 @@ class Schema:
     def shapes_of(self, choice: Choice) -> list[Shape]:
         return [each for each in self.intersections.shapes_of(choice) if each in self._possible]
 
+    @property
+    def objects(self) -> list[Object]:
+        """The shapes that a tool's arguments may have."""
+        return [each for each in self.shapes_of(self.root) if isinstance(each, Object)]
+
     def _arguments(self, root: Choice) -> Choice:
         """A tool's schema that lists properties is taken to list them all, unless it says otherwise."""
         objects = [each for each in self.intersections.shapes_of(root) if isinstance(each, Object)]

@@ -74,6 +74,9 @@ class Strings:
         self._fixed: dict[str, str] = {}
         self._patterns: dict[Pattern, str] = {}
 
+    def any_in(self, allowed: Text | Sequence[str]) -> str:
+        return self.text(allowed) if isinstance(allowed, Text) else self.one_of(allowed)
+
     def one_of(self, texts: Sequence[str], levels: int = _TRIE_LEVELS) -> str:
         """Many texts share their starts, or the lexer would have to follow each of them through every token."""
         if len(texts) <= _TRIE_LEAF or not levels:

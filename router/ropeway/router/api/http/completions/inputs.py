@@ -12,7 +12,7 @@ from ropeway.router.api.http.conversation import custom_arguments
 from ropeway.router.api.http.failures import MAX_QUOTED, Refusal, TooLong, missing
 from ropeway.router.api.http.fields import NULL, Count, Fields, check_empty_objects, check_entries
 from ropeway.router.api.http.prompt_options import add_chat_options
-from ropeway.router.api.http.settings import Effort, add_effort
+from ropeway.router.api.http.settings import Effort
 
 MAX_CHOICES = 128
 MAX_PROMPT_IDS = 1 << 20
@@ -79,7 +79,7 @@ def chat_input(fields: Fields) -> api.GenerateRequest:
     given: list[_Message] = fields.get("messages", list[_Message], bulk=True)
     check_entries("messages", len(given))
     request = api.GenerateRequest(chat=api.Chat())
-    add_effort(request.chat, fields.get("reasoning_effort", Effort))
+    request.chat.reasoning_effort = fields.get("reasoning_effort", Effort, "")
     add_chat_options(request.chat, fields)
     for index, message in enumerate(given):
         added = message_of(

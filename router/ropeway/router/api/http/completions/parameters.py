@@ -127,13 +127,10 @@ def _top_logprobs(fields: Fields, chat: bool) -> int | None:
 
 def _reasoning(fields: Fields, names: dict[str, str]) -> api.Reasoning | None:
     """A request with none of these parameters leaves it to the router whether reasoning stays in `content`."""
-    effort = fields.get("reasoning_effort", settings.Effort)
     budget = fields.get("thinking_token_budget", Count)
     separate = fields.get("separate_reasoning", bool)
     names["reasoning.separate"] = "separate_reasoning"
-    names["reasoning.max_tokens"] = "reasoning_effort" if budget is None else "thinking_token_budget"
-    if budget is None:
-        budget = settings.reasoning_budget(effort)
+    names["reasoning.max_tokens"] = "thinking_token_budget"
     if budget is None and separate is None:
         return None
     return api.Reasoning(separate=separate, max_tokens=budget)

@@ -65,12 +65,12 @@ def read_messages_request(body: bytearray) -> HttpRequest:
     chat = conversation.chat
     if chat.messages and chat.messages[-1].tool_calls:
         raise Refusal("messages ends with a tool_use block: add its tool_result", "messages", "invalid_value")
-    names = conversation.names | {"stopping.stop": "stop_sequences"}
+    names = conversation.names | {"stopping.stop": "stop_sequences", "reasoning.max_tokens": "thinking.budget_tokens"}
     shared = api.GenerateRequest(
         sampling=settings.sampling(fields),
         stopping=api.Stopping(max_tokens=max_tokens, stop=fields.get("stop_sequences", list[str])),
         structured_output=_structured_output(fields, names),
-        reasoning=api.Reasoning(separate=True, max_tokens=_budget(fields, chat.reasoning_effort, names)),
+        reasoning=api.Reasoning(separate=True, max_tokens=_budget(fields)),
     )
     add_request_options(shared, fields)
     return HttpRequest(
@@ -116,15 +116,9 @@ def _thinking(fields: Fields) -> _Thinking:
     return thinking
 
 
-def _budget(fields: Fields, effort: str, names: dict[str, str]) -> int | None:
+def _budget(fields: Fields) -> int | None:
     thinking = _thinking(fields)
-    if thinking.type == "disabled":
-        return None
-    if thinking.budget_tokens is not None:
-        names["reasoning.max_tokens"] = "thinking.budget_tokens"
-        return thinking.budget_tokens
-    names["reasoning.max_tokens"] = "output_config.effort"
-    return settings.reasoning_budget(effort)
+    return None if thinking.type == "disabled" else thinking.budget_tokens
 
 
 def _structured_output(fields: Fields, names: dict[str, str]) -> api.StructuredOutput | None:

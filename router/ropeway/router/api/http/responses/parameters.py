@@ -81,19 +81,16 @@ def read_responses_request(body: bytearray) -> ResponsesRequest:
         raise Refusal(message, "include", "unsupported_parameter")
     conversation, tools = read_conversation(fields)
     reasoning: _Reasoning = fields.get("reasoning", _Reasoning, _Reasoning())
-    effort = conversation.effort or reasoning.effort
     max_tokens = fields.get("max_output_tokens", Count)
-    budget = fields.get("thinking_token_budget", Count, settings.reasoning_budget(effort))
-    budget_name = "thinking_token_budget" if "thinking_token_budget" in fields.raw else "reasoning.effort"
     shared = api.GenerateRequest(
         sampling=settings.sampling(fields),
         stopping=api.Stopping(max_tokens=max_tokens),
         priority=settings.priority(fields),
         structured_output=_structured_output(fields),
-        reasoning=api.Reasoning(separate=True, max_tokens=budget),
+        reasoning=api.Reasoning(separate=True, max_tokens=fields.get("thinking_token_budget", Count)),
     )
     add_request_options(shared, fields)
-    settings.add_effort(conversation.chat, effort)
+    conversation.chat.reasoning_effort = conversation.effort or reasoning.effort or ""
     add_chat_options(conversation.chat, fields)
     tools.choose()
     given = {name: msgspec.Raw(json_text(name, raw)) for name, raw in fields.raw.items() if name in _REPEATED}
@@ -101,7 +98,7 @@ def read_responses_request(body: bytearray) -> ResponsesRequest:
         prompts=[api.GenerateRequest(chat=conversation.chat)],
         settings=shared,
         stream=fields.get("stream", bool, False),
-        names=conversation.names | _NAMES | {"reasoning.max_tokens": budget_name},
+        names=conversation.names | _NAMES | {"reasoning.max_tokens": "thinking_token_budget"},
         model=fields.model(),
         repeated=_REPEATED | given | {"max_output_tokens": max_tokens},
         callees=tools.callees,

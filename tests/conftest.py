@@ -135,6 +135,7 @@ def pytest_configure(config):
 
 def pytest_addoption(parser, pluginmanager):
     parser.addoption("--prompts", help="JSON Lines with a list of `turns` in each: a longer check against transformers")
+    parser.addoption("--large-models", action="store_true", help="Also download and check models of 1B and more")
     parser.addoption(
         "--chat-templates",
         type=Path,

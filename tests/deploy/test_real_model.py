@@ -1,4 +1,4 @@
-"""SmolLM2 and GPT-2 from the hub, through the whole server, against transformers in float32."""
+"""SmolLM2, GPT-2 and OLMo from the hub, through the whole server, against transformers in float32."""
 
 import json
 from pathlib import Path
@@ -118,3 +118,19 @@ def test_the_larger_smollm2_gives_transformers_log_probabilities():
         answer = server.generate(prompt, max_tokens=16, **GREEDY)
 
     assert_differs_only_by_its_float16_cache(folder, [prompt], [answer])
+
+
+@pytest.mark.timeout(1800)
+def test_olmo_answers_a_chat_as_transformers_does(pytestconfig):
+    if not pytestconfig.getoption("--large-models"):
+        pytest.skip("it needs --large-models")
+    folder = model_folder("allenai/OLMo-2-0425-1B-Instruct", text=True, weights=True)
+    chat = [{"role": "user", "content": PROMPTS[0]}]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    with running("serve", folder, "--device=cpu") as server:
+        answer = server.generate(None, chat={"messages": chat}, max_tokens=24, **GREEDY)
+
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert_differs_only_by_its_float16_cache(folder, [prompt], [answer])
+    assert answer.text == tokenizer.decode(answer.tokens, skip_special_tokens=True)

@@ -175,7 +175,8 @@ def test_a_lost_window_or_a_wrong_gelu_is_caught_in_the_families_that_have_one(m
 
     wrong = [check.name for check in STEPS["families"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
 
-    assert wrong == [f"whole model, {each}" for each in ("mistral", "qwen2", "gpt2", "gemma3_text", "phi3", "mixtral")]
+    first = "mistral", "qwen2", "gpt2", "gemma3_text", "phi3", "mixtral"
+    assert wrong == [f"whole model, {each}" for each in (*first, "gemma4_text", "gpt_oss", "ministral3", "olmo3")]
 
 
 def test_an_encoder_whose_bits_depend_on_its_batch_is_caught(monkeypatch, tmp_path):

@@ -72,7 +72,7 @@ class CheckingRunner:
                 self._device[copy.pool, block] = dict(self._host[copy.pool, host_block])
 
     def _attend(self, plan, texts):
-        for group, (spec, _, pool) in enumerate(self.limits.groups):
+        for group, (spec, _, pool, _) in enumerate(self.limits.groups):
             if spec == STATE:
                 continue
             for span, text in zip(plan.spans(), texts, strict=True):
@@ -84,7 +84,7 @@ class CheckingRunner:
                     assert block[at % BLOCK] == (group, text[: at + 1])
 
     def _advance_states(self, slot, text, start):
-        for spec, _, pool in self.limits.groups:
+        for spec, _, pool, _ in self.limits.groups:
             if spec == STATE:
                 assert start == 0 or self._device[pool, slot][0] == text[:start]
                 self._device[pool, slot][0] = text
@@ -130,6 +130,7 @@ KINDS = {
     "full and windows": [FULL, window(9), window(9)],
     "a window of 1": [FULL, window(1)],
     "two windows and two shapes": [FULL, window(5), window(14, head_dim=32)],
+    "a larger pool for a smaller shape": [FULL, window(9, head_dim=128)],
     "recurrent": [STATE, FULL],
     "recurrent and a window": [STATE, FULL, window(9)],
 }

@@ -57,6 +57,8 @@ def save_model(folder, family, dtype=torch.bfloat16, max_shard_size="1GB", **cha
         is_gain = parameter.ndim == 1 and name.endswith(("weight", "scale"))
         is_stored_less_one = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
         torch.nn.init.normal_(parameter, mean=is_gain and not is_stored_less_one, std=0.15)
+        if family.startswith("gemma4") and name.endswith("k_norm.weight"):  # These gains scale its scores.
+            parameter.data *= len(parameter) ** -0.5
         if name.endswith("A_log"):  # A recurrent state then lasts for tens of tokens, as a trained one does.
             parameter.data -= 3
     for name, buffer in model.named_buffers():

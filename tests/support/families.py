@@ -49,12 +49,14 @@ TYPICAL = {
     "qwen3_5_moe_text": DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 24},
     "gemma4_text": GEMMA4 | GEMMA4_SMALL | SHARED_KEYS | GEMMA4_EXPERTS,
     "gemma4_unified_text": GEMMA4 | SLIDING_FIRST | KEYS_AS_VALUES,
-    "gpt_oss": WINDOW | EXPERTS | {"head_dim": 16, "swiglu_limit": 1.5},
+    "gpt_oss": WINDOW | EXPERTS | {"head_dim": 16, "swiglu_limit": 1.5, "rope_parameters": YARN | {"truncate": False}},
     "ministral3": WINDOW | {"head_dim": 16, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}},
     "olmo2": {},
     "olmo3": WINDOW | SLIDING_FIRST | {"rope_scaling": YARN},
     "glm4_moe": GLM | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 1.3},
 }
+# Its windowed layers take so much more memory that the other pool has more blocks.
+UNEQUAL_POOLS = TYPICAL["gemma4_text"] | {"head_dim": 96, "global_head_dim": 16}
 
 
 def stored_weights(shape):

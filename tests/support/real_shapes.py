@@ -22,6 +22,8 @@ _LIMITS = Limits(256, 4096, blocks=0, block_tokens=BLOCK_TOKENS, max_loras=1, ad
 
 class _EmptyWeights(RandomWeights):
     def read(self, name, *shape, dtypes=()):
+        if shape == (1,):  # Such a factor is read on the host.
+            return torch.ones(1)
         return torch.empty(shape, dtype=torch.bfloat16, device=META)
 
 

@@ -11,7 +11,7 @@ from adapters import save_adapter
 from agents import pipelines
 from checkpoints import add_multi_token_head, save_model
 from fake_model import History, count_branches, run_to_end
-from families import TYPICAL
+from families import TYPICAL, UNEQUAL_POOLS
 from prepared_ranks import serve, started
 
 from ropeway.kernels.cpu.attention_plan import SPLIT
@@ -29,6 +29,7 @@ MODELS = {
     "recurrent": ("qwen3_5_text", TYPICAL["qwen3_5_text"] | TWO_KEY_HEADS),
     "experts": ("qwen3_moe", TYPICAL["qwen3_moe"]),
 }
+ONLY_WITH_TIERS = {"two pools": ("gemma4_text", UNEQUAL_POOLS)}
 NUMBERS = json.dumps({"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 9}, "minItems": 60})
 GRAMMARS = [None, {"regex": "(forced text, [a-c]{3} ){20}"}, None, {"json_schema": NUMBERS}]
 FEW = dict.fromkeys(range(97, 100), 12.0)  # Under this bias a random model repeats itself, so lookup finds guesses.
@@ -47,7 +48,7 @@ def saved(tmp_path_factory):
     @cache
     def save(kind):
         folder = tmp_path_factory.mktemp(kind)
-        family, changes = MODELS[kind]
+        family, changes = (MODELS | ONLY_WITH_TIERS)[kind]
         save_adapter(folder / "adapter", save_model(folder, family, **changes), spread=0.02)
         if kind == "recurrent":
             add_multi_token_head(folder)
@@ -183,6 +184,7 @@ def test_streams_that_share_a_whole_split_of_keys_keep_their_bits_when_preempted
         ("full", 2, {"speculation": "lookup", "preemption": "swap"}),
         ("windowed", 1, {"speculation": "lookup"}),
         ("windowed", 2, {"kv_dtype": "int8", "speculation": "off", "preemption": "swap"}),
+        ("two pools", 1, {"speculation": "lookup", "preemption": "swap"}),
         ("recurrent", 1, {"speculation": "mtp", "preemption": "swap"}),
         ("recurrent", 2, {"speculation": "lookup"}),
     ],

@@ -101,6 +101,8 @@ def test_every_field_of_the_config_changes_the_fingerprint():
         "experts": architecture.Experts(4, 2, 8, (0,)),
         "delta_net": architecture.DeltaNet(1, 1, 8, 8, 4, (0,)),
         "quantization": Quantization("gptq", "int4", (128,)),
+        "layer_shapes": (architecture.LayerShape(1, 16, 48, key_source=0),) * 2,
+        "layer_embeddings": architecture.LayerEmbeddings(8, 32),
     }
     variants |= {name: replace(CONFIG, **{name: part}) for name, part in parts.items()}
     for field in fields(CONFIG):
@@ -110,8 +112,10 @@ def test_every_field_of_the_config_changes_the_fingerprint():
         rope = replace(CONFIG.rope, **{field.name: another(getattr(CONFIG.rope, field.name))})
         variants[f"rope.{field.name}"] = replace(CONFIG, rope=rope)
     variants["rope"] = replace(CONFIG, rope=None)
+    routed = [replace(parts["experts"], **change) for change in ({}, {"scale": 2.0}, {"groups": 2})]
 
     assert [name for name, config in variants.items() if fingerprint_of(config) == fingerprint_of(CONFIG)] == []
+    assert len({fingerprint_of(replace(CONFIG, experts=each)) for each in routed}) == len(routed)
 
 
 def test_every_tensor_name_of_a_family_changes_the_fingerprint_even_with_random_weights():
@@ -123,7 +127,8 @@ def test_every_tensor_name_of_a_family_changes_the_fingerprint_even_with_random_
 
     changes = {field.name: another(getattr(CONFIG.names, field.name)) for field in fields(CONFIG.names)}
     changes |= {"qkv": ("fused",), "qk_norms": ("q_norm", "k_norm")}
-    for unread_here in ("other_prefixes", "experts", "shared_gate", "multi_token_head"):
+    of_experts = "experts", "shared_gate", "shared_expert", "choice_bias", "expert_scales"
+    for unread_here in ("other_prefixes", "multi_token_head", *of_experts):
         del changes[unread_here]
     unchanged = loaded()
 

@@ -213,6 +213,24 @@ def test_the_text_model_of_a_checkpoint_with_a_vision_tower_is_served(tmp_path, 
     assert read_model_folder(tmp_path).positions == 4096
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"), [("mistral", {"sliding_window": None}), ("ministral3", TYPICAL["ministral3"])], ids=str
+)
+def test_the_text_model_of_mistral_3_is_served(tmp_path, family, settings):
+    text = save_model(tmp_path, family, **settings | {"max_position_embeddings": 8192})
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "mistral3", text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=False
+    )
+    whole = AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(tmp_path)
+
+    assert_matches(tmp_path, text)
+    assert read_config(tmp_path).window == settings["sliding_window"], "a null is not the default of 4,096"
+
+
 def test_gpt2_loads_without_the_prefix_of_its_names(tmp_path):
     oracle = save_model(tmp_path, "gpt2")
     edit_weights(tmp_path, lambda t: t.update({name.removeprefix("transformer."): t.pop(name) for name in list(t)}))
@@ -236,17 +254,18 @@ def test_huge_key_biases_spoil_neither_the_float16_cache_nor_the_int8_one(tmp_pa
     assert largest_gap(load(tmp_path, kv_dtype="int8").engine, oracle) < 0.3, "it is over 2 unless keys are balanced"
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "qwen3_5_text", "olmo2"])
 def test_huge_gains_of_a_key_norm_do_not_spoil_an_int8_cache(tmp_path, family):
     """The queries' gains undo them, so the model is the same. Only a model that has them gets a new fingerprint."""
     oracle = save_model(tmp_path, family, dtype=torch.float32, **TYPICAL[family])
     offset = read_config(tmp_path).norm_offset
-    pair = [1, 1 + read_config(tmp_path).rope.width(32) // 2]
+    head_dim = read_config(tmp_path).head_dim
+    pair = [1, 1 + read_config(tmp_path).rope.width(head_dim) // 2]
 
     def enlarge(tensors):
         for name, factor in ("k_norm", 60), ("q_norm", 1 / 60):
-            gains = tensors[f"model.layers.1.self_attn.{name}.weight"]
-            gains[pair] = (gains[pair] + offset) * factor - offset
+            gains = tensors[f"model.layers.1.self_attn.{name}.weight"].view(-1, head_dim)
+            gains[:, pair] = (gains[:, pair] + offset) * factor - offset
 
     def is_balanced():
         weights = [Safetensors(tmp_path), Safetensors(tmp_path)]
@@ -260,6 +279,19 @@ def test_huge_gains_of_a_key_norm_do_not_spoil_an_int8_cache(tmp_path, family):
 
     assert largest_gap(load(tmp_path, kv_dtype="int8").engine, oracle) < 2 * usual
     assert is_balanced()
+
+
+def test_layers_that_read_balanced_keys_balance_their_queries_too(tmp_path):
+    oracle = save_model(tmp_path, "gemma4_text", dtype=torch.float32, **GEMMA4 | GEMMA4_SMALL | SHARED_KEYS)
+    usual = largest_gap(load(tmp_path, kv_dtype="int8").engine, oracle)
+
+    def enlarge(tensors):
+        for layer, name, factor in (1, "k_norm", 60), (1, "q_norm", 1 / 60), (3, "q_norm", 1 / 60):
+            tensors[f"model.layers.{layer}.self_attn.{name}.weight"][[1, 17]] *= factor
+
+    edit_weights(tmp_path, enlarge)
+
+    assert largest_gap(load(tmp_path, kv_dtype="int8").engine, oracle) < 2 * usual
 
 
 def test_float32_weights_are_not_rounded_on_a_cpu(tmp_path):
@@ -302,6 +334,7 @@ def test_float32_weights_are_not_rounded_on_a_cpu(tmp_path):
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4_text", {"num_kv_shared_layers": 26}, "num_kv_shared_layers is 26"),
         ("gemma4_text", {"per_layer_config": {"05": {"sliding_window": 9}}}, "per_layer_config"),
+        ("gemma4_text", {"rope_parameters": {"rope_theta": 9}}, "for each type of layer"),
         ("glm4_moe", {"head_dim": 128, "n_group": 5}, "n_group is 5"),
         ("glm4_moe", {"head_dim": 128, "n_group": 32, "topk_group": 1}, "topk_group is 1"),
         *((family, {}, "with latent attention") for family in ("deepseek_v3", "glm4_moe_lite", "minicpm3")),

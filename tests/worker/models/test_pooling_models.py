@@ -110,7 +110,8 @@ def test_modernberts_first_published_config_means_the_same(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", *(name for name in TYPICAL if not name.startswith(("granite", "qwen3_5_m")))]
+    "family",
+    ["llama", *(name for name in TYPICAL if not name.startswith(("granite", "qwen3_5_m", "gemma4", "glm", "olmo2")))],
 )
 @torch.no_grad()
 def test_a_decoders_classifier_matches_transformers(tmp_path, family):

@@ -80,7 +80,9 @@ def test_two_ranks_give_the_bits_of_one_with_and_without_an_adapter(saved):
     assert_same_bits(saved[0], 2, adapters=[saved[0] / "adapter"])
 
 
-@pytest.mark.parametrize("saved", ["qwen2", "gpt2", "granitemoeshared", "phi3", "qwen3_5_moe_text"], indirect=True)
+@pytest.mark.parametrize(
+    "saved", ["qwen2", "gpt2", "granitemoeshared", "phi3", "qwen3_5_moe_text", "olmo3"], indirect=True
+)
 def test_four_ranks_give_the_bits_of_one_in_int4_with_an_int8_cache(saved):
     assert_same_bits(saved[0], 4, adapters=[saved[0] / "adapter"], quantize="int4", kv_dtype=torch.int8)
 

@@ -167,7 +167,7 @@ def test_every_read_is_right_however_late_transfers_run(kind):
     assert min(loaded.values()) > 500
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "larger pool" not in kind])
 @pytest.mark.parametrize("pace", [0.2, 1])
 def test_prompts_that_each_fill_the_pool_all_come_back_from_the_host(kind, pace):
     engine = tiered(KINDS[kind], pace=pace, snapshots=2)

@@ -119,10 +119,11 @@ def test_drafts_stop_where_a_snapshot_is_due_so_that_the_next_turn_still_hits():
     assert second.cached[1] == 64
 
 
-def test_windowed_layers_hold_only_their_window_so_more_sequences_fit():
+@pytest.mark.parametrize("head_dim", [16, 32], ids=["one shape", "two shapes"])
+def test_windowed_layers_hold_only_their_window_so_more_sequences_fit(head_dim):
     requests = [request(n, [n], 90) for n in range(3)]
 
-    freeing = run_to_end(engine_of([FULL, *[window(8)] * 5], tokens=100), requests)
+    freeing = run_to_end(engine_of([FULL, *[window(8, head_dim)] * 5], tokens=100), requests)
     keeping = run_to_end(engine_of(tokens=100), requests)
 
     assert (bool(freeing.preempted), bool(keeping.preempted)) == (False, True)

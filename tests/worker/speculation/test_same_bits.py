@@ -10,7 +10,7 @@ from checkpoints import save_llama, save_model
 from fake_cuda import fake_cuda
 from fake_gpu import CUDA
 from fake_model import count_branches, run_to_end
-from families import DELTA_NET, TYPICAL
+from families import DELTA_NET, TYPICAL, UNEQUAL_POOLS
 from kernel_backends import HAS_GPU
 from model_oracle import limits_of, runner_of
 
@@ -116,8 +116,12 @@ def test_a_draft_model_draws_with_the_targets_noise(model):
 
 @pytest.mark.parametrize(
     ("family", "changes", "kv_dtype"),
-    [("gemma3_text", {}, torch.int8), ("phi3", {"original_max_position_embeddings": 40}, None)],
-    ids=["two groups in 8 bits", "LongRoPE"],
+    [
+        ("gemma3_text", {}, torch.int8),
+        ("phi3", {"original_max_position_embeddings": 40}, None),
+        ("gemma4_text", UNEQUAL_POOLS, torch.int8),
+    ],
+    ids=["two groups in 8 bits", "LongRoPE", "shared keys in pools of two sizes"],
 )
 def test_branches_keep_the_bits_in_every_kind_of_cache(tmp_path, family, changes, kv_dtype):
     save_model(tmp_path, family, **TYPICAL[family] | changes)
@@ -132,8 +136,9 @@ def test_branches_keep_the_bits_in_every_kind_of_cache(tmp_path, family, changes
     assert 10 < branches["won"] < branches["sent"] - 10
 
 
-def test_drafts_change_nothing_past_a_sliding_window(tmp_path):
-    save_model(tmp_path, "mistral", sliding_window=9)
+@pytest.mark.parametrize("family", ["mistral", "gemma4_unified_text", "gpt_oss", "ministral3", "olmo3", "glm4_moe"])
+def test_drafts_change_nothing_past_a_sliding_window(tmp_path, family):
+    save_model(tmp_path, family, **TYPICAL[family] | {"sliding_window": 9})
     model, requests = decoder_of(tmp_path, CpuKernels(2)), random_requests(random.Random(0), 4, 60)
     plain = run_to_end(engine_of(model), requests)
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+_WINDOWED_TO_FULL = 3  # The ratio of memory up to which a pool for the layers that see everything is enlarged.
+
 
 @dataclass(frozen=True)
 class AttentionSpec:
@@ -44,6 +46,7 @@ class CacheGroup(NamedTuple):
     spec: CacheSpec
     layers: tuple[int, ...]
     pool: int = 0  # Groups whose specs differ only in their windows draw on one pool of blocks.
+    share: int = 1  # It adds so many times the usual number of blocks to its pool.
 
 
 def cache_groups(specs: Sequence[CacheSpec]) -> tuple[CacheGroup, ...]:
@@ -60,7 +63,12 @@ def cache_groups(specs: Sequence[CacheSpec]) -> tuple[CacheGroup, ...]:
         size = min(map(len, layers_by_spec.values()))
         for spec, layers in layers_by_spec.items():
             groups += [CacheGroup(spec, tuple(layers[at : at + size]), pool) for at in range(0, len(layers), size)]
-    return tuple(groups)
+    return tuple(_with_shares(groups))
+
+
+def total_share(groups: Iterable[CacheGroup], pool: int) -> int:
+    """Return how many times the usual number of blocks a pool has."""
+    return sum(group.share for group in groups if group.pool == pool)
 
 
 def by_pool(groups: Iterable[CacheGroup]) -> list[list[CacheGroup]]:
@@ -72,17 +80,33 @@ def by_pool(groups: Iterable[CacheGroup]) -> list[list[CacheGroup]]:
 
 
 def token_bytes(groups: Iterable[CacheGroup], value_bytes: int) -> int:
-    """Return the memory that one token takes in all the groups that have blocks."""
+    """Return the memory that all the pools of blocks take for each token of the cache's size."""
     total = 0
-    for first, *others in by_pool(groups):
+    for own in by_pool(groups):
+        first = own[0]
         if isinstance(first.spec, AttentionSpec):
-            total += (1 + len(others)) * len(first.layers) * first.spec.token_bytes(value_bytes)
+            total += total_share(own, first.pool) * len(first.layers) * first.spec.token_bytes(value_bytes)
     return total
 
 
 def state_bytes(groups: Iterable[CacheGroup]) -> int:
     """Return the memory that a sequence takes whatever its length."""
-    return sum(4 * spec.floats * len(layers) for spec, layers, _ in groups if isinstance(spec, RecurrentSpec))
+    return sum(4 * each.spec.floats * len(each.layers) for each in groups if isinstance(each.spec, RecurrentSpec))
+
+
+def _with_shares(groups: list[CacheGroup]) -> list[CacheGroup]:
+    """Enlarge the pools that have no windowed layers, if other pools do.
+
+    The blocks that leave a window are of no use to layers of another shape. With pools of equal length, those layers
+    would run out while the windowed ones, which take most of the memory, stood nearly empty.
+    """
+    windowed = {each.pool for each in groups if isinstance(each.spec, AttentionSpec) and each.spec.window}
+    full = [each for each in groups if isinstance(each.spec, AttentionSpec) and each.pool not in windowed]
+    if not full:
+        return groups
+    windowed_bytes = token_bytes((each for each in groups if each.pool in windowed), value_bytes=2)
+    share = max(1, windowed_bytes // (_WINDOWED_TO_FULL * token_bytes(full, value_bytes=2)))
+    return [each._replace(share=share) if each in full else each for each in groups]
 
 
 def _order(spec: CacheSpec) -> tuple[bool, int]:

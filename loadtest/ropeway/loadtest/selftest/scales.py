@@ -21,7 +21,7 @@ def _llama(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, voca
 
 
 def _families(llama: dict[str, Any], gpt2_vocab: int) -> tuple[dict[str, Any], ...]:
-    """Two layers of each, with all that sets it apart. They keep `llama`'s sizes, to share its compiled kernels."""
+    """A few layers of each, with all that sets it apart. They keep `llama`'s sizes, to share its compiled kernels."""
     base = llama | {"num_hidden_layers": 2, "max_position_embeddings": 1024, "sliding_window": 40}
     yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 256}
     factors = {"rope_type": "longrope", "short_factor": [1] * 48, "long_factor": [4] * 48}
@@ -30,6 +30,23 @@ def _families(llama: dict[str, Any], gpt2_vocab: int) -> tuple[dict[str, Any], .
     experts = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
     delta_net = {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
     # Gemma's random gains are near 2, so its scores need a larger divisor to stay near 1.
+    # Gemma 4 leaves that to its trained gains, so here the amplitude of its rope does it.
+    damped = {"rope_type": "yarn", "factor": 1, "attention_factor": 0.2}
+    gemma4 = {
+        "model_type": "gemma4_text",
+        "head_dim": 256,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "rope_parameters": {"sliding_attention": damped, "full_attention": damped},
+        "num_kv_shared_layers": 2,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": llama["num_attention_heads"] // 4,
+        "vocab_size_per_layer_input": llama["vocab_size"],
+        "final_logit_softcapping": 30,
+        "enable_moe_block": True,
+        "top_k_experts": 3,
+    }
+    growing = yarn | {"original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.1}
     return (
         base | {"model_type": "mistral"},
         base | {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1, "rope_scaling": yarn},
@@ -42,6 +59,11 @@ def _families(llama: dict[str, Any], gpt2_vocab: int) -> tuple[dict[str, Any], .
         base | {"model_type": "smollm3", "no_rope_layer_interval": 2},
         base | {"model_type": "mixtral"} | experts,
         base | {"model_type": "qwen3_5_moe_text", "head_dim": 128} | experts | delta_net,
+        base | gemma4 | experts,
+        base | {"model_type": "gpt_oss", "intermediate_size": 256, "swiglu_limit": 1.5} | experts,
+        base | {"model_type": "ministral3", "rope_parameters": growing},
+        base | {"model_type": "olmo3", "layer_types": ["sliding_attention", "full_attention"]},
+        base | {"model_type": "glm4_moe", "head_dim": 128, "routed_scaling_factor": 1.5} | experts,
     )
 
 

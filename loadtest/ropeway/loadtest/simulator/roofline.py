@@ -74,7 +74,8 @@ class Roofline:
         self._state_seconds = 2 * state_bytes(groups) / device.bytes_per_second
         # For each pool, this is the time to swap a block or a state.
         self._swap_seconds = [
-            (BLOCK_TOKENS * token_bytes([first], value_bytes) + state_bytes([first])) / device.host_bytes_per_second
+            (BLOCK_TOKENS * token_bytes([first], value_bytes) // first.share + state_bytes([first]))
+            / device.host_bytes_per_second
             for first, *_ in by_pool(groups)
         ]
 

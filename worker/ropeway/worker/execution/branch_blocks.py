@@ -16,7 +16,7 @@ class BranchBlocks:
     its sums have the same bits.
     """
 
-    def __init__(self, memory: BlockMemory, tables: Tensor, limits: Limits) -> None:
+    def __init__(self, memory: BlockMemory, tables: Tensor, limits: Limits, pool: int) -> None:
         """`tables` has the block tables of the pool's groups."""
         self._memory = memory
         self._tables = tables
@@ -24,7 +24,7 @@ class BranchBlocks:
         self._block_tokens = limits.block_tokens
         groups, branches = len(tables), len(self._slots)
         numbers = torch.arange(groups * branches, device=tables.device).view(groups, branches)
-        self._copies = groups * limits.blocks + 1 + numbers  # [groups, branches]
+        self._copies = limits.blocks_in(pool) + 1 + numbers  # [groups, branches]
         self._originals: Tensor  # The blocks that the last plan's branches copied.
 
     def copy_out(self, branches: tuple[Branch, ...]) -> None:

@@ -22,8 +22,7 @@ def block_bytes(config: ModelConfig, kernels: Kernels) -> int:
 
 def padding_blocks(limits: Limits) -> list[int]:
     """For each block table, return the block that padding writes to. It follows those that the scheduler hands out."""
-    pools = [groups for groups in by_pool(limits.groups) if isinstance(groups[0].spec, AttentionSpec)]
-    return [len(groups) * limits.blocks for groups in pools for _ in groups]
+    return [limits.blocks_in(group.pool) for group in limits.groups if isinstance(group.spec, AttentionSpec)]
 
 
 def plain_caches(config: ModelConfig, kernels: Kernels, blocks: int, state_rows: int = 1) -> list[Cache]:
@@ -48,10 +47,10 @@ class CacheMemory:
         caches: dict[int, Cache] = {}
         tables = iter([None, *block_tables[1:]])  # A batch carries the first.
         for own_groups in by_pool(groups):
-            spec, layers, _ = own_groups[0]
+            spec, layers, number, _ = own_groups[0]
             if isinstance(spec, AttentionSpec):
-                blocks = len(own_groups) * (limits.blocks + len(limits.branch_slots)) + 1
-                memory = BlockMemory(spec, len(layers), kernels, blocks, len(own_groups) * limits.swap_blocks)
+                blocks = limits.blocks_in(number) + 1 + len(own_groups) * len(limits.branch_slots)
+                memory = BlockMemory(spec, len(layers), kernels, blocks, limits.swap_blocks_in(number))
                 self._pools.append(memory)
                 first_table = groups.index(own_groups[0])
                 self.paged.append((memory, block_tables[first_table : first_table + len(own_groups)]))

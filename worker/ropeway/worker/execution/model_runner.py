@@ -69,7 +69,7 @@ class ModelRunner:
         assert len(groups) == len(limits.groups), "the scheduler must have a manager for each of the model's groups"
         self.memory = CacheMemory(groups, limits, kernels, self._batches.tables)
         self.caches = caches = self.memory.caches
-        self._branch_blocks = [BranchBlocks(memory, tables, limits) for memory, tables in self.memory.paged]
+        self._branch_blocks = [BranchBlocks(*paged, limits, pool) for pool, paged in enumerate(self.memory.paged)]
         self.draft_replay = None
         if limits.max_draft_rows and self.memory.replays_drafts:
             self.draft_replay = DraftReplay(model, caches, limits, self._batches.tables[0], graphs=bool(decode_buckets))

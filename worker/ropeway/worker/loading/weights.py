@@ -152,7 +152,7 @@ class RandomWeights:
         """The values are scaled so that activations stay near 1, as a trained model's do."""
         self._tensors_read[name] = ["random", shape]
         is_vector = len(shape) == 1
-        mean = 1.0 if is_vector and name.endswith("weight") else 0.0
+        mean = 1.0 if is_vector and name.endswith(("weight", "scale", "scalar")) else 0.0
         spread = 0.1 if is_vector else shape[-1] ** -0.5
         self._generator.manual_seed(xxhash.xxh32_intdigest(name.encode()))
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)

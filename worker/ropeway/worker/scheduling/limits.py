@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from ropeway.worker.cache_specs import AttentionSpec, CacheGroup
+from ropeway.worker.cache_specs import AttentionSpec, CacheGroup, total_share
 from ropeway.worker.scheduling.original_context import OriginalContext
 
 # The groups of a model without windows or state. Their shape does not matter to the scheduler.
@@ -55,7 +55,7 @@ class ImageLimits:
 class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
-    blocks: int  # Each group adds so many to its pool on the device, and `swap_blocks` to that on the host.
+    blocks: int  # For each `share`, a group adds so many to its pool, and `swap_blocks` to the host's.
     block_tokens: int
     swap_blocks: int = 0
     headroom_tokens: int = 64  # A request is admitted only if every sequence could then grow by this much.
@@ -73,6 +73,12 @@ class Limits:
     def __post_init__(self) -> None:
         assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode needs a token of the budget"
         assert self.max_draft_rows <= self.max_num_batched_tokens, "so does every draft"
+
+    def blocks_in(self, pool: int) -> int:
+        return total_share(self.groups, pool) * self.blocks
+
+    def swap_blocks_in(self, pool: int) -> int:
+        return total_share(self.groups, pool) * self.swap_blocks
 
     @property
     def token_budget(self) -> int:

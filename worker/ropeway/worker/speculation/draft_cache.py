@@ -24,7 +24,7 @@ class DraftCache:
 
     def __init__(self, limits: Limits, vocab_size: int, prefix_cache: bool = True) -> None:
         self._vocab_size = vocab_size
-        self._state_pools = [pool for spec, _, pool in limits.groups if isinstance(spec, RecurrentSpec)]
+        self._state_pools = [group.pool for group in limits.groups if isinstance(group.spec, RecurrentSpec)]
         # Each slot's state is saved in one of the snapshots' rows, so none is left for the prefix cache.
         self._saved_rows = limits.snapshot_rows
         self._prefix_cache = prefix_cache and not self._state_pools

@@ -109,6 +109,7 @@ def _architecture(config: ModelConfig) -> dict[str, Any]:
         "query growth step": config.rope.original_positions if config.rope and config.query_growth else None,
         "swiglu clamp": config.swiglu_clamp,
         "logits cap": config.logits_cap,
+        "norms span heads": config.norms_span_heads or None,
         "value norm": config.value_norm or None,
         "layer shapes": [_layer_shape(shape) for shape in config.layer_shapes] or None,
         "no vocabulary head": not config.has_head or None,
@@ -116,7 +117,7 @@ def _architecture(config: ModelConfig) -> dict[str, Any]:
 
 
 def _layer_shape(shape: LayerShape) -> list[object]:
-    return [shape.kv_heads, shape.head_dim, shape.keys_are_values, shape.key_source]
+    return [shape.kv_heads, shape.head_dim, shape.keys_are_values, shape.key_source, shape.always_causal]
 
 
 def _parts(config: ModelConfig) -> dict[str, Any]:

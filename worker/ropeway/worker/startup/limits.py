@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ropeway.kernels.errors import UnsupportedError
-from ropeway.worker.cache_specs import AttentionSpec, by_pool, cache_groups, state_bytes, token_bytes
+from ropeway.worker.cache_specs import AttentionSpec, by_pool, cache_groups, state_bytes, token_bytes, total_share
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.vision.architecture import TowerConfig
 from ropeway.worker.scheduling.limits import FULL_ATTENTION, ImageLimits, Limits, TierLimits
@@ -172,10 +172,10 @@ def with_tiers(limits: Limits, settings: WorkerSettings, value_bytes: int, host_
     block_bytes = []
     host_blocks = []
     for groups in by_pool(limits.groups):
-        spec, layers, _ = groups[0]
+        spec, layers, pool, _ = groups[0]
         if isinstance(spec, AttentionSpec):
             block_bytes.append(len(layers) * limits.block_tokens * spec.token_bytes(value_bytes))
-            host_blocks.append(len(groups) * max(2, tokens // limits.block_tokens))
+            host_blocks.append(total_share(groups, pool) * max(2, tokens // limits.block_tokens))
         else:
             block_bytes.append(state_bytes(groups))
             host_blocks.append(max(2, room // 2 // state))

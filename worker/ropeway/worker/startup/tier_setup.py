@@ -27,6 +27,6 @@ def start_mover(prepared: "Prepared", report: Callable[[Finished], None]) -> str
 def _identity(prepared: "Prepared") -> str:
     """Describe what a stored block's bytes mean. The fingerprint covers their values, but not where each lies."""
     model = prepared.model
-    groups = [[pool, layers] for _, layers, pool in prepared.runner.limits.groups]
+    groups = [[group.pool, group.layers] for group in prepared.runner.limits.groups]
     layout = [model.kernels.cache_layout, BLOCK_TOKENS, groups, model.ranks.rank, model.ranks.size]
     return json.dumps([prepared.fingerprint, *layout])

@@ -52,6 +52,8 @@ def read(settings: Settings) -> ModelConfig:
         kinds = [*kinds[:-1], FULL]  # transformers lets the last layer see everything, whatever the list says.
     config = with_window(config, {**settings, "layer_types": kinds})
     ropes = table(settings, "rope_parameters")
+    if not ropes.keys() >= set(kinds):
+        refuse("rope_parameters", ropes, "set for each type of layer")
     experts = _experts(settings, config.layers) if flag(settings, "enable_moe_block") else None
     return replace(
         with_ropes(config, kinds, table(ropes, FULL), table(ropes, SLIDING)),

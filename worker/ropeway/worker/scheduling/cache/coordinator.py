@@ -250,8 +250,9 @@ class KVCacheCoordinator:
             manager.free(sequence)
 
     def _paged_managers(self, limits: Limits, first_group: int, groups: int) -> _SharedPool:
-        pool = BlockPool(groups * limits.blocks, self.holdings)
-        shared = limits, pool, HostPool(groups * limits.swap_blocks), self._changes
+        number = limits.groups[first_group].pool
+        pool = BlockPool(limits.blocks_in(number), self.holdings)
+        shared = limits, pool, HostPool(limits.swap_blocks_in(number)), self._changes
         managers = []
         for group in range(first_group, first_group + groups):
             spec = limits.groups[group].spec

@@ -153,9 +153,8 @@ def _trace(tracer: Tracer, model: Decoder, limits: Limits, tower: TowerConfig | 
         hidden_states = model.forward(batch, caches)
         if tower:
             images = ImageRows(hidden_states, batch.sample_rows)
-            model.forward(
-                replace(batch, images=images, last_seen=batch.positions if tower.bidirectional else None), caches
-            )
+            last_seen = batch.positions if tower.bidirectional else None
+            model.forward(replace(batch, images=images, last_seen=last_seen), caches)
         if model.head:
             model.head.forward(batch, hidden_states, caches[-1])
             model.kernels.take(hidden_states, batch.sample_rows, out=hidden_states)

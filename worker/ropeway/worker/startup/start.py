@@ -152,7 +152,7 @@ def _log_sizes(prepared: Prepared) -> None:
         "%s: up to %d sequences and %d tokens an iteration; a KV cache of %d tokens (%d MiB)",
         kernels.device,
         limits.max_num_seqs,
-        limits.max_num_batched_tokens,
+        limits.token_budget,
         limits.pool_tokens,
         limits.blocks * block_bytes(prepared.model.config, kernels) >> 20,
     )

@@ -210,11 +210,14 @@ def test_a_real_template_gives_the_ids_of_transformers(changed, pytestconfig, fa
     if not files:
         pytest.skip("needs --chat-templates")
     folder = changed(family, files[0].read_text())
-    messages = [said("Be brief. ", role="system"), said(png(), " a <b> ", png(9, 40), "c")]
+    messages = [{"role": "system", "content": "Be brief. "}, said(png(), " a <b> ", png(9, 40), "c")]
     messages += [said("d", role="assistant"), said("e\n", png(seed=1))]
-    if family == "qwen3_5":
+    if family != "gemma3":  # Its template has no tools.
         call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": {}}}
-        messages += [said("", role="assistant", tool_calls=[call]), said("f", png(seed=2), role="tool")]
+        messages += [
+            said("", role="assistant", tool_calls=[call]),
+            said("f", png(seed=2), role="tool", tool_call_id="a"),
+        ]
 
     assert_like_transformers(Router(folder), processor_of(folder), messages)
 

@@ -268,6 +268,13 @@ def test_a_worker_without_its_tower_says_so_and_gives_text_the_same_bits(saved, 
         assert peer.welcome.max_image_tokens == 0
 
 
+def test_a_worker_announces_the_largest_image_that_its_tower_takes_even_if_its_cache_is_larger(saved, tmp_path):
+    short = {"max_context_tokens": 40, "max_num_batched_tokens": 16}
+
+    with linked(saved("qwen3_5")[0], f"ipc://{tmp_path}/w", **short) as (peer, _):
+        assert peer.welcome.max_image_tokens == 40
+
+
 def test_only_an_adapter_that_changes_the_tower_refuses_images(saved, tmp_path):
     folder, oracle, _ = saved("gemma3")
     for name, spread in (("trained", 0.1), ("untouched", 0.0)):

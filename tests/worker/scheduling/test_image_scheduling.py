@@ -63,7 +63,7 @@ class SeeingRunner(FakeRunner):
 def engine_with(bidirectional=None, budget=16, cache=200, slots=4, blocks=1000, largest=24, drafts=False, **more):
     draft_rows = budget if drafts else 0
     most = max(budget, max(slots, draft_rows) + largest) if bidirectional else budget
-    images = ImageLimits(Tower(bidirectional), cache, token_flops=1, overrun_tokens=most - budget)
+    images = ImageLimits(Tower(bidirectional), cache, cache, token_flops=1, overrun_tokens=most - budget)
     limits = Limits(slots, most, blocks, BLOCK, more.pop("swap", 0), 4, draft_rows, images=images)
     return engine_of(limits, SeeingRunner(limits), Lookup() if drafts else None, **more)
 

@@ -68,7 +68,7 @@ def encode_welcome(instance: str, limits: Limits, max_context_tokens: int) -> li
         block_tokens=limits.block_tokens,
         original_context_tokens=limits.original_context.tokens if limits.original_context else 0,
         max_loras=limits.max_loras,
-        max_image_tokens=limits.images.cache_tokens if limits.images else 0,
+        max_image_tokens=limits.images.max_image_tokens if limits.images else 0,
     )
 
 

@@ -39,7 +39,8 @@ class TowerSizes(Protocol):
 @dataclass(frozen=True)
 class ImageLimits:
     tower: TowerSizes
-    cache_tokens: int  # The size of the cache of the tower's outputs, which any one image must fit.
+    cache_tokens: int  # The size of the cache of the tower's outputs.
+    max_image_tokens: int  # No more than that, nor than the tower takes.
     token_flops: int  # The decoder's arithmetic for one token.
     overrun_tokens: int = 0  # The part of `max_num_batched_tokens` that is only for a crop which cannot be cut.
 

@@ -94,10 +94,12 @@ def with_images(
 ) -> Limits:
     """Add what a vision tower needs. A crop that cannot be cut must fit beside all decodes, whatever the budget."""
     cache_tokens = image_cache_tokens(settings, device_type)
+    # Only crops of a fixed size come several to an image.
+    image_tokens = cache_tokens if tower.side else min(cache_tokens, tower.max_tokens)
     uncut_tokens = tower.max_tokens if tower.bidirectional else 0
     most_tokens = max(limits.max_num_batched_tokens, limits.max_samples + uncut_tokens)
     token_flops = 2 * _LAYER_MATRICES * model.layers * model.hidden_size**2
-    images = ImageLimits(tower, cache_tokens, token_flops, most_tokens - limits.max_num_batched_tokens)
+    images = ImageLimits(tower, cache_tokens, image_tokens, token_flops, most_tokens - limits.max_num_batched_tokens)
     return replace(limits, max_num_batched_tokens=most_tokens, images=images)
 
 

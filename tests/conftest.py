@@ -32,7 +32,7 @@ SLOW_FILES = """
     test_ranks_and_adapters test_real_model test_real_pooling_models test_real_schemas test_router_benchmark
     test_router_processes test_security test_self_attention test_selftest test_serve test_serve_models
     test_several_models test_simulator test_soak test_speculation test_split test_steps test_sweep test_tables
-    test_terminal test_tiers_served test_traces test_upgrade
+    test_terminal test_tiers_served test_traces test_upgrade test_fp4_checkpoints
     test_image_benchmark test_real_towers test_towers
     test_image_prompts test_images_served test_terminal test_tiers_served test_traces test_upgrade
     test_gpu_faults test_gpu_images test_gpu_pooling test_gpu_serving test_gpu_start test_grammar_isolation

@@ -94,6 +94,17 @@ def test_each_expert_has_its_own_scales_and_bias(kernels, format):
     assert_close(actual, expected, kernels.dtype if kernels.name == "cuda" else torch.float32)
 
 
+@pytest.mark.parametrize(("number", "format"), [(0, None), (1, "mxfp4")])
+def test_each_fallback_adds_the_experts_biases(number, format):
+    kernels, biases = backend("triton-fast"), torch.randn(3, 32)
+    layer = kernels.pack_experts([random_weight(format, 32, 96) if format else torch.randn(32, 96) / 10] * 3, 3, biases)
+    x, routing = randn(kernels, 5, 96), kernels.route(randn(kernels, 5, 3), 2, renormalize=True)
+
+    out = kernels.fallbacks("expert_linear")[number].function(x, layer, routing, True)
+
+    assert_close(out, plain(kernels.expert_linear(x, layer, routing, True)), kernels.dtype)
+
+
 def test_each_expert_has_its_own_order_and_scales_of_inputs(kernels):
     weights = [
         replace(as_weight(torch.randn(20, 96) / 10, "int4", CPU), order=order, input_scales=torch.full([96], 2.0**-n))

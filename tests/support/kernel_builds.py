@@ -324,8 +324,9 @@ def synthetic_steps(gpu, scope, capability):
     steps |= {"llama": rest_of_a_llama_step(gpu), "int8 weights": int8_step(gpu)}
     formats = ["int4 in groups of 128", "fp8"] + ([] if scope == "quick" else ["int4"])
     steps |= {f"{format} weights": group_format_step(gpu, format) for format in formats}
-    if scope == "all" or (scope == "matrix" and capability in (80, 90)):  # `run_other_layers` has one tiling of each.
+    if scope == "all":  # `run_other_layers` has one tiling of each.
         steps |= {f"{format} weights": group_format_step(gpu, format) for format in ("nvfp4", "uint8")}
+    if scope == "all" or (scope == "matrix" and capability == 90):
         steps |= {"mxfp4 experts": experts_step(gpu, "mxfp4")}
     expert_formats = ["int4 in groups of 128"] if scope == "quick" else ["bf16", "int8", *formats]
     steps |= {f"{format} experts": experts_step(gpu, format) for format in expert_formats}

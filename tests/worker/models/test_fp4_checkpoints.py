@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 import quantizers
@@ -24,6 +25,7 @@ from ropeway.loadtest.simulator.shapes import shape_of
 from ropeway.loadtest.simulator.weight_bytes import model_bytes, weight_bytes
 from ropeway.worker.models.config import read_config
 
+DATA = Path(__file__).parents[4] / "shared/data"
 MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router"]}
 
 
@@ -109,6 +111,23 @@ def test_a_checkpoint_that_only_modelopt_s_own_file_describes_is_served_and_size
 
     assert largest_gap(engine_of(folder, ReferenceKernels()), oracle_of(floats)) <= 5e-5
     assert model_bytes(shape_of(str(folder)), None) == pytest.approx(stored_bytes(folder), rel=0.02)
+
+
+@pytest.mark.skipif(not DATA.is_dir(), reason="needs the published configs")
+@pytest.mark.parametrize(
+    ("model", "own_file", "layers", "experts"),
+    [
+        ("gpt-oss-20b", None, 16, 4.25),
+        ("Gemma-4-31B-IT-NVFP4", None, pytest.approx(7.9, abs=0.1), 0),  # Its attention, 29% of a layer, is in floats.
+        ("Llama-3.1-70B-Instruct", "Llama-3.1-70B-Instruct-FP8", 8.25, 0),
+    ],
+)
+def test_published_configs_give_the_bits_of_each_weight(tmp_path, model, own_file, layers, experts):
+    shutil.copy(DATA / f"configs/{model}.json", tmp_path / "config.json")
+    if own_file:
+        shutil.copy(DATA / f"modelopt/{own_file}.json", tmp_path / "hf_quant_config.json")
+
+    assert [8 * each for each in weight_bytes(shape_of(str(tmp_path)), None)] == [layers, experts, 16]
 
 
 def test_each_module_of_mixed_precision_is_sized_in_its_own_format(tmp_path):

@@ -142,7 +142,7 @@ def _machine(values: dict[str, Any], worker: WorkerSettings) -> "Machine":
 
 
 def _name_and_source(model: str) -> tuple[str, str]:
-    """Return what to call the model, and what to take its shape from. Only its config.json comes from the hub."""
+    """Return what to call the model, and what to take its shape from. Only its settings come from the hub."""
     if _HUB_ID.fullmatch(model) and not _SIZE_OR_FILE.fullmatch(model) and not os.path.exists(model):
         from ropeway.hub.download import model_folder
 

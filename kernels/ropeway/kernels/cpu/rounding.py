@@ -1,4 +1,4 @@
-"""Rows of floats as whole numbers with a scale: int8 for the cache and for int4 weights, int16 for int8 weights."""
+"""Rows of floats as whole numbers with a scale: int8 for the cache and for 4-bit weights, int16 for int8 weights."""
 
 from typing import Any
 
@@ -57,7 +57,7 @@ def round_to_pairs(out: Pointer, x: Pointer, width: int) -> Float:
 
 @inline
 def round_to_groups(out: Pointer, x: Pointer, width: int, group: int) -> None:
-    """Write `x` as the int4 tile takes it. A short last group is filled with zeros."""
+    """Write `x` as the 4-bit tile takes it. A short last group is filled with zeros."""
     for first in range(0, width, group):
         target, source, count = out + first // group * (2 + group // 4), x + first, min(group, width - first)
         scale, values = scale_of(source, count, INT8_LIMIT), _as_bytes(target + 2)

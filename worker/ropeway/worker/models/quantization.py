@@ -1,4 +1,4 @@
-"""Reads the `quantization_config` of a checkpoint that is quantised already."""
+"""Reads the `quantization_config`, or ModelOpt's own file, of a checkpoint that is quantised already."""
 
 import json
 from collections.abc import Iterable

@@ -10,6 +10,7 @@ from ropeway.cli.flags.config import configurable
 _MODULES = {
     "embeddings": "embeddings.command",
     "features": "features.command",
+    "images": "images.command",
     "peers": "peers.command",
     "perplexity": "perplexity",
     "router": "router.command",

@@ -16,7 +16,7 @@ from ropeway.kernels.errors import UnsupportedError
 from ropeway.loadtest.simulator.errors import SimulationError
 from ropeway.loadtest.simulator.roofline import kv_value_bytes
 from ropeway.loadtest.simulator.shapes import shape_of, shape_of_config
-from ropeway.loadtest.simulator.weight_bytes import model_bytes
+from ropeway.loadtest.simulator.weight_bytes import model_bytes, tower_bytes
 from ropeway.worker.cache_specs import cache_groups, token_bytes
 from ropeway.worker.models.encoder_architecture import EncoderConfig
 from ropeway.worker.models.pooling_config import read_pooling_config
@@ -85,6 +85,8 @@ def footprint_of(name: str, folder: Path, settings: WorkerSettings) -> Footprint
     except (SimulationError, UnsupportedError) as error:
         raise click.ClickException(f"{name}: {error}") from None
     weights = sum(model_bytes(shape, settings.quantize) for shape in shapes)
+    device_type = "cpu" if settings.device == "cpu" else "cuda"
+    weights += settings.tensor_parallel_size * tower_bytes(shapes[0], settings, device_type)
     groups = [cache_groups(shape.to_config().cache_specs) for shape in shapes]
     token = sum(token_bytes(each, kv_value_bytes(settings.kv_dtype)) for each in groups)
     return Footprint(weights, token * (settings.kv_cache_tokens or 0), token * (settings.swap_tokens or 0))

@@ -89,9 +89,11 @@ def test_smolvlm_s_tower_reads_all_its_weights_and_matches_transformers(smolvlm)
         expected = oracle.model.get_image_features(inputs["pixel_values"], return_dict=True).pooler_output[0]
     pixels = torch.frombuffer(bytearray(tile.tobytes()), dtype=torch.uint8).view(512, 512, 3)
 
-    embeddings = Tower(config, Safetensors(smolvlm), CpuKernels(2)).embed(pixels)
+    def error(kernels):
+        return (Tower(config, Safetensors(smolvlm), kernels).embed(pixels) - expected).norm() / expected.norm()
 
-    assert ((embeddings - expected).norm(dim=1) / expected.norm(dim=1)).max() <= 1e-4
+    assert error(ReferenceKernels()) <= 2e-5
+    assert error(CpuKernels(2)) <= 2 * torch.finfo(torch.float16).eps  # Its products are in 16 bits.
     assert config.parameters == sum(each.numel() for name, each in oracle.named_parameters() if in_tower(name))
     with safe_open(smolvlm / "model.safetensors", framework="pt") as stored:
         assert_reads_every_name(config, Names(stored.keys()))

@@ -1,6 +1,7 @@
 """The vision towers, against transformers on each back end."""
 
 import shutil
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -14,6 +15,10 @@ from vision_checkpoints import VISION_FAMILIES, image_processor_of, noise_pixels
 from ropeway.kernels.cpu.backend import CpuKernels
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
+from ropeway.loadtest.simulator.devices import GPUS
+from ropeway.loadtest.simulator.roofline import roofline_machine
+from ropeway.loadtest.simulator.shapes import shape_of
+from ropeway.supervision.memory_shares import footprint_of
 from ropeway.worker import host
 from ropeway.worker.execution.cache_memory import block_bytes
 from ropeway.worker.loading.weights import Safetensors
@@ -112,6 +117,13 @@ def test_other_shapes_match_transformers(tmp_path, family, vision):
     edit_json(tmp_path / "processor_config.json", image_seq_len=1)
 
     assert largest_error(tower_of(tmp_path, backend("cpu")), tmp_path, oracle) <= 2e-5
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_layers_wide_enough_for_the_cpu_s_16_bit_products_match_transformers(tmp_path, family):
+    oracle = save_vision_model(tmp_path, family, vision={"intermediate_size": 264})
+
+    assert largest_error(tower_of(tmp_path, backend("cpu")), tmp_path, oracle) <= 2 * torch.finfo(torch.float16).eps
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
@@ -255,4 +267,21 @@ def test_the_largest_crop_s_memory_is_set_aside_and_leaves_most_to_the_kv_cache(
     lost_blocks = text.runner.limits.blocks - whole.runner.limits.blocks
     assert 2048 < whole.tower.config.max_tokens < 4096
     size = block_bytes(whole.model.config, whole.model.kernels)
-    assert whole.tower.working_bytes <= (lost_blocks + 1) * size < free / 4
+    assert whole.tower.config.working_bytes(4) <= (lost_blocks + 1) * size < free / 4
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_the_simulator_and_the_shares_of_a_machine_count_a_whole_tower_on_each_rank(checkpoints, family):
+    folder, oracle = checkpoints(family)
+    shape, ranks = shape_of(str(folder)), WorkerSettings(tensor_parallel_size=2, max_context_tokens=512)
+    text = replace(ranks, language_model_only=True)
+    decoder = {"language_model", "text_model", "lm_head"}
+    parameters = sum(each.numel() for name, each in oracle.named_parameters() if decoder.isdisjoint(name.split(".")))
+    small_gpu = replace(GPUS["h100"], memory_bytes=64 << 20)
+
+    blocks = [roofline_machine("", shape, small_gpu, each).limits.blocks for each in (ranks, text)]
+    needs = [footprint_of("", folder, each).weights for each in (ranks, text)]
+
+    assert shape.tower.parameters == parameters
+    assert blocks[0] < blocks[1]
+    assert needs[0] - needs[1] > 2 * (2 * parameters)

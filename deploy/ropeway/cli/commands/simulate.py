@@ -32,7 +32,6 @@ _NOT_SIMULATED = (
     *("served_model_name", "allow_origin", "stream_keep_alive"),
     *("speculation", "draft_model"),
     *("lora", "lora_file", "max_loras"),
-    "image_cache_tokens",
 )
 _ROOFLINE_ONLY = (
     *("model", "gpu", "bandwidth_tbs", "tflops", "memory_gib", "interconnect_gbs", "disk_gbs"),

@@ -9,7 +9,7 @@ from ropeway.loadtest.simulator.devices import Device
 from ropeway.loadtest.simulator.errors import SimulationError
 from ropeway.loadtest.simulator.machine import BLOCK_TOKENS, Machine
 from ropeway.loadtest.simulator.shapes import Shape
-from ropeway.loadtest.simulator.weight_bytes import model_bytes, weight_bytes
+from ropeway.loadtest.simulator.weight_bytes import model_bytes, tower_bytes, weight_bytes
 from ropeway.worker.cache_specs import AttentionSpec, by_pool, cache_groups, state_bytes, token_bytes
 from ropeway.worker.models.split import check_size
 from ropeway.worker.scheduling.limits import Limits
@@ -124,6 +124,7 @@ def _limits_and_warnings(shape: Shape, device: Device, settings: WorkerSettings)
     """
     usable = device.memory_bytes * settings.gpu_memory_utilization
     weights = model_bytes(shape, settings.quantize)
+    weights += tower_bytes(shape, settings, "cuda", usable - weights)
     gpu = sizing.Device("cuda", BLOCK_TOKENS, device.memory_bytes, usable - weights)
     try:
         limits = sizing.batch_limits(replace(settings, speculation="off"), gpu, shape.to_config())

@@ -12,6 +12,9 @@ from ropeway.worker.models.config import parse_config
 from ropeway.worker.models.families import llama
 from ropeway.worker.models.quantization import with_modelopt_config
 from ropeway.worker.models.split import rank_config
+from ropeway.worker.models.values import Settings
+from ropeway.worker.models.vision.architecture import TowerConfig
+from ropeway.worker.models.vision.config import parse_tower_config
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Shape:
     quantization: Quantization | None = None
     layer_shapes: tuple[LayerShape, ...] = ()
     layer_embeddings: LayerEmbeddings | None = None
+    tower: TowerConfig | None = None
 
     @property
     def layer_weights(self) -> int:
@@ -64,7 +68,9 @@ class Shape:
 
     def to_config(self) -> ModelConfig:
         """Return a model of these sizes, for the worker's rules on how one is split. The rest of it is arbitrary."""
-        return ModelConfig(**vars(self), norm_eps=0, rope=None, names=llama.NAMES)
+        return ModelConfig(
+            **{name: getattr(self, name) for name in _DECODER_FIELDS}, norm_eps=0, rope=None, names=llama.NAMES
+        )
 
     def of_rank(self, ranks: int) -> "Shape":
         """Return the part of the model that each of that many ranks holds."""
@@ -81,6 +87,9 @@ class Shape:
             experts=experts and replace(experts, intermediate_size=experts.intermediate_size // ranks),
             vocab_size=-(-self.vocab_size // ranks),
         )
+
+
+_DECODER_FIELDS = [field.name for field in fields(Shape) if field.name != "tower"]
 
 
 def _width(layer: ModelConfig, shape: LayerShape) -> int:
@@ -126,8 +135,16 @@ def shape_of(model: str) -> Shape:
         parsed = parse_config(with_modelopt_config(given, path.parent) if path.name == "config.json" else given)
     except UnsupportedError as error:
         raise SimulationError(f"{path}: {str(error).removeprefix('config.json: ')}") from None
-    return shape_of_config(parsed)
+    return replace(shape_of_config(parsed), tower=_tower_of(config, parsed))
+
+
+def _tower_of(given: Settings, text: ModelConfig) -> TowerConfig | None:
+    """A tower that a worker would refuse leaves a model that can still be served without it."""
+    try:
+        return parse_tower_config(given, text)
+    except UnsupportedError:
+        return None
 
 
 def shape_of_config(config: ModelConfig) -> Shape:
-    return Shape(**{field.name: getattr(config, field.name) for field in fields(Shape)})
+    return Shape(**{name: getattr(config, name) for name in _DECODER_FIELDS})

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from ropeway.loadtest.simulator.shapes import Shape
 from ropeway.worker.loading.quantization import Quantization
+from ropeway.worker.settings import WorkerSettings
+from ropeway.worker.startup.image_memory import ImageMemory
 
 _BYTES = {  # For a weight, with its share of the scales.
     None: 2,
@@ -87,3 +89,12 @@ def _matches(name: str, pattern: str) -> bool:
     with suppress(re.error):
         return re.match(pattern.removeprefix("re:"), name) is not None
     return False
+
+
+def tower_bytes(shape: Shape, settings: WorkerSettings, device_type: str, spare_bytes: float = 0) -> int:
+    """Return what each rank holds for images: a tower in 16 bits, and what it sets aside out of `spare_bytes`."""
+    if shape.tower is None or settings.language_model_only:
+        return 0
+    memory = ImageMemory(settings, device_type, itemsize=2 if device_type == "cuda" else 4)
+    tower = memory.within_limits(shape.tower, settings.max_context_tokens or shape.positions, spare_bytes)
+    return 2 * tower.parameters + memory.reserved_bytes(tower)

@@ -147,7 +147,7 @@ class ModelConfig:
     experts: Experts | None = None
     delta_net: DeltaNet | None = None
     quantization: Quantization | None = None
-    has_vision_tower: bool = False  # It is not loaded.
+    has_vision_tower: bool = False  # Its own config is read apart, and only if it is to be loaded.
     has_head: bool = True  # Whether the matrix of logits is loaded. A model that embeds or scores needs none.
     head_layers: int = 0  # The attention layers of a multi-token head that has been loaded.
 

@@ -87,7 +87,7 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder
     with phase("Prepared the kernels"):
         if tower:
             warm_up_tower(tower)
-        limits = with_measured_pools(model, limits, settings, draft, image_bytes(tower, limits))
+        limits = with_measured_pools(model, limits, settings, draft, image_bytes(tower, settings))
         runner = _warmed_up(model, limits, settings, tower)
         with _naming_the_draft_model():
             draft_runner = _warmed_up(draft, draft_limits(limits, draft.config), settings) if draft else None

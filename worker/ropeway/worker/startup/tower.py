@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from ropeway.kernels.check.case import Bench, Call
 from ropeway.kernels.check.tracer import Tracer
-from ropeway.kernels.interface import UnsupportedError
+from ropeway.kernels.interface import Kernels, UnsupportedError
 from ropeway.worker.execution.warm_up import powers_of_two
 from ropeway.worker.loading.weights import Weights
 from ropeway.worker.models.architecture import ModelConfig
@@ -20,15 +19,11 @@ from ropeway.worker.models.vision.architecture import CHANNELS, TowerConfig
 from ropeway.worker.models.vision.config import read_tower_config
 from ropeway.worker.models.vision.parts import NoTowerError
 from ropeway.worker.models.vision.tower import Tower
-from ropeway.worker.scheduling.limits import TOWER_LANES, Limits
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup.limits import image_cache_tokens
+from ropeway.worker.startup.image_memory import ImageMemory
 from ropeway.worker.startup.pool_size import spare_memory
 
 _log = logging.getLogger(__name__)
-_MEMORY_SHARE = 0.25  # Of what the KV cache could otherwise have.
-_ALWAYS_TOKENS = 2048  # Memory never lowers the limit on a crop below this.
-_PAUSED_SHARE = 0.2  # Of a crop's working memory, at most so much is held between two of its layers.
 _CHECKED_ROWS = 8192  # No product chooses another kernel for more.
 
 
@@ -54,12 +49,8 @@ def load_tower(config: TowerConfig, weights: Weights, model: Decoder, settings: 
             return None
 
 
-def image_bytes(tower: Tower | None, limits: Limits) -> int:
-    """Return the memory of the cache of outputs, and of the largest crop in each lane while one of them runs."""
-    if tower is None or limits.images is None:
-        return 0
-    cache = limits.images.cache_tokens * tower.config.out_size * tower.kernels.dtype.itemsize
-    return cache + int(tower.working_bytes * (1 + _PAUSED_SHARE * (TOWER_LANES - 1)))
+def image_bytes(tower: Tower | None, settings: WorkerSettings) -> int:
+    return _memory(tower.kernels, settings).reserved_bytes(tower.config) if tower else 0
 
 
 def traced_tower_calls(tower: Tower) -> list[Call]:
@@ -79,17 +70,14 @@ def warm_up_tower(tower: Tower) -> None:
 
 
 def _within_limits(config: TowerConfig, model: Decoder, settings: WorkerSettings) -> TowerConfig:
-    """Memory for the largest crop is set aside, so it must fit in the context and leave most to the KV cache."""
-    if config.side:
-        return config
-    cache_tokens = image_cache_tokens(settings, model.kernels.device.type)
-    config = replace(config, max_tokens=min(config.max_tokens, model.max_positions, cache_tokens))
-    share = _MEMORY_SHARE * spare_memory(model, settings) / config.working_bytes(model.kernels.dtype.itemsize)
-    tokens = max(int(share * config.max_tokens), _ALWAYS_TOKENS)
-    if tokens >= config.max_tokens:
-        return config
-    _log.info("Memory limits an image to %d pixels, which make %d tokens", tokens * config.token_side**2, tokens)
-    return replace(config, max_tokens=tokens)
+    lowered = _memory(model.kernels, settings).within_limits(config, model.max_positions, spare_memory(model, settings))
+    if lowered != config:
+        _log.info("The context, --image-cache-tokens and memory allow an image %d tokens", lowered.max_tokens)
+    return lowered
+
+
+def _memory(kernels: Kernels, settings: WorkerSettings) -> ImageMemory:
+    return ImageMemory(settings, kernels.device.type, kernels.dtype.itemsize)
 
 
 def _black(config: TowerConfig, tokens: int) -> Tensor:

@@ -44,10 +44,6 @@ class Tower:
             table = rotary_table(config.rope, config.max_tokens * config.merge, config.head_dim // 2)
             self._axis = table.unflatten(1, (2, -1)).to(kernels.device)
 
-    @property
-    def working_bytes(self) -> int:
-        return self.config.working_bytes(self.kernels.dtype.itemsize)
-
     def encode(self, pixels: Tensor) -> Generator[None, None, Tensor]:
         """Run a layer each time that this is resumed, and return `[tokens, out_size]`, with the tokens row by row.
 

@@ -45,7 +45,7 @@ from ropeway.worker.models.quantization import (
     with_modelopt_config,
 )
 from ropeway.worker.models.unserved import refuse_unserved_kind
-from ropeway.worker.models.values import Settings, listed, require, table
+from ropeway.worker.models.values import Settings, listed, refuse, require, table
 
 _log = logging.getLogger(__name__)
 _OTHER_TASKS = re.compile("Classification|QuestionAnswering|MultipleChoice|MaskedLM|Reward")
@@ -153,9 +153,10 @@ def _text_model(given: Settings) -> dict[str, Any]:
     outer = {key: value for key, value in given.items() if value is not None}
     keys = "architectures", "auto_map", "tie_word_embeddings", "quantization_config", *gemma4.PLACEHOLDER_KEYS
     shared = {key: outer[key] for key in keys if key in outer}
-    text = outer.get("text_config")
-    # A null that is dropped would give way to the family's default, as Mistral's window would.
-    return (text if isinstance(text, dict) else table(outer, "text_config")) | shared
+    # The nulls stay. One that was dropped would give way to the family's default, as Mistral's window would.
+    if not isinstance(text := outer.get("text_config", {}), dict):
+        refuse("text_config", text, "an object")
+    return text | shared
 
 
 def _text_type(given: Settings) -> str:

@@ -137,3 +137,16 @@ def test_a_prompts_reasoning_stays_in_its_text_unless_the_request_asks(tmp_path_
         pipeline = make()
         assert pipeline.parse(said, prompt="hi").text == said
         assert pipeline.parse(said, prompt="hi", reasoning={"separate": True}).text == "Hi"
+
+
+def test_an_effort_is_the_default_of_the_switch_and_of_the_budget(tmp_path_factory):
+    with pipelines(tmp_path_factory) as make:
+        pipeline = make()
+
+        def asked(effort, reasoning=None, **more):
+            submit = pipeline.validate(chat=chat(reasoning_effort=effort, **more), reasoning=reasoning).submit
+            return submit.prompt[-8:] == list(b"<think>\n"), submit.grammar.budget.tokens
+
+        assert [asked(effort) for effort in ("none", "low", "high")] == [(False, 0), (True, 1024), (True, 0)]
+        assert asked("low", {"max_tokens": 7}) == (True, 7)
+        assert asked("low", enable_thinking=False) == (False, 0)

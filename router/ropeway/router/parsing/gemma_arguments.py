@@ -1,7 +1,6 @@
 """Turns a call's arguments into a JSON object, when the model writes them as Gemma 4 does: `{city:<|"|>Oslo<|"|>}`."""
 
 import json
-from collections.abc import Callable
 
 import regex
 
@@ -39,7 +38,7 @@ class GemmaArguments:
     def push(self, text: str, last: bool) -> tuple[str, str | None]:
         self._held += text
         while self._expected:
-            read: Callable[[], bool] = self._read_string if self._expected is _STRING_END else self._read_token
+            read = self._read_string if self._expected is _STRING_END else self._read_token
             if not read():
                 break
         self._held = self._held[self._at :]

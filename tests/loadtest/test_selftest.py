@@ -33,7 +33,8 @@ def _no_check_at_the_start(monkeypatch):
 
 
 def test_the_small_form_passes_from_the_checkout_with_no_grpc_or_zeromq(tmp_path):
-    for absent in ("grpc", "google", "zmq", "aiohttp", "uvloop", "huggingface_hub", "transformers", "llguidance"):
+    packages = "grpc", "google", "zmq", "aiohttp", "uvloop", "huggingface_hub", "transformers", "llguidance", "PIL"
+    for absent in packages:
         (tmp_path / f"{absent}.py").write_text("raise ImportError('not installed')")
     environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
 
@@ -120,9 +121,11 @@ def test_every_eight_bit_kernel_that_is_one_percent_off_is_caught(monkeypatch, t
     wrong = [check.name for check in STEPS["eight-bit"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
 
     assert wrong == [
-        "attention, large model, exact, int8 cache",
-        "decodes alone, large model, exact, int8 cache",
-        "drafts, large model, exact, int8 cache",
+        *(
+            f"{check}, {case}, exact, int8 cache"
+            for case in ("large model", "heads of 512 with norms")
+            for check in ("attention", "decodes alone", "drafts")
+        ),
         "linear, exact, int8 weights",
         "embed, int8 weights",
     ]
@@ -134,13 +137,13 @@ def test_a_fault_in_wide_heads_or_large_groups_is_caught(monkeypatch, tmp_path):
     def attention(kernels, queries, cache, *rest):
         _, kv_heads, _, head_dim = cache.keys.shape
         group = queries.shape[1] // (kv_heads * head_dim)
-        return right(kernels, queries, cache, *rest) * (1.01 if head_dim == 256 or group > 16 else 1)
+        return right(kernels, queries, cache, *rest) * (1.01 if head_dim >= 256 or group > 16 else 1)
 
     monkeypatch.setattr(CpuKernels, "attention", attention)
 
     wrong = [check.name for check in STEPS["attention"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
 
-    cases = ["8 heads of 256 with norms", "20 query heads for a KV head"]
+    cases = ["heads of 512 with norms", "8 heads of 256 with norms", "20 query heads for a KV head"]
     assert wrong == [f"{check}, {case}, exact" for case in cases for check in ("attention", "decodes alone", "drafts")]
 
 
@@ -177,6 +180,19 @@ def test_a_lost_window_or_a_wrong_gelu_is_caught_in_the_families_that_have_one(m
 
     first = "mistral", "qwen2", "gpt2", "gemma3_text", "phi3", "mixtral"
     assert wrong == [f"whole model, {each}" for each in (*first, "gemma4_text", "gpt_oss", "ministral3", "olmo3")]
+
+
+def test_image_tokens_that_do_not_see_ahead_or_turn_by_one_axis_are_caught(monkeypatch, tmp_path):
+    right = CpuKernels.self_attention
+
+    def as_for_text(kernels, qkv, rotary, cache, batch, options):
+        return right(kernels, qkv, rotary, cache, replace(batch, last_seen=None, rotary_rows=None), options)
+
+    monkeypatch.setattr(CpuKernels, "self_attention", as_for_text)
+
+    wrong = [check for check in STEPS["images"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
+
+    assert [check.name for check in wrong] == [f"whole model with images, {each}" for each in ("gemma4", "qwen3_5_moe")]
 
 
 def test_an_encoder_whose_bits_depend_on_its_batch_is_caught(monkeypatch, tmp_path):

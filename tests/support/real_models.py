@@ -17,6 +17,7 @@ def _delta_net(value_heads):
     return {"full_attention_interval": 2, "linear_num_key_heads": 16, "linear_num_value_heads": value_heads}
 
 
+_GEMMA4 = {"layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 30}
 MODELS = {
     "Llama-3.1-70B": _model("llama", 8192, 28672, 64, 8, 128, 128256),
     "Mixtral-8x7B": _model("mixtral", 4096, 14336, 32, 8, 128, 32000, num_local_experts=8, num_experts_per_tok=2),
@@ -30,5 +31,11 @@ MODELS = {
     "gemma-3-27b": _model(
         "gemma3_text", 5376, 21504, 32, 16, 128, 262208, sliding_window=1024, sliding_window_pattern=2
     ),
+    "gemma-4-26B-A4B": _model("gemma4_text", 2816, 2112, 16, 8, 256, 262144, **_GEMMA4, sliding_window=1024)
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0}
+    | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "gemma-4-E2B": _model("gemma4_text", 1536, 6144, 8, 1, 256, 262144, **_GEMMA4, use_double_wide_mlp=True)
+    | {"num_hidden_layers": 4, "layer_types": _GEMMA4["layer_types"] * 2, "num_kv_shared_layers": 2},
+    "gpt-oss-20b": _model("gpt_oss", 2880, 2880, 64, 8, 64, 201088, num_local_experts=32),
     "phi-4": _model("phi3", 5120, 17920, 40, 10, 128, 100352),
 }

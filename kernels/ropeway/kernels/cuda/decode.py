@@ -260,7 +260,8 @@ def _attend_splits(
             some = done + tl.arange(0, MERGED_ROWS)
             merged = merge_partials(partials, own_partial + some, some < height, reached, stride, DIMS)
             if sinks is not None:
-                merged = with_sinks(merged, tl.load(sinks + kv_head * GROUP + (first_row + some) % GROUP))
+                own_sinks = sinks + kv_head * GROUP + (first_row + some) % GROUP
+                merged = with_sinks(merged, tl.load(own_sinks, cache_modifier=".cg"))  # As every load of the merge is.
             attended = result(merged)
             own, columns = first_row + some[:, None], tl.arange(0, DIMS)[None, :]
             results = _heads(out, HEADS * HEAD_DIM, kv_head, own, query_starts is not None, GROUP, HEAD_DIM)

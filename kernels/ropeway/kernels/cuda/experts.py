@@ -18,7 +18,8 @@ _MIN_SCORE_TOTAL = tl.constexpr(MIN_SCORE_TOTAL)
 def route(logits: Tensor, top_k: int, renormalize: bool, options: RoutingOptions) -> Routing:
     """Sorts by counting, in blocks of tokens, so each pair is read once. A single block needs no running sum."""
     tokens, experts = logits.shape
-    block_tokens = min(_BLOCK_TOKENS, _BLOCK_SCORES // triton.next_power_of_2(experts))
+    most_scores = _BLOCK_SCORES if options.sigmoid_bias is None else _BLOCK_SCORES // 2  # Its weights take as many.
+    block_tokens = min(_BLOCK_TOKENS, most_scores // triton.next_power_of_2(experts))
     blocks = max(1, triton.cdiv(tokens, block_tokens))
     chosen, places, rows = (logits.new_empty(tokens, top_k, dtype=torch.int32) for _ in range(3))
     row_tokens, row_experts = (logits.new_empty(tokens * top_k, dtype=torch.int32) for _ in range(2))

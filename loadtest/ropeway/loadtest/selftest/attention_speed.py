@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ropeway.kernels.check.batches import Span, make_batch
 from ropeway.kernels.eight_bit import LIMITS, quantize
-from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, KVCache
+from ropeway.kernels.interface import BLOCK_TOKENS, AttentionOptions, Kernels, KVCache
 from ropeway.loadtest.selftest.attention_layer import Shape
 from ropeway.loadtest.selftest.findings import Bench, Figure
 from ropeway.loadtest.selftest.kernel_checks import shape_of
@@ -26,36 +26,46 @@ def time_attention(bench: Bench) -> Iterator[Figure]:
     bandwidth = 2 * scale.copy_bytes / median_seconds(bench, partial(torch.empty_like(source).copy_, source))
     yield Figure("memory bandwidth", bandwidth / 1e9, "GB/s, read and written by a copy")
 
-    for name, config in (("large model", scale.large_model), ("small model", scale.small_model)):
-        shape = shape_of(config)
-        seconds, read = _decode(bench, kernels, shape)
+    large = shape_of(scale.large_model)
+    shapes = {
+        "large model": large,
+        "small model": shape_of(scale.small_model),
+        "heads of 512": Shape(large.heads, max(1, large.heads // 8), 512),  # At full scale, Gemma 4 31B's.
+        "sinks": Shape(2 * large.heads, large.kv_heads, 64),  # And gpt-oss's.
+    }
+    for name, shape in shapes.items():
+        options = AttentionOptions(sinks=torch.zeros(shape.heads, device=kernels.device) if name == "sinks" else None)
+        seconds, read = _decode(bench, kernels, shape, options)
         yield Figure(
             f"decode attention, {name}", 100 * read / seconds / bandwidth, "% of bandwidth", {"seconds": seconds}
         )
-        yield _shared_decode(bench, kernels, shape, name, seconds)
-        for cache in eight_bit_caches(bench) if config is scale.large_model else ():
-            narrow_seconds, read = _decode(bench, kernels_of(bench, kv_dtype=cache), shape)
+        yield _shared_decode(bench, kernels, shape, options, name, seconds)
+        for cache in eight_bit_caches(bench) if shape is large else ():
+            narrow_seconds, read = _decode(bench, kernels_of(bench, kv_dtype=cache), shape, options)
             share = 100 * read / narrow_seconds / bandwidth
             detail: dict[str, object] = {"seconds": narrow_seconds, "speed_up": seconds / narrow_seconds}
             yield Figure(f"decode attention, {name}, {cache} cache", share, "% of bandwidth", detail)
 
-        seconds, peers = _ours(bench, kernels, shape, [], [Span(0, 0, scale.context)]), _sdpa(bench, kernels, shape)
+        seconds = _ours(bench, kernels, shape, options, [], [Span(0, 0, scale.context)])
+        peers = _sdpa(bench, kernels, shape)
         detail = {"seconds": seconds, "sdpa_seconds": peers}
         yield Figure(f"prefill attention, {name}", min(peers.values()) / seconds, "times the fastest SDPA", detail)
 
 
-def _decode(bench: Bench, kernels: Kernels, shape: Shape) -> tuple[float, int]:
+def _decode(bench: Bench, kernels: Kernels, shape: Shape, options: AttentionOptions) -> tuple[float, int]:
     """Seconds, and the bytes that must be read in them."""
     context, decodes = bench.scale.context, bench.scale.decoding_sequences
-    seconds = _ours(bench, kernels, shape, _decodes(bench), [])
+    seconds = _ours(bench, kernels, shape, options, _decodes(bench), [])
     head_bytes = shape.head_dim * kernels.kv_dtype.itemsize + torch.float32.itemsize * (kernels.kv_dtype in LIMITS)
     return seconds, 2 * decodes * context * shape.kv_heads * head_bytes
 
 
-def _shared_decode(bench: Bench, kernels: Kernels, shape: Shape, name: str, unshared_seconds: float) -> Figure:
+def _shared_decode(
+    bench: Bench, kernels: Kernels, shape: Shape, options: AttentionOptions, name: str, unshared_seconds: float
+) -> Figure:
     """The decodes have all but the last eighth of their contexts in common."""
     context = bench.scale.context
-    seconds = _ours(bench, kernels, shape, _decodes(bench), [], prefix=context - context // 8)
+    seconds = _ours(bench, kernels, shape, options, _decodes(bench), [], prefix=context - context // 8)
     detail = {"seconds": seconds}
     return Figure(f"decode attention over a shared prefix, {name}", unshared_seconds / seconds, "times as fast", detail)
 
@@ -66,7 +76,13 @@ def _decodes(bench: Bench) -> list[Span]:
 
 
 def _ours(
-    bench: Bench, kernels: Kernels, shape: Shape, decodes: list[Span], chunks: list[Span], prefix: int = 0
+    bench: Bench,
+    kernels: Kernels,
+    shape: Shape,
+    options: AttentionOptions,
+    decodes: list[Span],
+    chunks: list[Span],
+    prefix: int = 0,
 ) -> float:
     sequences, each = len(decodes + chunks), bench.scale.context // BLOCK_TOKENS
     tables = torch.randperm(sequences * each).view(sequences, each).to(kernels.device, torch.int32)
@@ -79,7 +95,7 @@ def _ours(
         cache = KVCache(*kernels.allocate(size, kernels.kv_dtype).normal_())
     batch = make_batch(tables, decodes, chunks)
     queries = torch.randn(len(batch.slots), shape.heads * shape.head_dim, dtype=kernels.dtype, device=kernels.device)
-    return median_seconds(bench, lambda: kernels.attention(queries, cache, batch))
+    return median_seconds(bench, lambda: kernels.attention(queries, cache, batch, options))
 
 
 def _sdpa(bench: Bench, kernels: Kernels, shape: Shape) -> dict[str, float]:

@@ -81,12 +81,14 @@ def check_attention(bench: Bench, kv_dtype: str = "auto") -> Iterator[Check]:
     large = shape_of(bench.scale.large_model)
     cases: dict[str, tuple[Shape, dict[str, Any]]] = {
         "large model": (large, {}),
+        "heads of 512 with norms": (Shape(8, 1, 512), {"normed": True}),
         "small model": (shape_of(bench.scale.small_model), {}),
         "7 heads of 96 with a window and norms": (Shape(7, 1, 96), {"window": 200, "normed": True}),
         "8 heads of 256 with norms": (Shape(8, 2, 256), {"normed": True}),
         "20 query heads for a KV head": (Shape(20, 1, 128), {}),
+        "heads of 64 with sinks": (Shape(16, 2, 64), {"sinks": True}),
     }
-    for case, (shape, options) in list(cases.items())[: None if kv_dtype == "auto" else 1]:
+    for case, (shape, options) in list(cases.items())[: None if kv_dtype == "auto" else 2]:
         expected = None
         for kernels, mode in modes(bench, kv_dtype=kv_dtype):
             if expected is None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ropeway.kernels.check.batches import Span, ints, make_batch
-from ropeway.kernels.interface import BLOCK_TOKENS
+from ropeway.kernels.interface import BLOCK_TOKENS, Batch
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.loadtest.selftest.findings import Bench, Check
 from ropeway.loadtest.selftest.kernel_checks import STYLES
@@ -99,10 +99,15 @@ def largest_error(
 ) -> float:
     weights = RandomWeights(torch.device(bench.device))
     reference = Decoder(read_config(folder_of(bench, config)), weights, ReferenceKernels())
-    return float(torch.stack([_error(reference, request, answers[request.key]) for request in requests]).max())
+    return float(torch.stack([answer_error(reference, request, answers[request.key]) for request in requests]).max())
 
 
-def _error(reference: Decoder, request: Request, answer: list[tuple[int, Logprobs]]) -> Tensor:
+def answer_error(
+    reference: Decoder,
+    request: Request,
+    answer: list[tuple[int, Logprobs]],
+    with_images: Callable[[Batch], Batch] = lambda batch: batch,
+) -> Tensor:
     """The largest gap from the reference's log-probabilities after the same tokens."""
     if len(answer) != request.max_tokens:
         return torch.tensor(torch.inf)
@@ -113,7 +118,7 @@ def _error(reference: Decoder, request: Request, answer: list[tuple[int, Logprob
     if len(ids) <= (reference.config.original_context or 0):
         batch = replace(batch, rotary_rows=batch.positions + reference.max_positions)
     caches = plain_caches(reference.config, reference.kernels, blocks)
-    expected = reference.logits(reference.forward(batch, caches)).log_softmax(-1)
+    expected = reference.logits(reference.forward(with_images(batch), caches)).log_softmax(-1)
     reported = torch.tensor([[each.logprob, *each.top_logprobs] for _, each in answer])
     return (reported - expected.gather(1, torch.tensor([[token, *each.top_ids] for token, each in answer]))).abs().max()
 

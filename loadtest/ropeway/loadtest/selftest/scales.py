@@ -107,6 +107,7 @@ class Scale:
     small_model: dict[str, Any]
     encoder: dict[str, Any]
     towers: tuple[dict[str, Any], ...]  # Each feeds the small model.
+    tower_layers: int  # Of the one that is timed.
     context: int  # For attention alone, at both models' head sizes.
     decoding_sequences: int
     requests: int  # For throughput, with this many slots and this mean length in and out.
@@ -131,6 +132,7 @@ FULL = Scale(
     small_model=_llama(2048, 8192, 16, 32, 8, 128_256, tied=True),  # Llama-3.2-1B
     encoder=_bert(768, 12, 12, 30_522),  # BERT-base
     towers=_towers(16, 4304, 64, 2048),  # Gemma 3's sizes
+    tower_layers=27,
     context=4096,
     decoding_sequences=64,
     requests=1000,
@@ -150,6 +152,7 @@ SMALL = Scale(
     small_model=_llama(256, 512, 2, 4, 2, 5000, tied=True) | {"max_position_embeddings": 2048},
     encoder=_bert(128, 2, 4, 1001),
     towers=_towers(1, 112, 8, 256),
+    tower_layers=2,
     context=512,
     decoding_sequences=8,
     requests=24,

@@ -27,6 +27,7 @@ from ropeway.loadtest.selftest import (
     format_checks,
     format_speed,
     graph_checks,
+    images,
     kernel_checks,
     load_speed,
     lora_checks,
@@ -72,6 +73,7 @@ PARTS: dict[str, dict[str, Step]] = {
         "families": model_checks.check_families,
         "encoders": encoders.check_encoders,
         "towers": towers.check_towers,
+        "images": images.check_images,
         "ranks": start_checks.check_two_ranks,
     },
     "speed": {
@@ -90,6 +92,7 @@ PARTS: dict[str, dict[str, Step]] = {
         "lora-speed": lora_checks.time_lora,
         "delta-net-speed": delta_net.time_delta_net,
         "encoder-speed": encoders.time_encoder,
+        "tower-speed": images.time_tower,
         "profile": profiling.write_profile,
     },
 }

@@ -26,7 +26,7 @@ _REAL_SHAPES = {
     80: [("Mixtral-8x7B", "int4 in groups of 128"), ("gemma-3-1b", "int8")],
     86: [("phi-4", "int4 in groups of 128")],
     89: [("Qwen3-32B", "fp8"), ("gemma-4-E2B", "int4")],
-    90: [("Qwen3.5-35B-A3B", "int4 in groups of 128"), ("gpt-oss-20b", "fp8")],
+    90: [("Qwen3.5-35B-A3B", "int4 in groups of 128"), ("gpt-oss-20b", "mxfp4")],
     100: [("Llama-3.1-70B", "int4 in groups of 128"), ("phi-4", "bf16")],
     120: [("Qwen3.5-27B", "int4")],
 }

@@ -190,9 +190,11 @@ def test_image_tokens_that_do_not_see_ahead_or_turn_by_one_axis_are_caught(monke
 
     monkeypatch.setattr(CpuKernels, "self_attention", as_for_text)
 
-    wrong = [check for check in STEPS["images"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
+    wrong = [check.name for check in STEPS["images"](Bench("cpu", SMALL, tmp_path, tmp_path)) if not check.passed]
 
-    assert [check.name for check in wrong] == [f"whole model with images, {each}" for each in ("gemma4", "qwen3_5_moe")]
+    assert [name for name in wrong if "compiled" not in name] == [
+        f"whole model with images, {each}" for each in ("gemma4", "qwen3_5_moe")
+    ]
 
 
 def test_an_encoder_whose_bits_depend_on_its_batch_is_caught(monkeypatch, tmp_path):

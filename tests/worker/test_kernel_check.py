@@ -15,6 +15,7 @@ from checkpoints import edit_weights, save_model
 from families import TYPICAL
 from kernel_backends import HAS_GPU, backend
 from model_oracle import load
+from vision_checkpoints import save_vision_model
 
 from ropeway.kernels.check.tracer import METHODS
 from ropeway.kernels.check.verdict import first_fault
@@ -31,15 +32,25 @@ from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.startup.kernel_check import traced_calls
 
 LIMITS = Limits(2, 20, blocks=0, block_tokens=16, max_loras=1, added_tokens=16)
-HYBRID = "qwen3_5_moe_text"  # With GPT-2 and Gemma, it launches every kernel but these, which have tests of their own.
+HYBRID = "qwen3_5_moe_text"  # It launches every kernel but these two sets. The second has tests of its own.
+LAUNCHED_BY = {
+    "activate": "gpt2",
+    "scale": "gemma3_text",
+    "clamped_swiglu": "gpt_oss",
+    **dict.fromkeys(("soft_cap", "normalize_heads"), "gemma4_text"),
+    **dict.fromkeys(("clamp", "replace_rows"), "gemma4"),
+}
 ONLY_FOR_POOLING = ("add", "activated_linear", "encoder_attention", "pool", "unit_length")
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    folders = {family: tmp_path_factory.mktemp(family) for family in (HYBRID, "gpt2", "gemma3_text")}
+    folders = {family: tmp_path_factory.mktemp(family) for family in {HYBRID, *LAUNCHED_BY.values()}}
     for family, folder in folders.items():
-        save_model(folder, family, **deepcopy(TYPICAL[family]))
+        if family in TYPICAL:
+            save_model(folder, family, **deepcopy(TYPICAL[family]))
+        else:
+            save_vision_model(folder, family)
     (folders[HYBRID] / "no adapters").touch()
     return folders
 
@@ -84,7 +95,7 @@ def test_a_cpu_kernel_that_is_one_percent_off_stops_the_start_by_name(folders, m
 
     monkeypatch.setattr(CpuKernels, method, wrong)
     monkeypatch.setattr("ropeway.worker.adapters.watcher.Watcher.start", lambda self: None)
-    folder = folders[{"activate": "gpt2", "scale": "gemma3_text"}.get(method, HYBRID)]
+    folder = folders[LAUNCHED_BY.get(method, HYBRID)]
 
     with pytest.raises(UnsupportedError, match=f"the kernel {method} failed its check: it (is off by|gave a wrong)"):
         load(folder, quantize="int4", lora_file=folders[HYBRID] / "no adapters")

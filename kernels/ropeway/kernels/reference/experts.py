@@ -31,7 +31,7 @@ def _within_best_groups(scores: Tensor, options: RoutingOptions) -> Tensor:
     """Return the scores, with -inf for the experts of the other groups."""
     if options.top_groups == options.groups:
         return scores
-    grouped = scores.unflatten(1, (options.groups, -1))
+    grouped: Tensor = scores.unflatten(1, (options.groups, -1))
     ranks = grouped.topk(2).values.sum(2)
     is_kept = torch.zeros_like(ranks, dtype=torch.bool).scatter(1, _best(ranks, options.top_groups), True)
     return grouped.masked_fill(~is_kept[..., None], -torch.inf).flatten(1)

@@ -54,7 +54,7 @@ def with_modelopt_config(given: Settings, folder: Path) -> Settings:
         return given
     whole = read_json(folder / MODELOPT_CONFIG)
     try:
-        stored = (table(whole, "quantization") or whole) | {"quant_method": "modelopt"}
+        stored = {**(table(whole, "quantization") or whole), "quant_method": "modelopt"}
         _modelopt(stored)
     except UnsupportedError as error:
         problem = str(error).removeprefix(_SOURCE).removeprefix("config.json")
@@ -166,7 +166,7 @@ def _modelopt(given: Settings) -> Quantization | None:
         return None
     layers = table(given, "quantized_layers") if given["quant_algo"] == "MIXED_PRECISION" else {}
     by_module = {name: table(layers, name) for name in layers}
-    schemes = list(by_module.values()) or [given]
+    schemes: list[Settings] = [*by_module.values()] or [given]
     formats = [_modelopt_format(scheme) for scheme in schemes]
     groups = (_NV_GROUP,) if "nvfp4" in formats else ()
     block = _MODELOPT_BLOCK if any(str(each["quant_algo"]).upper() == "FP8_PB_WO" for each in schemes) else None

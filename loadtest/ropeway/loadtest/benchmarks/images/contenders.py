@@ -65,7 +65,8 @@ async def _ask_server(url: str, question: Question) -> Answer:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    pieces, times, usage = [], [], {}
+    pieces, times = [], []
+    usage: dict[str, Any] = {}
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session, session.post(url, json=body) as reply:
         if not reply.ok:
             raise TargetError(f"ropeway answered {reply.status}: {await reply.text()}")

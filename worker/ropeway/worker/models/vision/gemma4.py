@@ -134,7 +134,7 @@ def _in_kernel_order(channels: Tensor, head_dim: int) -> Tensor:
     As stored, a head's first half rotates by the column and its second by the row, and each half pairs its own halves.
     The kernels pair the halves of the whole head. Queries and keys get the same order, so no score changes.
     """
-    by_axis = channels.unflatten(0, (-1, 2, 2, head_dim // 4))
+    by_axis: Tensor = channels.unflatten(0, (-1, 2, 2, head_dim // 4))
     return by_axis.flip(1).transpose(1, 2).flatten(0, 3)
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from ropeway.kernels.errors import UnsupportedError
+from ropeway.worker.imports import lasting_imports
 
 _PR_SET_PDEATHSIG = 1
 
@@ -32,10 +33,11 @@ def main(leader: Connection, leader_pid: int) -> None:
 
 
 def _follow(leader: Connection) -> None:
-    from ropeway.worker.parallel import steps
-    from ropeway.worker.startup import process_group
-    from ropeway.worker.startup.preparation import prepare
-    from ropeway.worker.startup.tier_setup import start_mover
+    with lasting_imports():
+        from ropeway.worker.parallel import steps
+        from ropeway.worker.startup import process_group
+        from ropeway.worker.startup.preparation import prepare
+        from ropeway.worker.startup.tier_setup import start_mover
 
     rank, folder, settings, store_port = leader.recv()
     ranks = process_group.join(process_group.connect_to_store(store_port), rank, settings)

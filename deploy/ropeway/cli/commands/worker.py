@@ -19,6 +19,7 @@ from ropeway.telemetry.settings import TelemetrySettings
 from ropeway.telemetry.traces import tracing
 from ropeway.worker.adapters.sources import Finder
 from ropeway.worker.health import Health
+from ropeway.worker.imports import lasting_imports
 from ropeway.worker.settings import WorkerSettings
 
 _FOR_ROUTERS = "tls_cert", "tls_key", "tls_client_ca", "api_keys"
@@ -72,7 +73,7 @@ def worker(
         from ropeway.worker.probes import serve_probes
 
         serve_probes(health, scrape, host, port, http_port)
-    with phase("Imported torch"), waiting("Importing torch"):
+    with phase("Imported torch"), waiting("Importing torch"), lasting_imports():
         from torch import OutOfMemoryError
 
         from ropeway.kernels.interface import UnsupportedError

@@ -38,10 +38,12 @@ _OWN_PORTS = iter(range(12_000, 32_000)[(os.getppid() + int(_SIBLING) if _SIBLIN
 
 
 def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
+    """A long wait asks less often, since reading a server's metrics takes the core from the process that it awaits."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < seconds, "the condition never came true"
+        time.sleep(min(max(waited / 50, 0.01), 0.1))
     return value
 
 

@@ -24,6 +24,13 @@ def style(number, max_tokens):
     return {"prompt": f"stream {number}", "max_tokens": max_tokens, "ignore_eos": True, **sampling}
 
 
+@pytest.fixture(scope="module")
+def undisturbed(tiny):
+    """The answers of 32 streams to which nothing happens."""
+    with running("serve", tiny, *ONE_THREAD) as server:
+        return [Answer(list(call)) for call in [server.start(**style(n, 800)) for n in range(32)]]
+
+
 def begin_together(server, workers, max_tokens):
     """32 calls and their first responses. A busy router accepts so slowly that the first could end before the last."""
     for worker in workers:
@@ -38,9 +45,8 @@ def begin_together(server, workers, max_tokens):
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP])
-def test_32_streams_outlive_their_worker_unchanged_and_it_is_restarted(tiny, sent):
+def test_32_streams_outlive_their_worker_unchanged_and_it_is_restarted(tiny, undisturbed, sent):
     with running("serve", tiny, *ONE_THREAD, "--workers=2") as server:
-        undisturbed = [Answer(list(call)) for call in [server.start(**style(n, 800)) for n in range(32)]]
         victim = server.workers()[0]
         calls, firsts = begin_together(server, server.workers(), 800)
 
@@ -90,11 +96,10 @@ def test_streams_resume_on_another_router_when_theirs_is_killed(router, fake_wor
     eventually(worker.empty)
 
 
-def test_32_streams_of_a_real_model_resume_on_another_router(tiny, stack):
+def test_32_streams_of_a_real_model_resume_on_another_router(tiny, undisturbed, stack):
     address = f"127.0.0.1:{free_port()}"
     worker = stack.enter_context(launched("worker", tiny, *ONE_THREAD, "--listen", address))
     doomed, survivor = (stack.enter_context(running("router", tiny, "--worker-address", address)) for _ in range(2))
-    undisturbed = [Answer(list(call)) for call in [survivor.start(**style(n, 800)) for n in range(32)]]
     calls, firsts = begin_together(doomed, [worker.process], 800)
 
     doomed.process.kill()

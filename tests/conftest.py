@@ -120,6 +120,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.costly)
         if is_costly or item.path.stem in SLOW_FILES or "triton" in item.name:
             item.add_marker(pytest.mark.slow)
+        if _is_interpreted(item):
+            item.add_marker(pytest.mark.interpreted)
+
+
+def _is_interpreted(item):
+    """A kernel's own test in Triton's interpreter starts no server and reads no clock, so it can wait for a core."""
+    uses_triton = "triton" in item.name or item.path.stem.startswith("test_cuda_")
+    return item.path.parent.name == "kernels" and item.path.stem != "test_cuda_builds" and uses_triton
 
 
 def pytest_configure(config):
@@ -128,6 +136,7 @@ def pytest_configure(config):
     # The tests start hundreds of processes, and compiling the sources again would be a fifth of each server's start.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
+    gc.set_threshold(20_000)  # At Python's own 700, collecting is a twentieth of an import or a kernel's compilation.
     if config.getoption("numprocesses", None):
         # The idle threads of torch and numpy spin, on the core that another test process needs.
         os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -42,7 +42,7 @@ _USUAL = {
 _ALWAYS_USUAL = (
     *("granite", "granitemoe", "granitemoehybrid", "granitemoeshared", "mistral", "mixtral", "phi3"),
     *("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "modernbert"),
-    *("glm4_moe", "ministral", "ministral3", "mistral3", "olmo2", "olmo3"),
+    *("glm4_moe", "ministral", "ministral3", "mistral3", "olmo2", "olmo3", "smolvlm"),
 )
 
 

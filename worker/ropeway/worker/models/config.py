@@ -86,9 +86,10 @@ FAMILIES: dict[str, Family] = {
     "glm4_moe": glm4_moe,
 }
 # Each has a vision tower, and in `text_config` a model of one of these families. The first is the usual one.
-WITH_VISION = {
+WITH_VISION: dict[str, tuple[str, ...]] = {
     **{name: (f"{name}_text",) for name in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")},
     "mistral3": ("mistral", "ministral3"),
+    **dict.fromkeys(idefics3.MODEL_TYPES, ("llama", "mistral", "qwen2", "qwen3")),
 }
 
 
@@ -111,17 +112,15 @@ def read_with(parse: Callable[[Settings], Config], folder: Path, formats: Iterab
 def parse_config(given: Settings) -> ModelConfig:
     if "model_type" not in given:
         raise UnsupportedError("config.json has no model_type")
-    known = [*FAMILIES, *WITH_VISION, *idefics3.MODEL_TYPES, *ENCODERS]
+    known = [*FAMILIES, *WITH_VISION, *ENCODERS]
     if given["model_type"] not in known:
         refuse_unserved_kind(given)
     require(given, model_type=known)
     if given["model_type"] in ENCODERS:
         raise UnsupportedError(f"config.json: model_type is {given['model_type']}, which does not generate text")
     if given["model_type"] in WITH_VISION:
-        return replace(parse_config(_text_model(given) | {"model_type": _text_type(given)}), has_vision_tower=True)
-    if given["model_type"] in idefics3.MODEL_TYPES:
-        text = parse_config(_text_model(given) | {"model_type": idefics3.text_type(given)})
-        return replace(idefics3.with_names(text), has_vision_tower=True)
+        text = replace(parse_config(_text_model(given)), has_vision_tower=True)
+        return idefics3.with_names(text) if given["model_type"] in idefics3.MODEL_TYPES else text
     family = FAMILIES[given["model_type"]]
     settings = {key: value for key, value in {**family.DEFAULTS, **given}.items() if value is not None}
     _check_classes(settings, family)
@@ -149,22 +148,15 @@ def _check_classes(settings: Settings, family: Family) -> None:
             )
 
 
-def _text_model(given: Settings) -> dict[str, Any]:
+def _text_model(given: Settings) -> Settings:
+    """The nulls of `text_config` stay, or they would give way to the family's defaults, as Mistral's window would."""
     outer = {key: value for key, value in given.items() if value is not None}
-    keys = "architectures", "auto_map", "tie_word_embeddings", "quantization_config", *gemma4.PLACEHOLDER_KEYS
-    shared = {key: outer[key] for key in keys if key in outer}
-    # The nulls stay. One that was dropped would give way to the family's default, as Mistral's window would.
     if not isinstance(text := outer.get("text_config", {}), dict):
         refuse("text_config", text, "an object")
-    return text | shared
-
-
-def _text_type(given: Settings) -> str:
-    families = WITH_VISION[given["model_type"]]
-    if len(families) == 1:
-        return families[0]
-    text = _text_model(given)
-    if text.get("model_type", families[0]) not in families:
+    families = WITH_VISION[outer["model_type"]]
+    model_type = families[0] if len(families) == 1 else text.get("model_type") or families[0]
+    if model_type not in families:
         refuse_unserved_kind(text)
-    require(text, model_type=list(families))
-    return str(text.get("model_type", families[0]))
+        require(text, model_type=list(families))
+    keys = "architectures", "auto_map", "tie_word_embeddings", "quantization_config", *gemma4.PLACEHOLDER_KEYS
+    return text | {key: outer[key] for key in keys if key in outer} | {"model_type": model_type}

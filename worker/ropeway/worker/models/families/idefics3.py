@@ -3,17 +3,8 @@
 from dataclasses import replace
 
 from ropeway.worker.models.architecture import ModelConfig
-from ropeway.worker.models.values import Settings, require, table
 
 MODEL_TYPES = ("idefics3", "smolvlm")
-_TEXT_TYPES = ["llama", "mistral", "qwen2", "qwen3"]
-
-
-def text_type(given: Settings) -> str:
-    """Return the family of the decoder."""
-    text = table(given, "text_config")
-    require(text, model_type=_TEXT_TYPES)
-    return str(text.get("model_type", "llama"))
 
 
 def with_names(config: ModelConfig) -> ModelConfig:

@@ -15,7 +15,7 @@ from model_oracle import engine_of, largest_gap, load
 from safetensors.torch import load_file
 from same_rounding import float_bound, gap_beyond_rounding, highest_logprobs
 from thread_ranks import on_ranks
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from ropeway.kernels.cpu.backend import CpuKernels
@@ -119,6 +119,7 @@ def test_a_checkpoint_that_only_modelopt_s_own_file_describes_is_served_and_size
     [
         ("gpt-oss-20b", None, 16, 4.25),
         ("Gemma-4-31B-IT-NVFP4", None, pytest.approx(7.9, abs=0.1), 0),  # Its attention, 29% of a layer, is in floats.
+        ("Gemma-4-26B-A4B-NVFP4", None, 16, 4.5),
         ("Llama-3.1-70B-Instruct", "Llama-3.1-70B-Instruct-FP8", 8.25, 0),
     ],
 )
@@ -128,6 +129,13 @@ def test_published_configs_give_the_bits_of_each_weight(tmp_path, model, own_fil
         shutil.copy(DATA / f"modelopt/{own_file}.json", tmp_path / "hf_quant_config.json")
 
     assert [8 * each for each in weight_bytes(shape_of(str(tmp_path)), None)] == [layers, experts, 16]
+
+
+def test_gemma_4_s_experts_are_not_sized_as_part_of_an_mlp_that_is_left_in_floats(tmp_path):
+    AutoConfig.for_model("gemma4_text", **TYPICAL["gemma4_text"]).save_pretrained(tmp_path)
+    write_modelopt_config(tmp_path, quant_algo="NVFP4", exclude_modules=["*.mlp*", "*.self_attn*"])
+
+    assert weight_bytes(shape_of(str(tmp_path)), None) == (2, 4.5 / 8, 2)
 
 
 def test_each_module_of_mixed_precision_is_sized_in_its_own_format(tmp_path):

@@ -26,7 +26,8 @@ _BYTES = {  # For a weight, with its share of the scales.
 _PREFIXES = ("model", "model.language_model", "language_model.model")
 _ATTENTION, _DELTA_NET = ("self_attn.o_proj",), ("linear_attn.out_proj",)
 _MLP = ("mlp.down_proj", "mlp.shared_expert.down_proj", "mlp.shared_experts.down_proj")
-_EXPERTS = ("mlp.experts.0.down_proj", "experts.0.down_proj", "block_sparse_moe.experts.0.w2")
+_EXPERTS = ("mlp.experts.0.down_proj", "block_sparse_moe.experts.0.w2")
+_EXPERTS_BESIDE_MLP = ("experts.0.down_proj", "moe.experts.0.down_proj")  # A pattern for the MLP must not match them.
 
 
 class WeightBytes(NamedTuple):
@@ -60,7 +61,8 @@ def weight_bytes(shape: Shape, quantize: str | None) -> WeightBytes:
     mlp_share = len(dense) * (2 + shape.gated) * shape.hidden_size * shape.intermediate_size / shape.layer_weights
     mixers = mean((layer, _DELTA_NET if layer in recurrent else _ATTENTION) for layer in layers)
     of_layers = mlp_share * mean((layer, _MLP) for layer in dense) + (1 - mlp_share) * mixers
-    return WeightBytes(of_layers, mean((layer, _EXPERTS) for layer in (experts.layers if experts else ())), tables)
+    names = _EXPERTS_BESIDE_MLP if experts and experts.own_norms else _EXPERTS
+    return WeightBytes(of_layers, mean((layer, names) for layer in (experts.layers if experts else ())), tables)
 
 
 class _Formats:

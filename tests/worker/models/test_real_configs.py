@@ -17,6 +17,7 @@ from ropeway.worker.models.decoder import Decoder
 
 DATA = Path(__file__).parents[4] / "shared/data"
 CONFIGS = sorted(path.stem for path in (DATA / "configs").glob("*.json"))
+INDEXES = sorted(path.stem for path in (DATA / "indexes").glob("*.json"))
 # The vision towers have a test of their own. Audio is not served.
 NOT_TEXT = re.compile(r"vision_tower|visual|multi_modal_projector|embed_vision|vision_embedder|audio_tower|embed_audio")
 NOT_SIMULATED = re.compile(r"conv1d|shared_expert_gate|_bias")
@@ -24,7 +25,7 @@ PACKED = re.compile(r"_blocks$|_scales$|(?<=\.weight)_scale$")  # These are the 
 
 
 class EmptyCheckpoint:
-    """Has the tensors that transformers' model has, and records those that are read."""
+    """Has tensors without data, and records those that are read. A shape of None stands for any."""
 
     def __init__(self, shapes):
         self.shapes, self.names_read = shapes, set()
@@ -33,7 +34,7 @@ class EmptyCheckpoint:
         return name in self.shapes
 
     def read(self, name, *shape, dtypes=()):
-        assert shape == self.shapes[name], name
+        assert self.shapes[name] in (shape, None), name
         self.names_read.add(name)
         return torch.ones(1) if shape == (1,) else torch.empty(shape, device="meta")
 
@@ -59,8 +60,8 @@ def text_model_of(settings):
     return {name: each.shape for name, each in tensors.items() if not NOT_TEXT.search(name)}
 
 
-def in_one_form(name):
-    return PACKED.sub("", name).replace("language_model.model.", "model.language_model.")
+def in_floats_of_one_expert(name):
+    return re.sub(r"experts\.\d+", "experts.0", PACKED.sub("", name))
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -78,6 +79,17 @@ def test_a_published_model_has_the_tensors_and_the_size_that_transformers_gives_
     assert checkpoint.names_read == set(shapes)
     matrices = [shape.numel() for key, shape in shapes.items() if len(shape) > 1 and not NOT_SIMULATED.search(key)]
     assert stored_weights(shape_of_config(config)) == sum(matrices)
-    if (index := DATA / f"indexes/{name}.json").exists():
-        listed = json.loads(index.read_text())["weight_map"]
-        assert {in_one_form(key) for key in listed if not NOT_TEXT.search(key)} == checkpoint.names_read
+
+
+@pytest.mark.parametrize("name", INDEXES)
+def test_every_tensor_of_a_published_index_is_read_under_its_stored_name(name):
+    config = parse_config(json.loads((DATA / f"configs/{name}.json").read_text()) | {"quantization_config": None})
+    listed = json.loads((DATA / f"indexes/{name}.json").read_text())["weight_map"]
+    checkpoint = EmptyCheckpoint(dict.fromkeys(map(in_floats_of_one_expert, listed)))
+    head_weights = checkpoint if config.names.multi_token_head else None
+    glm_head = f"model.layers.{config.layers}."  # GLM's multi-token head is not served.
+
+    Decoder(config, checkpoint, NoKernels(), max_positions=16, head_weights=head_weights)
+
+    unread = checkpoint.shapes.keys() - checkpoint.names_read
+    assert [key for key in unread if not NOT_TEXT.search(key) and not key.startswith(glm_head)] == []

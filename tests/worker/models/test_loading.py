@@ -6,14 +6,16 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import edit_json, edit_weights
+from checkpoints import edit_json, edit_weights, save_model
 from fake_model import run_to_end
+from families import TYPICAL
 from model_oracle import load
 from safetensors.torch import load_file, save_file
 
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models import decoder
+from ropeway.worker.models.config import read_config
 from ropeway.worker.models.rope import Rope
 from ropeway.worker.models.rotary import rotary_table
 from ropeway.worker.scheduling.sequence import Request, Sampling
@@ -173,6 +175,14 @@ def test_float_weights_load_under_a_stale_quantization_config(tiny, folder, conf
     edit_json(folder / "config.json", quantization_config=config)
 
     assert run_to_end(load(folder).engine, [request]).logprobs == run_to_end(load(tiny).engine, [request]).logprobs
+
+
+def test_a_model_s_own_scales_do_not_pass_for_a_quantiser_s(tmp_path):
+    save_model(tmp_path, "gemma4_text", **TYPICAL["gemma4_text"])
+    edit_weights(tmp_path, lambda tensors: tensors.update({"model.vision_tower.std_scale": torch.ones(16)}))
+    edit_json(tmp_path / "config.json", quantization_config=STALE[0])
+
+    assert read_config(tmp_path).quantization is None
 
 
 @pytest.mark.parametrize(

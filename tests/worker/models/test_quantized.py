@@ -1,6 +1,7 @@
 """Checkpoints that are quantised already, against transformers on the floats that the format's library reads."""
 
 import json
+import shutil
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +9,7 @@ import pytest
 import quantizers
 import torch
 from checkpoints import edit_json, edit_weights, save_model
+from families import GEMMA4, GEMMA4_EXPERTS, GEMMA4_SMALL
 from kernel_backends import backend
 from model_oracle import engine_of, largest_gap, load
 from quantizers import FORMATS, INT8, compressed_tensors, gptq, modelopt
@@ -59,6 +61,17 @@ def test_a_checkpoint_matches_the_same_weights_in_floats(tmp_path, format):
     assert torch.equal(highest_logprobs(load(folder).engine), highest_logprobs(engine_of(folder, kernels)))
 
 
+def ministral_fp8():
+    """Each matrix has one scale in bfloat16, of no dimensions, and another for its inputs."""
+
+    def convert(matrix):
+        scale = (matrix.abs().max() / 440).bfloat16()
+        values = (matrix / scale).to(torch.float8_e4m3fn)
+        return {"weight": values, "weight_scale_inv": scale, "activation_scale": scale * 9}, values.float() * scale
+
+    return convert, {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+
+
 @pytest.mark.parametrize(
     "format",
     [
@@ -66,8 +79,9 @@ def test_a_checkpoint_matches_the_same_weights_in_floats(tmp_path, format):
         lambda: compressed_tensors("int-quantized", **INT8, strategy="tensor", symmetric=False),
         lambda: compressed_tensors("pack-quantized", **INT8, strategy="channel", symmetric=False),
         lambda: modelopt("FP8"),
+        ministral_fp8,
     ],
-    ids=["symmetric rows", "one scale", "packed zeros", "modelopt's fp8"],
+    ids=["symmetric rows", "one scale", "packed zeros", "modelopt's fp8", "ministral's fp8"],
 )
 def test_other_forms_of_8_bits_match_on_the_reference(tmp_path, format):
     assert reference_gap(*quantized(tmp_path, format(), num_hidden_layers=1)) <= 5e-5
@@ -80,6 +94,57 @@ def test_quantised_experts_match_on_the_reference_and_in_triton(tmp_path, format
 
     assert reference_gap(folder, oracle) <= 5e-5
     assert gap_beyond_rounding(partial(engine_of, folder), kernels, prompt_tokens=5, steps=1) <= float_bound(kernels)
+
+
+def gemma_with_experts(tmp_path, store):
+    """`store` gives the tensors that stand for one of all the experts' matrices, and the floats that they hold."""
+    folder, floats = tmp_path / "quantized", tmp_path / "floats"
+    settings = GEMMA4 | GEMMA4_SMALL | GEMMA4_EXPERTS | {"moe_intermediate_size": 128, "top_k_experts": 5}
+    save_model(folder, "gemma4_text", **settings, hidden_size=256, num_hidden_layers=1)
+    shutil.copytree(folder, floats)
+    restored = {}
+
+    def edit(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            stored, restored[name] = store(name, tensors.pop(name).float())
+            tensors.update(stored)
+
+    edit_weights(folder, edit)
+    edit_weights(floats, lambda tensors: tensors.update(restored))
+    return folder, AutoModelForCausalLM.from_pretrained(floats, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("module", ["experts", "moe.experts"])
+def test_gemma_4_s_experts_are_found_where_each_tool_puts_them(tmp_path, module):
+    convert, config = modelopt("NVFP4")
+
+    def store(name, experts):
+        layer, _, fused = name.partition("experts.")
+        parts = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
+        stored = {}
+        for number, expert in enumerate(experts):
+            for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
+                tensors, matrix[:] = convert(matrix)
+                stored |= {f"{layer}{module}.{number}.{part}.{key}": each for key, each in tensors.items()}
+        return stored, experts
+
+    folder, oracle = gemma_with_experts(tmp_path, store)
+    edit_json(folder / "config.json", quantization_config=config)
+
+    assert reference_gap(folder, oracle) <= 5e-5
+
+
+def test_fp8_experts_may_be_in_one_tensor_as_transformers_quantises_them(tmp_path):
+    convert, config = quantizers.fp8_blocks(128, 128)
+
+    def store(name, experts):
+        tensors, floats = convert(experts)
+        return {name: tensors["weight"], f"{name}_scale_inv": tensors["weight_scale_inv"]}, floats
+
+    folder, oracle = gemma_with_experts(tmp_path, store)
+    edit_json(folder / "config.json", quantization_config=config)
+
+    assert reference_gap(folder, oracle) <= 5e-5
 
 
 @pytest.mark.parametrize(("name", "format", "factor"), [("cpu", "gptq", 1.002), ("triton-fast", "fp8, blocks", 1.02)])

@@ -20,24 +20,22 @@ _FP8_NAN, _MX_NAN = 0x7F, 0xFF  # The kernels would read them as numbers.
 
 
 def fp8(matrix: StoredMatrix, stored: Tensor, scales_name: str, config: Quantization) -> Weight:
-    weights, name, outputs, inputs, rows, columns = matrix
-    octets = stored.view(torch.uint8)[:, columns.start : columns.stop][rows]
-    if (octets & _FP8_NAN == _FP8_NAN).any():
-        raise UnsupportedError(f"{name}.weight holds NaN")
-    shape = weights.shape(scales_name)
-    if math.prod(shape) == 1:
-        height, width = outputs, inputs
-    elif config.fp8_block is None or shape in ((outputs,), (outputs, 1)):
-        height, width = 1, inputs
-        shape = (outputs,) if len(shape) == 1 else (outputs, 1)
-    else:
-        height, width = config.fp8_block
-        down, across = -(-outputs // height), -(-inputs // width)
-        shape = (down, 1, across, 1) if len(shape) == 4 else (down, across)  # The first is ModelOpt's.
-    scales = weights.read(scales_name, *shape).float().view(-(-outputs // height), -1)
-    group_starts = torch.arange(columns.start, columns.stop, FP8_GROUP)
-    scales = scales[torch.arange(outputs)[rows] // height][:, group_starts // width]
-    return Weight(octets.view(stored.dtype), scales, group=FP8_GROUP, scaled_by_row=width >= inputs)
+    block, shape = _fp8_block(matrix.weights.shape(scales_name), matrix.outputs, matrix.inputs, config)
+    return _fp8(matrix, stored, matrix.weights.read(scales_name, *shape), block)
+
+
+def fp8_experts(
+    weights: Weights, name: str, count: int, outputs: int, inputs: int, config: Quantization
+) -> Iterator[Callable[[Part], Weight]]:
+    """Yield a reader for each expert of a tensor that holds them all, as transformers' quantiser leaves it."""
+    block, shape = _fp8_block(weights.shape(f"{name}_scale_inv")[1:], outputs, inputs, config)
+    stored = weights.read(name, count, outputs, inputs, dtypes=_FP8)
+    scales = weights.read(f"{name}_scale_inv", count, *shape)
+
+    def read(expert: int, part: Part) -> Weight:
+        return _fp8(StoredMatrix.of(weights, name, outputs, inputs, part), stored[expert], scales[expert], block)
+
+    return (partial(read, expert) for expert in range(count))
 
 
 def nvfp4(matrix: StoredMatrix) -> Weight:
@@ -66,10 +64,34 @@ def mxfp4_experts(
         raise UnsupportedError(f"{name}_scales holds NaN")
 
     def read(expert: int, part: Part) -> Weight:
-        matrix = StoredMatrix(weights, name, outputs, inputs, part.row_index, range(inputs)[part.columns])
+        matrix = StoredMatrix.of(weights, name, outputs, inputs, part)
         return _fp4(matrix, codes[expert].flatten(1), scales[expert], MX_GROUP, torch.ones(1))
 
     return (partial(read, expert) for expert in range(count))
+
+
+def _fp8_block(
+    shape: tuple[int, ...], outputs: int, inputs: int, config: Quantization
+) -> tuple[tuple[int, int], tuple[int, ...]]:
+    """Given the shape of the stored scales, return the outputs and inputs that share one, and the shape to expect."""
+    if math.prod(shape) == 1:
+        return (outputs, inputs), shape
+    if config.fp8_block is None or shape in ((outputs,), (outputs, 1)):
+        return (1, inputs), (outputs,) if len(shape) == 1 else (outputs, 1)
+    down, across = -(-outputs // config.fp8_block[0]), -(-inputs // config.fp8_block[1])
+    return config.fp8_block, (down, 1, across, 1) if len(shape) == 4 else (down, across)  # The first is ModelOpt's.
+
+
+def _fp8(matrix: StoredMatrix, stored: Tensor, scales: Tensor, block: tuple[int, int]) -> Weight:
+    _, name, outputs, inputs, rows, columns = matrix
+    height, width = block
+    octets = stored.view(torch.uint8)[:, columns.start : columns.stop][rows]
+    if (octets & _FP8_NAN == _FP8_NAN).any():
+        raise UnsupportedError(f"{name}.weight holds NaN")
+    by_block = scales.float().view(-(-outputs // height), -1)
+    group_starts = torch.arange(columns.start, columns.stop, FP8_GROUP)
+    by_group = by_block[torch.arange(outputs)[rows] // height][:, group_starts // width]
+    return Weight(octets.view(stored.dtype), by_group, group=FP8_GROUP, scaled_by_row=width >= inputs)
 
 
 def _fp4(matrix: StoredMatrix, codes: Tensor, scales: Tensor, group: int, factor: Tensor) -> Weight:

@@ -14,7 +14,7 @@ def read_quantized(
     weights: Weights, name: str, outputs: int, inputs: int, config: Quantization, part: Part = WHOLE_MATRIX
 ) -> Weight | None:
     """Return None if the checkpoint leaves this matrix in floats. Only the values of `part` are unpacked."""
-    matrix = StoredMatrix(weights, name, outputs, inputs, part.row_index, range(inputs)[part.columns])
+    matrix = StoredMatrix.of(weights, name, outputs, inputs, part)
     if f"{name}.qweight" in weights and config.method in ("gptq", "gptq_v2", "awq"):
         return (integer_formats.awq if config.method == "awq" else integer_formats.gptq)(matrix, config)
     if f"{name}.weight_global_scale" in weights or f"{name}.weight_scale_2" in weights:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ropeway.kernels.interface import Kernels, Linear, Norm
 from ropeway.kernels.weight import Weight, as_weight, stack
-from ropeway.worker.loading.float_formats import mxfp4_experts
+from ropeway.worker.loading.float_formats import fp8_experts, mxfp4_experts
 from ropeway.worker.loading.formats import read_quantized
 from ropeway.worker.loading.part import WHOLE_MATRIX, Part
 from ropeway.worker.loading.quantization import Quantization
@@ -86,6 +86,8 @@ class Loader:
         """For each expert of such a tensor, yield a function that reads a part of its `[outputs, inputs]` matrix."""
         if self.has_tensor(f"{name}_blocks"):
             return mxfp4_experts(self.weights, self.prefix + name, count, outputs, inputs)
+        if self.quantization and self.has_tensor(f"{name}_scale_inv") and not self.transposed:
+            return fp8_experts(self.weights, self.prefix + name, count, outputs, inputs, self.quantization)
         if self.transposed:
             matrices = self.tensor(name, count, inputs, outputs).transpose(1, 2)
         else:

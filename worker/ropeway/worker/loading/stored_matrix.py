@@ -1,10 +1,11 @@
 """A matrix of a quantised checkpoint, and the part of it that a rank wants."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from ropeway.worker.loading.part import Part
 from ropeway.worker.loading.weights import Weights
 
 
@@ -17,6 +18,10 @@ class StoredMatrix(NamedTuple):
     inputs: int
     rows: Tensor | slice
     columns: range
+
+    @classmethod
+    def of(cls, weights: Weights, name: str, outputs: int, inputs: int, part: Part) -> Self:
+        return cls(weights, name, outputs, inputs, part.row_index, range(inputs)[part.columns])
 
     def unpacked(self, words: Tensor, bits: int) -> Tensor:
         """Return the part's values, given a row of words for each output."""

@@ -30,6 +30,7 @@ _GROUP_MULTIPLE = 32
 _FP8_BLOCK_MULTIPLE = 128
 _FLOATS = ("BF16", "F16", "F32")
 _BUFFERS = (".bias", ".position_ids")  # Older checkpoints store attention's mask and the positions as integers.
+_OWN_SCALES = (".router.scale", ".per_expert_scale", ".std_scale")  # These are parameters of Gemma 4.
 
 
 class UnsupportedFormat(UnsupportedError):
@@ -37,10 +38,11 @@ class UnsupportedFormat(UnsupportedError):
 
 
 def are_plain_floats(formats: Iterable[tuple[str, str]]) -> bool:
-    """Given each tensor's name and format, return whether there are some, and none is quantised or is a scale."""
+    """Given each tensor's name and format, return whether there are some, and none is a quantiser's work."""
     found = False
     for name, format in formats:
-        if "scale" in name or not (format in _FLOATS or name.endswith(_BUFFERS)):
+        is_quantisers = "scale" in name and not name.endswith(_OWN_SCALES)
+        if is_quantisers or not (format in _FLOATS or name.endswith(_BUFFERS)):
             return False
         found = True
     return found

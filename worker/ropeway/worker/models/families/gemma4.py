@@ -38,7 +38,10 @@ _EXPERT_NAMES = replace(
     expert_scales="router.per_expert_scale",
     experts=(
         ExpertNames("router.proj", ("experts.gate_up_proj",), "experts.down_proj"),
-        ExpertNames("router.proj", ("experts.{}.gate_proj", "experts.{}.up_proj"), "experts.{}.down_proj"),
+        *(
+            ExpertNames("router.proj", (f"{expert}gate_proj", f"{expert}up_proj"), f"{expert}down_proj")
+            for expert in ("experts.{}.", "moe.experts.{}.")  # Quantisers store each expert apart, in either place.
+        ),
     ),
 )
 PLACEHOLDER_KEYS = ("image_token_id", "audio_token_id", "video_token_id")

@@ -1,4 +1,4 @@
-"""Gemma 4's embeddings for each layer, with its tensor names. Their matrices are small, so every rank has them all."""
+"""Gemma 4's embeddings for each layer, with its tensor names. Every rank has them whole, even their large table."""
 
 import math
 from dataclasses import replace

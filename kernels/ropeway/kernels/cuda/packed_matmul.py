@@ -34,6 +34,7 @@ TILINGS = (
 # For weights in groups, whose steps have one size, and which need registers for more than their sums.
 GROUP_TILINGS = tuple(tiling._replace(inputs=STEP_INPUTS) for tiling in TILINGS[1:])
 _SMALL_PROGRAMS = 2  # Programs of a small tiling on each multiprocessor, so one widens while another multiplies.
+_MAX_EXPERT_ROWS = 128  # In a tile.
 _MAX_SPLITS = 8
 _MIN_STEPS = 4  # For each split, to fill its pipeline.
 _COLUMNS = 512
@@ -57,7 +58,7 @@ def linear(x: Tensor, layer: Linear, gpu: Gpu, dtype: torch.dtype, *, exact: boo
 def expert_linear(x: Tensor, layer: Linear, routing: Routing, by_token: bool, gpu: Gpu) -> Tensor:
     rows, sources = len(routing.tokens), routing.tokens if by_token else None
     out = x.new_empty(rows, layer.outputs)
-    tiling = _expert_tiling(routing, layer)
+    tiling = _expert_tiling(routing, layer, gpu)
     tiles = min(rows, len(layer.weight) + rows // tiling.rows) * programs(tiling, 1, layer.outputs)
     if layer.order is not None:
         x, sources = rowwise.map_inputs(x, layer, routing.experts, sources), None
@@ -114,16 +115,19 @@ def _multiply(
     )
 
 
+def _tilings(layer: Linear, gpu: Gpu) -> tuple[Tiling, ...]:
+    """Without asynchronous products, the largest would spill registers in 8-bit integers."""
+    tilings = TILINGS if layer.format in ("float", "int8") else GROUP_TILINGS
+    return tilings[1:] if layer.format in ("int8", "uint8") and not gpu.asynchronous_mma else tilings
+
+
 def _choose_tiling(rows: int, layer: Linear, gpu: Gpu, exact: bool) -> tuple[Tiling, int]:
     """The largest that keeps the GPU busy, and how many programs share each sum.
 
     Rows round up to a power of two, so that a warm-up can meet every case.
     """
     rows = max(triton.next_power_of_2(rows), TILINGS[-1].rows)
-    tilings = GROUP_TILINGS if layer.format != "int8" else TILINGS if gpu.asynchronous_mma else TILINGS[1:]
-    if layer.format == "uint8" and not gpu.asynchronous_mma:  # The largest would spill registers.
-        tilings = tilings[1:]
-    for tiling in (each for each in tilings if each.rows <= rows):
+    for tiling in (each for each in _tilings(layer, gpu) if each.rows <= rows):
         if programs(tiling, rows, layer.outputs) >= 0.9 * gpu.multiprocessors:
             return tiling, 1
         if tiling.outputs == TILINGS[-1].outputs:  # Those that follow would only read the weights more often.
@@ -135,11 +139,11 @@ def _choose_tiling(rows: int, layer: Linear, gpu: Gpu, exact: bool) -> tuple[Til
     return tiling, max(min(room, layer.inputs // (_MIN_STEPS * tiling.inputs), _MAX_SPLITS), 1)
 
 
-def _expert_tiling(routing: Routing, layer: Linear) -> Tiling:
+def _expert_tiling(routing: Routing, layer: Linear, gpu: Gpu) -> Tiling:
     """The largest that an expert with twice the mean number of rows would fill. Tokens round up to a power of two."""
     tokens, top_k = routing.rows.shape
-    rows = 2 * triton.next_power_of_2(tokens) * top_k // len(layer.weight)
-    tilings = TILINGS[1:] if layer.format in ("float", "int8") else GROUP_TILINGS
+    rows = min(2 * triton.next_power_of_2(tokens) * top_k // len(layer.weight), _MAX_EXPERT_ROWS)
+    tilings = _tilings(layer, gpu)
     return next((tiling for tiling in tilings if tiling.rows <= rows), tilings[-1])
 
 

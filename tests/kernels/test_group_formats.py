@@ -84,7 +84,7 @@ def test_every_fp4_code_and_scale_is_read_as_itself(kernels, group, scales):
     assert torch.equal(plain(out), x @ weight.restore().T)
 
 
-@pytest.mark.parametrize(("format", "bits"), [("mxfp4", 4.25), ("nvfp4", 4.5), ("uint8", 8.25)])
+@pytest.mark.parametrize(("format", "bits"), [("mxfp4", 4.25), ("nvfp4", 4.5), ("uint8", 9)])
 @pytest.mark.parametrize("kernels", ["cpu", "triton"], indirect=True)
 def test_packed_weights_take_no_more_memory_than_in_their_checkpoint(kernels, format, bits):
     layer = kernels.pack(weight_of(format, 32, 4096))

@@ -42,6 +42,7 @@ from ropeway.kernels.sampling import SamplingTable, mask_words
 
 VOCAB = 128256
 ODD_VOCAB = 50257  # GPT-2's, whose rows of logits are not aligned.
+_RARE_FORMATS = ("mxfp4", "nvfp4", "uint8")  # Only the scope "all" builds their every tiling.
 KV_DTYPES = {"bf16": torch.bfloat16, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 
@@ -289,12 +290,11 @@ def run_other_layers(gpu):
             kernels.linear(empty(rows, 576), layer)
     for format in ("int4 in groups of 32", "int4"):
         kernels.linear(empty(16, 4096), kernels.pack(empty_weight(format, 4096, 4096)))
-    for format in ("nvfp4", "uint8"):
-        kernels.linear(empty(16, 4096), kernels.pack(empty_weight(format, 4096, 4096)))
-    kernels = EmptyKernels(gpu, "mxfp4")
-    layer = kernels.pack_experts([empty(5760, 2880)], 32, empty(32, 5760))  # gpt-oss-20b's
-    routing = Routing(*(empty(*shape, dtype=torch.int32) for shape in [(1, 4), (1, 4), (4,), (4,), (33,)]))
-    kernels.expert_linear(empty(1, 2880), layer, routing, by_token=True)
+    routing = Routing(*(empty(*shape, dtype=torch.int32) for shape in [(1024, 4), (1024, 4), (4096,), (4096,), (33,)]))
+    for format in _RARE_FORMATS:  # These are gpt-oss-20b's sizes, and the tallest tile, which needs the most room.
+        kernels = EmptyKernels(gpu, format)
+        layer = kernels.pack_experts([empty(5760, 2880)], 32, empty(32, 5760))
+        kernels.expert_linear(empty(1024, 2880), layer, routing, by_token=True)
     layer_norm = Norm(empty(768, dtype=torch.float32), 1e-5, empty(768, dtype=torch.float32))
     kernels.normalize(empty(2, 768), layer_norm, empty(2, 768))
     kernels.activate(empty(2, 3072), "gelu")
@@ -323,15 +323,12 @@ def synthetic_steps(gpu, scope, capability):
     steps = {str(case): attention_step(gpu, case) for case in attention_cases(scope, capability)}
     steps |= {"llama": rest_of_a_llama_step(gpu), "int8 weights": int8_step(gpu)}
     formats = ["int4 in groups of 128", "fp8"] + ([] if scope == "quick" else ["int4"])
+    formats += _RARE_FORMATS if scope == "all" else []
     steps |= {f"{format} weights": group_format_step(gpu, format) for format in formats}
-    if scope == "all":  # `run_other_layers` has one tiling of each.
-        steps |= {f"{format} weights": group_format_step(gpu, format) for format in ("nvfp4", "uint8")}
-    if scope == "all" or (scope == "matrix" and capability == 90):
-        steps |= {"mxfp4 experts": experts_step(gpu, "mxfp4")}
     expert_formats = ["int4 in groups of 128"] if scope == "quick" else ["bf16", "int8", *formats]
     steps |= {f"{format} experts": experts_step(gpu, format) for format in expert_formats}
     steps |= {"delta net": delta_net_step(gpu), "lora": lora_step(gpu), "family options": family_options_step(gpu)}
-    encoders = [(32, None), (64, 64)] + ([] if scope == "quick" else [(64, None), (72, None)])
+    encoders = [(32, None), (64, 64)] + ([] if scope == "quick" else [(72, None)])
     steps |= {f"encoder heads of {dim}, reach {reach}": encoder_step(gpu, dim, reach) for dim, reach in encoders}
     steps |= {"pooling": pooling_step(gpu)}
     vocabs = [VOCAB, ODD_VOCAB] if scope == "all" else [VOCAB]

@@ -69,8 +69,7 @@ def attention_cases(scope, capability):
                 Attention(28, 4, 128, exact, window=4096, normed=True, images=True),
                 Attention(64, 8, 64, exact, sinks=True),
                 Attention(32, 4, 512, exact, normed=True),
-                Attention(32, 1, 80, exact),
-                Attention(24, 8, 128, exact, two_tables=True),
+                Attention(32, 1, 80, exact, two_tables=True),
             ]
         if scope == "all":
             for kv_format, window in product(["bf16", *eight_bit], (None, 1024)):

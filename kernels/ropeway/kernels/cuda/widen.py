@@ -155,29 +155,22 @@ def _widen_fp4(
 ) -> tl.tensor:
     """A code times its group's scale has at most six bits, so bfloat16 holds it exactly."""
     bits = tl.inline_asm_elementwise(_CODES_TO_BFLOAT16, "=r,=r,=r,=r,r", [packed], (tl.int16,) * 4, True, 2)
-    words = tl.load(scales, real_outputs, 0)
-    later_words = tl.load(scales + OUTPUTS, real_outputs, 0) if GROUP == 16 else words
-    first = _scaled_fp4(bits[0], words, later_words, GROUP, DTYPE)
-    second = _scaled_fp4(bits[1], words >> 8, later_words >> 8, GROUP, DTYPE)
-    third = _scaled_fp4(bits[2], words >> 16, later_words >> 16, GROUP, DTYPE)
-    fourth = _scaled_fp4(bits[3], words >> 24, later_words >> 24, GROUP, DTYPE)
+    words = _load_groups(scales, real_outputs, packed.shape[1] // GROUP, OUTPUTS)
+    first = _scaled_fp4(bits[0], words, GROUP, DTYPE)
+    second = _scaled_fp4(bits[1], words >> 8, GROUP, DTYPE)
+    third = _scaled_fp4(bits[2], words >> 16, GROUP, DTYPE)
+    fourth = _scaled_fp4(bits[3], words >> 24, GROUP, DTYPE)
     return _side_by_side(first, second, third, fourth)
 
 
 @triton.jit
-def _scaled_fp4(
-    bits: tl.tensor, words: tl.tensor, later_words: tl.tensor, GROUP: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tensor:
-    """The low byte of `words` is the quarter's scale. In NVFP4, its second half has that of `later_words`."""
+def _scaled_fp4(bits: tl.tensor, words: tl.tensor, GROUP: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """The low bytes of `words` are the scales of the quarter's groups."""
     if tl.bfloat16 == DTYPE:
         tiny = bits.to(tl.bfloat16, bitcast=True)
     else:
         tiny = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    scale = _fp4_scale(words, GROUP).to(tiny.dtype)
-    if GROUP == 16:
-        is_early = tl.arange(0, bits.shape[1])[None, :] < GROUP
-        scale = tl.where(is_early, scale, _fp4_scale(later_words, GROUP).to(tiny.dtype))
-    return (tiny * scale).to(DTYPE)
+    return (tiny * _by_input(_fp4_scale(words, GROUP).to(tiny.dtype), GROUP)).to(DTYPE)
 
 
 @triton.jit
@@ -195,13 +188,28 @@ def _widen_uint8(
     packed: tl.tensor, scales: tl.tensor, real_outputs: tl.tensor, GROUP: tl.constexpr, OUTPUTS: tl.constexpr
 ) -> tl.tensor:
     """`scales` point at `four_bit.group_words`."""
-    words = tl.load(scales, real_outputs, 0)
-    if packed.shape[1] > GROUP:
-        groups = tl.arange(0, packed.shape[1])[None, :] // GROUP
-        for group in tl.static_range(1, packed.shape[1] // GROUP):
-            words = tl.where(groups == group, tl.load(scales + group * OUTPUTS, real_outputs, 0), words)
-    centred = _plus_base(packed.to(tl.int32)) - _plus_base(words & 255)
-    return centred * (words & -256).to(tl.float32, bitcast=True)
+    words = _load_groups(scales, real_outputs, packed.shape[1] // GROUP, OUTPUTS)
+    centred = _plus_base(packed.to(tl.int32)) - _by_input(_plus_base(words & 255), GROUP)
+    return centred * _by_input((words & -256).to(tl.float32, bitcast=True), GROUP)
+
+
+@triton.jit
+def _load_groups(scales: tl.tensor, real_outputs: tl.tensor, COUNT: tl.constexpr, OUTPUTS: tl.constexpr) -> tl.tensor:
+    """Return the words of COUNT adjacent groups, as `[outputs, COUNT]`."""
+    return tl.load(scales + tl.arange(0, COUNT)[None, :] * OUTPUTS, real_outputs, 0)
+
+
+@triton.jit
+def _by_input(by_group: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """Repeat each column for its group's inputs.
+
+    With a `tl.where` on the inputs' numbers, Triton would send the widened tile through shared memory.
+    """
+    OUTPUTS: tl.constexpr = by_group.shape[0]
+    COUNT: tl.constexpr = by_group.shape[1]
+    if COUNT > 1:
+        by_group = by_group[:, :, None].broadcast_to(OUTPUTS, COUNT, GROUP).reshape(OUTPUTS, COUNT * GROUP)
+    return by_group
 
 
 @triton.jit

@@ -7,6 +7,8 @@ from ropeway.kernels import fp4
 from ropeway.kernels.check.case import on_grid
 from ropeway.kernels.weight import Weight
 
+_UINT8_GROUP = 32  # The smallest, of which a GPU's step has several.
+
 
 def unrounded_noise(format: str | None, rows: int, width: int) -> Tensor:
     """Return activations that lose nothing when a kernel rounds them to 8 bits, so its tolerance can stay tight."""
@@ -20,8 +22,9 @@ def random_weight(format: str, outputs: int, inputs: int, device: torch.device |
         return torch.randint(low, high, (outputs, -(-inputs // group)), dtype=torch.uint8, device=device)
 
     if format == "uint8":
-        scales = (octets(64, 192, 128) * inputs**-0.5 / 2**14).half().float()
-        return Weight(octets(0, 256), scales, octets(100, 156, 128).float(), 128, unsigned_format="uint8")
+        scales = (octets(64, 192, _UINT8_GROUP) * inputs**-0.5 / 2**14).half().float()
+        zeros = octets(100, 156, _UINT8_GROUP).float()
+        return Weight(octets(0, 256), scales, zeros, _UINT8_GROUP, unsigned_format="uint8")
     if format == "nvfp4":
         group, scales, size = fp4.NV_GROUP, octets(100, 127, fp4.NV_GROUP), 2.0**-10
     else:

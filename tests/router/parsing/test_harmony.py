@@ -50,8 +50,16 @@ def prompt_of(pipeline, **fields):
         (final("Hi<|end|>"), "", "Hi"),
         ("<|channel|>analysis<|message|>A<|end|><|channel|>final<|message|>Hi", "A", "Hi"),
         ("<|channel|>analysis to=python code<|message|>1", "1", ""),
-        (analysis("A") + "<|channel|>fin", "A", ""),
         ("Hi", "", "Hi"),
+        ("<|channel|>analysis<|message|>A<|channel|>final<|message|>Hi", "A", "Hi"),
+        (analysis("A") + "<|message|>Hi", "A", "Hi"),
+        (analysis("A") + "<|start|>assistant" + final("Hi"), "A", "Hi"),
+        (analysis("A") + "<|channel|>final Hi", "A", "Hi"),
+        (analysis("A") + "<|channel|>final\nif a < b", "A", "if a < b"),
+        (analysis("A") + "<|channel|>final to=user<|message|>Hi", "A", "Hi"),
+        (f"<|channel|>??{NEXT}{final('Hi')}", "??", "Hi"),
+        ("<|channel|>commentary?<|channel|>analysis<|message|>A" + NEXT + final("Hi"), "A", "Hi"),
+        (final("Write <|channel|>final<|message|>."), "", "Write <|channel|>final<|message|>."),
     ],
 )
 def test_a_plain_chat_needs_no_masks_and_its_channels_are_told_apart(pipeline, output, reasoning, text):
@@ -68,6 +76,7 @@ def test_a_plain_chat_needs_no_masks_and_its_channels_are_told_apart(pipeline, o
         "<|channel|>commentary to=functions.now <|constrain|>json",
         "<|channel|>commentary to=functions.now<|constrain|>json",
         "<|channel|>analysis to=functions.now",
+        "<|channel|>analysis to=functions.now code",
         " to=functions.now<|channel|>commentary json",
     ],
 )
@@ -157,6 +166,15 @@ def test_a_continued_answer_and_a_raw_prompt_start_where_they_end(pipeline):
     assert pipeline.parse("A" + NEXT + final("Hi"), **opened).reasoning == "A"
 
 
+def test_no_part_of_a_header_that_max_tokens_cuts_off_is_sent(pipeline):
+    start = pipeline.tokens(analysis("A"))[:-1]
+    header = pipeline.tokens("<|channel|>final <|constrain|>json<|message|>")[:-1]
+    for cut in range(len(header)):
+        parts = pipeline.parse(start + header, chat=chat(), stopping={"max_tokens": len(start) + cut})
+
+        assert (parts.reasoning, parts.text) == ("A", "")
+
+
 def test_a_stop_string_applies_to_the_text_alone(pipeline):
     parts = pipeline.parse(analysis("In Oslo") + final("To Oslo."), chat=chat(), stopping={"stop": ["Oslo"]})
 
@@ -186,6 +204,7 @@ def test_noise_parses_alike_however_it_is_split():
         )
 
     fragments = [analysis("a"), final("b"), PREAMBLE, harmony_call("now"), NEXT, "<|end|>", "\n", " to=", "c"]
+    fragments += ["<|channel|>final", "<|channel|>", "<|message|>", "d" * 250]
     for dice in map(random.Random, range(500)):
         whole = "".join(each[: dice.choice([None, None, dice.randrange(60)])] for each in dice.choices(fragments, k=5))
         cuts = sorted(dice.choices(range(len(whole) + 1), k=dice.choice([2, len(whole)])))

@@ -195,6 +195,56 @@ def test_a_budget_ends_gemmas_reasoning(gemma):
     assert not gemma.accepts("<|channel>thought\nabcdef<channel|>Hi", **request)
 
 
+@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize(
+    ("output", "reasoning", "text"),
+    [
+        ("<|channel>thought\n<channel|>Hi", "", "Hi"),
+        ("<|channel>thought\n<channel|><|channel>thought\nA<channel|>Hi", "A", "Hi"),
+        ("One. <|channel>thought\nA<channel|>Two <|", "A", "One. Two <|"),
+        ("<|channel>\nA<channel|>Hi", "A", "Hi"),
+        ("<channel|>Hi", "", "Hi"),
+    ],
+)
+def test_gemmas_thoughts_stay_out_of_its_text_wherever_they_come(gemma, thinking, output, reasoning, text):
+    for dice in map(random.Random, range(4)):
+        parts = gemma.parse(spelled_apart(gemma, dice, output), dice, chat=chat(enable_thinking=thinking))
+
+        assert (parts.reasoning, parts.text) == (reasoning, text)
+        assert parts.reasoning_tokens >= len(reasoning)
+
+
+@pytest.mark.parametrize("text", ["Hi<|channel>thought\n<channel|>", "Hi<channel|>"])
+def test_beside_tools_gemmas_text_holds_no_tag_of_a_thought(gemma, text):
+    assert gemma.accepts("Hi", chat=chat(tools=TOOLS))
+    assert not gemma.accepts(text, chat=chat(tools=TOOLS))
+
+
+def test_a_name_of_gemmas_may_be_the_start_of_another(gemma):
+    request = one_tool({"type": "object", "properties": {key: {"type": "integer"} for key in ("a", "a:b")}})
+    text = "<|tool_call>call:f{a:1,a:b:2}<tool_call|>"
+
+    assert gemma.accepts(text, **request)
+    assert gemma.parse(text, **request).parsed_calls == [("f", {"a": 1, "a:b": 2})]
+
+
+@pytest.mark.parametrize(("call_ids", "result_ids"), [(["", ""], ["", ""]), ("aa", "aa"), ("ab", "xy")])
+def test_gemma_is_told_whose_each_result_is_whatever_the_ids(gemma, call_ids, result_ids):
+    def prompt(call_ids, result_ids):
+        calls = [{"id": each, "name": name} for each, name in zip(call_ids, ["weather", "now"], strict=True)]
+        results = [{"role": "tool", "content": str(at), "tool_call_id": each} for at, each in enumerate(result_ids)]
+        return prompt_of(gemma, messages=[*chat()["messages"], {"role": "assistant", "tool_calls": calls}, *results])
+
+    assert prompt(call_ids, result_ids) == prompt("ab", "ab")
+
+
+def test_a_result_whose_call_is_gone_is_still_shown(each):
+    stray = {"role": "tool", "content": "Stray.", "tool_call_id": "abcdefghz"}
+
+    assert "Stray." in prompt_of(each, messages=[*chat()["messages"], stray], tools=TOOLS)
+    assert "Stray." in prompt_of(each, messages=[*tool_loop(), stray], tools=TOOLS)
+
+
 @pytest.mark.parametrize("lead", ["", "\n"])
 def test_glm_may_break_the_line_before_its_reasoning(make, lead):
     glm, request = make(FAMILIES["glm"], FAMILIES["glm"].template), {"chat": chat(tools=TOOLS)}

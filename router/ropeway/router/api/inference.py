@@ -14,7 +14,7 @@ from ropeway.protos.images import MAX_IMAGES
 from ropeway.router.api.adapter_texts import AdapterTexts
 from ropeway.router.api.held_bytes import Holding
 from ropeway.router.api.image_intake import ImageIntake, messages_with_parts
-from ropeway.router.api.intake import Intake
+from ropeway.router.api.intake import Intake, work_size
 from ropeway.router.api.pooler import Pooler
 from ropeway.router.api.sender import Sender
 from ropeway.router.api.status import status_for
@@ -61,8 +61,10 @@ class Inference:
         self._dispatcher = dispatcher
         self._tracker = tracker
         self._board = board
+        chats = texts.base.prompts.chats
+        features = chats.features if chats else None
         fingerprints = Fingerprints(
-            model, settings.tool_format, settings.separate_reasoning, settings.trust_message_tokens
+            model, settings.tool_format, settings.separate_reasoning, settings.trust_message_tokens, features
         )
         self._versions = Versions(dispatcher.fleet, fingerprints)
         self.intake = Intake(dispatcher.admission)
@@ -173,7 +175,7 @@ class Inference:
                 stream = await self.intake.grammar_threads.run(validate, scheduling)
                 holding.grow_to(len(stream.request.submit.grammar.source))
             else:
-                stream = await self.intake.run(validate, size or request.ByteSize(), scheduling)
+                stream = await self.intake.run(validate, work_size(request, size), scheduling)
             call.stream = stream
             # The workers may have changed meanwhile.
             digest = self._version_with(text, adapter, call.tenant)
@@ -211,7 +213,7 @@ class Inference:
         with self.intake.counted(tenant) as scheduling, Holding(self._images.held, tenant) as pixels:
             if messages_with_parts(request.chat):
                 encode = partial(encode, images=await self._images.read(request, text, limits, scheduling, pixels))
-            ids = await self.intake.run(encode, size or request.ByteSize(), scheduling)
+            ids = await self.intake.run(encode, work_size(request, size), scheduling)
             self._dispatcher.admission.charge(scheduling, len(ids), time.monotonic())
         return ids[-keep:]
 

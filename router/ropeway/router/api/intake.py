@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from ropeway.fairness.queue import NORMAL, SchedulingInfo
 from ropeway.fairness.threads import FairThreads
+from ropeway.protos import inference_pb2 as api
 from ropeway.protos.grammars import GRAMMAR_THREADS, GrammarThreads
 from ropeway.router.api.held_bytes import HeldBytes
 from ropeway.router.api.preparation import Preparation
@@ -21,6 +22,7 @@ _TOKENIZER_THREADS = 4
 _IMAGE_THREADS = 4
 _THREADS_PER_TENANT = 2  # Of each kind.
 _INLINE_BYTES = 2048  # Smaller requests are prepared in less time than a thread takes to wake.
+_BYTES_PER_ENTRY = 64  # A chat's messages and calls cost its template time, however short they are.
 
 
 class Intake:
@@ -52,6 +54,14 @@ class Intake:
             yield scheduling
         finally:
             self._live_requests.leave(scheduling, time.monotonic())
+
+
+def work_size(request: api.GenerateRequest | api.TokenizeRequest, size: int) -> int:
+    """Return the size by which to place a request's tokenizing. `size` is its bytes, or 0 if those are not known."""
+    size = size or request.ByteSize()
+    if size > _INLINE_BYTES:
+        return size
+    return size + _BYTES_PER_ENTRY * sum(1 + len(message.tool_calls) for message in request.chat.messages)
 
 
 def _preparation(executor: ThreadPoolExecutor, threads: int) -> Preparation:

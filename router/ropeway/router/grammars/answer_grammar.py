@@ -20,6 +20,7 @@ class Form:
     opened: bool = False  # Whether the prompt has opened the reasoning.
     must_reason: bool = False
     in_text: bool = False  # Whether the prompt ends within the answer's text, or just where that starts.
+    not_in_text: tuple[str, ...] = ()  # The markers that free text may not hold.
     budget: int | None = None  # The most tokens of reasoning.
     structured: api.StructuredOutput | None = None
     tool_format: ToolFormat | None = None  # Set if the model sees tools, even if it may call none.
@@ -72,7 +73,8 @@ def answer_grammar(form: Form) -> AnswerGrammar:
         bodies.append(rule)
     elif markup and not form.must_call:
         like_call = f"{LEAD}(?:{markup.opener}){ANY_TEXT}" if markup.anchored else containing(markup.opener)
-        text = text_without(like_call, *filter(None, [like_reasoning]))
+        with_markers = [containing(re.escape(marker)) for marker in form.not_in_text]
+        text = text_without(like_call, *with_markers, *filter(None, [like_reasoning]))
         bodies.append(lark.terminal(text))
     arguments = arguments_of(lark, form.tools, markup.arguments) if markup and form.tools else {}
     if markup and arguments:

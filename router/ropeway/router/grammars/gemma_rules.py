@@ -27,7 +27,6 @@ class GemmaRules(JsonRules):
     def __init__(self, lark: Lark) -> None:
         super().__init__(lark, shown=True)
         self._strings = Strings(lark, escaped=False)
-        self._colon = lark.lexeme(pattern(f":{SPACE}"))
 
     def _scalar(self, value: float | None) -> str:
         """Google's first templates write null as Python does."""
@@ -46,4 +45,6 @@ class GemmaRules(JsonRules):
             keys = [self._string(name), all_of(self._strings.text(name), pattern(_UNLISTED_KEY))]
         else:
             keys = [self._string([name]), *([literal(name)] if may_be_bare(name) else [])]
-        return f"{self._lark.lexeme(any_of(keys))} {self._colon} {self._name(value)}"
+        # The lexer never backs up, so the colon is in the key's lexeme, in case another key goes on with one.
+        start = self._lark.lexeme(f"{any_of(keys)} {pattern(f':{SPACE}')}")
+        return f"{start} {self._name(value)}"

@@ -13,6 +13,7 @@ from ropeway.router.parsing.harmony import Channel, HarmonyParser
 from ropeway.router.parsing.output import OutputParser, TaggedParser
 from ropeway.router.parsing.reasoned_calls import CallMarkup
 from ropeway.router.parsing.reasoning import ReasoningParser
+from ropeway.router.parsing.stray_thoughts import StrayThoughts
 from ropeway.router.text.chat import thinking_switch
 from ropeway.router.text.markup import HARMONY, HARMONY_START, HARMONY_TAGS, ReasoningTags, ToolFormat
 
@@ -53,16 +54,19 @@ class _TaggedLayout:
             return form
         if form.budget is None:
             form = replace(form, budget=effort_budget(request.chat))
+        if tags.recur:
+            form = replace(form, not_in_text=tuple(tags.markers))
         if tail.rstrip().endswith(tags.opening):
             return replace(form, tags=tags, opened=True)
         if request.chat.continue_final_message and (begun := _text_of(request.chat.messages[-1]).lstrip()):
             within = begun.startswith(tags.opening) and tags.closing not in begun
-            return replace(form, tags=tags, opened=True) if within else form
+            return replace(form, tags=tags, opened=True) if within else replace(form, in_text=tags.recur)
         if not (request.HasField("chat") or request.HasField("reasoning")):
             return form
         if tail.rstrip().endswith(tags.closing):
             # GLM's template leaves the line break after the tag for the model to write.
-            return replace(form, in_text=bool(tags.lead) and tail.endswith(tags.closing) and form.structured is None)
+            lacks_separator = bool(tags.lead) and tail.endswith(tags.closing)
+            return replace(form, in_text=(lacks_separator or tags.recur) and form.structured is None)
         if form.structured is None or not form.structured.grammar:
             return replace(form, tags=tags)
         # A Lark grammar may allow text that starts as the opening tag does, so the model cannot be left to choose.
@@ -83,7 +87,10 @@ class _TaggedLayout:
             reasoning = ReasoningParser(self._tags, opened=False, separate=separate)
             reasoning.skip_reasoning()
         markup = form.tool_format if form.tools else None
-        return TaggedParser(reasoning, CallParser(markup, form.calls_only_at_start, callees) if markup else None)
+        parser = TaggedParser(reasoning, CallParser(markup, form.calls_only_at_start, callees) if markup else None)
+        if self._tags and self._tags.recur and separate and not form.is_constrained:
+            return StrayThoughts(self._tags, parser)
+        return parser
 
 
 class _HarmonyLayout:

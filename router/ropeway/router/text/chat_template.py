@@ -7,10 +7,10 @@ import jinja2
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from ropeway.protos.errors import StartupError
+from ropeway.router.text.template_steps import BoundedSandbox, count_copy
 
 
 class _GenerationTag(Extension):
@@ -34,6 +34,8 @@ class _Namespace(Namespace):
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
             raise SecurityError(f"a namespace cannot hold {name!r}, which starts with an underscore")
+        if isinstance(value, str):
+            count_copy(value)
         super().__setitem__(name, value)
 
 
@@ -55,12 +57,10 @@ def compile_template(source: str) -> jinja2.Template:
     def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
+    sandbox = BoundedSandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
     sandbox.filters["tojson"] = to_json
     sandbox.globals |= {"raise_exception": refuse, "dict": _DictMaker(), "namespace": _Namespace}
     try:
-        return sandbox.from_string(source)
+        return sandbox.compile_bounded(source)
     except jinja2.TemplateError as error:
         raise StartupError(f"the chat template does not compile: {error}") from error

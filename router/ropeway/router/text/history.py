@@ -7,7 +7,7 @@ the rest are made only for a template that needs them, so that any other gives t
 import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import count, groupby
 from operator import attrgetter
@@ -28,6 +28,7 @@ class Need(Enum):
     CONTENT_AS_PARTS = auto()  # Even a text is a list of parts, which the renderer makes of it.
     CALLS_AS_TEXT = auto()
     RESULTS_AS_USERS = auto()
+    PAIRED_RESULTS = auto()  # Each result has the id of just one call before it. Any other becomes the user's.
     ALTERNATING_ROLES = auto()  # The user and the assistant take turns. Calls and results do not count as turns.
     LATER_SYSTEM_AS_USERS = auto()
     FIRST_SYSTEM_AS_USERS = auto()
@@ -115,6 +116,8 @@ def normal_form(messages: Iterable[api.ChatMessage], needs: frozenset[Need]) -> 
             _take_analysis_from_text(turn)
     turns = list(_whole_turns(turns))
     turns = _joined(_with_results_in_order(turns), _is_note_on_result)
+    if Need.PAIRED_RESULTS in needs:
+        _pair_by_id(turns)
     if Need.ONE_CALL_A_TURN in needs:
         turns = list(_with_one_call_a_turn(turns))
     if Need.RESULT_IMAGES_AS_USERS in needs:
@@ -226,6 +229,21 @@ def _paired(calls: list[Call], results: list[Turn]) -> Iterator[Turn]:
         result.call_id = result.call_id or call.id
         yield result
     yield from others
+
+
+def _pair_by_id(turns: list[Turn]) -> None:
+    """The results are already in their calls' order."""
+    unanswered: deque[Call] = deque()
+    for turn in turns:
+        if turn.role != "tool":
+            if len({call.id for call in turn.calls} - {""}) < len(turn.calls):
+                turn.calls = [replace(call, id=str(place)) for place, call in enumerate(turn.calls)]
+            unanswered = deque(turn.calls)
+        elif unanswered:
+            turn.call_id = unanswered.popleft().id
+        else:
+            turn.role = "user"
+            turn.call_id = ""
 
 
 def _with_one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:

@@ -57,6 +57,7 @@ class ReasoningTags:
     closing: str
     separator: str  # What the template puts between the closing tag and the answer.
     lead: str = ""  # A line break, if the model may write one before the opening tag.
+    recur: bool = False  # Whether the model may open its reasoning again, anywhere in its text.
 
     @property
     def markers(self) -> list[str]:
@@ -179,7 +180,7 @@ _OLMO3 = ToolFormat(
 # recipient, which comes before or after the channel. So it has a parser and a grammar of its own.
 HARMONY_START = "<|start|>assistant"
 HARMONY_TAGS = ReasoningTags("<|channel|>analysis<|message|>", "<|end|>", "")
-HARMONY_BEFORE_BODY = r"(?:(?: | ?<\|constrain\|> ?)(?:json|JSON))?<\|message\|>"
+HARMONY_BEFORE_BODY = r"(?:(?: | ?<\|constrain\|> ?)(?:json|JSON|code))?<\|message\|>"
 HARMONY = ToolFormat(
     name="harmony",
     opener=r" to=functions\.",
@@ -193,7 +194,7 @@ HARMONY = ToolFormat(
 
 _THINK = ReasoningTags("<think>", "</think>", "\n\n")
 _REASONING_TAGS = (
-    ReasoningTags("<|channel>thought", "<channel|>", ""),
+    ReasoningTags("<|channel>thought", "<channel|>", "", recur=True),
     _THINK,
     ReasoningTags("[THINK]", "[/THINK]", ""),
 )

@@ -8,6 +8,7 @@ from ropeway.router.text.image_places import ImagePlaces, ImageTokens
 from ropeway.router.text.model_folder import ModelFolder
 from ropeway.router.text.overflow import overflow
 from ropeway.router.text.prompt_choices import PromptChoices
+from ropeway.router.text.template_steps import TooManySteps
 
 MAX_CHAT_MESSAGES = 10_000
 _CHARACTERS_PER_TOKEN = 16  # Prose has about 4. Text is measured against this before any time goes into tokenizing it.
@@ -52,7 +53,10 @@ class Prompts:
         if field == "prompt":
             ids = self._ids(budget.fit(request.prompt))
         else:
-            ids = self._chat(request.chat, budget, choices or PromptChoices(), images)
+            try:
+                ids = self._chat(request.chat, budget, choices or PromptChoices(), images)
+            except TooManySteps as error:
+                raise overflow(str(error), field, budget.context_tokens) from None
         # A template places every special token itself.
         if request.add_special_tokens if request.HasField("add_special_tokens") else field == "prompt":
             # A prompt that begins with its own BOS does not get a second one from the tokenizer.

@@ -24,6 +24,7 @@ _HISTORIES = {
     Need.CONTENT_AS_PARTS: ["user"],
     Need.CALLS_AS_TEXT: ["user call"],
     Need.RESULTS_AS_USERS: ["user call tool"],
+    Need.PAIRED_RESULTS: ["user tool"],
     Need.ALTERNATING_ROLES: ["user user", "user assistant assistant user", "user call tool user"],
     Need.LATER_SYSTEM_AS_USERS: [
         "user system",
@@ -49,6 +50,12 @@ _HISTORIES = {
 def shows_tools(render: Render) -> bool:
     chat = api.Chat(messages=[api.ChatMessage(role="user", content="?")], tools=[_TOOL])
     return _MARK in (render(chat, frozenset()) or "")
+
+
+def puts_text_after_calls(render: Render) -> bool:
+    chat = api.Chat(messages=[api.ChatMessage(role="user", content="?")])
+    chat.messages.add(role="assistant", content=f"{_MARK}_text").tool_calls.add(name=f"{_MARK}_call")
+    return f"{_MARK}_text" in (render(chat, frozenset()) or "").partition(f"{_MARK}_call")[2]
 
 
 def needs_of(render: Render, with_tools: bool, image_marker: str = "") -> frozenset[Need]:

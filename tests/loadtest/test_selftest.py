@@ -73,6 +73,18 @@ def test_a_step_that_raises_dies_or_hangs_does_not_stop_the_rest(tmp_path):
     assert not results["passed"]
 
 
+def test_jobs_run_side_by_side_in_folders_of_their_own_and_are_reported_in_order(tmp_path):
+    steps = {"first": selftest_steps.meets_another, "second": selftest_steps.meets_another}
+    steps["host"] = selftest_steps.works
+    suite = Suite("cpu")
+    report = Report(suite.environment(), list(steps))
+
+    for name, finding in suite.run(steps, tmp_path, seconds=90, jobs=2):
+        report.add(name, finding)
+
+    assert report.passed
+
+
 @pytest.mark.parametrize(
     ("step", "kernel"),
     [

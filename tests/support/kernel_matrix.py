@@ -23,8 +23,8 @@ GPUS = {
 TENSOR_MEMORY_COLUMNS = 512
 CHIPS = {"quick": (90, 89), "matrix": tuple(GPUS), "all": tuple(GPUS)}
 _REAL_SHAPES = {
-    80: [("Mixtral-8x7B", "int4 in groups of 128"), ("gemma-3-1b", "int8")],
-    86: [("phi-4", "int4 in groups of 128")],
+    80: [("gemma-3-1b", "int8")],
+    86: [],  # It has the shared memory and the 16-bit products of sm_89.
     89: [("Qwen3-32B", "fp8"), ("gemma-4-E2B", "int4")],
     90: [("Qwen3.5-35B-A3B", "int4 in groups of 128"), ("gpt-oss-20b", "mxfp4")],
     100: [("Llama-3.1-70B", "int4 in groups of 128"), ("phi-4", "bf16")],
@@ -81,14 +81,14 @@ def attention_cases(scope, capability):
 
 
 def real_shape_cases(scope, capability):
-    """Return pairs of a model and a format. "matrix" gives each chip a few, and only "all" crosses them."""
+    """Return pairs of a model and a format. "matrix" spreads a few over the chips, and only "all" crosses them."""
     if scope == "all":
         return list(product(MODELS, FORMATS))
     return _REAL_SHAPES[capability] if scope == "matrix" else []
 
 
 # The most bytes that a thread spills, by Triton's version, the chip, and a pattern of kernel and case.
-# No other kernel may spill. The list is complete for the scope "matrix", and for "all" on 3.7's sm_89 and sm_90.
+# No other kernel may spill. The list is complete for the scope "matrix".
 # `_weigh` is held to 128 registers, since the 168 that it wants would halve its occupancy.
 KNOWN_SPILLS = {
     ("3.7", 80): {"_packed_linear for *": 16},

@@ -16,6 +16,8 @@ from prepared_ranks import serve, started
 
 from ropeway.kernels.cpu.attention_plan import SPLIT
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
+from ropeway.worker.execution import model_runner
+from ropeway.worker.execution.batch import BatchBuilder
 from ropeway.worker.scheduling.cache.holdings import Tier
 from ropeway.worker.scheduling.plan import Swap
 from ropeway.worker.scheduling.sequence import Key, Request, Sampling, Scoring
@@ -226,3 +228,15 @@ def test_blocks_from_the_host_and_from_another_workers_folder_give_the_same_bits
         each.key.id: len(each.prompt) - 24 if kind == "recurrent" else each.prefill_tokens - 17 for each in moved
     }
     assert all(history.cached[number] > tokens for number, tokens in skipped.items())
+
+
+def test_layers_that_share_keys_keep_every_bit_though_they_drop_rows(saved, plain, pipeline, monkeypatch):
+    flags = {"speculation": "lookup", "max_num_seqs": 4, "max_num_batched_tokens": 24, "kv_cache_tokens": 512}
+    with started(saved("two pools"), 1, 2, flags) as (engine, adapter):
+        history, _ = serve(engine, pipeline, requests_of(adapter), random.Random(0))
+
+    monkeypatch.setattr(model_runner, "BatchBuilder", lambda *given: BatchBuilder(*given[:-1], numbers_samples=False))
+    expected = plain("two pools")
+
+    assert engine.totals.accepted_tokens
+    assert (history.outputs, history.logprobs, history.scores) == (expected.outputs, expected.logprobs, expected.scores)

@@ -86,6 +86,7 @@ class Batch(StepInput):
     # [tokens], the last position that each one sees, if an image's tokens see each other. It is the token's own in a
     # decode. In a chunk it is at least that, never falls from one token to the next, and lies within the chunk.
     last_seen: Tensor | None = None
+    sample_numbers: Tensor | None = None  # [tokens], each one's place in `sample_rows`, or 0 if it has none
 
     @property
     def chunks(self) -> int:

@@ -8,6 +8,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
+import fake_model
 import pytest
 import torch
 from checkpoints import edit_json, edit_weights, save_model
@@ -31,7 +32,7 @@ from families import (
     stored_weights,
 )
 from kernel_backends import backend
-from model_oracle import assert_matches, engine_of, largest_gap, load
+from model_oracle import assert_matches, engine_of, largest_gap, limits_of, load, runner_of
 from same_rounding import float_bound, gap_beyond_rounding
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -43,6 +44,7 @@ from ropeway.router.text.model_folder import read_model_folder
 from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.config import FAMILIES, parse_config, read_config
 from ropeway.worker.models.decoder import Decoder
+from ropeway.worker.models.layers.mlp import DenseMLP
 from ropeway.worker.scheduling.sequence import Request, Sampling
 
 SMALL = "wpe|conv1d|shared_expert_gate|_bias"  # The simulator leaves these out.
@@ -292,6 +294,20 @@ def test_layers_that_read_balanced_keys_balance_their_queries_too(tmp_path):
     edit_weights(tmp_path, enlarge)
 
     assert largest_gap(load(tmp_path, kv_dtype="int8").engine, oracle) < 2 * usual
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_layers_that_store_no_keys_run_only_for_the_rows_that_sample(tmp_path, monkeypatch, padded):
+    oracle = save_model(tmp_path, "gemma4_text", **GEMMA4 | GEMMA4_SMALL | SHARED_KEYS)
+    model = Decoder(read_config(tmp_path), Safetensors(tmp_path), ReferenceKernels())
+    limits = limits_of(model.config, slots=2, budget=32)
+    rows, run = [], DenseMLP.__call__
+    monkeypatch.setattr(DenseMLP, "__call__", lambda mlp, x, lora: rows.append(len(x)) or run(mlp, x, lora))
+
+    gap = largest_gap(fake_model.engine_of(limits, runner_of(model, limits, padded)), oracle, prompt=50, steps=1)
+
+    assert gap <= 2e-5
+    assert sum(count >= 18 for count in rows) == 2  # In each of two chunks, only the first layer has every row.
 
 
 def test_float32_weights_are_not_rounded_on_a_cpu(tmp_path):

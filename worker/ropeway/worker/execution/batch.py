@@ -32,6 +32,7 @@ class _Sections(NamedTuple, Generic[_T]):
     counts: _T
     query_starts: _T
     sample_rows: _T
+    sample_numbers: _T
     sample_slots: _T
     sample_positions: _T
     table_cells: _T
@@ -61,11 +62,14 @@ class BatchBuilder:
         prefill_buckets: tuple[PrefillBucket, ...],
         device: torch.device,
         rotary_rows: RotaryRows | None = None,
+        numbers_samples: bool = False,
     ) -> None:
+        """With `numbers_samples`, each batch that has chunks gets its `sample_numbers`."""
         slots, tokens = limits.max_num_seqs, limits.max_num_batched_tokens
         self._decode_buckets = decode_buckets
         self._prefill_buckets = prefill_buckets
         self._rotary_rows = rotary_rows
+        self._numbers_samples = numbers_samples
         self._padding_slot = slots
         self._spare_slots = np.array(limits.spare_slots)
         self._branch_slots = limits.branch_slots
@@ -85,6 +89,7 @@ class BatchBuilder:
             counts=2,
             query_starts=samples + MAX_PADDED_CHUNKS + 1,
             sample_rows=max(slots, tokens),
+            sample_numbers=tokens if numbers_samples else 0,
             sample_slots=samples,
             sample_positions=samples,
             table_cells=self._usual_blocks,
@@ -107,6 +112,8 @@ class BatchBuilder:
             _write_branches(on_host, plan, self._branch_slots)
         if plan.scored:
             _write_scored_rows(on_host, plan)
+        if self._numbers_samples and shape.chunks:
+            _write_sample_numbers(on_host, plan, shape)
         if self._rotary_rows:
             used = slice(shape.tokens)
             self._rotary_rows.write(on_host.rotary_rows[used], plan, on_host.slots[used], on_host.positions[used])
@@ -123,6 +130,7 @@ class BatchBuilder:
 
     def _views(self, shape: _Shape, samples: int) -> tuple[Batch, SampleBatch]:
         sections = self._sections
+        numbered = self._numbers_samples and shape.chunks
         batch = Batch(
             token_ids=sections.token_ids[: shape.tokens],
             positions=sections.positions[: shape.tokens],
@@ -136,6 +144,7 @@ class BatchBuilder:
             padded=shape.padded,
             drafts=shape.drafts,
             rotary_rows=sections.rotary_rows[: shape.tokens] if self._rotary_rows else None,
+            sample_numbers=sections.sample_numbers[: shape.tokens] if numbered else None,
         )
         padded = bool(self._decode_buckets)
         return batch, SampleBatch(sections.sample_slots[:samples], sections.sample_positions[:samples], padded)
@@ -230,6 +239,12 @@ def _write_branches(host: _Sections[NDArray[np.int32]], plan: Plan, branch_slots
     starts = [*host.query_starts[: len(plan.slots) + 1], *(branch.rows.start for branch in plan.branches)]
     host.query_starts[: len(starts)] = sorted(starts)
     host.counts[0] += len(plan.branches)
+
+
+def _write_sample_numbers(host: _Sections[NDArray[np.int32]], plan: Plan, shape: _Shape) -> None:
+    count = sum(plan.samples) + sum(len(span.token_ids) for span in plan.scored)
+    host.sample_numbers[: shape.tokens] = 0
+    host.sample_numbers[host.sample_rows[:count]] = np.arange(count)
 
 
 def _write_scored_rows(host: _Sections[NDArray[np.int32]], plan: Plan) -> None:

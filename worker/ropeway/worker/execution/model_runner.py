@@ -63,7 +63,13 @@ class ModelRunner:
         self.prefill_buckets = prefill_buckets(limits) if decode_buckets else ()
         rotary_rows = rotary_rows_for(model, limits, tower.config if tower else None)
         self._batches = BatchBuilder(
-            limits, config.positions, decode_buckets, self.prefill_buckets, kernels.device, rotary_rows
+            limits,
+            config.positions,
+            decode_buckets,
+            self.prefill_buckets,
+            kernels.device,
+            rotary_rows,
+            model.shares_keys,
         )
         groups = cache_groups(config.cache_specs)
         assert len(groups) == len(limits.groups), "the scheduler must have a manager for each of the model's groups"

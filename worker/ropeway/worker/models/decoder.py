@@ -56,6 +56,8 @@ class Decoder:
             self._layers.append(build_layer(config, body, shard, index, tables, self._layers))
         sources = (config.shape_of(index).key_source for index in range(config.layers))
         self._cache_numbers = [index if source is None else source for index, source in enumerate(sources)]
+        self._storing_layers = sum(config.shape_of(index).key_source is None for index in range(config.layers))
+        self.shares_keys = self._storing_layers < config.layers
         self._layer_inputs = None
         if config.layer_embeddings:
             self._layer_inputs = LayerInputs(config, config.layer_embeddings, body, shard)
@@ -91,11 +93,19 @@ class Decoder:
         update = None
         if self._position_embedding:
             update = kernels.embed(batch.positions, self._position_embedding)
+        # Once the last keys and values are stored, only the rows that sample are needed.
+        drops_rows = batch.longest_chunk > 0 and every_row is None
+        last_whole = self._layers[-1 if batch.sample_numbers is None else self._storing_layers - 1]
         for layer, number, layer_input in zip_longest(self._layers, self._cache_numbers, layer_inputs):
-            # Once the last layer has stored its keys and values, only the rows that sample are needed.
-            drops_rows = layer is self._layers[-1] and batch.longest_chunk > 0 and every_row is None
-            rows = batch.sample_rows if drops_rows else None
-            residual, update = layer(residual, update, caches[number], batch, rows, layer_input)
+            own_input = layer_input
+            if batch.attends_for_samples and layer_input is not None:
+                own_input = kernels.take(layer_input, batch.sample_rows)
+            rows = batch.sample_rows if drops_rows and layer is last_whole else None
+            residual, update = layer(residual, update, caches[number], batch, rows, own_input)
+            if rows is not None:
+                if not len(rows):
+                    break
+                batch = replace(batch, attends_for_samples=True, lora=batch.sample_lora)
         if every_row is None:
             return kernels.normalize(residual, self._final_norm, update, out)
         hidden_states = kernels.normalize(residual, self._final_norm, update, every_row[: len(residual)])

@@ -139,6 +139,8 @@ def _prefill(model: Decoder, limits: Limits, tower: TowerConfig | None = None) -
     batch = replace(make_batch(table, chunks=[Span(0, 0, 2)]), sample_rows=ints([0, 1], device))
     if rotary_rows_for(model, limits, tower):
         batch = replace(batch, rotary_rows=batch.positions)
+    if model.shares_keys:
+        batch = replace(batch, sample_numbers=batch.sample_rows)
     if limits.max_draft_rows:
         batch = replace(batch, drafts=True)
     if limits.max_loras:

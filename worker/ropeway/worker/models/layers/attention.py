@@ -73,7 +73,9 @@ class Attention:
         self._out = shard.load(loader, shard.row_parallel(out))
 
     def __call__(self, x: Tensor, cache: KVCache | RecurrentState, batch: Batch, rows: Tensor | None) -> Tensor:
+        """If the batch already `attends_for_samples`, then `x` has only those rows, and the layer stores no keys."""
         assert isinstance(cache, KVCache)
+        only_samples = batch.attends_for_samples
         kernels = self._shard.kernels
         if cache.block_tables is not None:
             batch = replace(batch, block_tables=cache.block_tables)
@@ -88,7 +90,12 @@ class Attention:
             qkv = self._spanning_norms(qkv)
         if self._value_norm:
             kernels.normalize_heads(qkv[:, -self._value_width :], self._value_norm)
+        if only_samples:  # Each query goes back to its own row, and the other rows' results are dropped.
+            assert batch.sample_numbers is not None
+            qkv = kernels.take(qkv, batch.sample_numbers)
         attended = kernels.self_attention(qkv, self._rotary, cache, batch, self._options)
+        if only_samples:
+            attended = kernels.take(attended, batch.sample_rows)
         if gate is not None:
             attended = kernels.gated(attended, gate, "sigmoid")
         return project_output(self._shard, self._out, attended, batch, rows)

@@ -120,7 +120,7 @@ def output_of(each):
 
 def assert_all_is_free(engine, swap):
     for pool in engine.scheduler._cache.pools:
-        assert (pool.available, pool.ref_counts) == (pool.size, {})
+        assert (pool.available, pool.ref_counts, pool._covered) == (pool.size, {}, {})
     for manager in engine.scheduler._cache._managers:
         assert [run.start for run in manager._host_pool._free] == [0] * bool(swap)
 

@@ -14,7 +14,7 @@ from thread_ranks import on_ranks
 
 from ropeway.worker.grammars.masks import GrammarMasks, grammar_threads
 from ropeway.worker.parallel.steps import BroadcastingRunner, Leader, follow
-from ropeway.worker.scheduling.cache.paged import WindowManager
+from ropeway.worker.scheduling.cache.windowed import WindowManager
 from ropeway.worker.scheduling.transfers import FinishedTransfers
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup.preparation import prepare
@@ -72,5 +72,5 @@ def serve(engine, pipeline, requests, draw, history=None):
         if not engine.idle:
             time.sleep(min(engine.seconds_until_ready(), 0.001))  # The tiers' threads need the GIL.
         running = scheduler._running.values()
-        held = max([held, *(len(each.held_blocks(sequence)) for each in windows for sequence in running)])
+        held = max([held, *(len(each._visible_blocks(sequence)) for each in windows for sequence in running)])
     return history, held

@@ -146,6 +146,7 @@ def test_an_image_needs_no_cpu_kernel_that_the_start_has_not_compiled(saved, mon
         ("idefics3", 1, {"speculation": "lookup", "image_cache_tokens": 18}),
         ("idefics3", 1, {"speculation": "draft", "preemption": "swap"}),
         ("gemma3", 1, {"speculation": "off", "target_itl_ms": 0.01}),
+        ("gemma3", 1, {"speculation": "lookup", "kv_cache_tokens": 160}),  # Most requests are longer than that.
         ("gemma3", 2, {"speculation": "lookup", "preemption": "swap"}),
         ("gemma4", 1, {"speculation": "lookup", "image_cache_tokens": 32}),
         ("gemma4", 1, {"speculation": "draft", "preemption": "swap", "prefix_cache": False}),
@@ -158,7 +159,7 @@ def test_a_crowd_with_drafts_and_preemption_gives_each_request_its_bits_alone(
     saved, plain, pipeline, family, ranks, flags
 ):
     folder, expected, draw = saved(family)[0], plain(family), random.Random(f"{family} {flags}")
-    flags = flags | {"max_num_seqs": 4, "max_num_batched_tokens": draw.randint(6, 15), "kv_cache_tokens": 400}
+    flags = {"max_num_seqs": 4, "max_num_batched_tokens": draw.randint(6, 15), "kv_cache_tokens": 400} | flags
     flags["draft_model"] = str(folder) if flags["speculation"] == "draft" else None
 
     with started(folder, ranks, draw.randint(1, 2), flags) as (engine, adapter):

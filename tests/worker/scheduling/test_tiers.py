@@ -21,6 +21,9 @@ from ropeway.worker.scheduling.limits import TierLimits
 from ropeway.worker.scheduling.transfers import Finished, FinishedTransfers, Load, Lookup, Save, Touch, Write
 from ropeway.worker.startup.start import Worker
 
+# Pools that are shorter than the requests which they serve.
+TIGHT_TOKENS = {"one window": 28, "full and windows": 64, "a window of 1": 64, "a larger pool for a smaller shape": 48}
+
 
 class TieredRunner(CheckingRunner):
     """A transfer touches memory only when it finishes, so it sees or spoils what was wrongly put there meanwhile."""
@@ -141,7 +144,7 @@ def test_every_read_is_right_however_late_transfers_run(kind):
             seed=seed,
             pace=draw.choice([0.1, 0.5, 1]),
             depth=draw.randint(1, 2),
-            tokens=draw.choice([96, 200]),
+            tokens=draw.choice([96, 200, TIGHT_TOKENS.get(kind, 96)]),
             budget=draw.randint(4, 30),
             snapshots=draw.choice([1, 3, 9]),
             swap=swap,
@@ -167,7 +170,7 @@ def test_every_read_is_right_however_late_transfers_run(kind):
     assert min(loaded.values()) > 500
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if "larger pool" not in kind])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("pace", [0.2, 1])
 def test_prompts_that_each_fill_the_pool_all_come_back_from_the_host(kind, pace):
     engine = tiered(KINDS[kind], pace=pace, snapshots=2)

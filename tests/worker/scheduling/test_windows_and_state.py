@@ -7,8 +7,10 @@ import pytest
 from checking_model import (
     FULL,
     KINDS,
+    CheckingRunner,
     assert_all_is_free,
     engine_of,
+    limits_of,
     output_of,
     request,
     window,
@@ -16,14 +18,19 @@ from checking_model import (
 from fake_model import History, run_to_end, with_free_drafts
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pooling_requests import pooling_request
 
 from ropeway.fairness.queue import SchedulingInfo
 from ropeway.kernels.errors import UnsupportedError
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
 from ropeway.loadtest.simulator.shapes import SHAPES
 from ropeway.worker.models.architecture import DeltaNet
+from ropeway.worker.scheduling.pooling.scheduler import PoolingScheduler
+from ropeway.worker.scheduling.pooling.spans import ChunkedInputs
+from ropeway.worker.scheduling.sequence import Sequence
 from ropeway.worker.settings import WorkerSettings
-from ropeway.worker.startup.limits import Device, batch_limits
+from ropeway.worker.speculation.draft_cache import DraftCache
+from ropeway.worker.startup.limits import Device, batch_limits, divided_for_context
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -58,6 +65,63 @@ def test_every_read_is_right_through_chunks_hits_preemption_swap_and_drafts(
 
     assert history.outputs == {key.id: output for key, output in outputs.items()}
     assert_all_is_free(engine, swap)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "recurrent"])
+def test_requests_up_to_the_longest_all_end_though_they_share_blocks_in_a_tight_pool(kind):
+    longer_than_the_pool = preempted = 0
+    for seed in range(25):
+        draw = random.Random(seed)
+        budget, tokens, swap = draw.randint(4, 40), draw.choice([24, 40, 64]), draw.choice([0, 10, 60])
+        outputs = {}
+        drafter = draw.choice([None, ScriptedDrafter(outputs, 0.3)])
+        engine = engine_of(KINDS[kind], budget, tokens, draw.randint(1, 2), swap=swap, drafter=drafter)
+        scheduler, history, cancelled = with_free_drafts(engine).scheduler, History(), set()
+        longest = min(scheduler.limits.max_sequence_tokens, 130)
+
+        for number in range(8):
+            length = draw.choice([longest, draw.randint(2, longest)])
+            prompt = [2] * draw.randrange(length - 1) + [number % 3] * length
+            output = draw.randint(1, min(length - 1, 30))
+            scheduling = SchedulingInfo(tenant=draw.choice("ab"), priority=draw.randrange(2))
+            each = request(number, prompt[: length - output], output, scheduling=scheduling)
+            outputs[each.key] = output_of(each)
+            longer_than_the_pool += length > tokens
+            scheduler.submit(each)
+            for _ in range(draw.randint(0, 12)):
+                scheduler.paused = {key for key in scheduler if draw.random() < 0.1}
+                if scheduler.paused and draw.random() < 0.05:
+                    cancelled.add(min(scheduler.paused))
+                    scheduler.cancel(min(scheduler.paused))
+                history.step(engine)
+                assert all(0 <= pool.available <= pool.size - len(pool.ref_counts) for pool in scheduler._cache.pools)
+        scheduler.paused = set()
+        run_to_end(engine, history=history)
+
+        assert all(history.outputs[key.id] == outputs[key] for key in outputs.keys() - cancelled)
+        assert_all_is_free(engine, swap)
+        preempted += len(history.preempted)
+    assert preempted
+    assert longer_than_the_pool or kind == "two windows and two shapes"
+
+
+def test_the_layers_without_a_window_set_the_longest_request():
+    engine = engine_of([FULL, *[window(8)] * 5], budget=8, tokens=40)
+    longest = request(0, [1] * 130, 10)  # Of the pool's 60 blocks, each windowed group needs 5.
+
+    assert engine.scheduler.limits.max_sequence_tokens == 140
+    assert run_to_end(engine, [longest]).outputs[0] == output_of(longest)
+
+
+def test_a_pool_without_windows_grows_up_to_half_of_memory_but_only_as_far_as_the_context_needs():
+    limits = limits_of([FULL, window(8, head_dim=160)], budget=8, tokens=4, snapshots=0, swap=0, drafter=None)
+    memory = 1000 * FULL.token_bytes(2)
+
+    def share_for(**settings):
+        return divided_for_context(limits, WorkerSettings(**settings), 10_000, memory, value_bytes=2).groups[0].share
+
+    assert [share_for(max_context_tokens=context) for context in (100, 300, 5000)] == [3, 5, 10]
+    assert share_for(kv_cache_tokens=64) == 3
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -168,3 +232,31 @@ def test_state_limits_the_default_slots_and_refuses_too_many_that_are_asked_for(
     assert (with_draft_model.max_num_seqs, with_draft_model.snapshots) == (15, 8)
     with pytest.raises(UnsupportedError, match="lower --max-num-seqs"):
         batch_limits(WorkerSettings(max_num_seqs=256), device, model)
+
+
+def _tight_limits():
+    """A window and a chunk take 6 of the 8 blocks, and the budget would allow a chunk of 16 blocks."""
+    return limits_of([window(9)], budget=64, tokens=32, snapshots=0, swap=0, drafter=None)
+
+
+def test_an_input_to_embed_may_be_longer_than_a_windowed_pool():
+    limits, prompt = _tight_limits(), random.Random(0).choices(range(3), k=150)
+    scheduler, runner = PoolingScheduler(ChunkedInputs(limits, prefix_cache=True)), CheckingRunner(limits)
+    scheduler.submit(pooling_request(0, [prompt]))
+
+    while (plan := scheduler.plan(0.0)).slots:
+        runner.launch(plan)
+
+    assert all(len(plan.slots) == 1 for plan in runner.plans)
+    assert [token for plan in runner.plans for token in plan.token_ids[0]] == prompt
+
+
+def test_a_draft_model_catches_up_on_a_prompt_that_is_longer_than_its_windowed_pool():
+    limits, each = _tight_limits(), request(0, random.Random(0).choices(range(3), k=150), 5)
+    cache, runner = DraftCache(limits, vocab_size=3), CheckingRunner(limits)
+    sequence = Sequence(0, each, account=None, slot=0, protected=False)
+
+    while missing := cache.missing_tokens(sequence):
+        result = runner.launch(cache.plan_chunks({sequence: min(missing, 64)}))
+
+    assert result.tokens() == output_of(each)[:1]

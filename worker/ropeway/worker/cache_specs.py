@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-_WINDOWED_TO_FULL = 3  # The ratio of memory up to which a pool for the layers that see everything is enlarged.
+_WINDOWED_TO_FULL = 3  # The usual ratio of memory between pools with windowed layers and pools with none.
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,10 @@ class CacheGroup(NamedTuple):
     pool: int = 0  # Groups whose specs differ only in their windows draw on one pool of blocks.
     share: int = 1  # It adds so many times the usual number of blocks to its pool.
 
+    @property
+    def window(self) -> int | None:
+        return self.spec.window if isinstance(self.spec, AttentionSpec) else None
+
 
 def cache_groups(specs: Sequence[CacheSpec]) -> tuple[CacheGroup, ...]:
     """Group a model's layers. The groups that have blocks come first, so a group's number is that of its block table.
@@ -63,7 +67,7 @@ def cache_groups(specs: Sequence[CacheSpec]) -> tuple[CacheGroup, ...]:
         size = min(map(len, layers_by_spec.values()))
         for spec, layers in layers_by_spec.items():
             groups += [CacheGroup(spec, tuple(layers[at : at + size]), pool) for at in range(0, len(layers), size)]
-    return tuple(_with_shares(groups))
+    return divisions(groups)[0]
 
 
 def total_share(groups: Iterable[CacheGroup], pool: int) -> int:
@@ -94,19 +98,20 @@ def state_bytes(groups: Iterable[CacheGroup]) -> int:
     return sum(4 * each.spec.floats * len(each.layers) for each in groups if isinstance(each.spec, RecurrentSpec))
 
 
-def _with_shares(groups: list[CacheGroup]) -> list[CacheGroup]:
-    """Enlarge the pools that have no windowed layers, if other pools do.
+def divisions(groups: Sequence[CacheGroup]) -> list[tuple[CacheGroup, ...]]:
+    """List the ways to divide memory, which give pools with no windowed layers from a quarter of it up to half.
 
     The blocks that leave a window are of no use to layers of another shape. With pools of equal length, those layers
     would run out while the windowed ones, which take most of the memory, stood nearly empty.
     """
-    windowed = {each.pool for each in groups if isinstance(each.spec, AttentionSpec) and each.spec.window}
+    windowed = {each.pool for each in groups if each.window}
     full = [each for each in groups if isinstance(each.spec, AttentionSpec) and each.pool not in windowed]
-    if not full:
-        return groups
+    if not full or not windowed:
+        return [tuple(groups)]
     windowed_bytes = token_bytes((each for each in groups if each.pool in windowed), value_bytes=2)
-    share = max(1, windowed_bytes // (_WINDOWED_TO_FULL * token_bytes(full, value_bytes=2)))
-    return [each._replace(share=share) if each in full else each for each in groups]
+    most = max(1, windowed_bytes // token_bytes((each._replace(share=1) for each in full), value_bytes=2))
+    shares = range(max(1, most // _WINDOWED_TO_FULL), most + 1)
+    return [tuple(each._replace(share=share) if each in full else each for each in groups) for share in shares]
 
 
 def _order(spec: CacheSpec) -> tuple[bool, int]:

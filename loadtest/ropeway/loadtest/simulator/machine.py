@@ -28,7 +28,7 @@ class Machine:
 
     @property
     def context_tokens(self) -> int:
-        return min(self.positions, self.limits.pool_tokens)
+        return min(self.positions, self.limits.max_sequence_tokens)
 
 
 def blocks_for(tokens: int) -> int:

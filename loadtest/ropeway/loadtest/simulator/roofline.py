@@ -131,7 +131,9 @@ def _limits_and_warnings(shape: Shape, device: Device, settings: WorkerSettings)
     except UnsupportedError as error:
         raise SimulationError(f"{error}, or raise --tensor-parallel-size") from None
     weights += sizing.device_state_bytes(limits)
-    block_bytes = BLOCK_TOKENS * token_bytes(limits.groups, kv_value_bytes(settings.kv_dtype))
+    value_bytes = kv_value_bytes(settings.kv_dtype)
+    limits = sizing.divided_for_context(limits, settings, shape.positions, int(usable - weights), value_bytes)
+    block_bytes = limits.block_bytes(value_bytes)
     blocks = sizing.pool_blocks(limits, settings, shape.positions, int(usable - weights) // block_bytes)
     if blocks < 1:
         raise SimulationError(
@@ -141,7 +143,7 @@ def _limits_and_warnings(shape: Shape, device: Device, settings: WorkerSettings)
     warnings = _memory_warnings(weights, blocks, block_bytes, device.memory_bytes, usable)
     limits = sizing.with_pools(limits, settings, blocks, block_bytes)
     host_bytes = int((settings.kv_host_gib or 0) * GIB) // settings.tensor_parallel_size
-    return sizing.with_tiers(limits, settings, kv_value_bytes(settings.kv_dtype), host_bytes), warnings
+    return sizing.with_tiers(limits, settings, value_bytes, host_bytes), warnings
 
 
 def _memory_warnings(weights: int, blocks: int, block_bytes: int, memory: float, usable: float) -> tuple[str, ...]:

@@ -87,7 +87,7 @@ class Scheduler:
         return self.tiers.ready_at(ready_at, has_requests=len(self) > 0) if self.tiers else ready_at
 
     def submit(self, request: Request) -> None:
-        assert len(request.prompt) + request.max_tokens <= self.limits.pool_tokens
+        assert len(request.prompt) + request.max_tokens <= self.limits.max_sequence_tokens
         self._waiting.push(request, self._cache.initial_state(request), preempted=False)
 
     def cancel(self, key: Key) -> None:

@@ -56,9 +56,10 @@ class DraftCache:
     def plan_chunks(self, sizes: dict[Sequence, int]) -> Plan:
         """Plan so many of each sequence's missing tokens. One that then lacks none samples its first guess."""
         spans = []
-        for sequence, size in sizes.items():
+        for sequence, wanted in sizes.items():
             own = self._states[sequence.id].sequence
             start = own.computed_tokens
+            size = min(wanted, self._cache.longest_span(own, start))
             if not self._cache.allocate(own, start + size):
                 continue
             own.computed_tokens += size

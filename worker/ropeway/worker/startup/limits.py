@@ -8,7 +8,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ropeway.kernels.errors import UnsupportedError
-from ropeway.worker.cache_specs import AttentionSpec, by_pool, cache_groups, state_bytes, token_bytes, total_share
+from ropeway.worker.cache_specs import (
+    AttentionSpec,
+    by_pool,
+    cache_groups,
+    divisions,
+    state_bytes,
+    token_bytes,
+    total_share,
+)
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.vision.architecture import TowerConfig
 from ropeway.worker.scheduling.limits import FULL_ATTENTION, ImageLimits, Limits, TierLimits
@@ -99,7 +107,8 @@ def with_images(
     uncut_tokens = tower.max_tokens if tower.bidirectional else 0
     most_tokens = max(limits.max_num_batched_tokens, limits.max_samples + uncut_tokens)
     token_flops = 2 * _LAYER_MATRICES * model.layers * model.hidden_size**2
-    images = ImageLimits(tower, cache_tokens, image_tokens, token_flops, most_tokens - limits.max_num_batched_tokens)
+    overrun_tokens = most_tokens - limits.max_num_batched_tokens
+    images = ImageLimits(tower, cache_tokens, image_tokens, token_flops, overrun_tokens, uncut_tokens)
     return replace(limits, max_num_batched_tokens=most_tokens, images=images)
 
 
@@ -131,6 +140,24 @@ def draft_limits(limits: Limits, draft_model: ModelConfig) -> Limits:
 def device_state_bytes(limits: Limits) -> int:
     """Return the memory of the recurrent state of all slots and snapshots."""
     return limits.snapshot_rows.stop * state_bytes(limits.groups)
+
+
+def divided_for_context(
+    limits: Limits, settings: WorkerSettings, positions: int, memory: int, value_bytes: int, draft_bytes: int = 0
+) -> Limits:
+    """Choose the first division of `memory` among the pools that serves the whole context, or else the most of it.
+
+    A draft model takes `draft_bytes` for each block. `--kv-cache-tokens` keeps the usual division, and so its size.
+    """
+    context = settings.max_context_tokens or positions
+
+    def served(divided: Limits) -> int:
+        blocks = memory // (divided.block_bytes(value_bytes) + draft_bytes)
+        return min(context, replace(divided, blocks=blocks).max_sequence_tokens)
+
+    if settings.kv_cache_tokens:
+        return limits
+    return max((replace(limits, groups=groups) for groups in divisions(limits.groups)), key=served)
 
 
 def pool_blocks(limits: Limits, settings: WorkerSettings, positions: int, fitting_blocks: int) -> int:

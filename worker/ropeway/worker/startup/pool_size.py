@@ -19,7 +19,14 @@ from ropeway.worker.ranks import Ranks
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.settings import CUDA_CONTEXT_BYTES, GIB, WorkerSettings
 from ropeway.worker.startup.host_tier import asked_tier_bytes, default_tier_bytes
-from ropeway.worker.startup.limits import device_state_bytes, draft_limits, pool_blocks, with_pools, with_tiers
+from ropeway.worker.startup.limits import (
+    device_state_bytes,
+    divided_for_context,
+    draft_limits,
+    pool_blocks,
+    with_pools,
+    with_tiers,
+)
 
 _GRAPH_BYTES_PER_LAYER = 128 << 10  # An allowance for the driver's own record of a graph's launches.
 _POOLED_INPUTS = 4
@@ -37,7 +44,6 @@ def with_measured_pools(
     models = [(model, limits)]
     if draft:
         models.append((draft, draft_limits(limits, draft.config)))
-    size = sum(block_bytes(each.config, each.kernels) for each, _ in models)
     on_gpu = model.kernels.device.type == "cuda"
     tier = asked_tier_bytes(settings, _host_memory(model.ranks, settings))
     if on_gpu:
@@ -51,12 +57,20 @@ def with_measured_pools(
         free = _host_memory(model.ranks, settings)
         share = int(free * settings.cpu_memory_utilization) - taken
         free -= taken
+    value_bytes = model.kernels.kv_dtype.itemsize
+    draft_bytes = block_bytes(draft.config, draft.kernels) if draft else 0
+    agreed_share = model.ranks.least(share)
+    agreed_draft_bytes = model.ranks.collect(draft_bytes)[0]  # Only rank 0 has the draft model.
+    limits = divided_for_context(
+        limits, settings, model.config.positions, agreed_share, value_bytes, agreed_draft_bytes
+    )
+    size = limits.block_bytes(value_bytes) + draft_bytes
     blocks = pool_blocks(limits, settings, model.config.positions, share // size)
     _check_pool(blocks, free // size, settings, on_gpu)
     blocks = model.ranks.least(blocks)
     host_bytes = _host_memory(model.ranks, settings) - tier if on_gpu else model.ranks.least(free - blocks * size)
-    limits = with_pools(limits, settings, blocks, block_bytes(model.config, model.kernels), host_bytes)
-    return with_tiers(limits, settings, model.kernels.kv_dtype.itemsize, host_tier_bytes(model, limits, settings))
+    limits = with_pools(limits, settings, blocks, limits.block_bytes(value_bytes), host_bytes)
+    return with_tiers(limits, settings, value_bytes, host_tier_bytes(model, limits, settings))
 
 
 def pooling_blocks(model: Decoder, limits: Limits, settings: WorkerSettings) -> int:
@@ -97,7 +111,7 @@ def host_tier_bytes(model: Decoder, limits: Limits, settings: WorkerSettings) ->
     free = _host_memory(model.ranks, settings)
     if settings.kv_host_gib is not None or model.kernels.device.type != "cuda" or not settings.prefix_cache:
         return asked_tier_bytes(settings, free)
-    free -= limits.swap_blocks * block_bytes(model.config, model.kernels)
+    free -= limits.swap_blocks * limits.block_bytes(model.kernels.kv_dtype.itemsize)
     free -= limits.swap_states * state_bytes(limits.groups)
     gpus = model.ranks.size if settings.host_memory_gib else torch.cuda.device_count()  # Those that share the limit.
     return model.ranks.least(default_tier_bytes(free, _host_limit(settings), gpus))

@@ -68,7 +68,7 @@ def prepare_pooling(config: PoolingConfig, settings: WorkerSettings) -> Prepared
         limits.max_num_batched_tokens,
         f"a KV cache of {limits.pool_tokens} tokens" if limits.blocks else "no KV cache",
     )
-    context = min(model.max_positions, limits.pool_tokens or model.max_positions)
+    context = min(model.max_positions, limits.max_sequence_tokens or model.max_positions)
     fallbacks = {method: fallback.name for method, fallback in replaced.items()}
     return PreparedPooling(model, scheduler, runner, context, fallbacks)
 

@@ -95,7 +95,7 @@ def prepare(folder: Path, settings: WorkerSettings, ranks: Ranks = ALONE, finder
     if any(each and each.stopped_replaying for each in (runner, draft_runner)):
         fallbacks["graphs"] = "eager launches"
     fingerprint = worker_fingerprint(config, weights.digest(), kernels, tower.config if tower else None)
-    context = min(context, limits.pool_tokens)
+    context = min(context, limits.max_sequence_tokens)
     drafting = (draft, draft_runner) if draft and draft_runner else None
     return Prepared(settings, model, runner, fingerprint, context, fallbacks, tower, drafting, adapters)
 
@@ -186,6 +186,6 @@ def _longest_context(config: ModelConfig, settings: WorkerSettings) -> int:
     context = settings.max_context_tokens or config.positions
     if context > config.positions:
         raise UnsupportedError(f"--max-context-tokens is {context}, but the model has {config.positions} positions")
-    if settings.kv_cache_tokens:
+    if settings.kv_cache_tokens and not config.windowed_layers:
         return min(context, -(-settings.kv_cache_tokens // BLOCK_TOKENS) * BLOCK_TOKENS)
     return context

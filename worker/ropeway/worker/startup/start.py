@@ -16,7 +16,6 @@ from ropeway.telemetry.logs import phase
 from ropeway.worker import host
 from ropeway.worker.adapters.sources import FOLDERS_ONLY, Finder
 from ropeway.worker.engine import Engine
-from ropeway.worker.execution.cache_memory import block_bytes
 from ropeway.worker.grammars.masks import GrammarMasks, grammar_threads
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.pooling_config import read_pooling_config
@@ -154,7 +153,7 @@ def _log_sizes(prepared: Prepared) -> None:
         limits.max_num_seqs,
         limits.token_budget,
         limits.pool_tokens,
-        limits.blocks * block_bytes(prepared.model.config, kernels) >> 20,
+        limits.blocks * limits.block_bytes(kernels.kv_dtype.itemsize) >> 20,
     )
     if limits.snapshots:
         _log.info("There is room for %d snapshots of recurrent state", limits.snapshots)

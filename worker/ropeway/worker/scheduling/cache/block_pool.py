@@ -1,7 +1,7 @@
 """Tracks which blocks of the KV cache are in use, which are free, and which hold a cached prefix."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from ropeway.worker.scheduling.cache.holdings import Holdings, Tier
 
@@ -12,6 +12,9 @@ class BlockPool:
     A block is reserved first, and taken only when it is written, so a prompt that was admitted can always finish.
     A full block may be cached under its hash. Other sequences can then share it, and after the last has released it,
     it stays in the cache until its space is needed.
+
+    A reference may be covered by a reservation that its holder keeps, and uses again for block after block. A block
+    with only such references takes nothing more from `available`, and gives nothing back.
     """
 
     def __init__(self, size: int, holdings: Holdings, tier: Tier = Tier.DEVICE, first: int = 0) -> None:
@@ -20,6 +23,7 @@ class BlockPool:
         self._tier = tier
         self.available = size  # The blocks that are neither in use nor reserved. Evictable ones count.
         self.ref_counts: dict[int, int] = {}  # It has an entry only for a block that is in use.
+        self._covered: dict[int, int] = {}  # For a block that has covered references, how many.
         self.cached_blocks: dict[bytes, int] = {}  # By hash.
         self._hash_of: dict[int, bytes] = {}
         self._free = list(reversed(range(first, first + size)))  # A stack keeps the touched part of the pool small.
@@ -67,6 +71,29 @@ class BlockPool:
             self.available -= 1
         self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
 
+    def share_covered(self, block: int) -> None:
+        """Add a covered reference to a cached block."""
+        if block not in self.ref_counts:
+            self._leave_line(block)
+        self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
+        self._covered[block] = self._covered.get(block, 0) + 1
+
+    def take_covered(self) -> int:
+        """Take a block, and leave its reservation standing."""
+        block = self.take()
+        self._covered[block] = 1
+        return block
+
+    def uncover(self, blocks: list[int]) -> None:
+        """Make a covered reference to each block a plain one. The caller must then release it, or its reservation."""
+        for block in blocks:
+            self.available -= not self.plain_references(block)
+            if covered := self._covered.pop(block) - 1:
+                self._covered[block] = covered
+
+    def plain_references(self, block: int) -> int:
+        return self.ref_counts[block] - self._covered.get(block, 0)
+
     def release(self, blocks: list[int], reserved: int = 0) -> None:
         """Drop a reference to each of a sequence's blocks, and give back the reservations that it never took.
 
@@ -77,6 +104,7 @@ class BlockPool:
             ref_count = self.ref_counts.pop(block) - 1  # A double free raises here.
             if ref_count:
                 self.ref_counts[block] = ref_count
+                self.available += ref_count == self._covered.get(block)
                 continue
             self.available += 1
             if block in self._hash_of:
@@ -106,6 +134,11 @@ class BlockPool:
             self._lined_up[block] = None
             hashes.append(self._hash_of[block])
         return hashes
+
+    def takes_before(self, hashes: Container[bytes]) -> int:
+        """Count the blocks that are next in line before the first that has one of these hashes."""
+        places = (place for place, block in enumerate(self._lined_up) if self._hash_of[block] in hashes)
+        return len(self._free) + next(places, len(self._lined_up))
 
     def _leave_line(self, block: int) -> None:
         del (self._evictable if block in self._evictable else self._lined_up)[block]

@@ -16,8 +16,9 @@ from ropeway.worker.scheduling.cache.hashes import BlockHasher
 from ropeway.worker.scheduling.cache.holdings import Holdings
 from ropeway.worker.scheduling.cache.host_pool import HostPool
 from ropeway.worker.scheduling.cache.manager import CacheManager, Changes
-from ropeway.worker.scheduling.cache.paged import PagedManager, WindowManager
+from ropeway.worker.scheduling.cache.paged import PagedManager
 from ropeway.worker.scheduling.cache.recurrent import StateManager
+from ropeway.worker.scheduling.cache.windowed import WindowManager
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.plan import Copy, NewBlock, Swap
 from ropeway.worker.scheduling.sequence import Request, Sequence
@@ -35,6 +36,7 @@ class WaitingKVState:
 class _SharedPool(NamedTuple):
     blocks: BlockPool
     managers: list[PagedManager]
+    full_groups: int  # Those with no window, which each reserve a sequence's `reserved_blocks`.
 
 
 class KVCacheCoordinator:
@@ -57,6 +59,7 @@ class KVCacheCoordinator:
             else:
                 self.pools.append(BlockPool(limits.snapshots, self.holdings, first=limits.snapshot_rows.start))
                 self._managers.append(StateManager(number, limits, self.pools[-1], self._hasher, self._changes))
+        self._windowed = [each for each in self._managers if isinstance(each, WindowManager)]
         self._cached: list[Container[bytes]] = [pool.cached_blocks for pool in self.pools]
         self.suffixes = tuple((manager.pool_number, manager.suffix) for manager in self._managers)
         # If this is set, a sequence that is preempted while a plan is in flight cannot be swapped out.
@@ -65,7 +68,7 @@ class KVCacheCoordinator:
     @property
     def usage(self) -> float:
         """The share of the blocks that running sequences hold, in the fullest pool."""
-        return max(len(pool.ref_counts) / pool.size for pool, _ in self._pools)
+        return max(len(pool.ref_counts) / pool.size for pool, _, _ in self._pools)
 
     def is_reserved(self, pool: int) -> bool:
         """Return whether a sequence reserves its prefill's room in this pool. Nobody reserves a snapshot's."""
@@ -103,12 +106,13 @@ class KVCacheCoordinator:
         max_length = len(request.prompt) + request.max_tokens - 1
         length = min(request.prefill_tokens + self._headroom_tokens, max_length)
         # A load keeps its blocks until it finishes, even if its sequence has gone.
-        needed = self._blocks_for(length) - sum(victim.reserved_blocks for victim in victims if not victim.loading)
-        for pool, managers in self._pools:
+        not_loading = [victim for victim in victims if not victim.loading]
+        for pool, managers, _ in self._pools:
             leaving = Counter(block for each in managers for victim in victims for block in each.held_blocks(victim))
-            freed = sum(count == pool.ref_counts[block] for block, count in leaving.items())
-            spared = sum(manager.blocks_spared(hashes, skipped, leaving) for manager in managers)
-            spare = pool.available + freed + spared - len(managers) * needed
+            freed = sum(count == pool.plain_references(block) for block, count in leaving.items())
+            freed += sum(each.reserved_blocks(victim) for each in managers for victim in not_loading)
+            needed = sum(each.blocks_needed(hashes, skipped, self._blocks_for(length), leaving) for each in managers)
+            spare = pool.available + freed - needed
             if spare < 0 or spare < len(managers) * sum(map(self._headroom_blocks, staying)):
                 return False
         return True
@@ -136,7 +140,10 @@ class KVCacheCoordinator:
             self._use_hit(sequence, hit)
         self.discard(kv_state)
         sequence.reserved_blocks = self._blocks_for(sequence.prefill_tokens) - sequence.blocks
-        self._reserve(sequence.reserved_blocks)
+        for pool, _, full_groups in self._pools:
+            pool.reserve(full_groups * sequence.reserved_blocks)
+        if not sequence.reserved_blocks:
+            self._end_reservations(sequence)
 
     def reuse_cached_blocks(self, sequence: Sequence) -> None:
         """Skip the next blocks of a prefill for as long as the prefix cache has them."""
@@ -180,22 +187,27 @@ class KVCacheCoordinator:
 
     def has_room(self, blocks: int) -> bool:
         """Return whether every group could have so many more blocks."""
-        for pool, managers in self._pools:  # noqa: SIM110 - A generator would cost more than the rest of `allocate`.
+        for pool, managers, _ in self._pools:  # noqa: SIM110 - A generator would cost more than all of `allocate`.
             if len(managers) * blocks > pool.available:
                 return False
         return True
 
     def allocate(self, sequence: Sequence, tokens: int) -> bool:
-        """Give a sequence blocks for its first `tokens`, its reserved ones first. Return False if there are too few."""
+        """Give a sequence blocks for its first `tokens`, its reserved ones first. Return False if there are too few.
+
+        The new tokens must be within `longest_span`.
+        """
         blocks = self._blocks_for(tokens) - sequence.blocks
         if blocks <= 0:
             return True
         unreserved = blocks - sequence.reserved_blocks
-        if unreserved <= 0:
+        if unreserved < 0:
             sequence.reserved_blocks -= blocks
         elif self.has_room(unreserved):
-            self._reserve(unreserved)
-            sequence.reserved_blocks = 0
+            for pool, managers, _ in self._pools:
+                pool.reserve(len(managers) * unreserved)
+            if sequence.reserved_blocks:
+                self._end_reservations(sequence)
         else:
             return False
         sequence.blocks += blocks
@@ -258,7 +270,7 @@ class KVCacheCoordinator:
             spec = limits.groups[group].spec
             assert isinstance(spec, AttentionSpec)
             managers.append(WindowManager(group, *shared, spec.window) if spec.window else PagedManager(group, *shared))
-        return _SharedPool(pool, managers)
+        return _SharedPool(pool, managers, sum(not isinstance(each, WindowManager) for each in managers))
 
     def _longest_hit(
         self, hashes: list[bytes], first: int, request: Request, cached: list[Container[bytes]] | None = None
@@ -281,14 +293,16 @@ class KVCacheCoordinator:
         sequence.blocks = blocks
         sequence.num_cached_blocks = blocks
 
-    def _reserve(self, blocks: int) -> None:
-        for pool, managers in self._pools:
-            pool.reserve(len(managers) * blocks)
+    def _end_reservations(self, sequence: Sequence) -> None:
+        """Note that a prefill is about to take the last of its blocks."""
+        for manager in self._windowed:
+            manager.end_reservation(sequence, kept=sequence.reserved_blocks)
+        sequence.reserved_blocks = 0
 
     def _unreserve(self, sequence: Sequence, blocks: int) -> None:
         sequence.reserved_blocks -= blocks
-        for pool, managers in self._pools:
-            pool.release([], reserved=len(managers) * blocks)
+        for pool, _, full_groups in self._pools:
+            pool.release([], reserved=full_groups * blocks)
 
     def _shareable_blocks(self, hashes: list[bytes], request: Request) -> int:
         """Count the blocks that may come from the cache: those that hold no token whose logits are needed."""

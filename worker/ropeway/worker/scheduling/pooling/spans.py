@@ -53,7 +53,7 @@ class WholeInputs:
 class ChunkedInputs:
     """A decoder's input is a sequence that has only a prefill.
 
-    It has blocks for all its tokens from its first chunk on, so it is never preempted.
+    It has reserved all the blocks that it needs from its first chunk on, so it is never preempted.
     """
 
     def __init__(self, limits: Limits, prefix_cache: bool, padding_id: int | None = None) -> None:
@@ -79,7 +79,9 @@ class ChunkedInputs:
         if sequence is None:
             return None
         start = sequence.computed_tokens
-        token_ids = sequence.prefill[start : start + room]
+        token_ids = sequence.prefill[start : start + min(room, self._cache.longest_span(sequence, start))]
+        if not token_ids:  # It has had a span in this plan, and its window frees no block before the next.
+            return None
         sequence.computed_tokens += len(token_ids)
         self._cache.allocate(sequence, sequence.computed_tokens)
         return Span(sequence.slot, start, token_ids, int(not sequence.prefill_left), sequence.id)

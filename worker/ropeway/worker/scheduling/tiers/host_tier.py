@@ -28,7 +28,7 @@ class HostTier:
 
     def spare_blocks(self) -> int | None:
         """Return how many blocks can be taken before one whose save is unfinished, or None if there is no such one."""
-        return max(0, self.device.next_in_line - len(self._unsaved)) if self._unsaved else None
+        return self.device.takes_before(self._unsaved) if self._unsaved else None
 
     def save_ahead(self) -> None:
         """Save half as many more than are due, so that there are few transfers."""

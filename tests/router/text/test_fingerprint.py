@@ -5,11 +5,9 @@ from dataclasses import fields
 
 import pytest
 from checkpoints import edit_json, save_sentencepiece_tokenizer
-from family_templates import FAMILY_TEMPLATES
 from grpc import StatusCode
 from servers import failure_of
 
-from ropeway.router.text.chat import ChatRenderer
 from ropeway.router.text.fingerprint import Fingerprints
 from ropeway.router.text.model_folder import ModelFolder, read_model_folder
 
@@ -112,29 +110,3 @@ def test_a_router_resumes_only_an_answer_that_pins_its_whole_fingerprint(router,
     assert (answer.text, answer.responses[0].fingerprint) == ("bc", own)
     for pinned in (other, worker.fingerprint):
         assert failure_of(server.start(**resume, fingerprint=pinned)).code() == StatusCode.UNAVAILABLE
-
-
-@pytest.mark.parametrize(
-    ("template", "form_2"),
-    [
-        ("{% for m in messages %}{{ m.content }}{{ m.tool_calls }}{% endfor %}", True),
-        ("{% for m in messages %}{{ m.tool_calls }}{{ m.content }}{% endfor %}", False),
-        ("{{ messages }}{{ enable_thinking }}", False),
-        (FAMILY_TEMPLATES["ministral"], False),
-    ],
-)
-def test_a_template_keeps_the_earlier_forms_fingerprint_only_if_its_prompts_are_the_same(folder, template, form_2):
-    edit_json(folder / "tokenizer_config.json", chat_template=template)
-    model = read_model_folder(folder)
-    fingerprints = Fingerprints(model, features=ChatRenderer(model, template).features)
-
-    assert (fingerprints.public("worker") == fingerprint_of(folder)) == form_2
-
-
-def test_a_router_resumes_no_answer_of_an_earlier_form(router, fake_worker, text_only):
-    edit_json(text_only / "tokenizer_config.json", chat_template=FAMILY_TEMPLATES["ministral"])
-    worker = fake_worker()
-    resume = {"prompt": "abc", "seed": 1, "resume_token_ids": [1], "fingerprint": fingerprint_of(text_only, "fake")}
-
-    assert worker.fingerprint == "fake"
-    assert failure_of(router(worker).start(**resume)).code() == StatusCode.UNAVAILABLE

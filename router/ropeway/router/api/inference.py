@@ -61,10 +61,8 @@ class Inference:
         self._dispatcher = dispatcher
         self._tracker = tracker
         self._board = board
-        chats = texts.base.prompts.chats
-        features = chats.features if chats else None
         fingerprints = Fingerprints(
-            model, settings.tool_format, settings.separate_reasoning, settings.trust_message_tokens, features
+            model, settings.tool_format, settings.separate_reasoning, settings.trust_message_tokens
         )
         self._versions = Versions(dispatcher.fleet, fingerprints)
         self.intake = Intake(dispatcher.admission)

@@ -17,14 +17,7 @@ from ropeway.router.text.json_text import read_json
 from ropeway.router.text.markup import HARMONY, HARMONY_TAGS, HERMES, reasoning_tags_of, tool_format_of
 from ropeway.router.text.model_folder import ModelFolder
 from ropeway.router.text.prompt_choices import PromptChoices
-from ropeway.router.text.template_probes import (
-    EFFORTS,
-    HARMONY_EFFORTS,
-    efforts_of,
-    needs_of,
-    puts_text_after_calls,
-    shows_tools,
-)
+from ropeway.router.text.template_probes import EFFORTS, HARMONY_EFFORTS, efforts_of, needs_of, shows_tools
 from ropeway.router.text.template_steps import TooManySteps
 from ropeway.router.text.tool_list import tool_list
 
@@ -42,15 +35,6 @@ class ChatInputs:
     continued: bool
     needs: frozenset[Need]
     images: list[int]  # The index among the chat's of each image in `messages`, which may be in another order.
-
-
-@dataclass(frozen=True)
-class Features:
-    """What the router does to a template's chats depends on these, so its fingerprint does too."""
-
-    needs: frozenset[Need]
-    reasons: bool
-    puts_text_after_calls: bool
 
 
 class ChatRenderer:
@@ -71,12 +55,6 @@ class ChatRenderer:
         self._needs = needs_of(self._probe, with_tools=False, image_marker=image_marker)
         self._needs_with_tools = needs_of(self._probe, with_tools=True, image_marker=image_marker)
         self.tool_format = self._format if self._shows_tools else None
-        has_switch = "enable_thinking" in f"{template}{model.tool_template}"
-        self.features = Features(
-            needs=self._needs | self._needs_with_tools,
-            reasons=self.reasoning_tags is not None or has_switch,
-            puts_text_after_calls=puts_text_after_calls(self._probe),
-        )
 
     def inputs(self, chat: api.Chat) -> ChatInputs:
         """Check a chat, and read the JSON in it."""

@@ -10,21 +10,9 @@ from typing import Any
 import PIL
 import xxhash
 
-from ropeway.router.text.chat import Features
-from ropeway.router.text.history import Need
 from ropeway.router.text.model_folder import ModelFolder
 
-# Raise this whenever a chat that gave one prompt comes to give another. `_chat_form` spares the templates that it can.
-_CHAT_FORM = 3
-_NEEDS_OF_FORM_3 = {
-    Need.CONTENT_AS_PARTS,
-    Need.PAIRED_RESULTS,
-    Need.NO_EMPTY_ANSWERS,
-    Need.REASONING_AS_THINKING,
-    Need.REASONING_AS_PART,
-    Need.TEXT_IN_REASONING,
-    Need.NO_CHANNELS_IN_TEXT,
-}
+_CHAT_FORM = 3  # Raise this whenever a chat that gave one prompt comes to give another.
 
 
 class Fingerprints:
@@ -34,10 +22,9 @@ class Fingerprints:
         tool_format: str | None = None,
         separate_reasoning: bool = True,
         trust_message_tokens: bool = False,
-        features: Features | None = None,
     ) -> None:
         optional = {
-            "chat form": model.chat_template and _chat_form(features),
+            "chat form": model.chat_template and _CHAT_FORM,
             "tool template": model.tool_template,
             "tool format": tool_format,
             "separate": separate_reasoning,
@@ -59,20 +46,12 @@ class Fingerprints:
         )
 
     def public(self, worker_fingerprint: str, adapter_digest: str = "") -> str:
-        adapter = [adapter_digest, _CHAT_FORM] if adapter_digest else []  # It may bring any template of its own.
-        return _digest([worker_fingerprint, self._text_digest, *adapter])
+        return _digest([worker_fingerprint, self._text_digest, *filter(None, [adapter_digest])])
 
     def matches(self, pinned: str, worker_fingerprint: str, adapter_digest: str = "") -> bool:
         """Whether a request that pins a fingerprint, or none, may run on these workers."""
         pinned = pinned.partition("+")[0]  # What follows is for `PromptChoices`.
         return not pinned or pinned == self.public(worker_fingerprint, adapter_digest)
-
-
-def _chat_form(features: Features | None) -> int:
-    """Return the earliest form that gives a template's prompts."""
-    if features and (features.reasons or features.puts_text_after_calls or features.needs & _NEEDS_OF_FORM_3):
-        return _CHAT_FORM
-    return 2
 
 
 def _digest(value: Any) -> str:

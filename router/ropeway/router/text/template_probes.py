@@ -52,12 +52,6 @@ def shows_tools(render: Render) -> bool:
     return _MARK in (render(chat, frozenset()) or "")
 
 
-def puts_text_after_calls(render: Render) -> bool:
-    chat = api.Chat(messages=[api.ChatMessage(role="user", content="?")])
-    chat.messages.add(role="assistant", content=f"{_MARK}_text").tool_calls.add(name=f"{_MARK}_call")
-    return f"{_MARK}_text" in (render(chat, frozenset()) or "").partition(f"{_MARK}_call")[2]
-
-
 def needs_of(render: Render, with_tools: bool, image_marker: str = "") -> frozenset[Need]:
     """Return each change with which the template shows the whole of a history that it otherwise does not."""
     needs: frozenset[Need] = frozenset()

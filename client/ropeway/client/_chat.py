@@ -119,9 +119,10 @@ def _image(given: Any) -> api.Image:
     try:
         if isinstance(given, os.PathLike):
             return api.Image(data=Path(given).read_bytes())
-        if hasattr(given, "getexif"):  # It is Pillow's, which the client does not depend on.
+        if hasattr(given, "has_transparency_data"):  # It is Pillow's, which the client does not depend on.
             file = BytesIO()
-            given.convert("RGB").save(file, "PNG", compress_level=1, exif=given.getexif())
+            mode = "RGBA" if given.has_transparency_data else "RGB"
+            given.convert(mode).save(file, "PNG", compress_level=1, exif=given.getexif())
             return api.Image(data=file.getvalue())
     except OSError as error:
         raise ValueError(f"cannot be read: {error}") from None

@@ -31,14 +31,17 @@ def opened(data: bytes) -> Image.Image:
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """Decode the first frame, turn it as its EXIF data says, and drop any alpha. A clear colour becomes white."""
+    """Decode the first frame, turn it as its EXIF data says, and put it over white."""
     with _explained():
         ImageOps.exif_transpose(image, in_place=True)
-        if image.mode != "RGB":
-            image = image.convert("RGB")
-        if image.info.get("transparency") is not None:
-            image.paste("white", mask=ImageOps.invert(image.convert("RGBA").getchannel("A")))
-        return image
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        if image.mode != mode:
+            image = image.convert(mode)
+        if mode == "RGB":
+            return image
+        white = Image.new("RGB", image.size, "white")
+        white.paste(image, mask=image)
+        return white
 
 
 @contextmanager

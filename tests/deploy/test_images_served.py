@@ -167,6 +167,8 @@ def test_a_body_larger_than_any_text_is_read_and_a_bad_image_is_refused_unlogged
     assert ask(data_url(PHOTO + bytes(9 << 20))).choices[0].message.content == answer.text
     large = [{"type": "image", "image": PHOTO + bytes(33 << 20)}, {"type": "text", "text": "What?"}]
     assert fleet.client.generate([{"role": "user", "content": large}], **GREEDY).text == answer.text
+    with pytest.raises(openai.BadRequestError, match="over 8388608 bytes that are not base64"):
+        client.chat.completions.create(model="m", messages=[{"role": "user", "content": "," * (9 << 20)}])
     with pytest.raises(openai.BadRequestError, match=r"messages has an image \(number 1\) that is 12000 by 12000"):
         ask(data_url(black_png(12_000, 12_000)))
     url = f"http://{fleet.router.http_address}/private"
@@ -176,6 +178,22 @@ def test_a_body_larger_than_any_text_is_read_and_a_bad_image_is_refused_unlogged
     assert "neither a text nor an image" in failure_of(unknown).details()
     assert "Warning" not in fleet.router.log
     assert "private" not in fleet.router.log
+
+
+def test_the_choices_of_a_request_hold_only_a_few_copies_of_its_files(fleet):
+    content = [{"type": "image_url", "image_url": {"url": data_url(PHOTO + bytes(30 << 20))}}]
+    asked = {"messages": [{"role": "user", "content": content}], "max_tokens": 3000, "extra_body": {"ignore_eos": True}}
+    status = Path(f"/proc/{fleet.router.process.pid}/status")
+
+    def peak_mib():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) >> 10
+
+    before = peak_mib()
+    with client_of(fleet.router).chat.completions.create(model="m", n=40, stream=True, **asked) as stream:
+        next(stream)  # Nothing is sent until every choice is queued, or one has to wait.
+
+    assert peak_mib() - before < 20 * 30
+    eventually(lambda: not any(each.running for each in fleet.client.status().workers))
 
 
 def test_the_commands_send_images(fleet, answer, tmp_path):

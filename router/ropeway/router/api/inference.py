@@ -11,6 +11,7 @@ from ropeway.protos import inference_pb2 as api
 from ropeway.protos import link_pb2
 from ropeway.protos.errors import StartupError
 from ropeway.protos.images import MAX_IMAGES
+from ropeway.router.api.adapter_access import AdapterAccess
 from ropeway.router.api.adapter_texts import AdapterTexts
 from ropeway.router.api.held_bytes import Holding
 from ropeway.router.api.image_intake import ImageIntake, messages_with_parts
@@ -20,7 +21,7 @@ from ropeway.router.api.sender import Sender
 from ropeway.router.api.status import status_for
 from ropeway.router.api.tasks import task_info, task_of, wrong_task
 from ropeway.router.api.versions import Versions
-from ropeway.router.errors import Unavailable, UnknownAdapter
+from ropeway.router.errors import Unavailable
 from ropeway.router.monitoring.request_tracker import RequestTracker
 from ropeway.router.processes.board import ModelBoard
 from ropeway.router.requests.answer_form import needs_masks
@@ -32,7 +33,6 @@ from ropeway.router.requests.scored_stream import stream_for
 from ropeway.router.requests.stream import Stream
 from ropeway.router.requests.validation import Limits, priority_of
 from ropeway.router.scheduling.dispatcher import Dispatcher
-from ropeway.router.scheduling.restricted_jobs import text_changed
 from ropeway.router.settings import RouterSettings
 from ropeway.router.text.fingerprint import Fingerprints
 from ropeway.router.text.model_folder import ModelFolder
@@ -57,6 +57,7 @@ class Inference:
         self.names = dispatcher.fleet.model_names = names
         self.name = names[0]
         self._texts = texts
+        self._access = AdapterAccess(dispatcher.fleet, texts, dispatcher.admission.quotas)
         self.settings = settings
         self._dispatcher = dispatcher
         self._tracker = tracker
@@ -97,7 +98,7 @@ class Inference:
         The names outlast the workers, so that an outage never hands one to another model's adapter.
         """
         names = self._dispatcher.fleet.adapters if self.has_workers else self._texts.last_names
-        return adapter in names and self._may_use(adapter, tenant)
+        return adapter in names and self._access.may_use(adapter, tenant)
 
     def pooler_for(self, task: api.Task) -> Pooler:
         """Return what embeds or scores, or refuse a task that the model cannot do. One that embeds can do both."""
@@ -137,7 +138,7 @@ class Inference:
         fleet = self._dispatcher.fleet
         if call.is_later_choice:
             await self._wait_for_a_worker()
-        adapter = self._adapter_named(request.adapter)
+        adapter = self._access.named(request.adapter)
         if request.fingerprint:
             call.pin = self._pin_for(request, adapter, call.tenant)
         text = call.text or await self.text_of(adapter, call.tenant, call.pin.adapter)
@@ -166,8 +167,10 @@ class Inference:
             Holding(self._images.held, call.tenant) as pixels,
         ):
             if with_parts:
-                images = await self._images.read(request, text, limits, scheduling.salted(request.cache_salt), pixels)
                 size = size or request.ByteSize()
+                if call.is_later_choice:  # It has its own copy of the files, which its front end has not counted.
+                    holding.grow_to(size)
+                images = await self._images.read(request, text, limits, scheduling.salted(request.cache_salt), pixels)
                 size += pixels.size  # Small files can stand for many tokens, which are work for a thread.
             if needs_masks(request):
                 stream = await self.intake.grammar_threads.run(validate, scheduling)
@@ -176,13 +179,12 @@ class Inference:
                 stream = await self.intake.run(validate, work_size(request, size), scheduling)
             call.stream = stream
             # The workers may have changed meanwhile.
-            digest = self._version_with(text, adapter, call.tenant)
+            digest = self._access.version_with(text, adapter, call.tenant)
             if adapter:
                 stream.request = replace(stream.request, adapter=adapter, adapter_text=fleet.texts.get(digest))
                 stream.request.submit.adapter = digest
             stream.request.submit.traceparent = self._tracker.traceparent(call)
-            salted = scheduling.salted(request.cache_salt)
-            with self._dispatcher.running(stream, salted, call.pin):
+            with self._dispatcher.running(stream, scheduling.salted(request.cache_salt), call.pin):
                 if on_queued and not stream.ended:
                     on_queued()
                 await self._sender.send(stream, track_and_write)
@@ -192,14 +194,14 @@ class Inference:
 
         `digest` is that of the version of the adapter to prefer.
         """
-        adapter = self._adapter_named(adapter)
-        if text := self._text_if_read(adapter, digest, tenant):
+        adapter = self._access.named(adapter)
+        if text := self._access.text_if_read(adapter, digest, tenant):
             return text
         deadline = time.monotonic() + self.settings.queue_timeout
         with self.intake.counted(tenant):
             while time.monotonic() < deadline:
                 await asyncio.sleep(_POLL_SECONDS)
-                if text := self._text_if_read(adapter, digest, tenant):
+                if text := self._access.text_if_read(adapter, digest, tenant):
                     return text
         raise Unavailable(f"the tokenizer of the adapter {adapter} was not read within --queue-timeout")
 
@@ -260,46 +262,11 @@ class Inference:
         return status_for(tenant, self._dispatcher, self._texts, self._versions, self._board)
 
     def _adapters_of(self, tenant: str) -> list[api.AdapterInfo]:
-        fleet = self._dispatcher.fleet
-        return [
-            api.AdapterInfo(name=name, fingerprint=self._versions.commonest(name, versions[0]))
-            for name in fleet.adapters
-            if (versions := self._versions_of(name, tenant)) and not self._texts.refusal(versions[0])
-        ]
-
-    def _adapter_named(self, name: str) -> str:
-        return "" if name in self._dispatcher.fleet.model_names else name
-
-    def _text_if_read(self, adapter: str, preferred: str, tenant: str) -> ModelText | None:
-        digests = self._usable_digests(adapter, tenant)
-        digest = preferred if preferred in digests else digests[0]
-        if refusal := self._texts.refusal(digest):
-            raise UnknownAdapter(f'the adapter "{adapter}" is not served: {refusal}')
-        return self._texts.of(digest)
-
-    def _version_with(self, text: ModelText, adapter: str, tenant: str) -> str:
-        for digest in self._usable_digests(adapter, tenant):
-            if self._texts.of(digest) is text:
-                return digest
-        raise text_changed(adapter)
-
-    def _versions_of(self, adapter: str, tenant: str) -> list[str]:
-        versions = self._dispatcher.fleet.adapters.get(adapter, [])
-        return versions if self._may_use(adapter, tenant) else []
-
-    def _may_use(self, adapter: str, tenant: str) -> bool:
-        return self._dispatcher.admission.quotas.tenants.limits_of(tenant).may_use(adapter, self.names)
-
-    def _usable_digests(self, adapter: str, tenant: str) -> list[str]:
-        """Return the digests of the versions that a request may run with, best first. The base model's is ""."""
-        versions = self._versions_of(adapter, tenant) if adapter else [""]
-        if not versions:
-            self._ready_workers()  # With none, the name may well exist, and the error must be a different one.
-            raise UnknownAdapter(f'the adapter "{adapter[:60]}" is not served; GetModelInfo lists those that are')
-        return versions
+        served = self._access.served_to(tenant)
+        return [api.AdapterInfo(name=name, fingerprint=self._versions.commonest(name, served[name])) for name in served]
 
     def _pin_for(self, request: api.GenerateRequest, adapter: str, tenant: str) -> Pin:
-        digests = self._usable_digests(adapter, tenant)
+        digests = self._access.digests(adapter, tenant)
         if pin := self._versions.pin_for(request.fingerprint, adapter, digests, bool(request.resume_token_ids)):
             return pin
         self._ready_workers()

@@ -1,6 +1,7 @@
 """Receives and parses requests' bodies, within bounds on their size, their time and the memory that all hold."""
 
 import asyncio
+import string
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +18,7 @@ from ropeway.router.api.intake import Intake
 MAX_BODY_BYTES = 8 << 20
 MAX_BODY_BYTES_WITH_IMAGES = 64 << 20  # In base64, the files that fill a gRPC message.
 MAX_BODY_SECONDS = 60.0
+_BASE64 = (string.ascii_letters + string.digits + "+/-_").encode()
 
 Value = TypeVar("Value")
 
@@ -30,6 +32,8 @@ class Body(Holding):
         self._request = request
         self._intake = intake
         self._origins = origins
+        self._examined_bytes = 0
+        self._other_bytes = 0  # Those of them that are not base64.
 
     async def read(self, parse: Callable[[bytearray], Value], input_name: str, tenant: str) -> Value:
         """Receive, decompress and parse it. If it is too large, the caller is told to shorten `input_name`."""
@@ -61,6 +65,8 @@ class Body(Holding):
                         chunk = await self._intake.prepare(inflate, self._limit, self.tenant)
                     self._make_room(max(wire_bytes, len(data) + len(chunk)), input_name)
                     data += chunk
+                    if len(data) > MAX_BODY_BYTES:
+                        self._check_base64(data, input_name)
         except TimeoutError:
             raise Refusal(f"the body did not arrive within {MAX_BODY_SECONDS:g} s", status=408) from None
         except zlib.error:
@@ -68,6 +74,14 @@ class Body(Holding):
         except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
             raise Refusal("the body is cut short or badly framed") from None
         return data
+
+    def _check_base64(self, data: bytearray, input_name: str) -> None:
+        """Keep the larger limit for images. As many bytes of commas and escapes would pause the router for seconds."""
+        self._other_bytes += len(data[self._examined_bytes :].translate(None, _BASE64))
+        self._examined_bytes = len(data)
+        if self._other_bytes > MAX_BODY_BYTES:
+            message = f"the body has over {MAX_BODY_BYTES} bytes that are not base64: shorten {input_name}"
+            raise TooLong(message, input_name, BODY_TOO_LARGE)
 
     def _make_room(self, size: int, input_name: str) -> None:
         if size > self._limit:

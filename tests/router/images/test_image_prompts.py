@@ -5,13 +5,14 @@ import random
 import shutil
 import time
 from dataclasses import replace
+from io import BytesIO
 
 import numpy as np
 import pytest
 import torch
 from checkpoints import edit_json
 from image_files import black_png, noise, png, processed, processor_of, said, saved
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 from tokenizers import Tokenizer
 from transformers import AutoProcessor
 from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
@@ -22,7 +23,6 @@ from ropeway.client import _chat
 from ropeway.fairness.queue import NORMAL
 from ropeway.hub.download import model_folder
 from ropeway.protos import inference_pb2 as api
-from ropeway.protos.errors import StartupError
 from ropeway.protos.image_processor import NativeSize, TokenBudget
 from ropeway.protos.images import Crop
 from ropeway.router.api import image_intake
@@ -123,12 +123,17 @@ def assert_like_transformers(router, processor, messages, limits=LIMITS):
     assert [at for run in runs for at in run] == [at for at, token in enumerate(submit.prompt) if token == placeholder]
     crops = [crop for image in submit.images for crop in image.crops]
     assert len(crops) == len(runs)
+    ours = patched(processor, crops)
+    for name in ours.keys() & expected.keys():
+        assert torch.equal(ours[name], expected[name]), name
+
+
+def patched(processor, crops):
+    """Return what transformers makes of crops that it takes as they are."""
     pictures = [Image.frombytes("RGB", (crop.width, crop.height), crop.pixels) for crop in crops]
     switches = "do_resize", "do_image_splitting", "do_pan_and_scan"
     as_they_are = {name: False for name in switches if hasattr(processor.image_processor, name)}
-    patched = processor.image_processor([pictures], return_tensors="pt", **as_they_are)
-    for name in patched.keys() & expected.keys():
-        assert torch.equal(patched[name], expected[name]), name
+    return processor.image_processor([pictures], return_tensors="pt", **as_they_are)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +206,21 @@ def test_each_kind_of_file_is_read_as_transformers_reads_it(folders):
 
     for name, write in FILES.items():
         print(name)
-        assert_like_transformers(router, processor, [said(write(), "?")])
+        file = write()
+        # Given an address, transformers drops the alpha before its processor can put the image over white.
+        upright = ImageOps.exif_transpose(Image.open(BytesIO(file)))
+        expected = processor.image_processor(upright, return_tensors="pt")["pixel_values"]
+        [crop] = router.submit([said(file, "?")]).images[0].crops
+        assert torch.equal(patched(processor, [crop])["pixel_values"], expected)
+
+
+def test_dark_text_on_a_clear_background_is_seen_over_white_from_a_file_or_a_pillow_image(router):
+    clear = Image.new("RGBA", (32, 32))
+    clear.putpixel((1, 0), (0, 0, 0, 255))
+
+    for image in saved(clear), clear:
+        submit = router.submit([{"role": "user", "content": [{"type": "image", "image": image}]}])
+        assert submit.images[0].crops[0].pixels[:9] == b"\xff\xff\xff\0\0\0\xff\xff\xff"
 
 
 @pytest.mark.parametrize(("family", "name"), [("qwen3_5", "Qwen3.5"), ("gemma3", "gemma-3"), ("gemma4", "gemma-4")])
@@ -323,9 +342,12 @@ def test_an_image_is_scaled_to_what_the_workers_take_and_alike_when_its_answer_i
     assert (resumed.prompt, resumed.images) == (scaled.prompt, scaled.images)
 
 
-def test_settings_that_cannot_be_followed_stop_the_start(changed):
-    with pytest.raises(StartupError, match=r"preprocessor_config\.json: do_resize is false"):
-        Router(changed("gemma3", do_resize=False))
+def test_settings_that_cannot_be_followed_leave_a_model_that_reads_text(changed, caplog):
+    router = Router(changed("gemma3", do_resize=False))
+
+    assert "preprocessor_config.json: do_resize is false" in caplog.text
+    assert router.submit([said("?")]).prompt
+    assert "reads only text" in str(router.refusal([said(png())]))
 
 
 @pytest.mark.parametrize(

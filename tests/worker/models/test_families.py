@@ -211,7 +211,7 @@ def test_the_text_model_of_a_checkpoint_with_a_vision_tower_is_served(tmp_path, 
     with caplog.at_level("INFO"):
         assert_matches(tmp_path, text)
 
-    assert "vision tower is not loaded" in caplog.text
+    assert "Serving text alone" in caplog.text
     assert read_model_folder(tmp_path).positions == 4096
 
 

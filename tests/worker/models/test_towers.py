@@ -247,12 +247,44 @@ def test_the_fingerprint_follows_the_tower_s_weights_and_colours_but_not_its_lar
     assert [one == other for one, other in pairwise(fingerprints)] == [True, False, False]
 
 
-def test_a_checkpoint_that_was_saved_without_its_tower_serves_text(checkpoints, tmp_path, caplog):
+def without(part):
+    return lambda folder: edit_weights(folder, lambda each: [each.pop(name) for name in list(each) if part in name])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (without("vision_tower"), "has no tensor"),
+        (without("mm_input_projection"), "mm_input_projection"),
+        (lambda folder: edit_json(folder / "preprocessor_config.json", do_resize=False), "do_resize"),
+        (lambda folder: edit_json(folder / "config.json", mm_tokens_per_image=4), "a crop's tokens"),
+    ],
+)
+def test_a_checkpoint_whose_tower_cannot_be_loaded_serves_text(checkpoints, tmp_path, caplog, change, cause):
     folder = shutil.copytree(checkpoints("gemma3")[0], tmp_path / "model")
-    edit_weights(folder, lambda tensors: [tensors.pop(name) for name in list(tensors) if "vision_tower" in name])
+    change(folder)
 
     assert prepared(folder, kernel_check=False).tower is None
     assert "Serving text alone" in caplog.text
+    assert cause in caplog.text
+
+
+@pytest.mark.parametrize("kv_cache_tokens", [None, 512])
+def test_a_model_that_fits_only_without_its_tower_serves_text(checkpoints, monkeypatch, caplog, kv_cache_tokens):
+    monkeypatch.setattr(host, "free_memory", lambda: 64 << 20)
+    settings = {"kv_cache_tokens": kv_cache_tokens, "image_cache_tokens": 1 << 20, "kernel_check": False}
+
+    assert prepared(checkpoints("gemma3")[0], **settings).tower is None
+    assert "Serving text alone, since the vision tower needs" in caplog.text
+
+
+def test_a_cpu_takes_no_crop_of_more_patches_than_gemma_3_s_unless_it_is_asked_to(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints("qwen3_5")[0], tmp_path / "model")
+    edit_json(folder / "preprocessor_config.json", max_pixels=10**9)
+
+    workers = [prepared(folder, kernel_check=False, kv_cache_tokens=4096, image_cache_tokens=n) for n in (None, 2000)]
+
+    assert [each.runner.limits.images.max_image_tokens for each in workers] == [1024, 2000]
 
 
 def test_the_largest_crop_s_memory_is_set_aside_and_leaves_most_to_the_kv_cache(checkpoints, tmp_path, monkeypatch):
@@ -262,7 +294,8 @@ def test_the_largest_crop_s_memory_is_set_aside_and_leaves_most_to_the_kv_cache(
     monkeypatch.setattr(host, "free_memory", lambda: free)
     settings = {"kv_cache_tokens": None, "kernel_check": False, "max_num_seqs": 256}
 
-    whole, text = prepared(folder, **settings), prepared(folder, language_model_only=True, **settings)
+    whole = prepared(folder, image_cache_tokens=4096, **settings)
+    text = prepared(folder, language_model_only=True, **settings)
 
     lost_blocks = text.runner.limits.blocks - whole.runner.limits.blocks
     assert 2048 < whole.tower.config.max_tokens < 4096

@@ -200,7 +200,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None]] = {
     "image_cache_tokens": (
         COUNT,
         "Tokens of images whose embeddings are kept, and so the most that one image may have.",
-        "4096 on a CPU, 32768 on a GPU",
+        "4096 on a CPU, where Qwen3.5's images get 1024; 32768 on a GPU",
     ),
     "max_loras": (
         click.IntRange(1, 1024),

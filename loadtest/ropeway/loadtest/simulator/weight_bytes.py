@@ -99,4 +99,4 @@ def tower_bytes(shape: Shape, settings: WorkerSettings, device_type: str, spare_
         return 0
     memory = ImageMemory(settings, device_type, itemsize=2 if device_type == "cuda" else 4)
     tower = memory.within_limits(shape.tower, settings.max_context_tokens or shape.positions, spare_bytes)
-    return 2 * tower.parameters + memory.reserved_bytes(tower)
+    return memory.total_bytes(tower)

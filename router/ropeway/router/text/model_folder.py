@@ -1,6 +1,7 @@
 """What the router reads from a model's folder: everything but the weights."""
 
 import json
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from ropeway.router.text.json_settings import read_settings, without_nulls
 from ropeway.router.text.markup import tool_format_of
 from ropeway.router.text.tokenizer_files import byte_tokenizer, load_tokenizer, read_tokenizer_settings
 
+_log = logging.getLogger(__name__)
 _SAMPLING_DEFAULTS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "repetition_penalty": float}
 _GEMMA_DEFAULTS = {"vocab_size": 262_208, "max_position_embeddings": 131_072}  # Its checkpoints leave them out.
 
@@ -100,7 +102,11 @@ def read_model_folder(
 
 
 def _image_processor(folder: Path, max_tokens: int | None) -> ImageProcessor | None:
-    processor = read_image_processor(folder)
+    try:
+        processor = read_image_processor(folder)
+    except StartupError as error:
+        _log.warning("Serving text alone, since %s", error)
+        return None
     return within(processor, max_tokens) if processor and max_tokens else processor
 
 

@@ -26,7 +26,6 @@ from ropeway.worker.settings import MAX_DEFAULT_SWAP_BYTES, WorkerSettings
 _DEFAULT_SEQS = {"cpu": 64, "cuda": 256}
 _DEFAULT_BATCHED_TOKENS = {"cpu": 256, "cuda": 8192}
 _DEFAULT_ENCODER_TOKENS = {"cpu": 1024, "cuda": 8192}
-# This is also the largest image. Its attention is quadratic, and on a CPU one layer of a larger one could take minutes.
 _DEFAULT_IMAGE_CACHE_TOKENS = {"cpu": 4096, "cuda": 32768}
 _LAYER_MATRICES = 12  # A decoder's layer has about as much arithmetic as so many square matrices of its hidden size.
 # A GPU with this much memory has room in its KV pool for twice the sequences, which would otherwise wait for a slot.

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from ropeway.kernels.check.case import Bench, Call
 from ropeway.kernels.check.tracer import Tracer
-from ropeway.kernels.interface import Kernels, UnsupportedError
+from ropeway.kernels.interface import BLOCK_TOKENS, Kernels, UnsupportedError
+from ropeway.worker.execution.cache_memory import block_bytes
 from ropeway.worker.execution.warm_up import powers_of_two
 from ropeway.worker.loading.weights import Weights
 from ropeway.worker.models.architecture import ModelConfig
 from ropeway.worker.models.decoder import Decoder
 from ropeway.worker.models.vision.architecture import CHANNELS, TowerConfig
 from ropeway.worker.models.vision.config import read_tower_config
-from ropeway.worker.models.vision.parts import NoTowerError
 from ropeway.worker.models.vision.tower import Tower
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.startup.image_memory import ImageMemory
@@ -29,24 +29,27 @@ _CHECKED_ROWS = 8192  # No product chooses another kernel for more.
 
 def tower_config_of(folder: Path, config: ModelConfig, settings: WorkerSettings) -> TowerConfig | None:
     """Return None if no tower is to be loaded."""
-    if not config.has_vision_tower:
+    if not config.has_vision_tower or settings.language_model_only:
         return None
-    with _naming_the_tower():
-        tower = None if settings.language_model_only else read_tower_config(folder, config)
-    if tower is None:
-        reason = "of --language-model-only" if settings.language_model_only else "it has no known image processor"
-        _log.info("This checkpoint's vision tower is not loaded, because %s. Images are refused", reason)
-    return tower
+    with _or_text_alone():
+        if tower := read_tower_config(folder, config):
+            return tower
+        raise UnsupportedError("the checkpoint has no known image processor")
+    return None
 
 
 def load_tower(config: TowerConfig, weights: Weights, model: Decoder, settings: WorkerSettings) -> Tower | None:
-    """Return None for a checkpoint that was saved without its tower. `model` has taken its memory already."""
-    with _naming_the_tower():
-        try:
-            return Tower(_within_limits(config, model, settings), weights, model.kernels, model.config.quantization)
-        except NoTowerError as error:
-            _log.warning("Serving text alone, since %s", error)
-            return None
+    """Return None if the tower cannot be read, or does not fit in the memory that `model` has left."""
+    memory = _memory(model.kernels, settings)
+    spare = spare_memory(model, settings)
+    lowered = memory.within_limits(config, model.max_positions, spare)
+    with _or_text_alone():
+        _check_room(memory.total_bytes(lowered), spare, model, settings)
+        tower = Tower(lowered, weights, model.kernels, model.config.quantization)
+        if lowered != config:
+            _log.info("The context, --image-cache-tokens and memory allow an image %d tokens", lowered.max_tokens)
+        return tower
+    return None
 
 
 def image_bytes(tower: Tower | None, settings: WorkerSettings) -> int:
@@ -69,11 +72,15 @@ def warm_up_tower(tower: Tower) -> None:
             tower.embed(_black(config, tokens))
 
 
-def _within_limits(config: TowerConfig, model: Decoder, settings: WorkerSettings) -> TowerConfig:
-    lowered = _memory(model.kernels, settings).within_limits(config, model.max_positions, spare_memory(model, settings))
-    if lowered != config:
-        _log.info("The context, --image-cache-tokens and memory allow an image %d tokens", lowered.max_tokens)
-    return lowered
+def _check_room(needed: int, spare: int, model: Decoder, settings: WorkerSettings) -> None:
+    """Text comes first: the KV cache keeps the size that was asked for, or else half of the spare memory."""
+    asked_blocks = -(-(settings.kv_cache_tokens or 0) // BLOCK_TOKENS)
+    room = spare - (asked_blocks * block_bytes(model.config, model.kernels) or spare // 2)
+    if needed > room:
+        raise UnsupportedError(
+            f"the vision tower needs {needed >> 20} MiB, and the KV cache leaves {max(0, room) >> 20}; "
+            "give a smaller --kv-cache-tokens or --image-cache-tokens"
+        )
 
 
 def _memory(kernels: Kernels, settings: WorkerSettings) -> ImageMemory:
@@ -85,8 +92,9 @@ def _black(config: TowerConfig, tokens: int) -> Tensor:
 
 
 @contextmanager
-def _naming_the_tower() -> Iterator[None]:
+def _or_text_alone() -> Iterator[None]:
+    """No fault in its tower keeps a model from serving text."""
     try:
         yield
     except UnsupportedError as error:
-        raise UnsupportedError(f"the vision tower: {error}. --language-model-only serves text without it") from None
+        _log.warning("Serving text alone, since %s", error)

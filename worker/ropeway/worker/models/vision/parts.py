@@ -12,10 +12,6 @@ from ropeway.worker.loading.loader import Loader, Modules, as_floats
 from ropeway.worker.models.vision.architecture import TowerConfig
 
 
-class NoTowerError(UnsupportedError):
-    """The checkpoint lacks the tower that its config describes, as some that were tuned on text do."""
-
-
 class Patches(NamedTuple):
     """A crop's patches, cell by cell, and in a cell row by row. Merging a cell then needs only a view."""
 
@@ -105,7 +101,7 @@ def within_any(root: Loader, prefixes: Sequence[str], tensor: str) -> Loader:
     for prefix in prefixes:
         if root.has_tensor(prefix + tensor):
             return root.within(prefix)
-    raise NoTowerError(f"the checkpoint has no tensor {prefixes[0]}{tensor}")
+    raise UnsupportedError(f"the checkpoint has no tensor {prefixes[0]}{tensor}")
 
 
 def cell_means(config: TowerConfig, kernels: Kernels, x: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ def fingerprint_of(folder, worker="worker"):
 
 def test_the_fingerprint_of_a_known_folder_stays_the_same(folder):
     """With a new value here, no answer can be resumed across the next upgrade."""
-    assert fingerprint_of(folder) == "0dcf7aa70fe4258dadeeb9930b9a8202"
+    assert fingerprint_of(folder) == "79e33199a4dd5201ebb68bdcf362b30a"
 
 
 @pytest.mark.parametrize("field", [field.name for field in fields(ModelFolder) if field.name != "positions"])

@@ -41,6 +41,7 @@ from ropeway.kernels.interface import UnsupportedError
 from ropeway.kernels.reference.backend import ReferenceKernels
 from ropeway.loadtest.simulator.shapes import shape_of
 from ropeway.router.text.model_folder import read_model_folder
+from ropeway.worker.execution.warm_up import warm_up_every_size
 from ropeway.worker.loading.weights import Safetensors
 from ropeway.worker.models.config import FAMILIES, parse_config, read_config
 from ropeway.worker.models.decoder import Decoder
@@ -308,6 +309,19 @@ def test_layers_that_store_no_keys_run_only_for_the_rows_that_sample(tmp_path, m
 
     assert gap <= 2e-5
     assert sum(count >= 18 for count in rows) == 2  # In each of two chunks, only the first layer has every row.
+
+
+def test_the_warm_up_gives_layers_that_store_no_keys_every_size_that_scoring_can(tmp_path, monkeypatch):
+    save_model(tmp_path, "gemma4_text", **GEMMA4 | GEMMA4_SMALL | SHARED_KEYS)
+    model = Decoder(read_config(tmp_path), Safetensors(tmp_path), ReferenceKernels())
+    rows, run = {}, DenseMLP.__call__
+    monkeypatch.setattr(
+        DenseMLP, "__call__", lambda mlp, x, lora: rows.setdefault(id(mlp), set()).add(len(x)) or run(mlp, x, lora)
+    )
+
+    warm_up_every_size(runner_of(model, limits_of(model.config, slots=2, budget=16)))
+
+    assert list(rows.values()) == [{1, 2, 4, 8, 16}] * 4
 
 
 def test_float32_weights_are_not_rounded_on_a_cpu(tmp_path):

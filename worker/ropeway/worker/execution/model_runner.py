@@ -59,6 +59,7 @@ class ModelRunner:
         config, kernels = model.config, model.kernels
         self.limits = limits
         self.max_positions = model.max_positions
+        self.shares_keys = model.shares_keys
         self.decode_buckets = decode_buckets
         self.prefill_buckets = prefill_buckets(limits) if decode_buckets else ()
         rotary_rows = rotary_rows_for(model, limits, tower.config if tower else None)

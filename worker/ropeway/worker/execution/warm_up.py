@@ -73,6 +73,9 @@ def warm_up_every_size(runner: ModelRunner) -> None:
             warm_up(runner, prefill_tokens=tokens, image=image)
         if limits.max_num_seqs > 1:
             warm_up(runner, decodes=1, prefill_tokens=1, image=image)
+    if runner.shares_keys:  # Only scoring gives many rows to the layers that store no keys.
+        for rows in reversed(powers_of_two(limits.max_num_batched_tokens)):
+            _warm_up_scoring(runner, rows)
     if runner.draft_replay:
         runner.draft_replay.warm_up()
 
@@ -84,7 +87,7 @@ def warm_up_the_largest(runner: ModelRunner) -> None:
     with runner.eagerly():
         for _ in forms_of_batch(runner):
             _run_the_largest(runner)
-            _score_the_largest(runner)
+            _warm_up_scoring(runner, runner.limits.max_num_batched_tokens)
 
 
 def _run_the_largest(runner: ModelRunner) -> None:
@@ -117,9 +120,8 @@ def _warm_up_guesses(runner: ModelRunner, rows: int) -> None:
         runner.launch_guess(Plan.of([Span(slot, 0) for slot in slots]), first=False).tokens()
 
 
-def _score_the_largest(runner: ModelRunner) -> None:
-    """Run a full batch in which every row scores, so that its last layer drops none."""
-    rows = runner.limits.max_num_batched_tokens
+def _warm_up_scoring(runner: ModelRunner, rows: int) -> None:
+    """Run a batch of so many rows that all score, so that no layer drops any."""
     starts = range(0, rows, runner.max_positions)[: runner.limits.max_num_seqs]
     lengths = [min(runner.max_positions, rows - start) for start in starts]
     chunks = [Span(slot, 0, (0,) * length, samples=0) for slot, length in enumerate(lengths)]

@@ -9,12 +9,12 @@ from ropeway.worker.scheduling.drafts import Drafts, Speculation
 from ropeway.worker.scheduling.images.scheduler import ImageScheduler
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.outputs import Load, Logprobs, Outputs, Progress, Result, Scores
-from ropeway.worker.scheduling.plan import LAST_TOKEN, Plan, Span, Start
+from ropeway.worker.scheduling.plan import LAST_TOKEN, Plan, Span, Start, TowerStep
 from ropeway.worker.scheduling.running import RunningBatch
 from ropeway.worker.scheduling.scoring import commit_span, scored_tokens
 from ropeway.worker.scheduling.sequence import Key, Request, Sequence
 from ropeway.worker.scheduling.tiers.tiers import Tiers
-from ropeway.worker.scheduling.transfers import FinishedTransfers
+from ropeway.worker.scheduling.transfers import FinishedTransfers, Transfer
 from ropeway.worker.scheduling.waiting import WaitingQueue
 
 
@@ -119,10 +119,15 @@ class Scheduler:
         for sequence in decodes:
             sequence.computed_tokens += 1
         chunk_sizes = self._chunk_sizes(positions)
+        tower_steps = self.images.take_steps() if self.images else ()
+        computes = bool(decodes or chunk_sizes or tower_steps)
+        in_flight = self._plans_in_flight > 0
+        self._plans_in_flight += computes
+        transfers = self.tiers.take_transfers(computes) if self.tiers else ()
         if not decodes and not chunk_sizes:
-            return self._plan_without_tokens()
+            return self._plan_without_tokens(tower_steps, transfers)
 
-        drafts = self._drafts.add(decodes, chunk_sizes, self._plans_in_flight > 0) if self._drafts else {}
+        drafts = self._drafts.add(decodes, chunk_sizes, in_flight) if self._drafts else {}
         inputs: list[tuple[int, ...]] = [(LAST_TOKEN,)] * len(decodes)
         samples = [1] * len(decodes)
         if drafts:
@@ -138,7 +143,6 @@ class Scheduler:
         chunks = [self._next_chunk(sequence, size) for sequence, size in chunk_sizes.items()]
         sequences = [*decodes, *chunk_sizes]
         new_blocks, copies = self._cache.take_changes()
-        self._plans_in_flight += 1
         return Plan(
             slots=tuple([sequence.slot for sequence in sequences]),
             starts=(*positions, *[chunk.start for chunk in chunks]),
@@ -149,13 +153,13 @@ class Scheduler:
             branches=self._drafts.branches if self._drafts and drafts else (),
             scored=scored_tokens(chunk_sizes, chunks, sum(samples)) if chunks else (),
             started=tuple(started),
-            tower_steps=self.images.take_steps() if self.images else (),
+            tower_steps=tower_steps,
             image_spans=self.images.spans_in(chunk_sizes, chunks, sum(samples)) if self.images and chunks else (),
             accepted=self._drafts.take_accepted() if self._drafts else (),
             copies=copies,
             admitted=self._batch.take_admitted(),
             new_blocks=new_blocks,
-            transfers=self.tiers.end_plan(computes=True) if self.tiers else (),
+            transfers=transfers,
         )
 
     def commit(self, plan: Plan, result: Result) -> Progress:
@@ -208,11 +212,8 @@ class Scheduler:
         if self.tiers:
             self.tiers.rates.observe_iteration(plan, seconds)
 
-    def _plan_without_tokens(self) -> Plan:
+    def _plan_without_tokens(self, steps: tuple[TowerStep, ...], transfers: tuple[Transfer, ...]) -> Plan:
         """Transfers may read or overwrite the blocks of pending copies, so those go with them."""
-        steps = self.images.take_steps() if self.images else ()
-        self._plans_in_flight += bool(steps)
-        transfers = self.tiers.end_plan(computes=bool(steps)) if self.tiers else ()
         if not transfers:
             return Plan(tower_steps=steps)
         accepted = self._drafts.take_accepted() if self._drafts else ()

@@ -91,7 +91,7 @@ class Tiers:
                 budget = min(budget, spare // groups * self._block_tokens)
         return budget
 
-    def end_plan(self, computes: bool) -> tuple[Transfer, ...]:
+    def take_transfers(self, computes: bool) -> tuple[Transfer, ...]:
         """Return the transfers that the plan starts."""
         self._paused = not computes
         return self._in_flight.take_planned()

@@ -1,6 +1,7 @@
 """The scheduler's side of the tiers, with transfers that run as late as they may, and a folder that fails."""
 
 import random
+import sys
 from collections import deque
 from dataclasses import replace
 from itertools import count
@@ -190,6 +191,26 @@ def test_a_host_tier_smaller_than_the_device_adds_to_it():
         cached_tokens(engine, number, prompt)
 
     assert [cached_tokens(engine, number, prompt) for number, prompt in enumerate(prompts)] == [40] * 12
+
+
+def test_unfinished_saves_cost_a_plan_the_same_however_many_blocks_are_in_line():
+    def lines_to_find_the_budget(budget):
+        engine = tiered(tokens=8 * budget, budget=budget, host=4000)
+        run_to_end(engine, [request(number, prompt_of(number, budget), 1) for number in range(8)])
+        engine.runner.pace = 0
+        tiers = engine.scheduler.tiers
+        engine.scheduler.submit(request(8, prompt_of(8, 4 * budget), 1))
+        while not tiers._hosts[0].saving:
+            engine.step()
+        lines = []
+        traced = sys.gettrace()
+        sys.settrace(trace := lambda *_: lines.append(None) or trace)
+        allowed = tiers.prefill_budget(100 * budget)
+        sys.settrace(traced)
+        assert budget <= allowed < 5 * budget
+        return len(lines)
+
+    assert lines_to_find_the_budget(64) == lines_to_find_the_budget(16)
 
 
 def test_nothing_is_copied_while_the_device_has_room():

@@ -25,12 +25,13 @@ from ropeway.kernels.errors import UnsupportedError
 from ropeway.loadtest.selftest.speculation import ScriptedDrafter
 from ropeway.loadtest.simulator.shapes import SHAPES
 from ropeway.worker.models.architecture import DeltaNet
+from ropeway.worker.scheduling.plan import Admission
 from ropeway.worker.scheduling.pooling.scheduler import PoolingScheduler
 from ropeway.worker.scheduling.pooling.spans import ChunkedInputs
 from ropeway.worker.scheduling.sequence import Sequence
 from ropeway.worker.settings import WorkerSettings
 from ropeway.worker.speculation.draft_cache import DraftCache
-from ropeway.worker.startup.limits import Device, batch_limits, divided_for_context
+from ropeway.worker.startup.limits import Device, batch_limits, divided_for_context, with_tiers
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -111,6 +112,26 @@ def test_the_layers_without_a_window_set_the_longest_request():
 
     assert engine.scheduler.limits.max_sequence_tokens == 140
     assert run_to_end(engine, [longest]).outputs[0] == output_of(longest)
+
+
+def test_prompts_that_share_most_of_a_windowed_pool_run_together():
+    engine = engine_of([window(100)], tokens=96)
+    requests = [request(number, [1] * 60 + [2] * number, 4) for number in range(4)]
+
+    history = run_to_end(engine, requests)
+
+    assert history.outputs == {each.key.id: output_of(each) for each in requests}
+    assert max(plan.decodes for plan in engine.runner.plans) == 4
+
+
+def test_memory_is_not_moved_from_windows_that_need_it_to_load_from_a_tier():
+    limits = limits_of([FULL, window(64, head_dim=160)], budget=8, tokens=4, snapshots=0, swap=0, drafter=None)
+    settings, memory = WorkerSettings(), 2000 * FULL.token_bytes(2)
+
+    divided = divided_for_context(limits, settings, 10_000, memory, value_bytes=2)
+    sized = with_tiers(replace(divided, blocks=memory // divided.block_bytes(2)), settings, 2, host_bytes=memory)
+
+    assert sized.max_sequence_tokens == 660  # With half of the memory, the windowed layers would allow only 100.
 
 
 def test_a_pool_without_windows_grows_up_to_half_of_memory_but_only_as_far_as_the_context_needs():
@@ -251,12 +272,17 @@ def test_an_input_to_embed_may_be_longer_than_a_windowed_pool():
     assert [token for plan in runner.plans for token in plan.token_ids[0]] == prompt
 
 
-def test_a_draft_model_catches_up_on_a_prompt_that_is_longer_than_its_windowed_pool():
-    limits, each = _tight_limits(), request(0, random.Random(0).choices(range(3), k=150), 5)
+@pytest.mark.parametrize(("prompt", "written"), [(150, 0), (3, 100), (30, 100), (36, 100)])
+def test_a_draft_model_catches_up_on_a_sequence_that_is_longer_than_its_windowed_pool(prompt, written):
+    limits, each = _tight_limits(), request(0, random.Random(0).choices(range(3), k=prompt), written + 1)
     cache, runner = DraftCache(limits, vocab_size=3), CheckingRunner(limits)
     sequence = Sequence(0, each, account=None, slot=0, protected=False)
+    *sequence.output, expected = output_of(each)
+    whole = replace(each, output=tuple(sequence.output))
 
     while missing := cache.missing_tokens(sequence):
-        result = runner.launch(cache.plan_chunks({sequence: min(missing, 64)}))
+        plan = cache.plan_chunks({sequence: min(missing, 64)})
+        assert plan.tokens
+        result = runner.launch(replace(plan, admitted=(Admission(0, whole),)))  # The runner checks against that text.
 
-    assert result.tokens() == output_of(each)[:1]
+    assert result.tokens() == [expected]

@@ -156,7 +156,7 @@ class Sequence:
         self.scored_until = 0  # The position after its last committed score, if it has any.
 
         self.blocks = 0  # The length of each of its block tables.
-        self.reserved_blocks = 0  # What the rest of its prefill adds to each table. Groups with no window set it aside.
+        self.reserved_blocks = 0  # What the rest of its prefill adds to each table, for which it has room set aside.
         self.block_hashes: list[bytes] = []  # One for each full block, or none without a prefix cache.
         self.num_cached_blocks = 0  # How many of its first blocks have been offered to the prefix cache.
 

@@ -147,12 +147,13 @@ def divided_for_context(
     """Choose the first division of `memory` among the pools that serves the whole context, or else the most of it.
 
     A draft model takes `draft_bytes` for each block. `--kv-cache-tokens` keeps the usual division, and so its size.
+    The tiers are sized later, so windowed layers are left the room that they would need to load from one.
     """
     context = settings.max_context_tokens or positions
 
     def served(divided: Limits) -> int:
         blocks = memory // (divided.block_bytes(value_bytes) + draft_bytes)
-        return min(context, replace(divided, blocks=blocks).max_sequence_tokens)
+        return min(context, replace(divided, blocks=blocks, tiers=TierLimits((), ())).max_sequence_tokens)
 
     if settings.kv_cache_tokens:
         return limits

@@ -1,7 +1,7 @@
 """Tracks which blocks of the KV cache are in use, which are free, and which hold a cached prefix."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable
 
 from ropeway.worker.scheduling.cache.holdings import Holdings, Tier
 
@@ -64,12 +64,14 @@ class BlockPool:
                 self.on_cached(block_hash, scope)
 
     def share(self, block: int) -> None:
-        """Add a reference to a cached block. If it was not in use, one block fewer is available."""
-        if block not in self.ref_counts:
+        """Add a reference to a cached block. If it had no plain one, one block fewer is available."""
+        ref_count = self.ref_counts.get(block, 0)
+        if ref_count == self._covered.get(block, 0):
             assert self.available, "a reserved block was shared"
-            self._leave_line(block)
             self.available -= 1
-        self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
+        if not ref_count:
+            self._leave_line(block)
+        self.ref_counts[block] = ref_count + 1
 
     def share_covered(self, block: int) -> None:
         """Add a covered reference to a cached block."""
@@ -92,7 +94,7 @@ class BlockPool:
                 self._covered[block] = covered
 
     def plain_references(self, block: int) -> int:
-        return self.ref_counts[block] - self._covered.get(block, 0)
+        return self.ref_counts.get(block, 0) - self._covered.get(block, 0)
 
     def release(self, blocks: list[int], reserved: int = 0) -> None:
         """Drop a reference to each of a sequence's blocks, and give back the reservations that it never took.
@@ -134,11 +136,6 @@ class BlockPool:
             self._lined_up[block] = None
             hashes.append(self._hash_of[block])
         return hashes
-
-    def takes_before(self, hashes: Container[bytes]) -> int:
-        """Count the blocks that are next in line before the first that has one of these hashes."""
-        places = (place for place, block in enumerate(self._lined_up) if self._hash_of[block] in hashes)
-        return len(self._free) + next(places, len(self._lined_up))
 
     def _leave_line(self, block: int) -> None:
         del (self._evictable if block in self._evictable else self._lined_up)[block]

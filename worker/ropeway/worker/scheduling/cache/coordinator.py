@@ -36,7 +36,6 @@ class WaitingKVState:
 class _SharedPool(NamedTuple):
     blocks: BlockPool
     managers: list[PagedManager]
-    full_groups: int  # Those with no window, which each reserve a sequence's `reserved_blocks`.
 
 
 class KVCacheCoordinator:
@@ -59,6 +58,7 @@ class KVCacheCoordinator:
             else:
                 self.pools.append(BlockPool(limits.snapshots, self.holdings, first=limits.snapshot_rows.start))
                 self._managers.append(StateManager(number, limits, self.pools[-1], self._hasher, self._changes))
+        self._paged = [each for each in self._managers if isinstance(each, PagedManager)]
         self._windowed = [each for each in self._managers if isinstance(each, WindowManager)]
         self._cached: list[Container[bytes]] = [pool.cached_blocks for pool in self.pools]
         self.suffixes = tuple((manager.pool_number, manager.suffix) for manager in self._managers)
@@ -68,7 +68,7 @@ class KVCacheCoordinator:
     @property
     def usage(self) -> float:
         """The share of the blocks that running sequences hold, in the fullest pool."""
-        return max(len(pool.ref_counts) / pool.size for pool, _, _ in self._pools)
+        return max(len(pool.ref_counts) / pool.size for pool, _ in self._pools)
 
     def is_reserved(self, pool: int) -> bool:
         """Return whether a sequence reserves its prefill's room in this pool. Nobody reserves a snapshot's."""
@@ -107,7 +107,7 @@ class KVCacheCoordinator:
         length = min(request.prefill_tokens + self._headroom_tokens, max_length)
         # A load keeps its blocks until it finishes, even if its sequence has gone.
         not_loading = [victim for victim in victims if not victim.loading]
-        for pool, managers, _ in self._pools:
+        for pool, managers in self._pools:
             leaving = Counter(block for each in managers for victim in victims for block in each.held_blocks(victim))
             freed = sum(count == pool.plain_references(block) for block, count in leaving.items())
             freed += sum(each.reserved_blocks(victim) for each in managers for victim in not_loading)
@@ -140,10 +140,8 @@ class KVCacheCoordinator:
             self._use_hit(sequence, hit)
         self.discard(kv_state)
         sequence.reserved_blocks = self._blocks_for(sequence.prefill_tokens) - sequence.blocks
-        for pool, _, full_groups in self._pools:
-            pool.reserve(full_groups * sequence.reserved_blocks)
-        if not sequence.reserved_blocks:
-            self._end_reservations(sequence)
+        for paged in self._paged:
+            paged.reserve(sequence, sequence.reserved_blocks)
 
     def reuse_cached_blocks(self, sequence: Sequence) -> None:
         """Skip the next blocks of a prefill for as long as the prefix cache has them."""
@@ -187,7 +185,7 @@ class KVCacheCoordinator:
 
     def has_room(self, blocks: int) -> bool:
         """Return whether every group could have so many more blocks."""
-        for pool, managers, _ in self._pools:  # noqa: SIM110 - A generator would cost more than all of `allocate`.
+        for pool, managers in self._pools:  # noqa: SIM110 - A generator would cost more than all of `allocate`.
             if len(managers) * blocks > pool.available:
                 return False
         return True
@@ -204,7 +202,7 @@ class KVCacheCoordinator:
         if unreserved < 0:
             sequence.reserved_blocks -= blocks
         elif self.has_room(unreserved):
-            for pool, managers, _ in self._pools:
+            for pool, managers in self._pools:
                 pool.reserve(len(managers) * unreserved)
             if sequence.reserved_blocks:
                 self._end_reservations(sequence)
@@ -270,7 +268,7 @@ class KVCacheCoordinator:
             spec = limits.groups[group].spec
             assert isinstance(spec, AttentionSpec)
             managers.append(WindowManager(group, *shared, spec.window) if spec.window else PagedManager(group, *shared))
-        return _SharedPool(pool, managers, sum(not isinstance(each, WindowManager) for each in managers))
+        return _SharedPool(pool, managers)
 
     def _longest_hit(
         self, hashes: list[bytes], first: int, request: Request, cached: list[Container[bytes]] | None = None
@@ -301,8 +299,8 @@ class KVCacheCoordinator:
 
     def _unreserve(self, sequence: Sequence, blocks: int) -> None:
         sequence.reserved_blocks -= blocks
-        for pool, _, full_groups in self._pools:
-            pool.release([], reserved=full_groups * blocks)
+        for manager in self._paged:
+            manager.unreserve(sequence, blocks)
 
     def _shareable_blocks(self, hashes: list[bytes], request: Request) -> int:
         """Count the blocks that may come from the cache: those that hold no token whose logits are needed."""

@@ -47,18 +47,25 @@ class PagedManager(CacheManager):
 
         A hit takes nothing if it stays in use once the `leaving` references go.
         """
-        ref_counts = self._pool.ref_counts
-        hits = (self._cached_block(block_hash) for block_hash in hashes[: skipped // self._block_tokens])
-        return blocks - sum(ref_counts.get(block, 0) > leaving[block] for block in hits if block is not None)
+        first = self._first_visible(skipped)
+        references = self._pool.plain_references
+        hits = map(self._cached_block, hashes[first : skipped // self._block_tokens])
+        return blocks - first - sum(references(block) > leaving.get(block, 0) for block in hits if block is not None)
 
     def add(self, sequence: Sequence, known_blocks: int) -> None:
         self._tables[sequence.id] = []
+
+    def reserve(self, sequence: Sequence, blocks: int) -> None:
+        self._pool.reserve(blocks)
+
+    def unreserve(self, sequence: Sequence, blocks: int) -> None:
+        self._pool.release([], reserved=blocks)
 
     def use_hit(self, sequence: Sequence, blocks: int) -> None:
         first = self._skip_to_visible(sequence, blocks * self._block_tokens)
         for block_hash in sequence.block_hashes[first:blocks]:
             block = self._pool.cached_blocks[block_hash + self.suffix]
-            self._share(block)
+            self._share(sequence, block)
             self._append(sequence, block)
 
     def allocate(self, sequence: Sequence, blocks: int) -> None:
@@ -95,20 +102,20 @@ class PagedManager(CacheManager):
         for index, host_block in enumerate(host_blocks, self._skip_to_visible(sequence, tokens)):
             block = self._cached_block(hashes[index]) if index < len(hashes) else None
             if block is None:
-                block = self._take_for_import()
+                block = self._take_for_import(sequence)
                 copied[block] = host_block
             else:
-                self._share(block)
+                self._share(sequence, block)
             self._append(sequence, block)
         self._changes.copies.append(Swap(self.pool_number, False, tuple(copied), tuple(copied.values())))
 
     def free_on_host(self, host_blocks: tuple[int, ...]) -> None:
         self._host_pool.release(host_blocks)
 
-    def _share(self, block: int) -> None:
+    def _share(self, sequence: Sequence, block: int) -> None:
         self._pool.share(block)
 
-    def _take_for_import(self) -> int:
+    def _take_for_import(self, sequence: Sequence) -> int:
         self._pool.reserve(1)
         return self._pool.take()
 

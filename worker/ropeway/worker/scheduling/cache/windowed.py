@@ -5,7 +5,7 @@ from collections.abc import Collection, Container
 
 from ropeway.worker.scheduling.cache.block_pool import BlockPool
 from ropeway.worker.scheduling.cache.host_pool import HostPool
-from ropeway.worker.scheduling.cache.manager import NO_END, Changes
+from ropeway.worker.scheduling.cache.manager import Changes
 from ropeway.worker.scheduling.cache.paged import NO_BLOCK, PagedManager
 from ropeway.worker.scheduling.limits import Limits
 from ropeway.worker.scheduling.sequence import Sequence
@@ -14,8 +14,9 @@ from ropeway.worker.scheduling.sequence import Sequence
 class WindowManager(PagedManager):
     """Frees the blocks that layers with a sliding window can no longer see.
 
-    A prefill reserves at most a window and a chunk, and keeps that reservation until it takes its last block. It covers
-    every block that the prefill holds, hits included, so the prefill can finish even if those that it frees are shared.
+    A prefill that needs more than a window and a chunk reserves only so many blocks, until it takes its last one. That
+    reservation covers every block that it holds, hits included, so it can finish even if those that it frees are
+    shared. A shorter prefill reserves as in any other group, so a hit that others hold costs it nothing.
     """
 
     def __init__(
@@ -25,7 +26,7 @@ class WindowManager(PagedManager):
         self._window = window
         self._most_blocks = limits.window_blocks(window)
         self._freed_tokens: dict[int, int] = {}  # By sequence id, the tokens in its blocks that have left the window.
-        self._reserved: dict[int, int] = {}  # By sequence id, the reservation of each prefill that still has one.
+        self._covered: set[int] = set()  # The ids of the prefills that have such a reservation.
 
     def longest_hit(self, hashes: list[bytes], first: int, end: int, cached: Container[bytes]) -> int:
         """Search backwards, since only the blocks in the window of the token after the hit must be cached."""
@@ -37,38 +38,50 @@ class WindowManager(PagedManager):
         return end
 
     def held_blocks(self, sequence: Sequence) -> list[int]:
-        return [] if sequence.id in self._reserved else self._visible_blocks(sequence)
+        return [] if sequence.id in self._covered else self._visible_blocks(sequence)
 
     def reserved_blocks(self, sequence: Sequence) -> int:
-        return self._reserved.get(sequence.id, 0)
+        return self._most_blocks if sequence.id in self._covered else sequence.reserved_blocks
 
     def blocks_needed(self, hashes: list[bytes], skipped: int, blocks: int, leaving: Counter[int]) -> int:
-        return self._blocks_after(skipped, blocks)
+        if self._is_long(skipped, blocks):
+            return self._most_blocks
+        return super().blocks_needed(hashes, skipped, blocks, leaving)
 
     def add(self, sequence: Sequence, known_blocks: int) -> None:
         super().add(sequence, known_blocks)
         start = sequence.computed_tokens
         self._freed_tokens[sequence.id] = self._skip_to_visible(sequence, start) * self._block_tokens
-        self._reserved[sequence.id] = self._blocks_after(start, -(-sequence.prefill_tokens // self._block_tokens))
-        self._pool.reserve(self._reserved[sequence.id])
+        if self._is_long(start, -(-sequence.prefill_tokens // self._block_tokens)):
+            self._covered.add(sequence.id)
+            self._pool.reserve(self._most_blocks)
+
+    def reserve(self, sequence: Sequence, blocks: int) -> None:
+        if sequence.id not in self._covered:
+            super().reserve(sequence, blocks)
+
+    def unreserve(self, sequence: Sequence, blocks: int) -> None:
+        if sequence.id not in self._covered:
+            super().unreserve(sequence, blocks)
 
     def use_hit(self, sequence: Sequence, blocks: int) -> None:
         self._free_before(sequence, self._first_visible(blocks * self._block_tokens))
         super().use_hit(sequence, blocks)
 
     def allocate(self, sequence: Sequence, blocks: int) -> None:
-        take = self._pool.take_covered if sequence.id in self._reserved else self._pool.take
+        take = self._pool.take_covered if sequence.id in self._covered else self._pool.take
         for _ in range(blocks):
             self._append(sequence, take())
 
     def end_reservation(self, sequence: Sequence, kept: int) -> None:
-        """Give back a prefill's reservation, except for the blocks that it holds and the `kept` that it takes next."""
-        self._pool.uncover(self._visible_blocks(sequence))
-        self._pool.release([], reserved=self._reserved.pop(sequence.id) - kept)
+        """Give back a long prefill's reservation, except for what it holds and the `kept` blocks that it takes next."""
+        if sequence.id in self._covered:
+            self._covered.remove(sequence.id)
+            self._pool.uncover(self._visible_blocks(sequence))
+            self._pool.release([], reserved=self._most_blocks - kept)
 
     def free(self, sequence: Sequence) -> None:
-        if sequence.id in self._reserved:
-            self.end_reservation(sequence, kept=0)
+        self.end_reservation(sequence, kept=0)
         super().free(sequence)
         del self._freed_tokens[sequence.id]
 
@@ -84,15 +97,17 @@ class WindowManager(PagedManager):
             self._free_before(sequence, self._first_visible(sequence.computed_tokens - 1))
 
     def span_end(self, sequence: Sequence, start: int) -> int:
-        """Return the position at which a prefill would have used all of its reservation."""
-        reserved = self._reserved.get(sequence.id)
-        return NO_END if reserved is None else self._freed_tokens[sequence.id] + reserved * self._block_tokens
+        """End a span where it would hold more than a window and a chunk, or outgrow a reservation that covers it."""
+        end = self._freed_tokens[sequence.id] + self._most_blocks * self._block_tokens
+        if sequence.id in self._covered:
+            return min(end, (sequence.blocks + sequence.reserved_blocks) * self._block_tokens)
+        return end
 
     def _free_before(self, sequence: Sequence, end: int) -> None:
         """Free a table's blocks up to this index. The earliest will be evicted first."""
         table = self._tables[sequence.id]
         for index in range(self._freed_tokens[sequence.id] // self._block_tokens, min(end, len(table))):
-            if sequence.id in self._reserved:
+            if sequence.id in self._covered:
                 self._pool.uncover([table[index]])
             self._pool.release([table[index]])
             table[index] = NO_BLOCK
@@ -101,15 +116,16 @@ class WindowManager(PagedManager):
     def _visible_blocks(self, sequence: Sequence) -> list[int]:
         return self._tables[sequence.id][self._freed_tokens[sequence.id] // self._block_tokens :]
 
-    def _blocks_after(self, start: int, blocks: int) -> int:
-        """Count the blocks that a prefill from this position needs at once, to fill a table of so many."""
-        return min(self._most_blocks, blocks - self._first_visible(start))
+    def _is_long(self, start: int, blocks: int) -> bool:
+        """Return whether a prefill from this position needs more than a window and a chunk to fill so many blocks."""
+        return blocks - self._first_visible(start) > self._most_blocks
 
-    def _share(self, block: int) -> None:
-        self._pool.share_covered(block)
+    def _share(self, sequence: Sequence, block: int) -> None:
+        share = self._pool.share_covered if sequence.id in self._covered else self._pool.share
+        share(block)
 
-    def _take_for_import(self) -> int:
-        return self._pool.take_covered()
+    def _take_for_import(self, sequence: Sequence) -> int:
+        return self._pool.take_covered() if sequence.id in self._covered else super()._take_for_import(sequence)
 
     def _first_visible(self, position: int) -> int:
         return max(0, position + 1 - self._window) // self._block_tokens

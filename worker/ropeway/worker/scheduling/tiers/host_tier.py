@@ -23,12 +23,19 @@ class HostTier:
         self.on_save_ended: Callable[[list[bytes]], None] | None = None
         self._lead = lead
         self._in_flight = in_flight
-        self._unsaved: set[bytes] = set()  # Those that are next in line for eviction, and still on their way.
+        self._lined_up = 0  # How many blocks have ever joined the line for eviction.
+        self._unsaved: dict[bytes, int] = {}  # For each key in line that is still on its way, how many joined before.
         device.eviction_listeners.append(self._evicted)
 
     def spare_blocks(self) -> int | None:
-        """Return how many blocks can be taken before one whose save is unfinished, or None if there is no such one."""
-        return self.device.takes_before(self._unsaved) if self._unsaved else None
+        """Return how many blocks can be taken before one whose save is unfinished, or None if there is no such one.
+
+        All that joined the line after it are counted as still there, which errs low and needs no search.
+        """
+        if not self._unsaved:
+            return None
+        from_first_unsaved = self._lined_up - next(iter(self._unsaved.values()))
+        return max(0, self.device.next_in_line - from_first_unsaved)
 
     def save_ahead(self) -> None:
         """Save half as many more than are due, so that there are few transfers."""
@@ -60,13 +67,16 @@ class HostTier:
     def _save_next(self, count: int) -> None:
         keys = self.device.line_up(count)
         self.save(keys)
-        self._unsaved.update(key for key in keys if key in self.saving)
+        for number, key in enumerate(keys, self._lined_up):
+            if key in self.saving:
+                self._unsaved.setdefault(key, number)
+        self._lined_up += len(keys)
 
     def _saved(self, host_blocks: dict[bytes, int], finished: Finished) -> None:
         for key, host_block in host_blocks.items():
             if self.saving.get(key) == host_block:
                 del self.saving[key]
-                self._unsaved.discard(key)
+                self._unsaved.pop(key, None)
                 if any(finished.results):
                     self.host.cache_block(host_block, key)
             self.host.release([host_block])
@@ -75,4 +85,4 @@ class HostTier:
 
     def _evicted(self, key: bytes) -> None:
         self.saving.pop(key, None)
-        self._unsaved.discard(key)
+        self._unsaved.pop(key, None)

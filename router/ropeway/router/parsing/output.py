@@ -19,8 +19,10 @@ Part = Thought | str | api.ToolCallDelta
 
 
 class OutputParser(Protocol):
-    reasoning_tokens: int
     has_called: bool  # After `end`: whether there is a call, and the last one has all its arguments.
+
+    @property
+    def reasoning_tokens(self) -> int: ...
 
     def push(self, text: str) -> list[Part]:
         """Take one token's text, and return the parts that it releases, in order."""

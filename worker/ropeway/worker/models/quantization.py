@@ -61,7 +61,7 @@ def with_modelopt_config(given: Settings, folder: Path) -> Settings:
     except UnsupportedError as error:
         problem = str(error).removeprefix(_SOURCE).removeprefix("config.json")
         raise type(error)(MODELOPT_CONFIG + problem) from None
-    return given | {"quantization_config": stored}
+    return {**given, "quantization_config": stored}
 
 
 def read_quantization(settings: Settings) -> Quantization | None:

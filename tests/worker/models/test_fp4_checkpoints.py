@@ -3,7 +3,6 @@
 import json
 import shutil
 from functools import partial
-from pathlib import Path
 
 import pytest
 import quantizers
@@ -12,6 +11,7 @@ from checkpoints import edit_json, edit_weights, save_model
 from families import TYPICAL
 from kernel_backends import backend
 from model_oracle import engine_of, largest_gap, load
+from published import published
 from safetensors.torch import load_file
 from same_rounding import float_bound, gap_beyond_rounding, highest_logprobs
 from thread_ranks import on_ranks
@@ -25,7 +25,6 @@ from ropeway.loadtest.simulator.shapes import shape_of
 from ropeway.loadtest.simulator.weight_bytes import model_bytes, weight_bytes
 from ropeway.worker.models.config import read_config
 
-DATA = Path(__file__).parents[4] / "shared/data"
 MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router"]}
 
 
@@ -113,7 +112,6 @@ def test_a_checkpoint_that_only_modelopt_s_own_file_describes_is_served_and_size
     assert model_bytes(shape_of(str(folder)), None) == pytest.approx(stored_bytes(folder), rel=0.02)
 
 
-@pytest.mark.skipif(not DATA.is_dir(), reason="needs the published configs")
 @pytest.mark.parametrize(
     ("model", "own_file", "layers", "experts"),
     [
@@ -124,9 +122,9 @@ def test_a_checkpoint_that_only_modelopt_s_own_file_describes_is_served_and_size
     ],
 )
 def test_published_configs_give_the_bits_of_each_weight(tmp_path, model, own_file, layers, experts):
-    shutil.copy(DATA / f"configs/{model}.json", tmp_path / "config.json")
+    (tmp_path / "config.json").write_text(json.dumps(published("configs", model)))
     if own_file:
-        shutil.copy(DATA / f"modelopt/{own_file}.json", tmp_path / "hf_quant_config.json")
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(published("modelopt", own_file)))
 
     assert [8 * each for each in weight_bytes(shape_of(str(tmp_path)), None)] == [layers, experts, 16]
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from ropeway.kernels.interface import UnsupportedError
 from ropeway.worker.loading.weights import Safetensors
-from ropeway.worker.models import decoder
+from ropeway.worker.models import rotary_tables
 from ropeway.worker.models.config import read_config
 from ropeway.worker.models.rope import Rope
 from ropeway.worker.models.rotary import rotary_table
@@ -124,7 +124,7 @@ def test_the_rotary_tables_values_do_not_depend_on_its_length(head_dim):
 )
 def test_a_shorter_context_has_a_shorter_table_and_the_same_answers(tiny, monkeypatch, settings, context):
     lengths = []
-    monkeypatch.setattr(decoder, "rotary_table", lambda *given: lengths.append(given[1]) or rotary_table(*given))
+    monkeypatch.setattr(rotary_tables, "rotary_table", lambda *given: lengths.append(given[1]) or rotary_table(*given))
     request = Request((b"", 0), tuple(range(250)), context - 250, Sampling(258, top_logprobs=2))
 
     short, long = load(tiny, **settings), load(tiny)

@@ -1,12 +1,12 @@
-"""Published models' config.json files and lists of tensors, from the shared data if it is there. No weight is read."""
+"""Full-sized models' configs and lists of tensors. No weight is read."""
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
 from families import stored_weights
+from published import CONFIGS, DEFAULTS, INDEXES, full_sized_config, published
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from ropeway.kernels.interface import Linear
@@ -15,9 +15,6 @@ from ropeway.loadtest.simulator.shapes import shape_of_config
 from ropeway.worker.models.config import parse_config
 from ropeway.worker.models.decoder import Decoder
 
-DATA = Path(__file__).parents[4] / "shared/data"
-CONFIGS = sorted(path.stem for path in (DATA / "configs").glob("*.json"))
-INDEXES = sorted(path.stem for path in (DATA / "indexes").glob("*.json"))
 # The vision towers have a test of their own. Audio is not served.
 NOT_TEXT = re.compile(r"vision_tower|visual|multi_modal_projector|embed_vision|vision_embedder|audio_tower|embed_audio")
 NOT_SIMULATED = re.compile(r"conv1d|shared_expert_gate|_bias")
@@ -64,9 +61,9 @@ def in_floats_of_one_expert(name):
     return re.sub(r"experts\.\d+", "experts.0", PACKED.sub("", name))
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_a_published_model_has_the_tensors_and_the_size_that_transformers_gives_it(name):
-    settings = json.loads((DATA / f"configs/{name}.json").read_text())
+@pytest.mark.parametrize("name", [*DEFAULTS, *CONFIGS])
+def test_a_full_sized_model_has_the_tensors_and_the_size_that_transformers_gives_it(name):
+    settings = full_sized_config(name)
     parse_config(settings)
     settings.pop("quantization_config", None)
     config, shapes = parse_config(settings), text_model_of(settings)
@@ -83,8 +80,8 @@ def test_a_published_model_has_the_tensors_and_the_size_that_transformers_gives_
 
 @pytest.mark.parametrize("name", INDEXES)
 def test_every_tensor_of_a_published_index_is_read_under_its_stored_name(name):
-    config = parse_config(json.loads((DATA / f"configs/{name}.json").read_text()) | {"quantization_config": None})
-    listed = json.loads((DATA / f"indexes/{name}.json").read_text())["weight_map"]
+    config = parse_config(published("configs", name) | {"quantization_config": None})
+    listed = published("indexes", name)["weight_map"]
     checkpoint = EmptyCheckpoint(dict.fromkeys(map(in_floats_of_one_expert, listed)))
     head_weights = checkpoint if config.names.multi_token_head else None
     glm_head = f"model.layers.{config.layers}."  # GLM's multi-token head is not served.

@@ -1,11 +1,9 @@
 """Published models' towers: SmolVLM's own weights, and the others' configs and names, where there are copies."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
 from empty_kernels import META
+from published import CONFIGS, INDEXES, full_sized_config, published
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForImageTextToText
 from vision_checkpoints import image_processor_of
@@ -19,11 +17,8 @@ from ropeway.worker.models.config import parse_config, read_config
 from ropeway.worker.models.vision.config import parse_tower_config, read_tower_config
 from ropeway.worker.models.vision.tower import Tower
 
-DATA = Path(__file__).parents[4] / "shared/data"
 _WITH_TOWERS = ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
-CONFIGS = [
-    path for path in sorted(DATA.glob("configs/*.json")) if json.loads(path.read_text())["model_type"] in _WITH_TOWERS
-]
+_PUBLISHED = [name for name in CONFIGS if published("configs", name)["model_type"] in _WITH_TOWERS]
 _TOWER_MODULES = {"vision_tower", "vision_model", "visual", "connector", "multi_modal_projector", "embed_vision"}
 
 
@@ -60,9 +55,9 @@ def smolvlm():
     return model_folder("HuggingFaceTB/SmolVLM-256M-Instruct", text=True, weights=True)
 
 
-@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
-def test_a_published_config_gives_the_parameters_and_tensors_that_transformers_has(path):
-    given = json.loads(path.read_text())
+@pytest.mark.parametrize("name", ["gemma4", *_PUBLISHED])
+def test_a_full_sized_config_gives_the_parameters_and_tensors_that_transformers_has(name):
+    given = full_sized_config(name)
     with META:
         oracle = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**given))
     shapes = {name: tuple(tensor.shape) for name, tensor in oracle.state_dict().items()}
@@ -72,13 +67,11 @@ def test_a_published_config_gives_the_parameters_and_tensors_that_transformers_h
     assert_reads_every_name(config, Names(shapes, shapes))
 
 
-@pytest.mark.parametrize(
-    "path", [each for each in CONFIGS if (DATA / "indexes" / each.name).exists()], ids=lambda path: path.stem
-)
-def test_every_tensor_of_the_tower_in_a_published_index_is_read(path):
-    index = json.loads((DATA / "indexes" / path.name).read_text())
+@pytest.mark.parametrize("name", [name for name in _PUBLISHED if name in INDEXES])
+def test_every_tensor_of_the_tower_in_a_published_index_is_read(name):
+    index = published("indexes", name)
 
-    assert_reads_every_name(tower_config_of(json.loads(path.read_text())), Names(index["weight_map"]))
+    assert_reads_every_name(tower_config_of(published("configs", name)), Names(index["weight_map"]))
 
 
 def test_smolvlm_s_tower_reads_all_its_weights_and_matches_transformers(smolvlm):

@@ -194,6 +194,7 @@ def test_the_choices_of_a_request_hold_only_a_few_copies_of_its_files(fleet):
 
     assert peak_mib() - before < 20 * 30
     eventually(lambda: not any(each.running for each in fleet.client.status().workers))
+    assert "Traceback" not in fleet.router.log
 
 
 def test_the_commands_send_images(fleet, answer, tmp_path):
@@ -209,7 +210,8 @@ def test_the_commands_send_images(fleet, answer, tmp_path):
     assert (generated.returncode, chatted.returncode) == (0, 1)
     assert chatted.stdout.startswith(generated.stdout)
     assert b"cannot read" in chatted.stderr
-    assert [each["images"] for each in fleet.router.usage()[seen:]] == [1, 1, 1]
+    # Cancelled choices of an earlier request over HTTP may be logged late.
+    assert [each["images"] for each in fleet.router.usage()[seen:] if "Generate" in each["method"]] == [1, 1, 1]
     for name, row in ("own", body), ("openai", {"custom_id": "1", "url": "/v1/chat/completions", "body": body}):
         (tmp_path / name).write_text(json.dumps(row))
         done = command(fleet, "batch", tmp_path / name, "--out", tmp_path / f"{name}.out")

@@ -88,7 +88,8 @@ async def child(*arguments: str, seconds_to_finish: float) -> AsyncIterator[asyn
         if seconds_to_finish:
             with contextlib.suppress(ProcessLookupError, TimeoutError):
                 process.send_signal(signal.SIGINT)
-                await asyncio.wait_for(process.wait(), seconds_to_finish)
+                async with asyncio.timeout(seconds_to_finish):
+                    await process.wait()
         raise
     finally:
         with contextlib.suppress(ProcessLookupError):

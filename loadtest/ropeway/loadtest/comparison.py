@@ -65,7 +65,8 @@ async def _round(
 
 async def _describe(target: Target, driver: Driver) -> dict[str, str]:
     try:
-        return await asyncio.wait_for(driver.describe(), DESCRIBE_TIMEOUT_SECONDS)
+        async with asyncio.timeout(DESCRIBE_TIMEOUT_SECONDS):
+            return await driver.describe()
     except RequestFailed as error:
         reason = f"({error.kind}: {error}){_hint(target, error.kind)}"
     except TimeoutError:

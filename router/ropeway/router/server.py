@@ -120,7 +120,8 @@ class Router:
             stack.push_async_callback(_cancel, tasks)
             if rejoining:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(_until(lambda: all(map(_has_all_workers, self.models))), _REJOIN_SECONDS)
+                    async with asyncio.timeout(_REJOIN_SECONDS):
+                        await _until(lambda: all(map(_has_all_workers, self.models)))
             await self._listen_http(stack)
             server = await self._listen()
             waits_for_all = own and not rejoining
@@ -201,8 +202,8 @@ class Router:
             await _until(lambda: any(model.opened for model in self.models))
             if waits_for_all and len(self.models) > 1:
                 with contextlib.suppress(TimeoutError):
-                    all_open = _until(lambda: all(model.opened for model in self.models))
-                    await asyncio.wait_for(all_open, _OTHER_MODELS_SECONDS)
+                    async with asyncio.timeout(_OTHER_MODELS_SECONDS):
+                        await _until(lambda: all(model.opened for model in self.models))
             gc.freeze()  # Or each full collection would pause every stream to walk all that was imported.
             self.opened.set()
 
@@ -215,8 +216,8 @@ class Router:
         if quotas.live:
             _log.info("Waiting up to %g s for %d requests", self._settings.drain_timeout, quotas.live)
         with contextlib.suppress(TimeoutError):
-            idle = _until(lambda: not (quotas.live or any(model.inference.later_choices for model in self.models)))
-            await asyncio.wait_for(idle, self._settings.drain_timeout)
+            async with asyncio.timeout(self._settings.drain_timeout):
+                await _until(lambda: not (quotas.live or any(each.inference.later_choices for each in self.models)))
         error = Unavailable("the server shut down before this request finished", reason="shutdown")
         for model in self.models:
             model.dispatcher.fail_all(error)

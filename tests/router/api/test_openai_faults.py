@@ -7,6 +7,7 @@ import ssl
 import threading
 from contextlib import closing
 from http.client import HTTPConnection, HTTPSConnection, IncompleteRead
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -16,6 +17,7 @@ from servers import echo, eventually
 
 from ropeway.router.api import sender
 from ropeway.router.api.http import body, reply
+from ropeway.router.api.http.handler import CompletionHandler
 from ropeway.router.auth.api_keys import add_api_key
 from ropeway.router.requests import stream
 from ropeway.router.server import Router
@@ -65,6 +67,20 @@ def test_a_choice_waits_for_room_that_its_siblings_fill(router, fake_worker):
         refused = call(server.http_address, LONG)
     assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
     eventually(worker.empty)
+
+
+def test_a_choice_that_is_cancelled_just_as_room_comes_does_not_go_on():
+    async def cancelled():
+        handler = CompletionHandler(None, SimpleNamespace(id="a"), None, None)
+        handler._reply = SimpleNamespace(release=lambda: None)
+        waiting = asyncio.create_task(handler._wait_for_room(60))
+        await asyncio.sleep(0.01)
+        handler._choice_ended.set()
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        return waiting.cancelled()
+
+    assert asyncio.run(cancelled())
 
 
 def test_a_choice_that_gets_no_room_in_time_fails_the_request(router, fake_worker):

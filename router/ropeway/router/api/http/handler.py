@@ -158,4 +158,5 @@ class CompletionHandler:
         self._reply.release()
         self._choice_ended.clear()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._choice_ended.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._choice_ended.wait()

@@ -30,10 +30,18 @@ _HEADER = (
 @click.option("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
 @click.option("--image", type=_FILE, help="What is asked about.", show_default="a drawing of 1,024 by 768 pixels")
 @click.option("--max-tokens", type=click.IntRange(min=1), default=32, help="Of each answer.")
+@click.option(
+    "--peer-dtype",
+    type=click.Choice(["float32", "bfloat16"]),
+    default="float32",
+    help="The format of transformers. bfloat16 is faster on a processor that has instructions for it.",
+)
 @click.option("--threads", type=click.IntRange(min=1), default=2, help="For every contender.")
 @click.option("--rounds", type=click.IntRange(min=1), default=3)
-def main(flags: tuple[str, ...], model: str, image: Path | None, max_tokens: int, threads: int, rounds: int) -> None:
-    """Print a table of ropeway over HTTP against transformers in float32, on a CPU. FLAGS, after --, go to ropeway.
+def main(
+    flags: tuple[str, ...], model: str, image: Path | None, max_tokens: int, peer_dtype: str, threads: int, rounds: int
+) -> None:
+    """Print a table of ropeway over HTTP against transformers, on a CPU. FLAGS, after --, go to ropeway.
 
     In each round both are asked about an image that is new to them, and ropeway is then asked about it again.
     """
@@ -43,7 +51,7 @@ def main(flags: tuple[str, ...], model: str, image: Path | None, max_tokens: int
         picture = read_picture(image) if image else drawn_picture()
         with (
             contenders.ropeway(model, ["--device=cpu", f"--threads={threads}", *flags]) as ropeway,
-            contenders.transformers(model, threads) as oracle,
+            contenders.transformers(model, peer_dtype, threads) as oracle,
         ):
             answers = _take_turns(ropeway, oracle, picture, max_tokens, rounds)
     except (TargetError, WorkloadError) as error:

@@ -46,10 +46,10 @@ def ropeway(model: str, flags: Sequence[str]) -> Iterator[Ask]:
 
 
 @contextmanager
-def transformers(model: str, threads: int) -> Iterator[Ask]:
-    """Runs in float32, in a process of its own."""
+def transformers(model: str, dtype: str, threads: int) -> Iterator[Ask]:
+    """Runs in a process of its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        yield lambda question: process.submit(_ask_library, model, threads, question).result()
+        yield lambda question: process.submit(_ask_library, model, dtype, threads, question).result()
 
 
 async def _ask_server(url: str, question: Question) -> Answer:
@@ -83,16 +83,16 @@ async def _ask_server(url: str, question: Question) -> Answer:
 
 
 @cache
-def _loaded(model: str, threads: int) -> tuple[Any, Any]:
+def _loaded(model: str, dtype: str, threads: int) -> tuple[Any, Any]:
     import torch
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     torch.set_num_threads(threads)
-    return AutoProcessor.from_pretrained(model), AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+    return AutoProcessor.from_pretrained(model), AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
 
 
-def _ask_library(model: str, threads: int, question: Question) -> Answer:
-    processor, network = _loaded(model, threads)
+def _ask_library(model: str, dtype: str, threads: int, question: Question) -> Answer:
+    processor, network = _loaded(model, dtype, threads)
     began, times = time.perf_counter(), []
 
     def note_the_time(_: Any, scores: Any) -> Any:

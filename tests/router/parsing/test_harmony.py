@@ -214,9 +214,10 @@ def test_noise_parses_alike_however_it_is_split():
 
 
 def test_openais_library_renders_the_same_prompt_and_its_calls_parse_back(make, pytestconfig, monkeypatch):
-    template = pytestconfig.getoption("chat_templates") / "openai-gpt-oss.jinja"
-    vocabularies = template.parents[1] / "vocabularies"
-    if not (template.exists() and (vocabularies / "o200k_base.tiktoken").exists()):
+    folder = pytestconfig.getoption("chat_templates")
+    template = min(folder.glob("*gpt-oss*.jinja"), default=None)
+    vocabularies = folder.parent / "vocabularies"
+    if not (template and (vocabularies / "o200k_base.tiktoken").exists()):
         pytest.skip("needs --chat-templates with gpt-oss's, and ../vocabularies/o200k_base.tiktoken")
     monkeypatch.setenv("TIKTOKEN_ENCODINGS_BASE", str(vocabularies))
     encoding = harmony.load_harmony_encoding("HarmonyGptOss")

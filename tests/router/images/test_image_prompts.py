@@ -231,14 +231,17 @@ def test_a_real_template_gives_the_ids_of_transformers(changed, pytestconfig, fa
     folder = changed(family, files[0].read_text())
     messages = [{"role": "system", "content": "Be brief. "}, said(png(), " a <b> ", png(9, 40), "c")]
     messages += [said("d", role="assistant"), said("e\n", png(seed=1))]
+    router, processor = Router(folder), processor_of(folder)
     if family != "gemma3":  # Its template has no tools.
         call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": {}}}
-        messages += [
-            said("", role="assistant", tool_calls=[call]),
-            said("f", png(seed=2), role="tool", tool_call_id="a"),
-        ]
+        before = [*messages, said(role="assistant", tool_calls=[call])]
+        messages = [*before, said("f", png(seed=2), role="tool", tool_call_id="a")]
+        assert len(router.submit(messages).images) == 4
+        # Early versions of Gemma 4's template drop a result's images, and transformers then refuses the chat.
+        if processor.apply_chat_template(messages, tokenize=False).count(router.text.prompts.image_tokens.marker) < 4:
+            messages = [*before, said("f", role="tool", tool_call_id="a")]
 
-    assert_like_transformers(Router(folder), processor_of(folder), messages)
+    assert_like_transformers(router, processor, messages)
 
 
 def test_smolvlms_own_files_give_the_ids_and_pixels_of_transformers():

@@ -119,9 +119,7 @@ class Router:
             tasks = [task for model in self.models for task in model.start(access)]
             stack.push_async_callback(_cancel, tasks)
             if rejoining:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_REJOIN_SECONDS):
-                        await _until(lambda: all(map(_has_all_workers, self.models)))
+                await _until(lambda: all(map(_has_all_workers, self.models)), _REJOIN_SECONDS)
             await self._listen_http(stack)
             server = await self._listen()
             waits_for_all = own and not rejoining
@@ -201,9 +199,7 @@ class Router:
         with phase(f"Ready on {self.address}"):
             await _until(lambda: any(model.opened for model in self.models))
             if waits_for_all and len(self.models) > 1:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_OTHER_MODELS_SECONDS):
-                        await _until(lambda: all(model.opened for model in self.models))
+                await _until(lambda: all(model.opened for model in self.models), _OTHER_MODELS_SECONDS)
             gc.freeze()  # Or each full collection would pause every stream to walk all that was imported.
             self.opened.set()
 
@@ -215,9 +211,10 @@ class Router:
             model.dispatcher.closed = True
         if quotas.live:
             _log.info("Waiting up to %g s for %d requests", self._settings.drain_timeout, quotas.live)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.drain_timeout):
-                await _until(lambda: not (quotas.live or any(each.inference.later_choices for each in self.models)))
+        await _until(
+            lambda: not (quotas.live or any(model.inference.later_choices for model in self.models)),
+            self._settings.drain_timeout,
+        )
         error = Unavailable("the server shut down before this request finished", reason="shutdown")
         for model in self.models:
             model.dispatcher.fail_all(error)
@@ -238,6 +235,9 @@ async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _until(condition: Callable[[], bool]) -> None:
-    while not condition():  # noqa: ASYNC110
-        await asyncio.sleep(0.02)
+async def _until(condition: Callable[[], bool], seconds: float | None = None) -> None:
+    """Wait until `condition` holds, or until `seconds` have passed."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not condition():  # noqa: ASYNC110
+                await asyncio.sleep(0.02)

@@ -136,7 +136,9 @@ def test_branches_keep_the_bits_in_every_kind_of_cache(tmp_path, family, changes
     assert 10 < branches["won"] < branches["sent"] - 10
 
 
-@pytest.mark.parametrize("family", ["mistral", "gemma4_unified_text", "gpt_oss", "ministral3", "olmo3", "glm4_moe"])
+@pytest.mark.parametrize(
+    "family", ["mistral", "gemma4_unified_text", "gpt_oss", "ministral3", "olmo2", "olmo3", "glm4_moe"]
+)
 def test_drafts_change_nothing_past_a_sliding_window(tmp_path, family):
     save_model(tmp_path, family, **TYPICAL[family] | {"sliding_window": 9})
     model, requests = decoder_of(tmp_path, CpuKernels(2)), random_requests(random.Random(0), 4, 60)
